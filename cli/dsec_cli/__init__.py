@@ -1,0 +1,1 @@
+"""The dsec command, and the embedded cluster that it starts."""

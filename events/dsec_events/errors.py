@@ -1,0 +1,77 @@
+"""What the platform did wrong, or refused to do. What a workload did is never an error."""
+
+from typing import ClassVar
+
+import msgspec
+
+
+class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An error as it travels on the bus and rests in the log."""
+
+    code: str
+    message: str
+    reason: str | None = None
+
+    def exception(self) -> "Error":
+        error = Error.by_code.get(self.code, Error)(self.message, reason=self.reason)
+        error.code = self.code  # codes are an open set: one from a newer server survives
+        return error
+
+
+class Error(Exception):
+    """The base of dsec's errors. `code` is stable; the message is for people."""
+
+    by_code: ClassVar[dict[str, type["Error"]]] = {}
+    code = "internal"
+
+    def __init_subclass__(cls) -> None:
+        Error.by_code.setdefault(cls.code, cls)
+
+    def __init__(self, message: str, *, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+    def problem(self) -> Problem:
+        return Problem(self.code, str(self), self.reason)
+
+
+class InvalidRequest(Error):
+    """The request is malformed, or asks for what no node can do. Sending it again will not help."""
+
+    code = "invalid_request"
+
+
+class NotFound(Error):
+    """There is no such sandbox, image, process or file."""
+
+    code = "not_found"
+
+
+class Conflict(Error):
+    """The id or name is taken by something else."""
+
+    code = "conflict"
+
+
+class QuotaExceeded(Error):
+    """The project's quota does not allow it."""
+
+    code = "quota_exceeded"
+
+
+class Unavailable(Error):
+    """The platform cannot do it now. Sending it again later may work."""
+
+    code = "unavailable"
+
+
+class SandboxEnded(Error):
+    """The sandbox has ended; `reason` says why."""
+
+    code = "sandbox_ended"
+
+
+class SandboxLost(Error):
+    """The platform lost the sandbox; `reason` says how. Do not score the rollout."""
+
+    code = "sandbox_lost"

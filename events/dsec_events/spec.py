@@ -1,0 +1,60 @@
+"""What a sandbox is asked to be, and the image that it is made from."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_GROUP = 32_000
+MAX_SECONDS = 366 * 24 * 3600
+
+# `\Z`, because `$` would let a trailing newline through.
+Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+ImageName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]{0,254}\Z")]
+Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
+Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00]*\Z")]
+AbsolutePath = Annotated[str, Meta(max_length=4095, pattern=r"^/[^\x00]*\Z")]
+Environment = Annotated[
+    dict[
+        Annotated[str, Meta(max_length=1024, pattern=r"^[^=\x00]+\Z")],
+        Annotated[str, Meta(max_length=100_000, pattern=r"^[^\x00]*\Z")],
+    ],
+    Meta(max_length=1024),
+]
+Labels = Annotated[dict[Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
+
+
+class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=False):
+    """The arguments of `create`. The log holds every field, so a default can change safely."""
+
+    image: ImageName
+    backend: Id = "container"
+    layers: Annotated[tuple[ImageName, ...], Meta(max_length=32)] = ()
+    cpus: Annotated[float, Meta(ge=0.01, le=1e6)] = 1.0
+    memory_mb: Annotated[int, Meta(ge=8, le=1 << 40)] = 1024
+    disk_mb: Annotated[int, Meta(ge=8, le=1 << 40)] = 10 * 1024
+    pids: Annotated[int, Meta(ge=1, le=1 << 22)] = 1024
+    env: Environment = {}
+    user: Name | None = None
+    workdir: AbsolutePath | None = None
+    job: Name | None = None
+    labels: Labels = {}
+    idle_timeout: Seconds | None = 3600.0
+    lifetime: Seconds | None = None
+    start_timeout: Annotated[float, Meta(gt=0, le=3600)] = 300.0
+
+
+class Image(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """Layers pinned by digest, lowest first, and the defaults that commands run with."""
+
+    layers: tuple[Digest, ...]
+    env: dict[str, str] = {}
+    user: str | None = None
+    workdir: str | None = None
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """What a sandbox's workload has used so far, by the kernel's counters."""
+
+    cpu_seconds: float = 0.0
+    peak_memory_mb: float = 0.0

@@ -1,0 +1,1 @@
+"""The node agent, which holds the sandboxes of one host, and its backends."""

@@ -1,0 +1,60 @@
+"""What the node agent asks of a backend."""
+
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from dsec_events.spec import Spec, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    """All that a backend needs to make one sandbox."""
+
+    name: str
+    """Unique on the node for good, and safe as a file name."""
+    hostname: str
+    spec: Spec
+    layers: tuple[Path, ...]
+    """EROFS files, lowest first. A path always holds the same bytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """What all of a backend's sandboxes use together."""
+
+    cpu_seconds: float
+    memory_mb: float
+
+
+class Instance(Protocol):
+    """One started sandbox. It outlives the process that holds this object."""
+
+    async def connect(self) -> socket.socket:
+        """Open a stream to the sandbox's init. Raises `OSError` once the init is dead."""
+
+    async def destroy(self) -> Usage:
+        """End every process and free all that the sandbox held. Safe to repeat."""
+
+
+class Backend(Protocol):
+    """One way to isolate a sandbox."""
+
+    name: str
+
+    async def start(self, blueprint: Blueprint) -> Instance:
+        """Make a sandbox, or raise `dsec_events.errors.Error` and leave nothing behind.
+
+        `Unavailable` means that another node, or a later try, may succeed. `InvalidRequest`
+        means that none will.
+        """
+
+    async def recover(self) -> dict[str, Instance]:
+        """Find what an earlier agent left, by name: alive, dead or half made."""
+
+    def load(self) -> Load:
+        """Measure the present use, at a cost that does not grow with the number of sandboxes."""
+
+    async def close(self) -> None:
+        """Finish background clean-up and let go of the host. Sandboxes keep running."""

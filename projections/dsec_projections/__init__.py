@@ -1,0 +1,1 @@
+"""The DuckDB projection of the log, and the queries that it answers."""

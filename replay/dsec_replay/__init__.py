@@ -1,0 +1,1 @@
+"""Histories: what happened to a sandbox, told as a timeline."""

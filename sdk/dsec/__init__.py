@@ -1,0 +1,1 @@
+"""Sandboxes for training and evaluating LLM agents."""
