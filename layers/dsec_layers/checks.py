@@ -1,0 +1,29 @@
+"""What making layers needs from the host."""
+
+import shutil
+
+from dsec_events.errors import Unavailable
+
+REQUIRED_PROGRAMS = {
+    "apt-config": "apt",
+    "apt-get": "apt",
+    "busybox": "busybox-static",
+    "bzip2": "bzip2",
+    "gzip": "gzip",
+    "mkfs.erofs": "erofs-utils",
+    "mmdebstrap": "mmdebstrap",
+    "setpriv": "util-linux",
+    "unshare": "util-linux",
+    "xz": "xz-utils",
+    "zstd": "zstd",
+}
+"""Each program, and the Debian package that has it."""
+
+
+def require(program: str) -> str:
+    """The program's path, or an error that says how to get it."""
+    if path := shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin"):
+        return path
+    raise Unavailable(
+        f"{program} is not installed; run `apt-get install {REQUIRED_PROGRAMS[program]}`"
+    )
