@@ -1,0 +1,168 @@
+"""Reads a tar file that nobody vouches for, as a bounded series of entries.
+
+`tarfile` parses the headers. Left alone it would read a header of any size into memory, and take
+a cut-off or damaged archive for a complete one, so it reads through a stream that keeps watch.
+"""
+
+import subprocess
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from dsec_events.errors import InvalidRequest
+from dsec_layers.programs import running
+
+MAX_ENTRIES = 1_000_000
+MAX_HEADER_BYTES = 256 << 10  # for one entry: its long names, pax records and sparse map
+MAX_GLOBAL_RECORDS = 64
+MAX_UNPACKED_BYTES = 64 << 30
+# Against bombs: beyond FREE_BYTES, an archive may grow only to MAX_EXPANSION times its size.
+FREE_BYTES = 1 << 30
+MAX_EXPANSION = 200
+MAX_SECONDS = 3600.0
+
+_READ_BYTES = 1 << 20
+_ENTRY_BYTES = 4096  # what even an empty file or folder may take on a disk
+_END_MARK = bytes(tarfile.BLOCKSIZE)
+_DECOMPRESSORS = {
+    b"\x1f\x8b": ("gzip",),
+    b"BZh": ("bzip2",),
+    b"\xfd7zXZ\x00": ("xz", "--memlimit=256MiB"),
+    b"\x28\xb5\x2f\xfd": ("zstd", "--memory=256MiB"),
+    b"\x50\x2a\x4d\x18": ("zstd", "--memory=256MiB"),  # pzstd begins with a skippable frame
+}
+# tarfile lets all of these out when the fields of a header make no sense.
+_PARSE_ERRORS = (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError)
+
+Entry = tuple[tarfile.TarInfo, Iterator[bytes]]
+"""A header, and the content of a regular file, to be read before the next entry."""
+
+
+@contextmanager
+def read_archive(path: Path) -> Iterator[Iterator[Entry]]:
+    limit = min(MAX_UNPACKED_BYTES, max(FREE_BYTES, MAX_EXPANSION * path.stat().st_size))
+    with _decompressed(path) as source:
+        yield _entries(_Stream(source, limit))
+
+
+@contextmanager
+def _decompressed(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:
+        head = file.read(tarfile.BLOCKSIZE)
+        command = next((c for magic, c in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+        if command is None or _is_header(head):  # a file's name can look like a magic number
+            file.seek(0)
+            yield file
+            return
+    argv = [*command, "--decompress", "--stdout", "--force", "--", str(path)]
+    with running(argv, timeout=MAX_SECONDS, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
+        yield process.stdout
+        if process.wait() != 0:
+            raise _broken(f"{command[0]} rejects its compressed data")
+
+
+def _is_header(block: bytes) -> bool:
+    try:
+        tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+    except tarfile.HeaderError:
+        return False
+    return True
+
+
+class _Stream:
+    """As much of a file as tarfile needs: forwards only, and within limits."""
+
+    def __init__(self, source: IO[bytes], limit: int) -> None:
+        self._source = source
+        self._position = 0
+        self.limit = limit
+        self.header_end: int | None = MAX_HEADER_BYTES
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if size < 0:
+            raise _broken("a header gives a negative size")
+        if self.header_end is not None and self._position + size > self.header_end:
+            raise InvalidRequest(
+                f"an entry of the archive has over {MAX_HEADER_BYTES:,} bytes of headers"
+            )
+        self.last_read = self._source.read(size)
+        self._position += len(self.last_read)
+        if self._position > self.limit:
+            raise _too_large(self.limit)
+        return self.last_read
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise _broken("a header points backwards")
+        while self._position < position:
+            if not self.read(min(position - self._position, _READ_BYTES)):
+                raise _broken("it ends in the middle of an entry")
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
+
+
+def _entries(stream: _Stream) -> Iterator[Entry]:
+    count = unpacked = 0
+    with _parsing():
+        tar = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
+        while header := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+            if header.size < 0:
+                raise _broken("a header gives a negative size")
+            count += 1
+            unpacked += max(header.size, _ENTRY_BYTES)  # a sparse file counts with its holes
+            if count > MAX_ENTRIES:
+                raise InvalidRequest(
+                    f"the archive has over {MAX_ENTRIES:,} entries; split it into several layers"
+                )
+            if unpacked > stream.limit:
+                raise _too_large(stream.limit)
+            if len(tar.pax_headers) > MAX_GLOBAL_RECORDS:
+                raise InvalidRequest(f"the archive has over {MAX_GLOBAL_RECORDS} global headers")
+            stream.header_end = None
+            yield header, _content(tar, header)
+            stream.header_end = tar.offset + MAX_HEADER_BYTES
+    if stream.last_read != _END_MARK:
+        raise _broken(f"there is neither an entry nor an end mark at byte {tar.offset:,}")
+    stream.header_end = None
+    while padding := stream.read(_READ_BYTES):
+        if padding.count(0) != len(padding):
+            raise _broken("data follows its end mark")
+
+
+def _content(tar: tarfile.TarFile, header: tarfile.TarInfo) -> Iterator[bytes]:
+    with _parsing():
+        file = tar.extractfile(header)
+        assert file
+        while chunk := file.read(_READ_BYTES):
+            yield chunk
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except _PARSE_ERRORS as error:
+        raise _broken(str(error)[:200]) from error
+
+
+def _broken(cause: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"the archive is cut off, damaged or not a tar file ({cause}); "
+        "send a whole tar file, plain or compressed with gzip, bzip2, xz or zstd"
+    )
+
+
+def _too_large(limit: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"the archive unpacks to over {limit:,} bytes, the limit for one of its size; "
+        "send it neither compressed nor sparse, or split it into several layers"
+    )

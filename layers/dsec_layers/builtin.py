@@ -1,0 +1,47 @@
+"""The images that every cluster has, made on first use from the distribution's packages."""
+
+import platform
+from collections.abc import Callable
+from pathlib import Path
+
+from dsec_events.errors import NotFound
+from dsec_events.spec import Image
+from dsec_layers import debian
+from dsec_layers.busybox import write_busybox_tar
+from dsec_layers.cache import cached_layer
+from dsec_layers.pack import MKFS_OPTIONS, Progress, layer_from_tar
+from dsec_layers.store import FolderStore, digest_of
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def _busybox(store: FolderStore, progress: Progress) -> Image:
+    layer = _layer(store, write_busybox_tar, progress)
+    return Image(layers=(layer,), env={"PATH": _PATH})
+
+
+def _python(store: FolderStore, progress: Progress) -> Image:
+    suite = debian.host_suite()
+
+    def make(cache: FolderStore) -> str:
+        return _layer(cache, lambda tar: debian.write_debian_tar(tar, suite, progress), progress)
+
+    recipe = digest_of("\n".join((*debian.RECIPE, *MKFS_OPTIONS)).encode())
+    layer = cached_layer(store, f"python-{suite}-{platform.machine()}", recipe, make, progress)
+    return Image(layers=(layer,), env={"PATH": _PATH, "LANG": "C.UTF-8"})
+
+
+def _layer(store: FolderStore, write_tar: Callable[[Path], None], progress: Progress) -> str:
+    with store.writing(), store.scratch() as scratch:
+        write_tar(scratch / "root.tar")
+        return layer_from_tar(store, scratch / "root.tar", progress=progress)
+
+
+_BUILDERS = {"busybox": _busybox, "python": _python}
+BUILTIN_IMAGES = tuple(_BUILDERS)
+
+
+def build_builtin(store: FolderStore, name: str, progress: Progress) -> Image:
+    if name not in _BUILDERS:
+        raise NotFound(f"{name!r} is not a built-in image; those are {', '.join(BUILTIN_IMAGES)}")
+    return _BUILDERS[name](store, progress)

@@ -1,0 +1,114 @@
+"""A Debian root file system with Python, from the suite and mirrors that the host itself uses."""
+
+import os
+import platform
+import re
+import subprocess
+from collections import deque
+from pathlib import Path
+
+from dsec_events.errors import Unavailable
+from dsec_layers.checks import require
+from dsec_layers.pack import Progress
+from dsec_layers.programs import output_of, running
+
+MAX_BOOTSTRAP_SECONDS = 900.0
+
+_PACKAGES = ("python3", "python-is-python3", "python3-pytest", "git", "adduser", "procps")
+_LEFT_OUT = ("doc", "man", "info", "locale", "lintian")
+RECIPE = (
+    "--mode=root",
+    "--variant=apt",
+    "--format=tar",
+    f"--include={','.join(_PACKAGES)}",
+    *(f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in _LEFT_OUT),
+    # Packages' scripts expect the manual's folders, and their licences ask to be kept.
+    "--dpkgopt=path-include=/usr/share/man/man[0-9]",
+    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    # The essential packages are unpacked before dpkg is there to apply those rules.
+    '--customize-hook=cd "$1/usr/share" && rm -rf info/* locale/* lintian/* man/*/*'
+    " && find doc -type f ! -name copyright -delete",
+    # mmdebstrap copies these from the host.
+    '--customize-hook=cd "$1/etc" && rm -f hostname resolv.conf',
+    '--customize-hook=cd "$1/etc" && printf "127.0.0.1 localhost\\n::1 localhost\\n" >hosts',
+    '--customize-hook=cd "$1/var" && rm -f cache/debconf/*-old lib/dpkg/*-old',
+)
+
+# A PID namespace ends every descendant at once, and the mounts go with their namespace.
+_ISOLATED = ("unshare", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
+# dpkg syncs each file that it writes, which is free in memory.
+_IN_MEMORY = 'mount -t tmpfs -o size=2g tmpfs "$TMPDIR" && exec "$@"'
+_NETWORK_SETTING = re.compile(r"Acquire::(https?::|Check-|Force|Retries)", re.IGNORECASE)
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+
+
+def host_suite() -> str:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    if release.get("ID") != "debian" or "VERSION_CODENAME" not in release:
+        raise Unavailable(
+            "the built-in image python is made from the host's Debian packages, and this host is "
+            f"{release.get('PRETTY_NAME', 'not Debian')}; import a root file system instead, "
+            "with `dsec image import rootfs.tar NAME`"
+        )
+    return release["VERSION_CODENAME"]
+
+
+def write_debian_tar(path: Path, suite: str, progress: Progress) -> None:
+    """Bootstrap `suite` into a tar file, in a private folder that also takes our working files."""
+    settings, work = path.with_name("apt.conf"), path.with_name("work")
+    settings.write_text(_host_network_settings())
+    work.mkdir()
+    command = [
+        *(*_ISOLATED, "sh", "-c", _IN_MEMORY, "sh", require("mmdebstrap"), *RECIPE),
+        f"--aptopt={settings}",
+        '--customize-hook=rm "$1/etc/apt/apt.conf.d/99mmdebstrap"',  # it holds those settings
+        *(suite, "-", *_host_sources(suite)),
+    ]
+    env = {name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ}
+    env |= {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "TMPDIR": str(work)}
+    last_lines: deque[str] = deque(maxlen=12)
+    with (
+        path.open("wb") as tar,
+        running(
+            command,
+            name="mmdebstrap",
+            timeout=MAX_BOOTSTRAP_SECONDS,
+            stdout=tar,
+            stderr=subprocess.PIPE,
+            env=env,
+        ) as process,
+    ):
+        assert process.stderr
+        for raw in process.stderr:
+            line = raw.decode(errors="replace").strip()
+            last_lines.append(line)
+            if line.startswith("I: ") and line.endswith("..."):
+                progress(f"Debian {suite}: {line.removeprefix('I: ').removesuffix('...')}")
+        if process.wait() != 0:
+            raise Unavailable(
+                f"mmdebstrap could not make Debian {suite}; check that `apt-get update` works "
+                "on this host. It ended with:\n" + "\n".join(last_lines)
+            )
+
+
+def _host_network_settings() -> str:
+    dump = output_of(["apt-config", "dump", "--no-empty", "Acquire"], timeout=30)
+    return "".join(line for line in dump.splitlines(True) if _NETWORK_SETTING.match(line))
+
+
+def _host_sources(suite: str) -> list[str]:
+    """The host's sources of Debian itself. With none, mmdebstrap uses its default mirror."""
+    query = ["apt-get", "indextargets", "--format", "$(REPO_URI) $(RELEASE)"]
+    query += ["Identifier: Packages", "Component: main"]
+    # Only fetched lists tell Debian from others who use its suites' names, and there may be none.
+    targets = output_of([*query, "Origin: Debian"], timeout=60) or output_of(
+        [*query, "--no-release-info"], timeout=60
+    )
+    uris = {release: uri for uri, release in map(str.split, reversed(targets.splitlines()))}
+    if suite not in uris:
+        return []
+    releases = (suite, f"{suite}-updates", f"{suite}-security")
+    return [f"deb {uris[release]} {release} main" for release in releases if release in uris]

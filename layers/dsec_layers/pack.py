@@ -1,0 +1,67 @@
+"""Turns a tar file into a layer: one uncompressed EROFS blob, with its manifest."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dsec_events.errors import Unavailable
+from dsec_layers.archive import read_archive
+from dsec_layers.manifest import describe, publish_layer
+from dsec_layers.programs import output_of
+from dsec_layers.store import FolderStore
+from dsec_layers.tree import MAX_MTIME, Tree
+
+MAX_MKFS_SECONDS = 3600.0
+PROGRESS_SECONDS = 1.0
+
+Progress = Callable[[str], None]
+
+MKFS_OPTIONS = (
+    # No compression, and no file's tail stored beside its inode: a VM can map only whole plain
+    # blocks (DAX). Each file is then one run of blocks and the inodes lie close together, so a
+    # reader on demand touches few chunks. The price is half a block a file.
+    "-Enoinline_data",
+    # The default is a random UUID, and a table of shared xattrs in the order of the host's
+    # folders. Either would give the same archive another digest.
+    "-U64736563-0000-4000-8000-000000000001",
+    f"-x{2**31 - 1}",
+    "--preserve-mtime",
+)
+# This fixes the superblock's time and only caps the files'. `-T` would overwrite theirs.
+_MKFS_ENV = {"SOURCE_DATE_EPOCH": str(MAX_MTIME)}
+
+
+def layer_from_tar(
+    store: FolderStore, tar: Path, *, at: str | None = None, progress: Progress
+) -> str:
+    """Publish the archive's content, under the path `at`, and return the layer's digest.
+
+    The same archive gives the same digest, with the same version of mkfs.erofs.
+    """
+    if os.geteuid() != 0:
+        raise Unavailable("making a layer needs root, to keep its files' owners; run dsec as root")
+    with store.writing(), store.scratch() as scratch:
+        root, image = scratch / "root", scratch / "layer"
+        # mkfs.erofs reads tar files only from 1.7 on, and would not check them as we must.
+        entries = _unpack(tar, Tree(root, at), progress)
+        progress(f"packing {entries:,} entries")
+        command = ["mkfs.erofs", "--quiet", *MKFS_OPTIONS, str(image), str(root)]
+        output_of(command, timeout=MAX_MKFS_SECONDS, env=_MKFS_ENV)
+        progress(f"storing a layer of {image.stat().st_size / 2**20:,.1f} MiB")
+        return publish_layer(store, image, describe(image))
+
+
+def _unpack(tar: Path, tree: Tree, progress: Progress) -> int:
+    count, reported = 0, time.monotonic()
+    with read_archive(tar) as entries:
+        for header, content in entries:
+            tree.add(header, content)
+            count += 1
+            if time.monotonic() - reported >= PROGRESS_SECONDS:
+                progress(f"unpacked {count:,} entries")
+                reported = time.monotonic()
+    tree.finish()
+    if tree.devices_left_out:
+        progress(f"left out {tree.devices_left_out:,} device files: a sandbox has its own /dev")
+    return count

@@ -1,0 +1,56 @@
+"""Child programs, which end with the block that started them, at a deadline, or with us."""
+
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO
+
+from dsec_events.errors import Unavailable
+from dsec_layers.checks import require
+
+
+@contextmanager
+def running(
+    command: Sequence[str],
+    *,
+    timeout: float,
+    stdout: IO[bytes] | int = subprocess.PIPE,
+    stderr: IO[bytes] | int = subprocess.STDOUT,
+    env: Mapping[str, str] | None = None,
+    name: str | None = None,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a program. The timeout kills it, which also ends a read from its pipes."""
+    argv = [require("setpriv"), "--pdeathsig=KILL", require(command[0]), *command[1:]]
+    overdue = threading.Event()
+    with subprocess.Popen(
+        argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=env
+    ) as process:
+
+        def give_up() -> None:
+            overdue.set()
+            process.kill()
+
+        timer = threading.Timer(timeout, give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield process
+        finally:
+            timer.cancel()
+            process.kill()
+            if overdue.is_set():  # the cause of whatever the block made of the early end
+                raise Unavailable(f"{name or command[0]} did not finish in {timeout:g} s")
+
+
+def output_of(
+    command: Sequence[str], *, timeout: float, env: Mapping[str, str] | None = None
+) -> str:
+    with running(command, timeout=timeout, env=env, stderr=subprocess.PIPE) as process:
+        output, errors = (stream.decode(errors="replace") for stream in process.communicate())
+    if process.returncode != 0:
+        raise Unavailable(
+            f"{command[0]} failed with status {process.returncode}: "
+            f"{(errors or output).strip()[-1000:]}"
+        )
+    return output
