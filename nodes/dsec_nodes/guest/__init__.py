@@ -1,0 +1,38 @@
+"""The node's side of the wire to a sandbox's init. docs/init.md describes both sides."""
+
+from dsec_nodes.guest import applets
+from dsec_nodes.guest.client import Guest
+from dsec_nodes.guest.errors import (
+    BadProgram,
+    GuestClosed,
+    GuestError,
+    GuestFull,
+    GuestViolation,
+    NoShell,
+    ShellBusy,
+    UnknownHandle,
+)
+from dsec_nodes.guest.process import Chunk, Exit, Failure, Fed, Kind, Program, Progress, Stage
+from dsec_nodes.guest.shell import Shell
+
+__all__ = [
+    "BadProgram",
+    "Chunk",
+    "Exit",
+    "Failure",
+    "Fed",
+    "Guest",
+    "GuestClosed",
+    "GuestError",
+    "GuestFull",
+    "GuestViolation",
+    "Kind",
+    "NoShell",
+    "Program",
+    "Progress",
+    "Shell",
+    "ShellBusy",
+    "Stage",
+    "UnknownHandle",
+    "applets",
+]

@@ -1,0 +1,114 @@
+"""The init's built-in programs, which need nothing from the image.
+
+Each function returns a `Program` to spawn like any other. It exits with 0, or with 1 and an
+`Exit.failure` that has the errno and the path. A relative path starts at `cwd`.
+"""
+
+import stat as modes
+from dataclasses import dataclass
+from struct import Struct
+from typing import Literal
+
+from dsec_nodes.guest.errors import GuestViolation
+from dsec_nodes.guest.process import Kind, Program
+from dsec_nodes.guest.wire import decode_text
+
+EntryKind = Literal["file", "directory", "symlink", "other"]
+
+_ENTRY = Struct("<IIIQqHH")
+_KINDS: dict[int, EntryKind] = {
+    modes.S_IFREG: "file",
+    modes.S_IFDIR: "directory",
+    modes.S_IFLNK: "symlink",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    kind: EntryKind
+    mode: int
+    """The permission bits."""
+    uid: int
+    gid: int
+    size: int
+    modified: float
+    target: str | None
+    """Where a symlink points."""
+
+
+def read(path: str, *, user: str = "", cwd: str = "/") -> Program:
+    """Copy a regular file to stdout. A folder is EISDIR, and a device or FIFO is EINVAL."""
+    return _applet("read", path, user=user, cwd=cwd)
+
+
+def write(
+    path: str, *, size: int | None = None, mode: int | None = None, user: str = "", cwd: str = "/"
+) -> Program:
+    """Replace a file with stdin, whole or not at all, making its parents and following symlinks.
+
+    An existing file keeps its owner, and its mode unless `mode` is given. Input of another length
+    than `size` is ENODATA. To give up half way, release the process.
+    """
+    numbers = (str(-1 if number is None else number) for number in (size, mode))
+    return _applet("write", path, *numbers, user=user, cwd=cwd, open_stdin=True)
+
+
+def pack(path: str, *, user: str = "", cwd: str = "/") -> Program:
+    """Write a GNU tar stream to stdout: `path` itself as the member `.`, then `./name`, ...
+
+    It holds files, folders and symlinks. Only `path` itself is followed if it is a symlink.
+    """
+    return _applet("pack", path, user=user, cwd=cwd)
+
+
+def unpack(path: str, *, user: str = "", cwd: str = "/") -> Program:
+    """Unpack the GNU tar stream on stdin at `path`. A member named `.` is `path` itself.
+
+    Each file appears whole or not at all. A damaged stream, or a name with `..`, is EBADMSG.
+    """
+    return _applet("unpack", path, user=user, cwd=cwd, open_stdin=True)
+
+
+def list_folder(path: str, *, user: str = "", cwd: str = "/") -> Program:
+    """Describe what a folder holds, for `parse_entries`."""
+    return _applet("list", path, user=user, cwd=cwd)
+
+
+def stat(path: str, *, user: str = "", cwd: str = "/") -> Program:
+    """Describe `path`, not following a final symlink, as one entry for `parse_entries`."""
+    return _applet("stat", path, user=user, cwd=cwd)
+
+
+def remove(path: str, *, recursive: bool = False, user: str = "", cwd: str = "/") -> Program:
+    """Remove a file, a symlink or an empty folder; with `recursive`, any folder."""
+    return _applet("remove-tree" if recursive else "remove", path, user=user, cwd=cwd)
+
+
+def connect(port: int) -> Program:
+    """Relay stdin and stdout to a TCP port on the sandbox's loopback; each way ends by itself."""
+    return _applet("connect", str(port), user="", cwd="/", open_stdin=True)
+
+
+def parse_entries(output: bytes) -> list[Entry]:
+    """Read the whole output of `list_folder` or `stat`, and sort it by name."""
+    entries = []
+    at = 0
+    while at < len(output):
+        name_at = at + _ENTRY.size
+        if name_at > len(output):
+            raise GuestViolation("the init sent a short folder entry")
+        mode, uid, gid, size, modified_us, name_size, target_size = _ENTRY.unpack_from(output, at)
+        target_at = name_at + name_size
+        at = target_at + target_size
+        if at > len(output):
+            raise GuestViolation("the init sent a folder entry that overruns its listing")
+        name = decode_text(output[name_at:target_at])
+        kind = _KINDS.get(mode & 0o170000, "other")
+        target = decode_text(output[target_at:at]) if kind == "symlink" else None
+        entries.append(Entry(name, kind, mode & 0o7777, uid, gid, size, modified_us / 1e6, target))
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def _applet(*argv: str, user: str, cwd: str, open_stdin: bool = False) -> Program:
+    return Program(argv, user=user, cwd=cwd, flow=True, open_stdin=open_stdin, kind=Kind.APPLET)

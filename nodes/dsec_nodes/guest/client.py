@@ -1,0 +1,199 @@
+"""The calls that a node makes on an init."""
+
+import asyncio
+import signal as signals
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import Self, TypeVar
+
+from dsec_nodes.guest import wire
+from dsec_nodes.guest.channel import Channel
+from dsec_nodes.guest.errors import (
+    BadProgram,
+    GuestClosed,
+    GuestError,
+    GuestFull,
+    GuestViolation,
+    NoShell,
+    ShellBusy,
+    UnknownHandle,
+)
+from dsec_nodes.guest.process import Fed, Program, Progress
+from dsec_nodes.guest.wire import MAX_FEED, MAX_POLL, MAX_WAIT_SECONDS, Op, Status
+
+T = TypeVar("T")
+
+_REFUSALS: dict[int, tuple[type[GuestError], str]] = {
+    Status.UNKNOWN_HANDLE: (UnknownHandle, "the sandbox holds no such process"),
+    Status.FULL: (GuestFull, "the sandbox holds all the processes or output that it can"),
+    Status.INVALID: (BadProgram, "the stdin offset leaves a gap, or the process has no terminal"),
+    Status.SHELL_BUSY: (ShellBusy, "the shell is still running a command; wait for it or kill it"),
+    Status.NO_SHELL: (NoShell, "the shell has ended"),
+}
+
+
+class Guest:
+    """A connection to one sandbox's init.
+
+    A process is named by a handle, a 64-bit number that the caller picks. The init holds it and
+    its output until `release`, across connections. Calls may overlap and may be cancelled, and all
+    but `signal` are safe to repeat. A `wait` is in seconds, and is cut to `MAX_WAIT_SECONDS`.
+    """
+
+    __slots__ = ("_channel",)
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    @classmethod
+    async def attach(
+        cls, stream: socket.socket, on_close: Callable[[GuestError], None] | None = None
+    ) -> Self:
+        """Take over `stream` and greet the init, which drops any earlier connection.
+
+        `on_close` is called once, with `GuestClosed` or `GuestViolation`, if the connection ends
+        after this returns, and other than by `close`.
+        """
+        loop = asyncio.get_running_loop()
+        _, channel = await loop.create_unix_connection(Channel, sock=stream)
+        guest = cls(channel)
+        try:
+            await guest._ask(Op.HELLO, b"", wire.decode_hello, wire.HELLO.size)
+        except BaseException:
+            guest.close()
+            raise
+        if channel.error is not None:
+            raise channel.error
+        channel.on_close = on_close
+        return guest
+
+    def close(self) -> None:
+        """Hang up. Processes keep running."""
+        self._channel.on_close = None
+        self._channel.fail(GuestClosed("the connection to the sandbox's init was closed"))
+
+    async def spawn(
+        self,
+        handle: int,
+        program: Program,
+        *,
+        stdin: bytes = b"",
+        wait: float = 0,
+        limit: int = MAX_POLL,
+    ) -> Progress:
+        """Start `program` unless `handle` is held, then poll from offset 0 with `until_end`.
+
+        `stdin`, of at most `MAX_FEED` bytes, is all of the input, or with `program.open_stdin` its
+        start. A bad user or directory shows in `exit.failure`.
+        """
+        limit = min(limit, MAX_POLL)
+        body = wire.encode_spawn(handle, program, stdin, limit, wait)
+        return await self._ask_progress(Op.SPAWN, body, 0, 0, limit, wait)
+
+    async def poll(
+        self,
+        handle: int,
+        stdout_offset: int = 0,
+        stderr_offset: int = 0,
+        *,
+        wait: float = 0,
+        until_end: bool = False,
+        limit: int = MAX_POLL,
+    ) -> Progress:
+        """Read up to `limit` bytes of each stream, once there are some or the process has ended.
+
+        With `until_end`, only the end or a full `flow` window cuts the wait short. For a `flow`
+        process, the offsets let the init forget all that is before them.
+        """
+        _check_offsets(stdout_offset, stderr_offset)
+        limit = min(limit, MAX_POLL)
+        offsets = (stdout_offset, stderr_offset)
+        body = wire.POLL.pack(handle, *offsets, limit, wire.wait_ms(wait), until_end)
+        return await self._ask_progress(Op.POLL, body, *offsets, limit, wait)
+
+    async def follow(
+        self, handle: int, stdout_offset: int = 0, stderr_offset: int = 0
+    ) -> AsyncIterator[Progress]:
+        """Poll from these offsets until the process is `done`."""
+        while True:
+            progress = await self.poll(handle, stdout_offset, stderr_offset, wait=MAX_WAIT_SECONDS)
+            yield progress
+            if progress.done:
+                return
+            stdout_offset, stderr_offset = progress.stdout.end, progress.stderr.end
+
+    async def feed(
+        self, handle: int, offset: int, data: bytes, *, close: bool = False, wait: float = 0
+    ) -> Fed:
+        """Offer the stdin that starts at `offset`; `close` takes effect once all of it is taken.
+
+        The init skips what it already has, takes up to `MAX_FEED` bytes if it has room, and
+        answers when it has room for as much again. Go on from the `Fed.offset` that comes back.
+        """
+        _check_offsets(offset)
+        head = wire.FEED.pack(handle, offset, wire.wait_ms(wait), close and len(data) <= MAX_FEED)
+        body = head + data[:MAX_FEED]
+        return await self._ask(Op.FEED, body, wire.decode_fed, wire.FED.size, wait)
+
+    async def feed_all(self, handle: int, offset: int, data: bytes, *, close: bool = False) -> Fed:
+        """Feed until all of `data` is taken, or the process stops reading or ends."""
+        taken = 0
+        while True:
+            piece = data[taken : taken + MAX_FEED]
+            final = close and taken + len(piece) == len(data)
+            fed = await self.feed(handle, offset + taken, piece, close=final, wait=MAX_WAIT_SECONDS)
+            taken = min(max(fed.offset - offset, taken), len(data))
+            if fed.closed or (taken == len(data) and not close):
+                return fed
+
+    async def signal(self, handle: int, number: int) -> None:
+        """Send a signal to the process's group, if it still runs."""
+        if not 0 < number < signals.NSIG:
+            raise BadProgram(f"there is no signal {number}")
+        await self._ask(Op.SIGNAL, wire.SIGNAL.pack(handle, number), bytes)
+
+    async def kill(self, handle: int) -> None:
+        """Start to end a running process and all that it started. `poll` tells when all are gone."""
+        await self._ask(Op.KILL, wire.HANDLE.pack(handle), bytes)
+
+    async def resize(self, handle: int, rows: int, columns: int) -> None:
+        wire.check_terminal_size((rows, columns))
+        await self._ask(Op.RESIZE, wire.RESIZE.pack(handle, rows, columns), bytes)
+
+    async def release(self, handle: int) -> None:
+        """Forget a process, if it is held. One that still runs is killed; orphans live on."""
+        await self._ask(Op.RELEASE, wire.HANDLE.pack(handle), bytes)
+
+    async def handles(self) -> list[int]:
+        """List the held processes, oldest first, lasting shells included."""
+        max_size = wire.MAX_PROCESSES * wire.HANDLE.size
+        return await self._ask(Op.LIST, b"", wire.decode_handles, max_size)
+
+    async def _ask_progress(
+        self, op: Op, body: bytes, stdout_offset: int, stderr_offset: int, limit: int, wait: float
+    ) -> Progress:
+        def decode(reply: bytes) -> Progress:
+            return wire.decode_progress(reply, stdout_offset, stderr_offset, limit)
+
+        return await self._ask(op, body, decode, wire.PROGRESS_OVERHEAD + 2 * limit, wait)
+
+    async def _ask(
+        self, op: Op, body: bytes, decode: Callable[[bytes], T], max_size: int = 0, wait: float = 0
+    ) -> T:
+        status, reply = await self._channel.request(op, body, max_size, wire.wait_ms(wait) / 1000)
+        if status in _REFUSALS:
+            refusal, message = _REFUSALS[status]
+            raise refusal(message)
+        try:
+            if status != Status.OK:
+                raise GuestViolation(f"the init answered {op.name} with unknown status {status}")
+            return decode(reply)
+        except GuestViolation as violation:
+            self._channel.fail(violation)
+            raise
+
+
+def _check_offsets(*offsets: int) -> None:
+    for offset in offsets:
+        if not 0 <= offset < 1 << 63:
+            raise BadProgram(f"{offset} is not an offset in a stream")

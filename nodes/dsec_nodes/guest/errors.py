@@ -1,0 +1,33 @@
+"""What can go wrong between a node and an init. What a workload does is never one of these."""
+
+
+class GuestError(Exception):
+    """The base of all that this package raises."""
+
+
+class GuestClosed(GuestError):
+    """The connection ended: the init died, or `Guest.close` was called."""
+
+
+class GuestViolation(GuestError):
+    """The init broke the protocol or stalled. It can no longer be trusted."""
+
+
+class GuestFull(GuestError):
+    """The init holds all that it may. Release a process and try again."""
+
+
+class UnknownHandle(GuestError):
+    """The init holds no process by that handle."""
+
+
+class BadProgram(GuestError):
+    """The request is beyond a limit or cannot be encoded, and had no effect."""
+
+
+class ShellBusy(GuestError):
+    """The lasting shell is still running an earlier command."""
+
+
+class NoShell(GuestError):
+    """The lasting shell has ended, or could not start."""

@@ -1,0 +1,137 @@
+"""What to run in a sandbox, and what came of it."""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal
+
+
+class Kind(IntEnum):
+    """How the init reads a program's `command`."""
+
+    COMMAND = 0
+    """A list is an argv, looked up in `env["PATH"]`. A string goes to bash, or else to sh."""
+    APPLET = 1
+    """One of the init's built-in programs; see `applets`."""
+    SHELL_COMMAND = 2
+    """Text for a lasting shell; see `Shell`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """One process to start. Text is UTF-8, with surrogate escapes for other bytes."""
+
+    command: str | Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    """The whole environment. The init adds only HOME, if it is missing."""
+    cwd: str = "/"
+    make_cwd: bool = False
+    """Create `cwd` (as root) if it is missing, as Docker does for WORKDIR."""
+    user: str = ""
+    """`name`, `uid`, `name:group` or `uid:gid`. Empty is root."""
+    timeout: float | None = None
+    max_output: int = 1 << 20
+    """Bytes held of each stream: its head and tail, or with `flow` the window."""
+    flow: bool = False
+    """Lose nothing: block the writer until `Guest.poll` at a later offset makes room."""
+    open_stdin: bool = False
+    """Leave stdin open for `Guest.feed`. A terminal's always is."""
+    tty: tuple[int, int] | None = None
+    """Rows and columns of a controlling terminal. All of its output is `stdout`."""
+    kind: Kind = Kind.COMMAND
+    shell: int = 0
+    """The handle of the shell that runs a `SHELL_COMMAND`."""
+
+
+class Stage(IntEnum):
+    """Where a process failed, when the failure was not the program's own."""
+
+    SETUP = 1
+    """The kernel refused a step of confinement, which `subject` names."""
+    USER = 2
+    CWD = 3
+    EXEC = 4
+    """An ordinary result too: exit code 127 or 126, with a message on stderr."""
+    APPLET = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    stage: Stage
+    errno: int
+    subject: str
+    """The path, user or step that failed."""
+
+    def __str__(self) -> str:
+        unknown_user = self.stage is Stage.USER
+        reason = "no such user or group" if unknown_user else os.strerror(self.errno)
+        return f"{self.subject}: {reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """How a process ended."""
+
+    exit_code: int
+    """128 + the signal, where one ended it."""
+    signal: int | None
+    timed_out: bool
+    killed: bool
+    """`Guest.kill` ended it."""
+    oom_killed: bool
+    """The kernel killed some process of the sandbox for memory while this one ran."""
+    duration: float
+    failure: Failure | None
+
+    @property
+    def outcome(self) -> Literal["exited", "signalled", "timed_out", "out_of_memory"]:
+        if self.timed_out:
+            return "timed_out"
+        if self.oom_killed and not self.killed and self.exit_code == 128 + signal.SIGKILL:
+            return "out_of_memory"
+        return "exited" if self.signal is None else "signalled"
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A run of one output stream."""
+
+    offset: int
+    """Where `data` starts. It is past the offset asked for if those bytes were dropped."""
+    data: bytes
+    size: int
+    """The true size of the stream so far."""
+    last: bool
+    """Nothing follows `data`, and nothing will."""
+
+    @property
+    def end(self) -> int:
+        """The offset to ask for next."""
+        return self.offset + len(self.data)
+
+
+@dataclass(frozen=True, slots=True)
+class Fed:
+    """The state of a process's stdin."""
+
+    offset: int
+    """How many bytes the init has taken."""
+    closed: bool
+    """It takes no more: it was closed, or the process stopped reading."""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A process as one poll saw it. Output may be left to read after `exit` is set."""
+
+    stdout: Chunk
+    stderr: Chunk
+    stdin: Fed
+    exit: Exit | None
+
+    @property
+    def done(self) -> bool:
+        """The process has ended, and this is the last of its output."""
+        return self.exit is not None and self.stdout.last and self.stderr.last
