@@ -58,3 +58,33 @@ class Usage(Struct, frozen=True, gc=False):
 
     cpu_seconds: float = 0.0
     peak_memory_mb: float = 0.0
+
+
+class Quota(Struct, frozen=True, kw_only=True):
+    """The most that a project's sandboxes may ask for together. `None` is no limit."""
+
+    sandboxes: int | None = None
+    cpus: float | None = None
+    memory_mb: int | None = None
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """What a node can run: its backends, its size, and how many sandboxes at once."""
+
+    backends: tuple[str, ...]
+    cpus: float
+    memory_mb: int
+    disk_mb: int
+    sandboxes: int
+
+    def lacks(self, spec: Spec) -> str | None:
+        """Name what keeps this node from ever holding such a sandbox, if anything does."""
+        if spec.backend not in self.backends:
+            return f"the {spec.backend} backend (it has: {', '.join(self.backends)})"
+        if spec.cpus > self.cpus:
+            return f"{spec.cpus:g} cpus (it has {self.cpus:g})"
+        if spec.memory_mb > self.memory_mb:
+            return f"{spec.memory_mb} MiB of memory (it has {self.memory_mb})"
+        if spec.disk_mb > self.disk_mb:
+            return f"{spec.disk_mb} MiB of disk (it has {self.disk_mb})"
+        return None

@@ -1,0 +1,166 @@
+"""A connection to NATS that rides out outages: publish, subscribe, and call until answered."""
+
+import asyncio
+import itertools
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from typing import Self, TypeVar
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from dsec_events import wire
+from dsec_events.errors import InvalidRequest, Unavailable
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 5.0
+OUTGOING_BYTES = 32 << 20
+"""What may wait to be sent. While the connection is down, anything more is dropped."""
+INCOMING_BYTES = 256 << 20
+"""What may wait for one subscription's handler. Anything more is dropped, and logged."""
+
+_NO_RESPONDERS = "503"
+
+
+def without_credentials(url: str) -> str:
+    return re.sub(r"(?<=//)[^/,]*@|^[^/,]*@", "", url)
+
+
+def status_of(message: Msg) -> str | None:
+    """The server's status code, if the message is one and not data."""
+    return message.headers.get("Status") if message.headers and not message.data else None
+
+
+def bounced(message: Msg) -> bool:
+    """Whether this is the server's word that nobody listens to what we sent."""
+    return status_of(message) == _NO_RESPONDERS
+
+
+class Bus:
+    """Delivery is at most once. Whoever needs more sends again, as `exchange` does."""
+
+    def __init__(self, url: str) -> None:
+        self.address = without_credentials(url)
+        self.nats = Client()
+        self._inbox = self.nats.new_inbox()
+        self._tokens = itertools.count()
+        self._waiting: dict[str, asyncio.Future[bytes | None]] = {}
+        self._last_error: Exception | None = None
+
+    @classmethod
+    async def connect(cls, url: str, *, name: str = "dsec") -> Self:
+        """Connect or raise `Unavailable`. Once made, a connection is remade until it is closed."""
+        bus = cls(url)
+        try:
+            await bus.nats.connect(
+                url.split(","),
+                name=name,
+                error_cb=bus._on_error,
+                connect_timeout=int(CONNECT_SECONDS),
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0.1,  # type: ignore[arg-type]  # annotated as int; it is not
+                ping_interval=10,
+                pending_size=OUTGOING_BYTES,
+            )
+        except (nats.errors.Error, OSError, ValueError) as error:
+            cause = bus._last_error or error
+            raise Unavailable(
+                f"cannot connect to {bus.address}: {str(cause) or type(cause).__name__}"
+            ) from None
+        bus.nats.options["max_reconnect_attempts"] = -1
+        await bus.subscribe(f"{bus._inbox}.*", bus._on_reply)
+        return bus
+
+    @property
+    def connected(self) -> bool:
+        return self.nats.is_connected
+
+    async def close(self) -> None:
+        for waiting in self._waiting.values():
+            if not waiting.done():
+                waiting.set_result(None)
+        try:
+            await self.nats.close()
+        except (OSError, RuntimeError) as error:  # it flushes to a socket that may be gone
+            logger.debug("closing the connection to %s: %r", self.address, error)
+
+    async def subscribe(
+        self, subject: str, handler: Callable[[Msg], Awaitable[None]]
+    ) -> Subscription:
+        """Have `handler` awaited for each message in turn. It must not wait for long."""
+        return await self.nats.subscribe(subject, cb=handler, pending_bytes_limit=INCOMING_BYTES)
+
+    async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
+        try:
+            await self.nats.publish(subject, data, reply)
+        except nats.errors.OutboundBufferLimitError:
+            logger.debug("dropped a message on %s: the connection is down", subject)
+        except nats.errors.ConnectionClosedError:
+            raise Unavailable(f"the connection to {self.address} is closed") from None
+        except nats.errors.MaxPayloadError:
+            raise InvalidRequest(
+                f"a message of {len(data)} bytes is over the bus's limit of {self.nats.max_payload}"
+            ) from None
+
+    async def exchange(
+        self, subject: str, data: bytes, *, patience: float, resend: float = 2.0
+    ) -> bytes:
+        """Send `data`, and again every `resend` seconds, until any copy is answered.
+
+        Raises `Unavailable` after `patience` seconds. The receiver must tolerate repeats.
+        """
+        loop = asyncio.get_running_loop()
+        inbox = f"{self._inbox}.{next(self._tokens)}"
+        give_up = loop.time() + patience
+        pause = 0.01
+        try:
+            while (left := give_up - loop.time()) > 0:
+                answer = self._waiting[inbox] = loop.create_future()
+                if self.connected or self.nats.is_closed:
+                    await self.publish(subject, data, inbox)
+                    wait = resend
+                else:
+                    wait = 0.1  # copies would only pile up in the connection's buffer
+                timer = loop.call_later(min(wait, left), _settle, answer, b"")
+                try:
+                    reply = await answer
+                finally:
+                    timer.cancel()
+                if reply:
+                    return reply
+                if reply is None:  # bounced: whoever answers this is not there yet
+                    await asyncio.sleep(min(pause, left))
+                    pause = min(pause * 2, 0.5)
+        finally:
+            self._waiting.pop(inbox, None)
+        cause = f"nothing answered {subject}" if self.connected else "the connection was down"
+        raise Unavailable(f"{cause} for {patience:g} s at {self.address}. Try `dsec status`.")
+
+    async def call(
+        self, subject: str, call: object, kind: type[T], *, patience: float, resend: float = 2.0
+    ) -> T:
+        """`exchange`, for a call and a reply that have no body."""
+        reply = await self.exchange(subject, wire.encode(call), patience=patience, resend=resend)
+        return wire.decode_reply(reply, kind)
+
+    async def _on_reply(self, message: Msg) -> None:
+        if answer := self._waiting.get(message.subject):
+            _settle(answer, None if bounced(message) else message.data)
+
+    async def _on_error(self, error: Exception) -> None:
+        repeated = repr(error) == repr(self._last_error)
+        self._last_error = error
+        if not repeated:
+            level = logging.WARNING if self.connected else logging.INFO
+            logger.log(level, "the bus at %s: %r", self.address, error)
+
+
+def _settle(answer: asyncio.Future[bytes | None], reply: bytes | None) -> None:
+    if not answer.done():
+        answer.set_result(reply)

@@ -1,0 +1,231 @@
+"""Every event on the `EVENTS` stream, and its wire form: one JSON object a line.
+
+Stored logs hold these names and fields for good. A change of meaning needs a new `v`, and a
+change in what the fold accepts needs new `RULES`.
+"""
+
+import msgspec
+
+from dsec_events.errors import Error, Problem
+from dsec_events.spec import Capacity, Image, Quota, Spec, Usage
+
+RULES = 1
+"""The newest rules that this release can fold."""
+
+BUILTIN = ""
+"""The owner of the built-in images, which every project sees. No project has this name."""
+
+
+class UnreadableLog(Error):
+    """The log holds what this release does not know, or is not the log that was being read."""
+
+    code = "unreadable_log"
+
+
+class Event(msgspec.Struct, kw_only=True, tag_field="kind", gc=False):
+    """Something that happened. The writer stamps `at`, `writer` and its counter `n`."""
+
+    v: int = 1
+    at: float = 0.0
+    writer: str = ""
+    n: int = 0
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+# The cluster
+
+
+class RulesAnnounced(Event, tag="rules_announced"):
+    """Later events are judged by these rules. The first such event also names the log."""
+
+    rules: int
+    log: str
+
+
+class RoleClaimed(Event, tag="role_claimed"):
+    """The writer takes over a service's role, unless another claim came first."""
+
+    role: str
+    replaces: int
+
+
+class NodeJoined(Event, tag="node_joined"):
+    """The writer now speaks for this node."""
+
+    node: str
+    capacity: Capacity
+
+
+class NodeLost(Event, tag="node_lost"):
+    """The node was silent for too long. It gets no more work until it joins again."""
+
+    node: str
+    epoch: int
+
+
+class NodeMetered(Event, tag="node_metered"):
+    """What a node's sandboxes used, on average, over the last `seconds`."""
+
+    node: str
+    seconds: float
+    cpus: float
+    memory_mb: float
+
+
+# Projects and their images
+
+
+class QuotaSet(Event, tag="quota_set"):
+    project: str
+    quota: Quota
+
+
+class ImageTagged(Event, tag="image_tagged"):
+    """The name now means this image. Requests that were already resolved keep their layers."""
+
+    project: str
+    name: str
+    image: Image
+    size: int
+
+
+class ImageUntagged(Event, tag="image_untagged"):
+    project: str
+    name: str
+
+
+# Requests: each of these moves all of a request's sandboxes together
+
+
+class RequestEvent(Event):
+    project: str
+    id: str
+
+
+class Requested(RequestEvent, tag="requested"):
+    """One sandbox named `id` or, with a `count`, a group named `id-0`, `id-1` and so on."""
+
+    spec: Spec
+    count: int | None = None
+
+
+class Resolved(RequestEvent, tag="resolved"):
+    image: Image
+
+
+class Admitted(RequestEvent, tag="admitted"):
+    """The request holds its share of the project's quota, until its sandboxes end."""
+
+
+class Delayed(RequestEvent, tag="delayed"):
+    """The request waits, and this is why."""
+
+    reason: str
+
+
+class Rejected(RequestEvent, tag="rejected"):
+    problem: Problem
+
+
+# Sandboxes
+
+
+class SandboxEvent(Event):
+    project: str
+    id: str
+
+
+class Placed(SandboxEvent, tag="placed"):
+    node: str
+    attempt: int
+
+
+class Renewed(SandboxEvent, tag="renewed"):
+    """The sandbox's lifetime now runs out `lifetime` seconds after this event."""
+
+    lifetime: float
+
+
+class StopRequested(SandboxEvent, tag="stop_requested"):
+    """The sandbox is to end. A stop for a missed `deadline` counts only while that one stands."""
+
+    reason: str
+    problem: Problem | None = None
+    deadline: float | None = None
+
+
+class Report(SandboxEvent):
+    """What became of one attempt to hold a sandbox on a node."""
+
+    node: str
+    attempt: int
+
+
+class Started(Report, tag="started"):
+    pass
+
+
+class Refused(Report, tag="refused"):
+    """The node cannot hold it now, and has kept nothing of it. Placement tries again."""
+
+    reason: str
+
+
+class Failed(Report, tag="failed"):
+    """It could not be started, and no other node would do better."""
+
+    problem: Problem
+
+
+class Stopped(Report, tag="stopped"):
+    usage: Usage
+
+
+class Lost(Report, tag="lost"):
+    """It ended without being asked to: its init died, or its node went silent."""
+
+    reason: str
+    usage: Usage = Usage()
+
+
+AnyEvent = (
+    RulesAnnounced
+    | RoleClaimed
+    | NodeJoined
+    | NodeLost
+    | NodeMetered
+    | QuotaSet
+    | ImageTagged
+    | ImageUntagged
+    | Requested
+    | Resolved
+    | Admitted
+    | Delayed
+    | Rejected
+    | Placed
+    | Renewed
+    | StopRequested
+    | Started
+    | Refused
+    | Failed
+    | Stopped
+    | Lost
+)
+
+_decoder = msgspec.json.Decoder(AnyEvent)
+
+
+def decode_events(batch: bytes) -> list[Event]:
+    """Read one message of the log. A reader must not go on past what it cannot understand."""
+    advice = "If a newer release of dsec wrote it, upgrade this process."
+    try:
+        events: list[Event] = _decoder.decode_lines(batch)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UnreadableLog(f"an event in the log cannot be read: {error}. {advice}") from None
+    for event in events:
+        if event.v != 1:
+            raise UnreadableLog(f"the log has version {event.v} of `{event.kind}`. {advice}")
+    return events

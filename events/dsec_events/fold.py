@@ -1,0 +1,235 @@
+"""The arbiter. Appends never conflict; this decides, the same for every reader, which count.
+
+It reads no clock and makes no id, and a verdict never changes: a stored log must fold the same
+way in every later release. New behaviour goes behind `state.rules`.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from dsec_events import events as ev
+from dsec_events.errors import Problem, SandboxEnded, SandboxLost
+from dsec_events.lifecycle import TRANSITIONS, Phase
+from dsec_events.state import Node, Project, Request, Role, Sandbox, State, Tag, node_role, share
+
+# An ended request's id is remembered this long, unless this many later ones have ended.
+REMEMBER_SECONDS = 3600
+REMEMBER_REQUESTS = 100_000
+
+
+class SetAside(StrEnum):
+    """Why an event does not count."""
+
+    REPEAT = "repeat"
+    NO_ROLE = "no_role"
+    OLD_EPOCH = "old_epoch"
+    OLD_RULES = "old_rules"
+    OLD_ATTEMPT = "old_attempt"
+    OLD_DEADLINE = "old_deadline"
+    ID_TAKEN = "id_taken"
+    UNKNOWN = "unknown"
+    WRONG_STATE = "wrong_state"
+    OVER_QUOTA = "over_quota"
+    NODE_LOST = "node_lost"
+
+
+class Verdict(Struct, frozen=True, gc=False):
+    """What the fold made of an event, and whom the event was about."""
+
+    event: ev.Event
+    set_aside: SetAside | None = None
+    request: Request | None = None
+    sandboxes: tuple[Sandbox, ...] = ()
+
+    @property
+    def accepted(self) -> bool:
+        return self.set_aside is None
+
+
+def fold(state: State, event: ev.Event) -> Verdict:
+    """Accept the next event of the log into `state`, or set it aside."""
+    request, sandboxes = _subjects(state, event)
+    set_aside = _check_writer(state, event)
+    if set_aside is not None:
+        pass
+    elif isinstance(event, ev.Requested):
+        return _request(state, event)
+    elif not isinstance(event, ev.RequestEvent | ev.SandboxEvent):
+        set_aside = _configure(state, event)
+    elif request is None:
+        set_aside = SetAside.UNKNOWN
+    elif (set_aside := _check_move(state, event, request, sandboxes)) is None:
+        for sandbox in sandboxes:
+            _move(state, event, request, sandbox)
+    return Verdict(event, set_aside, request, sandboxes)
+
+
+def _subjects(state: State, event: ev.Event) -> tuple[Request | None, tuple[Sandbox, ...]]:
+    if isinstance(event, ev.SandboxEvent):
+        if sandbox := state.project(event.project).sandboxes.get(event.id):
+            return state.request_of(sandbox), (sandbox,)
+    elif isinstance(event, ev.RequestEvent) and (
+        request := state.project(event.project).requests.get(event.id)
+    ):
+        return request, tuple(each for each in request.sandboxes if each.phase is not Phase.ENDED)
+    return None, ()
+
+
+def _check_writer(state: State, event: ev.Event) -> SetAside | None:
+    role = state.writers.get(event.writer)
+    if role is None:
+        needs_none = isinstance(event, ev.RulesAnnounced | ev.RoleClaimed | ev.NodeJoined)
+        return None if needs_none else SetAside.NO_ROLE
+    if event.n <= role.counter:
+        return SetAside.REPEAT
+    role.counter = event.n
+    return None
+
+
+def _configure(state: State, event: ev.Event) -> SetAside | None:
+    match event:
+        case ev.RulesAnnounced(rules=rules):
+            if rules > ev.RULES:
+                raise ev.UnreadableLog(
+                    f"the log goes on under rules {rules}, and this release of dsec knows "
+                    f"rules up to {ev.RULES}. Upgrade this process."
+                )
+            if rules <= state.rules:
+                return SetAside.OLD_RULES
+            state.rules, state.log = rules, state.log or event.log
+        case ev.RoleClaimed(role=role):
+            if event.replaces != state.epoch(role):
+                return SetAside.OLD_EPOCH
+            _hand_over(state, role, event)
+        case ev.NodeJoined(node=name):
+            _hand_over(state, node_role(name), event)
+            node = state.nodes.setdefault(name, Node(event.capacity))
+            node.capacity, node.lost = event.capacity, False
+        case ev.NodeLost(node=name):
+            if name not in state.nodes or event.epoch != state.epoch(node_role(name)):
+                return SetAside.OLD_EPOCH
+            state.nodes[name].lost = True
+        case ev.QuotaSet():
+            state.projects.setdefault(event.project, Project()).quota = event.quota
+        case ev.ImageTagged():
+            images = state.projects.setdefault(event.project, Project()).images
+            images[event.name] = Tag(event.image, event.size, event.at)
+        case ev.ImageUntagged():
+            if state.project(event.project).images.pop(event.name, None) is None:
+                return SetAside.UNKNOWN
+    return None
+
+
+def _hand_over(state: State, name: str, event: ev.Event) -> None:
+    if old := state.roles.get(name):
+        state.writers.pop(old.writer, None)
+    role = Role(state.epoch(name) + 1, event.writer, event.n)
+    state.roles[name] = state.writers[event.writer] = role
+
+
+def _request(state: State, event: ev.Requested) -> Verdict:
+    project = state.project(event.project)
+    ids = [event.id] if event.count is None else [f"{event.id}-{n}" for n in range(event.count)]
+    if any(id in project.requests or id in project.sandboxes for id in (event.id, *ids)):
+        return Verdict(event, SetAside.ID_TAKEN)
+
+    deadline = event.at + event.spec.start_timeout
+    sandboxes = tuple(
+        Sandbox(event.project, id, event.id, serial, deadline=deadline)
+        for serial, id in enumerate(ids, start=state.serial + 1)
+    )
+    state.serial += len(sandboxes)
+    spec = share(event.spec)
+    request = Request(event.project, event.id, spec, event.count, event.at, sandboxes)
+    state.insert(request)
+    _forget_old(state, event.at)
+    return Verdict(event, None, request, sandboxes)
+
+
+def _forget_old(state: State, now: float) -> None:
+    ended = state.ended
+    while ended and (
+        len(ended) > REMEMBER_REQUESTS or (ended[0].ended_at or 0) < now - REMEMBER_SECONDS
+    ):
+        state.forget(ended.popleft())
+
+
+def _check_move(
+    state: State, event: ev.Event, request: Request, sandboxes: tuple[Sandbox, ...]
+) -> SetAside | None:
+    if isinstance(event, ev.Delayed):
+        # A group's members are placed one by one, so only some of them may be waiting.
+        waits = any(ev.Delayed in TRANSITIONS[each.phase] for each in sandboxes)
+        return None if waits else SetAside.WRONG_STATE
+    if not sandboxes or any(type(event) not in TRANSITIONS[each.phase] for each in sandboxes):
+        return SetAside.WRONG_STATE
+
+    sandbox = sandboxes[0]
+    match event:
+        case ev.Report() if (event.node, event.attempt) != (sandbox.node, sandbox.attempt):
+            return SetAside.OLD_ATTEMPT
+        case ev.Placed() if event.attempt != sandbox.attempt + 1:
+            return SetAside.OLD_ATTEMPT
+        case ev.Placed() if event.node not in state.nodes or state.nodes[event.node].lost:
+            return SetAside.NODE_LOST
+        case ev.StopRequested() if event.deadline not in (None, sandbox.deadline):
+            return SetAside.OLD_DEADLINE
+        case ev.Admitted():
+            project = state.projects[request.project]
+            if project.held.exceeds(project.quota, request.spec, len(sandboxes)):
+                return SetAside.OVER_QUOTA
+    return None
+
+
+def _move(state: State, event: ev.Event, request: Request, sandbox: Sandbox) -> None:
+    if isinstance(event, ev.Delayed):
+        request.waiting = event.reason
+        return
+    state.count(request, sandbox, -1)
+    sandbox.phase = TRANSITIONS[sandbox.phase][type(event)]
+    request.waiting = None
+    match event:
+        case ev.Resolved():
+            request.image = share(event.image)
+        case ev.Placed():
+            sandbox.node, sandbox.attempt, sandbox.generation = event.node, event.attempt, 1
+        case ev.Started():
+            lifetime = request.spec.lifetime
+            sandbox.started_at = event.at
+            sandbox.deadline = None if lifetime is None else event.at + lifetime
+            request.started += 1
+        case ev.Refused():
+            sandbox.node = None
+        case ev.Renewed():
+            sandbox.deadline = event.at + event.lifetime
+        case ev.StopRequested():
+            sandbox.generation += 1
+            _doom(request, sandbox, event.reason, event.problem)
+        case ev.Rejected():
+            _doom(request, sandbox, "rejected", event.problem)
+        case ev.Failed():
+            _doom(request, sandbox, "failed", event.problem)
+        case ev.Lost():
+            message = f"sandbox {sandbox.id} was lost: {event.reason}"
+            _doom(request, sandbox, "lost", Problem(SandboxLost.code, message, event.reason))
+    if isinstance(event, ev.Stopped | ev.Lost):
+        state.projects[request.project].cpu_seconds += event.usage.cpu_seconds
+    state.count(request, sandbox, +1)
+
+    if sandbox.phase is Phase.ENDED:
+        sandbox.ended_at = event.at
+        request.ended += 1
+        if request.ended == len(request.sandboxes):
+            request.ended_at = event.at
+            state.ended.append(request)
+
+
+def _doom(request: Request, sandbox: Sandbox, reason: str, problem: Problem | None) -> None:
+    """Note why a sandbox ends. The first reason stands: one lost while it stops was stopped."""
+    if sandbox.end_reason is not None:
+        return
+    sandbox.end_reason, sandbox.problem, sandbox.deadline = reason, problem, None
+    if request.failure is None and not request.fulfilled:
+        message = f"sandbox {sandbox.id} ended ({reason}) before its request was fulfilled"
+        request.failure = problem or Problem(SandboxEnded.code, message, reason)

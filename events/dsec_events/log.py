@@ -1,0 +1,259 @@
+"""The two JetStream streams: make them, follow them, and append to them in batches."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, NoReturn
+
+import msgspec
+from nats.aio.msg import Msg
+from tenacity import AsyncRetrying, before_sleep_log, retry_if_exception_type, wait_exponential
+
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus, status_of
+from dsec_events.errors import Unavailable
+from dsec_events.events import Event, UnreadableLog
+
+logger = logging.getLogger(__name__)
+
+EVENTS = "EVENTS"
+TRAJECTORIES = "TRAJECTORIES"
+
+BATCH_BYTES = 512 << 10
+"""A batch grows no further once it is this large."""
+BACKLOG_BYTES = 64 << 20
+"""Past this much that is not yet acknowledged, a writer should refuse new work."""
+
+_PATIENCE_SECONDS = 5.0
+_PULL_MESSAGES = 500
+_PULL = wire.encode(
+    {
+        "batch": _PULL_MESSAGES,
+        "max_bytes": 2 * wire.MAX_MESSAGE_BYTES,
+        "expires": 30 * 10**9,
+        "idle_heartbeat": 10**9,
+    }
+)
+_SILENCE_SECONDS = 3.0  # three missed heartbeats: the consumer or its server is gone
+_CAUGHT_UP_MESSAGES = 100
+
+
+class Record(msgspec.Struct, frozen=True, gc=False):
+    """One message of a stream: a batch of lines."""
+
+    sequence: int
+    data: bytes
+    behind: int
+    """How many messages the stream held after this one when it was sent."""
+
+
+def _until_it_works() -> AsyncRetrying:
+    return AsyncRetrying(
+        retry=retry_if_exception_type(Unavailable),
+        wait=wait_exponential(multiplier=0.05, max=2),
+        before_sleep=before_sleep_log(logger, logging.WARNING),
+    )
+
+
+class Stream:
+    """One of the streams, as a reader sees it."""
+
+    def __init__(self, bus: Bus, name: str) -> None:
+        self.name = name
+        self._bus = bus
+        self._heard_at = float("-inf")
+        self._behind = 0
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether `follow` is in touch with the server, and at or near the stream's end."""
+        in_touch = self._bus.connected and time.monotonic() - self._heard_at < _SILENCE_SECONDS
+        return in_touch and self._behind < _CAUGHT_UP_MESSAGES
+
+    async def ensure(self) -> None:
+        """Make the stream, unless it exists. Waits for the server for as long as it takes."""
+        await _until_it_works()(self._ensure)
+
+    async def _ensure(self) -> None:
+        if await self._api(f"STREAM.INFO.{self.name}", {}) is None:
+            config = {
+                "name": self.name,
+                "subjects": [subjects.stream(self.name)],
+                "storage": "file",
+                "discard": "new",
+                "deny_delete": True,
+            }
+            await self._api(f"STREAM.CREATE.{self.name}", config)
+
+    async def end(self) -> int:
+        """The sequence of the last message that the stream has acknowledged."""
+        info = await self._api(f"STREAM.INFO.{self.name}", {})
+        if info is None:
+            raise UnreadableLog(f"the stream {self.name} is gone from {self._bus.address}")
+        return int(info["state"]["last_seq"])
+
+    async def message(self, sequence: int) -> bytes | None:
+        found = await self._api(f"STREAM.MSG.GET.{self.name}", {"seq": sequence})
+        return None if found is None else msgspec.convert(found["message"]["data"], bytes)
+
+    async def follow(self, after: int) -> AsyncGenerator[Record, None]:
+        """Yield every message past `after`, once and in order, through any outage."""
+        while True:
+            consumer = await _until_it_works()(self._open_consumer, after)
+            async with aclosing(self._pull(consumer)) as records:
+                async for record in records:
+                    if record.sequence != after + 1:
+                        raise UnreadableLog(
+                            f"messages {after + 1} to {record.sequence - 1} of the stream "
+                            f"{self.name} are missing. Restore the server's store from a backup."
+                        )
+                    after = record.sequence
+                    yield record
+
+    async def _open_consumer(self, after: int) -> str:
+        if await self.end() < after:
+            raise UnreadableLog(
+                f"the stream {self.name} ends before message {after}, which this process has "
+                "read: the server lost data, or it holds another log."
+            )
+        config = {
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": after + 1,
+            "ack_policy": "none",
+            "inactive_threshold": 60 * 10**9,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        made = await self._api(
+            f"CONSUMER.CREATE.{self.name}", {"stream_name": self.name, "config": config}
+        )
+        if made is None:
+            raise Unavailable(f"the stream {self.name} is not there to be read")
+        return str(made["name"])
+
+    async def _pull(self, consumer: str) -> AsyncGenerator[Record, None]:
+        """Yield a consumer's messages until one goes missing, or the consumer does."""
+        arrived: asyncio.Queue[Msg] = asyncio.Queue()  # holds one pull at most
+        inbox = self._bus.nats.new_inbox()
+        subscription = await self._bus.subscribe(inbox, arrived.put)
+        next_batch = f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{consumer}"
+        delivered = awaited = 0
+        try:
+            while True:
+                if awaited == 0:
+                    awaited = _PULL_MESSAGES
+                    await self._bus.publish(next_batch, _PULL, inbox)
+                try:
+                    async with asyncio.timeout(_SILENCE_SECONDS):
+                        message = await arrived.get()
+                except TimeoutError:
+                    return
+                status = status_of(message)
+                if status not in (None, "100", "408") and "MaxBytes" not in str(message.headers):
+                    return
+                self._heard_at = time.monotonic()
+                if status is None:
+                    sequence, delivery, self._behind = _position(message)
+                    delivered, awaited = delivered + 1, awaited - 1
+                    if delivery != delivered:
+                        return
+                    yield Record(sequence, message.data, self._behind)
+                elif status != "100":  # not a heartbeat: this pull has run out of time or bytes
+                    awaited = 0
+                elif int((message.headers or {}).get("Nats-Last-Consumer", 0)) > delivered:
+                    return
+        finally:
+            if not self._bus.nats.is_closed:
+                await subscription.unsubscribe()
+                await self._bus.publish(f"$JS.API.CONSUMER.DELETE.{self.name}.{consumer}", b"")
+
+    async def _api(self, subject: str, request: object) -> dict[str, Any] | None:
+        """Ask JetStream. `None` means that there is no such thing."""
+        reply = await self._bus.exchange(
+            f"$JS.API.{subject}", wire.encode(request), patience=_PATIENCE_SECONDS
+        )
+        answer: dict[str, Any] = msgspec.json.decode(reply)
+        if "error" not in answer:
+            return answer
+        if answer["error"]["code"] == 404:
+            return None
+        raise Unavailable(f"JetStream refused {subject}: {answer['error']['description']}")
+
+
+def _position(message: Msg) -> tuple[int, int, int]:
+    """The stream sequence, delivery count and backlog, from `$JS.ACK.….<s>.<d>.<time>.<b>`.
+
+    The long form of that subject has a domain and an account in front, and may end in a token.
+    """
+    tokens = message.reply.split(".")
+    sequence, delivery, _, behind = tokens[5:9] if len(tokens) == 9 else tokens[7:11]
+    return int(sequence), int(delivery), int(behind)
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.lines = bytearray()
+        self.acknowledged = asyncio.Event()
+
+
+class Appender:
+    """Keeps one batch in flight and gathers the next: quick when idle, and cheap when busy."""
+
+    def __init__(self, bus: Bus, stream: str) -> None:
+        self._bus = bus
+        self._subject = subjects.stream(stream)
+        self._batches: deque[_Batch] = deque()
+        self._backlog = 0
+        self._work = asyncio.Event()
+
+    @property
+    def congested(self) -> bool:
+        return self._backlog > BACKLOG_BYTES
+
+    def append(self, record: object) -> asyncio.Event:
+        """Queue a record as one line. What this returns is set once the stream has it."""
+        line = wire.encode(record) + b"\n"
+        if not self._batches or len(self._batches[-1].lines) + len(line) > BATCH_BYTES:
+            self._batches.append(_Batch())
+        batch = self._batches[-1]
+        batch.lines += line
+        self._backlog += len(line)
+        self._work.set()
+        return batch.acknowledged
+
+    async def run(self) -> NoReturn:
+        """Send the batches in order. One is sent again unchanged until it is acknowledged."""
+        while True:
+            await self._work.wait()
+            while self._batches:
+                batch = self._batches.popleft()
+                data = bytes(batch.lines)
+                try:
+                    await self._send(data)  # the usual case does not pay for setting up retries
+                except Unavailable:
+                    await _until_it_works()(self._send, data)
+                self._backlog -= len(data)
+                batch.acknowledged.set()
+            self._work.clear()
+
+    async def _send(self, data: bytes) -> None:
+        reply = await self._bus.exchange(self._subject, data, patience=_PATIENCE_SECONDS)
+        if b'"error"' in reply:
+            raise Unavailable(f"JetStream refused an append to {self._subject}: {reply.decode()}")
+
+
+class Writer:
+    """Stamps events with one writer's name and counter, by which the fold knows a repeat."""
+
+    def __init__(self, role: str) -> None:
+        self.name = f"{role}/{wire.new_id()[:8]}"
+        self._counter = 0
+
+    def stamp(self, event: Event, now: float) -> Event:
+        """An event that already has a time keeps it: it is being sent again after a restart."""
+        self._counter += 1
+        event.writer, event.n, event.at = self.name, self._counter, event.at or round(now, 6)
+        return event

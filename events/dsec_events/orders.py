@@ -1,0 +1,67 @@
+"""What nodes and the control plane say to each other outside the log.
+
+Any of these messages may be lost, repeated or late: each states how things stand, not a change.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from dsec_events.spec import Image, Spec
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class Identity(Struct, frozen=True, gc=False):
+    """One attempt to hold one sandbox."""
+
+    project: str
+    id: str
+    serial: int
+    attempt: int
+
+
+class Order(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a node should do with a sandbox. Of two orders, the later `generation` counts."""
+
+    sandbox: Identity
+    generation: int
+    want: Literal["running", "ended"]
+    spec: Spec | None = None
+    """With `image`, given only while the log has not seen the sandbox start."""
+    image: Image | None = None
+
+
+class Orders(Struct, frozen=True, omit_defaults=True):
+    log: str
+    orders: list[Order] = []
+    rejoin: bool = False
+    """The log has given this node up, or does not know the agent that sends its heartbeats."""
+
+
+class Reconcile(Struct, frozen=True):
+    """A returning agent asks what it should hold. Answered with `Orders`.
+
+    The answer has an order for every sandbox that the log has running or stopping on the node,
+    and for every one in `held` that the log has ended.
+    """
+
+    node: str
+    writer: str
+    held: list[Identity]
+
+
+class Heartbeat(Struct, frozen=True, kw_only=True):
+    node: str
+    writer: str
+    sandboxes: int
+    cpu_seconds: float
+    """Used by the node's sandboxes in all. It may start again from zero."""
+    memory_mb: float
+    """Used by the node's sandboxes now."""
+    refusing: str | None = None
+    """Why the node would refuse one more sandbox."""
+    layers: frozenset[str] = frozenset()
+    """The layers that it used last."""
+    idle: list[Identity] = []
+    """The sandboxes that have been idle for longer than their `idle_timeout`."""

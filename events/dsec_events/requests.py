@@ -1,0 +1,217 @@
+"""The public calls that the control plane answers, and their replies.
+
+A request refuses fields that it does not know; a reply tolerates them, so that an old client can
+talk to a new cluster. Times are seconds since the Unix epoch.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from dsec_events.errors import Problem
+from dsec_events.spec import (
+    MAX_GROUP,
+    AbsolutePath,
+    Capacity,
+    Id,
+    ImageName,
+    Labels,
+    Name,
+    Quota,
+    Seconds,
+    Spec,
+)
+from dsec_events.steps import Step
+
+Offset = Annotated[int, Meta(ge=0, le=1 << 62)]
+
+
+class Call(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A request. As it stands, one that has no arguments."""
+
+
+class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
+    """`dsec.sandbox.create`: answered with `SandboxInfo` or, given a `count`, `GroupInfo`."""
+
+    id: Id | None = None
+    count: Annotated[int, Meta(ge=1, le=MAX_GROUP)] | None = None
+
+    def spec(self) -> Spec:
+        return Spec(**{name: getattr(self, name) for name in Spec.__struct_fields__})
+
+
+class Identify(Call, frozen=True, kw_only=True):
+    """`dsec.sandbox.get` and `.stop`: answered with `SandboxInfo`."""
+
+    id: Id
+
+
+class Renew(Call, frozen=True, kw_only=True):
+    """`dsec.sandbox.renew`: answered with `SandboxInfo`."""
+
+    id: Id
+    lifetime: Seconds
+
+
+class List(Call, frozen=True, kw_only=True):
+    """`dsec.sandbox.list`: answered with `Page`. Without a `state`, all that have not ended."""
+
+    job: Name | None = None
+    state: Name | None = None
+    labels: Labels = {}
+    after: Offset = 0
+
+
+class SandboxInfo(Struct, frozen=True, kw_only=True):
+    """What is known of a sandbox now."""
+
+    id: str
+    state: str
+    node: str | None
+    image: str
+    layers: tuple[str, ...]
+    backend: str
+    cpus: float
+    memory_mb: int
+    disk_mb: int
+    pids: int
+    job: str | None
+    labels: dict[str, str]
+    requested_at: float
+    started_at: float | None
+    deadline: float | None
+    ended_at: float | None
+    waiting: str | None
+    """Why it has not started yet."""
+    end_reason: str | None
+    problem: Problem | None
+    """What went wrong, if that is why it ended."""
+
+
+class Member(Struct, frozen=True, gc=False):
+    id: str
+    state: str
+    node: str | None
+
+
+class GroupInfo(Struct, frozen=True):
+    id: str
+    sandboxes: list[Member]
+
+
+class Page(Struct, frozen=True):
+    sandboxes: list[SandboxInfo]
+    after: int | None
+    """Send this back for the next page. `None` on the last."""
+
+
+class NodeInfo(Struct, frozen=True):
+    name: str
+    lost: bool
+    capacity: Capacity
+    sandboxes: int
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """The answer to `dsec.cluster.status`."""
+
+    log: str | None
+    nodes: list[NodeInfo]
+    project: str
+    quota: Quota
+    held: Quota
+    """How much of the quota the project's sandboxes hold."""
+    cpu_seconds: float
+    """What its ended sandboxes used."""
+
+
+class Chunk(Call, frozen=True, kw_only=True):
+    """A part of an upload, whose bytes are the message's body. Answered with `Received`."""
+
+    upload: Id
+    offset: Offset
+
+
+class Received(Struct, frozen=True):
+    size: int
+
+
+class Import(Call, frozen=True, kw_only=True):
+    """`dsec.image.import`: make an uploaded tar an image. Send it until `Importing` has one."""
+
+    upload: Id
+    size: Offset
+    name: ImageName
+    at: AbsolutePath | None = None
+
+
+class NameImage(Call, frozen=True, kw_only=True):
+    """`dsec.image.inspect` and `.remove`: answered with `ImageInfo`."""
+
+    name: ImageName
+
+
+class ImageInfo(Struct, frozen=True, kw_only=True):
+    """What an image's name means now."""
+
+    name: str
+    builtin: bool
+    size: int
+    tagged_at: float
+    layers: tuple[str, ...]
+    env: dict[str, str]
+    user: str | None
+    workdir: str | None
+
+
+class Importing(Struct, frozen=True):
+    progress: str
+    image: ImageInfo | None = None
+
+
+class Images(Struct, frozen=True):
+    images: list[ImageInfo]
+
+
+class Sql(Call, frozen=True, kw_only=True):
+    """`dsec.query.sql`: one SELECT over the project's own rows. Answered with `Table`."""
+
+    query: Annotated[str, Meta(min_length=1, max_length=100_000)]
+    parameters: Annotated[list[str | int | float | bool | None], Meta(max_length=1000)] = []
+
+
+class Table(Struct, frozen=True):
+    columns: list[str]
+    types: list[str]
+    """DuckDB's name for each column's type."""
+    rows: list[list[Any]]
+
+
+class Recall(Call, frozen=True, kw_only=True):
+    """`dsec.query.history`: answered with `History`, whose steps come a page at a time."""
+
+    id: Id
+    after_step: Offset = 0
+
+
+class RecordedEvent(Struct, frozen=True, kw_only=True):
+    """An event, where it stands in the log, and what the fold made of it."""
+
+    sequence: int
+    index: int
+    at: float
+    kind: str
+    writer: str
+    accepted: bool
+    set_aside: str | None
+    data: dict[str, Any]
+
+
+class History(Struct, frozen=True, kw_only=True):
+    """All that happened to the latest sandbox that had this id."""
+
+    id: str
+    events: list[RecordedEvent]
+    steps: list[Step]
+    more: bool = False
+    """Whether there are steps past the last one here."""

@@ -1,0 +1,185 @@
+"""What the log adds up to. Only the fold changes it; everything else reads it."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from msgspec import Struct, field
+
+from dsec_events.errors import Problem
+from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, Phase
+from dsec_events.spec import Capacity, Image, Quota, Spec
+
+# Sandboxes and requests number in the hundreds of thousands. They form no cycles, so they stay
+# out of the garbage collector's sight (`gc=False`), which keeps its pauses short.
+
+
+class Sandbox(Struct, array_like=True, gc=False):
+    project: str
+    id: str
+    request: str
+    serial: int
+    """Counts sandboxes from the start of the log. Unlike an id, it is never used again."""
+    phase: Phase = Phase.REQUESTED
+    node: str | None = None
+    attempt: int = 0
+    generation: int = 0
+    """Counts the changes in what the node should do with this attempt."""
+    started_at: float | None = None
+    deadline: float | None = None
+    """When it must have started by or, once it runs, when its lifetime is over."""
+    ended_at: float | None = None
+    end_reason: str | None = None
+    problem: Problem | None = None
+
+
+class Request(Struct, array_like=True, gc=False):
+    """One call of `create` or `create_many`."""
+
+    project: str
+    id: str
+    spec: Spec
+    count: int | None
+    requested_at: float
+    sandboxes: tuple[Sandbox, ...]
+    image: Image | None = None
+    waiting: str | None = None
+    started: int = 0
+    ended: int = 0
+    ended_at: float | None = None
+    failure: Problem | None = None
+    """Set when a sandbox ended before all had started. The rest of the group must then end."""
+
+    @property
+    def fulfilled(self) -> bool:
+        return self.failure is None and self.started == len(self.sandboxes)
+
+
+class Holdings(Struct):
+    """What some sandboxes have asked for, in whole units so that sums are exact."""
+
+    sandboxes: int = 0
+    millicpus: int = 0
+    memory_mb: int = 0
+
+    def add(self, spec: Spec, count: int) -> None:
+        self.sandboxes += count
+        self.millicpus += count * round(spec.cpus * 1000)
+        self.memory_mb += count * spec.memory_mb
+
+    def exceeds(self, quota: Quota, spec: Spec, count: int) -> str | None:
+        """Name the part of the quota that `count` more such sandboxes would break, if any."""
+        if quota.sandboxes is not None and self.sandboxes + count > quota.sandboxes:
+            return f"{quota.sandboxes} sandboxes"
+        millicpus = self.millicpus + count * round(spec.cpus * 1000)
+        if quota.cpus is not None and millicpus > round(quota.cpus * 1000):
+            return f"{quota.cpus:g} cpus"
+        memory_mb = self.memory_mb + count * spec.memory_mb
+        if quota.memory_mb is not None and memory_mb > quota.memory_mb:
+            return f"{quota.memory_mb} MiB of memory"
+        return None
+
+
+class Tag(Struct, frozen=True):
+    image: Image
+    size: int
+    tagged_at: float
+
+
+class Project(Struct):
+    quota: Quota = Quota()
+    images: dict[str, Tag] = {}
+    cpu_seconds: float = 0.0
+    """Used by the sandboxes that have ended."""
+    held: Holdings = field(default_factory=Holdings)
+    starting: int = 0
+    requests: dict[str, Request] = {}
+    sandboxes: dict[str, Sandbox] = {}
+
+
+class Node(Struct):
+    capacity: Capacity
+    lost: bool = False
+    sandboxes: dict[int, Sandbox] = {}
+
+
+class Role(Struct):
+    """The right to write as one service or node. `counter` is that of the holder's last event."""
+
+    epoch: int
+    writer: str
+    counter: int
+
+
+def node_role(node: str) -> str:
+    return f"node:{node}"
+
+
+_Value = TypeVar("_Value", Spec, Image)
+_recent: dict[type, deque[Any]] = {Spec: deque(maxlen=16), Image: deque(maxlen=16)}
+
+
+def share(value: _Value) -> _Value:
+    """Return a recent equal of `value`, so that a job's requests hold one copy between them."""
+    recent: deque[_Value] = _recent[type(value)]
+    for known in tuple(recent):
+        if known == value:
+            return known
+    recent.appendleft(value)
+    return value
+
+
+class State(Struct):
+    log: str | None = None
+    rules: int = 0
+    serial: int = 0
+    roles: dict[str, Role] = {}
+    nodes: dict[str, Node] = {}
+    projects: dict[str, Project] = {}
+    ended: deque[Request] = field(default_factory=deque)
+    """Requests whose sandboxes have all ended, oldest first, until they are forgotten."""
+    writers: dict[str, Role] = {}
+    """The same roles as in `roles`, by their holders."""
+
+    def project(self, name: str) -> Project:
+        """The project of that name. One that the log has not mentioned yet is empty."""
+        return self.projects.get(name) or Project()
+
+    def epoch(self, role: str) -> int:
+        """How many times the role has been taken."""
+        return self.roles[role].epoch if role in self.roles else 0
+
+    def request_of(self, sandbox: Sandbox) -> Request:
+        return self.projects[sandbox.project].requests[sandbox.request]
+
+    def requests(self) -> Iterator[Request]:
+        """The requests that have not ended, each project's in the order of their arrival."""
+        for project in self.projects.values():
+            yield from (each for each in project.requests.values() if each.ended_at is None)
+
+    def insert(self, request: Request) -> None:
+        project = self.projects.setdefault(request.project, Project())
+        project.requests[request.id] = request
+        for sandbox in request.sandboxes:
+            project.sandboxes[sandbox.id] = sandbox
+            self.count(request, sandbox, +1)
+
+    def forget(self, request: Request) -> None:
+        project = self.projects[request.project]
+        del project.requests[request.id]
+        for sandbox in request.sandboxes:
+            del project.sandboxes[sandbox.id]
+
+    def count(self, request: Request, sandbox: Sandbox, sign: int) -> None:
+        """Enter a sandbox in (+1), or take it out of (-1), the totals that its phase belongs to."""
+        project = self.projects[request.project]
+        if sandbox.phase in STARTING:
+            project.starting += sign
+        if sandbox.phase in HOLDS_QUOTA:
+            project.held.add(request.spec, sign)
+        if sandbox.phase in ON_NODE and sandbox.node is not None:
+            held = self.nodes[sandbox.node].sandboxes
+            if sign > 0:
+                held[sandbox.serial] = sandbox
+            else:
+                del held[sandbox.serial]

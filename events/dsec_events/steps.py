@@ -1,0 +1,96 @@
+"""The records on the `TRAJECTORIES` stream: what was done in a sandbox, and what came of it.
+
+A step holds all that is needed to do it again. One that goes on in the background is recorded
+twice, without its result and then with it. Records may repeat: (`serial`, `step`) names a step,
+and its first result stands.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from dsec_events.errors import Problem
+from dsec_events.events import UnreadableLog
+
+
+class Payload(Struct, frozen=True, omit_defaults=True):
+    """Bytes: in `data` when they are few, else in the blob store under `blob`."""
+
+    size: int
+    data: bytes = b""
+    blob: str | None = None
+
+
+class Action(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
+    user: str | None = None
+
+
+class Run(Action, frozen=True, kw_only=True, tag="run"):
+    command: str | tuple[str, ...]
+    max_output: int
+    stdin: Payload | None = None
+    env: dict[str, str] = {}
+    cwd: str | None = None
+    timeout: float | None = None
+    shell: str | None = None
+    """The lasting shell that it ran in."""
+    background: bool = False
+    tty: bool = False
+
+
+class Write(Action, frozen=True, kw_only=True, tag="write"):
+    path: str
+    content: Payload
+    mode: int | None = None
+
+
+class Unpack(Action, frozen=True, kw_only=True, tag="unpack"):
+    path: str
+    archive: Payload
+
+
+class Remove(Action, frozen=True, kw_only=True, tag="remove"):
+    path: str
+    recursive: bool = False
+
+
+class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a step ended: as the workload made it or, with a `problem`, as the platform did."""
+
+    outcome: str
+    duration: float
+    exit_code: int | None = None
+    stdout: Payload | None = None
+    stderr: Payload | None = None
+    stdout_size: int = 0
+    """What the command wrote, which is more than `stdout` holds if it was cut."""
+    stderr_size: int = 0
+    problem: Problem | None = None
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    v: int = 1
+    project: str
+    sandbox_id: str
+    serial: int
+    node: str
+    step: int
+    id: str
+    started_at: float
+    action: Run | Write | Unpack | Remove
+    result: Ending | None = None
+
+
+_decoder = msgspec.json.Decoder(Step)
+
+
+def decode_steps(batch: bytes) -> list[Step]:
+    """Read one message of the stream."""
+    advice = "If a newer release of dsec wrote it, upgrade this process."
+    try:
+        steps = _decoder.decode_lines(batch)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UnreadableLog(f"a step in the log cannot be read: {error}. {advice}") from None
+    for step in steps:
+        if step.v != 1:
+            raise UnreadableLog(f"the log has version {step.v} of a step. {advice}")
+    return steps

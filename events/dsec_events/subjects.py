@@ -1,0 +1,70 @@
+"""Every subject on the bus.
+
+A client speaks inside its project's NATS account, on `dsec.<family>.<verb>`. The server maps that
+to `api.<project>.<family>.<verb>` in the platform's account, so the project in a subject is the
+server's word and never the client's. Everything else exists in the platform's account only.
+"""
+
+DEFAULT_PROJECT = "default"
+
+FAMILIES = ("sandbox", "image", "cluster", "query", "node")
+"""The families of public subjects that a project's account imports."""
+
+# Calls: what follows `dsec.` for a client, and `api.<project>.` for whoever answers.
+CREATE = "sandbox.create"
+GET = "sandbox.get"
+LIST = "sandbox.list"
+RENEW = "sandbox.renew"
+STOP = "sandbox.stop"
+STATUS = "cluster.status"
+IMAGE_UPLOAD = "image.upload"
+IMAGE_IMPORT = "image.import"
+IMAGE_LIST = "image.list"
+IMAGE_INSPECT = "image.inspect"
+IMAGE_REMOVE = "image.remove"
+SQL = "query.sql"
+HISTORY = "query.history"
+
+
+def node_call(node: str, verb: str) -> str:
+    """A call that goes straight to the node that holds a sandbox."""
+    return f"node.{node}.{verb}"
+
+
+def public(call: str) -> str:
+    return f"dsec.{call}"
+
+
+def served(call: str, project: str = "*") -> str:
+    return f"api.{project}.{call}"
+
+
+def project_of(subject: str) -> str:
+    """The project whose call arrived on this subject."""
+    return subject.split(".", 2)[1]
+
+
+def public_events(kind: str = ">") -> str:
+    return f"dsec.events.{kind}"
+
+
+def republished(project: str, kind: str = ">") -> str:
+    """Where the platform publishes what a project hears on `public_events`."""
+    return f"events.{project}.{kind}"
+
+
+def stream(name: str) -> str:
+    """Where a stream's batches are appended."""
+    return f"log.{name.lower()}"
+
+
+def heartbeat(node: str = "*") -> str:
+    return f"nodes.{node}.heartbeat"
+
+
+def orders(node: str) -> str:
+    return f"nodes.{node}.orders"
+
+
+def reconcile(node: str = "*") -> str:
+    return f"nodes.{node}.reconcile"
