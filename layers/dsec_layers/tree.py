@@ -48,7 +48,7 @@ class Tree:
 
     def __init__(self, root: Path, at: str | None) -> None:
         self._root = os.fsencode(root)
-        self._at = _mount_point(at or "/")
+        self._at = _mount_point("/" if at is None else at)
         self._folder_mtimes = {b"": 0}
         self.devices_left_out = 0
         root.mkdir()

@@ -1,0 +1,92 @@
+import time
+
+import pytest
+
+from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from dsec_layers import uploads as limits
+from dsec_layers.store import digest_of
+from dsec_layers.uploads import Uploads
+from tests.layers.archives import contents
+
+KEY = ("project", "upload")
+
+
+@pytest.fixture
+def uploads(store):
+    uploads = Uploads(store)
+    yield uploads
+    uploads.close()
+    assert contents(store, "scratch") == []
+
+
+def test_chunks_may_repeat_and_overlap_and_so_may_finish(store, uploads):
+    assert uploads.append(KEY, 0, b"abc") == 3
+    assert uploads.append(KEY, 0, b"abc") == 3
+    assert uploads.append(KEY, 2, memoryview(b"cde")) == 5
+    assert uploads.finish(KEY, 5) == uploads.finish(KEY, 5) == digest_of(b"abcde")
+    assert uploads.append(KEY, 0, b"abc") == 5
+    assert store.path(digest_of(b"abcde")).read_bytes() == b"abcde"
+
+
+def test_a_mistake_is_refused_and_the_upload_goes_on(uploads):
+    uploads.append(KEY, 0, b"abc")
+    for offset in (4, -1):
+        with pytest.raises(InvalidRequest, match="in order"):
+            uploads.append(KEY, offset, b"x")
+    with pytest.raises(Conflict, match="other bytes"):
+        uploads.append(KEY, 0, b"xyz!")
+    with pytest.raises(InvalidRequest, match="has 3 bytes, not the 9"):
+        uploads.finish(KEY, 9)
+    assert uploads.finish(KEY, 3) == digest_of(b"abc")
+    with pytest.raises(Conflict, match="has finished"):
+        uploads.append(KEY, 3, b"d")
+
+
+def test_an_empty_upload_needs_no_chunk(store, uploads):
+    assert store.size(uploads.finish(KEY, 0)) == 0
+
+
+def test_another_project_does_not_see_it(uploads):
+    uploads.append(KEY, 0, b"abc")
+    with pytest.raises(NotFound):
+        uploads.finish(("other", "upload"), 3)
+
+
+def test_take_publishes_nothing(store, uploads):
+    uploads.append(KEY, 0, b"abc")
+    with uploads.take(KEY, 3) as path:
+        uploads.expire(float("inf"))
+        assert path.read_bytes() == b"abc"
+    assert contents(store) == []
+
+
+def test_idle_uploads_and_old_answers_expire(uploads):
+    finished = ("project", "finished")
+    uploads.append(finished, 0, b"x")
+    uploads.finish(finished, 1)
+    uploads.append(KEY, 0, b"a")
+    uploads.expire(time.monotonic())
+    assert uploads.append(KEY, 1, b"b") == 2
+    uploads.expire(time.monotonic() + limits.MAX_IDLE_SECONDS + 1)
+    with pytest.raises(NotFound):
+        uploads.append(KEY, 2, b"c")
+    with pytest.raises(NotFound):
+        uploads.finish(finished, 1)
+
+
+def test_size_and_number_are_limited(uploads, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UPLOAD_BYTES", 4)
+    monkeypatch.setattr(limits, "MAX_OPEN_UPLOADS", 1)
+    uploads.append(KEY, 0, b"abcd")
+    with pytest.raises(InvalidRequest, match="limit of 4 bytes"):
+        uploads.append(KEY, 4, b"e")
+    with pytest.raises(Unavailable, match="1 uploads are under way"):
+        uploads.append(("project", "second"), 0, b"a")
+
+
+def test_a_chunk_that_meets_a_full_disk_leaves_no_trace(small_store):
+    uploads = Uploads(small_store)
+    uploads.append(KEY, 0, b"abc")
+    with pytest.raises(Unavailable, match="is full"):
+        uploads.append(KEY, 3, bytes(2 << 20))
+    assert small_store.path(uploads.finish(KEY, 3)).read_bytes() == b"abc"
