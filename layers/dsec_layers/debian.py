@@ -27,7 +27,7 @@ RECIPE = (
     "--dpkgopt=path-include=/usr/share/doc/*/copyright",
     # The essential packages are unpacked before dpkg is there to apply those rules.
     '--customize-hook=cd "$1/usr/share" && rm -rf info/* locale/* lintian/* man/*/*'
-    " && find doc -type f ! -name copyright -delete",
+    " && find doc -mindepth 2 ! -type d ! -name copyright -delete",
     # mmdebstrap copies these from the host.
     '--customize-hook=cd "$1/etc" && rm -f hostname resolv.conf',
     '--customize-hook=cd "$1/etc" && printf "127.0.0.1 localhost\\n::1 localhost\\n" >hosts',
@@ -85,7 +85,7 @@ def write_debian_tar(path: Path, suite: str, progress: Progress) -> None:
         for raw in process.stderr:
             line = raw.decode(errors="replace").strip()
             last_lines.append(line)
-            if line.startswith("I: ") and line.endswith("..."):
+            if line.startswith("I: ") and line.endswith("...") and str(work) not in line:
                 progress(f"Debian {suite}: {line.removeprefix('I: ').removesuffix('...')}")
         if process.wait() != 0:
             raise Unavailable(

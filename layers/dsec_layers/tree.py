@@ -14,7 +14,7 @@ from pathlib import Path
 
 from dsec_events.errors import InvalidRequest
 
-MAX_NAME_BYTES = 255
+MAX_NAME_BYTES = 254  # mkfs.erofs 1.5 cuts a name of 255 short, and then cannot find the file
 MAX_PATH_BYTES = 3072  # mkfs.erofs needs the rest of PATH_MAX for the way to the scratch folder
 MAX_LINK_BYTES = 4095
 MAX_DEPTH = 128

@@ -32,7 +32,7 @@ def test_python(store, mount_layer):
     assert [path.rpartition("/")[2] for path in found.split()] == programs
 
     imports = shell(root, image, "python -v -c 'import json, pytest' 2>&1")
-    assert "json/__init__.py" in imports
+    assert "json/__pycache__/__init__" in imports
     assert "bytecode is stale" not in imports
 
     unwanted = ["etc/hostname", "etc/resolv.conf", "etc/apt/apt.conf.d/99mmdebstrap"]

@@ -36,7 +36,7 @@ REFUSED = {
     "hard link to nothing": (tar_of(hard_link("h", "/absent")), "no earlier file"),
     "hard link to a folder": (tar_of(folder("d"), hard_link("h", "d")), "no earlier file"),
     "empty link": (tar_of(symlink("l", "")), "target is empty"),
-    "long name": (tar_of(entry("x" * 256)), "over 255 bytes"),
+    "long name": (tar_of(entry("x" * 255)), "over 254 bytes"),
     "deep path": (tar_of(entry("d/" * 200 + "x")), "128 levels"),
     "owner": (tar_of(entry("x", uid=2**32 - 1)), "owner or group"),
     "type": (tar_of(entry("x", type=b"Z")), "unknown type"),
