@@ -9,8 +9,9 @@ import pytest
 
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_layers.manifest import read_manifest
+from dsec_layers.pack import layer_from_tar
 from dsec_layers.store import FolderStore, digest_of
-from tests.layers.archives import entry, folder, hard_link, pack, symlink, tar_of
+from tests.layers.archives import contents, entry, folder, hard_link, pack, symlink, tar_of
 
 NET_RAW = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
 XATTRS = {"user.note": b"\xff\x00x", "user.also": b"", "security.capability": NET_RAW}
@@ -133,3 +134,10 @@ def test_an_unreadable_manifest_is_the_platforms_fault(store, data, cause):
     store.put_manifest(digest_of(b""), data)
     with pytest.raises(Unavailable, match=cause):
         read_manifest(store, digest_of(b""))
+
+
+def test_a_full_disk_is_not_the_archives_fault(small_store, tmp_path):
+    (tmp_path / "tar").write_bytes(tar_of(entry("big", bytes(2 << 20))))
+    with pytest.raises(Unavailable, match="is full"):
+        layer_from_tar(small_store, tmp_path / "tar", progress=print)
+    assert contents(small_store) == []
