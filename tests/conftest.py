@@ -1,5 +1,22 @@
+import pytest
 from hypothesis import settings
+
+from tests.nats_server import NatsServer
 
 # Property tests are seeded and quick: a failure repeats, and CI's time stays flat.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def nats_server(tmp_path):
+    """A plain JetStream server of the test's own, with no accounts."""
+    server = NatsServer(tmp_path / "nats")
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def nats_url(nats_server):
+    return nats_server.url

@@ -121,7 +121,8 @@ class Bus:
         pause = 0.01
         try:
             while (left := give_up - loop.time()) > 0:
-                answer = self._waiting[inbox] = loop.create_future()
+                answer: asyncio.Future[bytes | None] = loop.create_future()
+                self._waiting[inbox] = answer
                 if self.connected or self.nats.is_closed:
                     await self.publish(subject, data, inbox)
                     wait = resend

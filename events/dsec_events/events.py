@@ -4,6 +4,8 @@ Stored logs hold these names and fields for good. A change of meaning needs a ne
 change in what the fold accepts needs new `RULES`.
 """
 
+from collections.abc import Sequence
+
 import msgspec
 
 from dsec_events.errors import Error, Problem
@@ -218,11 +220,11 @@ AnyEvent = (
 _decoder = msgspec.json.Decoder(AnyEvent)
 
 
-def decode_events(batch: bytes) -> list[Event]:
+def decode_events(batch: bytes) -> Sequence[Event]:
     """Read one message of the log. A reader must not go on past what it cannot understand."""
     advice = "If a newer release of dsec wrote it, upgrade this process."
     try:
-        events: list[Event] = _decoder.decode_lines(batch)
+        events = _decoder.decode_lines(batch)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UnreadableLog(f"an event in the log cannot be read: {error}. {advice}") from None
     for event in events:

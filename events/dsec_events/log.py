@@ -102,7 +102,7 @@ class Stream:
     async def follow(self, after: int) -> AsyncGenerator[Record, None]:
         """Yield every message past `after`, once and in order, through any outage."""
         while True:
-            consumer = await _until_it_works()(self._open_consumer, after)
+            consumer: str = await _until_it_works()(self._open_consumer, after)
             async with aclosing(self._pull(consumer)) as records:
                 async for record in records:
                     if record.sequence != after + 1:

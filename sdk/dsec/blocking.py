@@ -1,0 +1,130 @@
+"""How the blocking classes are made from the async ones, so that no logic is written twice.
+
+A blocking object is a `Face` on an async one. Its calls run on its client's event loop, in a
+thread of its own, and so any number of threads can share it.
+"""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from dsec_events.errors import Unavailable
+
+A = TypeVar("A")
+R = TypeVar("R")
+S = TypeVar("S")
+P = ParamSpec("P")
+
+_CLOSED = "this client is closed. Make a new one."
+_WIND_DOWN_SECONDS = 5.0
+
+
+class Portal:
+    """An event loop in a background thread."""
+
+    def __init__(self) -> None:
+        self._loop = _new_loop()
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="dsec", daemon=True)
+        self._thread.start()
+
+    def wait(self, work: Coroutine[Any, Any, R]) -> R:
+        """Run `work` on the loop. Ctrl-C cancels it."""
+        if os.getpid() != self._pid:
+            work.close()
+            raise Unavailable("a client does not survive fork(). Make one in each process.")
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise Unavailable(_CLOSED)
+            future = asyncio.run_coroutine_threadsafe(self._call(work), self._loop)
+        try:
+            return future.result()
+        except CancelledError:
+            raise Unavailable(_CLOSED) from None
+        finally:
+            future.cancel()
+
+    def iterate(self, items: AsyncIterator[R]) -> Iterator[R]:
+        async def following() -> tuple[R, ...]:
+            async for item in items:
+                return (item,)
+            return ()
+
+        while found := self.wait(following()):
+            yield from found
+
+    def close(self, last: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Cancel the calls in flight, let them tidy up, run `last`, and end the thread."""
+        with self._lock:
+            if self._closed or os.getpid() != self._pid:
+                return
+            self._closed = True
+
+        async def wind_down() -> None:
+            if calls := set(self._calls):
+                for call in calls:
+                    if not call.cancelling():
+                        call.cancel()
+                await asyncio.wait(calls, timeout=_WIND_DOWN_SECONDS)
+            await last()
+            await self._loop.shutdown_asyncgens()
+
+        asyncio.run_coroutine_threadsafe(wind_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _call(self, work: Coroutine[Any, Any, R]) -> R:
+        task = asyncio.current_task()
+        assert task is not None
+        self._calls.add(task)
+        try:
+            return await work
+        finally:
+            self._calls.discard(task)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:  # it is not made for Windows
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+class Face(Generic[A]):
+    """The blocking side of the async object `inner`."""
+
+    def __init__(self, portal: Portal, inner: A) -> None:
+        self._portal = portal
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner).replace("Async", "", 1)
+
+
+def blocking(
+    method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[Face[A], P], R]:
+    """The blocking form of an async method, with its signature and its docstring."""
+    return blocking_as(lambda _, result: result, method)
+
+
+def blocking_as(
+    face: Callable[[Portal, R], S], method: Callable[Concatenate[A, P], Coroutine[Any, Any, R]]
+) -> Callable[Concatenate[Face[A], P], S]:
+    """`blocking`, for a method whose result needs a face of its own."""
+
+    @functools.wraps(method)
+    def call(self: Face[A], /, *args: P.args, **kwargs: P.kwargs) -> S:
+        return face(self._portal, self._portal.wait(method(self._inner, *args, **kwargs)))
+
+    return call

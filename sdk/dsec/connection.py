@@ -1,0 +1,59 @@
+"""A client's line to its cluster."""
+
+import asyncio
+from typing import TypeVar
+
+from dsec.home import cluster_url
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Unavailable
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 120.0
+"""How long a call is sent again while the bus or a service is away, by default."""
+
+
+class Connection:
+    """Connects on first use. Every call is safe to repeat, and is repeated until answered."""
+
+    def __init__(self, url: str | None, patience: float) -> None:
+        self.patience = patience
+        self._url = url
+        self._bus: Bus | None = None
+        self._connecting = asyncio.Lock()
+        self._closed = False
+
+    async def bus(self) -> Bus:
+        if self._closed:
+            raise Unavailable("this client is closed. Make a new one.")
+        if self._bus is None:
+            async with self._connecting:
+                if self._bus is None:
+                    self._bus = await Bus.connect(self._url or cluster_url(), name="dsec client")
+        return self._bus
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._bus is not None:
+            await self._bus.close()
+
+    async def call(
+        self,
+        name: str,
+        request: object,
+        kind: type[T],
+        *,
+        body: bytes | memoryview = b"",
+        takes: float = 0.0,
+        resend: float = 2.0,
+    ) -> T:
+        """Make the call `name`, whose answer may rightly take `takes` seconds."""
+        bus = await self.bus()
+        reply = await bus.exchange(
+            subjects.public(name),
+            wire.encode(request, body),
+            patience=takes + self.patience,
+            resend=resend,
+        )
+        return wire.decode_reply(reply, kind)

@@ -1,0 +1,33 @@
+"""Turn a query's JSON back into the Python values that its columns' types call for."""
+
+import base64
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from typing import Any
+
+from dsec_events.requests import Table
+
+_REVIVERS: dict[str, Callable[[Any], object]] = {
+    "TIMESTAMP": datetime.fromisoformat,
+    "DATE": date.fromisoformat,
+    "BLOB": base64.b64decode,
+    "INTERVAL": lambda seconds: timedelta(seconds=seconds),
+}
+
+
+def rows_of(table: Table) -> list[dict[str, Any]]:
+    """One dict a row. A repeated column name gets a suffix, as in DuckDB: `id`, `id_1`."""
+    names: list[str] = []
+    for column in table.columns:
+        name, repeats = column, 0
+        while name in names:
+            repeats += 1
+            name = f"{column}_{repeats}"
+        names.append(name)
+    rows = [dict(zip(names, row, strict=True)) for row in table.rows]
+    for name, type_name in zip(names, table.types, strict=True):
+        revive = _REVIVERS.get(type_name.replace("_", " ").split()[0])
+        if revive is not None and not type_name.endswith("]"):
+            for row in rows:
+                row[name] = None if row[name] is None else revive(row[name])
+    return rows
