@@ -1,0 +1,149 @@
+"""A sandbox's history as people read it: one line for each thing that happened, in order."""
+
+import heapq
+import shlex
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Struct
+
+from dsec_events.requests import History, RecordedEvent
+from dsec_events.steps import Ending, Remove, Run, Step, Unpack, Write
+
+TEXT_CHARACTERS = 200
+"""A command, path or message is cut to this length. The history itself holds all of it."""
+
+
+class Moment(Struct, frozen=True, kw_only=True):
+    """An event or a step."""
+
+    at: float
+    elapsed: float
+    """Seconds since the sandbox was requested."""
+    kind: str
+    """The event's kind, or the step's: `run`, `write`, `unpack` or `remove`."""
+    detail: str
+    """One line without control characters. It may hold what a library would take for markup."""
+    step: int | None = None
+
+
+def timeline(history: History) -> list[Moment]:
+    """Merge events and steps by time.
+
+    Events keep the order of the log and steps that of their numbers, even where the clocks of
+    their writers disagree.
+    """
+    starts = [event.at for event in history.events] or [step.started_at for step in history.steps]
+    events = (
+        Moment(at=each.at, elapsed=each.at - starts[0], kind=each.kind, detail=_event(each))
+        for each in history.events
+    )
+    steps = (
+        Moment(
+            at=each.started_at,
+            elapsed=each.started_at - starts[0],
+            kind=str(each.action.__struct_config__.tag),
+            detail=harmless(f"{_action(each)} -> {_ending(each.result)}"),
+            step=each.step,
+        )
+        for each in history.steps
+    )
+    return list(heapq.merge(events, steps, key=attrgetter("at")))
+
+
+def harmless(text: str) -> str:
+    """Spell out whatever would break a line, steer a terminal or reorder the text around it."""
+    return "".join(
+        each if each.isprintable() else each.encode("unicode_escape").decode() for each in text
+    )
+
+
+def _event(event: RecordedEvent) -> str:
+    facts = _facts(event.kind, event.data)
+    if not event.accepted:
+        facts = f"set aside: {event.set_aside}" + (f" ({facts})" if facts else "")
+    return harmless(facts)
+
+
+def _facts(kind: str, data: dict[str, Any]) -> str:
+    """A kind that is newer than this release still gets its line, with no detail."""
+    match kind:
+        case "requested":
+            return _request(data["spec"], data["count"])
+        case "resolved":
+            digests = (each.removeprefix("sha256:")[:12] for each in data["image"]["layers"])
+            return f"layers {', '.join(digests)}"
+        case "admitted":
+            return "within quota"
+        case "delayed":
+            return f"waiting: {_cut(data['reason'])}"
+        case "rejected":
+            return _problem(data["problem"])
+        case "placed":
+            return f"on {data['node']}, attempt {data['attempt']}"
+        case "started":
+            return f"on {data['node']}"
+        case "refused":
+            return f"by {data['node']}: {_cut(data['reason'])}"
+        case "failed":
+            return f"on {data['node']}: {_problem(data['problem'])}"
+        case "renewed":
+            return f"to live {_duration(data['lifetime'])} more"
+        case "stop_requested":
+            cause = f" ({_problem(data['problem'])})" if data["problem"] else ""
+            return f"reason: {_cut(data['reason'])}{cause}"
+        case "stopped":
+            return _usage(data["usage"])
+        case "lost":
+            # A node that went silent reported no usage, which is not the same as none used.
+            used = f"; {_usage(data['usage'])}" if any(data["usage"].values()) else ""
+            return f"on {data['node']}: {_cut(data['reason'])}{used}"
+    return ""
+
+
+def _request(spec: dict[str, Any], count: int | None) -> str:
+    parts = [
+        " + ".join([spec["image"], *spec["layers"]]),
+        spec["backend"],
+        f"{spec['cpus']:g} CPU",
+        f"{spec['memory_mb']} MiB",
+    ]
+    if spec["job"] is not None:
+        parts.append(f"job {_cut(spec['job'])}")
+    if count is not None:
+        parts.append(f"in a group of {count}")
+    return ", ".join(parts)
+
+
+def _action(step: Step) -> str:
+    match step.action:
+        case Run(command=command):
+            return _cut(command if isinstance(command, str) else shlex.join(command))
+        case Write(path=path, content=payload) | Unpack(path=path, archive=payload):
+            return f"{_cut(path)} ({payload.size:,} bytes)"
+        case Remove(path=path):
+            return _cut(path)
+
+
+def _ending(result: Ending | None) -> str:
+    if result is None:
+        return "no result recorded"
+    outcome = result.outcome if result.exit_code is None else f"{result.outcome} {result.exit_code}"
+    cause = f" ({result.problem.code}: {_cut(result.problem.message)})" if result.problem else ""
+    return f"{outcome} in {_duration(result.duration)}{cause}"
+
+
+def _problem(problem: dict[str, str]) -> str:
+    return f"{problem['code']}: {_cut(problem['message'])}"
+
+
+def _usage(usage: dict[str, float]) -> str:
+    return f"used {_duration(usage['cpu_seconds'])} of CPU, peak {usage['peak_memory_mb']:.1f} MiB"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= TEXT_CHARACTERS else f"{text[:TEXT_CHARACTERS]}..."
