@@ -1,0 +1,123 @@
+"""The container backend. Its work blocks in the kernel, so it is done in threads."""
+
+import asyncio
+import fcntl
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_nodes.backend import Blueprint, Instance, Load
+from dsec_nodes.container import disk, host, isolation
+from dsec_nodes.container.cgroups import open_cgroups
+from dsec_nodes.container.instance import Container
+from dsec_nodes.container.launcher import Launcher
+from dsec_nodes.container.layers import Layers
+
+MAX_LAYERS = 256
+MAX_STARTING = 8
+MAX_DESTROYING = 32  # more, because it is mostly waiting
+_NAME = re.compile(r"(?!\.\.?\Z)[^/\0\n]{1,240}")
+_HOSTNAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+
+
+class ContainerBackend:
+    name = "container"
+
+    @classmethod
+    async def open(cls, folder: Path) -> Self:
+        """Take over `folder`, the node's own. Raises `Unavailable` if the host is not fit."""
+        try:
+            return await asyncio.to_thread(cls, folder)
+        except OSError as error:
+            raise Unavailable(f"cannot set up containers in {folder}: {error}") from error
+
+    def __init__(self, folder: Path) -> None:
+        if lacks := [f"{c.name}: {c.detail} ({c.fix})" for c in host.checks() if not c.ok]:
+            raise Unavailable(f"this host cannot run containers. {'; '.join(lacks)}")
+        folder = folder.resolve()
+        self._containers = folder / "containers"
+        self._containers.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / "launcher").mkdir(exist_ok=True)
+        with ExitStack() as stack:
+            lock = os.open(self._containers, os.O_RDONLY)
+            stack.callback(os.close, lock)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Unavailable(f"another node uses {folder}; give each its own") from None
+            self._cgroups = open_cgroups(folder)
+            stack.callback(self._cgroups.close)
+            self._layers = Layers()
+            stack.callback(self._layers.close)
+            self._launcher = Launcher(isolation.launcher_plan(folder / "launcher", self._cgroups))
+            stack.callback(self._launcher.close)
+            self._destroyers = stack.enter_context(ThreadPoolExecutor(MAX_DESTROYING, "destroy"))
+            self._starters = stack.enter_context(ThreadPoolExecutor(MAX_STARTING, "start"))
+            self._resources = stack.pop_all()
+
+    async def start(self, blueprint: Blueprint) -> Instance:
+        _validate(blueprint)
+        work = self._starters.submit(self._start, blueprint)
+        started = asyncio.wrap_future(work)
+        try:
+            return await asyncio.shield(started)
+        except asyncio.CancelledError:
+            if not work.cancel():  # a thread cannot be stopped: let it finish, and undo its work
+                await asyncio.wait([started])
+                if started.exception() is None:
+                    await started.result().destroy()
+            raise
+        except OSError as error:
+            raise Unavailable(f"cannot start container {blueprint.name}: {error}") from error
+
+    async def recover(self) -> dict[str, Instance]:
+        names = await asyncio.to_thread(
+            lambda: {*os.listdir(self._containers), *self._cgroups.names()}
+        )
+        return {name: self._container(name) for name in names}
+
+    def load(self) -> Load:
+        return self._cgroups.load()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._resources.close)
+
+    def _container(self, name: str) -> Container:
+        return Container(name, f"{self._containers}/{name}", self._cgroups, self._destroyers)
+
+    def _start(self, blueprint: Blueprint) -> Container:
+        # First, and outside the clean-up: if the name is taken, what has it is not ours to end.
+        os.mkdir(f"{self._containers}/{blueprint.name}")
+        container = self._container(blueprint.name)
+        # An overlay refuses a layer twice, and a layer's upper copy covers all of its lower one.
+        layers = list(dict.fromkeys(reversed(blueprint.layers)))[::-1]
+        try:
+            with ExitStack() as stack:
+                devices = stack.enter_context(self._layers.hold(layers))
+                device = stack.enter_context(disk.create(self._containers, blueprint.spec.disk_mb))
+                # The child's copy of the disk keeps the device ours even if we die now.
+                fds = [stack.enter_context(container.listen()).fileno(), device.fd]
+                if (cgroup := self._cgroups.create(blueprint.name)) is not None:
+                    stack.callback(os.close, cgroup)
+                    fds.append(cgroup)
+                plan = isolation.container_plan(blueprint, self._cgroups, devices, device)
+                self._launcher.run(plan, fds)
+        except BaseException:
+            container.demolish()
+            raise
+        return container
+
+
+def _validate(blueprint: Blueprint) -> None:
+    if not _NAME.fullmatch(blueprint.name):
+        raise InvalidRequest(f"{blueprint.name!r} cannot name a container: it is no file name")
+    if not _HOSTNAME.fullmatch(blueprint.hostname):
+        raise InvalidRequest(f"host name {blueprint.hostname!r} must match {_HOSTNAME.pattern}")
+    if (count := len(blueprint.layers)) > MAX_LAYERS:
+        raise InvalidRequest(f"a container stacks at most {MAX_LAYERS} layers, not {count}")
+    if (size := blueprint.spec.disk_mb) > disk.MAX_DISK_MB:
+        raise InvalidRequest(f"a container's disk_mb is at most {disk.MAX_DISK_MB}, not {size}")

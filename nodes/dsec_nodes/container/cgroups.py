@@ -1,0 +1,256 @@
+"""A node's cgroups, and the limits of each sandbox in them, on cgroup v1 and v2."""
+
+import errno
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from dsec_events.errors import Unavailable
+from dsec_events.spec import Spec, Usage
+from dsec_nodes.backend import Load
+from dsec_nodes.container import hierarchy
+from dsec_nodes.container.hierarchy import UNIFIED, counter, read, write
+from dsec_nodes.container.plan import Plan, Result
+
+SPARE_PIDS = 32
+"""For the init's own chores, such as moving a file, when the workload has used up its share."""
+INIT_MEMORY_MB = 256
+_CPU_PERIOD_US = 100_000  # the kernel's default
+_CORES = os.cpu_count() or 1
+_MIB = 1 << 20
+_PREFIX = "sandbox-"  # keeps names apart from the kernel's files
+_V2_LEAF = "dsec-processes"
+_V2_ENABLE = " ".join(f"+{name}" for name in hierarchy.V2_CONTROLLERS)
+
+
+class Handover(NamedTuple):
+    """What the init needs to put commands under the sandbox's limits."""
+
+    commands: str
+    """The cgroup that holds `work/` and `spare/`."""
+    oom_counter: Result
+    joins: list[Result]
+
+
+class Cgroups(ABC):
+    """Plans see each folder in `folders` at `/cgroup/KEY`."""
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        self.folders = folders
+        self._distinct = {folder: key for key, folder in folders.items()}  # v1 may co-mount
+
+    @abstractmethod
+    def home(self, name: str) -> str:
+        """The cgroup of a sandbox's init, and so the one record of which process that is."""
+
+    @abstractmethod
+    def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
+        """Add the steps that make the sandbox's cgroups."""
+
+    @abstractmethod
+    def usage(self, name: str) -> Usage: ...
+
+    @abstractmethod
+    def load(self) -> Load: ...
+
+    @abstractmethod
+    def create(self, name: str) -> int | None:
+        """Make `home`. Returns a descriptor for it, if the init has to be born there."""
+
+    def holds(self, name: str, membership: str) -> bool:
+        """Whether a process with this `/proc/PID/cgroup` is the sandbox's."""
+        node = os.path.basename(next(iter(self._distinct)))
+        return f"/{node}/{_PREFIX}{name}/" in membership.replace("\n", "/")
+
+    def names(self) -> set[str]:
+        entries = (entry for folder in self._distinct for entry in os.listdir(folder))
+        return {entry.removeprefix(_PREFIX) for entry in entries if entry.startswith(_PREFIX)}
+
+    def remove(self, name: str) -> None:
+        for folder in self._distinct:
+            hierarchy.remove(f"{folder}/{_PREFIX}{name}")
+
+    def close(self) -> None:
+        with suppress(FileNotFoundError):
+            if not self.names():
+                for folder in self._distinct:
+                    hierarchy.remove(folder)
+
+
+class _V1(Cgroups):
+    """The init is in its sandbox's pids cgroup, and in a memory cgroup that all inits share."""
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        super().__init__(folders)
+        inits = f"{folders['memory']}/inits"
+        os.makedirs(inits, exist_ok=True)
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        write(f"{inits}/memory.limit_in_bytes", host_bytes // 2)
+        self._counts_swap = os.path.exists(f"{inits}/memory.memsw.limit_in_bytes")
+
+    def home(self, name: str) -> str:
+        return f"{self.folders['pids']}/{_PREFIX}{name}"
+
+    def create(self, name: str) -> None:
+        os.mkdir(self.home(name))
+
+    def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
+        pids, memory, cpu = (f"/cgroup/{key}/{_PREFIX}{name}" for key in ("pids", "memory", "cpu"))
+        # Through `tasks`, a thread moves itself without the lock that stalls every fork.
+        plan.write(f"{pids}/tasks", 0)
+        plan.write("/cgroup/memory/inits/tasks", 0)
+        joins = []
+        for key in self._distinct.values():
+            if key != "pids":
+                plan.mkdir(f"/cgroup/{key}/{_PREFIX}{name}")
+                joins.append(plan.open(f"/cgroup/{key}/{_PREFIX}{name}/tasks", os.O_WRONLY))
+        plan.write(f"{memory}/memory.limit_in_bytes", spec.memory_mb * _MIB)
+        if self._counts_swap:
+            plan.write(f"{memory}/memory.memsw.limit_in_bytes", spec.memory_mb * _MIB)
+        else:
+            plan.write(f"{memory}/memory.swappiness", 0)
+        plan.write(f"{cpu}/cpu.cfs_quota_us", _cpu_quota_us(spec))
+        _limit_pids(plan, pids, spec, init_id)
+        return Handover(pids, plan.open(f"{memory}/memory.oom_control", os.O_RDONLY), joins)
+
+    def usage(self, name: str) -> Usage:
+        return Usage(
+            int(read(f"{self.folders['cpuacct']}/{_PREFIX}{name}/cpuacct.usage")) / 1e9,
+            int(read(f"{self.folders['memory']}/{_PREFIX}{name}/memory.max_usage_in_bytes")) / _MIB,
+        )
+
+    def load(self) -> Load:
+        memory = self.folders["memory"]
+        used = int(read(f"{memory}/memory.usage_in_bytes"))
+        cold = counter(f"{memory}/memory.stat", "total_inactive_file")
+        cpu_seconds = int(read(f"{self.folders['cpuacct']}/cpuacct.usage")) / 1e9
+        return Load(cpu_seconds, max(used - cold, 0) / _MIB)
+
+
+class _V2(Cgroups):
+    """A sandbox's cgroup holds `init/`, and `commands/` with the limits."""
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        super().__init__(folders)
+        self._root = folders[UNIFIED]
+        _enable_controllers(os.path.dirname(self._root))
+        write(f"{self._root}/cgroup.subtree_control", _V2_ENABLE)
+        self._counts_swap = os.path.exists(f"{self._root}/memory.swap.max")
+        if not self._counts_swap and len(read("/proc/swaps").splitlines()) > 1:
+            raise Unavailable(
+                "memory limits would leak into swap, which this kernel does not account for; "
+                "boot with swapaccount=1, or turn swap off"
+            )
+
+    def home(self, name: str) -> str:
+        return f"{self._root}/{_PREFIX}{name}/init"
+
+    def create(self, name: str) -> int:
+        sandbox = f"{self._root}/{_PREFIX}{name}"
+        os.mkdir(sandbox)
+        write(f"{sandbox}/cgroup.subtree_control", _V2_ENABLE)
+        os.mkdir(self.home(name))
+        return os.open(self.home(name), os.O_RDONLY | os.O_DIRECTORY)
+
+    def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
+        sandbox = f"/cgroup/{UNIFIED}/{_PREFIX}{name}"
+        commands = f"{sandbox}/commands"
+        plan.write(f"{sandbox}/init/memory.max", INIT_MEMORY_MB * _MIB)
+        # To start a child in another cgroup takes the right to write their common ancestor's list.
+        plan.chown(f"{sandbox}/cgroup.procs", init_id)
+        plan.mkdir(commands)
+        plan.write(f"{commands}/memory.max", spec.memory_mb * _MIB)
+        if self._counts_swap:
+            plan.write(f"{commands}/memory.swap.max", 0)
+        plan.write(f"{commands}/cpu.max", f"{_cpu_quota_us(spec)} {_CPU_PERIOD_US}")
+        plan.write(f"{commands}/cgroup.subtree_control", "+pids")
+        _limit_pids(plan, commands, spec, init_id)
+        for pool in ("work", "spare"):
+            plan.write(f"{commands}/{pool}/cgroup.subtree_control", "+pids")
+        return Handover(commands, plan.open(f"{commands}/memory.events", os.O_RDONLY), [])
+
+    def usage(self, name: str) -> Usage:
+        commands = f"{self._root}/{_PREFIX}{name}/commands"
+        peak = 0
+        with suppress(FileNotFoundError):  # before Linux 5.19
+            peak = int(read(f"{commands}/memory.peak"))
+        return Usage(counter(f"{commands}/cpu.stat", "usage_usec") / 1e6, peak / _MIB)
+
+    def load(self) -> Load:
+        used = int(read(f"{self._root}/memory.current"))
+        cold = counter(f"{self._root}/memory.stat", "inactive_file")
+        cpu_seconds = counter(f"{self._root}/cpu.stat", "usage_usec") / 1e6
+        return Load(cpu_seconds, max(used - cold, 0) / _MIB)
+
+
+def _cpu_quota_us(spec: Spec) -> int:
+    return round(min(spec.cpus, _CORES) * _CPU_PERIOD_US)
+
+
+def _limit_pids(plan: Plan, parent: str, spec: Spec, init_id: int) -> None:
+    for pool, count in (("work", spec.pids), ("spare", SPARE_PIDS)):
+        plan.mkdir(f"{parent}/{pool}")
+        plan.write(f"{parent}/{pool}/pids.max", count)
+        plan.chown(f"{parent}/{pool}", init_id)
+
+
+def _enable_controllers(parent: str) -> None:
+    """A v2 cgroup cannot both hold processes and share out memory, so they move down a level."""
+    for _ in range(10):  # they may fork meanwhile
+        try:
+            write(f"{parent}/cgroup.subtree_control", _V2_ENABLE)
+            return
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                break
+        os.makedirs(f"{parent}/{_V2_LEAF}", exist_ok=True)
+        for pid in read(f"{parent}/cgroup.procs").split():
+            with suppress(ProcessLookupError):
+                write(f"{parent}/{_V2_LEAF}/cgroup.procs", pid)
+    raise Unavailable(f"cgroup {parent} will not hand down its controllers; {hierarchy.DELEGATE}")
+
+
+class _Record(msgspec.Struct):
+    version: int
+    folders: dict[str, str]
+
+
+def _recorded(path: Path) -> dict[str, str]:
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=_Record)
+    except FileNotFoundError:
+        return {}
+    except msgspec.DecodeError as error:
+        raise Unavailable(f"{path} is damaged ({error}); remove it if no sandbox runs") from error
+    if record.version != 1:
+        raise Unavailable(f"{path} was written by a newer dsec; upgrade this node")
+    return record.folders
+
+
+def open_cgroups(state: Path) -> Cgroups:
+    """The cgroups of the node that keeps its state in this folder.
+
+    They are made below this process's own. An agent that comes back in another cgroup, as from
+    a new login, goes on using those that its sandboxes are in.
+    """
+    record = state / "cgroups.json"
+    folders = _recorded(record)
+    if not any(map(os.path.isdir, folders.values())):
+        name = f"dsec-{hashlib.sha256(bytes(state)).hexdigest()[:16]}"
+        folders = {
+            key: f"{own.removesuffix(f'/{_V2_LEAF}')}/{name}"
+            for key, own in hierarchy.own_cgroups().items()
+        }
+        draft = record.with_suffix(".new")
+        with draft.open("wb", buffering=0) as file:
+            file.write(msgspec.json.encode(_Record(1, folders)))
+            os.fsync(file.fileno())
+        draft.replace(record)
+    for folder in folders.values():
+        os.makedirs(folder, exist_ok=True)
+    return _V2(folders) if UNIFIED in folders else _V1(folders)

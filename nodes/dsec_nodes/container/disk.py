@@ -1,0 +1,84 @@
+"""A sandbox's disk: a sparse ext4 file of exactly the size that it asked for."""
+
+import errno
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from dsec_events.errors import Unavailable
+from dsec_nodes.container import loop
+
+MAX_DISK_MB = 4 << 20
+MIN_HOST_FREE_MB = 256
+# The disk does not outlive the host, so nothing is flushed; and it is mostly holes, so nothing
+# is zeroed or read ahead.
+MOUNT_OPTIONS = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
+MOUNT_OPTIONS += ",inode_readahead_blks=0"
+_BLOCK = 4096
+_FORMAT = (
+    *("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-I", "256", "-i", "16384", "-m", "0"),
+    *("-O", "none,extent,flex_bg,sparse_super2,uninit_bg,ext_attr,filetype,dir_index,dir_nlink"),
+    *("-O", "sparse_super,large_file,huge_file,extra_isize"),
+    *("-E", "num_backup_sb=0,lazy_itable_init=1,nodiscard"),
+)
+_formatting = threading.Lock()  # a burst of equal requests formats once
+
+
+def find_mke2fs() -> str | None:
+    return shutil.which("mke2fs") or shutil.which("mke2fs", path="/usr/sbin:/sbin")
+
+
+def create(folder: Path, size_mb: int) -> loop.LoopDevice:
+    """A disk that holds `upper/` and `work/`. Its file has no name, and goes with the device."""
+    space = os.statvfs(folder)
+    if space.f_bavail * space.f_frsize < MIN_HOST_FREE_MB << 20:
+        raise Unavailable(f"{folder} has less than {MIN_HOST_FREE_MB} MiB free; make room there")
+    with _formatting:
+        template = _template(size_mb)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.truncate(size_mb << 20)
+        for offset, data in template:
+            if os.pwrite(file.fileno(), data, offset) < len(data):
+                raise OSError(errno.ENOSPC, f"{folder} is full")
+        return loop.attach(file.fileno())
+
+
+@lru_cache(maxsize=32)
+def _template(size_mb: int) -> list[tuple[int, bytearray]]:
+    """The few runs of blocks in a fresh file system that are not zero, by offset."""
+    with tempfile.TemporaryDirectory() as content, open(os.memfd_create("disk"), "rb") as image:
+        for name in ("upper", "work"):
+            Path(content, name).mkdir()
+            Path(content, name).chmod(0o755)
+        fd = image.fileno()
+        os.ftruncate(fd, size_mb << 20)
+        command = [find_mke2fs() or "mke2fs", *_FORMAT, "-d", content, f"/proc/self/fd/{fd}"]
+        done = subprocess.run(command, pass_fds=[fd], capture_output=True, text=True)
+        if done.returncode:
+            raise Unavailable(f"mke2fs cannot format {size_mb} MiB: {done.stderr.strip()}")
+        runs: list[tuple[int, bytearray]] = []
+        for offset, block in _written_blocks(fd):
+            if runs and runs[-1][0] + len(runs[-1][1]) == offset:
+                runs[-1][1].extend(block)
+            else:
+                runs.append((offset, bytearray(block)))
+        return runs
+
+
+def _written_blocks(fd: int) -> Iterator[tuple[int, bytes]]:
+    offset = 0
+    while True:
+        try:
+            offset = os.lseek(fd, offset, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # only a hole is left
+                return
+            raise
+        if any(block := os.pread(fd, _BLOCK, offset)):
+            yield offset, block
+        offset += _BLOCK

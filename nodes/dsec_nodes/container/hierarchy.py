@@ -1,0 +1,83 @@
+"""Where the host keeps its cgroups, and the kernel's files in them."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from dsec_events.errors import Unavailable
+
+V1_CONTROLLERS = ("pids", "memory", "cpu", "cpuacct", "freezer")
+V2_CONTROLLERS = ("pids", "memory", "cpu")
+UNIFIED = "unified"
+DELEGATE = "run dsec under `systemd-run --scope -p Delegate=yes`"
+
+
+def read(path: str) -> str:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 1 << 16).decode()
+    finally:
+        os.close(fd)
+
+
+def write(path: str, value: object) -> None:
+    with open(path, "w") as file:
+        file.write(str(value))
+
+
+def counter(path: str, name: str) -> int:
+    """One value from a file of `name value` lines."""
+    return int(dict(line.split() for line in read(path).splitlines())[name])
+
+
+def remove(path: str) -> None:
+    """Remove a cgroup with those below it, if it exists."""
+    with suppress(FileNotFoundError):
+        if os.stat(path).st_nlink > 2:
+            for child in [entry.path for entry in os.scandir(path) if entry.is_dir()]:
+                remove(child)
+        os.rmdir(path)
+
+
+def locate(membership: str, mountinfo: str) -> dict[str, str]:
+    """A process's cgroup folder for each v1 controller, and its v2 one under `UNIFIED`."""
+    member_of = {}
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        member_of |= dict.fromkeys((controllers or UNIFIED).split(","), PurePosixPath(path))
+    folders: dict[str, str] = {}
+    for line in mountinfo.split("\n")[:-1]:
+        mount, _, filesystem = line.partition(" - ")
+        kind, _, options = filesystem.split(" ")
+        root, target = map(_unescape, mount.split(" ")[3:5])
+        for name in {"cgroup": options.split(","), "cgroup2": [UNIFIED]}.get(kind, []):
+            if name in member_of and member_of[name].is_relative_to(root):
+                folders.setdefault(name, str(target / member_of[name].relative_to(root)))
+    return folders
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)
+
+
+def own_cgroups() -> dict[str, str]:
+    """This process's folders in the one cgroup version that has every controller we need."""
+    with open("/proc/self/mountinfo", errors="surrogateescape") as mountinfo:
+        folders = locate(read("/proc/self/cgroup"), mountinfo.read())
+    if "memory" in folders or UNIFIED not in folders:
+        if missing := [name for name in V1_CONTROLLERS if name not in folders]:
+            raise Unavailable(
+                f"no cgroup v1 hierarchy is mounted for {', '.join(missing)}; "
+                "boot with systemd.unified_cgroup_hierarchy=1"
+            )
+        folders = {name: folders[name] for name in V1_CONTROLLERS}
+    else:
+        folders = {UNIFIED: folders[UNIFIED]}
+        offered = read(f"{folders[UNIFIED]}/cgroup.controllers").split()
+        if missing := [name for name in V2_CONTROLLERS if name not in offered]:
+            raise Unavailable(f"cgroup {folders[UNIFIED]} lacks {', '.join(missing)}; {DELEGATE}")
+    for folder in folders.values():
+        if not os.access(folder, os.W_OK):
+            raise Unavailable(f"cgroup {folder} is not writable; run as root, with it read-write")
+    return folders

@@ -1,0 +1,159 @@
+"""The two plans: one prepares the launcher, the other turns its child into a container."""
+
+import math
+import os
+import resource
+import socket
+import stat
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from dsec_nodes.backend import Blueprint
+from dsec_nodes.container import linux, rootfs, seccomp
+from dsec_nodes.container.cgroups import Cgroups
+from dsec_nodes.container.launcher import INIT
+from dsec_nodes.container.loop import LoopDevice
+from dsec_nodes.container.plan import NEW_USER_NAMESPACE, Argument, Passed, Plan, Result
+
+FIRST_ID = 1 << 30  # above all that useradd puts in /etc/subuid
+IDS = 65_536
+# The init's, in the container's user namespace. It passes a part of them on to commands.
+_CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "SETPCAP": 8,
+    "NET_BIND_SERVICE": 10,
+    "NET_RAW": 13,
+    "SYS_CHROOT": 18,
+    "SYS_ADMIN": 21,
+    "MKNOD": 27,
+    "AUDIT_WRITE": 29,
+    "SETFCAP": 31,
+}
+_SYSCTLS = {
+    "user/max_user_namespaces": "0",
+    "net/ipv4/ip_unprivileged_port_start": "0",
+    "net/ipv4/ping_group_range": f"0 {IDS - 1}",
+}
+_LISTENER = Passed(1)
+
+
+def launcher_plan(root: Path, cgroups: Cgroups) -> Plan:
+    """Move the launcher into a tree of a dozen mounts, at the empty folder `root`.
+
+    Each container starts with a copy of that tree and then takes it down, so on the host's it
+    would pay for every mount that the host has.
+    """
+    plan = Plan()
+    plan.call("unshare", linux.CLONE_NEWNS)
+    plan.call("mount", 0, "/", 0, linux.MS_REC | linux.MS_PRIVATE, 0)
+    plan.call("umask", 0)
+    plan.mount("tmpfs", str(root), 0, "mode=755")
+    plan.call("chdir", str(root))
+    for folder in ("cgroup", "dev", "empty", "stage", "sys", "sys/devices", "sys/devices/system"):
+        plan.mkdir(folder)
+    for key, folder in cgroups.folders.items():
+        plan.mkdir(f"cgroup/{key}")
+        plan.bind(folder, f"cgroup/{key}")
+    plan.bind("/dev", "dev")
+    plan.mkdir(f".{rootfs.CPU_TOPOLOGY}")
+    plan.bind(rootfs.CPU_TOPOLOGY, f".{rootfs.CPU_TOPOLOGY}", read_only=True)
+    plan.call("mknodat", linux.AT_FDCWD, "init", stat.S_IFREG)
+    plan.bind(str(INIT), "init", read_only=True)
+    plan.call("mount_setattr", linux.AT_FDCWD, ".", 0, (linux.MOUNT_ATTR_RDONLY, 0, 0, 0), 32)
+    plan.pivot(".")
+    plan.call("setgroups", 0, 0)
+    plan.call("prlimit64", 0, resource.RLIMIT_CORE, (0, 0), 0)
+    # Containers change ids while they are built, and need their capabilities afterwards.
+    plan.call("prctl", linux.PR_SET_SECUREBITS, linux.SECBIT_NO_SETUID_FIXUP)
+    _filter_syscalls(plan, seccomp.allowlist())
+    return plan
+
+
+def container_plan(
+    blueprint: Blueprint, cgroups: Cgroups, layers: Sequence[str], disk: LoopDevice
+) -> Plan:
+    """All mounts are made with the host's privileges, in a mount namespace that the host owns.
+
+    Root in the container therefore cannot undo or add one, whatever capabilities it has.
+    """
+    # A loop device belongs to one sandbox on the whole host for exactly as long as it lives, so
+    # its number hands out ids with no registry. The init's comes just after the mapped ones.
+    root_id = FIRST_ID + disk.number * (IDS + 1)
+    init_id = root_id + IDS
+
+    plan = Plan()
+    handover = cgroups.limit(plan, blueprint.name, blueprint.spec, init_id)
+    plan.call("setsid")
+    rootfs.mount_stage(plan, blueprint)
+    users = _make_user_namespace(plan, root_id)
+    sysctls = plan.open("proc/sys", os.O_PATH)
+    init = plan.open("/init", os.O_PATH)
+    null = plan.open("/dev/null", os.O_RDWR)
+    # A mount of its own, which the pivot detaches: `..` will lead nowhere from it.
+    plan.mkdir("commands")
+    plan.bind(handover.commands, "commands")
+    commands = plan.open("commands", os.O_RDONLY | os.O_DIRECTORY)
+
+    plan.call("setfsgid", root_id)
+    plan.call("setfsuid", root_id)
+    rootfs.mount_root(plan, blueprint.hostname, layers, disk.path, users, root_id)
+    plan.pivot("root")
+
+    plan.call("setresgid", init_id, init_id, init_id)
+    plan.call("setresuid", init_id, init_id, init_id)
+    _enter_namespaces(plan, users, sysctls, blueprint.hostname)
+    _filter_syscalls(plan, seccomp.seal())
+    _keep_capabilities(plan)
+
+    fds = [null, null, null, _LISTENER, commands, handover.oom_counter, *handover.joins]
+    cpus, joins = math.ceil(blueprint.spec.cpus), len(handover.joins)
+    _execute(plan, init, ("dsec-init", "--cpus", str(cpus), "--join", str(joins)), fds)
+    return plan
+
+
+def _make_user_namespace(plan: Plan, root_id: int) -> Result:
+    keeper = plan.result(NEW_USER_NAMESPACE)  # PID 2, as the first child in a new namespace
+    plan.write("proc/2/uid_map", f"0 {root_id} {IDS}")
+    plan.write("proc/2/gid_map", f"0 {root_id} {IDS}")
+    users = plan.open("proc/2/ns/user", os.O_RDONLY)
+    plan.call("wait4", keeper, 0, linux.WALL, 0)
+    return users
+
+
+def _enter_namespaces(plan: Plan, users: Result, sysctls: Result, hostname: str) -> None:
+    """Each command makes its own cgroup namespace, once it is in its cgroup."""
+    plan.call("setns", users, linux.CLONE_NEWUSER)
+    plan.call("unshare", linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
+    plan.call("sethostname", hostname, len(hostname.encode()))
+    for name, value in _SYSCTLS.items():
+        plan.write(name, value, at=sysctls)
+    any_socket = plan.result("socket", socket.AF_INET, socket.SOCK_DGRAM)
+    plan.call("ioctl", any_socket, linux.SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", linux.IFF_UP))
+
+
+def _filter_syscalls(plan: Plan, program: bytes) -> None:
+    plan.call("seccomp", linux.SECCOMP_SET_MODE_FILTER, 0, (len(program) // 8, program))
+
+
+def _keep_capabilities(plan: Plan) -> None:
+    """The init is not root, so only ambient capabilities survive its exec."""
+    mask = sum(1 << bit for bit in _CAPABILITIES.values())
+    header = struct.pack("Ii", linux.LINUX_CAPABILITY_VERSION_3, 0)
+    plan.call("capset", header, struct.pack("III12x", mask, mask, mask))
+    for bit in _CAPABILITIES.values():
+        plan.call("prctl", linux.PR_CAP_AMBIENT, linux.PR_CAP_AMBIENT_RAISE, bit)
+
+
+def _execute(plan: Plan, program: Result, argv: Sequence[str], fds: Sequence[Argument]) -> None:
+    for number, fd in enumerate(fds):
+        plan.call("dup3", fd, number, 0)
+    plan.call("close_range", len(fds), 0xFFFFFFFF, linux.CLOSE_RANGE_CLOEXEC)
+    plan.call("umask", 0o022)
+    plan.call("execveat", program, "", (*argv, 0), (0,), linux.AT_EMPTY_PATH)

@@ -1,0 +1,86 @@
+"""One block device for each layer, so that all who mount it share one page cache."""
+
+import errno
+import os
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from dsec_events.errors import InvalidRequest
+from dsec_nodes.container import linux, loop
+
+MAX_WARM = 256
+
+
+class _Warm(NamedTuple):
+    device: str
+    mount: int
+    """A mount that is attached nowhere. It keeps the device and its cache between sandboxes."""
+
+
+class Layers:
+    """Blocks, and is safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._warm: OrderedDict[Path, _Warm] = OrderedDict()  # the least recently used first
+        self._held: Counter[Path] = Counter()
+        # A device that we let go, or that an earlier agent made, lasts while sandboxes mount it.
+        self._last_seen = loop.backing_files()
+
+    @contextmanager
+    def hold(self, layers: Sequence[Path]) -> Iterator[list[str]]:
+        """The layers' devices, which stay attached at least until the block ends."""
+        try:
+            with self._lock:
+                self._held.update(layers)
+                devices = [self._device(layer) for layer in layers]
+            yield devices
+        finally:
+            with self._lock:
+                self._held -= Counter(layers)
+                if (excess := len(self._warm) - MAX_WARM) > 0:
+                    for layer in [old for old in self._warm if old not in self._held][:excess]:
+                        os.close(self._warm.pop(layer).mount)
+
+    def close(self) -> None:
+        while self._warm:
+            os.close(self._warm.popitem()[1].mount)
+
+    def _device(self, layer: Path) -> str:
+        if layer not in self._warm:
+            with self._find_or_attach(layer.resolve()) as device:
+                self._warm[layer] = _Warm(device.path, _mount(device, layer))
+        self._warm.move_to_end(layer)
+        return self._warm[layer].device
+
+    def _find_or_attach(self, layer: Path) -> loop.LoopDevice:
+        with layer.open("rb", buffering=0) as file:
+            for number, path in self._last_seen.items():
+                if path == layer and (device := loop.reopen(number, os.fstat(file.fileno()))):
+                    return device
+            # Direct, or the file's bytes would be cached a second time.
+            device = loop.attach(file.fileno(), loop.READ_ONLY | loop.DIRECT_IO)
+        self._last_seen[device.number] = layer
+        return device
+
+
+def _mount(device: loop.LoopDevice, layer: Path) -> int:
+    context = linux.syscall("fsopen", b"erofs", linux.FSOPEN_CLOEXEC)
+    try:
+        source = device.path.encode()
+        linux.syscall("fsconfig", context, linux.FSCONFIG_SET_STRING, b"source", source, 0)
+        linux.syscall("fsconfig", context, linux.FSCONFIG_SET_FLAG, b"ro", 0, 0)
+        linux.syscall("fsconfig", context, linux.FSCONFIG_CMD_CREATE, 0, 0, 0)
+        return linux.syscall("fsmount", context, linux.FSMOUNT_CLOEXEC, linux.MOUNT_ATTR_RDONLY)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.EUCLEAN, errno.EBADMSG):
+            raise InvalidRequest(
+                f"layer {layer.name} is not a valid EROFS image; import the image again"
+            ) from error
+        raise
+    finally:
+        os.close(context)

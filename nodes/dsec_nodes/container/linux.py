@@ -1,0 +1,64 @@
+"""The parts of the kernel's interface that Python's `os` lacks, under the kernel's names."""
+
+import ctypes
+import os
+from functools import cache
+
+AT_FDCWD = -100
+AT_EMPTY_PATH = 0x1000
+
+CLONE_NEWNS = 0x20000
+CLONE_NEWUTS = 0x4000000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWNET = 0x40000000
+WALL = 0x40000000
+CLOSE_RANGE_CLOEXEC = 4
+
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOEXEC = 8
+MS_NOATIME = 0x400
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+MNT_DETACH = 2
+MOUNT_ATTR_RDONLY = 1
+MOUNT_ATTR_IDMAP = 0x100000
+MOVE_MOUNT_F_EMPTY_PATH = 4
+FSOPEN_CLOEXEC = FSMOUNT_CLOEXEC = 1
+FSCONFIG_SET_FLAG = 0
+FSCONFIG_SET_STRING = 1
+FSCONFIG_CMD_CREATE = 6
+
+PR_SET_SECUREBITS = 28
+SECBIT_NO_SETUID_FIXUP = 4
+PR_CAP_AMBIENT = 47
+PR_CAP_AMBIENT_RAISE = 2
+LINUX_CAPABILITY_VERSION_3 = 0x20080522
+SECCOMP_SET_MODE_FILTER = 1
+
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 1
+
+
+@cache
+def syscall_number(name: str) -> int:
+    """Negative if this architecture lacks the call, or libseccomp is too old to know it."""
+    import pyseccomp  # fails without libseccomp, which `checks` must live to report
+
+    return int(pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def syscall(name: str, *arguments: int | bytes) -> int:
+    words = [ctypes.c_long(a) if isinstance(a, int) else a for a in arguments]
+    result: int = _libc().syscall(ctypes.c_long(syscall_number(name)), *words)
+    if result == -1:
+        error = ctypes.get_errno()
+        raise OSError(error, f"{name}: {os.strerror(error)}")
+    return result

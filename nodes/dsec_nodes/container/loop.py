@@ -1,0 +1,82 @@
+"""Loop devices. Each detaches itself when its last descriptor and mount are gone."""
+
+import errno
+import fcntl
+import os
+import struct
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+CONTROL = "/dev/loop-control"
+READ_ONLY = 1
+DIRECT_IO = 16
+_AUTOCLEAR = 4
+_GET_STATUS64 = 0x4C05
+_CONFIGURE = 0x4C0A
+_CTL_GET_FREE = 0x4C82
+_CONFIG = struct.Struct("=I4x52xI240x")  # of struct loop_config: fd, and info.lo_flags
+_STATUS = struct.Struct("=QQ216x")  # of struct loop_info64: the backing file's device and inode
+_MAX_ATTEMPTS = 100
+_claiming = threading.Lock()  # or our own threads would all be offered the same free device
+
+
+@dataclass(frozen=True, slots=True)
+class LoopDevice:
+    number: int
+    fd: int
+
+    @property
+    def path(self) -> str:
+        return f"/dev/loop{self.number}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self.fd)
+
+
+def attach(file: int, flags: int = 0) -> LoopDevice:
+    config = _CONFIG.pack(file, flags | _AUTOCLEAR)
+    mode = os.O_RDONLY if flags & READ_ONLY else os.O_RDWR
+    with _claiming, open(CONTROL, "rb", buffering=0) as control:
+        for _ in range(_MAX_ATTEMPTS):
+            number = fcntl.ioctl(control, _CTL_GET_FREE)
+            fd = None
+            try:
+                fd = os.open(f"/dev/loop{number}", mode)
+                fcntl.ioctl(fd, _CONFIGURE, bytearray(config))  # mutable, to release the GIL
+                return LoopDevice(number, fd)
+            except OSError as error:
+                if fd is not None:
+                    os.close(fd)
+                if error.errno not in (errno.EBUSY, errno.ENXIO):  # another process was first
+                    raise
+    raise OSError(errno.EBUSY, f"other processes took {_MAX_ATTEMPTS} free loop devices in a row")
+
+
+def reopen(number: int, file: os.stat_result) -> LoopDevice | None:
+    """Take hold of a device, if it still serves this very file."""
+    try:
+        fd = os.open(f"/dev/loop{number}", os.O_RDONLY)
+    except OSError:
+        return None
+    with suppress(OSError):
+        status = _STATUS.unpack(fcntl.ioctl(fd, _GET_STATUS64, bytes(_STATUS.size)))
+        if status == (file.st_dev, file.st_ino):
+            return LoopDevice(number, fd)
+    os.close(fd)
+    return None
+
+
+def backing_files() -> dict[int, Path]:
+    """The file behind each attached device on the host."""
+    files = {}
+    for device in Path("/sys/block").glob("loop*"):
+        with suppress(OSError):  # not attached
+            path = (device / "loop/backing_file").read_bytes().removesuffix(b"\n")
+            files[int(device.name.removeprefix("loop"))] = Path(os.fsdecode(path))
+    return files

@@ -1,0 +1,109 @@
+#define _GNU_SOURCE
+#include "plan.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <unistd.h>
+
+enum { MAX_STEPS = 4096, MAX_ARGUMENTS = 6, MAX_VECTOR_WORDS = 64 };
+
+struct run {
+    const struct plan *plan;
+    size_t offset;
+    int step;
+    size_t words_used;
+    long words[MAX_VECTOR_WORDS]; /* the present step's vectors */
+    long results[MAX_STEPS];
+};
+
+void report(const struct plan *plan, int step, int error)
+{
+    struct report record = {step, error};
+    /* This fails only if the agent is gone, and its successor will find what was made. */
+    ssize_t written = write(plan->fds[0], &record, sizeof record);
+    (void)written;
+}
+
+static _Noreturn void fail(const struct run *run, int error)
+{
+    report(run->plan, run->step, error);
+    _exit(1);
+}
+
+static void require(const struct run *run, int well_formed)
+{
+    if (!well_formed)
+        fail(run, EBADMSG);
+}
+
+static const void *take(struct run *run, size_t size)
+{
+    size_t padded = (size + 7) & ~(size_t)7;
+    require(run, padded <= run->plan->size - run->offset);
+    run->offset += padded;
+    return run->plan->bytes + run->offset - padded;
+}
+
+static long take_argument(struct run *run)
+{
+    const struct item *item = take(run, sizeof *item);
+    switch (item->kind) {
+    case NUMBER:
+        return item->value;
+    case BYTES:
+        return (long)take(run, item->size);
+    case RESULT:
+        require(run, item->value >= 0 && item->value < run->step);
+        return run->results[item->value];
+    case PASSED:
+        require(run, (uint64_t)item->value < run->plan->fd_count);
+        return run->plan->fds[item->value];
+    case VECTOR: {
+        require(run, item->size > 0 && item->size <= MAX_VECTOR_WORDS - run->words_used);
+        long *vector = run->words + run->words_used;
+        run->words_used += item->size;
+        for (uint32_t i = 0; i < item->size; i++)
+            vector[i] = take_argument(run);
+        return (long)vector;
+    }
+    default:
+        fail(run, EBADMSG);
+    }
+}
+
+static int leave(void *unused)
+{
+    (void)unused;
+    return 0;
+}
+
+/* Idmapped mounts need the namespace before we may enter it, and only a process can make one.
+ * This one borrows our memory and ends at once. With no exit signal, it stays until reaped. */
+static long new_user_namespace(void)
+{
+    _Alignas(16) char stack[1024];
+    return clone(leave, stack + sizeof stack, CLONE_NEWUSER | CLONE_VM | CLONE_VFORK, NULL);
+}
+
+void run_plan(const struct plan *plan)
+{
+    struct run run; /* no initialiser: it would touch pages of results that few plans reach */
+    run.plan = plan;
+    run.offset = 0;
+    for (run.step = 0; run.offset < plan->size; run.step++) {
+        const struct item *call = take(&run, sizeof *call);
+        require(&run, call->kind == CALL && call->size <= MAX_ARGUMENTS && run.step < MAX_STEPS);
+        long a[MAX_ARGUMENTS] = {0};
+        run.words_used = 0;
+        for (uint32_t i = 0; i < call->size; i++)
+            a[i] = take_argument(&run);
+        if (run.offset == plan->size)
+            report(plan, run.step, 0);
+        long result = call->value == NEW_USER_NAMESPACE
+                          ? new_user_namespace()
+                          : syscall(call->value, a[0], a[1], a[2], a[3], a[4], a[5]);
+        if (result == -1)
+            fail(&run, errno);
+        run.results[run.step] = result;
+    }
+}

@@ -1,0 +1,51 @@
+/* A plan is a list of system calls, written by dsec_nodes/container/plan.py.
+ *
+ * It is a sequence of items, each padded to 8 bytes, in the machine's byte order. A step is a
+ * CALL item followed by its arguments. Only the node agent, which is root already, writes plans.
+ */
+#ifndef DSEC_PLAN_H
+#define DSEC_PLAN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { MAX_PLAN_BYTES = 200 * 1024, MAX_PLAN_FDS = 8 };
+
+enum kind {
+    CALL,   /* value: a system call's number, or NEW_USER_NAMESPACE; size: how many arguments */
+    NUMBER, /* value */
+    BYTES,  /* a pointer to the `size` bytes that follow */
+    RESULT, /* what step number `value` returned */
+    PASSED, /* descriptor number `value` of those that came with the plan */
+    VECTOR, /* a pointer to an array of the `size` arguments that follow */
+};
+
+/* Makes a user namespace and returns the pid of a zombie that keeps it, for the plan to reap. */
+enum { NEW_USER_NAMESPACE = -1 };
+
+struct item {
+    uint32_t kind;
+    uint32_t size;
+    int64_t value;
+};
+
+/* Error 0 means that every step but the last has succeeded. The last is usually an exec, whose
+ * success shows as the end of the stream; this record tells that from being killed half way. */
+struct report {
+    int32_t step;
+    int32_t error;
+};
+
+struct plan {
+    _Alignas(struct item) char bytes[MAX_PLAN_BYTES];
+    size_t size;
+    int fds[MAX_PLAN_FDS]; /* the first is the stream for reports */
+    size_t fd_count;
+};
+
+void report(const struct plan *plan, int step, int error);
+
+/* Runs the steps in this process. If one fails, reports it and exits. */
+void run_plan(const struct plan *plan);
+
+#endif
