@@ -1,0 +1,166 @@
+"""Bringing a cluster up and down, whatever state the last attempt left it in."""
+
+import asyncio
+import logging
+import os
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn
+
+import uvloop
+
+from dsec_cli.cluster import roles
+from dsec_cli.cluster.home import Config, Home
+from dsec_cli.cluster.roster import Roster
+from dsec_cli.cluster.supervisor import START_SECONDS, STOP_SECONDS, Supervisor, end_orphans, purge
+from dsec_cli.failures import describe
+from dsec_events.errors import Unavailable
+
+logger = logging.getLogger(__name__)
+
+_LOCK = "supervisor"
+_SERVING = "serving"
+_HANDOVER_SECONDS = 30.0
+_LONGEST_DOWN_SECONDS = START_SECONDS + 2 * STOP_SECONDS
+
+
+def require_root(home: Home) -> None:
+    if os.geteuid() != 0:
+        command = shlex.join(
+            [f"DSEC_HOME={home.root}", os.path.abspath(sys.argv[0]), *sys.argv[1:]]
+        )
+        raise Unavailable(f"making and ending sandboxes needs root. Type: sudo {command}")
+
+
+def up(
+    home: Home,
+    adjust: Callable[[Config], Config],
+    announce: Callable[[], None],
+    *,
+    detach: bool,
+    separate: bool,
+) -> bool:
+    """Start the cluster, and call `announce` once it serves. False if it was already running."""
+    home.make()
+    for _ in _polling(_LONGEST_DOWN_SECONDS, f"another `dsec up` or `down` holds {home.root}"):
+        with home.lock(_LOCK) as held:
+            if held:
+                config = adjust(home.load() if home.config.exists() else Config())
+                supervisor = Supervisor(home, config, separate=separate)
+                if detach:
+                    _detach(home, supervisor)
+                    announce()
+                else:
+                    logging.basicConfig(level=logging.INFO, format="dsec: %(message)s")
+                    uvloop.run(supervisor.run(announce))
+                return True
+        if (roster := Roster.read(home)) and roster.serving and roster.supervisor.alive:
+            break
+    return False
+
+
+def down(home: Home) -> bool:
+    """End the sandboxes and the processes. False if nothing was running."""
+    if not home.run.is_dir():
+        return False
+    was_running = False
+    for _ in _polling(_LONGEST_DOWN_SECONDS, f"another `dsec up` or `down` holds {home.root}"):
+        with home.lock(_LOCK) as held:
+            if held:
+                unclean = Roster.read(home) is not None
+                if unclean:
+                    uvloop.run(_wind_up(home))
+                return was_running or unclean
+        if (roster := Roster.read(home)) and roster.supervisor.alive:
+            was_running = True
+            uvloop.run(roster.supervisor.end(_LONGEST_DOWN_SECONDS))
+    raise AssertionError("polling ends only by raising")
+
+
+async def _wind_up(home: Home) -> None:
+    """Do what a dead supervisor could not: revive its cluster, so that the log hears the end."""
+    try:
+        supervisor = Supervisor(home, home.load())
+        await supervisor.run(supervisor.stopping.set)
+    except* Unavailable as errors:
+        logger.warning("dsec: ending the sandboxes without the log: %s", describe(errors))
+        await end_orphans(home)
+        home.url.unlink(missing_ok=True)
+        await purge(home)
+
+
+@contextmanager
+def taking_over(home: Home, wanted: Sequence[str]) -> Iterator[None]:
+    """Have the supervisor leave these roles to this process for as long as the block runs."""
+    with ExitStack() as locks:
+        for role in wanted:
+            locks.enter_context(home.lock(role, shared=True))
+        for _ in _polling(_HANDOVER_SECONDS, "the supervisor did not give the roles up"):
+            roster = Roster.read(home)
+            if roster is None or not any(process.alive for process in roster.processes):
+                raise Unavailable(f"the cluster in {home.root} is not running. Run `dsec up`.")
+            if not any(p.alive and set(p.serves) & set(wanted) for p in roster.processes):
+                break
+        yield
+
+
+def _polling(seconds: float, trouble: str) -> Iterator[None]:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(0.02)
+    raise Unavailable(f"{trouble}, for {seconds:g} s. Try `dsec status`.")
+
+
+def _detach(home: Home, supervisor: Supervisor) -> None:
+    """Run the supervisor in a fork, which inherits the lock, and wait for its word."""
+    reading, writing = os.pipe()
+    if (pid := os.fork()) == 0:
+        os.close(reading)
+        _run_detached(home, supervisor, writing)
+    os.close(writing)
+    try:
+        with open(reading, errors="replace") as pipe:
+            word = pipe.readline().strip()
+    except KeyboardInterrupt:
+        os.kill(pid, signal.SIGTERM)
+        os.waitpid(pid, 0)
+        raise
+    if word != _SERVING:
+        os.waitpid(pid, 0)
+        raise Unavailable(word or f"the supervisor died (see {home.log('supervisor')})")
+
+
+def _run_detached(home: Home, supervisor: Supervisor, to_parent: int) -> NoReturn:
+    def tell(word: str) -> None:
+        try:
+            os.write(to_parent, f"{word}\n".encode(errors="replace"))
+        except BrokenPipeError:
+            logger.debug("`dsec up` is no longer waiting")
+
+    try:
+        os.setsid()
+        os.chdir("/")
+        with open(os.devnull) as nothing, home.log("supervisor").open("a") as log:
+            for source, target in ((nothing, 0), (log, 1), (log, 2)):
+                os.dup2(source.fileno(), target)
+        _close_inherited_files()
+        logging.basicConfig(level=logging.INFO, format=roles.LOG_FORMAT)
+        uvloop.run(supervisor.run(lambda: tell(_SERVING)))
+    except (Exception, asyncio.CancelledError) as error:
+        logger.exception("the supervisor failed")
+        tell(describe(error))
+    finally:
+        os._exit(0)  # never back into the parent's code
+
+
+def _close_inherited_files() -> None:
+    """Whoever started us may wait for a pipe that we got from them. Ours are not inheritable."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # the listing's own, which is closed by now
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)

@@ -1,0 +1,32 @@
+"""The processes' logs. Each writes to its own file, so it needs no supervisor to go on."""
+
+import os
+import shutil
+from pathlib import Path
+
+MAX_BYTES = 8 << 20
+_TAIL_BYTES = 4096
+
+
+def trim(path: Path) -> None:
+    """Once a log is over the limit, move its end to `NAME.log.1`. Its writer keeps appending."""
+    if size(path) > MAX_BYTES:
+        with path.open("r+b") as log, path.with_suffix(".log.1").open("wb") as older:
+            log.seek(-MAX_BYTES, os.SEEK_END)
+            shutil.copyfileobj(log, older)
+            log.truncate(0)
+
+
+def size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def last_line(path: Path, *, after: int) -> str:
+    if size(path) <= after:
+        return ""
+    with path.open("rb") as log:
+        log.seek(max(after, size(path) - _TAIL_BYTES))
+        return log.read().decode(errors="replace").strip().rpartition("\n")[2]

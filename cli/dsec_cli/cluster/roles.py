@@ -1,0 +1,103 @@
+"""Run roles in this process. The supervisor runs this module; `dsec serve` calls it."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import uvloop
+
+from dsec_cli.cluster import server
+from dsec_cli.cluster.home import Config, Home
+from dsec_cli.failures import describe
+from dsec_events.errors import Error
+
+SERVICES = ("intake", "image", "accounting", "placement", "reclaim")
+ROLES = (*SERVICES, "node", "projector")
+NODE_NAME = "local"
+LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
+Ready = Callable[[], None]
+
+
+def run(home: Home, roles: Sequence[str], ready: Ready, node_name: str = NODE_NAME) -> None:
+    """Serve until SIGTERM or SIGINT, or until other processes have taken every role over."""
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
+    with suppress(asyncio.CancelledError):
+        uvloop.run(_serve(home, roles, ready, node_name))
+
+
+async def _serve(home: Home, roles: Sequence[str], ready: Ready, node_name: str) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+    def one_is_ready() -> None:
+        nonlocal starting
+        starting -= 1
+        if starting == 0:
+            gc.freeze()  # what start-up made is here to stay: no collection need look at it again
+            ready()
+
+    config = home.load()
+    parts = _parts(home, config, roles, one_is_ready, node_name)
+    starting = len(parts)
+    await server.listening(config)
+    async with asyncio.TaskGroup() as tasks:
+        for part in parts:
+            tasks.create_task(part())
+
+
+def _parts(
+    home: Home, config: Config, roles: Sequence[str], ready: Ready, node_name: str
+) -> list[Callable[[], Coroutine[None, None, None]]]:
+    """A process imports only what it runs, and does so while the server is still starting."""
+    url = config.platform_url
+    parts: list[Callable[[], Coroutine[None, None, None]]] = []
+    if services := [role for role in SERVICES if role in roles]:
+        from dsec_services import serve
+
+        settings = serve.Settings(
+            store=home.store,
+            checkpoint=home.checkpoints / f"{'+'.join(services)}.gz",
+            quota=config.quota,
+            node_silence_seconds=config.node_silence_seconds,
+        )
+        parts.append(lambda: serve.serve(url, services, settings, ready))
+    if "node" in roles:
+        from dsec_nodes import agent
+
+        node = agent.Settings(name=node_name, folder=home.nodes / node_name, store=home.store)
+        parts.append(lambda: agent.serve(url, node, ready))
+    if "projector" in roles:
+        from dsec_projections import projector
+
+        parts.append(lambda: projector.serve(url, home.projection, ready))
+    return parts
+
+
+def _supervised(home: str, *roles: str) -> None:
+    """Tell the supervisor on stdout that we serve. If we fail, the log's last line says why."""
+    to_supervisor = os.dup(1)
+    os.dup2(2, 1)
+
+    def ready() -> None:
+        with suppress(BrokenPipeError):  # an orphan serves all the same
+            os.write(to_supervisor, b"\n")
+
+    try:
+        run(Home(Path(home)), roles, ready)
+    except Exception as error:
+        if not isinstance(error, Error):
+            logging.exception("failed")
+        sys.exit(describe(error))
+
+
+if __name__ == "__main__":
+    _supervised(*sys.argv[1:])

@@ -1,0 +1,95 @@
+"""The record of a cluster's processes, by which they are found after their supervisor is gone."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+
+from dsec_cli.cluster.home import Home, write_private
+
+GRACE_SECONDS = 10.0
+
+
+class Process(Struct, frozen=True):
+    """One process for all time: a pid is used again, but not with the same boot and start time."""
+
+    role: str
+    pid: int
+    birth: str | None
+    serves: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, role: str, pid: int, serves: tuple[str, ...] = ()) -> Self:
+        return cls(role, pid, _birth(pid), serves)
+
+    @property
+    def alive(self) -> bool:
+        return self.birth is not None and _birth(self.pid) == self.birth
+
+    async def wait(self, *, after: signal.Signals | None = None) -> None:
+        """Return once it has ended, having sent it a signal if one is given."""
+        try:
+            handle = os.pidfd_open(self.pid)
+        except (ProcessLookupError, FileNotFoundError):  # the latter: now the id of a thread
+            return
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        try:
+            if not self.alive:  # checked with the handle open, so the handle is of no other process
+                return
+            if after is not None:
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(handle, after)
+            loop.add_reader(handle, ended.set)
+            await ended.wait()
+        finally:
+            loop.remove_reader(handle)
+            os.close(handle)
+
+    async def end(self, grace_seconds: float = GRACE_SECONDS) -> None:
+        try:
+            await asyncio.wait_for(self.wait(after=signal.SIGTERM), grace_seconds)
+        except TimeoutError:
+            await self.wait(after=signal.SIGKILL)
+
+
+class Roster(Struct, frozen=True):
+    """It exists from the start of `up` until a `down` has left nothing behind."""
+
+    supervisor: Process
+    serving: bool
+    processes: list[Process]
+
+    @classmethod
+    def read(cls, home: Home) -> Self | None:
+        try:
+            return msgspec.json.decode(_path(home).read_bytes(), type=cls)
+        except (FileNotFoundError, msgspec.DecodeError):  # a power cut may leave it empty
+            return None
+
+    def write(self, home: Home) -> None:
+        write_private(_path(home), msgspec.json.encode(self))
+
+    @staticmethod
+    def remove(home: Home) -> None:
+        _path(home).unlink(missing_ok=True)
+
+
+def _path(home: Home) -> Path:
+    return home.run / "roster.json"
+
+
+def _birth(pid: int) -> str | None:
+    """What tells a live process from any other that had its pid. See proc_pid_stat(5)."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    state, threads, start_ticks = fields[0], int(fields[17]), int(fields[19])
+    if state in b"ZX" and threads <= 1:  # until the last thread ends, its files are still open
+        return None
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{start_ticks}"

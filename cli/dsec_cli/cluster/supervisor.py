@@ -1,0 +1,166 @@
+"""A cluster's life: start its processes, keep them running, and leave nothing behind."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from dsec_cli.cluster import logs, roles, server
+from dsec_cli.cluster.child import Child
+from dsec_cli.cluster.home import Config, Home, write_private
+from dsec_cli.cluster.roster import Process, Roster
+from dsec_events import requests, subjects
+from dsec_events.bus import Bus
+from dsec_events.errors import Error, Unavailable
+
+logger = logging.getLogger(__name__)
+
+START_SECONDS = 120.0
+STOP_SECONDS = 300.0
+_CALL_SECONDS = 15.0
+_STOPS_AT_ONCE = 64
+
+
+class Supervisor:
+    """Whoever makes one holds the home's `supervisor` lock."""
+
+    def __init__(self, home: Home, config: Config, *, separate: bool = False) -> None:
+        self._home = home
+        self._config = config
+        self._groups: dict[str, tuple[str, ...]] = (
+            {role: (role,) for role in roles.ROLES}
+            if separate
+            else {"services": roles.SERVICES, "node": ("node",), "projector": ("projector",)}
+        )
+        self._children: list[Child] = []
+        self._serving = False
+        self.stopping = asyncio.Event()
+
+    async def run(self, announce: Callable[[], None]) -> None:
+        """Serve until `stopping` is set or a signal comes. If the start fails, sandboxes stay."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
+        await end_orphans(self._home)
+        try:
+            await self._supervise(announce)
+        finally:
+            self._home.url.unlink(missing_ok=True)
+        await purge(self._home)
+
+    async def _supervise(self, announce: Callable[[], None]) -> None:
+        home = self._home
+        config = self._config = replace(self._config, port=server.free_port(self._config.port))
+        home.save(config)
+        nats = Child(home, "nats", server.configure(home, config), (), self._record)
+        command = [sys.executable, "-P", "-m", roles.__name__, str(home.root)]
+        workers = [Child(home, name, command, r, self._record) for name, r in self._groups.items()]
+        self._children = [nats, *workers]
+
+        async with asyncio.TaskGroup() as tasks, AsyncExitStack() as in_reverse:
+            # The server ends last, so that the others can have their last words stored.
+            for group in ([nats], workers):
+                running = [tasks.create_task(child.keep_running()) for child in group]
+                in_reverse.push_async_callback(_cancel, running)
+            in_reverse.callback(tasks.create_task(self._trim_logs()).cancel)
+
+            bus = await self._started(nats, workers)
+            in_reverse.push_async_callback(bus.close)
+            write_private(home.url, f"{config.project_url}\n".encode())
+            self._serving = True
+            self._record()
+            announce()
+
+            await self.stopping.wait()
+            self._serving = False
+            self._record()
+            await _stop_sandboxes(bus)
+
+    async def _started(self, nats: Child, workers: list[Child]) -> Bus:
+        """Wait until sandboxes can be created. Returns a connection as the default project."""
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                for worker in workers:
+                    await worker.ready.wait()
+                await server.listening(self._config)
+                nats.ready.set()
+                return await Bus.connect(self._config.project_url, name="supervisor")
+        except TimeoutError:
+            late = ", ".join(child.name for child in workers if not child.ready.is_set())
+            raise Unavailable(
+                f"{late or nats.name} did not start in {START_SECONDS:g} s (see {self._home.logs})"
+            ) from None
+
+    def _record(self) -> None:
+        processes = [child.process for child in self._children if child.process]
+        try:
+            Roster(Process.of("supervisor", os.getpid()), self._serving, processes).write(
+                self._home
+            )
+        except OSError as error:  # a full disk is no reason to end what is running
+            logger.warning("could not write the roster: %s", error)
+
+    async def _trim_logs(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(1)
+            for path in self._home.logs.glob("*.log"):
+                try:
+                    logs.trim(path)
+                except OSError as error:
+                    logger.warning("could not trim %s: %s", path, error)
+
+
+async def end_orphans(home: Home) -> None:
+    """End the processes of a supervisor that was killed. Their sandboxes live on."""
+    if roster := Roster.read(home):
+        for process in reversed(roster.processes):  # the server is the first
+            await process.end()
+
+
+async def purge(home: Home) -> None:
+    """Destroy the sandboxes that stopped nodes left, and then forget that the cluster ran."""
+    from dsec_nodes import agent
+
+    for folder in sorted(home.nodes.iterdir()):
+        lock = "node" if folder.name == roles.NODE_NAME else f"node-{folder.name}"
+        if not home.locked(lock):  # else `dsec serve` is running it
+            await agent.purge(folder)
+    Roster.remove(home)
+
+
+async def _stop_sandboxes(bus: Bus) -> None:
+    """Stop every sandbox in the ordinary way, so that the history has its end and its usage."""
+
+    async def stop(ids: list[str]) -> None:
+        while ids:
+            call, subject = requests.Identify(id=ids.pop()), subjects.public(subjects.STOP)
+            await bus.call(subject, call, requests.SandboxInfo, patience=_CALL_SECONDS)
+
+    try:
+        async with asyncio.timeout(STOP_SECONDS):
+            while ids := await _some_live_sandboxes(bus):
+                logger.info("stopping %d sandboxes", len(ids))
+                async with asyncio.TaskGroup() as tasks:
+                    for _ in range(_STOPS_AT_ONCE):
+                        tasks.create_task(stop(ids))
+    except* (Error, TimeoutError) as errors:
+        logger.warning("some sandboxes will be recorded as lost: %r", errors.exceptions[0])
+
+
+async def _some_live_sandboxes(bus: Bus) -> list[str]:
+    subject = subjects.public(subjects.LIST)
+    page = await bus.call(subject, requests.List(), requests.Page, patience=_CALL_SECONDS)
+    return [sandbox.id for sandbox in page.sandboxes]
+
+
+async def _cancel(tasks: list[asyncio.Task[NoReturn]]) -> None:
+    for task in tasks:
+        if not task.cancelling():  # a second cancellation would cut its orderly end short
+            task.cancel()
+    await asyncio.wait(tasks)

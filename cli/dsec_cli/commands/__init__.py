@@ -1,0 +1,1 @@
+"""The commands, a module for each group. What only one command needs, it imports itself."""

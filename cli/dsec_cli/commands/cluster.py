@@ -1,0 +1,209 @@
+"""`up`, `down`, `status`, `url` and `serve`."""
+
+import asyncio
+import math
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+from msgspec.structs import replace
+
+from dsec.home import cluster_url
+from dsec.home import home as home_folder
+from dsec_cli import output
+from dsec_events import requests, subjects
+from dsec_events.bus import Bus, without_credentials
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.spec import MAX_SECONDS, Id
+
+if TYPE_CHECKING:
+    from dsec_cli.cluster.home import Config, Home
+
+_STATUS_SECONDS = 2.0
+_QUOTA = "The project's quota of {}; 0 lifts it. Remembered."
+
+
+def up(
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once sandboxes can be created.")
+    ] = False,
+    separate: Annotated[
+        bool, typer.Option("--separate", help="Give each service a process of its own.")
+    ] = False,
+    max_sandboxes: Annotated[
+        int | None, typer.Option(min=0, max=1 << 40, help=_QUOTA.format("sandboxes"))
+    ] = None,
+    max_cpus: Annotated[float | None, typer.Option(min=0, help=_QUOTA.format("CPUs"))] = None,
+    max_memory_mb: Annotated[
+        int | None, typer.Option(min=0, max=1 << 40, help=_QUOTA.format("memory, in MiB"))
+    ] = None,
+    node_silence: Annotated[
+        float | None,
+        typer.Option(
+            min=2, max=MAX_SECONDS, help="Seconds until a silent node is lost. Remembered."
+        ),
+    ] = None,
+) -> None:
+    """Start the cluster in DSEC_HOME, and restart any part of it that dies.
+
+    Example: dsec up --detach --max-sandboxes 500
+    """
+    from dsec_cli.cluster import control
+
+    limits = {"sandboxes": max_sandboxes, "cpus": max_cpus, "memory_mb": max_memory_mb}
+    if not all(math.isfinite(number or 0) for number in (max_cpus, node_silence)):
+        raise InvalidRequest("--max-cpus and --node-silence must be finite numbers")
+
+    def adjust(config: "Config") -> "Config":
+        given = {name: limit or None for name, limit in limits.items() if limit is not None}
+        silence = node_silence or config.node_silence_seconds
+        return replace(config, quota=replace(config.quota, **given), node_silence_seconds=silence)
+
+    def announce() -> None:
+        address = without_credentials(home.load().project_url)
+        ender = "`dsec down`" if detach else "Ctrl-C"
+        output.say(f"up at {address} in {home.root}; {ender} ends it")
+
+    home = _home()
+    control.require_root(home)
+    if not control.up(home, adjust, announce, detach=detach, separate=separate):
+        output.say(f"already running in {home.root}")
+        if adjust(config := home.load()) != config:
+            output.say("its settings are unchanged; to change them, run `dsec down` first")
+
+
+def down() -> None:
+    """End every sandbox and the cluster's processes. The history and the images stay.
+
+    Example: dsec down
+    """
+    from dsec_cli.cluster import control
+
+    home = _home()
+    control.require_root(home)
+    output.say("down" if control.down(home) else f"no cluster is running in {home.root}")
+
+
+def url() -> None:
+    """Print the URL that clients use, with its credentials. Any NATS client can use it.
+
+    Example: export DSEC_URL=$(dsec url)
+    """
+    print(cluster_url())
+
+
+def status(json: output.Json = False) -> None:
+    """Show the cluster's processes, nodes and quota. Exits with 1 if it is not running.
+
+    Example: dsec status --json
+    """
+    supervisor, processes = _processes()
+    try:
+        state, problem = asyncio.run(_ask_status(cluster_url())), None
+    except Unavailable as error:
+        state, problem = None, str(error)
+    running = state is not None or supervisor is not None
+    if json:
+        local = {"running": running, "supervisor": supervisor, "processes": processes}
+        output.print_json({**local, "problem": problem, **(msgspec.to_builtins(state) or {})})
+    else:
+        if processes:
+            output.print_table(["PROCESS", "PID"], [(p["role"], p["pid"]) for p in processes])
+            print()
+        if state:
+            _print_status(state)
+        if problem:
+            output.say(problem)
+        if processes and supervisor is None:
+            output.say("the supervisor is gone, so nothing is restarted. Run `dsec up`.")
+    if not running:
+        raise typer.Exit(1)
+
+
+def _processes() -> tuple[int | None, list[dict[str, object]]]:
+    """The supervisor's pid and its processes, if the cluster that clients use is the home's."""
+    from dsec_cli.cluster.roster import Roster
+
+    home = _home()
+    if not os.access(home.run, os.R_OK) or (roster := Roster.read(home)) is None:
+        return None, []
+    if os.environ.get("DSEC_URL") not in (None, "", home.load().project_url):
+        return None, []
+    return roster.supervisor.pid if roster.supervisor.alive else None, [
+        {"role": process.role, "pid": process.pid, "serves": process.serves}
+        for process in roster.processes
+        if process.alive
+    ]
+
+
+async def _ask_status(url: str) -> requests.Status:
+    bus = await Bus.connect(url)
+    try:
+        subject, call = subjects.public(subjects.STATUS), requests.Call()
+        return await bus.call(subject, call, requests.Status, patience=_STATUS_SECONDS, resend=0.2)
+    finally:
+        await bus.close()
+
+
+def _print_status(state: requests.Status) -> None:
+    output.print_table(
+        ["NODE", "STATE", "SANDBOXES", "CPUS", "MEMORY_MB", "BACKENDS"],
+        [
+            (
+                node.name,
+                "lost" if node.lost else "up",
+                node.sandboxes,
+                f"{node.capacity.cpus:g}",
+                node.capacity.memory_mb,
+                ",".join(node.capacity.backends),
+            )
+            for node in state.nodes
+        ],
+    )
+    print()
+    output.print_table(
+        [f"PROJECT {state.project}", "HELD", "QUOTA"],
+        [
+            (name, getattr(state.held, name), getattr(state.quota, name))
+            for name in state.quota.__struct_fields__
+        ],
+    )
+
+
+def serve(
+    roles: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="ROLE...", help="intake, image, accounting, placement, reclaim, node, projector"
+        ),
+    ],
+    node_name: Annotated[
+        str | None, typer.Option(help="Be one more node, with this name, beside the cluster's own.")
+    ] = None,
+) -> None:
+    """Run roles in the foreground, in place of the cluster's own. It takes them back afterwards.
+
+    Example: dsec serve placement
+    """
+    from dsec_cli.cluster import control
+    from dsec_cli.cluster.roles import NODE_NAME, ROLES, run
+
+    if unknown := sorted(set(roles) - set(ROLES)):
+        raise InvalidRequest(f"`{unknown[0]}` is not a role. The roles are: {', '.join(ROLES)}")
+    try:
+        name: str = msgspec.convert(NODE_NAME if node_name is None else node_name, Id)
+    except msgspec.ValidationError:
+        raise InvalidRequest("a node's name is 1 to 64 letters, digits, `_` or `-`") from None
+    home = _home()
+    control.require_root(home)
+    home.load()
+    taken = [f"node-{name}" if role == "node" and name != NODE_NAME else role for role in roles]
+    with control.taking_over(home, taken):
+        run(home, roles, lambda: output.say(f"serving {', '.join(roles)}"), name)
+
+
+def _home() -> "Home":
+    from dsec_cli.cluster.home import Home  # Linux only; the client's commands work anywhere
+
+    return Home(home_folder())

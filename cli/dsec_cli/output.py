@@ -1,0 +1,96 @@
+"""What the commands print. Users' text is data here: never markup, never a terminal's escapes."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# Control characters, what reorders or breaks a line, and what cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def say(message: str) -> None:
+    """Tell the person something. stdout is kept for results."""
+    print(f"dsec: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.encode(value).decode(), flush=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A row is one line, never cut or wrapped, so that ids can be copied and piped."""
+    _print_aligned([headers, *rows])
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    _print_aligned([(f"{name}:", value) for name, value in fields.items()])
+
+
+def _print_aligned(rows: Sequence[Sequence[object]]) -> None:
+    from rich.cells import cell_len
+
+    lines = [[cell(value) for value in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = (t + " " * (w - cell_len(t)) for t, w in zip(line, widths, strict=True))
+        print("  ".join(padded).rstrip())
+
+
+def cell(value: object) -> str:
+    match value:
+        case None:
+            return "-"
+        case bool() | dict() | list() | tuple():
+            return printable(msgspec.json.encode(value).decode())
+        case _:
+            return printable(str(value))
+
+
+def moment(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / (1 << 20):.1f} MiB"
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Report long work on stderr: a spinner at a terminal, else a line for each new stage."""
+    if not sys.stderr.isatty():
+        stage = ""
+
+        def report(message: str) -> None:
+            nonlocal stage
+            if (wording := re.sub(r"[\d.,]+", "", message)) != stage:
+                stage = wording
+                say(message)
+
+        yield report
+        return
+
+    from rich.console import Console
+    from rich.text import Text
+
+    status = Console(stderr=True).status("")
+
+    def spin(message: str) -> None:
+        status.update(Text(printable(message)))
+        status.start()
+
+    try:
+        yield spin
+    finally:
+        status.stop()

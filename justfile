@@ -1,0 +1,44 @@
+# Run these with ./run, which first installs what they need.
+
+set positional-arguments
+
+export PATH := justfile_directory() / ".venv/bin:" + env("PATH")
+
+# Sandboxes need root. sudo would otherwise replace PATH, and with it the virtual environment.
+root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH"' }
+
+[private]
+default:
+    @just --list --unsorted
+
+# Run 16 rollouts on a real Python package, and show their rewards and history
+demo:
+    @{{ root }} python examples/demo.py
+
+# Run the tests, on real sandboxes; arguments go to pytest
+test *ARGS:
+    @{{ root }} python -m pytest "$@"
+
+# Check the style, the types, the import rules and the C
+lint:
+    ruff check .
+    ruff format --check .
+    mypy
+    lint-imports
+    python nodes/native/build.py --werror
+
+# Run a benchmark from benchmarks/, beside runc and podman
+bench NAME *ARGS:
+    @DSEC_EXTRA_PACKAGES="podman runc" ./run _bench "$@"
+
+_bench NAME *ARGS:
+    @name=$1; shift; {{ root }} python -m "benchmarks.$name" "$@"
+
+# Install everything, and say what this host still lacks
+setup:
+    @{{ root }} dsec doctor
+
+# Pin the dependencies in pyproject.toml; --upgrade moves them to their newest releases
+pin *ARGS:
+    uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+        --group dev --output-file requirements.txt pyproject.toml "$@"

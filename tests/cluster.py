@@ -1,0 +1,119 @@
+"""A real cluster in a temporary home, driven through the real command line."""
+
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+import dsec
+
+DSEC = str(Path(sys.executable).with_name("dsec"))
+
+
+def until(condition, seconds=30):
+    """Poll until `condition()` is true, and return what it gave."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+class Cluster:
+    """`with Cluster(*flags)` brings one up, and afterwards takes it down and removes its home."""
+
+    def __init__(self, *flags):
+        self.home = Path(tempfile.mkdtemp(prefix="dsec-test-"))
+        self.env = {**os.environ, "DSEC_HOME": str(self.home)}
+        self.env.pop("DSEC_URL", None)
+        self._flags = flags
+
+    def __enter__(self):
+        try:
+            self.up(*self._flags)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def url(self):
+        return (self.home / "url").read_text().strip()
+
+    def dsec(self, *args, check=True, input=None, text=True, env=None):
+        """Run a command to its end. With `check`, any exit code but 0 fails the test."""
+        done = subprocess.run(
+            [DSEC, *map(str, args)],
+            env=self.env | (env or {}),
+            capture_output=True,
+            text=text,
+            timeout=170,
+            **({"stdin": subprocess.DEVNULL} if input is None else {"input": input}),
+        )
+        assert not check or done.returncode == 0, f"dsec {args}: {done.returncode}, {done.stderr}"
+        return done
+
+    def json(self, *args):
+        return json.loads(self.dsec(*args, "--json").stdout)
+
+    def spawn(self, *args, **options):
+        return subprocess.Popen([DSEC, *map(str, args)], env=self.env, **options)
+
+    def up(self, *flags):
+        return self.dsec("up", "--detach", *flags)
+
+    def down(self):
+        return self.dsec("down")
+
+    def pid(self, role):
+        """The pid of `supervisor`, `nats`, `services` or any one role, once it has a process."""
+
+        def find():
+            status = json.loads(self.dsec("status", "--json", check=False).stdout)
+            if role == "supervisor":
+                return status["supervisor"]
+            found = (p["pid"] for p in status["processes"] if role in (p["role"], *p["serves"]))
+            return next(found, None)
+
+        return until(find)
+
+    def kill(self, role):
+        """SIGKILL a role's process, and return its pid once it is dead. It will be restarted."""
+        handle = os.pidfd_open(pid := self.pid(role))
+        try:
+            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            assert select.select([handle], [], [], 30)[0], f"{role} outlived SIGKILL"
+        finally:
+            os.close(handle)
+        return pid
+
+    def log(self, process):
+        return (self.home / "logs" / f"{process}.log").read_text(errors="replace")
+
+    def close(self):
+        self.down()
+        shutil.rmtree(self.home)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The cluster that tests share. One that kills or reconfigures parts makes its own."""
+    with Cluster() as shared:
+        yield shared
+
+
+@pytest.fixture
+def client(cluster):
+    with dsec.Client(cluster.url) as connected:
+        yield connected
