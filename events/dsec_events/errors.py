@@ -75,3 +75,45 @@ class SandboxLost(Error):
     """The platform lost the sandbox; `reason` says how. Do not score the rollout."""
 
     code = "sandbox_lost"
+
+
+class OutcomeUnknown(Error):
+    """The node restarted, and cannot tell whether the step took effect. It is never run again."""
+
+    code = "outcome_unknown"
+
+
+class UploadLost(Error):
+    """The node does not have the bytes that were sent ahead of a step. Send them again."""
+
+    code = "upload_lost"
+
+
+class FileError(Error):
+    """The sandbox's file system refused; `reason` is the errno's name, such as `ENOTEMPTY`."""
+
+    code = "file_error"
+
+
+class PermissionDenied(FileError):
+    """The user may not do that to the file."""
+
+    code = "permission_denied"
+
+
+class DiskFull(FileError):
+    """The sandbox's disk has no room for the file."""
+
+    code = "disk_full"
+
+
+class IsADirectory(FileError):
+    """A folder is where a file was expected."""
+
+    code = "is_a_directory"
+
+
+class NotADirectory(FileError):
+    """A file is where a folder was expected."""
+
+    code = "not_a_directory"

@@ -1,8 +1,8 @@
 """The records on the `TRAJECTORIES` stream: what was done in a sandbox, and what came of it.
 
-A step holds all that is needed to do it again. One that goes on in the background is recorded
-twice, without its result and then with it. Records may repeat: (`serial`, `step`) names a step,
-and its first result stands.
+A step holds all that is needed to do it again. One that is slow, or goes on in the background, is
+recorded twice: without its result and then with it. Records may repeat: (`serial`, `step`) names
+a step, and its first result stands. Paths and commands are written as `calls.escape` writes them.
 """
 
 import msgspec
@@ -35,6 +35,9 @@ class Run(Action, frozen=True, kw_only=True, tag="run"):
     """The lasting shell that it ran in."""
     background: bool = False
     tty: bool = False
+    rows: int = 24
+    columns: int = 80
+    lossless: bool = False
 
 
 class Write(Action, frozen=True, kw_only=True, tag="write"):
@@ -53,6 +56,23 @@ class Remove(Action, frozen=True, kw_only=True, tag="remove"):
     recursive: bool = False
 
 
+class Feed(Action, frozen=True, kw_only=True, tag="feed"):
+    """Input for the background process that has the id `process`."""
+
+    process: str
+    content: Payload
+    close: bool = False
+
+
+class Signal(Action, frozen=True, kw_only=True, tag="signal"):
+    process: str
+    signal: int | None = None
+    """Sent to the process's group. `None` ends its whole tree."""
+
+
+AnyAction = Run | Write | Unpack | Remove | Feed | Signal
+
+
 class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a step ended: as the workload made it or, with a `problem`, as the platform did."""
 
@@ -64,6 +84,9 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stdout_size: int = 0
     """What the command wrote, which is more than `stdout` holds if it was cut."""
     stderr_size: int = 0
+    stdout_cut: int | None = None
+    """Where in `stdout` the head ends and the tail begins, if it was cut."""
+    stderr_cut: int | None = None
     problem: Problem | None = None
 
 
@@ -76,7 +99,7 @@ class Step(Struct, frozen=True, kw_only=True):
     step: int
     id: str
     started_at: float
-    action: Run | Write | Unpack | Remove
+    action: AnyAction
     result: Ending | None = None
 
 

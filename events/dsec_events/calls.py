@@ -1,0 +1,282 @@
+"""The calls that go from a client straight to a sandbox's node, on `dsec.node.<node>.<verb>`.
+
+Every call is safe to repeat. One that changes the sandbox is a step: it happens at most once for
+its `id`, and is answered with its `StepState`. No call waits for longer than its `wait`.
+"""
+
+import re
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct, field
+
+from dsec_events.errors import InvalidRequest
+from dsec_events.requests import Call, Offset
+from dsec_events.spec import Environment, Id, Name, Seconds
+from dsec_events.steps import Ending
+from dsec_events.wire import new_id
+
+CHUNK_BYTES = 1 << 20
+"""The most of one stream that a message's body holds."""
+DEFAULT_OUTPUT_BYTES = 1 << 20
+MAX_OUTPUT_BYTES = 64 << 20
+WAIT_SECONDS = 4.0
+
+Text = Annotated[str, Meta(pattern=r"^[^\x00]*(?:\x00[89a-f][0-9a-f][^\x00]*)*\Z")]
+"""As `escape` writes it."""
+FilePath = Annotated[Text, Meta(min_length=1, max_length=3 * 4095)]
+Side = Annotated[int, Meta(ge=0, le=0xFFFF)]
+
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_ESCAPED = re.compile("\0(..)")
+
+
+def escape(text: str) -> str:
+    """Make a path or a command fit for JSON, which cannot hold bytes that are not UTF-8.
+
+    Python has such a byte as a lone surrogate. It travels as a NUL and two hex digits, which is
+    unambiguous because no path or argument can hold a NUL.
+    """
+
+    def spell(match: re.Match[str]) -> str:
+        if match[0] == "\0":
+            raise InvalidRequest(f"{text[:80]!r} holds a NUL, which no path or command can")
+        return f"\0{ord(match[0]) & 0xFF:x}"
+
+    return _NOT_TEXT.sub(spell, text)
+
+
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(0xDC00 | int(match[1], 16)), text)
+
+
+class NodeCall(Call, frozen=True, kw_only=True):
+    verb: ClassVar[str]
+    sandbox: Id
+    wait: Annotated[float, Meta(ge=0, le=60)] = WAIT_SECONDS
+
+
+# Steps
+
+
+class Upload(Struct, frozen=True, forbid_unknown_fields=True):
+    """Bytes that were sent ahead with `Put`."""
+
+    id: Id
+    size: Offset
+
+
+class StepCall(NodeCall, frozen=True, kw_only=True):
+    id: Id = field(default_factory=new_id)
+
+
+class InputCall(StepCall, frozen=True, kw_only=True):
+    """A step that takes bytes: from one of `input`, `upload` and the message's body."""
+
+    input: bytes | None = None
+    upload: Upload | None = None
+
+
+class Run(InputCall, frozen=True, kw_only=True):
+    """Run a command on the input. In the `background`, it is answered once it has started."""
+
+    verb = "run"
+    command: Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
+    env: Environment = {}
+    cwd: FilePath | None = None
+    user: Name | None = None
+    timeout: Seconds | None = None
+    max_output: Annotated[int, Meta(ge=0, le=MAX_OUTPUT_BYTES)] = DEFAULT_OUTPUT_BYTES
+    shell: Name | None = None
+    background: bool = False
+    tty: bool = False
+    rows: Side = 24
+    columns: Side = 80
+    lossless: bool = False
+
+
+class Write(InputCall, frozen=True, kw_only=True):
+    verb = "write"
+    path: FilePath
+    mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
+    user: Name | None = None
+
+
+class Unpack(InputCall, frozen=True, kw_only=True):
+    """Unpack the input, a GNU tar stream whose member `.` is `path` itself."""
+
+    verb = "unpack"
+    path: FilePath
+    user: Name | None = None
+
+
+class Remove(StepCall, frozen=True, kw_only=True):
+    verb = "remove"
+    path: FilePath
+    recursive: bool = False
+    user: Name | None = None
+
+
+class Feed(InputCall, frozen=True, kw_only=True):
+    verb = "feed"
+    process: Id
+    close: bool = False
+
+
+class Signal(StepCall, frozen=True, kw_only=True):
+    verb = "signal"
+    process: Id
+    signal: Annotated[int, Meta(ge=1, le=64)] | None = None
+
+
+class Wait(NodeCall, frozen=True, kw_only=True):
+    verb = "wait"
+    id: Id
+
+
+class StepState(Struct, frozen=True):
+    """Without a `result` the step goes on: `Wait` for it. Output in a `blob` needs `Output`."""
+
+    id: str
+    step: int
+    result: Ending | None
+
+
+class Put(NodeCall, frozen=True, kw_only=True):
+    """Send the body ahead of a step, as the next part of an upload. Answered with `Taken`."""
+
+    verb = "put"
+    upload: Id
+    offset: Offset
+
+
+class Taken(Struct, frozen=True):
+    size: int
+    closed: bool = False
+
+
+# Commands that have been started
+
+
+class Output(NodeCall, frozen=True, kw_only=True):
+    """Read a command's output from these offsets. Answered with `Spans`."""
+
+    verb = "output"
+    id: Id
+    stdout: Offset = 0
+    stderr: Offset = 0
+
+
+class Span(Struct, frozen=True):
+    offset: int
+    """Past the offset that was asked for, if the bytes between were dropped."""
+    length: int
+
+
+class Spans(Struct, frozen=True):
+    """The body holds the bytes of `stdout`, then those of `stderr`."""
+
+    stdout: Span
+    stderr: Span
+    last: bool
+
+
+class Resize(NodeCall, frozen=True, kw_only=True):
+    verb = "resize"
+    id: Id
+    rows: Side
+    columns: Side
+
+
+class Done(Struct, frozen=True):
+    pass
+
+
+# Pipes: bytes from a file, or to and from a port, that are not recorded
+
+
+class Read(NodeCall, frozen=True, kw_only=True):
+    """Open a pipe from a file, or with `archive` from a tar of a path. Answered with `Piece`."""
+
+    verb = "read"
+    pipe: Id = field(default_factory=new_id)
+    path: FilePath
+    archive: bool = False
+    user: Name | None = None
+
+
+class Connect(NodeCall, frozen=True, kw_only=True):
+    """Open a pipe to a TCP port on the sandbox's loopback. Answered with `Piece`."""
+
+    verb = "connect"
+    pipe: Id
+    port: Annotated[int, Meta(ge=1, le=0xFFFF)]
+
+
+class Pull(NodeCall, frozen=True, kw_only=True):
+    """Read on from `offset`, which lets go of all before it. Answered with `Piece`."""
+
+    verb = "pull"
+    pipe: Id
+    offset: Offset
+
+
+class Piece(Struct, frozen=True):
+    """The body holds the pipe's next bytes."""
+
+    last: bool
+    closed: bool = False
+    """The pipe needs no `Close`."""
+
+
+class Push(NodeCall, frozen=True, kw_only=True):
+    """Offer the body to a pipe. Answered with `Taken`: go on from its `size`."""
+
+    verb = "push"
+    pipe: Id
+    offset: Offset
+    close: bool = False
+
+
+class Close(NodeCall, frozen=True, kw_only=True):
+    verb = "close"
+    pipe: Id
+
+
+# Folders
+
+
+class Stat(NodeCall, frozen=True, kw_only=True):
+    """Describe a path, or with `children` what that folder holds. Answered with `Listing`."""
+
+    verb = "stat"
+    path: FilePath
+    children: bool = False
+    user: Name | None = None
+
+
+class Entry(Struct, frozen=True, array_like=True):
+    """A file, a folder or a symlink in a sandbox."""
+
+    name: str
+    kind: Literal["file", "directory", "symlink", "other"]
+    size: int
+    mode: int
+    """The permission bits."""
+    uid: int
+    gid: int
+    modified: float
+    target: str | None
+    """Where a symlink points."""
+
+
+class Listing(Struct, frozen=True):
+    entries: list[Entry]
+
+
+BY_VERB: dict[str, type[NodeCall]] = {
+    call.verb: call
+    for call in (
+        *(Run, Write, Unpack, Remove, Feed, Signal, Wait, Put, Output, Resize),
+        *(Read, Connect, Pull, Push, Close, Stat),
+    )
+}

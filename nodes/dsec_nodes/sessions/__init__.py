@@ -1,0 +1,6 @@
+"""Clients' calls on a node's sandboxes: commands, files and ports, and the record of them."""
+
+from dsec_nodes.sessions.gateway import Gateway
+from dsec_nodes.sessions.session import Session
+
+__all__ = ["Gateway", "Session"]

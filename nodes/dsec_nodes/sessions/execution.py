@@ -1,0 +1,156 @@
+"""One step, from the moment that it is in the journal until it has a result."""
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from dsec_events import steps
+from dsec_events.errors import Unavailable
+from dsec_events.steps import Ending, Payload, Step
+from dsec_nodes.guest import Exit, Guest, GuestViolation, Program, Progress, Shell, Stage
+from dsec_nodes.guest.wire import MAX_FEED, MAX_WAIT_SECONDS
+from dsec_nodes.sessions.capture import Capture
+from dsec_nodes.sessions.payloads import Payloads
+from dsec_nodes.sessions.programs import SHELLS, check_applet, handle_of, printable
+
+QUICK_SECONDS = 1.0
+"""A step that ends within this time is recorded only once."""
+LOSSLESS_KEPT_BYTES = 8 << 20
+"""Its tail holds all that the reader can be behind by when the process ends."""
+
+_READ_BYTES = 4 * MAX_FEED
+_FULL_WINDOW_SECONDS = 0.02
+_MAX_FINAL_POLLS = 1024
+
+
+class Execution:
+    """Follows a step's process in the init, whose handle is the step's number."""
+
+    def __init__(self, step: Step, guest: Guest, payloads: Payloads) -> None:
+        self.step = step
+        self.begun = asyncio.Event()
+        """The log has the step, with or without its result."""
+        self.settled = asyncio.Event()
+        """The log has the result."""
+        self.ended = step.result is not None
+        """The process is gone, so its output must be read from the result."""
+        self._guest = guest
+        self._payloads = payloads
+        self._handle = step.step
+        self._stdin = asyncio.Lock()
+        limit = 0
+        if isinstance(run := step.action, steps.Run):
+            limit = max(run.max_output, LOSSLESS_KEPT_BYTES) if run.lossless else run.max_output
+        self._stdout, self._stderr = Capture(limit), Capture(limit)
+
+    async def spawn(self, program: Program) -> Progress:
+        action, content = self.step.action, self._input()
+        inline = content is None or content.blob is None
+        if content is not None:
+            program = replace(program, open_stdin=not inline)
+        spawn = self._guest.spawn
+        wait = QUICK_SECONDS if inline else 0
+        if isinstance(action, steps.Run):
+            if action.shell is not None:
+                spawn = Shell(self._guest, handle_of(action.shell, SHELLS)).spawn
+            if action.background:
+                wait = 0
+        return await spawn(self._handle, program, stdin=content.data if content else b"", wait=wait)
+
+    async def attach(self) -> Progress:
+        """Find the process that an earlier agent started. Raises `UnknownHandle` if none did."""
+        return await self._guest.poll(self._handle)
+
+    async def finish(self, progress: Progress, announce: Callable[[], None]) -> Ending:
+        """See the process to its end. `announce` is called first, unless it has ended already."""
+        self._capture(progress)
+        if progress.exit is None:
+            announce()
+            content = self._input()
+            if content is not None and content.blob is not None:
+                await self._send(content, 0, progress.stdin.offset, close=True)
+        ending = progress.exit or await self._exit()
+        self.ended = True
+        if not isinstance(self.step.action, steps.Run):
+            check_applet(ending)
+            return Ending(outcome="done", duration=ending.duration)
+        if not progress.done:
+            await self._drain()
+        return await self._result(ending)
+
+    async def read(self, stdout: int, stderr: int, wait: float) -> Progress:
+        """Poll on behalf of a client."""
+        progress = await self._guest.poll(self._handle, stdout, stderr, wait=wait)
+        if isinstance(run := self.step.action, steps.Run) and run.lossless:
+            self._capture(progress)  # the init forgets what has been read
+        return progress
+
+    async def feed(self, content: Payload, *, close: bool) -> None:
+        """Add to the process's input. What it no longer takes is dropped, as by a pipe."""
+        async with self._stdin:
+            state = (await self._guest.poll(self._handle, limit=0)).stdin
+            await self._send(content, state.offset, 0, close=close)
+
+    def _input(self) -> Payload | None:
+        match self.step.action:
+            case steps.Run(stdin=content) | steps.Write(content=content):
+                return content
+            case steps.Unpack(archive=archive):
+                return archive
+        return None
+
+    async def _send(self, content: Payload, base: int, start: int, *, close: bool) -> None:
+        """Feed `content` from `start` on, as the part of the input that begins at `base`."""
+        start = min(start, content.size)
+        for at in range(start, max(content.size, start + 1), _READ_BYTES):
+            data = await self._payloads.read(content, at, _READ_BYTES)
+            final = close and at + _READ_BYTES >= content.size
+            if (await self._guest.feed_all(self._handle, base + at, data, close=final)).closed:
+                return
+
+    async def _exit(self) -> Exit:
+        while True:
+            asked = time.monotonic()
+            progress = await self._guest.poll(
+                self._handle, wait=MAX_WAIT_SECONDS, until_end=True, limit=0
+            )
+            if progress.exit is not None:
+                return progress.exit
+            # A lossless process that waits for its reader is answered for at once.
+            await asyncio.sleep(asked + _FULL_WINDOW_SECONDS - time.monotonic())
+
+    async def _drain(self) -> None:
+        for _ in range(_MAX_FINAL_POLLS):
+            progress = await self._guest.poll(
+                self._handle, self._stdout.end, self._stderr.end, wait=QUICK_SECONDS
+            )
+            self._capture(progress)
+            if progress.done:
+                return
+        raise GuestViolation("the init sends output without end for a process that has ended")
+
+    def _capture(self, progress: Progress) -> None:
+        self._stdout.add(progress.stdout.offset, progress.stdout.data)
+        self._stderr.add(progress.stderr.offset, progress.stderr.data)
+
+    async def _result(self, ending: Exit) -> Ending:
+        if (failure := ending.failure) is not None:
+            # A user, a directory, memory or a process slot is the workload's own to take away.
+            if failure.stage is Stage.SETUP and failure.errno not in (errno.EAGAIN, errno.ENOMEM):
+                raise Unavailable(f"the sandbox could not start the command: {printable(failure)}")
+            if self._stderr.end == 0:
+                self._stderr.add(0, f"dsec: {printable(failure)}\n".encode())
+        stdout, stderr = self._stdout, self._stderr
+        return Ending(
+            outcome=ending.outcome,
+            duration=ending.duration,
+            exit_code=ending.exit_code,
+            stdout=await self._payloads.keep(stdout.kept()) if stdout.end else None,
+            stderr=await self._payloads.keep(stderr.kept()) if stderr.end else None,
+            stdout_size=stdout.end,
+            stderr_size=stderr.end,
+            stdout_cut=stdout.cut,
+            stderr_cut=stderr.cut,
+        )

@@ -1,0 +1,150 @@
+"""Where clients' calls arrive on a node."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from nats.aio.msg import Msg
+
+from dsec_events import calls, subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
+from dsec_events.log import TRAJECTORIES, Appender
+from dsec_events.orders import Identity
+from dsec_events.spec import Image, Spec
+from dsec_layers.store import FolderStore
+from dsec_nodes.backend import Instance
+from dsec_nodes.guest import Guest, GuestError
+from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.payloads import Payloads
+from dsec_nodes.sessions.programs import Defaults, printable
+from dsec_nodes.sessions.session import Session
+from dsec_nodes.sessions.tasks import Tasks
+from dsec_nodes.sessions.trajectory import Recorder
+
+logger = logging.getLogger(__name__)
+
+MAX_CALL_BYTES = 4 << 20
+"""Of JSON. Its step has to fit in a message too, together with the result."""
+MAX_TASKS = 100_000
+MAX_HELD_BYTES = 512 << 20
+"""Of calls that are not yet answered. Past this or `MAX_TASKS`, a call has to be sent again."""
+
+
+class Gateway:
+    def __init__(self, bus: Bus, node: str, store: FolderStore) -> None:
+        self._bus = bus
+        self._recorder = Recorder(node, Appender(bus, TRAJECTORIES), Payloads(store), Tasks())
+        self._sessions: dict[tuple[str, str], Session] = {}
+        self._held_bytes = 0
+
+    async def run(self, ready: Callable[[], None]) -> None:
+        """Serve until cancelled. Sandboxes and their commands go on, for the next agent."""
+        subject = subjects.served(subjects.node_call(self._recorder.node, "*"))
+        subscription = await self._bus.subscribe(subject, self._receive)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._recorder.log.run())
+                group.create_task(self._recorder.payloads.sweep())
+                ready()
+        finally:
+            if not self._bus.nats.is_closed:
+                await subscription.unsubscribe()
+            await self._recorder.tasks.cancel()
+            for session in self._sessions.values():
+                session.detach()
+
+    async def open(
+        self,
+        identity: Identity,
+        spec: Spec,
+        image: Image,
+        instance: Instance,
+        folder: Path,
+        on_broken: Callable[[str], None],
+    ) -> Session:
+        """Serve a sandbox, taking up the steps that `folder` shows to be under way.
+
+        `on_broken` is called once, if the init dies or breaks the protocol.
+        """
+        journal = Journal(folder)
+        unsettled = journal.recover()
+        session: Session | None = None
+
+        def broken(error: GuestError) -> None:
+            if session is not None:
+                session.broken(error)
+
+        try:
+            guest, handles = await _greet(instance, broken)
+        except (OSError, Unavailable):
+            for step in unsettled:
+                self._recorder.abandon(step)
+            raise
+        defaults = Defaults(spec, image)
+        session = Session(identity, guest, defaults, journal, self._recorder, on_broken, self._drop)
+        session.pipes.adopt(handles)
+        for step in unsettled:
+            session.trajectory.resume(step)
+        session.note_activity()
+        self._sessions[identity.project, identity.id] = session
+        return session
+
+    def _drop(self, session: Session, identity: Identity) -> None:
+        if self._sessions.get((identity.project, identity.id)) is session:
+            del self._sessions[identity.project, identity.id]
+
+    async def _receive(self, message: Msg) -> None:
+        if len(self._recorder.tasks) >= MAX_TASKS or self._held_bytes >= MAX_HELD_BYTES:
+            logger.warning("dropped a call on %s: too many are under way", message.subject)
+            return
+        self._held_bytes += len(message.data)
+        self._recorder.tasks.start(self._serve(message))
+
+    async def _serve(self, message: Msg) -> None:
+        try:
+            reply = await self._answer(message)
+        except Error as error:
+            reply = wire.encode(error)
+        except Exception as error:
+            logger.exception("a call on %s failed", message.subject)
+            reply = wire.encode(Error(f"the node failed: {printable(repr(error))}"))
+        finally:
+            self._held_bytes -= len(message.data)
+        if message.reply:
+            try:
+                await self._bus.publish(message.reply, reply)
+            except InvalidRequest as too_large:
+                await self._bus.publish(message.reply, wire.encode(too_large))
+
+    async def _answer(self, message: Msg) -> bytes:
+        verb = message.subject.rpartition(".")[2]
+        if verb not in calls.BY_VERB:
+            raise InvalidRequest(f"a node has no call {verb!r}; it has {', '.join(calls.BY_VERB)}")
+        head, body = wire.split(message.data)
+        if len(head) > MAX_CALL_BYTES:
+            raise InvalidRequest(
+                f"the call has {len(head):,} bytes of JSON, over the limit of {MAX_CALL_BYTES:,}; "
+                "pass large data in a file or on stdin"
+            )
+        call = wire.decode_call(head, calls.BY_VERB[verb])
+        session = self._sessions.get((subjects.project_of(message.subject), call.sandbox))
+        if session is None:
+            raise SandboxEnded(f"node {self._recorder.node} does not hold sandbox {call.sandbox}")
+        return await session.answer(call, body)
+
+
+async def _greet(
+    instance: Instance, on_close: Callable[[GuestError], None]
+) -> tuple[Guest, list[int]]:
+    """Connect to the init, and ask what it holds."""
+    try:
+        guest = await Guest.attach(await instance.connect(), on_close)
+        try:
+            return guest, await guest.handles()
+        except BaseException:
+            guest.close()
+            raise
+    except GuestError as error:
+        raise Unavailable(f"the sandbox's init does not answer: {printable(error)}") from None

@@ -1,0 +1,141 @@
+"""Bytes that pass through the node unrecorded: from files and folders, and to and from ports.
+
+A pipe's state is all in the init, so a transfer goes on through a restart of the agent.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+
+from dsec_events import calls, wire
+from dsec_events.calls import CHUNK_BYTES, Entry, Piece, escape, unescape
+from dsec_events.errors import FileError, InvalidRequest
+from dsec_nodes.guest import Guest, GuestError, GuestViolation, Program, Progress, applets
+from dsec_nodes.sessions.programs import PIPES, SHELLS, Defaults, check_applet, handle_of
+from dsec_nodes.sessions.tasks import Tasks
+
+IDLE_SECONDS = 600.0
+"""A pipe that nobody has used for this long is closed."""
+MAX_LISTING_BYTES = 4 << 20
+_LISTING_SECONDS = 30.0
+
+
+class Pipes:
+    __slots__ = ("_defaults", "_expiry", "_guest", "_tasks")
+
+    def __init__(self, guest: Guest, defaults: Defaults, tasks: Tasks) -> None:
+        self._guest = guest
+        self._defaults = defaults
+        self._tasks = tasks
+        self._expiry: dict[int, asyncio.TimerHandle] = {}
+
+    def adopt(self, handles: list[int]) -> None:
+        for handle in handles:
+            if PIPES <= handle < SHELLS:
+                self._touch(handle)
+
+    def forget(self) -> None:
+        while self._expiry:
+            self._expiry.popitem()[1].cancel()
+
+    async def read(self, call: calls.Read) -> bytes:
+        path = unescape(call.path)
+        applet = applets.pack(path) if call.archive else applets.read(path)
+        # Two chunks of window: the init fills one while the other is on its way.
+        applet = replace(self._defaults.placed(applet, path, call.user), max_output=2 * CHUNK_BYTES)
+        progress = await self._open(call.pipe, applet, call.wait)
+        if progress.done:  # a repeat of the call would read the file again, which does no harm
+            await self.close(call.pipe)
+        return _piece(progress, closed=progress.done)
+
+    async def connect(self, call: calls.Connect) -> bytes:
+        return _piece(await self._open(call.pipe, applets.connect(call.port), 0))
+
+    async def pull(self, call: calls.Pull) -> bytes:
+        # The offset on stderr is never reached, so only the pipe's own bytes end the wait.
+        handle = self._held(call.pipe)
+        return _piece(await self._guest.poll(handle, call.offset, (1 << 63) - 1, wait=call.wait))
+
+    async def push(self, call: calls.Push, data: memoryview) -> calls.Taken:
+        fed = await self._guest.feed(
+            self._held(call.pipe), call.offset, bytes(data), close=call.close, wait=call.wait
+        )
+        return calls.Taken(fed.offset, fed.closed)
+
+    async def close(self, pipe: str) -> None:
+        await self._release(handle_of(pipe, PIPES))
+
+    async def stat(self, call: calls.Stat) -> calls.Listing:
+        path, pipe = unescape(call.path), wire.new_id()
+        applet = applets.list_folder(path) if call.children else applets.stat(path)
+        applet = self._defaults.placed(applet, path, call.user)
+        listing = bytearray()
+        try:
+            async with asyncio.timeout(_LISTING_SECONDS):
+                progress = await self._open(pipe, applet, call.wait)
+                while True:
+                    listing += progress.stdout.data
+                    if len(listing) > MAX_LISTING_BYTES:
+                        raise InvalidRequest(
+                            f"the listing of {path!r} is over {MAX_LISTING_BYTES:,} bytes; "
+                            "run `find` there instead"
+                        )
+                    if progress.exit is not None and progress.stdout.last:
+                        break
+                    progress = await self._guest.poll(
+                        self._held(pipe), len(listing), wait=call.wait
+                    )
+            check_applet(progress.exit)
+            return calls.Listing(await asyncio.to_thread(_entries, bytes(listing)))
+        except TimeoutError:
+            late = f"{path!r} was not listed within {_LISTING_SECONDS:g} s"
+            raise FileError(late, reason="ETIMEDOUT") from None
+        finally:
+            await self.close(pipe)
+
+    async def _open(self, pipe: str, applet: Program, wait: float) -> Progress:
+        handle = handle_of(pipe, PIPES)
+        progress = await self._guest.spawn(handle, applet, wait=wait)
+        self._touch(handle)
+        return progress
+
+    def _held(self, pipe: str) -> int:
+        handle = handle_of(pipe, PIPES)
+        if handle in self._expiry:
+            self._touch(handle)
+        return handle
+
+    def _touch(self, handle: int) -> None:
+        if timer := self._expiry.get(handle):
+            timer.cancel()
+        self._expiry[handle] = asyncio.get_running_loop().call_later(
+            IDLE_SECONDS, lambda: self._tasks.start(self._release(handle))
+        )
+
+    async def _release(self, handle: int) -> None:
+        if timer := self._expiry.pop(handle, None):
+            timer.cancel()
+        with suppress(GuestError):  # the session hears of a broken init by itself
+            await self._guest.release(handle)
+
+
+def _piece(progress: Progress, *, closed: bool = False) -> bytes:
+    last = progress.exit is not None and progress.stdout.last
+    if last and progress.exit is not None:
+        check_applet(progress.exit)
+    return wire.encode(Piece(last, closed), progress.stdout.data)
+
+
+def _entries(listing: bytes) -> list[Entry]:
+    try:
+        return [
+            Entry(
+                escape(each.name),
+                *(each.kind, each.size, each.mode, each.uid, each.gid, each.modified),
+                each.target and escape(each.target),
+            )
+            for each in applets.parse_entries(listing)
+        ]
+    except (GuestViolation, InvalidRequest) as error:
+        # The applet runs as the workload's user, who may have meddled with it.
+        raise FileError(f"the sandbox's listing is damaged: {error}", reason="EBADMSG") from None

@@ -1,0 +1,120 @@
+"""What the init is asked to run for a step, and what its failures mean to a client."""
+
+import errno
+import hashlib
+from dataclasses import replace
+
+from dsec_events import errors, steps
+from dsec_events.calls import unescape
+from dsec_events.spec import Image, Spec
+from dsec_nodes import guest
+from dsec_nodes.guest import Exit, GuestError, Program, applets
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+LOSSLESS_WINDOW_BYTES = 1 << 20
+
+# A step's handle in the init is its number. Pipes and shells have a range each, above those.
+PIPES = 1 << 62
+SHELLS = 2 << 62
+
+_FILE_ERRORS: dict[int, type[errors.Error]] = {
+    errno.ENOENT: errors.NotFound,
+    errno.EACCES: errors.PermissionDenied,
+    errno.EPERM: errors.PermissionDenied,
+    errno.EROFS: errors.PermissionDenied,
+    errno.ENOSPC: errors.DiskFull,
+    errno.EDQUOT: errors.DiskFull,
+    errno.EISDIR: errors.IsADirectory,
+    errno.ENOTDIR: errors.NotADirectory,
+    errno.ECONNREFUSED: errors.NotFound,
+}
+_REFUSALS: dict[type[GuestError], type[errors.Error]] = {
+    guest.BadProgram: errors.InvalidRequest,
+    guest.NoShell: errors.InvalidRequest,
+    guest.ShellBusy: errors.Conflict,
+    guest.GuestFull: errors.QuotaExceeded,
+    guest.UnknownHandle: errors.NotFound,
+}
+
+
+def handle_of(name: str, first: int) -> int:
+    """The handle of a pipe or a shell, which is the same for every agent that serves it."""
+    return first | int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) >> 2
+
+
+class Defaults:
+    """A sandbox's environment, user and directory: the image's, overridden by `create`'s."""
+
+    __slots__ = ("_image", "_spec")
+
+    def __init__(self, spec: Spec, image: Image) -> None:
+        self._spec = spec
+        self._image = image
+
+    def user(self, user: str | None) -> str:
+        return user or self._spec.user or self._image.user or ""
+
+    @property
+    def workdir(self) -> str:
+        return self._spec.workdir or self._image.workdir or "/"
+
+    def program(self, action: steps.Run | steps.Write | steps.Unpack | steps.Remove) -> Program:
+        if isinstance(action, steps.Run):
+            return self._command(action)
+        path = unescape(action.path)
+        match action:
+            case steps.Write():
+                applet = applets.write(path, size=action.content.size, mode=action.mode)
+            case steps.Unpack():
+                applet = applets.unpack(path)
+            case steps.Remove():
+                applet = applets.remove(path, recursive=action.recursive)
+        return self.placed(applet, path, action.user)
+
+    def placed(self, applet: Program, path: str, user: str | None) -> Program:
+        """The applet as that user, and in the working directory if its path needs one."""
+        cwd = "/" if path.startswith("/") else self.workdir
+        return replace(applet, user=self.user(user), cwd=cwd, make_cwd=True)
+
+    def _command(self, run: steps.Run) -> Program:
+        command = run.command
+        terminal = {"TERM": "xterm"} if run.tty else {}
+        cwd = self.workdir if run.cwd is None else unescape(run.cwd)
+        if not cwd.startswith("/"):
+            cwd = f"{self.workdir}/{cwd}"
+        return Program(
+            unescape(command) if isinstance(command, str) else [*map(unescape, command)],
+            env={"PATH": DEFAULT_PATH, **terminal, **self._image.env, **self._spec.env, **run.env},
+            cwd=cwd,
+            make_cwd=cwd == self.workdir,
+            user=self.user(run.user),
+            timeout=run.timeout,
+            max_output=LOSSLESS_WINDOW_BYTES if run.lossless else run.max_output,
+            flow=run.lossless,
+            open_stdin=run.background and run.stdin is None,
+            tty=(run.rows, run.columns) if run.tty else None,
+        )
+
+
+def printable(text: object) -> str:
+    """Words that came from the sandbox, made fit for JSON."""
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def check_applet(ending: Exit) -> None:
+    """Raise the error that a file operation ended in, if it did."""
+    if (failure := ending.failure) is not None:
+        kind = _FILE_ERRORS.get(failure.errno, errors.FileError)
+        raise kind(printable(failure), reason=errno.errorcode.get(failure.errno))
+    if ending.exit_code != 0:
+        raise errors.FileError(
+            f"the transfer was ended from inside the sandbox ({ending.outcome}, "
+            f"exit code {ending.exit_code})",
+            reason="EINTR",
+        )
+
+
+def explain(error: GuestError, sandbox: str) -> errors.Error:
+    if kind := _REFUSALS.get(type(error)):
+        return kind(f"in sandbox {sandbox}: {printable(error)}")
+    return errors.SandboxEnded(f"sandbox {sandbox} has ended: {printable(error)}")

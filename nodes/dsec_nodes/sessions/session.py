@@ -1,0 +1,159 @@
+"""The calls on one sandbox."""
+
+import time
+from collections.abc import Callable
+
+from dsec_events import calls, steps, wire
+from dsec_events.errors import InvalidRequest
+from dsec_events.orders import Identity
+from dsec_events.steps import Payload
+from dsec_nodes.guest import Guest, GuestError
+from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.pipes import Pipes
+from dsec_nodes.sessions.programs import Defaults, explain, printable
+from dsec_nodes.sessions.trajectory import Recorder, Trajectory
+
+
+class Session:
+    """While idle it has no task, no timer and no open file, only the stream to the init."""
+
+    __slots__ = (
+        "_calls",
+        "_closed",
+        "_guest",
+        "_identity",
+        "_on_broken",
+        "_on_closed",
+        "_payloads",
+        "idle_since",
+        "pipes",
+        "trajectory",
+    )
+
+    def __init__(
+        self,
+        identity: Identity,
+        guest: Guest,
+        defaults: Defaults,
+        journal: Journal,
+        recorder: Recorder,
+        on_broken: Callable[[str], None],
+        on_closed: Callable[["Session", Identity], None],
+    ) -> None:
+        self.idle_since: float | None = time.monotonic()
+        """When the last call or step ended. `None` during one, a background process included."""
+        self.pipes = Pipes(guest, defaults, recorder.tasks)
+        self.trajectory = Trajectory(
+            identity, guest, defaults, journal, recorder, self.note_activity, self.broken
+        )
+        self._identity = identity
+        self._guest = guest
+        self._payloads = recorder.payloads
+        self._on_broken = on_broken
+        self._on_closed = on_closed
+        self._calls = 0
+        self._closed = False
+
+    def close(self) -> None:
+        """The sandbox is ending: refuse its calls, and record its steps as interrupted."""
+        if not self._closed:
+            self.detach()
+            self.trajectory.close()
+            self._on_closed(self, self._identity)
+
+    def detach(self) -> None:
+        """Let go of a sandbox that lives on. The next agent takes up its steps."""
+        self._closed = True
+        self._guest.close()
+        self.pipes.forget()
+
+    def broken(self, error: GuestError) -> None:
+        if not self._closed:
+            self.close()
+            self._on_broken(printable(error))
+
+    def note_activity(self) -> None:
+        self.idle_since = None if self._calls or self.trajectory.live else time.monotonic()
+
+    async def answer(self, call: calls.NodeCall, body: memoryview) -> bytes:
+        self._calls += 1
+        self.idle_since = None
+        try:
+            reply = await self._dispatch(call, body)
+            return reply if isinstance(reply, bytes) else wire.encode(reply)
+        except GuestError as error:
+            raise explain(error, call.sandbox) from None
+        finally:
+            self._calls -= 1
+            self.note_activity()
+
+    async def _dispatch(self, call: calls.NodeCall, body: memoryview) -> object:
+        project = self._identity.project
+        match call:
+            case calls.InputCall():
+                content = await self._payloads.receive(project, call, body)
+                return await self.trajectory.take(call.id, _action(call, content), call.wait)
+            case calls.StepCall():
+                return await self.trajectory.take(call.id, _action(call, None), call.wait)
+            case calls.Wait():
+                return await self.trajectory.state(call.id, call.wait)
+            case calls.Output():
+                return await self.trajectory.output(call)
+            case calls.Resize():
+                await self.trajectory.resize(call)
+            case calls.Put():
+                return calls.Taken(await self._payloads.put(project, call, body))
+            case calls.Read():
+                return await self.pipes.read(call)
+            case calls.Connect():
+                return await self.pipes.connect(call)
+            case calls.Pull():
+                return await self.pipes.pull(call)
+            case calls.Push():
+                return await self.pipes.push(call, body)
+            case calls.Close():
+                await self.pipes.close(call.pipe)
+            case calls.Stat():
+                return await self.pipes.stat(call)
+        return calls.Done()
+
+
+def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
+    """What the log keeps of a call, and what a repeat of it must agree with."""
+    if isinstance(call, calls.Run):
+        return _run(call, content)
+    content = content or Payload(0)
+    match call:
+        case calls.Write():
+            return steps.Write(path=call.path, content=content, mode=call.mode, user=call.user)
+        case calls.Unpack():
+            return steps.Unpack(path=call.path, archive=content, user=call.user)
+        case calls.Remove():
+            return steps.Remove(path=call.path, recursive=call.recursive, user=call.user)
+        case calls.Feed():
+            return steps.Feed(process=call.process, content=content, close=call.close)
+        case calls.Signal():
+            return steps.Signal(process=call.process, signal=call.signal)
+    raise TypeError(f"{type(call).__name__} is not a step")
+
+
+def _run(call: calls.Run, stdin: Payload | None) -> steps.Run:
+    if call.shell is not None and (call.tty or not isinstance(call.command, str)):
+        raise InvalidRequest("a lasting shell takes its command as a string, and has no terminal")
+    if call.lossless and not call.background:
+        raise InvalidRequest("only a background process can be lossless: it waits for a reader")
+    return steps.Run(
+        command=call.command,
+        stdin=stdin,
+        env=call.env,
+        cwd=call.cwd,
+        user=call.user,
+        timeout=call.timeout,
+        max_output=call.max_output,
+        shell=call.shell,
+        background=call.background,
+        tty=call.tty,
+        rows=call.rows,
+        columns=call.columns,
+        lossless=call.lossless,
+    )

@@ -1,0 +1,295 @@
+"""A sandbox's numbered steps: each is done at most once, and recorded before it is answered."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from dsec_events import calls, steps, wire
+from dsec_events.errors import (
+    Conflict,
+    Error,
+    InvalidRequest,
+    NotFound,
+    OutcomeUnknown,
+    QuotaExceeded,
+    SandboxEnded,
+    Unavailable,
+)
+from dsec_events.log import Appender
+from dsec_events.orders import Identity
+from dsec_events.steps import AnyAction, Ending, Payload, Step
+from dsec_nodes.guest import Guest, GuestClosed, GuestError, GuestViolation, UnknownHandle
+from dsec_nodes.sessions.capture import locate
+from dsec_nodes.sessions.execution import Execution
+from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.payloads import Payloads
+from dsec_nodes.sessions.programs import Defaults, explain
+from dsec_nodes.sessions.tasks import Tasks
+
+MAX_STEPS = 1_000_000
+MAX_STEPS_AT_ONCE = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    """What the trajectories of one node share."""
+
+    node: str
+    log: Appender
+    payloads: Payloads
+    tasks: Tasks
+
+    def abandon(self, step: Step) -> None:
+        """Record a step whose sandbox ended under it."""
+        ended = SandboxEnded(f"sandbox {step.sandbox_id} ended during step {step.step}")
+        result = step.result or _failure(step, "interrupted", ended)
+        self.log.append(replace(step, result=result))
+
+
+class Trajectory:
+    __slots__ = (
+        "_closed",
+        "_defaults",
+        "_guest",
+        "_identity",
+        "_journal",
+        "_on_settled",
+        "_on_violation",
+        "_recorder",
+        "live",
+    )
+
+    def __init__(
+        self,
+        identity: Identity,
+        guest: Guest,
+        defaults: Defaults,
+        journal: Journal,
+        recorder: Recorder,
+        on_settled: Callable[[], None],
+        on_violation: Callable[[GuestError], None],
+    ) -> None:
+        self.live: dict[str, Execution] = {}
+        """The steps whose results the log does not have yet."""
+        self._identity = identity
+        self._guest = guest
+        self._defaults = defaults
+        self._journal = journal
+        self._recorder = recorder
+        self._on_settled = on_settled
+        self._on_violation = on_violation
+        self._closed = False
+
+    def resume(self, step: Step) -> None:
+        """Take up a step that an earlier agent left."""
+        self._launch(step, resumed=True)
+
+    def close(self) -> None:
+        self._closed = True
+        for execution in self.live.values():
+            if execution.step.result is None:
+                self._recorder.abandon(execution.step)
+            execution.begun.set()
+            execution.settled.set()
+        self.live.clear()
+
+    async def take(self, id: str, action: AnyAction, wait: float) -> calls.StepState:
+        """Begin a step, unless its id has been seen, and say how it stands."""
+        self._check_open()
+        known = self.live[id].step if id in self.live else self._journal.find(id)
+        if known is None:
+            self._begin(id, action)
+        elif known.action != action:
+            raise Conflict(
+                f"step {known.step} of sandbox {known.sandbox_id} has the id {id!r} and other "
+                "arguments; use a new id"
+            )
+        if id in self.live and isinstance(action, steps.Run) and action.background:
+            execution = self.live[id]
+            await execution.begun.wait()
+            wait = 0
+        return await self.state(id, wait)
+
+    async def state(self, id: str, wait: float) -> calls.StepState:
+        if (execution := self.live.get(id)) is None:
+            step = self._find(id)
+            return calls.StepState(id, step.step, step.result)
+        await _at_most(wait, execution.settled)
+        self._check_open()
+        result = execution.step.result if execution.settled.is_set() else None
+        return calls.StepState(id, execution.step.step, result)
+
+    async def output(self, call: calls.Output) -> bytes:
+        if execution := self.live.get(call.id):
+            _check_command(execution.step)
+            await _at_most(call.wait, execution.begun)
+            if execution.begun.is_set() and not execution.ended:
+                with suppress(UnknownHandle):  # it has just ended
+                    progress = await execution.read(call.stdout, call.stderr, call.wait)
+                    out, err = progress.stdout, progress.stderr
+                    if out.data or err.data or progress.exit is None:
+                        return _spans((out.offset, out.data), (err.offset, err.data), last=False)
+        result = (await self.state(call.id, call.wait)).result
+        if result is None:
+            return _spans((call.stdout, b""), (call.stderr, b""), last=False)
+        if result.problem is not None:
+            raise result.problem.exception()
+        stdout = await self._kept(call.stdout, result.stdout, result.stdout_size, result.stdout_cut)
+        stderr = await self._kept(call.stderr, result.stderr, result.stderr_size, result.stderr_cut)
+        ends = (stdout[0] + len(stdout[1]), stderr[0] + len(stderr[1]))
+        return _spans(stdout, stderr, last=ends == (result.stdout_size, result.stderr_size))
+
+    async def resize(self, call: calls.Resize) -> None:
+        with suppress(UnknownHandle):  # it has ended
+            await self._guest.resize(self._find(call.id).step, call.rows, call.columns)
+
+    def _begin(self, id: str, action: AnyAction) -> None:
+        sandbox = self._identity
+        if self._recorder.log.congested:
+            raise Unavailable("the node cannot record steps as fast as they come; try again soon")
+        if self._journal.count >= MAX_STEPS:
+            raise QuotaExceeded(f"sandbox {sandbox.id} has had its {MAX_STEPS:,} steps")
+        if len(self.live) >= MAX_STEPS_AT_ONCE and not isinstance(action, steps.Signal):
+            raise QuotaExceeded(
+                f"sandbox {sandbox.id} has {MAX_STEPS_AT_ONCE} steps under way, which is the "
+                "limit; wait for some, or kill them"
+            )
+        if isinstance(action, steps.Feed | steps.Signal):
+            _check_command(self._find(action.process))
+        step = Step(
+            project=sandbox.project,
+            sandbox_id=sandbox.id,
+            serial=sandbox.serial,
+            node=self._recorder.node,
+            step=self._journal.count + 1,
+            id=id,
+            started_at=round(time.time(), 6),
+            action=action,
+        )
+        self._journal.write(step)
+        self._launch(step, resumed=False)
+
+    def _launch(self, step: Step, *, resumed: bool) -> None:
+        execution = self.live[step.id] = Execution(step, self._guest, self._recorder.payloads)
+        self._recorder.tasks.start(self._carry_out(execution, resumed=resumed))
+
+    async def _carry_out(self, execution: Execution, *, resumed: bool) -> None:
+        try:
+            result = execution.step.result or await self._attempt(execution, resumed=resumed)
+        except (GuestClosed, GuestViolation) as error:
+            self._on_violation(error)  # which closes the session, and so records the step
+            return
+        if self._closed:
+            return
+        step = execution.step = replace(execution.step, result=result)
+        execution.ended = True
+        recorded = self._recorder.log.append(step)
+        try:
+            self._journal.write(step)
+            journaled = True
+        except Unavailable:
+            journaled = False  # the step stays in memory, and its process in the init
+        if journaled:
+            with suppress(GuestError):  # the session hears of a broken init by itself
+                await self._guest.release(step.step)
+        await recorded.wait()
+        execution.begun.set()
+        execution.settled.set()
+        if journaled and not self._closed:
+            self._journal.settle(step.id)
+            del self.live[step.id]
+            self._on_settled()
+
+    async def _attempt(self, execution: Execution, *, resumed: bool) -> Ending:
+        step = execution.step
+        try:
+            if isinstance(step.action, steps.Feed | steps.Signal):
+                if resumed:
+                    raise UnknownHandle
+                await self._control(step.action)
+                return Ending(outcome="done", duration=_age(step))
+            if resumed:
+                progress = await execution.attach()
+            else:
+                progress = await execution.spawn(self._defaults.program(step.action))
+            return await execution.finish(progress, lambda: self._announce(execution))
+        except UnknownHandle:
+            message = f"the node's agent restarted during step {step.step}, which may have run"
+            return _failure(step, "unknown", OutcomeUnknown(message))
+        except (GuestClosed, GuestViolation):
+            raise
+        except GuestError as error:
+            return _failure(step, "failed", explain(error, step.sandbox_id))
+        except Error as error:
+            return _failure(step, "failed", error)
+        except OSError as error:
+            return _failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
+
+    async def _control(self, action: steps.Feed | steps.Signal) -> None:
+        """Act on another step's process. Once that has ended there is nothing to do."""
+        if (target := self.live.get(action.process)) is None:
+            return
+        await target.begun.wait()
+        with suppress(UnknownHandle):
+            if isinstance(action, steps.Feed):
+                await target.feed(action.content, close=action.close)
+            elif action.signal is not None:
+                await self._guest.signal(target.step.step, action.signal)
+            else:
+                await self._guest.kill(target.step.step)
+                await target.settled.wait()
+
+    def _announce(self, execution: Execution) -> None:
+        async def confirm(recorded: asyncio.Event) -> None:
+            await recorded.wait()
+            execution.begun.set()
+
+        self._recorder.tasks.start(confirm(self._recorder.log.append(execution.step)))
+
+    async def _kept(
+        self, offset: int, kept: Payload | None, size: int, cut: int | None
+    ) -> tuple[int, bytes]:
+        start, at, length = locate(offset, size, kept.size if kept else 0, cut)
+        if kept is None or length == 0:
+            return start, b""
+        return start, await self._recorder.payloads.read(kept, at, min(length, calls.CHUNK_BYTES))
+
+    def _find(self, id: str) -> Step:
+        self._check_open()
+        step = self.live[id].step if id in self.live else self._journal.find(id)
+        if step is None:
+            raise NotFound(f"sandbox {self._identity.id} has had no step with the id {id!r}")
+        return step
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SandboxEnded(f"sandbox {self._identity.id} has ended")
+
+
+async def _at_most(seconds: float, event: asyncio.Event) -> None:
+    if seconds and not event.is_set():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await event.wait()
+
+
+def _check_command(step: Step) -> None:
+    if not isinstance(step.action, steps.Run):
+        raise InvalidRequest(f"step {step.id!r} of sandbox {step.sandbox_id} is not a command")
+
+
+def _spans(stdout: tuple[int, bytes], stderr: tuple[int, bytes], *, last: bool) -> bytes:
+    out, err = (calls.Span(offset, len(data)) for offset, data in (stdout, stderr))
+    return wire.encode(calls.Spans(out, err, last), stdout[1] + stderr[1])
+
+
+def _age(step: Step) -> float:
+    return round(max(time.time() - step.started_at, 0), 6)
+
+
+def _failure(step: Step, outcome: str, error: Error) -> Ending:
+    return Ending(outcome=outcome, duration=_age(step), problem=error.problem())
