@@ -1,0 +1,90 @@
+#include "applets.h"
+
+#include "child.h"
+
+#include <dirent.h>
+
+static const struct applet {
+    const char *name;
+    size_t argument_count;
+    void (*run)(char **arguments);
+} applets[] = {
+    {"read", 1, applet_read},       {"write", 3, applet_write},
+    {"list", 1, applet_list},       {"stat", 1, applet_stat},
+    {"remove", 1, applet_remove},   {"remove-tree", 1, applet_remove_tree},
+    {"pack", 1, applet_pack},       {"unpack", 1, applet_unpack},
+    {"connect", 1, applet_connect},
+};
+
+void applet_run(size_t argc, char **argv) {
+    for (const struct applet *applet = applets; applet < applets + COUNT(applets); applet++)
+        if (strcmp(applet->name, argv[0]) == 0 && argc == 1 + applet->argument_count) {
+            applet->run(argv + 1);
+            _exit(0);
+        }
+    refuse(ENOSYS, argv[0]);
+}
+
+void refuse(int error, const char *subject) {
+    draft_discard();
+    errno = error;
+    child_fail(STAGE_APPLET, subject);
+}
+
+void check(bool succeeded, const char *subject) {
+    if (!succeeded)
+        refuse(errno, subject);
+}
+
+uint64_t copy_bytes(int from, int to, uint64_t limit, const char *subject) {
+    static char buffer[256 * KIB];
+    uint64_t copied = 0;
+    while (copied < limit) {
+        ssize_t count = read(from, buffer, MIN(sizeof buffer, limit - copied));
+        if (count == 0)
+            break;
+        check(count > 0 && write_all(to, buffer, count), subject);
+        copied += count;
+    }
+    return copied;
+}
+
+bool make_folders(const char *path) {
+    char *copy = strdup(path);
+    bool made = copy;
+    for (char *end = copy; made && *end;) {
+        end = strchrnul(end + 1, '/');
+        char separator = *end;
+        *end = '\0';
+        made = mkdir(copy, 0777) == 0 || errno == EEXIST;
+        *end = separator;
+    }
+    free(copy);
+    return made;
+}
+
+char *join_path(const char *folder, const char *name) {
+    char *path;
+    check(asprintf(&path, "%s/%s", strcmp(folder, "/") ? folder : "", name) >= 0, name);
+    return path;
+}
+
+static int by_name(const struct dirent **left, const struct dirent **right) {
+    return strcmp((*left)->d_name, (*right)->d_name);
+}
+
+void visit_folder(const char *path, void (*visit)(const char *path, const char *name)) {
+    struct dirent **entries;
+    int count = scandir(path, &entries, NULL, by_name);
+    check(count >= 0, path);
+    for (int i = 0; i < count; i++) {
+        const char *name = entries[i]->d_name;
+        if (strcmp(name, ".") && strcmp(name, "..")) {
+            char *child = join_path(path, name);
+            visit(child, name);
+            free(child);
+        }
+        free(entries[i]);
+    }
+    free(entries);
+}

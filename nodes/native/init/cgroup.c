@@ -1,0 +1,166 @@
+#include "cgroup.h"
+
+#include <linux/magic.h>
+#include <linux/sched.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
+
+/* With no more free pids than this, or than a quarter of the limit, work/ counts as full. */
+#define ELBOW_ROOM 8
+
+struct group {
+    struct group *next; /* in a circle */
+    struct pool *pool;
+    unsigned users;
+    char path[24];
+};
+
+static struct pool {
+    const char *name;
+    struct group *latest;
+    unsigned count;
+} work = {.name = "work"}, spare = {.name = "spare"};
+static bool v2;
+
+static const char *file_of(const char *folder, const char *name) {
+    static char path[64];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return path;
+}
+
+/* "max", and what cannot be read, count as very many. */
+static int64_t read_count(const char *folder, const char *name) {
+    char text[24] = "", *end;
+    int fd = openat(FD_CGROUP, file_of(folder, name), O_RDONLY | O_CLOEXEC);
+    ssize_t size = read(fd, text, sizeof text - 1);
+    close_fd(&fd);
+    int64_t count = strtoll(text, &end, 10);
+    return size > 0 && end != text ? count : INT32_MAX;
+}
+
+void cgroups_open(void) {
+    struct statfs filesystem;
+    v2 = fstatfs(FD_CGROUP, &filesystem) == 0 && filesystem.f_type == CGROUP2_SUPER_MAGIC;
+    if (v2) {
+        write_setting(FD_CGROUP, "work/cgroup.subtree_control", "+pids");
+        write_setting(FD_CGROUP, "spare/cgroup.subtree_control", "+pids");
+    }
+}
+
+bool cgroups_are_v2(void) { return v2; }
+
+uint64_t cgroups_oom_kills(void) {
+    static const char key[] = "oom_kill ";
+    char text[256] = "";
+    const char *line = pread(FD_OOM, text, sizeof text - 1, 0) > 0 ? strstr(text, key) : NULL;
+    return line ? strtoull(line + strlen(key), NULL, 10) : 0;
+}
+
+static struct pool *choose_pool(void) {
+    int64_t limit = read_count(work.name, "pids.max");
+    int64_t room = limit - read_count(work.name, "pids.current");
+    if (room > MIN(ELBOW_ROOM, limit / 4))
+        return &work;
+    int64_t allowance = read_count(spare.name, "pids.max") - read_count(spare.name, "pids.current");
+    return allowance > room ? &spare : &work;
+}
+
+static const char *entrance_of(const struct group *group) {
+    /* Moving one thread, unlike moving a process, need not wait for an RCU grace period. */
+    return file_of(group->path, v2 ? "cgroup.procs" : "tasks");
+}
+
+static struct group *make_group(struct pool *pool) {
+    struct group *group = calloc(1, sizeof *group);
+    if (!group)
+        return NULL;
+    snprintf(group->path, sizeof group->path, "%s/%u", pool->name, pool->count++);
+    /* Any uid may enter, for lasting shells. Only the init's children can name the file. */
+    if (mkdirat(FD_CGROUP, group->path, 0755) < 0 ||
+        (!v2 && fchmodat(FD_CGROUP, entrance_of(group), 0666, 0) < 0)) {
+        free(group);
+        return NULL;
+    }
+    group->pool = pool;
+    group->next = pool->latest ? pool->latest->next : group;
+    if (pool->latest)
+        pool->latest->next = group;
+    return group;
+}
+
+static struct group *find_empty(const struct pool *pool) {
+    for (struct group *group = pool->latest; group; group = group->next) {
+        if (group->users == 0 && read_count(group->path, "pids.current") == 0)
+            return group;
+        if (group->next == pool->latest)
+            break;
+    }
+    return NULL;
+}
+
+struct group *group_take(void) {
+    struct pool *pool = choose_pool();
+    struct group *group = find_empty(pool);
+    if (!group && !(group = make_group(pool)))
+        return NULL;
+    return group_share(pool->latest = group);
+}
+
+bool group_suits_tenant(const struct group *group) {
+    return group->pool == choose_pool() && read_count(group->path, "pids.current") == 1;
+}
+
+struct group *group_share(struct group *group) {
+    group->users++;
+    return group;
+}
+
+void group_drop(struct group *group) { group->users--; }
+
+pid_t group_fork(const struct group *group, bool *joined) {
+    *joined = false;
+    if (v2) {
+        int folder = openat(FD_CGROUP, group->path, O_PATH | O_CLOEXEC);
+        struct clone_args args = {
+            .flags = CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = folder};
+        pid_t pid = syscall(SYS_clone3, &args, sizeof args);
+        close_fd(&folder);
+        /* A seccomp filter may hide clone3. */
+        if ((*joined = pid >= 0))
+            return pid;
+    }
+    return fork();
+}
+
+bool group_join(const struct group *group) {
+    return write_setting(FD_CGROUP, entrance_of(group), "0");
+}
+
+int group_open_entrance(const struct group *group) {
+    return openat(FD_CGROUP, entrance_of(group), O_WRONLY | O_CLOEXEC);
+}
+
+void group_allow_forks(const struct group *group, bool allow) {
+    write_setting(FD_CGROUP, file_of(group->path, "pids.max"), allow ? "max" : "0");
+}
+
+size_t group_signal(const struct group *group, int signal, pid_t spared, pid_t also_spared) {
+    int fd = openat(FD_CGROUP, file_of(group->path, "cgroup.procs"), O_RDONLY | O_CLOEXEC);
+    char text[4 * KIB];
+    size_t signalled = 0;
+    pid_t pid = 0;
+    for (ssize_t size; (size = read(fd, text, sizeof text)) > 0;) {
+        for (const char *digit = text; digit < text + size; digit++) {
+            if (*digit != '\n') {
+                pid = pid * 10 + (*digit - '0');
+                continue;
+            }
+            if (pid > 0 && pid != spared && pid != also_spared)
+                signalled += kill(pid, signal) == 0;
+            pid = 0;
+        }
+    }
+    close_fd(&fd);
+    return signalled;
+}

@@ -1,0 +1,163 @@
+#include "child.h"
+
+#include "applets.h"
+#include "courier.h"
+#include "user.h"
+
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+
+#define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+/* Programs that use select() break above this. One that wants more can raise it itself. */
+#define SOFT_FILE_LIMIT 1024
+
+static int cpu_count, join_count;
+static int report = -1;
+
+void children_configure(int cpus, int joins) {
+    cpu_count = cpus;
+    join_count = joins;
+}
+
+void child_fail(enum stage stage, const char *subject) {
+    int error = errno;
+    struct failure failure = {.cause = {stage, error, strnlen(subject, MAX_SUBJECT)}};
+    memcpy(failure.subject, subject, failure.cause.subject_size);
+    write_all(report, &failure, sizeof failure.cause + failure.cause.subject_size);
+    if (stage == STAGE_APPLET)
+        _exit(1);
+    bool missing = stage == STAGE_EXEC && error == ENOENT;
+    const char *reason = stage == STAGE_USER ? "no such user or group" : strerror(error);
+    dprintf(STDERR_FILENO, "dsec: %.*s: %s\n", MAX_SUBJECT, subject,
+            missing ? "command not found" : reason);
+    _exit(missing ? 127 : 126);
+}
+
+static void must(bool succeeded, const char *step) {
+    if (!succeeded)
+        child_fail(STAGE_SETUP, step);
+}
+
+/* So that nproc tells the truth. Starting where the scheduler put us spreads the commands out. */
+static void narrow_affinity(void) {
+    cpu_set_t allowed, chosen;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0 || CPU_COUNT(&allowed) <= cpu_count)
+        return;
+    CPU_ZERO(&chosen);
+    int cpu = sched_getcpu();
+    for (int left = cpu_count; left > 0; cpu = (cpu + 1) % CPU_SETSIZE)
+        if (CPU_ISSET(cpu, &allowed)) {
+            CPU_SET(cpu, &chosen);
+            left--;
+        }
+    must(sched_setaffinity(0, sizeof chosen, &chosen) == 0, "sched_setaffinity");
+}
+
+static void enter_limits(const struct child *child) {
+    must(child->joined || group_join(child->process->group), "joining the command's cgroup");
+    for (int i = 0; i < join_count; i++)
+        must(write_all(FD_FIRST_JOIN + i, "0", 1), "joining the sandbox's cgroups");
+    narrow_affinity();
+    /* Only a preference: when the host runs out of memory, the workload goes before the node. */
+    write_setting(AT_FDCWD, "/proc/self/oom_score_adj", "1000");
+}
+
+static void take_stdio(const struct child *child) {
+    must(setsid() >= 0, "setsid");
+    for (int fd = 0; fd < 3; fd++)
+        must(child->stdio[fd] < 0 || dup2(child->stdio[fd], fd) == fd, "dup2");
+    if (child->request->spawn.flags & SPAWN_TTY)
+        must(ioctl(STDIN_FILENO, TIOCSCTTY, 0) == 0, "taking the terminal");
+}
+
+/* Before any path of the workload's is opened: /proc/self/fd/N would lead out of the sandbox. */
+static void leave_init(void) {
+    must(unshare(CLONE_NEWCGROUP) == 0, "unshare");
+    must(dup3(report, FD_LISTENER, O_CLOEXEC) >= 0, "dup3");
+    report = FD_LISTENER;
+    closefrom(report + 1);
+
+    struct rlimit files;
+    must(getrlimit(RLIMIT_NOFILE, &files) == 0, "getrlimit");
+    files.rlim_cur = MIN(files.rlim_max, SOFT_FILE_LIMIT);
+    must(setrlimit(RLIMIT_NOFILE, &files) == 0, "setrlimit");
+
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+}
+
+static struct user find_user(const struct child *child) {
+    struct user user;
+    if (!user_find(&user, child->process->user))
+        child_fail(STAGE_USER, child->process->user);
+    return user;
+}
+
+static _Noreturn void run_courier(const struct child *child) {
+    const struct process *process = child->process, *shell = process->shell;
+    bool moves = shell->group != process->group;
+    int entrance = moves && cgroups_are_v2() ? group_open_entrance(process->group) : -1;
+    struct user user = find_user(child);
+    must(user_become(&user), "changing user");
+    if (moves && !cgroups_are_v2())
+        entrance = group_open_entrance(process->group);
+    must(!moves || dprintf(entrance, "%d", shell->pid) > 0, "moving the shell");
+    courier_exec(shell->pid, shell->streams.in.fd, child->request->arguments);
+    child_fail(STAGE_SETUP, "starting the shell's courier");
+}
+
+/* Point at `count` strings and step over them, with a free slot before and after the list. */
+static char **list_strings(char **strings, uint32_t count) {
+    char **list = calloc((size_t)count + 3, sizeof *list);
+    must(list, "calloc");
+    for (uint32_t i = 1; i <= count; i++, *strings = next_string(*strings))
+        list[i] = *strings;
+    return list + 1;
+}
+
+static _Noreturn void exec_script(char **arguments) {
+    static char *const shells[] = {"bash", "/bin/bash", "sh", "/bin/sh"};
+    char **argv = arguments - 1;
+    for (size_t i = 0; i < COUNT(shells); i++) {
+        argv[0] = shells[i];
+        execvp(argv[0], argv);
+        if (errno != ENOENT && errno != EACCES)
+            break;
+    }
+    child_fail(STAGE_EXEC, argv[0]);
+}
+
+void child_run(const struct child *child) {
+    const struct request *request = child->request;
+    const struct spawn *spawn = &request->spawn;
+    report = child->report;
+    take_stdio(child);
+    enter_limits(child);
+    if (spawn->kind == KIND_SHELL_COMMAND)
+        run_courier(child);
+    leave_init();
+
+    struct user user = find_user(child);
+    if (spawn->flags & SPAWN_MAKE_CWD && access(request->cwd, F_OK) < 0) {
+        must(setresgid(0, 0, 0) == 0 && setresuid(0, 0, 0) == 0, "becoming root");
+        if (!make_folders(request->cwd))
+            child_fail(STAGE_CWD, request->cwd);
+    }
+    must(user_become(&user), "changing user");
+    if (chdir(request->cwd) < 0)
+        child_fail(STAGE_CWD, request->cwd);
+
+    char *strings = request->arguments;
+    char **argv = list_strings(&strings, spawn->argc);
+    if (spawn->kind == KIND_APPLET)
+        applet_run(spawn->argc, argv);
+
+    environ = list_strings(&strings, spawn->envc);
+    must(setenv("HOME", user.home, false) == 0 && setenv("PATH", DEFAULT_PATH, false) == 0, "env");
+    if (spawn->kind == KIND_SCRIPT)
+        exec_script(argv);
+    execvp(argv[0], argv);
+    child_fail(STAGE_EXEC, argv[0]);
+}

@@ -1,0 +1,17 @@
+/* From fork to exec: a copy of the init gives up all that the workload must not have. */
+#pragma once
+#include "process.h"
+
+struct child {
+    const struct request *request;
+    const struct process *process;
+    int stdio[3]; /* -1 keeps the init's, which is /dev/null */
+    int report;
+    bool joined;
+};
+
+void children_configure(int cpus, int joins);
+_Noreturn void child_run(const struct child *child);
+
+/* In a child: report errno and what it was about, to the init and on stderr, and exit. */
+_Noreturn void child_fail(enum stage stage, const char *subject);

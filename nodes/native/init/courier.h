@@ -1,0 +1,22 @@
+/* The main process of a lasting shell's command.
+ *
+ * A running shell cannot be handed new pipes, but it can open another process's through /proc. So
+ * the courier holds the command's text and stdio, tells the shell to run the one on the other, and
+ * exits with the status that the shell sends back. To the rest of the init it is a plain process.
+ */
+#pragma once
+#include "base.h"
+
+#include <signal.h>
+
+#define COURIER_NAME "dsec-courier"
+/* To a courier: get the shell back to its prompt. */
+#define SIGNAL_ABORT SIGUSR1
+/* To a shell, which traps it: drop the rest of the command. SIGINT alone would not do, as a shell
+ * goes on after it unless its foreground child died of SIGINT too. */
+#define SIGNAL_UNWIND 64
+
+/* Executes the init's binary afresh: the shell may look into a courier, so it must not be a copy
+ * of the init's memory. `shell_input` is what the shell reads. Returns only on failure. */
+void courier_exec(pid_t shell, int shell_input, const char *text);
+int courier_main(pid_t shell);

@@ -1,0 +1,134 @@
+/* The applets that read, write, describe and remove files. */
+#include "applets.h"
+
+#include <libgen.h>
+
+#define MAX_SYMLINKS 40
+
+/* Followed by the name and a symlink's target. */
+struct PACKED entry {
+    uint32_t mode, uid, gid;
+    uint64_t size;
+    int64_t modified_us;
+    uint16_t name_size, target_size;
+};
+
+/* A FIFO or a device might never end. */
+static void require_regular(const struct stat *file, const char *path) {
+    if (!S_ISREG(file->st_mode))
+        refuse(S_ISDIR(file->st_mode) ? EISDIR : EINVAL, path);
+}
+
+void applet_read(char **arguments) {
+    const char *path = arguments[0];
+    struct stat file;
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+    check(fd >= 0 && fstat(fd, &file) == 0, path);
+    require_regular(&file, path);
+    copy_bytes(fd, STDOUT_FILENO, UINT64_MAX, path);
+}
+
+/* Unlike realpath, this also follows a link to a file that is not there yet. */
+static const char *follow_links(const char *path) {
+    for (int depth = 0; depth < MAX_SYMLINKS; depth++) {
+        char target[PATH_MAX] = "";
+        if (readlink(path, target, sizeof target - 1) < 0)
+            return path;
+        char *copy = strdup(*target == '/' ? target : path);
+        check(copy, path);
+        path = *target == '/' ? copy : join_path(dirname(copy), target);
+    }
+    refuse(ELOOP, path);
+}
+
+static void receive(int fd, int64_t size, int mode, const char *path) {
+    uint64_t count = copy_bytes(STDIN_FILENO, fd, UINT64_MAX, path);
+    if (size >= 0 && count != (uint64_t)size)
+        refuse(ENODATA, path);
+    check(mode < 0 || fchmod(fd, mode) == 0, path);
+}
+
+void applet_write(char **arguments) {
+    const char *path = follow_links(arguments[0]);
+    int64_t size = atoll(arguments[1]);
+    int mode = atoi(arguments[2]);
+    if (!*path || path[strlen(path) - 1] == '/')
+        refuse(*path ? EISDIR : ENOENT, path);
+
+    struct stat old;
+    struct draft draft;
+    if (stat(path, &old) < 0) {
+        check(errno == ENOENT && draft_open(&draft, path), path);
+        receive(draft.fd, size, mode, path);
+        draft_publish(&draft);
+        return;
+    }
+    require_regular(&old, path);
+    check(access(path, W_OK) == 0, path);
+    if (draft_open(&draft, path) && fchown(draft.fd, old.st_uid, old.st_gid) == 0) {
+        receive(draft.fd, size, mode < 0 ? (int)(old.st_mode & ALLPERMS) : mode, path);
+        draft_publish(&draft);
+        return;
+    }
+    /* The user may change this file but not replace it, so it can only be written in place. */
+    check(errno == EACCES || errno == EPERM, path);
+    draft_discard();
+    int fd = open(path, O_WRONLY | O_TRUNC | O_NONBLOCK);
+    check(fd >= 0, path);
+    receive(fd, size, mode, path);
+}
+
+static bool describe(const char *path, const char *name) {
+    struct stat file;
+    char target[PATH_MAX];
+    if (lstat(path, &file) < 0)
+        return false;
+    ssize_t target_size = S_ISLNK(file.st_mode) ? readlink(path, target, sizeof target) : 0;
+    struct entry entry = {
+        .mode = file.st_mode,
+        .uid = file.st_uid,
+        .gid = file.st_gid,
+        .size = file.st_size,
+        .modified_us = file.st_mtim.tv_sec * UINT64_C(1000000) + file.st_mtim.tv_nsec / 1000,
+        .name_size = strlen(name),
+        .target_size = MAX(target_size, 0),
+    };
+    fwrite(&entry, sizeof entry, 1, stdout);
+    fwrite(name, 1, entry.name_size, stdout);
+    fwrite(target, 1, entry.target_size, stdout);
+    return true;
+}
+
+static void describe_unless_gone(const char *path, const char *name) {
+    check(describe(path, name) || errno == ENOENT, path);
+}
+
+void applet_list(char **arguments) {
+    visit_folder(arguments[0], describe_unless_gone);
+    check(fflush(stdout) == 0, arguments[0]);
+}
+
+void applet_stat(char **arguments) {
+    const char *path = arguments[0];
+    char *copy = strdup(path);
+    check(copy && describe(path, basename(copy)) && fflush(stdout) == 0, path);
+}
+
+void applet_remove(char **arguments) { check(remove(arguments[0]) == 0, arguments[0]); }
+
+static void remove_tree(const char *path, const char *name) {
+    (void)name;
+    if (remove(path) == 0)
+        return;
+    check(errno == ENOTEMPTY, path);
+    visit_folder(path, remove_tree);
+    check(rmdir(path) == 0, path);
+}
+
+void applet_remove_tree(char **arguments) {
+    /* rmdir calls ".." not empty, and it is never what the caller meant to lose. */
+    char *copy = strdup(arguments[0]);
+    if (!copy || strcmp(basename(copy), "..") == 0)
+        refuse(EINVAL, arguments[0]);
+    remove_tree(arguments[0], NULL);
+}

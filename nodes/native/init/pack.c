@@ -1,0 +1,89 @@
+/* The applet that writes a file or a folder as a tar stream. */
+#include "applets.h"
+#include "tar.h"
+
+static size_t root_length;
+
+static void emit(const void *data, size_t size) {
+    check(write_all(STDOUT_FILENO, data, size), "the archive");
+}
+
+static void emit_zeros(uint64_t count) {
+    static const char zeros[TAR_BLOCK];
+    for (; count > 0; count -= MIN(count, sizeof zeros))
+        emit(zeros, MIN(count, sizeof zeros));
+}
+
+static void emit_block(char type, const char *name, const char *target, const struct stat *file) {
+    char block[TAR_BLOCK];
+    tar_encode(block, type, name, target, file);
+    emit(block, sizeof block);
+}
+
+static void emit_if_long(char type, const char *text) {
+    size_t size = strlen(text) + 1;
+    if (size <= TAR_NAME)
+        return;
+    emit_block(type, "././@LongLink", "", &(struct stat){.st_size = size});
+    emit(text, size);
+    emit_zeros(tar_padding(size));
+}
+
+static void emit_header(char type, const char *path, const char *target, const struct stat *file) {
+    char *name;
+    check(asprintf(&name, ".%s", path + root_length) >= 0, path);
+    emit_if_long(TAR_LONG_TARGET, target);
+    emit_if_long(TAR_LONG_NAME, name);
+    emit_block(type, name, target, file);
+    free(name);
+}
+
+static void pack_file(const char *path, const struct stat *file) {
+    int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+    check(fd >= 0, path);
+    emit_header(TAR_FILE, path, "", file);
+    /* The header has promised a size. Zeros in place of what is missing would be wrong bytes. */
+    if (copy_bytes(fd, STDOUT_FILENO, file->st_size, path) != (uint64_t)file->st_size)
+        refuse(ENODATA, path);
+    emit_zeros(tar_padding(file->st_size));
+    close(fd);
+}
+
+static void pack_symlink(const char *path, const struct stat *file) {
+    char *target = calloc(1, PATH_MAX);
+    check(target && readlink(path, target, PATH_MAX - 1) >= 0, path);
+    emit_header(TAR_SYMLINK, path, target, file);
+    free(target);
+}
+
+static void pack_entry(const char *path, const char *name) {
+    (void)name;
+    struct stat file;
+    if (lstat(path, &file) < 0) {
+        check(errno == ENOENT, path);
+    } else if (S_ISREG(file.st_mode)) {
+        pack_file(path, &file);
+    } else if (S_ISLNK(file.st_mode)) {
+        pack_symlink(path, &file);
+    } else if (S_ISDIR(file.st_mode)) {
+        emit_header(TAR_FOLDER, path, "", &file);
+        visit_folder(path, pack_entry);
+    }
+}
+
+void applet_pack(char **arguments) {
+    const char *path = arguments[0];
+    struct stat file;
+    check(stat(path, &file) == 0, path);
+    root_length = strlen(path);
+    if (S_ISREG(file.st_mode)) {
+        pack_file(path, &file);
+    } else if (S_ISDIR(file.st_mode)) {
+        emit_header(TAR_FOLDER, path, "", &file);
+        root_length -= strcmp(path, "/") == 0; /* its entries are "/name", not "//name" */
+        visit_folder(path, pack_entry);
+    } else {
+        refuse(EINVAL, path);
+    }
+    emit_zeros(2 * TAR_BLOCK);
+}

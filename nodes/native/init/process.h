@@ -1,0 +1,44 @@
+/* The processes that the init holds for the node, from spawn to release. */
+#pragma once
+#include "cgroup.h"
+#include "streams.h"
+
+/* What a child writes to its report pipe before it gives up. */
+struct PACKED failure {
+    struct cause cause;
+    char subject[MAX_SUBJECT];
+};
+
+struct process {
+    struct process *next;
+    uint64_t handle;
+    bool released; /* the node has forgotten it, and it goes once it has ended */
+    pid_t pid;     /* 0 once reaped */
+    char *user;
+    struct group *group;
+    struct streams streams;
+    int report;
+    uint64_t started_us, deadline_us, oom_kills;
+    struct state state;
+    char *subject;
+
+    struct process *shell;   /* of a shell command, while it runs */
+    struct process *command; /* of a shell, while it is busy */
+    uint64_t grace_us;       /* when a shell that was interrupted has to be back at its prompt */
+};
+
+extern struct process *processes; /* oldest first */
+
+static inline bool process_ended(const struct process *process) {
+    return process->state.flags & STATE_ENDED;
+}
+
+struct process *process_find(uint64_t handle);
+enum status process_spawn(const struct request *request);
+void process_signal(struct process *process, int signal);
+void process_kill(struct process *process);
+void process_release(struct process *process);
+
+/* Reap, enforce timeouts, press kills home, and record endings. */
+void processes_step(void);
+void processes_watch(void);

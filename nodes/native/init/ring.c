@@ -1,0 +1,53 @@
+#include "ring.h"
+
+#include "loop.h"
+
+#include <sys/mman.h>
+
+struct ring ring_keeping(uint32_t capacity) {
+    return (struct ring){.head = capacity / 2, .tail = capacity - capacity / 2};
+}
+
+struct ring ring_flowing(uint32_t capacity) {
+    return (struct ring){.tail = capacity, .flow = true};
+}
+
+/* A tiny tail still turns in a large circle, so that a flood is drained in large reads. */
+static size_t circle(const struct ring *ring) { return MAX(ring->tail, 64 * KIB); }
+
+static struct iovec locate(const struct ring *ring, uint64_t offset, size_t limit) {
+    if (offset < ring->head)
+        return (struct iovec){ring->memory + offset, MIN(limit, ring->head - offset)};
+    size_t turn = (offset - ring->head) % circle(ring);
+    return (struct iovec){ring->memory + ring->head + turn, MIN(limit, circle(ring) - turn)};
+}
+
+void ring_free(struct ring *ring) {
+    if (ring->memory)
+        munmap(ring->memory, ring->head + circle(ring));
+    ring->memory = NULL;
+}
+
+size_t ring_room(const struct ring *ring) {
+    return ring->flow ? ring->tail - (ring->size - ring->consumed) : SIZE_MAX;
+}
+
+struct iovec ring_space(struct ring *ring) {
+    if (!ring->memory && !(ring->memory = map_unshared(ring->head + circle(ring))))
+        return (struct iovec){0};
+    return locate(ring, ring->size, ring_room(ring));
+}
+
+uint64_t ring_seek(const struct ring *ring, uint64_t offset) {
+    if (offset >= ring->size)
+        return ring->size;
+    if (offset < ring->head || ring->size - offset <= ring->tail)
+        return offset;
+    return ring->size - ring->tail;
+}
+
+struct iovec ring_span(const struct ring *ring, uint64_t offset) {
+    if (offset >= ring->size || ring_seek(ring, offset) != offset)
+        return (struct iovec){0};
+    return locate(ring, offset, ring->size - offset);
+}

@@ -1,0 +1,201 @@
+#include "streams.h"
+
+#include "loop.h"
+
+#include <sys/ioctl.h>
+#include <termios.h>
+
+#define UNLIMITED UINT64_MAX
+#define MAX_ORPHAN_PIPES 2048
+#define BULK_PIPE_SIZE (256 * KIB)
+/* More than the kernel buffers for a terminal, which cannot be asked how much that is. */
+#define TTY_BACKLOG (128 * KIB)
+
+/* Pipes of ended commands that their orphans still hold. Closing one would kill its writers. */
+static int orphan_pipes[MAX_ORPHAN_PIPES];
+static size_t orphan_count;
+
+static void drain_orphan_pipe(void *subject, short events) {
+    int *fd = subject;
+    if (events & POLLIN)
+        splice(*fd, NULL, STDOUT_FILENO, NULL, MIB, SPLICE_F_NONBLOCK); /* to /dev/null */
+    else
+        close_fd(fd);
+}
+
+void orphans_watch(void) {
+    for (size_t i = 0; i < orphan_count;) {
+        if (orphan_pipes[i] < 0)
+            orphan_pipes[i] = orphan_pipes[--orphan_count];
+        else
+            loop_watch(orphan_pipes[i], POLLIN, drain_orphan_pipe, &orphan_pipes[i]), i++;
+    }
+}
+
+static void abandon(struct output *output) {
+    if (output->fd >= 0 && !output->tty && orphan_count < MAX_ORPHAN_PIPES) {
+        orphan_pipes[orphan_count++] = output->fd;
+        output->fd = -1;
+    }
+    close_fd(&output->fd);
+}
+
+/* Returns whether it read something. */
+static bool output_read(struct output *output) {
+    if (output->fd < 0 || ring_room(&output->ring) == 0)
+        return false;
+    struct iovec space = ring_space(&output->ring);
+    ssize_t count = read(output->fd, space.iov_base, MIN(space.iov_len, output->owed));
+    if (count <= 0) {
+        if (count == 0 || errno != EAGAIN || output->owed != UNLIMITED)
+            close_fd(&output->fd);
+        return false;
+    }
+    output->ring.size += count;
+    if (output->owed != UNLIMITED && (output->owed -= count) == 0)
+        abandon(output);
+    return true;
+}
+
+static void output_collect_owed(struct output *output) {
+    while (output->owed != UNLIMITED && output_read(output))
+        continue;
+}
+
+static void output_ready(void *subject, short events) {
+    struct output *output = subject;
+    if (events & POLLIN)
+        output_read(output);
+    else
+        close_fd(&output->fd);
+}
+
+void output_consume(struct output *output, uint64_t offset) {
+    struct ring *ring = &output->ring;
+    ring->consumed = MAX(ring->consumed, MIN(offset, ring->size));
+    output_collect_owed(output);
+}
+
+static void input_close(struct input *input) {
+    close_fd(&input->fd);
+    ring_free(&input->ring);
+}
+
+static void input_write(void *subject, short events) {
+    struct input *input = subject;
+    struct ring *ring = &input->ring;
+    if (events & (POLLERR | POLLHUP)) {
+        input_close(input);
+        return;
+    }
+    while (ring->consumed < ring->size) {
+        struct iovec span = ring_span(ring, ring->consumed);
+        ssize_t count = write(input->fd, span.iov_base, span.iov_len);
+        if (count < 0) {
+            if (errno != EAGAIN)
+                input_close(input);
+            return;
+        }
+        ring->consumed += count;
+    }
+    if (!input->closing)
+        return;
+    /* A terminal cannot be half closed; the nearest thing is Ctrl-D. */
+    if (input->tty && write(input->fd, &(char){CEOF}, 1) < 0 && errno == EAGAIN)
+        return;
+    input_close(input);
+}
+
+bool input_feed(struct input *input, uint64_t offset, const char *data, size_t size, bool close) {
+    struct ring *ring = &input->ring;
+    if (input_closed(input))
+        return true;
+    if (offset > ring->size)
+        return false;
+    while (ring->size - offset < size) {
+        struct iovec space = ring_space(ring);
+        size_t taken = ring->size - offset, count = MIN(space.iov_len, size - taken);
+        if (count == 0)
+            break;
+        memcpy(space.iov_base, data + taken, count);
+        ring->size += count;
+    }
+    input->closing = close && ring->size - offset >= size;
+    input_write(input, 0);
+    return true;
+}
+
+/* The init's uid owns what it opens, and is nobody in the sandbox: without this mode, no command
+ * could open /dev/stdout. */
+#define REOPENABLE 0666
+
+static bool open_pipe(int *ours, int *theirs, bool we_write, bool bulk) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return false;
+    *ours = ends[we_write];
+    *theirs = ends[!we_write];
+    if (bulk)
+        fcntl(*ours, F_SETPIPE_SZ, BULK_PIPE_SIZE); /* only for speed */
+    return fchmod(*ours, REOPENABLE) == 0 && fcntl(*ours, F_SETFL, O_NONBLOCK) == 0;
+}
+
+static bool open_terminal(struct streams *streams, const struct spawn *spawn, int child[3]) {
+    int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
+    int master = streams->out[0].fd = open("/dev/pts/ptmx", flags | O_NONBLOCK);
+    streams->in.tty = streams->out[0].tty = true;
+    struct winsize size = {.ws_row = spawn->rows, .ws_col = spawn->columns};
+    if (master < 0 || unlockpt(master) < 0 || ioctl(master, TIOCSWINSZ, &size) < 0)
+        return false;
+    for (int i = 0; i < 3; i++)
+        if ((child[i] = ioctl(master, TIOCGPTPEER, flags)) < 0)
+            return false;
+    streams->in.fd = fcntl(master, F_DUPFD_CLOEXEC, 0);
+    return streams->in.fd >= 0 && fchmod(child[0], REOPENABLE) == 0;
+}
+
+bool streams_open(struct streams *streams, const struct request *request, int child[3]) {
+    const struct spawn *spawn = &request->spawn;
+    bool flow = spawn->flags & SPAWN_FLOW, bulk = spawn->kind == KIND_APPLET;
+    struct ring ring = flow ? ring_flowing(spawn->max_output) : ring_keeping(spawn->max_output);
+    streams->in = (struct input){.fd = -1, .ring = ring_flowing(2 * MAX_FEED)};
+    streams->out[0] = streams->out[1] = (struct output){.fd = -1, .owed = UNLIMITED, .ring = ring};
+    child[0] = child[1] = child[2] = -1;
+
+    if (spawn->flags & SPAWN_TTY)
+        return open_terminal(streams, spawn, child);
+    bool has_input = spawn->flags & SPAWN_OPEN_STDIN || request->data_size;
+    return (!has_input || open_pipe(&streams->in.fd, &child[0], true, bulk)) &&
+           open_pipe(&streams->out[0].fd, &child[1], false, bulk) &&
+           open_pipe(&streams->out[1].fd, &child[2], false, false);
+}
+
+void streams_watch(struct streams *streams) {
+    struct input *input = &streams->in;
+    if (input->closing || input->ring.consumed < input->ring.size)
+        loop_watch(input->fd, POLLOUT, input_write, input);
+    for (struct output *output = streams->out; output < streams->out + 2; output++)
+        if (ring_room(&output->ring))
+            loop_watch(output->fd, POLLIN, output_ready, output);
+}
+
+void streams_finish(struct streams *streams) {
+    input_close(&streams->in);
+    for (struct output *output = streams->out; output < streams->out + 2; output++) {
+        int waiting = output->tty ? TTY_BACKLOG : 0;
+        if (output->fd >= 0 && !output->tty)
+            ioctl(output->fd, FIONREAD, &waiting);
+        output->owed = waiting;
+        if (waiting == 0)
+            abandon(output);
+        output_collect_owed(output);
+    }
+}
+
+void streams_free(struct streams *streams) {
+    input_close(&streams->in);
+    for (struct output *output = streams->out; output < streams->out + 2; output++) {
+        abandon(output);
+        ring_free(&output->ring);
+    }
+}

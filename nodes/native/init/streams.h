@@ -1,0 +1,40 @@
+/* The init's ends of a process's stdin, stdout and stderr. */
+#pragma once
+#include "ring.h"
+#include "wire.h"
+
+struct output {
+    int fd; /* -1 once the stream is complete */
+    bool tty;
+    uint64_t owed; /* the most that may still count as this process's */
+    struct ring ring;
+};
+
+struct input {
+    int fd; /* -1 once the process can get no more */
+    bool tty, closing;
+    struct ring ring;
+};
+
+struct streams {
+    struct input in;
+    struct output out[2];
+};
+
+/* Opens both sides. The caller closes those of `child` that are not -1, even on failure. */
+bool streams_open(struct streams *streams, const struct request *request, int child[3]);
+void streams_watch(struct streams *streams);
+/* The process has ended: take what it wrote, and drop what its orphans write later. */
+void streams_finish(struct streams *streams);
+void streams_free(struct streams *streams);
+
+/* Let a flow forget what is before `offset`. */
+void output_consume(struct output *output, uint64_t offset);
+
+/* False if `offset` would leave a gap. */
+bool input_feed(struct input *input, uint64_t offset, const char *data, size_t size, bool close);
+static inline bool input_closed(const struct input *input) {
+    return input->fd < 0 || input->closing;
+}
+
+void orphans_watch(void);

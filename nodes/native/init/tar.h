@@ -1,0 +1,33 @@
+/* GNU tar headers, to and from memory. Pure. */
+#pragma once
+#include "base.h"
+
+#define TAR_BLOCK 512
+#define TAR_NAME 100
+
+enum tar_type {
+    TAR_FILE = '0',
+    TAR_HARD_LINK = '1',
+    TAR_SYMLINK = '2',
+    TAR_FOLDER = '5',
+    TAR_LONG_TARGET = 'K', /* its content is the next member's target */
+    TAR_LONG_NAME = 'L',   /* its content is the next member's name */
+};
+
+struct tar_member {
+    char type, name[PATH_MAX], target[PATH_MAX];
+    uint32_t mode;
+    uint64_t size;
+    int64_t modified;
+};
+
+enum tar_result { TAR_MEMBER, TAR_END, TAR_DAMAGED };
+
+/* Read the headers of the next member, by a `fill` that gives exactly `size` bytes or fails. The
+ * member's name, and a hard link's target, are relative and have no "..". */
+enum tar_result tar_read(struct tar_member *member, bool (*fill)(void *data, size_t size));
+/* The name and target are cut to TAR_NAME bytes. */
+void tar_encode(char block[TAR_BLOCK], char type, const char *name, const char *target,
+                const struct stat *file);
+
+static inline size_t tar_padding(uint64_t size) { return -size % TAR_BLOCK; }

@@ -1,0 +1,106 @@
+/* The applet that unpacks a tar stream. What it may touch is bounded by its user's permissions. */
+#include "applets.h"
+#include "tar.h"
+
+#include <libgen.h>
+
+/* A new folder gets its mode last, as that may forbid writing into it. */
+static struct folder {
+    struct folder *earlier;
+    char *path;
+    mode_t mode;
+    time_t modified;
+} *new_folders;
+
+static bool fill(void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = read(STDIN_FILENO, (char *)data + done, size - done);
+        if (count <= 0)
+            return false;
+        done += count;
+    }
+    return true;
+}
+
+static char *place(const char *root, char *name) {
+    for (size_t end = strlen(name); end > 1 && name[end - 1] == '/';)
+        name[--end] = '\0';
+    char *path = strcmp(name, ".") == 0 ? strdup(root)
+                                        : join_path(root, name + (strncmp(name, "./", 2) ? 0 : 2));
+    check(path, name);
+    return path;
+}
+
+static void set_modified(const char *path, time_t modified) {
+    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {.tv_sec = modified}};
+    check(utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW) == 0, path);
+}
+
+static void unpack_file(const char *path, const struct tar_member *member) {
+    struct draft draft;
+    char padding[TAR_BLOCK];
+    check(draft_open(&draft, path), path);
+    if (copy_bytes(STDIN_FILENO, draft.fd, member->size, path) != member->size ||
+        !fill(padding, tar_padding(member->size)))
+        refuse(EBADMSG, path);
+    check(fchmod(draft.fd, member->mode) == 0, path);
+    draft_publish(&draft);
+    set_modified(path, member->modified);
+}
+
+/* One that is there already keeps its mode: unpacking into /tmp must not change /tmp. */
+static void unpack_folder(const char *path, const struct tar_member *member) {
+    struct stat old;
+    if (stat(path, &old) == 0) {
+        if (!S_ISDIR(old.st_mode))
+            refuse(ENOTDIR, path);
+        return;
+    }
+    struct folder *folder = malloc(sizeof *folder);
+    check(folder && make_folders(path), path);
+    *folder = (struct folder){new_folders, strdup(path), member->mode, member->modified};
+    check(folder->path, path);
+    new_folders = folder;
+}
+
+static void make_way(const char *path) {
+    char *copy = strdup(path);
+    check(copy && make_folders(dirname(copy)) && (unlink(path) == 0 || errno == ENOENT), path);
+    free(copy);
+}
+
+static void unpack_member(const char *root, struct tar_member *member) {
+    char *path = place(root, member->name);
+    if (member->type == TAR_FILE) {
+        unpack_file(path, member);
+    } else if (member->type == TAR_FOLDER) {
+        unpack_folder(path, member);
+    } else if (member->type == TAR_SYMLINK) {
+        make_way(path);
+        check(symlink(member->target, path) == 0, path);
+    } else if (member->type == TAR_HARD_LINK) {
+        char *target = place(root, member->target);
+        make_way(path);
+        check(link(target, path) == 0, path);
+        free(target);
+    } else {
+        refuse(EOPNOTSUPP, path);
+    }
+    free(path);
+}
+
+void applet_unpack(char **arguments) {
+    const char *root = arguments[0];
+    struct tar_member member;
+    if (!*root)
+        refuse(ENOENT, root);
+    for (enum tar_result result; (result = tar_read(&member, fill)) != TAR_END;) {
+        if (result == TAR_DAMAGED)
+            refuse(EBADMSG, root);
+        unpack_member(root, &member);
+    }
+    for (const struct folder *folder = new_folders; folder; folder = folder->earlier) {
+        set_modified(folder->path, folder->modified);
+        check(chmod(folder->path, folder->mode) == 0, folder->path);
+    }
+}

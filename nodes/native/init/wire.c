@@ -1,0 +1,54 @@
+#include "wire.h"
+
+static bool parse_spawn(struct request *request, char *rest, size_t size) {
+    const struct spawn *spawn = &request->spawn;
+    if (spawn->kind > KIND_SHELL_COMMAND || spawn->argc == 0 || spawn->limit > MAX_POLL ||
+        spawn->max_output > MAX_OUTPUT || (spawn->flags & SPAWN_FLOW && spawn->max_output == 0) ||
+        spawn->timeout_ms > UINT64_MAX / 2000)
+        return false;
+    if (spawn->strings_size == 0 || spawn->strings_size > size || rest[spawn->strings_size - 1])
+        return false;
+
+    uint64_t strings = 0;
+    for (char *string = rest; string < rest + spawn->strings_size; string = next_string(string))
+        strings++;
+    if (strings != UINT64_C(2) + spawn->argc + spawn->envc)
+        return false;
+
+    request->user = rest;
+    request->cwd = next_string(request->user);
+    request->arguments = next_string(request->cwd);
+    request->data += spawn->strings_size;
+    request->data_size -= spawn->strings_size;
+    return request->data_size <= MAX_FEED;
+}
+
+bool request_parse(struct request *request, uint8_t op, char *body, size_t size) {
+    static const size_t fixed_sizes[] = {
+        [OP_HELLO] = 0,
+        [OP_SPAWN] = sizeof(struct spawn),
+        [OP_POLL] = sizeof(struct poll),
+        [OP_FEED] = sizeof(struct feed),
+        [OP_SIGNAL] = sizeof(struct signal),
+        [OP_KILL] = sizeof request->handle,
+        [OP_RESIZE] = sizeof(struct resize),
+        [OP_RELEASE] = sizeof request->handle,
+        [OP_LIST] = 0,
+    };
+    if (op < OP_HELLO || op >= COUNT(fixed_sizes) || size < fixed_sizes[op])
+        return false;
+    size_t fixed = fixed_sizes[op];
+    *request = (struct request){.data = body + fixed, .data_size = size - fixed};
+    memcpy(request, body, fixed);
+
+    switch (op) {
+    case OP_SPAWN:
+        return parse_spawn(request, body + fixed, size - fixed);
+    case OP_FEED:
+        return request->data_size <= MAX_FEED;
+    case OP_POLL:
+        return size == fixed && request->poll.limit <= MAX_POLL;
+    default:
+        return size == fixed;
+    }
+}

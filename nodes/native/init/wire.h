@@ -1,0 +1,112 @@
+/* The frames between node and init. The Python side is dsec_nodes/guest/wire.py. */
+#pragma once
+#include "base.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are copied as structs");
+
+#define WIRE_VERSION 1
+#define MAX_FEED (512 * KIB)
+#define MAX_POLL (1 * MIB)
+#define MAX_OUTPUT (64 * MIB)
+#define MAX_REQUEST (3 * MIB)
+#define MAX_REPLY (2 * MAX_POLL + 8 * KIB)
+#define MAX_PROCESSES 1024
+#define MAX_SUBJECT 4000
+
+enum op {
+    OP_HELLO = 1,
+    OP_SPAWN,
+    OP_POLL,
+    OP_FEED,
+    OP_SIGNAL,
+    OP_KILL,
+    OP_RESIZE,
+    OP_RELEASE,
+    OP_LIST,
+};
+enum status { OK, UNKNOWN_HANDLE, FULL, INVALID, SHELL_BUSY, NO_SHELL };
+enum kind { KIND_EXEC, KIND_SCRIPT, KIND_APPLET, KIND_SHELL_COMMAND };
+enum stage { STAGE_SETUP = 1, STAGE_USER, STAGE_CWD, STAGE_EXEC, STAGE_APPLET };
+enum { SPAWN_OPEN_STDIN = 1, SPAWN_TTY = 2, SPAWN_FLOW = 4, SPAWN_MAKE_CWD = 8 };
+enum { STATE_ENDED = 1, STATE_TIMED_OUT = 2, STATE_KILLED = 4, STATE_OOM_KILLED = 8 };
+
+struct PACKED header {
+    uint32_t size, id;
+    uint8_t code; /* an op, or in a reply a status */
+};
+
+/* Followed by user, cwd, argv and env, each ended by NUL, and then the start of stdin. */
+struct PACKED spawn {
+    uint64_t handle, shell, timeout_ms;
+    uint32_t max_output, limit, wait_ms;
+    uint8_t kind, flags;
+    uint16_t rows, columns;
+    uint32_t argc, envc, strings_size;
+};
+
+struct PACKED poll {
+    uint64_t handle, offsets[2];
+    uint32_t limit, wait_ms;
+    uint8_t until_end;
+};
+
+/* Followed by the data. */
+struct PACKED feed {
+    uint64_t handle, offset;
+    uint32_t wait_ms;
+    uint8_t close;
+};
+
+struct PACKED signal {
+    uint64_t handle;
+    uint8_t number;
+};
+
+struct PACKED resize {
+    uint64_t handle;
+    uint16_t rows, columns;
+};
+
+struct PACKED cause {
+    uint8_t stage; /* 0 if nothing failed */
+    uint16_t error, subject_size;
+};
+
+/* SPAWN and POLL are answered by a state, a fed, two chunks and the subject of the cause. */
+struct PACKED state {
+    uint8_t flags;
+    uint16_t wait_status;
+    uint64_t duration_us;
+    struct cause cause;
+};
+
+struct PACKED fed {
+    uint64_t offset;
+    uint8_t closed;
+};
+
+/* Followed by `length` bytes. */
+struct PACKED chunk {
+    uint64_t offset, size;
+    uint32_t length;
+    uint8_t last;
+};
+
+struct request {
+    union {
+        uint64_t handle;
+        struct spawn spawn;
+        struct poll poll;
+        struct feed feed;
+        struct signal signal;
+        struct resize resize;
+    };
+    char *user, *cwd, *arguments; /* of a SPAWN; the environment follows the arguments */
+    const char *data;
+    size_t data_size;
+};
+
+/* Check a request's body and point into it. Pure. */
+bool request_parse(struct request *request, uint8_t op, char *body, size_t size);
+
+static inline char *next_string(char *string) { return string + strlen(string) + 1; }
