@@ -81,7 +81,7 @@ class Run(InputCall, frozen=True, kw_only=True):
 
     verb = "run"
     command: Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
-    env: Environment = {}
+    env: Environment = field(default_factory=dict)
     cwd: FilePath | None = None
     user: Name | None = None
     timeout: Seconds | None = None

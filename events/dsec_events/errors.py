@@ -1,5 +1,6 @@
 """What the platform did wrong, or refused to do. What a workload did is never an error."""
 
+import errno
 from typing import ClassVar
 
 import msgspec
@@ -117,3 +118,21 @@ class NotADirectory(FileError):
     """A file is where a folder was expected."""
 
     code = "not_a_directory"
+
+
+_BY_ERRNO: dict[int, type[Error]] = {
+    errno.ENOENT: NotFound,
+    errno.ECONNREFUSED: NotFound,
+    errno.EACCES: PermissionDenied,
+    errno.EPERM: PermissionDenied,
+    errno.EROFS: PermissionDenied,
+    errno.ENOSPC: DiskFull,
+    errno.EDQUOT: DiskFull,
+    errno.EISDIR: IsADirectory,
+    errno.ENOTDIR: NotADirectory,
+}
+
+
+def file_error(number: int, message: str) -> Error:
+    """The error that stands for an errno."""
+    return _BY_ERRNO.get(number, FileError)(message, reason=errno.errorcode.get(number))

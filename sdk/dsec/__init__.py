@@ -5,34 +5,62 @@ with dsec.Client() as client, client.create("python") as sandbox:
 """
 
 from dsec.client import AsyncClient, Client
+from dsec.forward import AsyncForward, Forward
+from dsec.process import AsyncProcess, Output, Process
+from dsec.result import Result
 from dsec.sandbox import AsyncSandbox, Sandbox
+from dsec.shell import AsyncShell, Shell
+from dsec_events.calls import Entry
 from dsec_events.errors import (
     Conflict,
+    DiskFull,
     Error,
+    FileError,
     InvalidRequest,
+    IsADirectory,
+    NotADirectory,
     NotFound,
+    OutcomeUnknown,
+    PermissionDenied,
     QuotaExceeded,
     SandboxEnded,
     SandboxLost,
     Unavailable,
+    UploadLost,
 )
 from dsec_events.requests import History, ImageInfo, SandboxInfo, Status
 
 __all__ = [
     "AsyncClient",
+    "AsyncForward",
+    "AsyncProcess",
     "AsyncSandbox",
+    "AsyncShell",
     "Client",
     "Conflict",
+    "DiskFull",
+    "Entry",
     "Error",
+    "FileError",
+    "Forward",
     "History",
     "ImageInfo",
     "InvalidRequest",
+    "IsADirectory",
+    "NotADirectory",
     "NotFound",
+    "OutcomeUnknown",
+    "Output",
+    "PermissionDenied",
+    "Process",
     "QuotaExceeded",
+    "Result",
     "Sandbox",
     "SandboxEnded",
     "SandboxInfo",
     "SandboxLost",
+    "Shell",
     "Status",
     "Unavailable",
+    "UploadLost",
 ]

@@ -1,10 +1,21 @@
 """One sandbox, as its user holds it."""
 
-from typing import Self
+import builtins
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self, Unpack
 
-from dsec.blocking import Face, blocking
+from dsec import files
+from dsec.blocking import Face, blocking, blocking_as
 from dsec.connection import Connection
-from dsec_events import subjects
+from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
+from dsec.forward import AsyncForward, Forward
+from dsec.line import Line, as_bytes
+from dsec.process import AsyncProcess, Command, Process, RunOptions, StartOptions, launch
+from dsec.result import Result
+from dsec.shell import AsyncShell, Shell
+from dsec_events import calls, subjects
+from dsec_events.calls import Entry
 from dsec_events.requests import Identify, Renew, SandboxInfo
 
 
@@ -14,7 +25,7 @@ class AsyncSandbox:
     def __init__(self, connection: Connection, id: str, node: str | None) -> None:
         self.id = id
         self._connection = connection
-        self._node = node  # None if it had not started when this handle was made
+        self._line = Line(connection, id, node)
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
@@ -27,7 +38,7 @@ class AsyncSandbox:
 
     async def info(self) -> SandboxInfo:
         """What is known of the sandbox now. This does not count as activity."""
-        return await self._connection.call(subjects.GET, Identify(id=self.id), SandboxInfo)
+        return await self._line.info()
 
     async def renew(self, lifetime: float) -> SandboxInfo:
         """Let it live for `lifetime` seconds from now, whatever its lifetime was."""
@@ -37,6 +48,86 @@ class AsyncSandbox:
     async def stop(self) -> SandboxInfo:
         """End it, and return once it has ended. Stopping it again does no harm."""
         return await self._connection.call(subjects.STOP, Identify(id=self.id), SandboxInfo)
+
+    async def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:
+        """Run a command to its end. A string goes to bash, or else to sh; a list is an argv.
+
+        Its stdin is empty unless given. A `timeout` ends it and all that it started. Of a stream
+        longer than `max_output` (1 MiB), the head and the tail are kept. It runs at most once for
+        its `id`: calling again gives the first run's result.
+        """
+        return await (await launch(self._line, command, options)).wait()
+
+    async def start(self, command: Command, **options: Unpack[StartOptions]) -> AsyncProcess:
+        """`run`, in the background. Unless `stdin` is given, it stays open for `write`.
+
+        `tty` gives it a terminal of `rows` and `columns`. With `lossless`, it is held up until
+        its output is read, so one reader gets all of it, however much that is.
+        """
+        return await launch(self._line, command, options, background=True)
+
+    async def process(self, id: str) -> AsyncProcess:
+        """A handle on the command that has this id, whether it still runs or not."""
+        call = calls.Wait(sandbox=self.id, id=id, wait=0)
+        return AsyncProcess(self._line, (await self._line.ask(call, calls.StepState))[0])
+
+    def shell(
+        self,
+        name: str = "default",
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | None = None,
+    ) -> AsyncShell:
+        """The lasting shell of that name. `env`, `cwd` and `user` count when it has to start."""
+        return AsyncShell(self._line, name, {"env": env, "cwd": cwd, "user": user})
+
+    async def read(
+        self, path: AnyPath, *, user: str | None = None, max_bytes: int = MAX_READ_BYTES
+    ) -> bytes:
+        """A file's content. A relative path starts at the working directory."""
+        return await files.read(self._line, path, user, max_bytes)
+
+    async def write(
+        self, path: AnyPath, data: bytes | str, *, mode: int | None = None, user: str | None = None
+    ) -> None:
+        """Replace a file, whole or not at all, making the folders that lead to it."""
+        call = calls.Write(sandbox=self.id, path=remote(path), mode=mode, user=user)
+        await self._line.do(call, as_bytes(data))
+
+    async def upload(self, local: AnyPath, path: AnyPath, *, user: str | None = None) -> None:
+        """Copy a local file or folder to `path`, with its modes and symlinks."""
+        await files.upload(self._line, Path(local), path, user)
+
+    async def download(
+        self,
+        path: AnyPath,
+        local: AnyPath,
+        *,
+        user: str | None = None,
+        max_bytes: int = MAX_DOWNLOAD_BYTES,
+    ) -> None:
+        """Copy a file or folder to `local`. Nothing is ever written outside of `local`."""
+        await files.download(self._line, path, Path(local), user, max_bytes)
+
+    async def list(self, path: AnyPath = ".", *, user: str | None = None) -> builtins.list[Entry]:
+        """What a folder holds, by name."""
+        return await files.entries(self._line, path, user, children=True)
+
+    async def stat(self, path: AnyPath, *, user: str | None = None) -> Entry:
+        """Describe a path. A symlink is described, not followed."""
+        return (await files.entries(self._line, path, user, children=False))[0]
+
+    async def remove(
+        self, path: AnyPath, *, recursive: bool = False, user: str | None = None
+    ) -> None:
+        """Remove a file, a symlink or an empty folder; with `recursive`, any folder."""
+        call = calls.Remove(sandbox=self.id, path=remote(path), recursive=recursive, user=user)
+        await self._line.do(call)
+
+    def forward(self, port: int, local_port: int = 0, *, host: str = "127.0.0.1") -> AsyncForward:
+        """Lead a local port (by default a free one) to a TCP port on the sandbox's loopback."""
+        return AsyncForward(self._line, port, host, local_port)
 
 
 class Sandbox(Face[AsyncSandbox]):
@@ -52,6 +143,32 @@ class Sandbox(Face[AsyncSandbox]):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def shell(
+        self,
+        name: str = "default",
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | None = None,
+    ) -> Shell:
+        """The lasting shell of that name. `env`, `cwd` and `user` count when it has to start."""
+        return Shell(self._portal, self._inner.shell(name, env=env, cwd=cwd, user=user))
+
+    def forward(self, port: int, local_port: int = 0, *, host: str = "127.0.0.1") -> Forward:
+        """Lead a local port (by default a free one) to a TCP port on the sandbox's loopback."""
+        forward = self._inner.forward(port, local_port, host=host)
+        return Forward(self._portal, self._portal.wait(forward.__aenter__()))
+
     info = blocking(AsyncSandbox.info)
     renew = blocking(AsyncSandbox.renew)
     stop = blocking(AsyncSandbox.stop)
+    run = blocking(AsyncSandbox.run)
+    start = blocking_as(Process, AsyncSandbox.start)
+    process = blocking_as(Process, AsyncSandbox.process)
+    read = blocking(AsyncSandbox.read)
+    write = blocking(AsyncSandbox.write)
+    upload = blocking(AsyncSandbox.upload)
+    download = blocking(AsyncSandbox.download)
+    list = blocking(AsyncSandbox.list)
+    stat = blocking(AsyncSandbox.stat)
+    remove = blocking(AsyncSandbox.remove)

@@ -1,6 +1,5 @@
 """What the init is asked to run for a step, and what its failures mean to a client."""
 
-import errno
 import hashlib
 from dataclasses import replace
 
@@ -17,17 +16,6 @@ LOSSLESS_WINDOW_BYTES = 1 << 20
 PIPES = 1 << 62
 SHELLS = 2 << 62
 
-_FILE_ERRORS: dict[int, type[errors.Error]] = {
-    errno.ENOENT: errors.NotFound,
-    errno.EACCES: errors.PermissionDenied,
-    errno.EPERM: errors.PermissionDenied,
-    errno.EROFS: errors.PermissionDenied,
-    errno.ENOSPC: errors.DiskFull,
-    errno.EDQUOT: errors.DiskFull,
-    errno.EISDIR: errors.IsADirectory,
-    errno.ENOTDIR: errors.NotADirectory,
-    errno.ECONNREFUSED: errors.NotFound,
-}
 _REFUSALS: dict[type[GuestError], type[errors.Error]] = {
     guest.BadProgram: errors.InvalidRequest,
     guest.NoShell: errors.InvalidRequest,
@@ -104,8 +92,7 @@ def printable(text: object) -> str:
 def check_applet(ending: Exit) -> None:
     """Raise the error that a file operation ended in, if it did."""
     if (failure := ending.failure) is not None:
-        kind = _FILE_ERRORS.get(failure.errno, errors.FileError)
-        raise kind(printable(failure), reason=errno.errorcode.get(failure.errno))
+        raise errors.file_error(failure.errno, printable(failure))
     if ending.exit_code != 0:
         raise errors.FileError(
             f"the transfer was ended from inside the sandbox ({ending.outcome}, "

@@ -1,0 +1,156 @@
+"""A sandbox's tar stream, written to a local path and nowhere else.
+
+The stream is hostile. A member is taken only if its parent is one of the folders that are being
+filled, each of which was seen to be a real folder; so nothing is ever written through a link.
+"""
+
+import os
+import stat
+import tarfile
+from collections.abc import Generator
+from pathlib import Path, PurePath
+from tarfile import BLOCKSIZE, TarInfo
+from typing import NamedTuple, TypeVar
+
+from dsec_events import wire
+from dsec_events.errors import FileError
+
+T = TypeVar("T")
+Hungry = Generator[None, None, T]
+"""Work that yields whenever it needs more of the stream."""
+
+MAX_NAME_BYTES = 8192
+_PERMISSIONS = 0o777  # never setuid, setgid or sticky
+
+
+class _Folder(NamedTuple):
+    parts: tuple[str, ...]
+    mode: int | None
+    """To be set once it is full, since it may forbid writing."""
+
+
+class Extraction:
+    """`feed` it the stream, `finish` it, and always `close` it. The member `.` is `target`."""
+
+    def __init__(self, target: Path) -> None:
+        self._target = Path(os.path.realpath(target))  # the caller's own link may be followed
+        self._filling: list[_Folder] = []
+        self._unread = memoryview(b"")
+        self._members = self._extract()
+        self._complete = False
+
+    def feed(self, data: bytes | memoryview) -> None:
+        self._unread = memoryview(data)
+        next(self._members, None)
+
+    def finish(self) -> None:
+        if not self._complete:
+            raise _refusal("it ends early")
+
+    def close(self) -> None:
+        """Remove the file that was being written, if there is one."""
+        self._members.close()
+
+    def _extract(self) -> Hungry[None]:
+        first = True
+        while member := (yield from self._header()):
+            parts = _parts(member.name)
+            if first != (not parts) or (first and member.issym()):
+                raise _refusal("it must start with `.`, a file or a folder, and have it once")
+            if first:
+                self._target.parent.mkdir(parents=True, exist_ok=True)
+            elif not any(folder.parts == parts[:-1] for folder in self._filling):
+                raise _refusal(f"{member.name!r} is not in a folder that came before it")
+            self._leave(len(parts))
+            first = False
+            path = self._target.joinpath(*parts)
+            if member.isdir():
+                self._enter(path, parts, member.mode & _PERMISSIONS)
+            else:
+                yield from self._place(path, member)
+        self._leave(0)
+        self._complete = not first
+
+    def _header(self) -> Hungry[TarInfo | None]:
+        long: dict[bytes, str] = {}
+        while any(block := (yield from self._take(BLOCKSIZE))):
+            try:
+                member = TarInfo.frombuf(block, "utf-8", "surrogateescape")
+            except tarfile.HeaderError as error:
+                raise _refusal(str(error)) from None
+            if member.size < 0:
+                raise _refusal(f"{member.name!r} has a negative size")
+            if member.type not in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
+                member.name = long.get(tarfile.GNUTYPE_LONGNAME, member.name)
+                member.linkname = long.get(tarfile.GNUTYPE_LONGLINK, member.linkname)
+                return member
+            if member.size > MAX_NAME_BYTES:
+                raise _refusal(f"it has a name of over {MAX_NAME_BYTES} bytes")
+            name = yield from self._take(member.size + -member.size % BLOCKSIZE)
+            long[member.type] = name.partition(b"\0")[0].decode("utf-8", "surrogateescape")
+        return None
+
+    def _enter(self, path: Path, parts: tuple[str, ...], mode: int) -> None:
+        if not parts and path.exists():  # the caller's own folder keeps its mode
+            path.mkdir(exist_ok=True)
+            self._filling.append(_Folder(parts, None))
+            return
+        if os.path.lexists(path) and not stat.S_ISDIR(path.lstat().st_mode):
+            path.unlink()
+        path.mkdir(exist_ok=True)
+        path.chmod(0o700)
+        self._filling.append(_Folder(parts, mode))
+
+    def _leave(self, depth: int) -> None:
+        while len(self._filling) > depth:
+            parts, mode = self._filling.pop()
+            if mode is not None:
+                self._target.joinpath(*parts).chmod(mode)
+
+    def _place(self, path: Path, member: TarInfo) -> Hungry[None]:
+        """Make a file or a link under another name: the rename replaces, and never follows."""
+        if member.type not in (tarfile.REGTYPE, tarfile.SYMTYPE):
+            raise _refusal(f"{member.name!r} is not a file, a folder or a symlink")
+        partial = path.parent / f".dsec-{wire.new_id()}"
+        try:
+            if member.issym():
+                partial.symlink_to(member.linkname)
+            else:
+                with partial.open("xb") as file:
+                    while left := member.size - file.tell():
+                        file.write((yield from self._some(left)))
+                yield from self._take(-member.size % BLOCKSIZE)
+                partial.chmod(member.mode & _PERMISSIONS)
+                modified = min(max(member.mtime, 0), 1 << 33)
+                os.utime(partial, (modified, modified))
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+    def _some(self, most: int) -> Hungry[memoryview]:
+        while not self._unread:
+            yield
+        some, self._unread = self._unread[:most], self._unread[most:]
+        return some
+
+    def _take(self, count: int) -> Hungry[bytes]:
+        taken = b""
+        while len(taken) < count:
+            taken += yield from self._some(count - len(taken))
+        return taken
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    parts = tuple(part for part in name.split("/") if part not in ("", "."))
+    # On Windows a backslash or a drive would make one part several, and a colon names a stream.
+    plain = all(
+        PurePath(part).name == part and (os.name != "nt" or ":" not in part) for part in parts
+    )
+    if name.startswith("/") or ".." in parts or not plain:
+        raise _refusal(f"the name {name!r} leads out of the target")
+    return parts
+
+
+def _refusal(why: str) -> FileError:
+    return FileError(f"the sandbox's archive was refused: {why}", reason="EBADMSG")

@@ -1,0 +1,151 @@
+"""Files and folders, into a sandbox and out of it, a chunk at a time."""
+
+import asyncio
+import errno
+import os
+import stat
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dsec.extraction import Extraction
+from dsec.line import Line, Source
+from dsec.tarstream import tar_chunks
+from dsec_events import calls
+from dsec_events.calls import CHUNK_BYTES, Entry, Piece, escape, unescape
+from dsec_events.errors import Error, FileError, InvalidRequest, file_error
+
+AnyPath = str | os.PathLike[str]
+
+MAX_READ_BYTES = 1 << 30
+MAX_DOWNLOAD_BYTES = 64 << 30
+_FAREWELL_SECONDS = 2.0
+
+
+def remote(path: AnyPath) -> str:
+    return escape(os.fsdecode(path))
+
+
+async def pull(
+    line: Line, opening: calls.Read | calls.Connect, opened: Callable[[], None] = lambda: None
+) -> AsyncGenerator[memoryview, None]:
+    """Open a pipe, and give its bytes until they end."""
+    closed, offset = False, 0
+    try:
+        piece, data = await line.ask(opening, Piece)
+        closed = piece.closed
+        opened()
+        while True:
+            yield data
+            if piece.last:
+                return
+            offset += len(data)
+            call = calls.Pull(sandbox=line.sandbox, pipe=opening.pipe, offset=offset)
+            piece, data = await line.ask(call, Piece)
+    finally:
+        if not closed and isinstance(opening, calls.Read):
+            await close_pipe(line, opening.pipe)
+
+
+async def close_pipe(line: Line, pipe: str) -> None:
+    with suppress(Error, TimeoutError):  # the node closes an abandoned pipe by itself
+        async with asyncio.timeout(_FAREWELL_SECONDS):
+            await line.ask(calls.Close(sandbox=line.sandbox, pipe=pipe), calls.Done)
+
+
+async def read(line: Line, path: AnyPath, user: str | None, max_bytes: int) -> bytes:
+    parts: list[memoryview] = []
+    size = 0
+    call = calls.Read(sandbox=line.sandbox, path=remote(path), user=user)
+    async with aclosing(pull(line, call)) as chunks:
+        async for chunk in chunks:
+            size += len(chunk)
+            _check_size(path, size, max_bytes)
+            parts.append(chunk)
+    return b"".join(parts)
+
+
+async def download(
+    line: Line, path: AnyPath, local: Path, user: str | None, max_bytes: int
+) -> None:
+    call = calls.Read(sandbox=line.sandbox, path=remote(path), archive=True, user=user)
+    extraction = Extraction(local)
+    writing: asyncio.Future[None] | None = None  # one chunk is written while the next is fetched
+    size = 0
+    with _local_errors("write", local):
+        try:
+            async with aclosing(pull(line, call)) as chunks:
+                async for chunk in chunks:
+                    size += len(chunk)
+                    _check_size(path, size, max_bytes)
+                    if writing is not None:
+                        await asyncio.shield(writing)
+                    writing = asyncio.create_task(asyncio.to_thread(extraction.feed, chunk))
+        finally:
+            try:
+                if writing is not None:
+                    await writing
+            finally:
+                extraction.close()
+    extraction.finish()
+
+
+async def upload(line: Line, local: Path, path: AnyPath, user: str | None) -> None:
+    with _local_errors("read", local):
+        mode = (await asyncio.to_thread(local.stat)).st_mode
+    target = remote(path)
+    if stat.S_ISDIR(mode):
+        unpack = calls.Unpack(sandbox=line.sandbox, path=target, user=user)
+        await line.do(unpack, _source(local, tar_chunks))
+    elif stat.S_ISREG(mode):
+        write = calls.Write(sandbox=line.sandbox, path=target, mode=stat.S_IMODE(mode), user=user)
+        await line.do(write, _source(local, _file_chunks))
+    else:
+        raise InvalidRequest(f"cannot upload {local}: it is neither a file nor a folder")
+
+
+async def entries(line: Line, path: AnyPath, user: str | None, *, children: bool) -> list[Entry]:
+    call = calls.Stat(sandbox=line.sandbox, path=remote(path), children=children, user=user)
+    listing, _ = await line.ask(call, calls.Listing)
+    if not children and len(listing.entries) != 1:
+        raise FileError(f"the sandbox's description of {path!r} is damaged", reason="EBADMSG")
+    return [
+        replace(each, name=unescape(each.name), target=each.target and unescape(each.target))
+        for each in listing.entries
+    ]
+
+
+def _source(local: Path, reader: Callable[[Path], Iterator[bytes]]) -> Source:
+    async def chunks() -> AsyncIterator[bytes]:
+        pieces = reader(local)
+        with _local_errors("read", local):
+            while chunk := await asyncio.to_thread(next, pieces, b""):
+                yield chunk
+
+    return chunks
+
+
+def _file_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+def _check_size(path: AnyPath, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise FileError(
+            f"{os.fspath(path)!r} is larger than max_bytes, {max_bytes:,}",
+            reason=errno.errorcode[errno.EFBIG],
+        )
+
+
+@contextmanager
+def _local_errors(verb: str, local: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        path = os.fsdecode(error.filename2 or error.filename or local)
+        message = f"cannot {verb} the local {path!r}: {error.strerror or error}"
+        raise file_error(error.errno or 0, message) from None

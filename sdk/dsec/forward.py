@@ -1,0 +1,123 @@
+"""A local port that leads to a port in a sandbox, which needs no network for it."""
+
+import asyncio
+import logging
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any, Self
+
+from dsec.blocking import Face, blocking
+from dsec.files import close_pipe, pull
+from dsec.line import Line
+from dsec_events import calls, wire
+from dsec_events.errors import Error, InvalidRequest
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 256
+_PUSH_BYTES = 256 << 10
+
+
+class AsyncForward:
+    """Await it, or enter it with `async with`, and it listens on `host` and `port`."""
+
+    def __init__(self, line: Line, remote_port: int, host: str, port: int) -> None:
+        self.host = host
+        self.port = port
+        self.remote_port = remote_port
+        self._line = line
+        self._server: asyncio.Server | None = None
+        self._relays: set[asyncio.Task[None]] = set()
+
+    def __repr__(self) -> str:
+        target = f"{self._line.sandbox}:{self.remote_port}"
+        return f"<AsyncForward {self.host}:{self.port} to {target}>"
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if self._server is None:
+            if not (0 < self.remote_port <= 0xFFFF and 0 <= self.port <= 0xFFFF):
+                raise InvalidRequest("a port is a number from 1 to 65535")
+            try:
+                self._server = await asyncio.start_server(self._accept, self.host, self.port)
+            except OSError as error:
+                raise InvalidRequest(f"cannot listen on {self.host}:{self.port}: {error}") from None
+            self.port = self._server.sockets[0].getsockname()[1]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Stop listening, and end the connections."""
+        if self._server is not None:
+            self._server.close()
+        for relay in self._relays:
+            relay.cancel()
+        if self._relays:
+            await asyncio.wait(self._relays)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._relays) >= MAX_CONNECTIONS:
+            logger.warning("%r refused a connection: it has %d", self, MAX_CONNECTIONS)
+            writer.close()
+            return
+        relay = asyncio.create_task(self._relay(reader, writer))
+        self._relays.add(relay)
+        relay.add_done_callback(self._relays.discard)
+
+    async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        call = calls.Connect(sandbox=self._line.sandbox, pipe=wire.new_id(), port=self.remote_port)
+        try:
+            async with asyncio.TaskGroup() as group:
+                opened = asyncio.Event()
+                group.create_task(self._send(call.pipe, reader, opened))
+                async for data in pull(self._line, call, opened.set):
+                    writer.write(data)
+                    await writer.drain()
+                with suppress(RuntimeError):  # uvloop's word for a peer that has gone
+                    writer.write_eof()
+        except* (OSError, RuntimeError) as errors:
+            logger.debug("%r: a local peer hung up: %r", self, errors.exceptions[0])
+        except* Error as errors:
+            logger.warning("%r dropped a connection: %s", self, errors.exceptions[0])
+        finally:
+            writer.close()
+            await close_pipe(self._line, call.pipe)
+
+    async def _send(self, pipe: str, reader: asyncio.StreamReader, opened: asyncio.Event) -> None:
+        await opened.wait()
+        offset = 0
+        while True:
+            data = await reader.read(_PUSH_BYTES)
+            start, end = offset, offset + len(data)
+            while offset < end or not data:
+                push = calls.Push(
+                    sandbox=self._line.sandbox, pipe=pipe, offset=offset, close=not data
+                )
+                taken, _ = await self._line.ask(push, calls.Taken, data[offset - start :])
+                if taken.closed or not data:
+                    return
+                offset = min(max(taken.size, offset), end)
+
+
+class Forward(Face[AsyncForward]):
+    """It listens on `host` and `port` until it is closed, or its `with` is left."""
+
+    @property
+    def host(self) -> str:
+        return self._inner.host
+
+    @property
+    def port(self) -> int:
+        return self._inner.port
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = blocking(AsyncForward.close)

@@ -1,0 +1,140 @@
+"""A client's line to one sandbox, through the node that holds it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from dsec.connection import Connection
+from dsec_events import calls, subjects, wire
+from dsec_events.calls import CHUNK_BYTES, StepState
+from dsec_events.errors import SandboxEnded, SandboxLost, Unavailable, UploadLost
+from dsec_events.requests import Identify, SandboxInfo
+from dsec_events.steps import Ending
+
+T = TypeVar("T")
+
+Source = Callable[[], AsyncIterator[bytes | memoryview]]
+"""Gives the chunks of an upload, and can give them again."""
+
+CHUNKS_IN_FLIGHT = 4
+UPLOAD_ATTEMPTS = 3
+_SILENCE_SECONDS = 1.0  # past a call's own wait
+
+
+class Line:
+    def __init__(self, connection: Connection, sandbox: str, node: str | None) -> None:
+        self.sandbox = sandbox
+        self._connection = connection
+        self._node = node  # None until the sandbox is known to have started
+
+    async def info(self) -> SandboxInfo:
+        return await self._connection.call(subjects.GET, Identify(id=self.sandbox), SandboxInfo)
+
+    async def ask(
+        self, call: calls.NodeCall, kind: type[T], body: bytes | memoryview = b""
+    ) -> tuple[T, memoryview]:
+        """Send a call until the node answers it, or the log says that the sandbox has ended."""
+        message = wire.encode(call, body)
+        bus = await self._connection.bus()
+        give_up = time.monotonic() + call.wait + self._connection.patience
+        pause = 0.005
+        while True:
+            trouble = f"sandbox {self.sandbox} has not started"
+            if self._node is not None:
+                subject = subjects.public(subjects.node_call(self._node, call.verb))
+                silence = call.wait + _SILENCE_SECONDS
+                try:
+                    reply = await bus.exchange(subject, message, patience=silence, resend=silence)
+                except Unavailable:
+                    trouble = f"node {self._node} does not answer for sandbox {self.sandbox}"
+                else:
+                    head, rest = wire.split(reply)
+                    try:
+                        return wire.decode_reply(head, kind), rest
+                    except SandboxEnded as ended:  # only the log knows why
+                        trouble = f"{ended}, but the log does not say so"
+            await self._locate()
+            if time.monotonic() > give_up:
+                raise Unavailable(
+                    f"{trouble}, after {self._connection.patience:g} s. Try `dsec status`."
+                )
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.5)
+
+    async def begin(self, call: calls.StepCall, content: bytes | Source | None = None) -> StepState:
+        """Have a step begun, with `content` as its input."""
+        if content is None or not isinstance(call, calls.InputCall):
+            return (await self.ask(call, StepState))[0]
+        if isinstance(content, bytes):
+            if not content:
+                return await self.begin(replace(call, input=b""))
+            if len(content) <= CHUNK_BYTES:
+                return (await self.ask(call, StepState, content))[0]
+            content = _in_chunks(content)
+        for _ in range(UPLOAD_ATTEMPTS):
+            try:
+                return await self.begin(replace(call, upload=await self._upload(content)))
+            except UploadLost as error:  # the agent restarted, or the bus dropped a chunk
+                lost = error
+        raise lost
+
+    async def conclude(self, state: StepState) -> Ending:
+        """Wait for a step's result, and raise its problem if it has one."""
+        while state.result is None:
+            state, _ = await self.ask(calls.Wait(sandbox=self.sandbox, id=state.id), StepState)
+        if state.result.problem is not None:
+            raise state.result.problem.exception()
+        return state.result
+
+    async def do(self, call: calls.StepCall, content: bytes | Source | None = None) -> None:
+        await self.conclude(await self.begin(call, content))
+
+    async def _upload(self, source: Source) -> calls.Upload:
+        id, size = wire.new_id(), 0
+        flying: deque[asyncio.Task[object]] = deque()
+        try:
+            async for chunk in source():
+                put = calls.Put(sandbox=self.sandbox, upload=id, offset=size)
+                flying.append(asyncio.create_task(self.ask(put, calls.Taken, chunk)))
+                size += len(chunk)
+                if len(flying) == CHUNKS_IN_FLIGHT:
+                    await flying.popleft()
+            while flying:
+                await flying.popleft()
+        finally:
+            for task in flying:
+                task.cancel()
+            await asyncio.gather(*flying, return_exceptions=True)  # the first error is on its way
+        return calls.Upload(id, size)
+
+    async def _locate(self) -> None:
+        info = await self.info()
+        if info.problem is not None and info.problem.code == SandboxLost.code:
+            raise info.problem.exception()
+        if info.end_reason is not None:
+            cause = f": {info.problem.message}" if info.problem else ""
+            raise SandboxEnded(
+                f"sandbox {self.sandbox} has ended ({info.end_reason}){cause}",
+                reason=info.end_reason,
+            )
+        if info.started_at is not None:
+            self._node = info.node
+
+
+def as_bytes(data: bytes | bytearray | memoryview | str) -> bytes:
+    if isinstance(data, str):
+        return data.encode("utf-8", "surrogateescape")
+    # Through a view, which refuses the number that `bytes` would take as a length.
+    return data if isinstance(data, bytes) else bytes(memoryview(data))
+
+
+def _in_chunks(data: bytes) -> Source:
+    async def chunks() -> AsyncIterator[memoryview]:
+        for at in range(0, len(data), CHUNK_BYTES):
+            yield memoryview(data)[at : at + CHUNK_BYTES]
+
+    return chunks

@@ -1,0 +1,186 @@
+"""Commands: how one is asked for, and the handle on one that has been started."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from dsec.blocking import Face, blocking
+from dsec.line import Line, as_bytes
+from dsec.result import Result
+from dsec_events import calls
+from dsec_events.calls import StepState, escape
+from dsec_events.errors import InvalidRequest
+
+Command = str | Sequence[str | os.PathLike[str]]
+Stream = Literal["stdout", "stderr"]
+
+
+class ShellOptions(TypedDict, total=False):
+    """The keyword arguments of a lasting shell's `run`."""
+
+    stdin: bytes | str | None
+    timeout: float | None
+    max_output: int
+    id: str | None
+
+
+class RunOptions(ShellOptions, total=False):
+    """The keyword arguments of `run`."""
+
+    env: Mapping[str, str] | None
+    cwd: str | os.PathLike[str] | None
+    user: str | None
+
+
+class StartOptions(RunOptions, total=False):
+    """The keyword arguments of `start`."""
+
+    tty: bool
+    rows: int
+    columns: int
+    lossless: bool
+
+
+class Output(NamedTuple):
+    """A run of bytes that a process wrote."""
+
+    source: Stream
+    offset: int
+    """Where `data` is in its stream. It jumps over bytes that were dropped."""
+    data: bytes
+
+
+class AsyncProcess:
+    """A command in a sandbox. It outlives this handle, and any client can have another."""
+
+    def __init__(self, line: Line, state: StepState) -> None:
+        self.id = state.id
+        self.step = state.step
+        self._line = line
+        self._state = state
+
+    def __repr__(self) -> str:
+        return f"<AsyncProcess {self.id} in {self._line.sandbox}>"
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        """Its result, once it has ended. After `timeout`, raise `TimeoutError` and let it run."""
+        async with asyncio.timeout(timeout):
+            ending = await self._line.conclude(self._state)
+        if ending.exit_code is None:
+            raise InvalidRequest(f"step {self.id!r} is not a command")
+        kept = {"stdout": ending.stdout, "stderr": ending.stderr}
+        parts = {source: [each.data] if each else [] for source, each in kept.items()}
+        if any(each and each.blob for each in kept.values()):
+            parts = {"stdout": [], "stderr": []}
+            async for output in self.output():
+                parts[output.source].append(output.data)
+        return Result(
+            outcome=ending.outcome,
+            exit_code=ending.exit_code,
+            stdout=b"".join(parts["stdout"]),
+            stderr=b"".join(parts["stderr"]),
+            stdout_size=ending.stdout_size,
+            stderr_size=ending.stderr_size,
+            duration=ending.duration,
+            step=self.step,
+            id=self.id,
+        )
+
+    async def poll(self) -> Result | None:
+        """Its result if it has ended, else `None`."""
+        call = calls.Wait(sandbox=self._line.sandbox, id=self.id, wait=0)
+        self._state, _ = await self._line.ask(call, StepState)
+        return None if self._state.result is None else await self.wait()
+
+    async def output(self, stdout: int = 0, stderr: int = 0) -> AsyncIterator[Output]:
+        """Both streams from these offsets, as they come, until the process has ended."""
+        while True:
+            call = calls.Output(
+                sandbox=self._line.sandbox, id=self.id, stdout=stdout, stderr=stderr
+            )
+            spans, body = await self._line.ask(call, calls.Spans)
+            if spans.stdout.length:
+                yield Output("stdout", spans.stdout.offset, bytes(body[: spans.stdout.length]))
+            if spans.stderr.length:
+                yield Output("stderr", spans.stderr.offset, bytes(body[spans.stdout.length :]))
+            if spans.last:
+                return
+            stdout = max(stdout, spans.stdout.offset + spans.stdout.length)
+            stderr = max(stderr, spans.stderr.offset + spans.stderr.length)
+
+    async def stream(self, offset: int = 0, source: Stream = "stdout") -> AsyncIterator[bytes]:
+        """One stream from `offset`, as it comes, until the process has ended."""
+        async for output in self.output(**{source: offset}):
+            if output.source == source:
+                yield output.data
+
+    async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
+        """Add to its stdin and, with `close`, end it. Waits while the process does not read."""
+        call = calls.Feed(sandbox=self._line.sandbox, process=self.id, close=close)
+        await self._line.do(call, as_bytes(data))
+
+    async def close_stdin(self) -> None:
+        await self.write(close=True)
+
+    async def kill(self) -> None:
+        """End it and all that it started, and return once they are gone."""
+        await self._line.do(calls.Signal(sandbox=self._line.sandbox, process=self.id))
+
+    async def signal(self, number: int) -> None:
+        """Send a signal, by its number on Linux, to its process group."""
+        call = calls.Signal(sandbox=self._line.sandbox, process=self.id, signal=int(number))
+        await self._line.do(call)
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Give its terminal another size."""
+        call = calls.Resize(sandbox=self._line.sandbox, id=self.id, rows=rows, columns=columns)
+        await self._line.ask(call, calls.Done)
+
+
+async def launch(
+    line: Line, command: Command, options: Mapping[str, Any], **fixed: Any
+) -> AsyncProcess:
+    """Have a command begun. An option that is `None` has its default."""
+    given = {name: value for name, value in options.items() if value is not None}
+    stdin = as_bytes(given.pop("stdin")) if "stdin" in given else None
+    if "cwd" in given:
+        given["cwd"] = escape(os.fsdecode(given["cwd"]))
+    if "env" in given:
+        given["env"] = dict(given["env"])
+    if isinstance(command, str):
+        given["command"] = escape(command)
+    else:
+        given["command"] = tuple(escape(os.fsdecode(word)) for word in command)
+    state = await line.begin(calls.Run(sandbox=line.sandbox, **given, **fixed), stdin)
+    if state.result is not None and state.result.problem is not None:
+        raise state.result.problem.exception()
+    return AsyncProcess(line, state)
+
+
+class Process(Face[AsyncProcess]):
+    """A command in a sandbox. It outlives this handle, and any client can have another."""
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def step(self) -> int:
+        return self._inner.step
+
+    def output(self, stdout: int = 0, stderr: int = 0) -> Iterator[Output]:
+        """Both streams from these offsets, as they come, until the process has ended."""
+        return self._portal.iterate(self._inner.output(stdout, stderr))
+
+    def stream(self, offset: int = 0, source: Stream = "stdout") -> Iterator[bytes]:
+        """One stream from `offset`, as it comes, until the process has ended."""
+        return self._portal.iterate(self._inner.stream(offset, source))
+
+    wait = blocking(AsyncProcess.wait)
+    poll = blocking(AsyncProcess.poll)
+    write = blocking(AsyncProcess.write)
+    close_stdin = blocking(AsyncProcess.close_stdin)
+    kill = blocking(AsyncProcess.kill)
+    signal = blocking(AsyncProcess.signal)
+    resize = blocking(AsyncProcess.resize)

@@ -1,0 +1,31 @@
+"""What a command did."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """The workload's own doing, whatever it was. The platform's faults are exceptions."""
+
+    outcome: str
+    """`exited`, `signalled`, `timed_out` or `out_of_memory`."""
+    exit_code: int
+    """128 + the signal, where one ended it."""
+    stdout: bytes
+    """All of the stream or, past `max_output`, its head and its tail."""
+    stderr: bytes
+    stdout_size: int = field(repr=False)
+    """How much the command wrote."""
+    stderr_size: int = field(repr=False)
+    duration: float
+    step: int
+    id: str = field(repr=False)
+
+    @property
+    def text(self) -> str:
+        """`stdout` and then `stderr`, with what is not UTF-8 replaced."""
+        return self.stdout.decode(errors="replace") + self.stderr.decode(errors="replace")
+
+    @property
+    def truncated(self) -> bool:
+        return len(self.stdout) < self.stdout_size or len(self.stderr) < self.stderr_size
