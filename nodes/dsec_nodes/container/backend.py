@@ -17,7 +17,7 @@ from dsec_nodes.container.instance import Container
 from dsec_nodes.container.launcher import Launcher
 from dsec_nodes.container.layers import Layers
 
-MAX_LAYERS = 256
+MAX_LAYERS = 200  # a plan must fit in one packet
 MAX_STARTING = 8
 MAX_DESTROYING = 32  # more, because it is mostly waiting
 _NAME = re.compile(r"(?!\.\.?\Z)[^/\0\n]{1,240}")

@@ -19,7 +19,9 @@ from dsec_nodes.container.plan import Plan, Result
 
 SPARE_PIDS = 32
 """For the init's own chores, such as moving a file, when the workload has used up its share."""
-INIT_MEMORY_MB = 256
+INIT_GROUP = 1 << 30
+"""The host group of every init. It is above all that useradd puts in /etc/subgid."""
+_INITS_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 _CPU_PERIOD_US = 100_000  # the kernel's default
 _CORES = os.cpu_count() or 1
 _MIB = 1 << 20
@@ -38,7 +40,11 @@ class Handover(NamedTuple):
 
 
 class Cgroups(ABC):
-    """Plans see each folder in `folders` at `/cgroup/KEY`."""
+    """Plans see each folder in `folders` at `/cgroup/KEY`.
+
+    A sandbox has one memory cgroup, and all inits share another, because the kernel's cost for
+    each grows with the number of mounted file systems on the host.
+    """
 
     def __init__(self, folders: dict[str, str]) -> None:
         self.folders = folders
@@ -63,9 +69,10 @@ class Cgroups(ABC):
         """Make `home`. Returns a descriptor for it, if the init has to be born there."""
 
     def holds(self, name: str, membership: str) -> bool:
-        """Whether a process with this `/proc/PID/cgroup` is the sandbox's."""
+        """Whether a process with this `/proc/PID/cgroup` is in the sandbox's `home`."""
         node = os.path.basename(next(iter(self._distinct)))
-        return f"/{node}/{_PREFIX}{name}/" in membership.replace("\n", "/")
+        home = self.home(name)
+        return f"{home[home.rindex(f'/{node}/') :]}\n" in membership
 
     def names(self) -> set[str]:
         entries = (entry for folder in self._distinct for entry in os.listdir(folder))
@@ -83,14 +90,13 @@ class Cgroups(ABC):
 
 
 class _V1(Cgroups):
-    """The init is in its sandbox's pids cgroup, and in a memory cgroup that all inits share."""
+    """The init is in its sandbox's pids cgroup, above the two that have the limits."""
 
     def __init__(self, folders: dict[str, str]) -> None:
         super().__init__(folders)
         inits = f"{folders['memory']}/inits"
         os.makedirs(inits, exist_ok=True)
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        write(f"{inits}/memory.limit_in_bytes", host_bytes // 2)
+        write(f"{inits}/memory.limit_in_bytes", _INITS_MEMORY_BYTES)
         self._counts_swap = os.path.exists(f"{inits}/memory.memsw.limit_in_bytes")
 
     def home(self, name: str) -> str:
@@ -133,13 +139,19 @@ class _V1(Cgroups):
 
 
 class _V2(Cgroups):
-    """A sandbox's cgroup holds `init/`, and `commands/` with the limits."""
+    """The init is in a cgroup of the sandbox's name below `inits/`, with no controllers."""
 
     def __init__(self, folders: dict[str, str]) -> None:
         super().__init__(folders)
         self._root = folders[UNIFIED]
         _enable_controllers(os.path.dirname(self._root))
         write(f"{self._root}/cgroup.subtree_control", _V2_ENABLE)
+        os.makedirs(f"{self._root}/inits", exist_ok=True)
+        write(f"{self._root}/inits/memory.max", _INITS_MEMORY_BYTES)
+        # To start a child in another cgroup takes the right to write to their common ancestor's
+        # list, as well as to the target's. An init can reach no target but its own.
+        os.chown(f"{self._root}/cgroup.procs", 0, INIT_GROUP)
+        os.chmod(f"{self._root}/cgroup.procs", 0o664)
         self._counts_swap = os.path.exists(f"{self._root}/memory.swap.max")
         if not self._counts_swap and len(read("/proc/swaps").splitlines()) > 1:
             raise Unavailable(
@@ -148,22 +160,19 @@ class _V2(Cgroups):
             )
 
     def home(self, name: str) -> str:
-        return f"{self._root}/{_PREFIX}{name}/init"
+        return f"{self._root}/inits/{_PREFIX}{name}"
+
+    def remove(self, name: str) -> None:
+        hierarchy.remove(self.home(name))
+        super().remove(name)
 
     def create(self, name: str) -> int:
-        sandbox = f"{self._root}/{_PREFIX}{name}"
-        os.mkdir(sandbox)
-        write(f"{sandbox}/cgroup.subtree_control", _V2_ENABLE)
+        os.mkdir(f"{self._root}/{_PREFIX}{name}")
         os.mkdir(self.home(name))
         return os.open(self.home(name), os.O_RDONLY | os.O_DIRECTORY)
 
     def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
-        sandbox = f"/cgroup/{UNIFIED}/{_PREFIX}{name}"
-        commands = f"{sandbox}/commands"
-        plan.write(f"{sandbox}/init/memory.max", INIT_MEMORY_MB * _MIB)
-        # To start a child in another cgroup takes the right to write their common ancestor's list.
-        plan.chown(f"{sandbox}/cgroup.procs", init_id)
-        plan.mkdir(commands)
+        commands = f"/cgroup/{UNIFIED}/{_PREFIX}{name}"
         plan.write(f"{commands}/memory.max", spec.memory_mb * _MIB)
         if self._counts_swap:
             plan.write(f"{commands}/memory.swap.max", 0)
@@ -175,7 +184,7 @@ class _V2(Cgroups):
         return Handover(commands, plan.open(f"{commands}/memory.events", os.O_RDONLY), [])
 
     def usage(self, name: str) -> Usage:
-        commands = f"{self._root}/{_PREFIX}{name}/commands"
+        commands = f"{self._root}/{_PREFIX}{name}"
         peak = 0
         with suppress(FileNotFoundError):  # before Linux 5.19
             peak = int(read(f"{commands}/memory.peak"))

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,11 +19,11 @@ MIN_HOST_FREE_MB = 256
 # The disk does not outlive the host, so nothing is flushed; and it is mostly holes, so nothing
 # is zeroed or read ahead.
 MOUNT_OPTIONS = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
-MOUNT_OPTIONS += ",inode_readahead_blks=0"
+MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache"
 _BLOCK = 4096
 _FORMAT = (
     *("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-I", "256", "-i", "16384", "-m", "0"),
-    *("-O", "none,extent,flex_bg,sparse_super2,uninit_bg,ext_attr,filetype,dir_index,dir_nlink"),
+    *("-O", "none,extent,sparse_super2,uninit_bg,ext_attr,filetype,dir_index,dir_nlink"),
     *("-O", "sparse_super,large_file,huge_file,extra_isize"),
     *("-E", "num_backup_sb=0,lazy_itable_init=1,nodiscard"),
 )
@@ -40,12 +41,14 @@ def create(folder: Path, size_mb: int) -> loop.LoopDevice:
         raise Unavailable(f"{folder} has less than {MIN_HOST_FREE_MB} MiB free; make room there")
     with _formatting:
         template = _template(size_mb)
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file, ExitStack() as on_failure:
         file.truncate(size_mb << 20)
+        # While the file is empty, because attaching flushes it to the host's disk.
+        device = on_failure.enter_context(loop.attach(file.fileno()))
         for offset, data in template:
-            if os.pwrite(file.fileno(), data, offset) < len(data):
-                raise OSError(errno.ENOSPC, f"{folder} is full")
-        return loop.attach(file.fileno())
+            os.pwrite(device.fd, data, offset)
+        on_failure.pop_all()
+    return device
 
 
 @lru_cache(maxsize=32)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from dsec_nodes.backend import Blueprint
 from dsec_nodes.container import linux, rootfs, seccomp
-from dsec_nodes.container.cgroups import Cgroups
+from dsec_nodes.container.cgroups import INIT_GROUP, Cgroups
 from dsec_nodes.container.launcher import INIT
 from dsec_nodes.container.loop import LoopDevice
 from dsec_nodes.container.plan import NEW_USER_NAMESPACE, Argument, Passed, Plan, Result
 
-FIRST_ID = 1 << 30  # above all that useradd puts in /etc/subuid
+FIRST_ID = INIT_GROUP + 1
 IDS = 65_536
 # The init's, in the container's user namespace. It passes a part of them on to commands.
 _CAPABILITIES = {
@@ -29,10 +29,8 @@ _CAPABILITIES = {
     "SETUID": 7,
     "SETPCAP": 8,
     "NET_BIND_SERVICE": 10,
-    "NET_RAW": 13,
     "SYS_CHROOT": 18,
     "SYS_ADMIN": 21,
-    "MKNOD": 27,
     "AUDIT_WRITE": 29,
     "SETFCAP": 31,
 }
@@ -106,13 +104,14 @@ def container_plan(
     rootfs.mount_root(plan, blueprint.hostname, layers, disk.path, users, root_id)
     plan.pivot("root")
 
-    plan.call("setresgid", init_id, init_id, init_id)
+    plan.call("setresgid", INIT_GROUP, INIT_GROUP, INIT_GROUP)
     plan.call("setresuid", init_id, init_id, init_id)
     _enter_namespaces(plan, users, sysctls, blueprint.hostname)
     _filter_syscalls(plan, seccomp.seal())
     _keep_capabilities(plan)
 
-    fds = [null, null, null, _LISTENER, commands, handover.oom_counter, *handover.joins]
+    fds: list[Argument] = [null, null, null, _LISTENER, commands, handover.oom_counter]
+    fds += handover.joins
     cpus, joins = math.ceil(blueprint.spec.cpus), len(handover.joins)
     _execute(plan, init, ("dsec-init", "--cpus", str(cpus), "--join", str(joins)), fds)
     return plan

@@ -45,7 +45,11 @@ class Launcher:
         self._socket.settimeout(TIMEOUT_SECONDS)
         with theirs:
             self._process = subprocess.Popen(
-                [LAUNCHER], stdin=theirs, stdout=subprocess.DEVNULL, env={}, start_new_session=True
+                [LAUNCHER],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env={},
+                start_new_session=True,
             )
         try:
             _await_success(self._preparation, self._send(self._preparation, ()))

@@ -51,7 +51,7 @@ def mount_stage(plan: Plan, blueprint: Blueprint) -> None:
     plan.mount("tmpfs", "/stage", MS_NOSUID, f"size={size_kb}k,nr_inodes={size_kb // 4 + 1024}")
     plan.call("chdir", "/stage")
     plan.mkdir("proc")
-    plan.mount("proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "hidepid=invisible")
+    plan.mount("proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "")
 
 
 def mount_root(
@@ -111,6 +111,8 @@ def _mount_dev(plan: Plan, root_id: int) -> None:
 
 def _mount_proc(plan: Plan) -> None:
     plan.bind("proc", "root/proc")
+    # Hides the init. `hidepid` would also hide other users' processes from root's `ps`.
+    plan.bind("/empty", "root/proc/1")
     for name, is_folder in _in_proc(_PROC_MASKED):
         plan.bind("/empty" if is_folder else "/dev/null", f"root/proc/{name}")
     plan.bind("proc", "proc", read_only=True)  # binds from it are read-only too

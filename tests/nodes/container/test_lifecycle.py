@@ -1,0 +1,140 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_nodes.container import ContainerBackend, checks, disk
+from tests.nodes.container.shell import eventually, init_pid, leftovers, node_cgroups, output
+
+AGENT = """
+import asyncio, os, pathlib, sys
+from dsec_events.spec import Spec
+from dsec_nodes.backend import Blueprint
+from dsec_nodes.container import ContainerBackend
+
+async def main(folder, layer):
+    backend = await ContainerBackend.open(folder)
+    await backend.start(Blueprint("orphan", "orphan", Spec(image="busybox"), (layer,)))
+    os.kill(os.getpid(), 9)
+
+asyncio.run(main(*map(pathlib.Path, sys.argv[1:])))
+"""
+
+
+def test_this_host_passes_its_checks():
+    assert [check for check in checks() if not check.ok] == []
+
+
+async def test_a_host_that_lacks_something_is_told_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "find_mke2fs", lambda: "/nowhere/mke2fs")
+    with pytest.raises(Unavailable, match="apt install e2fsprogs"):
+        await ContainerBackend.open(tmp_path)
+
+
+async def test_destroy_leaves_nothing_and_can_be_repeated(backend, blueprint, tmp_path):
+    folder = tmp_path / "node"
+    box = await backend.start(blueprint())
+    await output(box, "setsid sleep 600 & echo x >/file")
+    init = init_pid(folder, "box-1")
+    assert leftovers(folder)
+    assert str(folder) not in Path("/proc/self/mountinfo").read_text()
+    first, second = await asyncio.gather(box.destroy(), box.destroy())
+    assert first == second
+    assert first.cpu_seconds > 0
+    await eventually(lambda: not leftovers(folder) and not os.path.exists(f"/proc/{init}"))
+    with pytest.raises(FileNotFoundError):
+        await box.connect()
+
+
+async def test_sandboxes_hold_none_of_the_agents_descriptors(backend, blueprint):
+    await backend.start(blueprint())
+    before = len(os.listdir("/proc/self/fd"))
+    await asyncio.gather(*(backend.start(blueprint()) for _ in range(20)))
+    assert len(os.listdir("/proc/self/fd")) == before
+
+
+async def test_a_sandbox_outlives_its_agent(tmp_path, busybox_layer):
+    folder = tmp_path / ("long" * 40)
+    agent = subprocess.run([sys.executable, "-c", AGENT, folder, busybox_layer])
+    assert agent.returncode == -signal.SIGKILL
+    (folder / "containers/half-made").mkdir()
+    backend = await ContainerBackend.open(folder)
+    found = await backend.recover()
+    try:
+        assert set(found) == {"orphan", "half-made"}
+        assert await output(found["orphan"], "hostname") == "orphan"
+    finally:
+        for instance in found.values():
+            await instance.destroy()
+        await backend.close()
+    await eventually(lambda: not leftovers(folder))
+    assert not any(path.exists() for path in node_cgroups(folder))
+
+
+async def test_a_killed_launcher_is_replaced(backend, blueprint):
+    first = await backend.start(blueprint())
+    launcher = backend._launcher._process
+    launcher.kill()
+    launcher.wait()
+    second = await backend.start(blueprint())
+    assert [await output(box, "hostname") for box in (first, second)] == ["box-1", "box-2"]
+
+
+async def test_a_dead_init_refuses_connections(backend, blueprint, tmp_path):
+    box = await backend.start(blueprint())
+    init = init_pid(tmp_path / "node", "box-1")
+    os.kill(init, signal.SIGKILL)
+    await eventually(lambda: not os.path.exists(f"/proc/{init}"))
+    with pytest.raises(ConnectionRefusedError):
+        await box.connect()
+    assert set(await backend.recover()) == {"box-1"}
+
+
+async def test_a_failed_step_is_named_and_undone(backend, blueprint, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "MOUNT_OPTIONS", "no_such_option")
+    with pytest.raises(Unavailable, match=r"Invalid argument in mount\(.*no_such_option"):
+        await backend.start(blueprint())
+    await eventually(lambda: not leftovers(tmp_path / "node"))
+
+
+async def test_cancelled_starts_leave_nothing(backend, blueprint, tmp_path):
+    starts = [asyncio.create_task(backend.start(blueprint())) for _ in range(20)]
+    await asyncio.sleep(0)  # one turn of the loop: each is now under way or queued
+    for start in starts:
+        start.cancel()
+    await asyncio.wait(starts)
+    assert all(start.cancelled() for start in starts)
+    await eventually(lambda: not leftovers(tmp_path / "node"))
+
+
+async def test_a_taken_name_is_refused_and_its_owner_lives(backend, blueprint):
+    taken = blueprint()
+    box = await backend.start(taken)
+    with pytest.raises(Unavailable, match="File exists"):
+        await backend.start(taken)
+    assert await output(box, "echo alive") == "alive"
+
+
+@pytest.mark.parametrize("bad", [{"name": ".."}, {"name": "a/b"}, {"hostname": "a\nb"}])
+async def test_bad_names_are_refused(backend, blueprint, bad):
+    with pytest.raises(InvalidRequest):
+        await backend.start(replace(blueprint(), **bad))
+
+
+async def test_nodes_share_a_host_but_not_a_folder(backend, blueprint, tmp_path):
+    with pytest.raises(Unavailable, match="another node uses"):
+        await ContainerBackend.open(tmp_path / "node")
+    same = blueprint()
+    ours = await backend.start(same)
+    other = await ContainerBackend.open(tmp_path / "other")
+    try:
+        await (await other.start(same)).destroy()
+    finally:
+        await other.close()
+    assert await output(ours, "echo alive") == "alive"
