@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from dsec_events.requests import History, RecordedEvent
-from dsec_events.steps import Ending, Remove, Run, Step, Unpack, Write
+from dsec_events.steps import AnyAction, Ending, Feed, Remove, Run, Signal, Unpack, Write
 
 TEXT_CHARACTERS = 200
 """A command, path or message is cut to this length. The history itself holds all of it."""
@@ -21,7 +21,7 @@ class Moment(Struct, frozen=True, kw_only=True):
     elapsed: float
     """Seconds since the sandbox was requested."""
     kind: str
-    """The event's kind, or the step's: `run`, `write`, `unpack` or `remove`."""
+    """The event's kind, or the step's, such as `run` or `write`."""
     detail: str
     """One line without control characters. It may hold what a library would take for markup."""
     step: int | None = None
@@ -43,7 +43,7 @@ def timeline(history: History) -> list[Moment]:
             at=each.started_at,
             elapsed=each.started_at - starts[0],
             kind=str(each.action.__struct_config__.tag),
-            detail=harmless(f"{_action(each)} -> {_ending(each.result)}"),
+            detail=harmless(f"{_action(each.action)} -> {_ending(each.result)}"),
             step=each.step,
         )
         for each in history.steps
@@ -115,14 +115,22 @@ def _request(spec: dict[str, Any], count: int | None) -> str:
     return ", ".join(parts)
 
 
-def _action(step: Step) -> str:
-    match step.action:
+def _action(action: AnyAction) -> str:
+    match action:
         case Run(command=command):
             return _cut(command if isinstance(command, str) else shlex.join(command))
-        case Write(path=path, content=payload) | Unpack(path=path, archive=payload):
-            return f"{_cut(path)} ({payload.size:,} bytes)"
-        case Remove(path=path):
-            return _cut(path)
+        case Write():
+            return f"{_cut(action.path)} ({action.content.size:,} bytes)"
+        case Unpack():
+            return f"{_cut(action.path)} (an archive of {action.archive.size:,} bytes)"
+        case Remove():
+            return _cut(action.path)
+        case Feed():
+            closed = ", then end of input" if action.close else ""
+            return f"{action.content.size:,} bytes to process {action.process}{closed}"
+        case Signal():
+            what = "kill" if action.signal is None else f"signal {action.signal} to"
+            return f"{what} process {action.process}"
 
 
 def _ending(result: Ending | None) -> str:

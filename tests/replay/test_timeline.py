@@ -9,7 +9,7 @@ from dsec_events import events as ev
 from dsec_events.errors import Problem
 from dsec_events.requests import History, RecordedEvent
 from dsec_events.spec import Image, Spec, Usage
-from dsec_events.steps import Ending, Payload, Remove, Run, Step, Write
+from dsec_events.steps import Ending, Feed, Payload, Remove, Run, Signal, Step, Unpack, Write
 from dsec_replay.timeline import timeline
 
 BOX = {"project": "default", "id": "box"}
@@ -85,6 +85,25 @@ def test_events_and_steps_are_merged_by_time():
 def test_each_event_says_what_matters(event, detail):
     (moment,) = timeline(History(id="box", events=[recorded(event)], steps=[]))
     assert moment.detail == detail
+
+
+@pytest.mark.parametrize(
+    ("action", "detail"),
+    [
+        (Unpack(path="/d", archive=Payload(9)), "/d (an archive of 9 bytes)"),
+        (
+            Feed(process="p", content=Payload(2), close=True),
+            "2 bytes to process p, then end of input",
+        ),
+        (Signal(process="p", signal=15), "signal 15 to process p"),
+        (Signal(process="p"), "kill process p"),
+        (Run(command="x" * 999, max_output=1), "x" * 200 + "..."),
+    ],
+)
+def test_each_step_says_what_was_done(action, detail):
+    failed = Ending(outcome="failed", duration=0, problem=PROBLEM)
+    (moment,) = timeline(History(id="box", events=[], steps=[step(1, 5, action, failed)]))
+    assert moment.detail == f"{detail} -> failed in 0.0 ms (not_found: no image)"
 
 
 def test_a_slow_clock_does_not_reorder_the_log():

@@ -1,0 +1,195 @@
+"""The DuckDB file: open it, commit rows with their place in the log, and lend out cursors."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from pathlib import Path
+from typing import Self, TypeVar
+
+import duckdb
+import msgspec
+from duckdb import DuckDBPyConnection as Cursor
+
+from dsec_events import wire
+from dsec_events.errors import Unavailable
+from dsec_events.log import EVENTS, TRAJECTORIES, Record, Stream
+from dsec_projections.rows import Rows
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+FORMAT = 1
+MEMORY_LIMIT = "1GiB"
+SPILL_LIMIT = "4GiB"
+CURSORS = 8
+"""How many may work at once. Each has a thread, so none waits for another's query."""
+
+_SETTINGS = f"""
+    SET GLOBAL threads = 2;
+    SET GLOBAL memory_limit = '{MEMORY_LIMIT}';
+    SET GLOBAL max_temp_directory_size = '{SPILL_LIMIT}';
+    SET GLOBAL TimeZone = 'UTC';
+    SET GLOBAL python_enable_replacements = false;
+    SET GLOBAL autoinstall_known_extensions = false;
+    SET GLOBAL autoload_known_extensions = false;
+    SET GLOBAL enable_external_access = false;
+    SET GLOBAL lock_configuration = true;
+"""
+
+# A table's rows arrive as one text of JSON lines, which is far quicker than binding each value.
+_BATCH = (
+    "(SELECT unnest(from_json(line, $shape)) FROM unnest(string_split($lines, chr(10))) t(line))"
+)
+_WRITES = {
+    "events": f"INSERT INTO stored.events {_BATCH}",
+    "requests": f"""
+        MERGE INTO stored.requests USING {_BATCH} AS batch USING (serial)
+        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
+    "sandboxes": f"""
+        MERGE INTO stored.sandboxes USING {_BATCH} AS batch USING (serial)
+        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
+    "steps": f"""
+        MERGE INTO stored.steps USING {_BATCH} AS batch USING (serial, step)
+        WHEN MATCHED AND steps.outcome IS NULL AND batch.outcome IS NOT NULL THEN UPDATE
+        WHEN NOT MATCHED THEN INSERT""",
+}
+
+
+class Position(msgspec.Struct, frozen=True):
+    """A message of a stream. Its hash tells this log from another."""
+
+    sequence: int = 0
+    sha256: str = ""
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        return cls(record.sequence, hashlib.sha256(record.data).hexdigest())
+
+    async def is_in(self, stream: Stream) -> bool:
+        if self.sequence == 0:
+            return True
+        message = await stream.message(self.sequence)
+        return message is not None and hashlib.sha256(message).hexdigest() == self.sha256
+
+
+class Database:
+    """An open projection. Make one with `open`."""
+
+    def __init__(self, path: Path) -> None:
+        self.positions = {EVENTS: Position(), TRAJECTORIES: Position()}
+        self._shapes: dict[str, str] = {}
+        self._threads = ThreadPoolExecutor(CURSORS, "duckdb")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._connection = duckdb.connect(path)
+        except (OSError, duckdb.Error) as error:
+            raise Unavailable(
+                f"cannot open the projection {path}: {error}. If it is damaged, and no other "
+                "projector has it open, delete it: it is rebuilt from the log."
+            ) from None
+
+    @classmethod
+    async def open(cls, path: Path, streams: list[Stream]) -> Self:
+        """Open the projection of these streams. Any other file at `path` is moved aside."""
+        while True:
+            database = await asyncio.to_thread(cls, path)
+            try:
+                objection = await database._adopt(streams)
+            except BaseException:
+                database.close()
+                raise
+            if objection is None:
+                return database
+            database.close()
+            _move_aside(path, objection)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._connection.close()
+
+    async def run(self, work: Callable[[Cursor], T]) -> T:
+        """Do `work` in a thread. Cancelling interrupts it, and waits until it has stopped."""
+        with self._connection.cursor() as cursor:
+            running = asyncio.get_running_loop().run_in_executor(self._threads, work, cursor)
+            try:
+                await asyncio.wait([running])
+            except asyncio.CancelledError:
+                while not running.done():
+                    cursor.interrupt()  # again and again: one between two statements is lost
+                    await asyncio.wait([running], timeout=0.05)
+                logger.debug("interrupted work ended with %r", running.exception())
+                raise
+            return running.result()
+
+    async def commit(self, rows: Rows, stream: str, position: Position, log: str | None) -> None:
+        """Store the rows and the position that they bring the stream to, or neither."""
+
+        def write(cursor: Cursor) -> None:
+            cursor.begin()
+            for table, batch in rows.items():
+                if batch:
+                    lines = msgspec.json.Encoder().encode_lines(batch)[:-1].decode()
+                    cursor.execute(_WRITES[table], {"shape": self._shapes[table], "lines": lines})
+            cursor.execute(
+                "UPDATE stored.positions SET sequence = ?, sha256 = ? WHERE stream = ?",
+                [position.sequence, position.sha256, stream],
+            )
+            cursor.execute("UPDATE stored.identity SET log = ? WHERE log IS NULL", [log])
+            cursor.commit()
+
+        await self.run(write)
+        self.positions[stream] = position
+
+    async def _adopt(self, streams: list[Stream]) -> str | None:
+        """Get ready to go on with this file, or say why that must not be done."""
+        found = await self.run(_format)
+        if found != FORMAT:
+            return f"its format is {found or 'unknown'}, and this release writes {FORMAT}"
+        await self.run(self._read_layout)
+        for stream in streams:
+            if not await self.positions[stream.name].is_in(stream):
+                return f"it is of another log, or of messages that {stream.name} has lost"
+        await self.run(_define_views)
+        return None
+
+    def _read_layout(self, cursor: Cursor) -> None:
+        for stream, *position in cursor.execute("FROM stored.positions").fetchall():
+            self.positions[stream] = Position(*position)
+        for table in _WRITES:
+            columns = cursor.execute(f"DESCRIBE stored.{table}").fetchall()
+            self._shapes[table] = wire.encode({name: kind for name, kind, *_ in columns}).decode()
+
+
+def _format(cursor: Cursor) -> int | None:
+    """The file's format. An empty file is given ours."""
+    if not cursor.execute("FROM duckdb_tables()").fetchall():
+        cursor.begin()
+        cursor.execute(resources.files(__package__).joinpath("schema.sql").read_text())
+        cursor.execute("INSERT INTO stored.identity VALUES (?, NULL)", [FORMAT])
+        for stream in (EVENTS, TRAJECTORIES):
+            cursor.execute("INSERT INTO stored.positions VALUES (?, 0, '')", [stream])
+        cursor.commit()
+    try:
+        row = cursor.execute("SELECT format FROM stored.identity").fetchone()
+    except (duckdb.CatalogException, duckdb.BinderException):
+        return None
+    return row[0] if row else None
+
+
+def _define_views(cursor: Cursor) -> None:
+    cursor.begin()
+    for view in resources.files(__package__).joinpath("views").iterdir():
+        cursor.execute(view.read_text())
+    cursor.commit()
+    cursor.execute(_SETTINGS)
+
+
+def _move_aside(path: Path, objection: str) -> None:
+    aside = path.with_stem(f"{path.stem}-{time.strftime('%Y%m%d')}-{wire.new_id()[:8]}")
+    path.rename(aside)
+    logger.warning("moved %s to %s and will rebuild it from the log: %s", path, aside, objection)

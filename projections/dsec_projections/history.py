@@ -1,0 +1,54 @@
+"""One sandbox's events and steps, read back from the tables."""
+
+import msgspec
+from duckdb import DuckDBPyConnection as Cursor
+
+from dsec_events.errors import NotFound
+from dsec_events.requests import History, Recall, RecordedEvent
+from dsec_events.steps import Step
+
+PAGE_STEPS = 2000
+PAGE_BYTES = 2 << 20
+"""A page of steps ends before it grows past this, unless it would be empty."""
+
+_LATEST = """
+    SELECT serial, request_serial FROM stored.sandboxes
+    WHERE project = ? AND id = ? ORDER BY serial DESC LIMIT 1"""
+# Not one scan with OR: each half skips, by its own column's ranges, most of the table.
+_EVENTS = """
+    SELECT sequence, index, "at", kind, writer, set_aside, data
+    FROM (FROM stored.events WHERE serial = ? UNION ALL FROM stored.events WHERE group_serial = ?)
+    ORDER BY sequence, index"""
+_STEPS = "SELECT record FROM stored.steps WHERE serial = ? AND step > ? ORDER BY step LIMIT ?"
+
+
+def recall(project: str, call: Recall, cursor: Cursor) -> History:
+    cursor.execute("BEGIN TRANSACTION READ ONLY")
+    latest = cursor.execute(_LATEST, [project, call.id]).fetchone()
+    if latest is None:
+        raise NotFound(f"no sandbox has had the id {call.id}")
+    found = cursor.execute(_EVENTS, latest).fetchall()
+    events = [
+        RecordedEvent(
+            sequence=sequence,
+            index=index,
+            at=at,
+            kind=kind,
+            writer=writer,
+            accepted=set_aside is None,
+            set_aside=set_aside,
+            data=msgspec.json.decode(data),
+        )
+        for sequence, index, at, kind, writer, set_aside, data in found
+    ]
+
+    cursor.execute(_STEPS, [latest[0], call.after_step, PAGE_STEPS + 1])
+    steps: list[Step] = []
+    size = 0
+    while row := cursor.fetchone():
+        record = row[0].encode()
+        size += len(record)
+        if len(steps) == PAGE_STEPS or (steps and size > PAGE_BYTES):
+            return History(id=call.id, events=events, steps=steps, more=True)
+        steps.append(msgspec.json.decode(record, type=Step))
+    return History(id=call.id, events=events, steps=steps)

@@ -1,0 +1,97 @@
+"""A user's SQL: check that it only reads, run it, and keep its result within bounds."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+from duckdb import DuckDBPyConnection as Cursor
+
+from dsec_events import wire
+from dsec_events.errors import InvalidRequest
+from dsec_events.requests import Sql, Table
+from dsec_projections.values import to_json
+
+SECONDS = 30.0
+MAX_ROWS = 100_000
+MAX_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
+
+TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
+"""Among DuckDB's others are some that read the database's own file, or change its settings."""
+
+_ERROR_CHARACTERS = 4000
+_ZONED = "TIMESTAMP WITH TIME ZONE"
+
+
+def select(call: Sql, cursor: Cursor) -> Table:
+    try:
+        _check(call.query, cursor)
+        cursor.execute("BEGIN TRANSACTION READ ONLY")
+        return _fetch(call, cursor)
+    except (duckdb.Error, OverflowError, UnicodeDecodeError) as error:
+        raise InvalidRequest(str(error)[:_ERROR_CHARACTERS]) from None
+    except RecursionError:
+        raise InvalidRequest("the query, or a value in its result, is nested too deeply") from None
+
+
+def _check(query: str, cursor: Cursor) -> None:
+    if "\0" in query:  # the parser may stop there, and run half of the query
+        raise InvalidRequest("the query has a NUL in it. Write chr(0), or pass a parameter.")
+    kinds = [statement.type.name for statement in cursor.extract_statements(query)]
+    if kinds != ["SELECT"]:
+        found = ", ".join(kinds[:10]) or "no statement"
+        raise InvalidRequest(f"a query must be exactly one SELECT, and this has: {found}")
+    [(text,)] = cursor.execute("SELECT json_serialize_sql(?)", [query]).fetchall()
+    tree = json.loads(text)
+    if tree["error"]:
+        raise InvalidRequest(f"a query must be exactly one SELECT: {tree['error_message']}")
+    for name in _table_functions(tree):
+        if name.lower() not in TABLE_FUNCTIONS:
+            raise InvalidRequest(
+                f"a query cannot use the table function {name:.100}. It can read the views "
+                f"(see SHOW TABLES) and {', '.join(TABLE_FUNCTIONS)}."
+            )
+
+
+def _table_functions(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        if node.get("type") == "TABLE_FUNCTION":
+            yield node["function"]["function_name"]
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _table_functions(child)
+
+
+def _without_semicolons(query: str) -> str:
+    """The statement in a form that can be a subquery."""
+    text = bytearray(query.encode())
+    for offset, _ in duckdb.tokenize(query):
+        if text[offset : offset + 1] == b";":
+            text[offset] = ord(" ")
+    return text.decode()
+
+
+def _fetch(call: Sql, cursor: Cursor) -> Table:
+    result = cursor.sql(_without_semicolons(call.query), params=call.parameters)
+    columns, types = result.columns, result.types
+    names = [str(each) for each in types]
+    if any(_ZONED in name for name in names):
+        # DuckDB cannot hand these to Python without pytz. The session's zone is UTC.
+        casts = (f"#{n}::{name.replace(_ZONED, 'TIMESTAMP')}" for n, name in enumerate(names, 1))
+        result = result.project(", ".join(casts))
+
+    # The cursor streams. The relation would compute its whole result before the first row.
+    cursor.execute(result.sql_query(), call.parameters)
+    rows: list[list[Any]] = []
+    size = 0
+    while found := cursor.fetchone():
+        rows.append([to_json(value, kind) for value, kind in zip(found, types, strict=True)])
+        size += len(wire.encode(rows[-1])) + 1
+        if len(rows) > MAX_ROWS or size > MAX_BYTES:
+            limit = f"{MAX_ROWS:,} rows" if len(rows) > MAX_ROWS else f"{MAX_BYTES >> 20} MiB"
+            raise InvalidRequest(
+                f"the result is over the limit of {limit}. Add a LIMIT, aggregate, or select "
+                "fewer columns."
+            )
+    return Table(columns, names, rows)

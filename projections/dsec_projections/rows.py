@@ -1,0 +1,151 @@
+"""What a stretch of the log means for the tables of `schema.sql`. No I/O.
+
+Where a stretch begins and ends never shows in the tables: an event's row is fixed by its verdict,
+and a sandbox's row is the fold's state after the last event that it accepted for that sandbox.
+"""
+
+import shlex
+from collections.abc import Iterable
+
+from dsec_events import events as ev
+from dsec_events.fold import Verdict, fold
+from dsec_events.log import Record
+from dsec_events.spec import Usage
+from dsec_events.state import Request, Sandbox, State
+from dsec_events.steps import Run, Step, decode_steps
+
+Row = dict[str, object]
+Rows = dict[str, list[Row]]
+"""New and changed rows, by table."""
+
+
+def of_events(state: State, records: Iterable[Record], stored: int) -> Rows:
+    """Fold `records` into `state`. Those up to sequence `stored` have their rows already."""
+    events: list[Row] = []
+    requests: dict[int, Request] = {}
+    sandboxes: dict[int, tuple[Request, Sandbox, Usage | None]] = {}
+    for record in records:
+        for index, event in enumerate(ev.decode_events(record.data)):
+            verdict = fold(state, event)
+            if record.sequence <= stored:
+                continue
+            events.append(_event(record.sequence, index, verdict))
+            request = verdict.request
+            if request is None or not verdict.accepted or isinstance(event, ev.Delayed):
+                continue
+            if isinstance(event, ev.Requested | ev.Resolved):
+                requests[_serial(request)] = request
+            usage = _usage(event)
+            for sandbox in verdict.sandboxes:
+                sandboxes[sandbox.serial] = request, sandbox, usage
+    return {
+        "events": events,
+        "requests": [_request(each) for each in requests.values()],
+        "sandboxes": [_sandbox(*each) for each in sandboxes.values()],
+    }
+
+
+def of_steps(records: Iterable[Record]) -> Rows:
+    """One row for each step: its first record that has a result, or else its first."""
+    steps: dict[tuple[int, int], Step] = {}
+    for record in records:
+        for step in decode_steps(record.data):
+            known = steps.get((step.serial, step.step))
+            if known is None or (known.result is None and step.result is not None):
+                steps[step.serial, step.step] = step
+    return {"steps": [_step(each) for each in steps.values()]}
+
+
+def _serial(request: Request) -> int:
+    return request.sandboxes[0].serial
+
+
+def _usage(event: ev.Event) -> Usage | None:
+    """The loss of a silent node comes with an empty usage, which means unknown and not zero."""
+    if isinstance(event, ev.Stopped) or (isinstance(event, ev.Lost) and event.usage != Usage()):
+        return event.usage
+    return None
+
+
+def _event(sequence: int, index: int, verdict: Verdict) -> Row:
+    event, request = verdict.event, verdict.request
+    row: Row = {
+        "sequence": sequence,
+        "index": index,
+        "at": event.at,
+        "kind": event.kind,
+        "writer": event.writer,
+        "set_aside": verdict.set_aside,
+        "project": getattr(event, "project", None),
+        "data": event,
+    }
+    if not isinstance(event, ev.RequestEvent | ev.SandboxEvent):
+        return row
+    if request is None:
+        row["sandbox_id"] = event.id
+    elif isinstance(event, ev.SandboxEvent):
+        row["sandbox_id"], row["serial"] = event.id, verdict.sandboxes[0].serial
+    elif request.count is None:
+        row["sandbox_id"], row["serial"] = event.id, _serial(request)
+    else:
+        row["group_serial"] = _serial(request)
+    return row
+
+
+def _request(request: Request) -> Row:
+    spec = request.spec
+    return {
+        "serial": _serial(request),
+        "group_id": None if request.count is None else request.id,
+        "requested_at": request.requested_at,
+        "job": spec.job,
+        "labels": spec.labels,
+        "image": spec.image,
+        "layers": spec.layers,
+        "digests": request.image and request.image.layers,
+        "backend": spec.backend,
+        "cpus": spec.cpus,
+        "memory_mb": spec.memory_mb,
+        "disk_mb": spec.disk_mb,
+        "pids": spec.pids,
+        "idle_timeout": spec.idle_timeout,
+        "lifetime": spec.lifetime,
+    }
+
+
+def _sandbox(request: Request, sandbox: Sandbox, usage: Usage | None) -> Row:
+    return {
+        "serial": sandbox.serial,
+        "request_serial": _serial(request),
+        "project": sandbox.project,
+        "id": sandbox.id,
+        "state": sandbox.phase,
+        "node": sandbox.node,
+        "attempts": sandbox.attempt,
+        "started_at": sandbox.started_at,
+        "ended_at": sandbox.ended_at,
+        "end_reason": sandbox.end_reason,
+        "error_code": sandbox.problem and sandbox.problem.code,
+        "error_message": sandbox.problem and sandbox.problem.message,
+        "cpu_seconds": usage and usage.cpu_seconds,
+        "peak_memory_mb": usage and usage.peak_memory_mb,
+    }
+
+
+def _step(step: Step) -> Row:
+    command = step.action.command if isinstance(step.action, Run) else None
+    return {
+        "serial": step.serial,
+        "step": step.step,
+        "project": step.project,
+        "sandbox_id": step.sandbox_id,
+        "node": step.node,
+        "id": step.id,
+        "kind": step.action.__struct_config__.tag,
+        "started_at": step.started_at,
+        "command": shlex.join(command) if isinstance(command, tuple) else command,
+        "outcome": step.result and step.result.outcome,
+        "exit_code": step.result and step.result.exit_code,
+        "duration": step.result and step.result.duration,
+        "record": step,
+    }

@@ -1,0 +1,39 @@
+-- The stored tables. Any change here needs a new FORMAT in database.py; a change to a view does not.
+-- Times are seconds since the Unix epoch, as in the log.
+
+CREATE SCHEMA stored;
+
+CREATE MACRO stored.utc(seconds) AS make_timestamp(round(seconds * 1e6)::BIGINT);
+
+-- One row. Every format has this table and its first column.
+CREATE TABLE stored.identity (format INTEGER, log VARCHAR);
+
+-- The last message of each stream that the rows reflect.
+CREATE TABLE stored.positions (stream VARCHAR, sequence BIGINT, sha256 VARCHAR);
+
+-- An event about a whole group is stored once, with `group_serial`; the view deals it to the members.
+CREATE TABLE stored.events (
+    sequence BIGINT, index INTEGER, "at" DOUBLE, kind VARCHAR, writer VARCHAR, set_aside VARCHAR,
+    project VARCHAR, sandbox_id VARCHAR, serial BIGINT, group_serial BIGINT, data JSON
+);
+
+-- What a request's sandboxes share. Its serial is that of the first of them.
+CREATE TABLE stored.requests (
+    serial BIGINT, group_id VARCHAR, requested_at DOUBLE, job VARCHAR,
+    labels MAP(VARCHAR, VARCHAR), image VARCHAR, layers VARCHAR[], digests VARCHAR[],
+    backend VARCHAR, cpus DOUBLE, memory_mb BIGINT, disk_mb BIGINT, pids BIGINT,
+    idle_timeout DOUBLE, lifetime DOUBLE
+);
+
+CREATE TABLE stored.sandboxes (
+    serial BIGINT, request_serial BIGINT, project VARCHAR, id VARCHAR, state VARCHAR, node VARCHAR,
+    attempts INTEGER, started_at DOUBLE, ended_at DOUBLE, end_reason VARCHAR, error_code VARCHAR,
+    error_message VARCHAR, cpu_seconds DOUBLE, peak_memory_mb DOUBLE
+);
+
+-- `record` is the whole step. The other columns repeat what most queries need of it.
+CREATE TABLE stored.steps (
+    serial BIGINT, step BIGINT, project VARCHAR, sandbox_id VARCHAR, node VARCHAR, id VARCHAR,
+    kind VARCHAR, started_at DOUBLE, command VARCHAR, outcome VARCHAR, exit_code BIGINT,
+    duration DOUBLE, record JSON
+);

@@ -1,0 +1,11 @@
+CREATE OR REPLACE VIEW sandboxes AS
+SELECT
+    id, sandbox.serial, project, group_id, job, labels, image, layers, digests, backend,
+    cpus, memory_mb, disk_mb, pids, idle_timeout, lifetime,
+    node, attempts, state, end_reason, error_code, error_message,
+    stored.utc(requested_at) AS requested_at,
+    stored.utc(started_at) AS started_at,
+    stored.utc(ended_at) AS ended_at,
+    cpu_seconds, peak_memory_mb
+FROM stored.sandboxes AS sandbox
+JOIN stored.requests AS request ON request.serial = sandbox.request_serial;

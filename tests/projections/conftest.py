@@ -1,0 +1,23 @@
+import asyncio
+
+import pytest
+
+from dsec_events.bus import Bus
+from dsec_events.log import Stream
+from tests.projections.cluster import Cluster, founding
+
+
+@pytest.fixture
+async def cluster(nats_url, tmp_path):
+    """A log with one node in it, and no projector yet."""
+    bus = await Bus.connect(nats_url)
+    cluster = Cluster(bus, nats_url, tmp_path / "projector")
+    for name in cluster.appenders:
+        await Stream(bus, name).ensure()
+    appending = [asyncio.create_task(each.run()) for each in cluster.appenders.values()]
+    await cluster.append(*founding())
+    yield cluster
+    for task in appending:
+        task.cancel()
+    await asyncio.wait(appending)
+    await bus.close()

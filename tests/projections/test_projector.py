@@ -1,0 +1,157 @@
+import asyncio
+import random
+import sys
+
+import duckdb
+import pytest
+
+from dsec_events import checkpoint, subjects
+from dsec_events import events as ev
+from dsec_events.errors import Unavailable
+from dsec_events.log import EVENTS, Stream, Writer
+from dsec_projections import projector
+from tests.projections.cluster import admission, exited, founding, life, start, step, stop
+
+SERVE = """
+import asyncio, pathlib, sys
+from dsec_projections import projector
+projector.CHECKPOINT_SECONDS = 0
+asyncio.run(projector.serve(sys.argv[1], pathlib.Path(sys.argv[2]), lambda: None))
+"""
+
+
+def busy_day(chance):
+    """Lives and steps, each in its own order, shuffled into one another, with repeats."""
+    threads = [life(f"s{n}")[: chance.randint(1, 7)] for n in range(8)]
+    threads.append(
+        [*admission("g", 3), *start("g-1"), ev.Delayed("default", "g", "x"), *stop("g-1")]
+    )
+    threads += [
+        [step(n), step(n, result=exited(1)), step(n, result=exited(2))] for n in range(1, 6)
+    ]
+    records = []
+    while threads := [each for each in threads if each]:
+        records.append(chance.choice(threads).pop(0))
+        if chance.random() < 0.1:
+            records.append(chance.choice(records))
+    return records
+
+
+@pytest.mark.parametrize("batch_bytes", [2000, projector.BATCH_BYTES])
+async def test_a_rebuild_gives_the_same_rows(cluster, monkeypatch, batch_bytes):
+    monkeypatch.setattr(projector, "CHECKPOINT_SECONDS", 0)
+    chance = random.Random(batch_bytes)
+    async with cluster.projector():
+        for record in busy_day(chance):
+            await cluster.append(record)
+            if chance.random() < 0.25:
+                await cluster.rows("SELECT 1")
+        cluster.file.unlink()
+        await cluster.append(*life("after-the-deletion"))
+        before = await cluster.everything()
+    assert (len(before["sandboxes"]), len(before["commands"])) == (12, 5)
+    assert not cluster.file.exists()
+
+    monkeypatch.setattr(projector, "BATCH_BYTES", batch_bytes)
+    async with cluster.projector():
+        assert await cluster.everything() == before
+
+
+async def test_it_resumes_from_a_checkpoint_behind_the_tables(cluster, monkeypatch):
+    await cluster.append(*admission("a"))
+    with monkeypatch.context() as patch:
+        patch.setattr(projector, "CHECKPOINT_SECONDS", 0)
+        async with cluster.projector():
+            await cluster.rows("SELECT 1")
+    await cluster.append(*start("a"))
+    async with cluster.projector():
+        await cluster.rows("SELECT 1")
+    await cluster.append(*stop("a"))
+
+    saved = checkpoint.read(cluster.folder / "projection.checkpoint")[0].sequence
+    starts, follow = [], Stream.follow
+    monkeypatch.setattr(Stream, "follow", lambda self, n: starts.append(n) or follow(self, n))
+    async with cluster.projector():
+        assert await cluster.rows("SELECT state FROM sandboxes") == [["ended"]]
+        assert await cluster.rows("SELECT count(*), bool_and(accepted) FROM events") == [[9, True]]
+    assert starts == [saved] == [2]
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+async def test_it_survives_kill_9(cluster, deleted):
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", SERVE, cluster.url, cluster.folder
+    )
+    try:
+        await cluster.append(*admission("a"), step(1))
+        assert await cluster.rows("SELECT state FROM sandboxes") == [["admitted"]]
+        await cluster.append(*start("a"), *(each for n in range(300) for each in life(f"s{n}")))
+        await cluster.bus.publish(subjects.served(subjects.HISTORY, "default"), b'{"id":"a"}', "x")
+        await cluster.append(step(1, result=exited()))
+    finally:
+        process.kill()
+        await process.wait()
+    if deleted:
+        cluster.file.unlink()  # and its write-ahead log stays behind
+    async with cluster.projector():
+        query = "SELECT state, count(*) FROM sandboxes GROUP BY ALL ORDER BY ALL"
+        assert await cluster.rows(query) == [["ended", 300], ["running", 1]]
+        assert await cluster.rows("SELECT count(*) FROM events") == [[2 + 5 + 300 * 7]]
+        assert await cluster.rows("SELECT outcome FROM commands") == [["exited"]]
+
+
+async def test_it_rides_out_a_restart_of_the_server(cluster, nats_server):
+    async with cluster.projector():
+        await cluster.append(*life("a"))
+        await cluster.rows("SELECT 1")
+        nats_server.kill()
+        nats_server.start()
+        await cluster.append(*life("b"))
+        assert await cluster.rows("SELECT id FROM sandboxes ORDER BY id") == [["a"], ["b"]]
+
+
+async def test_the_projection_of_another_log_is_kept_apart(cluster, caplog):
+    await cluster.append(*life("old"))
+    async with cluster.projector():
+        await cluster.rows("SELECT 1")
+    await cluster.bus.exchange(f"$JS.API.STREAM.DELETE.{EVENTS}", b"", patience=5)
+    await Stream(cluster.bus, EVENTS).ensure()
+    cluster.writer = Writer("test")
+    await cluster.append(*founding("log-2"))
+    await cluster.append(*life("new"))
+
+    async with cluster.projector():
+        assert await cluster.rows("SELECT id FROM sandboxes") == [["new"]]
+    [aside] = cluster.folder.glob("projection-*.duckdb")
+    assert "another log" in caplog.text
+    with duckdb.connect(aside) as old:
+        assert old.sql("SELECT id, log FROM sandboxes, stored.identity").fetchall() == [
+            ("old", "log-1")
+        ]
+
+
+@pytest.mark.parametrize("table", ["identity", "notes"])
+async def test_a_file_of_an_unknown_format_is_kept_apart(cluster, caplog, table):
+    cluster.folder.mkdir()
+    with duckdb.connect(cluster.file) as other:
+        other.execute(f"CREATE SCHEMA stored; CREATE TABLE stored.{table} AS SELECT 99 AS format")
+    async with cluster.projector():
+        assert await cluster.rows("SELECT count(*) FROM events") == [[2]]
+    [aside] = cluster.folder.glob("projection-*.duckdb")
+    assert "its format is" in caplog.text
+    with duckdb.connect(aside) as other:
+        assert other.sql(f"FROM stored.{table}").fetchall() == [(99,)]
+
+
+async def test_a_damaged_file_is_reported_and_left_alone(cluster):
+    cluster.folder.mkdir()
+    cluster.file.write_bytes(b"junk" * 9000)
+    with pytest.raises(Unavailable, match="delete it"):
+        await projector.serve(cluster.url, cluster.folder, pytest.fail)
+    assert cluster.file.read_bytes() == b"junk" * 9000
+
+
+async def test_it_stops_at_an_event_that_it_does_not_know(cluster):
+    await cluster.bus.exchange(subjects.stream(EVENTS), b'{"kind":"teleported"}', patience=5)
+    with pytest.RaisesGroup(pytest.RaisesExc(ev.UnreadableLog, match="teleported")):
+        await projector.serve(cluster.url, cluster.folder, lambda: None)

@@ -1,0 +1,179 @@
+import asyncio
+import threading
+
+import duckdb
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsec_events import subjects, wire
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.requests import Sql, Table
+from dsec_projections import calls, query
+from tests.projections.cluster import life
+
+ENDLESS = "SELECT sum(hash(i)) FROM range(1000000000000000) t(i)"
+
+
+@pytest.fixture(scope="module")
+def select():
+    with duckdb.connect() as connection:
+        connection.execute("SET GLOBAL TimeZone = 'UTC'")
+
+        def select(text, *parameters):
+            with connection.cursor() as cursor:
+                table = query.select(Sql(query=text, parameters=list(parameters)), cursor)
+            return wire.decode_reply(wire.encode(table), Table)
+
+        yield select
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("TIMESTAMP '2026-01-02 03:04:05.000006'", "2026-01-02T03:04:05.000006Z"),
+        ("TIMESTAMPTZ '2026-01-02 03:00:00+02'", "2026-01-02T01:00:00Z"),
+        ("{'a': [TIMESTAMPTZ '2026-01-02 03:00:00+02']}", {"a": ["2026-01-02T01:00:00Z"]}),
+        ("DATE '2026-01-02'", "2026-01-02"),
+        ("TIME '01:02:03'", "01:02:03"),
+        ("1.50::DECIMAL(5, 2)", 1.5),
+        (r"'\xFF\x00'::BLOB", "/wA="),
+        ("INTERVAL 90 SECOND", 90.0),
+        ("""'{"a": [1]}'::JSON""", {"a": [1]}),
+        ("""['{"a": 1}'::JSON]""", [{"a": 1}]),
+        ("""'{"a": 1}'""", '{"a": 1}'),
+        ("'[NaN]'::JSON", "[NaN]"),
+        ("MAP {1: 1.5}", {"1": 1.5}),
+        ("MAP {true: 'x'}", {"true": "x"}),
+        ("MAP {[1]: {'a': 2}}", {"key": [[1]], "value": [{"a": 2}]}),
+        ("(1, 'x')", [1, "x"]),
+        ("union_value(a := [1.5])", [1.5]),
+        ("'nan'::DOUBLE", None),
+        ("170141183460469231731687303715884105727::HUGEINT", 2**127 - 1),
+    ],
+)
+def test_values_travel_as_json(select, expression, value):
+    assert select(f"SELECT {expression}; -- done").rows == [[value]]
+
+
+def test_casting_a_zoned_time_keeps_names_order_and_parameters(select):
+    table = select("SELECT 'é;' AS a, i AS a, now() FROM range(?) t(i) ORDER BY i DESC;", 2)
+    assert table.columns == ["a", "a", "now()"]
+    assert table.types == ["VARCHAR", "BIGINT", "TIMESTAMP WITH TIME ZONE"]
+    assert [row[:2] for row in table.rows] == [["é;", 1], ["é;", 0]]
+
+
+@given(text=st.text())
+def test_text_stays_text(select, text):
+    assert select("SELECT ?", text).rows == [[text]]
+    text = text.replace("\0", "") + ";"
+    assert select("SELECT '{}';".format(text.replace("'", "''"))).rows == [[text]]
+
+
+@given(text=st.text(min_size=1))
+def test_nonsense_is_an_invalid_request(select, text):
+    with pytest.raises(InvalidRequest):
+        select(f") {text}")
+
+
+async def test_a_query_only_reads_the_views(cluster, tmp_path):
+    (tmp_path / "secret.csv").write_text("a\n1\n")
+    refused = {
+        "DELETE FROM stored.events": "exactly one SELECT",
+        "COMMIT; DELETE FROM stored.events": "exactly one SELECT",
+        "SELECT 1; SELECT 2": "exactly one SELECT",
+        "-- nothing": "no statement",
+        "SET threads = 9": "exactly one SELECT",
+        f"COPY events TO '{tmp_path}/out.csv'": "exactly one SELECT",
+        "WITH gone AS (DELETE FROM stored.events RETURNING *) FROM gone": "read-only",
+        f"FROM '{tmp_path}/secret.csv'": "Permission",
+        f"SELECT (FROM READ_BLOB('{cluster.file}'))": "table function",
+        "FROM query('FROM checkpoint()')": "table function",
+        "SELECT 1\0 + 1": "NUL",
+        "SELECT nope FROM events": "nope",
+        "SELECT ?": "(?i)parameter",
+        "SELEC 1": "syntax error",
+        "FROM range(1000000000)": "100,000 rows. Add a LIMIT",
+        "SELECT repeat('x', 10000) FROM range(1000)": "MiB. Add a LIMIT",
+    }
+    async with cluster.projector():
+        for text, message in refused.items():
+            with pytest.raises(InvalidRequest, match=message):
+                await cluster.rows(text)
+        assert await cluster.rows(
+            "SELECT count(*) FROM events WHERE \"at\" < now() + '99 years'"
+        ) == [[2]]
+        views = await cluster.rows("SHOW TABLES")
+        assert views == [["commands"], ["events"], ["sandboxes"], ["steps"]]
+        assert (await cluster.rows("DESCRIBE events"))[0][0] == "sequence"
+        assert (await cluster.rows("SUMMARIZE sandboxes"))[0][0] == "id"
+        reply = await cluster.bus.exchange(subjects.served(subjects.SQL, "p"), b"[", patience=5)
+        assert b"invalid_request" in reply
+
+
+async def test_a_runaway_query_is_stopped(cluster, monkeypatch):
+    async with cluster.projector():
+        with monkeypatch.context() as patch:
+            patch.setattr(query, "SECONDS", 0.2)
+            with pytest.raises(InvalidRequest, match="time limit"):
+                await cluster.rows(ENDLESS)
+        assert await cluster.rows("SELECT 1") == [[1]]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The queries that have begun. Each is held until `runs.gate` is open."""
+
+    class Runs(list):
+        gate = threading.Event()
+
+        async def reach(self, count):
+            async with asyncio.timeout(30):
+                while len(self) < count:
+                    await asyncio.sleep(0.01)
+
+    def select(call, cursor, real=query.select):
+        runs.append(call.query)
+        table = real(call, cursor)
+        assert runs.gate.wait(30)
+        return table
+
+    runs = Runs()
+    monkeypatch.setattr(query, "select", select)
+    return runs
+
+
+async def test_slow_queries_stall_neither_projecting_nor_shutdown(cluster, runs):
+    async with cluster.projector():
+        for n in range(calls.RUNNING):
+            call = wire.encode(Sql(query=f"{ENDLESS} -- {n}"))
+            await cluster.bus.publish(subjects.served(subjects.SQL, "default"), call, "nobody")
+        await runs.reach(calls.RUNNING)
+        await cluster.append(*life("a"))
+        assert len((await cluster.history("a")).events) == 7
+
+
+async def test_equal_calls_share_a_run_but_never_a_stale_one(cluster, runs):
+    count = "SELECT count(*) FROM sandboxes"
+    async with cluster.projector():
+        first = asyncio.create_task(cluster.table(count, resend=0.01))
+        await runs.reach(1)
+        await cluster.append(*life("a"))
+        late = [asyncio.create_task(cluster.rows(count)) for _ in range(5)]
+        await cluster.history("a")  # by the time that this is answered, they have arrived
+        runs.gate.set()
+        await first
+        assert await asyncio.gather(*late) == [[[1]]] * 5
+    assert len(runs) in (2, 3)  # the third for a copy that crossed its answer
+
+
+async def test_too_many_calls_are_refused(cluster, runs, monkeypatch):
+    monkeypatch.setattr(calls, "WAITING", 1)
+    async with cluster.projector():
+        first = asyncio.create_task(cluster.rows("SELECT 1"))
+        await runs.reach(1)
+        with pytest.raises(Unavailable, match="waiting already"):
+            await cluster.rows("SELECT 2")
+        runs.gate.set()
+        assert await first == [[1]]
+        assert await cluster.rows("SELECT 2") == [[2]]
