@@ -153,7 +153,7 @@ class Guest:
         await self._ask(Op.SIGNAL, wire.SIGNAL.pack(handle, number), bytes)
 
     async def kill(self, handle: int) -> None:
-        """Start to end a running process and all that it started. `poll` tells when all are gone."""
+        """Begin to end a running process and its whole tree. `poll` tells when all are gone."""
         await self._ask(Op.KILL, wire.HANDLE.pack(handle), bytes)
 
     async def resize(self, handle: int, rows: int, columns: int) -> None:

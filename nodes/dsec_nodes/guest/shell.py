@@ -1,9 +1,10 @@
 """Lasting shells, which keep their directory, variables and functions between commands."""
 
+import shlex
 from dataclasses import replace
 
 from dsec_nodes.guest.client import Guest
-from dsec_nodes.guest.errors import NoShell
+from dsec_nodes.guest.errors import BadProgram, NoShell
 from dsec_nodes.guest.process import Kind, Program, Progress, Stage
 from dsec_nodes.guest.wire import MAX_POLL, MAX_WAIT_SECONDS
 
@@ -12,7 +13,11 @@ _START = """
 [ -z "$BASH_VERSION" ] || exec "$0" --norc --noprofile --noediting +m +H -i
 exec "$0" +m -i
 """
-_SETTLE = b'unset HISTFILE; PS1= PS2=; [ -z "$BASH_VERSION" ] || set +o history; echo ready\n'
+# Without ignoreeof, busybox takes an interrupt at its prompt for the end of its input.
+_SETTLE = b"""
+unset HISTFILE; PS1= PS2=; [ -z "$BASH_VERSION" ] || set +o history
+set -o ignoreeof; echo ready
+"""
 
 
 class Shell:
@@ -43,8 +48,11 @@ class Shell:
         first command, and after `exit`. Raises `ShellBusy` while an earlier command runs, and
         `NoShell` if no shell can start.
         """
+        if program.tty is not None:
+            raise BadProgram("a lasting shell has no terminal; start a process with one instead")
+        text = program.command if isinstance(program.command, str) else shlex.join(program.command)
         command = Program(
-            program.command,
+            f"\\eval {shlex.quote(' ' + text)}",  # so that errors name no file of the courier's
             timeout=program.timeout,
             max_output=program.max_output,
             flow=program.flow,
@@ -59,8 +67,10 @@ class Shell:
         return await self._guest.spawn(handle, command, stdin=stdin, wait=wait, limit=limit)
 
     async def _start(self, first: Program) -> None:
-        shell = Program(_START, first.env, first.cwd, first.make_cwd, first.user, max_output=4096)
-        await self._guest.spawn(self.handle, replace(shell, open_stdin=True), stdin=_SETTLE)
+        shell = replace(
+            first, command=_START, timeout=None, max_output=4096, flow=False, open_stdin=True
+        )
+        await self._guest.spawn(self.handle, shell, stdin=_SETTLE)
         # The largest offset is never reached, so a prompt on stderr does not end the wait.
         started = await self._guest.poll(self.handle, 0, (1 << 63) - 1, wait=MAX_WAIT_SECONDS)
         if started.exit is None:

@@ -104,7 +104,7 @@ static _Noreturn void run_courier(const struct child *child) {
     if (moves && !cgroups_are_v2())
         entrance = group_open_entrance(process->group);
     must(!moves || dprintf(entrance, "%d", shell->pid) > 0, "moving the shell");
-    courier_exec(shell->pid, shell->streams.in.fd, child->request->arguments);
+    courier_exec(shell->pid, shell->streams.in.fd, report, child->request->arguments);
     child_fail(STAGE_SETUP, "starting the shell's courier");
 }
 

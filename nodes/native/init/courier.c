@@ -5,20 +5,26 @@
 #include <sys/signalfd.h>
 
 #define RETRY_MS 20
+/* The shell traps it, and interrupts itself. SIGINT from outside would not do: a shell goes on
+ * after that unless its foreground child died of SIGINT too. */
+#define SIGNAL_UNWIND 64
 
-enum { FD_SHELL = 3, FD_TEXT, FD_ANSWERS, FD_END };
+enum { FD_SHELL = 3, FD_TEXT, FD_ANSWERS, FD_ANSWERS_WRITER, FD_REPORT };
 
-void courier_exec(pid_t shell, int shell_input, const char *text) {
+void courier_exec(pid_t shell, int shell_input, int report, const char *text) {
     int script = memfd_create("command", 0), answers[2];
     char pid[16];
     snprintf(pid, sizeof pid, "%d", shell);
-    /* All three are above their new places, which the init's own descriptors took up. */
-    if (script < 0 || !write_all(script, text, strlen(text)) || pipe(answers) < 0 ||
-        dup2(shell_input, FD_SHELL) < 0 || dup2(script, FD_TEXT) < 0 ||
-        dup2(answers[0], FD_ANSWERS) < 0 || dup2(answers[1], FD_END) < 0)
+    if (script < 0 || !write_all(script, text, strlen(text)) || pipe(answers) < 0)
         return;
     /* The write end stays open too, or the pipe would signal its end between two answers. */
-    closefrom(FD_END + 1);
+    int fds[] = {shell_input, script, answers[0], answers[1], report};
+    for (size_t i = 0; i < COUNT(fds); i++)
+        if ((fds[i] = fcntl(fds[i], F_DUPFD, FD_REPORT + 1)) < 0) /* out of each other's way */
+            return;
+    for (size_t i = 0; i < COUNT(fds); i++)
+        dup2(fds[i], FD_SHELL + i);
+    closefrom(FD_REPORT + 1);
     execve("/proc/self/exe", (char *[]){COURIER_NAME, pid, NULL}, (char *[]){NULL});
 }
 
@@ -46,13 +52,15 @@ static int await(char question, int abort, int timeout_ms) {
 
 /* Tries for ever: the init ends both of us if the shell does not come back. */
 static void interrupt(pid_t shell) {
-    for (bool first = true;; first = false) {
-        kill(shell, SIGNAL_UNWIND);
-        if (!first)
-            kill(shell, SIGINT); /* for builtins that block, and run no trap meanwhile */
+    kill(shell, SIGNAL_UNWIND);
+    close(FD_REPORT);
+    /* A signal may take the question that follows it along, so each gets a second one. */
+    for (unsigned round = 1;; round++) {
         ask('i');
         if (await('i', -1, RETRY_MS) >= 0)
             break;
+        if (round % 2 == 0)
+            kill(shell, SIGINT); /* for builtins that block, and run no trap meanwhile */
     }
     /* A signal may still be pending. Let it hit one of these, and not the next command. */
     do
@@ -67,16 +75,16 @@ int courier_main(pid_t shell) {
     int abort = signalfd(-1, &set, 0), self = getpid();
 
     if (dprintf(FD_SHELL,
-                "\n\\trap '\\kill -INT $$' %d; \\command echo b >/proc/%d/fd/%d; "
+                "\n\\trap '\\trap \"\" %d; \\kill -INT $$' %d; \\command echo b >/proc/%d/fd/%d; "
                 "\\. /proc/%d/fd/%d </proc/%d/fd/0 >/proc/%d/fd/1 2>/proc/%d/fd/2\n",
-                SIGNAL_UNWIND, self, FD_ANSWERS, self, FD_TEXT, self, self, self) < 0)
+                SIGNAL_UNWIND, SIGNAL_UNWIND, self, FD_ANSWERS, self, FD_TEXT, self, self,
+                self) < 0)
         raise(SIGKILL);
-    /* An error makes a shell drop all that it has read, so the question waits for the beginning. */
-    int status = await('b', abort, -1);
-    if (status >= 0) {
-        ask('s');
-        status = await('s', abort, -1);
-    }
+    /* An error or a signal makes a shell drop what it has read, so both the question and an abort
+     * wait until the command has begun. */
+    await('b', -1, -1);
+    ask('s');
+    int status = await('s', abort, -1);
     if (status >= 0)
         return status;
     interrupt(shell);

@@ -10,13 +10,11 @@
 #include <signal.h>
 
 #define COURIER_NAME "dsec-courier"
-/* To a courier: get the shell back to its prompt. */
+/* To a courier: get the shell back to its prompt. It closes `report` once the shell has been told
+ * to stop. Were the command's processes killed before that, the shell would run the rest of it. */
 #define SIGNAL_ABORT SIGUSR1
-/* To a shell, which traps it: drop the rest of the command. SIGINT alone would not do, as a shell
- * goes on after it unless its foreground child died of SIGINT too. */
-#define SIGNAL_UNWIND 64
 
 /* Executes the init's binary afresh: the shell may look into a courier, so it must not be a copy
  * of the init's memory. `shell_input` is what the shell reads. Returns only on failure. */
-void courier_exec(pid_t shell, int shell_input, const char *text);
+void courier_exec(pid_t shell, int shell_input, int report, const char *text);
 int courier_main(pid_t shell);

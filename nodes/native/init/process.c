@@ -136,10 +136,7 @@ static void doom(struct process *process, uint8_t reason) {
     if (!process->pid || is_doomed(process))
         return;
     process->state.flags |= reason;
-    group_allow_forks(process->group, false);
     if (process->shell) {
-        /* Before its children die, or the shell would go on to the rest of the command. */
-        signal_main(process->shell, SIGNAL_UNWIND);
         signal_main(process, SIGNAL_ABORT);
         process->grace_us = now_us() + SHELL_GRACE_US;
     } else {
@@ -200,17 +197,21 @@ static bool settle_with_shell(struct process *process) {
     return true;
 }
 
+/* Kill what a doomed process has left. Returns whether there was nothing. */
+static bool sweep(const struct process *process) {
+    const struct process *shell = process->shell;
+    if (shell && poll(&(struct pollfd){.fd = process->report}, 1, 0) <= 0)
+        return false; /* see SIGNAL_ABORT */
+    group_allow_forks(process->group, false);
+    pid_t courier = shell ? process->pid : 0;
+    return group_signal(process->group, SIGKILL, courier, shell ? shell->pid : 0) == 0;
+}
+
 static void step(struct process *process) {
     if (now_us() >= process->deadline_us)
         doom(process, STATE_TIMED_OUT);
-    const struct process *shell = process->shell;
-    bool over = shell ? settle_with_shell(process) : !process->pid && !process->command;
-    if (is_doomed(process)) {
-        pid_t courier = shell ? process->pid : 0;
-        if (group_signal(process->group, SIGKILL, courier, shell ? shell->pid : 0))
-            over = false;
-    }
-    if (over)
+    bool over = process->shell ? settle_with_shell(process) : !process->pid && !process->command;
+    if ((!is_doomed(process) || sweep(process)) && over)
         finish(process);
 }
 
