@@ -113,6 +113,9 @@ class Requested(RequestEvent, tag="requested"):
     spec: Spec
     count: int | None = None
 
+    def sandbox_ids(self) -> list[str]:
+        return [self.id] if self.count is None else [f"{self.id}-{n}" for n in range(self.count)]
+
 
 class Resolved(RequestEvent, tag="resolved"):
     image: Image

@@ -130,7 +130,7 @@ def _hand_over(state: State, name: str, event: ev.Event) -> None:
 
 def _request(state: State, event: ev.Requested) -> Verdict:
     project = state.project(event.project)
-    ids = [event.id] if event.count is None else [f"{event.id}-{n}" for n in range(event.count)]
+    ids = event.sandbox_ids()
     if any(id in project.requests or id in project.sandboxes for id in (event.id, *ids)):
         return Verdict(event, SetAside.ID_TAKEN)
 

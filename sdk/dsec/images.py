@@ -24,7 +24,7 @@ async def import_image(
     wire.decode_call(wire.encode(Import(upload=upload, size=0, name=name, at=at)), Import)
 
     size = 0
-    chunks = tar_chunks(source) if source.is_dir() else _file_chunks(source)
+    chunks = _chunks(source)
     try:
         while chunk := await asyncio.to_thread(next, chunks, b""):
             part = Chunk(upload=upload, offset=size)
@@ -47,7 +47,10 @@ async def import_image(
         progress(reply.progress)
 
 
-def _file_chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def _chunks(source: Path) -> Iterator[bytes]:
+    if source.is_dir():
+        yield from tar_chunks(source)
+        return
+    with source.open("rb") as file:
         while chunk := file.read(CHUNK_BYTES):
             yield chunk

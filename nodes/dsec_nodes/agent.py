@@ -1,0 +1,184 @@
+"""The node agent: joins the cluster, obeys placement's orders, and serves its sandboxes.
+
+Sandboxes do not depend on it. It can be killed at any moment; the next agent finds them, asks the
+control plane which of them the log still wants, and only then takes calls again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from nats.aio.msg import Msg
+
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Conflict, Unavailable
+from dsec_events.events import NodeJoined
+from dsec_events.log import EVENTS, TRAJECTORIES, Stream
+from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
+from dsec_layers.store import FolderStore
+from dsec_nodes import host
+from dsec_nodes.backend import Backend
+from dsec_nodes.container import ContainerBackend
+from dsec_nodes.folder import NodeFolder
+from dsec_nodes.outbox import Outbox
+from dsec_nodes.residents import Residents
+from dsec_nodes.sessions import Gateway
+
+logger = logging.getLogger(__name__)
+
+_JOIN_SECONDS = 30.0
+"""How long an agent waits for placement's answer before it says so, and joins anew."""
+
+_orders = msgspec.json.Decoder(Orders)
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    folder: Path
+    store: Path
+    max_sandboxes: int = 8000
+
+
+async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:
+    """Serve until cancelled. The sandboxes go on running."""
+    async with _backends(NodeFolder(settings.folder)) as backends:
+        bus = await Bus.connect(url, name=f"dsec node {settings.name}")
+        try:
+            await Agent(bus, settings, backends).run(ready)
+        finally:
+            await bus.close()
+
+
+async def purge(folder: Path) -> None:
+    """Destroy every sandbox that a stopped agent left in `folder`, without telling the log."""
+    node = NodeFolder(folder)
+    async with _backends(node) as backends:
+        for backend in backends.values():
+            for instance in (await backend.recover()).values():
+                await instance.destroy()
+        shutil.rmtree(node.sessions, ignore_errors=True)
+
+
+@contextlib.asynccontextmanager
+async def _backends(folder: NodeFolder) -> AsyncIterator[Mapping[str, Backend]]:
+    with folder.locked():
+        container = await ContainerBackend.open(folder.containers)
+        try:
+            yield {container.name: container}
+        finally:
+            await container.close()
+
+
+class Agent:
+    def __init__(self, bus: Bus, settings: Settings, backends: Mapping[str, Backend]) -> None:
+        store = FolderStore(settings.store)
+        self._bus = bus
+        self._name = settings.name
+        self._folder = NodeFolder(settings.folder)
+        self._backends = backends
+        self._capacity = host.capacity(settings.folder, tuple(backends), settings.max_sandboxes)
+        self._tasks = asyncio.TaskGroup()
+        self._outbox = Outbox(bus, settings.name, self._folder.outbox)
+        self._gateway = Gateway(bus, settings.name, store)
+        self._residents = Residents(
+            node=settings.name,
+            folder=self._folder.sessions,
+            backends=backends,
+            store=store,
+            gateway=self._gateway,
+            outbox=self._outbox,
+            refusal=self._refusal,
+            spawn=self._tasks.create_task,
+        )
+        self._log: str | None = None  # whose orders are obeyed: nobody's, while we join
+
+    async def run(self, ready: Callable[[], None]) -> NoReturn:
+        for stream in (EVENTS, TRAJECTORIES):
+            await Stream(self._bus, stream).ensure()
+        await self._residents.recover()
+        unsent, earlier_log = self._outbox.left_behind(), self._folder.log
+        await self._bus.subscribe(subjects.orders(self._name), self._hear)
+        async with self._tasks:
+            self._tasks.create_task(self._outbox.run())
+            answer = await self._join()
+            await self._residents.resume(unsent if answer.log == earlier_log else [])
+            self._obey(answer)
+
+            serving = asyncio.Event()
+            self._tasks.create_task(self._gateway.run(serving.set))
+            await serving.wait()
+            await self._beat()
+            ready()
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                if self._log is None:
+                    self._obey(await self._join())
+                await self._beat()
+
+    async def _join(self) -> Orders:
+        """Take the node's role in the log, and learn what the node should hold."""
+        while True:
+            await self._outbox.join(NodeJoined(self._name, self._capacity))
+            asked = Reconcile(self._name, self._outbox.writer.name, self._residents.identities())
+            try:
+                answer = await self._bus.call(
+                    subjects.reconcile(self._name),
+                    asked,
+                    Orders,
+                    patience=_JOIN_SECONDS,
+                    resend=0.2,
+                )
+                break
+            except Unavailable as error:
+                logger.warning("waiting for placement: %s", error)
+        if answer.log != self._folder.log:
+            if len(self._residents):
+                raise Conflict(
+                    f"the sandboxes in {self._folder.path} belong to the log {self._folder.log}, "
+                    f"but {self._bus.address} has the log {answer.log}. They were left running. "
+                    "Point the node at their cluster, or end them with `dsec down`."
+                )
+            self._folder.belong_to(answer.log)
+            self._residents.forget_gone()
+        return answer
+
+    async def _hear(self, message: Msg) -> None:
+        orders = _orders.decode(message.data)
+        if orders.rejoin:
+            self._log = None
+        elif orders.log == self._log:
+            self._obey(orders)
+
+    def _obey(self, orders: Orders) -> None:
+        self._log = orders.log
+        for order in orders.orders:
+            self._residents.obey(order)
+
+    async def _beat(self) -> None:
+        if not self._bus.connected:  # it would be stale by the time that it was sent
+            return
+        loads = [backend.load() for backend in self._backends.values()]
+        beat = Heartbeat(
+            node=self._name,
+            writer=self._outbox.writer.name,
+            sandboxes=len(self._residents),
+            cpu_seconds=sum(load.cpu_seconds for load in loads),
+            memory_mb=sum(load.memory_mb for load in loads),
+            refusing=host.shortage(self._folder.path),
+            layers=self._residents.recent_layers(),
+            idle=self._residents.idle(),
+        )
+        await self._bus.publish(subjects.heartbeat(self._name), wire.encode(beat))
+
+    def _refusal(self) -> str | None:
+        if len(self._residents) >= self._capacity.sandboxes:
+            return "full"
+        return host.shortage(self._folder.path)

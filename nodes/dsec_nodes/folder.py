@@ -1,0 +1,54 @@
+"""The node's state folder: one agent at a time, in one format, for one log."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from dsec_events.errors import Conflict
+
+FORMAT = 1
+
+
+class _Label(msgspec.Struct):
+    format: int = FORMAT
+    log: str | None = None
+
+
+class NodeFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.outbox = path / "outbox.jsonl"
+        self.sessions = path / "sessions"
+        self.containers = path / "containers"
+        self._label = path / "node.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.path / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Conflict(f"another node agent is using {self.path}") from None
+            if (found := self._read().format) != FORMAT:
+                raise Conflict(f"{self.path} has format {found}, which needs a newer dsec")
+            yield
+
+    @property
+    def log(self) -> str | None:
+        """The log that this folder's sandboxes belong to."""
+        return self._read().log
+
+    def belong_to(self, log: str) -> None:
+        partial = self._label.with_suffix(".partial")
+        partial.write_bytes(msgspec.json.encode(_Label(log=log)))
+        partial.replace(self._label)
+
+    def _read(self) -> _Label:
+        try:
+            return msgspec.json.decode(self._label.read_bytes(), type=_Label)
+        except FileNotFoundError:
+            return _Label()

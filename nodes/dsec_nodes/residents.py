@@ -1,0 +1,250 @@
+"""The sandboxes that a node holds, each brought to what its latest order wants."""
+
+import asyncio
+import functools
+import logging
+import shutil
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from dsec_events.errors import Error, InvalidRequest
+from dsec_events.events import Failed, Lost, Refused, Started, Stopped
+from dsec_events.orders import Identity, Order
+from dsec_events.spec import Image, Spec, Usage
+from dsec_events.state import share
+from dsec_layers.store import FolderStore
+from dsec_nodes.backend import Backend, Blueprint, Instance
+from dsec_nodes.outbox import AnyReport, Entry, Outbox
+from dsec_nodes.sessions import Gateway, Session
+
+logger = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=AnyReport)
+
+MAX_STARTING = 8
+MAX_STOPPING = 32
+REMEMBER_GONE = 20_000
+"""How many ended attempts are remembered, so that a late order cannot start one again."""
+REMEMBER_LAYERS = 128
+MAX_IDLE_REPORTED = 1000
+
+
+class Deed(msgspec.Struct, frozen=True, gc=False):
+    """What is kept on disk once a sandbox has started, for the next agent."""
+
+    sandbox: Identity
+    spec: Spec
+    image: Image
+
+
+@dataclass(slots=True, eq=False)
+class _Resident:
+    deed: Deed
+    generation: int = 0
+    instance: Instance | None = None
+    session: Session | None = None
+    """Set while it runs: not before it has started, nor once it is being destroyed."""
+    ending: bool = False
+
+
+def _name(identity: Identity) -> str:
+    return f"{identity.serial}-{identity.attempt}"
+
+
+@dataclass(eq=False, kw_only=True)
+class Residents:
+    node: str
+    folder: Path
+    backends: Mapping[str, Backend]
+    store: FolderStore
+    gateway: Gateway
+    outbox: Outbox
+    refusal: Callable[[], str | None]
+    """Why the node cannot take one more sandbox now, if it cannot."""
+    spawn: Callable[[Coroutine[Any, Any, None]], object]
+
+    def __post_init__(self) -> None:
+        self._held: dict[str, _Resident] = {}
+        self._gone: OrderedDict[str, AnyReport] = OrderedDict()
+        self._layers: OrderedDict[str, None] = OrderedDict()
+        self._starting = asyncio.Semaphore(MAX_STARTING)
+        self._stopping = asyncio.Semaphore(MAX_STOPPING)
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def identities(self) -> list[Identity]:
+        return [resident.deed.sandbox for resident in self._held.values()]
+
+    def recent_layers(self) -> frozenset[str]:
+        return frozenset(self._layers)
+
+    def idle(self) -> list[Identity]:
+        now = time.monotonic()
+        return [
+            resident.deed.sandbox
+            for resident in self._held.values()
+            if resident.session is not None
+            and (since := resident.session.idle_since) is not None
+            and (timeout := resident.deed.spec.idle_timeout) is not None
+            and now - since > timeout
+        ][:MAX_IDLE_REPORTED]
+
+    def forget_gone(self) -> None:
+        """Another log counts its sandboxes from the start again."""
+        self._gone.clear()
+
+    async def recover(self) -> None:
+        """Find the sandboxes of an earlier agent, and clear away what it left half made."""
+        self.folder.mkdir(exist_ok=True)
+        for backend in self.backends.values():
+            for name, instance in (await backend.recover()).items():
+                if deed := self._read_deed(name):
+                    self._held[name] = _Resident(deed, instance=instance)
+                else:  # the log never heard that it started, so nobody has used it
+                    await instance.destroy()
+        for path in self.folder.iterdir():
+            if path.name not in self._held:
+                shutil.rmtree(path)
+
+    async def resume(self, unsent: list[Entry]) -> None:
+        """Go on where the earlier agent stopped: send its events, and serve its sandboxes."""
+        for entry in unsent:
+            self.outbox.post(entry)
+            if not isinstance(entry.report, Started):
+                self._gone[f"{entry.serial}-{entry.report.attempt}"] = entry.report
+        for resident in list(self._held.values()):
+            try:
+                await self._open(resident)
+            except (OSError, Error) as error:
+                await self._end(resident, f"its init died while the node agent was away ({error})")
+
+    def obey(self, order: Order) -> None:
+        identity, name = order.sandbox, _name(order.sandbox)
+        resident = self._held.get(name)
+        if resident is not None:
+            if order.generation < resident.generation:
+                return
+            resident.generation = order.generation
+            if order.want == "ended":
+                self._begin_to_end(resident)
+            elif order.spec is not None and resident.session is not None:
+                self._say_again(identity, self._about(identity, Started))
+        elif name in self._gone:
+            self._say_again(identity, self._gone[name])
+        elif order.want == "ended":
+            self._part(identity, self._about(identity, Stopped, Usage()))
+        elif order.spec is None or order.image is None:
+            self._part(identity, self._about(identity, Lost, "its node no longer has it"))
+        elif reason := self.refusal():
+            self._part(identity, self._about(identity, Refused, reason))
+        else:
+            deed = Deed(identity, share(order.spec), share(order.image))
+            resident = self._held[name] = _Resident(deed, order.generation)
+            self.spawn(self._start(resident))
+
+    async def _start(self, resident: _Resident) -> None:
+        identity = resident.deed.sandbox
+        try:
+            async with self._starting:
+                if not resident.ending:
+                    await self._make(resident)
+        except (OSError, Error) as error:
+            logger.warning("could not start sandbox %s: %s", identity.id, error)
+            await self._destroy(resident)
+            if isinstance(error, InvalidRequest):
+                self._part(identity, self._about(identity, Failed, error.problem()))
+            else:
+                self._part(identity, self._about(identity, Refused, str(error)))
+            return
+        if resident.ending:
+            await self._end(resident)
+        else:
+            self.outbox.post(Entry(identity.serial, self._about(identity, Started)))
+
+    async def _make(self, resident: _Resident) -> None:
+        deed, name = resident.deed, _name(resident.deed.sandbox)
+        backend = self.backends.get(deed.spec.backend)
+        if backend is None:
+            raise Error(f"node {self.node} has no {deed.spec.backend} backend")
+        layers = tuple(map(self.store.path, deed.image.layers))
+        resident.instance = await backend.start(Blueprint(name, deed.sandbox.id, deed.spec, layers))
+        (self.folder / name).mkdir()
+        (self.folder / name / "deed.json").write_bytes(msgspec.json.encode(deed))
+        await self._open(resident)
+        for layer in deed.image.layers:
+            self._layers[layer] = None
+            self._layers.move_to_end(layer)
+        while len(self._layers) > REMEMBER_LAYERS:
+            self._layers.popitem(last=False)
+
+    async def _open(self, resident: _Resident) -> None:
+        deed = resident.deed
+        assert resident.instance is not None
+        resident.session = await self.gateway.open(
+            deed.sandbox,
+            deed.spec,
+            deed.image,
+            resident.instance,
+            self.folder / _name(deed.sandbox),
+            on_broken=functools.partial(self._begin_to_end, resident),
+        )
+
+    def _begin_to_end(self, resident: _Resident, lost: str | None = None) -> None:
+        if not resident.ending:
+            resident.ending = True
+            if resident.session is not None:  # else it is starting, and `_start` will end it
+                self.spawn(self._end(resident, lost))
+
+    async def _end(self, resident: _Resident, lost: str | None = None) -> None:
+        identity = resident.deed.sandbox
+        usage = await self._destroy(resident)
+        if lost is None:
+            self._part(identity, self._about(identity, Stopped, usage))
+        else:
+            self._part(identity, self._about(identity, Lost, lost, usage))
+
+    async def _destroy(self, resident: _Resident) -> Usage:
+        resident.ending = True
+        if resident.session is not None:
+            resident.session.close()
+            resident.session = None
+        usage, name = Usage(), _name(resident.deed.sandbox)
+        if resident.instance is not None:
+            try:
+                async with self._stopping:
+                    usage = await resident.instance.destroy()
+            except (OSError, Error):
+                logger.exception("could not free all of %s; the next agent will try again", name)
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        del self._held[name]
+        return usage
+
+    def _about(self, identity: Identity, kind: Callable[..., R], *details: object) -> R:
+        return kind(identity.project, identity.id, self.node, identity.attempt, *details)
+
+    def _part(self, identity: Identity, report: AnyReport) -> None:
+        """Make an attempt's last report."""
+        self._gone[_name(identity)] = report
+        if len(self._gone) > REMEMBER_GONE:
+            self._gone.popitem(last=False)
+        self.outbox.post(Entry(identity.serial, report))
+
+    def _say_again(self, identity: Identity, report: AnyReport) -> None:
+        """An order was repeated. Unless our answer may still be on its way, the log lacks it."""
+        if self.outbox.empty:
+            self.outbox.post(Entry(identity.serial, replace(report)))
+
+    def _read_deed(self, name: str) -> Deed | None:
+        try:
+            deed = msgspec.json.decode((self.folder / name / "deed.json").read_bytes(), type=Deed)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+        return Deed(deed.sandbox, share(deed.spec), share(deed.image))

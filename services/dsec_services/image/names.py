@@ -1,0 +1,59 @@
+"""From image names to pinned layers."""
+
+import difflib
+
+from dsec_events.errors import NotFound
+from dsec_events.events import BUILTIN
+from dsec_events.requests import ImageInfo
+from dsec_events.spec import Image
+from dsec_events.state import State, Tag
+from dsec_layers.builtin import BUILTIN_IMAGES
+
+
+def canonical(name: str) -> str:
+    """As under Docker, `repo` and `repo:latest` are one name."""
+    return name.removesuffix(":latest")
+
+
+def lookup(state: State, project: str, name: str) -> Tag | None:
+    """A project's own name hides a built-in one."""
+    name = canonical(name)
+    return state.project(project).images.get(name) or state.project(BUILTIN).images.get(name)
+
+
+def unknown(state: State, project: str, name: str) -> NotFound:
+    known = [*state.project(project).images, *BUILTIN_IMAGES]
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    return NotFound(f"there is no image {name}. {hint}`dsec image import SOURCE {name}` adds it.")
+
+
+def stack(images: list[Image]) -> Image:
+    """Later images lie on earlier ones, and their settings win."""
+    top_first = [layer for image in reversed(images) for layer in reversed(image.layers)]
+    return Image(
+        # An overlay cannot hold a layer twice, and the upper copy hides all of the lower one.
+        layers=tuple(reversed(dict.fromkeys(top_first))),
+        env={name: value for image in images for name, value in image.env.items()},
+        user=next((image.user for image in reversed(images) if image.user), None),
+        workdir=next((image.workdir for image in reversed(images) if image.workdir), None),
+    )
+
+
+def describe(state: State, project: str, name: str) -> ImageInfo:
+    name = canonical(name)
+    tag = lookup(state, project, name)
+    if tag is None and name in BUILTIN_IMAGES:
+        raise NotFound(f"the built-in image {name} is made on first use, and has not been used yet")
+    if tag is None:
+        raise unknown(state, project, name)
+    return ImageInfo(
+        name=name,
+        builtin=name not in state.project(project).images,
+        size=tag.size,
+        tagged_at=tag.tagged_at,
+        layers=tag.image.layers,
+        env=tag.image.env,
+        user=tag.image.user,
+        workdir=tag.image.workdir,
+    )

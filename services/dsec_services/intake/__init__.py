@@ -1,0 +1,181 @@
+"""Intake: turns calls into events, and answers them once the log says how they went."""
+
+from collections import deque
+from collections.abc import Mapping
+
+from dsec_events import requests, subjects, wire
+from dsec_events.errors import Conflict, Error, InvalidRequest, SandboxEnded, Unavailable
+from dsec_events.events import Renewed, Requested, StopRequested
+from dsec_events.fold import Verdict
+from dsec_events.lifecycle import TRANSITIONS, Phase
+from dsec_events.state import Request, Sandbox, State
+from dsec_services.intake import answers
+from dsec_services.intake.feed import Feed
+from dsec_services.service import Handler, Incoming, Outputs, Send, Service
+
+MAX_CREATE_BYTES = 100_000
+MAX_STARTING = 100_000
+"""How many of a project's sandboxes may be on their way at once."""
+MAX_CALLERS = 16
+"""How many of the latest calls about one id are answered. Earlier callers send again."""
+
+Key = tuple[str, str]
+
+
+class Callers:
+    """The reply subjects of those who wait for something to happen to an id."""
+
+    def __init__(self) -> None:
+        self._replies: dict[Key, list[str]] = {}
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._replies
+
+    def add(self, key: Key, reply: str) -> None:
+        if reply:
+            self._replies[key] = [*self._replies.get(key, ()), reply][-MAX_CALLERS:]
+
+    def answer(self, key: Key, message: object) -> Outputs:
+        return [Send(reply, message) for reply in self._replies.pop(key, ())]
+
+
+class Intake(Service):
+    role = "intake"
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._in_flight: dict[Key, Requested] = {}
+        self._creating = Callers()
+        self._stopping = Callers()
+        self._renewing: deque[Incoming] = deque()
+        self._feed = Feed()
+
+    def routes(self) -> Mapping[str, Handler]:
+        return {
+            # One subscription, so that a stop cannot overtake the create that was sent before it.
+            subjects.served("sandbox.*"): self._sandbox_call,
+            subjects.served(subjects.STATUS): self._status,
+            Feed.BOUNCES: self._feed.bounced,
+        }
+
+    def landed(self, verdict: Verdict) -> Outputs:
+        event = verdict.event
+        if isinstance(event, Requested):
+            key = (event.project, event.id)
+            del self._in_flight[key]
+            if not verdict.accepted:
+                taken = Conflict(f"the id {event.id}, or that of one of its members, is taken")
+                yield from self._creating.answer(key, taken)
+                yield from self._stopping.answer(key, taken)
+        elif isinstance(event, Renewed):
+            yield self._renewing.popleft().answer(self._renewal(event, verdict))
+
+    def react(self, verdict: Verdict, now: float) -> Outputs:
+        if not verdict.accepted:
+            return
+        yield from self._feed.republish(verdict.event, now)
+        if request := verdict.request:
+            yield from self._answer_creators(request)
+            yield from self._answer_stoppers(request, verdict.sandboxes)
+
+    def _sandbox_call(self, call: Incoming, now: float) -> Outputs:
+        match call.subject.split(".", 2)[2]:
+            case subjects.CREATE:
+                return self._create(call)
+            case subjects.STOP:
+                return self._stop(call)
+            case subjects.RENEW:
+                return self._renew(call)
+            case subjects.GET:
+                sandbox = answers.find(self.state, call.project, call.parse(requests.Identify).id)
+                return [call.answer(answers.describe(self.state, sandbox))]
+            case subjects.LIST:
+                query = call.parse(requests.List)
+                return [call.answer(answers.page(self.state, call.project, query))]
+            case other:
+                raise InvalidRequest(f"there is no call {subjects.public(other)}")
+
+    def _status(self, call: Incoming, now: float) -> Outputs:
+        call.parse(requests.Call)
+        yield call.answer(answers.status(self.state, call.project))
+
+    def _create(self, call: Incoming) -> Outputs:
+        if len(call.head) > MAX_CREATE_BYTES:
+            raise InvalidRequest(
+                f"a create request may have {MAX_CREATE_BYTES:,} bytes, and this has "
+                f"{len(call.head):,}. Write large values to a file in the sandbox."
+            )
+        asked = call.parse(requests.Create)
+        event = Requested(call.project, asked.id or wire.new_id(), asked.spec(), asked.count)
+        if asked.count is not None and len(f"{event.id}-{asked.count - 1}") > 64:
+            raise InvalidRequest("a group's `id` must leave room for `-<n>` within 64 characters")
+
+        key = (event.project, event.id)
+        project = self.state.project(event.project)
+        logged = project.requests.get(event.id)
+        if first := logged or self._in_flight.get(key):
+            if (first.spec, first.count) != (event.spec, event.count):
+                raise Conflict(f"the id {event.id} was used with other arguments. Choose another.")
+        elif project.starting + len(self._in_flight) + (event.count or 1) > MAX_STARTING:
+            raise Unavailable(f"{MAX_STARTING:,} sandboxes already wait to start. Try again later.")
+        else:
+            self._in_flight[key] = event
+            yield event
+        self._creating.add(key, call.reply)
+        if logged:
+            yield from self._answer_creators(logged)
+
+    def _stop(self, call: Incoming) -> Outputs:
+        """Stop a sandbox or, given a group's id, all of its members."""
+        id = call.parse(requests.Identify).id
+        key = (call.project, id)
+        if unlogged := self._in_flight.get(key):
+            self._stopping.add(key, call.reply)
+            yield from (StopRequested(key[0], each, "stopped") for each in unlogged.sandbox_ids())
+            return
+        request = self.state.project(call.project).requests.get(id)
+        sandboxes = request.sandboxes if request else (answers.find(self.state, *key),)
+        for sandbox in sandboxes:
+            if StopRequested in TRANSITIONS[sandbox.phase]:
+                yield StopRequested(sandbox.project, sandbox.id, "stopped")
+        self._stopping.add(key, call.reply)
+        yield from self._answer_stoppers(self.state.request_of(sandboxes[0]), sandboxes)
+
+    def _renew(self, call: Incoming) -> Outputs:
+        asked = call.parse(requests.Renew)
+        answers.find(self.state, call.project, asked.id)
+        self._renewing.append(call)
+        yield Renewed(call.project, asked.id, asked.lifetime)
+
+    def _renewal(self, event: Renewed, verdict: Verdict) -> requests.SandboxInfo | Error:
+        if not verdict.sandboxes:
+            return SandboxEnded(f"sandbox {event.id} ended long ago")
+        (sandbox,) = verdict.sandboxes
+        if verdict.accepted:
+            return answers.describe(self.state, sandbox)
+        if sandbox.end_reason is None:
+            return Conflict(f"sandbox {event.id} has not started, so it has no lifetime yet")
+        if sandbox.problem is not None and sandbox.end_reason == "lost":
+            return sandbox.problem.exception()
+        message = f"sandbox {event.id} has ended: {sandbox.end_reason}"
+        return SandboxEnded(message, reason=sandbox.end_reason)
+
+    def _answer_creators(self, request: Request) -> Outputs:
+        key = (request.project, request.id)
+        if key not in self._creating:
+            return ()
+        if request.fulfilled:
+            return self._creating.answer(key, answers.describe_request(self.state, request))
+        # A group's error waits for its last member to end, so that "none" is true when it is heard.
+        if request.failure and (request.count is None or request.ended_at is not None):
+            return self._creating.answer(key, request.failure.exception())
+        return ()
+
+    def _answer_stoppers(self, request: Request, sandboxes: tuple[Sandbox, ...]) -> Outputs:
+        for sandbox in sandboxes:
+            key = (sandbox.project, sandbox.id)
+            if sandbox.phase is Phase.ENDED and key in self._stopping:
+                yield from self._stopping.answer(key, answers.describe(self.state, sandbox))
+        key = (request.project, request.id)
+        if request.ended_at is not None and key in self._stopping:
+            yield from self._stopping.answer(key, answers.describe_request(self.state, request))

@@ -1,0 +1,133 @@
+"""Placement: finds each admitted sandbox a node, and keeps the nodes in step with the log."""
+
+import random
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
+
+from dsec_events import subjects
+from dsec_events.errors import Unavailable
+from dsec_events.events import Delayed, Placed, Refused, Started, StopRequested
+from dsec_events.fold import SetAside, Verdict
+from dsec_events.lifecycle import Phase
+from dsec_events.orders import Heartbeat, Identity, Reconcile
+from dsec_events.spec import Spec
+from dsec_events.state import Request, Sandbox, State, node_role
+from dsec_services.placement.dispatch import Dispatch
+from dsec_services.placement.fleet import Fleet
+from dsec_services.service import Handler, Incoming, Outputs, Send, Service
+
+MAX_ATTEMPTS = 10
+
+Shape = tuple[str, float, int, int]
+"""All of a spec that decides which nodes can take it."""
+
+
+def _shape(spec: Spec) -> Shape:
+    return spec.backend, spec.cpus, spec.memory_mb, spec.disk_mb
+
+
+class Placement(Service):
+    role = "placement"
+
+    def __init__(self, state: State, chance: random.Random) -> None:
+        super().__init__(state)
+        self._fleet = Fleet(state, chance)
+        self._dispatch = Dispatch(state)
+        # A queue for each shape, so that one which fits nowhere does not hold up the others.
+        self._queues: dict[Shape, OrderedDict[int, Sandbox]] = defaultdict(OrderedDict)
+        self._arrivals: dict[tuple[str, str], Sandbox] = {}  # the latest of each request
+
+    def routes(self) -> Mapping[str, Handler]:
+        return {subjects.heartbeat(): self._heartbeat, subjects.reconcile(): self._reconcile}
+
+    def recover(self, now: float) -> Outputs:
+        for request in self.state.requests():
+            for sandbox in request.sandboxes:
+                self._update(request, sandbox, now)
+        return self.settle(now)
+
+    def landed(self, verdict: Verdict) -> Outputs:
+        if isinstance(verdict.event, Placed):
+            self._fleet.in_flight[verdict.event.node] -= 1
+            if verdict.set_aside is SetAside.NODE_LOST and verdict.request:
+                self._enqueue(verdict.request, verdict.sandboxes[0])
+        return ()
+
+    def react(self, verdict: Verdict, now: float) -> Outputs:
+        event, request = verdict.event, verdict.request
+        if request is None or isinstance(event, Delayed):
+            return
+        if not verdict.accepted:
+            if isinstance(event, Started):
+                self._disown_if_stray(event, verdict.sandboxes[0])
+            return
+        if isinstance(event, Refused):
+            self._fleet.refused(event.node, now)
+            if event.attempt >= MAX_ATTEMPTS and verdict.sandboxes[0].phase is Phase.ADMITTED:
+                why = f"refused {event.attempt} times, last by {event.node}: {event.reason}"
+                yield StopRequested(event.project, event.id, "failed", Unavailable(why).problem())
+                return
+        for sandbox in verdict.sandboxes:
+            self._update(request, sandbox, now)
+
+    def settle(self, now: float) -> Outputs:
+        for shape, queue in list(self._queues.items()):
+            yield from self._place(queue, now)
+            if not queue:
+                del self._queues[shape]
+        while self._arrivals:
+            _, sandbox = self._arrivals.popitem()
+            request = self.state.request_of(sandbox)
+            if sandbox.serial in self._queues.get(_shape(request.spec), ()):
+                yield Delayed(request.project, request.id, self._fleet.explain(request.spec, now))
+        yield from self._dispatch.flush()
+
+    def tick(self, now: float) -> Outputs:
+        self._dispatch.resend(now)
+        return self.settle(now)
+
+    def _update(self, request: Request, sandbox: Sandbox, now: float) -> None:
+        self._dispatch.update(sandbox, now)
+        if sandbox.phase is Phase.ADMITTED:
+            self._enqueue(request, sandbox)
+        elif sandbox.phase is Phase.ENDED and (queue := self._queues.get(_shape(request.spec))):
+            queue.pop(sandbox.serial, None)
+
+    def _enqueue(self, request: Request, sandbox: Sandbox) -> None:
+        self._queues[_shape(request.spec)][sandbox.serial] = sandbox
+        self._arrivals[request.project, request.id] = sandbox
+
+    def _place(self, queue: OrderedDict[int, Sandbox], now: float) -> Outputs:
+        if not queue:
+            return
+        spec = self.state.request_of(next(iter(queue.values()))).spec
+        candidates = self._fleet.candidates(spec, now)
+        while queue and candidates:
+            _, sandbox = queue.popitem(last=False)
+            image = self.state.request_of(sandbox).image
+            assert image is not None  # it was resolved before it was admitted
+            node = self._fleet.choose(candidates, image)
+            yield Placed(sandbox.project, sandbox.id, node, sandbox.attempt + 1)
+
+    def _disown_if_stray(self, event: Started, sandbox: Sandbox) -> None:
+        current = (event.node, event.attempt) == (sandbox.node, sandbox.attempt)
+        if sandbox.phase is Phase.ENDED or not current:
+            stray = Identity(sandbox.project, sandbox.id, sandbox.serial, event.attempt)
+            self._dispatch.disown(event.node, stray)
+
+    def _speaks_for(self, node: str, writer: str) -> bool:
+        role = self.state.roles.get(node_role(node))
+        return role is not None and role.writer == writer and not self.state.nodes[node].lost
+
+    def _heartbeat(self, call: Incoming, now: float) -> Outputs:
+        beat = call.parse(Heartbeat)
+        if self._speaks_for(beat.node, beat.writer):
+            self._fleet.hear(beat, now)
+            return self.settle(now)
+        return [Send(subjects.orders(beat.node), self._dispatch.addressed([], rejoin=True))]
+
+    def _reconcile(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(Reconcile)
+        # Until we have read this agent's joining, we may not have read all that came before it.
+        if self._speaks_for(asked.node, asked.writer):
+            yield call.answer(self._dispatch.reconcile(asked))

@@ -1,0 +1,70 @@
+"""Tells each node what it should hold, again and again until the log shows that it does."""
+
+from collections import OrderedDict, defaultdict
+
+from dsec_events import subjects
+from dsec_events.lifecycle import Phase
+from dsec_events.orders import Identity, Order, Orders, Reconcile
+from dsec_events.state import Sandbox, State
+from dsec_services.service import Outputs, Send
+
+RESEND_SECONDS = 2.0
+ORDERS_PER_MESSAGE = 50  # with the largest specs, this still fits in a message
+
+
+class Dispatch:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._unconfirmed: OrderedDict[int, tuple[float, Sandbox]] = OrderedDict()  # oldest first
+        self._outgoing: dict[str, list[Order]] = defaultdict(list)
+
+    def update(self, sandbox: Sandbox, now: float) -> None:
+        """Order what the sandbox's phase calls for, if it calls for anything."""
+        self._unconfirmed.pop(sandbox.serial, None)
+        if sandbox.phase in (Phase.PLACED, Phase.STOPPING) and sandbox.node is not None:
+            self._unconfirmed[sandbox.serial] = (now, sandbox)
+            self._outgoing[sandbox.node].append(self._order(sandbox))
+
+    def disown(self, node: str, stray: Identity) -> None:
+        """The node holds what the log has ended, or has moved elsewhere."""
+        self._outgoing[node].append(_end(stray))
+
+    def resend(self, now: float) -> None:
+        while self._unconfirmed:
+            sent_at, sandbox = next(iter(self._unconfirmed.values()))
+            if 0 <= now - sent_at < RESEND_SECONDS:
+                return
+            self.update(sandbox, now)
+
+    def flush(self) -> Outputs:
+        while self._outgoing:
+            node, orders = self._outgoing.popitem()
+            for start in range(0, len(orders), ORDERS_PER_MESSAGE):
+                some = orders[start : start + ORDERS_PER_MESSAGE]
+                yield Send(subjects.orders(node), self.addressed(some))
+
+    def reconcile(self, asked: Reconcile) -> Orders:
+        """All that a returning agent should know. What is yet to start follows as plain orders."""
+        logged = self._state.nodes[asked.node].sandboxes.values()
+        live = {_identity(sandbox) for sandbox in logged}
+        orders = [self._order(sandbox) for sandbox in logged if sandbox.phase is not Phase.PLACED]
+        return self.addressed(orders + [_end(each) for each in asked.held if each not in live])
+
+    def addressed(self, orders: list[Order], *, rejoin: bool = False) -> Orders:
+        return Orders(self._state.log or "", orders, rejoin)
+
+    def _order(self, sandbox: Sandbox) -> Order:
+        identity = _identity(sandbox)
+        if sandbox.phase is Phase.PLACED:
+            request = self._state.request_of(sandbox)
+            return Order(identity, sandbox.generation, "running", request.spec, request.image)
+        want_ended = sandbox.phase is Phase.STOPPING
+        return Order(identity, sandbox.generation, "ended" if want_ended else "running")
+
+
+def _identity(sandbox: Sandbox) -> Identity:
+    return Identity(sandbox.project, sandbox.id, sandbox.serial, sandbox.attempt)
+
+
+def _end(stray: Identity) -> Order:
+    return Order(stray, generation=1 << 62, want="ended")  # no order can come after an end

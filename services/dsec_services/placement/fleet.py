@@ -1,0 +1,91 @@
+"""Which node should get the next sandbox: the least loaded of a few, picked at random."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat
+from dsec_events.spec import Image, Spec
+from dsec_events.state import State
+
+CHOICES = 3
+"""How many nodes are compared. A few spread load almost as well as all, and do not herd."""
+HEALTHY_SECONDS = 5 * HEARTBEAT_SECONDS
+REST_SECONDS = 0.5
+"""How long a node that refused a sandbox is left alone."""
+UNSEEN_MEMORY_MB = 64
+"""What a sandbox is taken to use until its node's heartbeat counts it."""
+CACHED_BONUS = 0.05
+"""How much more loaded a node may be and still win, if it has the image's layers."""
+
+
+@dataclass(slots=True)
+class _Heard:
+    at: float
+    beat: Heartbeat
+
+
+class Fleet:
+    def __init__(self, state: State, chance: random.Random) -> None:
+        self.in_flight: Counter[str] = Counter()
+        """By node, the placements that the log does not show yet."""
+        self._state = state
+        self._chance = chance
+        self._heard: dict[str, _Heard] = {}
+        self._refused_at: dict[str, float] = {}
+
+    def hear(self, beat: Heartbeat, now: float) -> None:
+        self._heard[beat.node] = _Heard(now, beat)
+
+    def refused(self, node: str, now: float) -> None:
+        self._refused_at[node] = now
+
+    def candidates(self, spec: Spec, now: float) -> list[str]:
+        return [name for name in self._state.nodes if self._obstacle(name, spec, now) is None]
+
+    def choose(self, candidates: list[str], image: Image) -> str:
+        """Pick one of `candidates`, and strike it from them if this fills it."""
+
+        def cost(name: str) -> float:
+            cached = self._heard[name].beat.layers.issuperset(image.layers)
+            return self._load(name) - CACHED_BONUS * cached
+
+        name = min(self._chance.sample(candidates, min(CHOICES, len(candidates))), key=cost)
+        self.in_flight[name] += 1
+        if self._is_full(name):
+            candidates.remove(name)
+        return name
+
+    def explain(self, spec: Spec, now: float) -> str:
+        """Why there is no candidate, such as "2 nodes: full; 1 node: not answering"."""
+        obstacles = Counter(self._obstacle(name, spec, now) for name in self._state.nodes)
+        parts = [f"{n} node{'s' * (n > 1)}: {why}" for why, n in obstacles.most_common()]
+        return "; ".join(parts) or "no node has joined the cluster"
+
+    def _obstacle(self, name: str, spec: Spec, now: float) -> str | None:
+        node, heard = self._state.nodes[name], self._heard.get(name)
+        if lack := node.capacity.lacks(spec):
+            return f"without {lack}"
+        if node.lost or heard is None or now - heard.at > HEALTHY_SECONDS:
+            return "not answering"
+        if self._is_full(name):
+            return "full"
+        if now - self._refused_at.get(name, -REST_SECONDS) < REST_SECONDS:
+            return "resting after a refusal"
+        return heard.beat.refusing
+
+    def _held(self, name: str) -> int:
+        return len(self._state.nodes[name].sandboxes) + self.in_flight[name]
+
+    def _is_full(self, name: str) -> bool:
+        return self._held(name) >= self._state.nodes[name].capacity.sandboxes
+
+    def _load(self, name: str) -> float:
+        """The used part of whatever the node has least of, from 0 to about 1."""
+        capacity, beat, held = (
+            self._state.nodes[name].capacity,
+            self._heard[name].beat,
+            self._held(name),
+        )
+        memory_mb = beat.memory_mb + UNSEEN_MEMORY_MB * max(0, held - beat.sandboxes)
+        return max(held / capacity.sandboxes, memory_mb / capacity.memory_mb)

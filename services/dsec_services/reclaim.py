@@ -1,0 +1,150 @@
+"""Reclaim: ends what has run out of time, stood idle, lost its node, or outlived its group."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping
+
+from dsec_events import subjects
+from dsec_events.errors import Problem, Unavailable
+from dsec_events.events import Lost, NodeJoined, NodeLost, StopRequested
+from dsec_events.fold import Verdict
+from dsec_events.lifecycle import STARTING, TRANSITIONS, Phase
+from dsec_events.orders import Heartbeat
+from dsec_events.state import Request, Sandbox, State, node_role
+from dsec_services.service import Handler, Incoming, Outputs, Service
+
+MAX_TICK_SECONDS = 1.0
+"""A longer gap between ticks was our own absence, and is not held against a node."""
+
+
+class Deadlines:
+    """Every sandbox's deadline, in one heap. Entries that no longer stand are skipped."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int]] = []
+        self._standing: dict[int, tuple[float, Sandbox]] = {}
+
+    def update(self, sandbox: Sandbox) -> None:
+        if sandbox.deadline is None:
+            self._standing.pop(sandbox.serial, None)
+        elif self._standing.get(sandbox.serial, (None,))[0] != sandbox.deadline:
+            self._standing[sandbox.serial] = (sandbox.deadline, sandbox)
+            heapq.heappush(self._heap, (sandbox.deadline, sandbox.serial))
+            if len(self._heap) > 2 * len(self._standing) + 1000:
+                self._heap = sorted((at, serial) for serial, (at, _) in self._standing.items())
+
+    def due(self, now: float) -> list[Sandbox]:
+        found = []
+        while self._heap and self._heap[0][0] <= now:
+            at, serial = heapq.heappop(self._heap)
+            if self._standing.get(serial, (None,))[0] == at:
+                found.append(self._standing.pop(serial)[1])
+        return found
+
+
+class Reclaim(Service):
+    role = "reclaim"
+
+    def __init__(self, state: State, node_silence_seconds: float) -> None:
+        super().__init__(state)
+        self._node_silence_seconds = node_silence_seconds
+        self._deadlines = Deadlines()
+        self._silence: dict[str, float] = {}
+        self._ticked_at = 0.0
+        self._in_flight: Counter[tuple[str, str]] = Counter()
+        self._failed_groups: set[tuple[str, str]] = set()
+
+    def routes(self) -> Mapping[str, Handler]:
+        return {subjects.heartbeat(): self._heartbeat}
+
+    def recover(self, now: float) -> Outputs:
+        self._ticked_at = now
+        for request in self.state.requests():
+            yield from self._watch(request, request.sandboxes)
+        for name, node in self.state.nodes.items():
+            if node.lost:
+                yield from self._lose_sandboxes(name)
+            else:
+                self._silence[name] = 0.0
+
+    def landed(self, verdict: Verdict) -> Outputs:
+        if isinstance(event := verdict.event, StopRequested):
+            key = (event.project, event.id)
+            self._in_flight[key] -= 1
+            if not self._in_flight[key]:
+                del self._in_flight[key]
+        return ()
+
+    def react(self, verdict: Verdict, now: float) -> Outputs:
+        if not verdict.accepted:
+            return ()
+        if verdict.request:
+            return self._watch(verdict.request, verdict.sandboxes)
+        if isinstance(verdict.event, NodeLost):
+            return self._lose_sandboxes(verdict.event.node)
+        if isinstance(verdict.event, NodeJoined):
+            self._silence[verdict.event.node] = 0.0
+        return ()
+
+    def tick(self, now: float) -> Outputs:
+        for sandbox in self._deadlines.due(now):
+            yield self._expire(sandbox)
+        passed = min(max(now - self._ticked_at, 0.0), MAX_TICK_SECONDS)
+        self._ticked_at = now
+        for name in list(self._silence):
+            self._silence[name] += passed
+            if self._silence[name] > self._node_silence_seconds:
+                del self._silence[name]
+                yield NodeLost(name, self.state.epoch(node_role(name)))
+
+    def _heartbeat(self, call: Incoming, now: float) -> Outputs:
+        beat = call.parse(Heartbeat)
+        if beat.node not in self._silence:
+            return
+        self._silence[beat.node] = 0.0
+        for idle in beat.idle:
+            sandbox = self.state.nodes[beat.node].sandboxes.get(idle.serial)
+            asked = (idle.project, idle.id) in self._in_flight
+            if sandbox and sandbox.phase is Phase.RUNNING and not asked:
+                yield self._stop(sandbox, "idle_timeout")
+
+    def _watch(self, request: Request, changed: tuple[Sandbox, ...]) -> Outputs:
+        for sandbox in changed:
+            self._deadlines.update(sandbox)
+        if request.failure is None:
+            return
+        key = (request.project, request.id)
+        if request.ended_at is not None:
+            self._failed_groups.discard(key)
+        elif key not in self._failed_groups:
+            self._failed_groups.add(key)
+            for member in request.sandboxes:
+                asked = (member.project, member.id) in self._in_flight
+                if StopRequested in TRANSITIONS[member.phase] and not asked:
+                    yield self._stop(member, "group_failed", request.failure)
+
+    def _expire(self, sandbox: Sandbox) -> StopRequested:
+        if sandbox.phase not in STARTING:
+            return self._stop(sandbox, "lifetime", deadline=sandbox.deadline)
+        request = self.state.request_of(sandbox)
+        error = Unavailable(
+            f"sandbox {sandbox.id} did not start within {request.spec.start_timeout:g} s: "
+            f"{request.waiting or f'it was still {sandbox.phase}'}",
+            reason="start_timeout",
+        )
+        return self._stop(sandbox, "start_timeout", error.problem(), sandbox.deadline)
+
+    def _stop(
+        self,
+        sandbox: Sandbox,
+        reason: str,
+        problem: Problem | None = None,
+        deadline: float | None = None,
+    ) -> StopRequested:
+        self._in_flight[sandbox.project, sandbox.id] += 1
+        return StopRequested(sandbox.project, sandbox.id, reason, problem, deadline)
+
+    def _lose_sandboxes(self, node: str) -> Outputs:
+        reason = f"node {node} was silent for {self._node_silence_seconds:g} s"
+        held = self.state.nodes[node].sandboxes.values()
+        return [Lost(each.project, each.id, node, each.attempt, reason) for each in held]

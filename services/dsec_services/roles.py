@@ -1,0 +1,103 @@
+"""Services around one fold: who holds which role, and who hears what. No I/O happens here."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from dsec_events.errors import Error
+from dsec_events.events import RULES, Event, RoleClaimed, RulesAnnounced
+from dsec_events.fold import SetAside, Verdict, fold
+from dsec_events.log import Writer
+from dsec_events.state import State
+from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Seat:
+    """A service, and its claim on its role."""
+
+    service: Service
+    writer: Writer
+    holds_role: bool = False
+
+
+class Roles:
+    """Feeds services the log, and hands `emit` their outputs, with events stamped."""
+
+    def __init__(
+        self,
+        state: State,
+        services: Iterable[Service],
+        emit: Callable[[Seat, Event | Send | Work], None],
+    ) -> None:
+        self.seats = [Seat(service, Writer(service.role)) for service in services]
+        self._state = state
+        self._emit = emit
+
+    @property
+    def serving(self) -> bool:
+        return all(seat.holds_role for seat in self.seats)
+
+    def claim(self, log_name: str, now: float) -> None:
+        """Ask for every role. `log_name` counts only if the log is new."""
+        if self._state.rules < RULES:
+            self.carry_out(self.seats[0], [RulesAnnounced(RULES, log_name)], now)
+        for seat in self.seats:
+            self._claim(seat, now)
+
+    def read(self, batch: Sequence[Event], now: float) -> None:
+        """Fold one message of the log."""
+        for event in batch:
+            verdict = fold(self._state, event)
+            if verdict.set_aside is SetAside.REPEAT:
+                continue
+            if isinstance(event, RoleClaimed):
+                self._hand_over(event, verdict, now)
+                continue
+            for seat in self.seats:
+                if seat.holds_role:
+                    if event.writer == seat.writer.name:
+                        self.carry_out(seat, seat.service.landed(verdict), now)
+                    self.carry_out(seat, seat.service.react(verdict, now), now)
+        for seat in self.seats:
+            if seat.holds_role:
+                self.carry_out(seat, seat.service.settle(now), now)
+
+    def tick(self, now: float) -> None:
+        for seat in self.seats:
+            if seat.holds_role:
+                self.carry_out(seat, seat.service.tick(now), now)
+
+    def deliver(self, seat: Seat, handler: Handler, incoming: Incoming, now: float) -> None:
+        if seat.holds_role:
+            try:
+                self.carry_out(seat, handler(incoming, now), now)
+            except Error as error:
+                self._emit(seat, incoming.answer(error))
+
+    def carry_out(self, seat: Seat, outputs: Outputs, now: float) -> None:
+        for output in outputs:
+            if isinstance(output, Event):
+                seat.writer.stamp(output, now)
+            self._emit(seat, output)
+
+    def _claim(self, seat: Seat, now: float) -> None:
+        role = seat.service.role
+        self.carry_out(seat, [RoleClaimed(role, replaces=self._state.epoch(role))], now)
+
+    def _hand_over(self, claim: RoleClaimed, verdict: Verdict, now: float) -> None:
+        seat = next((each for each in self.seats if each.service.role == claim.role), None)
+        if seat is None:
+            return
+        ours = claim.writer == seat.writer.name
+        if ours and verdict.accepted:
+            seat.holds_role = True
+            self.carry_out(seat, seat.service.recover(now), now)
+        elif ours:  # another claim came between our reading and our writing
+            self._claim(seat, now)
+        elif verdict.accepted and seat.holds_role:
+            logger.warning("%s has taken over the role of %s", claim.writer, claim.role)
+            seat.holds_role = False
+            self.seats.remove(seat)

@@ -1,0 +1,132 @@
+"""The I/O around the services: one reader, one appender, their subscriptions and the clock."""
+
+import asyncio
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, NoReturn
+
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from dsec_events import checkpoint, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Error, InvalidRequest
+from dsec_events.events import Event, decode_events
+from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Record, Stream
+from dsec_events.state import State
+from dsec_services.roles import Roles, Seat
+from dsec_services.service import Handler, Incoming, Send, Service, Work
+
+TICK_SECONDS = 0.25
+CHECKPOINT_EVENTS = 100_000
+"""The fewest events between checkpoints. A larger state waits longer, as saving stops the loop."""
+
+
+class Runner:
+    """Runs services until it is cancelled, or other processes have taken all of their roles."""
+
+    def __init__(
+        self, bus: Bus, checkpoint_path: Path, make: Callable[[State], Iterable[Service]]
+    ) -> None:
+        self._bus = bus
+        self._checkpoint_path = checkpoint_path
+        self._make = make
+        self._stream = Stream(bus, EVENTS)
+        self._appender = Appender(bus, EVENTS)
+        self._tasks = asyncio.TaskGroup()
+        self._owned: set[asyncio.Task[None]] = set()
+        self._sends: deque[Send] = deque()
+        self._subscriptions: dict[Seat, list[Subscription]] = {}
+        self._unsaved = 0
+
+    async def run(self, ready: Callable[[], None]) -> None:
+        await self._stream.ensure()
+        await Stream(self._bus, TRAJECTORIES).ensure()
+        state, position = await checkpoint.load(self._checkpoint_path, self._stream)
+        roles = self._roles = Roles(state, self._make(state), self._emit)
+        end = await self._stream.end()
+        async with self._tasks, aclosing(self._stream.follow(position)) as records:
+            self._own(self._appender.run)
+            self._own(self._tick)
+            if position == end:
+                roles.claim(wire.new_id(), time.time())
+            announced = False
+            async for record in records:
+                self._read(state, record)
+                if record.sequence == end:
+                    roles.claim(wire.new_id(), time.time())
+                await self._follow_roles()
+                await self._flush()
+                if not roles.seats:
+                    break
+                if roles.serving and not announced:
+                    announced = True
+                    await self._stream.end()  # a round trip: the server now has our subscriptions
+                    ready()
+            for task in self._owned:
+                task.cancel()
+
+    def _read(self, state: State, record: Record) -> None:
+        batch = decode_events(record.data)
+        self._roles.read(batch, time.time())
+        self._unsaved += len(batch)
+        if self._unsaved >= CHECKPOINT_EVENTS:
+            remembered = sum(len(project.sandboxes) for project in state.projects.values())
+            if self._unsaved >= 10 * remembered:
+                checkpoint.save(self._checkpoint_path, state, record)
+                self._unsaved = 0
+
+    async def _follow_roles(self) -> None:
+        """Listen on the routes of the services that hold their roles, and on no others."""
+        for seat in self._roles.seats:
+            if seat.holds_role and seat not in self._subscriptions:
+                self._subscriptions[seat] = [
+                    await self._bus.subscribe(subject, functools.partial(self._hear, seat, handler))
+                    for subject, handler in seat.service.routes().items()
+                ]
+        for seat in [seat for seat in self._subscriptions if not seat.holds_role]:
+            for subscription in self._subscriptions.pop(seat):
+                await subscription.unsubscribe()
+
+    async def _hear(self, seat: Seat, handler: Handler, message: Msg) -> None:
+        # Taking no calls while the log takes no events keeps the backlog bounded. Callers resend.
+        if not self._appender.congested:
+            incoming = Incoming(message.subject, message.reply, *wire.split(message.data))
+            self._roles.deliver(seat, handler, incoming, time.time())
+            await self._flush()
+
+    async def _tick(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if self._stream.caught_up:
+                self._roles.tick(time.time())
+                await self._flush()
+
+    async def _work(self, seat: Seat, work: Work) -> None:
+        self._roles.carry_out(seat, await work.run(), time.time())
+        await self._flush()
+
+    def _emit(self, seat: Seat, output: Event | Send | Work) -> None:
+        if isinstance(output, Event):
+            self._appender.append(output)
+        elif isinstance(output, Work):
+            self._own(functools.partial(self._work, seat, output))
+        elif output.subject:
+            self._sends.append(output)
+
+    async def _flush(self) -> None:
+        while self._sends:
+            send = self._sends.popleft()
+            try:
+                await self._bus.publish(send.subject, wire.encode(send.message), send.reply)
+            except InvalidRequest as error:
+                await self._bus.publish(send.subject, wire.encode(Error(f"no reply: {error}")))
+
+    def _own(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        task = self._tasks.create_task(job())
+        self._owned.add(task)
+        task.add_done_callback(self._owned.discard)

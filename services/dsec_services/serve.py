@@ -1,0 +1,53 @@
+"""Run some or all of the services in this process."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dsec_events.bus import Bus
+from dsec_events.spec import Quota
+from dsec_events.state import State
+from dsec_layers.store import FolderStore
+from dsec_services.accounting import Accounting
+from dsec_services.image import Images
+from dsec_services.intake import Intake
+from dsec_services.placement import Placement
+from dsec_services.reclaim import Reclaim
+from dsec_services.runner import Runner
+from dsec_services.service import Service
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: Path
+    checkpoint: Path
+    quota: Quota = field(default_factory=Quota)
+    """The default project's."""
+    node_silence_seconds: float = 30.0
+    """How long a node may go unheard before its sandboxes are lost."""
+
+
+_MAKERS: dict[str, Callable[[State, Settings], Service]] = {
+    Intake.role: lambda state, _: Intake(state),
+    Images.role: lambda state, settings: Images(state, FolderStore(settings.store)),
+    Accounting.role: lambda state, settings: Accounting(state, settings.quota),
+    Placement.role: lambda state, _: Placement(state, random.Random()),
+    Reclaim.role: lambda state, settings: Reclaim(state, settings.node_silence_seconds),
+}
+ROLES = tuple(_MAKERS)
+
+
+async def serve(
+    url: str, roles: Sequence[str], settings: Settings, ready: Callable[[], None]
+) -> None:
+    """Serve until cancelled, or until other processes have taken over all of `roles`."""
+
+    def make(state: State) -> list[Service]:
+        return [_MAKERS[role](state, settings) for role in roles]
+
+    bus = await Bus.connect(url, name=f"dsec {' '.join(roles)}")
+    try:
+        await Runner(bus, settings.checkpoint, make).run(ready)
+    finally:
+        await bus.close()

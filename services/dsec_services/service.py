@@ -1,0 +1,89 @@
+"""What a service is: decisions, with no I/O and no clock of its own.
+
+Each method looks at the state and at what just happened, and yields what should happen next. The
+runner does it. A service causes an effect only for an event that it has read back, accepted.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import ClassVar, TypeAlias, TypeVar
+
+from msgspec import Struct
+
+from dsec_events import subjects, wire
+from dsec_events.events import Event
+from dsec_events.fold import Verdict
+from dsec_events.state import State
+
+T = TypeVar("T")
+
+
+class Send(Struct, frozen=True):
+    """Publish a plain message. With no subject, as for a call that wants no reply, do nothing."""
+
+    subject: str
+    message: object
+    reply: str = ""
+
+
+class Work(Struct, frozen=True):
+    """Do something slow off to the side, then carry out what it returns."""
+
+    run: Callable[[], Awaitable["Outputs"]]
+
+
+Output: TypeAlias = Event | Send | Work
+Outputs: TypeAlias = Iterable[Output]
+
+
+class Incoming(Struct, frozen=True):
+    """A plain message that has arrived on one of a service's routes."""
+
+    subject: str
+    reply: str
+    head: bytes
+    body: memoryview = memoryview(b"")
+
+    @property
+    def project(self) -> str:
+        return subjects.project_of(self.subject)
+
+    def parse(self, kind: type[T]) -> T:
+        return wire.decode_call(self.head, kind)
+
+    def answer(self, message: object) -> Send:
+        return Send(self.reply, message)
+
+
+Handler: TypeAlias = Callable[[Incoming, float], Outputs]
+"""If it raises a `dsec_events.errors.Error`, that is the reply."""
+
+
+class Service:
+    role: ClassVar[str]
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+
+    def routes(self) -> Mapping[str, Handler]:
+        """The subjects that it listens on while it holds its role."""
+        return {}
+
+    def recover(self, now: float) -> Outputs:
+        """It has just won its role: do whatever the state still needs."""
+        return ()
+
+    def landed(self, verdict: Verdict) -> Outputs:
+        """One of its own events is no longer in flight. They land in the order they were made."""
+        return ()
+
+    def react(self, verdict: Verdict, now: float) -> Outputs:
+        """Anyone's event has been folded, and is not a repeat."""
+        return ()
+
+    def settle(self, now: float) -> Outputs:
+        """A batch of events is done: decide what is better decided for many at once."""
+        return ()
+
+    def tick(self, now: float) -> Outputs:
+        """Time has passed. No tick comes while the runner is cut off from the log, or behind."""
+        return ()
