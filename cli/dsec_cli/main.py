@@ -1,24 +1,91 @@
 """The `dsec` command."""
 
+import functools
+import os
+import signal
 import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
 
 import typer
 
 from dsec_cli import output
-from dsec_cli.commands import cluster
+from dsec_cli.commands import (
+    cluster,
+    doctor,
+    events,
+    images,
+    processes,
+    queries,
+    sandboxes,
+    transfers,
+)
 from dsec_cli.failures import cause_of, describe
 from dsec_events.errors import Error
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (cluster.up, cluster.down, cluster.status, cluster.url, cluster.serve):
-    app.command()(command)
+OUR_FAULT = 125
+"""How a command that passes on another's exit code says that dsec failed, as Docker does."""
+_BY_SIGNAL = 128
+_SIGPIPE = 13
+
+
+def _group(help: str) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+def _add(group: typer.Typer, *commands: Callable[..., None], failure: int = 1) -> None:
+    for command in commands:
+        group.command(command.__name__.rstrip("_"))(_reporting(command, failure))
+
+
+def _reporting(command: Callable[..., None], failure: int) -> Callable[..., None]:
+    """Turn what the platform or the host refuses into one line. A bug keeps its traceback."""
+
+    @functools.wraps(command)
+    def reported(**arguments: object) -> None:
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            sys.exit(_BY_SIGNAL + signal.SIGINT)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python fails again as it flushes
+            sys.exit(_BY_SIGNAL + _SIGPIPE)
+        except Exception as error:
+            if not isinstance(cause_of(error), Error | OSError):
+                raise
+            output.say(describe(error))
+            sys.exit(failure)
+
+    return reported
+
+
+app = _group("Sandboxes for training and evaluating LLM agents. Start with `dsec up --detach`.")
+_add(app, cluster.up, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
+_add(app, processes.run, processes.exec_, processes.shell, failure=OUR_FAULT)
+_add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
+_add(app, transfers.cp, transfers.forward, queries.history, events.events, queries.sql)
+
+image = _group("Import, list, inspect and remove images.")
+_add(image, images.import_, images.ls, images.inspect, images.rm)
+app.add_typer(image, name="image")
+
+
+def _exit_in_order(number: int, _: FrameType | None) -> NoReturn:
+    sys.exit(_BY_SIGNAL + number)
 
 
 def main() -> None:
-    try:
-        app(prog_name="dsec")
-    except Exception as error:
-        if not isinstance(cause_of(error), Error | OSError):
-            raise
-        output.say(describe(error))
-        sys.exit(1)
+    # These unwind as Ctrl-C does, so that `run` stops its sandbox and `shell` resets the terminal.
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _exit_in_order)
+    app(prog_name="dsec")

@@ -1,0 +1,109 @@
+"""Run a command in a sandbox as if it ran here: on our stdin, stdout, stderr and terminal."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Unpack
+
+import dsec
+from dsec.process import Command, StartOptions
+from dsec_cli import output
+from dsec_events import wire
+from dsec_events.calls import CHUNK_BYTES
+
+_ENDINGS = {"timed_out": "the command timed out", "out_of_memory": "the command ran out of memory"}
+
+
+def attach(
+    sandbox: dsec.Sandbox, command: Command, *, interactive: bool, **options: Unpack[StartOptions]
+) -> int:
+    """Return the command's exit code. If we are interrupted, the command ends with us."""
+    id = options["id"] = wire.new_id()
+    options["lossless"] = True
+    if not interactive:
+        options["stdin"] = b""
+    if options.get("tty"):
+        options["rows"], options["columns"] = _size()
+    try:
+        result = _relay(sandbox.start(command, **options), interactive, options.get("tty", False))
+    except (KeyboardInterrupt, SystemExit, OSError):
+        with suppress(dsec.NotFound, dsec.SandboxEnded):
+            sandbox.process(id).kill()
+        raise
+    if result.outcome in _ENDINGS:
+        output.say(_ENDINGS[result.outcome])
+    return result.exit_code
+
+
+def _relay(process: dsec.Process, interactive: bool, tty: bool) -> dsec.Result:
+    failures: list[Exception] = []
+
+    def beside(work: Callable[[dsec.Process], None]) -> None:
+        """In a daemon thread, because nothing can interrupt a read of stdin."""
+
+        def guarded() -> None:
+            try:
+                work(process)
+            except (dsec.Error, OSError) as error:
+                with suppress(dsec.Error):  # then the main thread fails in the same way
+                    if process.poll() is None:  # it would wait for ever for its input
+                        failures.append(error)
+                        process.kill()
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    with ExitStack() as stack:
+        if tty:
+            stack.enter_context(_raw_terminal())
+            beside(_resizer())
+        if interactive:
+            beside(_feed)
+        for piece in process.output():
+            stream = (sys.stdout if piece.source == "stdout" else sys.stderr).buffer
+            stream.write(piece.data)
+            stream.flush()
+    if failures:
+        raise failures[0]
+    return process.wait()
+
+
+def _feed(process: dsec.Process) -> None:
+    while data := os.read(0, CHUNK_BYTES):
+        process.write(data)
+    process.close_stdin()
+
+
+def _resizer() -> Callable[[dsec.Process], None]:
+    changes: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use in a signal handler
+    signal.signal(signal.SIGWINCH, lambda *_: changes.put(None))
+
+    def follow(process: dsec.Process) -> None:
+        while True:
+            process.resize(*_size())  # at first too: it may have changed since the start
+            changes.get()
+
+    return follow
+
+
+def _size() -> tuple[int, int]:
+    size = os.get_terminal_size(0)
+    return size.lines or 24, size.columns or 80
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[None]:
+    """Pass every key on, Ctrl-C included: the sandbox's terminal gives it its meaning."""
+    import termios
+    import tty
+
+    before = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSANOW)  # keep what was typed ahead
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal has hung up
+            termios.tcsetattr(0, termios.TCSADRAIN, before)

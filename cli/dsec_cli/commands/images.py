@@ -1,0 +1,83 @@
+"""`image import`, `ls`, `inspect` and `rm`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import dsec
+from dsec_cli import output
+
+
+def import_(
+    source: Annotated[Path, typer.Argument(help="A folder or a tar file.")],
+    name: str,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Place the content here, as a layer for `--layer`."),
+    ] = None,
+    json: output.Json = False,
+) -> None:
+    """Make an image from a folder or tar file, and print its name.
+
+    Example: dsec image import ./repo repo:3 --at /repo
+    """
+    with dsec.Client() as client, output.progress() as report:
+        image = client.import_image(source, name, at=at, progress=report)
+    if json:
+        output.print_json(image)
+    else:
+        print(image.name)
+
+
+def ls(json: output.Json = False) -> None:
+    """List the project's images, and the built-in ones that have been made.
+
+    Example: dsec image ls
+    """
+    with dsec.Client() as client:
+        images = client.list_images()
+    if json:
+        output.print_json(images)
+        return
+    output.print_table(
+        ["NAME", "SIZE", "LAYERS", "MADE", "BUILT-IN"],
+        [
+            (i.name, output.mebibytes(i.size), len(i.layers), output.moment(i.tagged_at), i.builtin)
+            for i in images
+        ],
+    )
+
+
+def inspect(name: str, json: output.Json = False) -> None:
+    """Show an image's layers and the defaults that its commands run with.
+
+    Example: dsec image inspect busybox
+    """
+    with dsec.Client() as client:
+        image = client.inspect_image(name)
+    if json:
+        output.print_json(image)
+        return
+    output.print_fields(
+        {
+            "name": image.name,
+            "built-in": image.builtin,
+            "size": output.mebibytes(image.size),
+            "made": output.moment(image.tagged_at),
+            "layers": " ".join(image.layers),
+            "env": image.env,
+            "user": image.user,
+            "workdir": image.workdir,
+        }
+    )
+
+
+def rm(names: Annotated[list[str], typer.Argument(metavar="NAME...")]) -> None:
+    """Forget images' names. Sandboxes that use them are not affected.
+
+    Example: dsec image rm repo:3
+    """
+    with dsec.Client() as client:
+        for name in names:
+            print(client.remove_image(name).name)

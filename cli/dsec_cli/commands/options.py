@@ -1,0 +1,46 @@
+"""The options that several commands share. One that is not given has the SDK's default."""
+
+from typing import Annotated
+
+import typer
+
+from dsec_events.errors import InvalidRequest
+
+SandboxId = Annotated[str, typer.Argument(metavar="ID", show_default=False)]
+Image = Annotated[str, typer.Argument(help="busybox, python, or an imported image.")]
+Command = Annotated[
+    list[str], typer.Argument(metavar="-- CMD...", help="A program and its arguments.")
+]
+
+Layers = Annotated[
+    list[str] | None, typer.Option("--layer", "-l", metavar="NAME", help="Stack a layer. Repeats.")
+]
+Backend = Annotated[str | None, typer.Option(help="Default: container.")]
+Cpus = Annotated[float | None, typer.Option(help="Default: 1.")]
+Memory = Annotated[int | None, typer.Option(help="Default: 1024.")]
+Disk = Annotated[int | None, typer.Option(help="Default: 10240.")]
+Pids = Annotated[int | None, typer.Option(help="Processes and threads. Default: 1024.")]
+Job = Annotated[str | None, typer.Option(help="The job that the sandbox belongs to.")]
+Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Repeats.")]
+Lifetime = Annotated[float | None, typer.Option(help="Seconds until it is stopped.")]
+
+Env = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeats. The history records it."),
+]
+User = Annotated[str | None, typer.Option("--user", "-u", help="A name, or UID[:GID].")]
+Workdir = Annotated[str | None, typer.Option("--workdir", "-w", help="The working directory.")]
+Timeout = Annotated[float | None, typer.Option(help="Seconds until the command is killed.")]
+Interactive = Annotated[
+    bool, typer.Option("--interactive", "-i", help="Pass stdin on. Without this, it is empty.")
+]
+
+
+def pairs(option: str, items: list[str] | None) -> dict[str, str]:
+    found = {}
+    for item in items or []:
+        name, equals, value = item.partition("=")
+        if not (name and equals):
+            raise InvalidRequest(f"{option} takes NAME=VALUE, and got `{item}`")
+        found[name] = value
+    return found

@@ -1,0 +1,107 @@
+"""`run`, `exec` and `shell`. Each exits with its command's code."""
+
+import os
+
+import typer
+
+import dsec
+from dsec_cli.attach import attach
+from dsec_cli.commands import options
+from dsec_cli.commands.sandboxes import launch
+
+_SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
+
+
+def run(
+    image: options.Image,
+    command: options.Command,
+    interactive: options.Interactive = False,
+    timeout: options.Timeout = None,
+    layers: options.Layers = None,
+    backend: options.Backend = None,
+    cpus: options.Cpus = None,
+    memory_mb: options.Memory = None,
+    disk_mb: options.Disk = None,
+    pids: options.Pids = None,
+    env: options.Env = None,
+    user: options.User = None,
+    workdir: options.Workdir = None,
+    job: options.Job = None,
+    labels: options.Labels = None,
+    lifetime: options.Lifetime = None,
+) -> None:
+    """Run one command in a new sandbox, and then stop the sandbox.
+
+    Example: dsec run busybox -- sh -c 'echo $((6*7))'
+    """
+    with (
+        dsec.Client() as client,
+        launch(
+            client,
+            image,
+            layers=layers,
+            backend=backend,
+            cpus=cpus,
+            memory_mb=memory_mb,
+            disk_mb=disk_mb,
+            pids=pids,
+            env=options.pairs("--env", env),
+            user=user,
+            workdir=workdir,
+            job=job,
+            labels=options.pairs("--label", labels),
+            lifetime=lifetime,
+        ) as sandbox,
+    ):
+        raise typer.Exit(attach(sandbox, command, interactive=interactive, timeout=timeout))
+
+
+def exec_(
+    id: options.SandboxId,
+    command: options.Command,
+    interactive: options.Interactive = False,
+    timeout: options.Timeout = None,
+    env: options.Env = None,
+    user: options.User = None,
+    workdir: options.Workdir = None,
+) -> None:
+    """Run a command in a sandbox.
+
+    Example: dsec exec -i 3f9c1a7e5b2d8c40 -- patch -p1 < fix.patch
+    """
+    with dsec.Client() as client:
+        code = attach(
+            client.get(id),
+            command,
+            interactive=interactive,
+            timeout=timeout,
+            env=options.pairs("--env", env),
+            user=user,
+            cwd=workdir,
+        )
+    raise typer.Exit(code)
+
+
+def shell(
+    id: options.SandboxId,
+    env: options.Env = None,
+    user: options.User = None,
+    workdir: options.Workdir = None,
+) -> None:
+    """Open bash, or else sh, in a sandbox, on this terminal. The history records what you type.
+
+    Example: dsec shell 3f9c1a7e5b2d8c40
+    """
+    tty = os.isatty(0)
+    terminal = {"TERM": os.environ["TERM"]} if tty and "TERM" in os.environ else {}
+    with dsec.Client() as client:
+        code = attach(
+            client.get(id),
+            _SHELL,
+            interactive=True,
+            tty=tty,
+            env=terminal | options.pairs("--env", env),
+            user=user,
+            cwd=workdir,
+        )
+    raise typer.Exit(code)
