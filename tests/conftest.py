@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from tests.cluster import client, cluster  # noqa: F401  # fixtures
 from tests.nats_server import NatsServer
 
 # Property tests are seeded and quick: a failure repeats, and CI's time stays flat.
