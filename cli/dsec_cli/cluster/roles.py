@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import logging
 import os
 import signal
@@ -38,16 +39,15 @@ async def _serve(home: Home, roles: Sequence[str], ready: Ready, node_name: str)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
+    serving = itertools.count(1)
+
     def one_is_ready() -> None:
-        nonlocal starting
-        starting -= 1
-        if starting == 0:
+        if next(serving) == len(parts):
             gc.freeze()  # what start-up made is here to stay: no collection need look at it again
             ready()
 
     config = home.load()
     parts = _parts(home, config, roles, one_is_ready, node_name)
-    starting = len(parts)
     await server.listening(config)
     async with asyncio.TaskGroup() as tasks:
         for part in parts:

@@ -175,7 +175,7 @@ def serve(
     roles: Annotated[
         list[str],
         typer.Argument(
-            metavar="ROLE...", help="intake, image, accounting, placement, reclaim, node, projector"
+            metavar="ROLE", help="intake, image, accounting, placement, reclaim, node, projector"
         ),
     ],
     node_name: Annotated[

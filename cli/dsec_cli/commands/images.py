@@ -73,7 +73,7 @@ def inspect(name: str, json: output.Json = False) -> None:
     )
 
 
-def rm(names: Annotated[list[str], typer.Argument(metavar="NAME...")]) -> None:
+def rm(names: Annotated[list[str], typer.Argument(metavar="NAME")]) -> None:
     """Forget images' names. Sandboxes that use them are not affected.
 
     Example: dsec image rm repo:3

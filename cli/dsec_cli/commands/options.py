@@ -7,9 +7,11 @@ import typer
 from dsec_events.errors import InvalidRequest
 
 SandboxId = Annotated[str, typer.Argument(metavar="ID", show_default=False)]
-Image = Annotated[str, typer.Argument(help="busybox, python, or an imported image.")]
+Image = Annotated[
+    str, typer.Argument(metavar="IMAGE", help="busybox, python, or an imported image.")
+]
 Command = Annotated[
-    list[str], typer.Argument(metavar="-- CMD...", help="A program and its arguments.")
+    list[str], typer.Argument(metavar="CMD", help="After `--`: a program and its arguments.")
 ]
 
 Layers = Annotated[

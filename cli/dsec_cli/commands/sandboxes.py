@@ -139,7 +139,7 @@ def ls(
         )
 
 
-def stop(ids: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
+def stop(ids: Annotated[list[str], typer.Argument(metavar="ID")]) -> None:
     """End sandboxes, and print the id of each once it has ended.
 
     Example: dsec stop $(dsec ls --quiet --job run-7)
