@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import stat
+import tarfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
@@ -98,7 +99,7 @@ async def upload(line: Line, local: Path, path: AnyPath, user: str | None) -> No
     target = remote(path)
     if stat.S_ISDIR(mode):
         unpack = calls.Unpack(sandbox=line.sandbox, path=target, user=user)
-        await line.do(unpack, _source(local, tar_chunks))
+        await line.do(unpack, _source(local, _folder_chunks))
     elif stat.S_ISREG(mode):
         write = calls.Write(sandbox=line.sandbox, path=target, mode=stat.S_IMODE(mode), user=user)
         await line.do(write, _source(local, _file_chunks))
@@ -125,6 +126,16 @@ def _source(local: Path, reader: Callable[[Path], Iterator[bytes]]) -> Source:
                 yield chunk
 
     return chunks
+
+
+def _folder_chunks(folder: Path) -> Iterator[bytes]:
+    status = folder.stat()
+    itself = tarfile.TarInfo(".")
+    itself.type = tarfile.DIRTYPE
+    itself.mode, itself.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
+    chunks = tar_chunks(folder)
+    yield itself.tobuf(tarfile.GNU_FORMAT) + next(chunks)
+    yield from chunks
 
 
 def _file_chunks(path: Path) -> Iterator[bytes]:

@@ -1,0 +1,33 @@
+"""What every backend must do, tried through the SDK on a real cluster."""
+
+from contextlib import ExitStack
+
+import pytest
+
+BACKENDS = ["container"]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def create(client, backend):
+    with ExitStack() as stack:
+
+        def make(image="busybox", **options):
+            return stack.enter_context(client.create(image, backend=backend, **options))
+
+        yield make
+
+
+@pytest.fixture
+def box(create):
+    return create()
+
+
+@pytest.fixture
+def debian(create):
+    """A sandbox that has bash and Python."""
+    return create("python")

@@ -1,0 +1,91 @@
+"""What the platform's own failures look like from a client."""
+
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import dsec
+from tests.cluster import Cluster, until
+from tests.contract.probes import await_file, when
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as own:
+        yield own
+
+
+@pytest.mark.parametrize("role", ["node", "nats"])
+def test_commands_go_on_through_a_crash(cluster, client, box, role):
+    before = box.run("cat /proc/sys/kernel/random/uuid", id="before")
+    box.shell().run("v=kept")
+    data = random.Random(5).randbytes(3 << 20)
+    reader = box.start(f"{when('/go')}; cat", stdin=data, max_output=4 << 20)
+    with ThreadPoolExecutor() as threads:
+        script = f"echo a; touch /began; {when('/go')}; echo x >>/c; echo b"
+        in_flight = threads.submit(box.run, script)
+        await_file(box, "/began")
+        cluster.kill(role)
+        box.write("/go", "")
+        assert in_flight.result().text == "a\nb\n"
+    assert box.read("/c") == b"x\n"
+    assert reader.wait().stdout == data
+    assert box.run("cat /proc/sys/kernel/random/uuid", id="before") == before
+    last = box.shell().run("echo $v")
+    assert last.text == "kept\n"
+    steps = client.history(box.id).steps
+    assert [step.step for step in steps] == list(range(1, last.step + 1))
+    assert {step.result.outcome for step in steps} == {"exited", "done"}
+
+
+def test_no_command_runs_twice_while_the_agent_is_killed(cluster, box):
+    done, unknown = [], []
+
+    def append(worker):
+        while not killed.done():
+            word = f"{worker}-{len(done)}-{len(unknown)}"
+            try:
+                box.run(f"echo {word} >>/c")
+                done.append(word)
+            except dsec.OutcomeUnknown:
+                unknown.append(word)
+
+    with ThreadPoolExecutor(9) as threads:
+        killed = threads.submit(lambda: until(lambda: len(done) > 50) and cluster.kill("node"))
+        list(threads.map(append, range(8)))
+    killed.result()
+    lines = box.read("/c").decode().split()
+    assert len(lines) == len(set(lines))
+    assert set(done) <= set(lines) <= {*done, *unknown}
+
+
+def init_of(marker):
+    """The host's pid of the init of the container in which `sleep MARKER` runs."""
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if (process / "cmdline").read_bytes() == f"sleep\0{marker}\0".encode():
+                return int((process / "status").read_text().partition("PPid:")[2].split()[0])
+        except OSError:
+            continue
+    return None
+
+
+END_INIT = {"container": lambda marker: os.kill(until(lambda: init_of(marker)), signal.SIGKILL)}
+
+
+def test_a_dead_init_is_a_lost_sandbox(client, box, backend):
+    marker = str(random.SystemRandom().randrange(10**8, 10**9))
+    process = box.start(["sleep", marker])
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(process.wait)
+        END_INIT[backend](marker)
+        assert isinstance(waiting.exception(), dsec.SandboxLost)
+    with pytest.raises(dsec.SandboxLost) as lost:
+        box.run("true")
+    assert "init" in lost.value.reason
+    kinds = [event.kind for event in client.history(box.id).events if event.accepted]
+    assert (kinds[-1], kinds.count("lost")) == ("lost", 1)

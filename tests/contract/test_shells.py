@@ -1,0 +1,68 @@
+import pytest
+
+import dsec
+from tests.contract.probes import when
+
+
+@pytest.fixture(params=["busybox", "python"])
+def box(create, request):
+    """Once with sh, and once with bash."""
+    return create(request.param)
+
+
+def test_a_shell_keeps_its_state_and_shares_none(box):
+    box.shell("a").run("cd /tmp; v=1; f() { echo f$1; }")
+    assert box.shell("a").run("echo $PWD $v; f 2").text == "/tmp 1\nf2\n"
+    assert box.shell("b", cwd="/etc").run("echo $PWD $v").text == "/etc\n"
+
+
+def test_a_reader_does_not_swallow_the_next_command(box):
+    shell = box.shell()
+    assert shell.run("cat; read v; echo rc=$?").text == "rc=1\n"
+    assert shell.run("cat; echo next >&2; (exit 3)", stdin="in").text == "innext\n"
+    assert shell.run("(exit 3)").exit_code == 3
+
+
+def test_text_and_bytes_pass_unchanged(box):
+    shell = box.shell()
+    assert shell.run("cat <<'END'\n$x 'a' !b\nEND").text == "$x 'a' !b\n"
+    assert shell.run(r"printf 'x\377\000y'").stdout == b"x\xff\0y"
+
+
+@pytest.mark.parametrize("broken", ["if then (", "echo 'unclosed", "echo $("])
+def test_a_shell_survives_a_syntax_error(box, broken):
+    shell = box.shell()
+    shell.run("v=kept")
+    result = shell.run(broken, timeout=10)
+    assert (result.outcome, result.exit_code != 0) == ("exited", True)
+    assert shell.run("echo $v").text == "kept\n"
+
+
+@pytest.mark.parametrize("endless", ["sleep 600", "while :; do :; done"])
+def test_a_shell_survives_a_timeout(box, endless):
+    shell = box.shell()
+    shell.run("v=kept")
+    result = shell.run(f"echo go; {endless}; v=lost", timeout=0.3)
+    assert (result.outcome, result.stdout) == ("timed_out", b"go\n")
+    assert shell.run("echo $v").text == "kept\n"
+
+
+def test_after_exit_a_new_shell_starts(box):
+    shell = box.shell()
+    assert shell.run("v=1; exit 4").exit_code == 4
+    assert shell.run("echo [$v]").text == "[]\n"
+
+
+def test_a_busy_shell_says_so(box):
+    shell = box.shell()
+    first = shell.start(f"{when('/go')}; echo first")
+    with pytest.raises(dsec.Conflict, match="still running"):
+        shell.run("echo second")
+    box.write("/go", "")
+    assert first.wait().text == "first\n"
+
+
+def test_late_output_shows_in_no_other_result(box):
+    shell = box.shell()
+    assert shell.run(f"({when('/go')}; echo late; touch /said) & echo up").stdout == b"up\n"
+    assert shell.run(f"touch /go; {when('/said')}; echo mine", timeout=20).stdout == b"mine\n"
