@@ -155,6 +155,7 @@ class Database:
             if not await self.positions[stream.name].is_in(stream):
                 return f"it is of another log, or of messages that {stream.name} has lost"
         await self.run(_define_views)
+        await self.run(lambda cursor: cursor.execute(_SETTINGS))
         return None
 
     def _read_layout(self, cursor: Cursor) -> None:
@@ -186,7 +187,6 @@ def _define_views(cursor: Cursor) -> None:
     for view in resources.files(__package__).joinpath("views").iterdir():
         cursor.execute(view.read_text())
     cursor.commit()
-    cursor.execute(_SETTINGS)
 
 
 def _move_aside(path: Path, objection: str) -> None:

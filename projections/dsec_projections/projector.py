@@ -68,7 +68,8 @@ class Projector:
         self._wanted.set()
         try:
             # A round that is under way may have looked for the log's end before this call.
-            await asyncio.wait_for(self._next_round.wait(), CATCH_UP_SECONDS)
+            async with asyncio.timeout(CATCH_UP_SECONDS):
+                await self._next_round.wait()
         except TimeoutError:
             raise Unavailable(
                 f"the projection did not catch up with the log in {CATCH_UP_SECONDS:g} s: it has "

@@ -1,6 +1,7 @@
 """A user's SQL: check that it only reads, run it, and keep its result within bounds."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,13 +22,18 @@ TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest
 
 _ERROR_CHARACTERS = 4000
 _ZONED = "TIMESTAMP WITH TIME ZONE"
+_SEMICOLON = re.compile(rb";")
+# DuckDB reserves `at` for AT TIME ZONE and AT (...). Anywhere else, it means the events' column.
+_COLUMN_AT = re.compile(rb"at(?![\w$\x80-\xff]|\s+time\s+zone\b|\s*\()", re.IGNORECASE)
 
 
 def select(call: Sql, cursor: Cursor) -> Table:
     try:
-        _check(call.query, cursor)
+        text = _respell(call.query, _COLUMN_AT, rb'"\g<0>"')
+        _check(text, cursor)
         cursor.execute("BEGIN TRANSACTION READ ONLY")
-        return _fetch(call, cursor)
+        # `_fetch` may make it a subquery, which cannot end in a semicolon.
+        return _fetch(_respell(text, _SEMICOLON, b" "), call.parameters, cursor)
     except (duckdb.Error, OverflowError, UnicodeDecodeError) as error:
         raise InvalidRequest(str(error)[:_ERROR_CHARACTERS]) from None
     except RecursionError:
@@ -63,17 +69,17 @@ def _table_functions(node: Any) -> Iterator[str]:
             yield from _table_functions(child)
 
 
-def _without_semicolons(query: str) -> str:
-    """The statement in a form that can be a subquery."""
-    text = bytearray(query.encode())
-    for offset, _ in duckdb.tokenize(query):
-        if text[offset : offset + 1] == b";":
-            text[offset] = ord(" ")
+def _respell(query: str, pattern: re.Pattern[bytes], replacement: bytes) -> str:
+    """Replace the tokens that `pattern` matches. Strings, quoted names and comments stay whole."""
+    text = query.encode()
+    for offset, _ in reversed(duckdb.tokenize(query)):
+        if match := pattern.match(text, offset):
+            text = text[:offset] + match.expand(replacement) + text[match.end() :]
     return text.decode()
 
 
-def _fetch(call: Sql, cursor: Cursor) -> Table:
-    result = cursor.sql(_without_semicolons(call.query), params=call.parameters)
+def _fetch(query: str, parameters: list[Any], cursor: Cursor) -> Table:
+    result = cursor.sql(query, params=parameters)
     columns, types = result.columns, result.types
     names = [str(each) for each in types]
     if any(_ZONED in name for name in names):
@@ -82,7 +88,7 @@ def _fetch(call: Sql, cursor: Cursor) -> Table:
         result = result.project(", ".join(casts))
 
     # The cursor streams. The relation would compute its whole result before the first row.
-    cursor.execute(result.sql_query(), call.parameters)
+    cursor.execute(result.sql_query(), parameters)
     rows: list[list[Any]] = []
     size = 0
     while found := cursor.fetchone():

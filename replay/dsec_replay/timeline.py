@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from dsec_events.calls import unescape
 from dsec_events.requests import History, RecordedEvent
 from dsec_events.steps import AnyAction, Ending, Feed, Remove, Run, Signal, Unpack, Write
 
@@ -43,7 +44,7 @@ def timeline(history: History) -> list[Moment]:
             at=each.started_at,
             elapsed=each.started_at - starts[0],
             kind=str(each.action.__struct_config__.tag),
-            detail=harmless(f"{_action(each.action)} -> {_ending(each.result)}"),
+            detail=harmless(f"{unescape(_action(each.action))} -> {_ending(each.result)}"),
             step=each.step,
         )
         for each in history.steps

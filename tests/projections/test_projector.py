@@ -10,6 +10,7 @@ from dsec_events import events as ev
 from dsec_events.errors import Unavailable
 from dsec_events.log import EVENTS, Stream, Writer
 from dsec_projections import projector
+from dsec_projections.database import Database
 from tests.projections.cluster import admission, exited, founding, life, start, step, stop
 
 SERVE = """
@@ -108,6 +109,38 @@ async def test_it_rides_out_a_restart_of_the_server(cluster, nats_server):
         nats_server.start()
         await cluster.append(*life("b"))
         assert await cluster.rows("SELECT id FROM sandboxes ORDER BY id") == [["a"], ["b"]]
+
+
+async def test_a_commit_that_finds_no_memory_is_tried_again(cluster, monkeypatch):
+    commit = Database.commit
+
+    async def fail_once(*arguments):
+        monkeypatch.setattr(Database, "commit", commit)
+        raise duckdb.OutOfMemoryException("a query holds it all")
+
+    monkeypatch.setattr(Database, "commit", fail_once)
+    await cluster.append(*life("a"))
+    async with cluster.projector():
+        with monkeypatch.context() as patch:
+            patch.setattr(projector, "CATCH_UP_SECONDS", 0)
+            with pytest.raises(Unavailable, match="did not catch up"):
+                await cluster.rows("SELECT 1")
+        assert await cluster.rows("SELECT count(*), bool_and(accepted) FROM events") == [[9, True]]
+
+
+async def test_it_stops_if_the_log_is_replaced_under_it(cluster):
+    async def replace_the_log():
+        async with cluster.projector():
+            await cluster.rows("SELECT 1")
+            await cluster.bus.exchange(f"$JS.API.STREAM.DELETE.{EVENTS}", b"", patience=5)
+            await Stream(cluster.bus, EVENTS).ensure()
+            for event in founding("log-2"):
+                await cluster.append(event)
+            await cluster.rows("SELECT 1")
+
+    stops = pytest.RaisesExc(ev.UnreadableLog, match="no longer holds")
+    with pytest.RaisesGroup(stops, flatten_subgroups=True):
+        await replace_the_log()
 
 
 async def test_the_projection_of_another_log_is_kept_apart(cluster, caplog):

@@ -63,6 +63,15 @@ def test_casting_a_zoned_time_keeps_names_order_and_parameters(select):
     assert [row[:2] for row in table.rows] == [["é;", 1], ["é;", 0]]
 
 
+def test_the_column_at_needs_no_quotes(select):
+    table = select(
+        """SELECT 'é at', at, e.AT, "at", até, attempts, at AT TIME ZONE 'UTC' -- at
+        FROM (SELECT TIMESTAMP '2026-01-01' AS at, 1 AS até, 2 AS attempts) e ORDER BY at"""
+    )
+    time = "2026-01-01T00:00:00Z"
+    assert table.rows == [["é at", time, time, time, 1, 2, time]]
+
+
 @given(text=st.text())
 def test_text_stays_text(select, text):
     assert select("SELECT ?", text).rows == [[text]]

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsec_events import events as ev
+from dsec_events.calls import escape
 from dsec_events.errors import Problem
 from dsec_events.requests import History, RecordedEvent
 from dsec_events.spec import Image, Spec, Usage
@@ -96,6 +97,7 @@ def test_each_event_says_what_matters(event, detail):
             "2 bytes to process p, then end of input",
         ),
         (Signal(process="p", signal=15), "signal 15 to process p"),
+        (Remove(path=escape("/\udcff")), r"/\udcff"),
         (Signal(process="p"), "kill process p"),
         (Run(command="x" * 999, max_output=1), "x" * 200 + "..."),
     ],
