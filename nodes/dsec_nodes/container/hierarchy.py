@@ -42,7 +42,7 @@ def remove(path: str) -> None:
 
 def locate(membership: str, mountinfo: str) -> dict[str, str]:
     """A process's cgroup folder for each v1 controller, and its v2 one under `UNIFIED`."""
-    member_of = {}
+    member_of: dict[str, PurePosixPath] = {}
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         member_of |= dict.fromkeys((controllers or UNIFIED).split(","), PurePosixPath(path))

@@ -93,7 +93,6 @@ def container_plan(
     users = _make_user_namespace(plan, root_id)
     sysctls = plan.open("proc/sys", os.O_PATH)
     init = plan.open("/init", os.O_PATH)
-    null = plan.open("/dev/null", os.O_RDWR)
     # A mount of its own, which the pivot detaches: `..` will lead nowhere from it.
     plan.mkdir("commands")
     plan.bind(handover.commands, "commands")
@@ -103,6 +102,7 @@ def container_plan(
     plan.call("setfsuid", root_id)
     rootfs.mount_root(plan, blueprint.hostname, layers, disk.path, users, root_id)
     plan.pivot("root")
+    null = plan.open("/dev/null", os.O_RDWR)
 
     plan.call("setresgid", INIT_GROUP, INIT_GROUP, INIT_GROUP)
     plan.call("setresuid", init_id, init_id, init_id)

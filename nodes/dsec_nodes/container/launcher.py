@@ -73,7 +73,10 @@ def _await_success(plan: Plan, reports: socket.socket) -> None:
         # Not `settimeout`: a blocking socket can wait for the end of the stream in one call.
         timeout = struct.pack("ll", TIMEOUT_SECONDS, 0)
         reports.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
-        received = reports.recv(2 * _REPORT.size, socket.MSG_WAITALL)
+        try:
+            received = reports.recv(2 * _REPORT.size, socket.MSG_WAITALL)
+        except BlockingIOError:
+            raise TimeoutError(f"the launcher did not answer in {TIMEOUT_SECONDS} s") from None
     if not received:
         raise Unavailable("the launcher was killed while it was starting a container; try again")
     step, error = _REPORT.unpack(received[-_REPORT.size :])

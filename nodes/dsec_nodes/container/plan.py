@@ -3,7 +3,8 @@
 import os
 import struct
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import starmap
 from typing import TypeAlias
 
 from dsec_nodes.container import linux
@@ -13,11 +14,14 @@ _CALL, _NUMBER, _BYTES, _RESULT, _PASSED, _VECTOR = range(6)
 NEW_USER_NAMESPACE = "new_user_namespace"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Result:
     """What an earlier step returned."""
 
     step: int
+
+
+_result = cache(Result)  # one for each step, so that they hash by identity, which is quicker
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +64,7 @@ class Plan:
         self._steps: list[tuple[str, tuple[Argument, ...]]] = []
 
     def encode(self) -> bytes:
-        return b"".join([_encode_step(*step) for step in self._steps])
+        return b"".join(starmap(_encode_step, self._steps))
 
     def describe(self, step: int) -> str:
         """One step as `strace` would show it, with descriptors traced to where they came from."""
@@ -73,7 +77,7 @@ class Plan:
 
     def result(self, name: str, *arguments: Argument) -> Result:
         self._steps.append((name, arguments))
-        return Result(len(self._steps) - 1)
+        return _result(len(self._steps) - 1)
 
     def open(self, path: str, flags: int, at: Argument = linux.AT_FDCWD) -> Result:
         return self.result("openat", at, path, flags | os.O_CLOEXEC, 0o644)

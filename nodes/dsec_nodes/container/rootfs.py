@@ -114,7 +114,7 @@ def _mount_proc(plan: Plan) -> None:
     # Hides the init. `hidepid` would also hide other users' processes from root's `ps`.
     plan.bind("/empty", "root/proc/1")
     for name, is_folder in _in_proc(_PROC_MASKED):
-        plan.bind("/empty" if is_folder else "/dev/null", f"root/proc/{name}")
+        plan.bind("/empty" if is_folder else "dev/null", f"root/proc/{name}")
     plan.bind("proc", "proc", read_only=True)  # binds from it are read-only too
     for name, _ in _in_proc(_PROC_READ_ONLY):
         plan.bind(f"proc/{name}", f"root/proc/{name}")

@@ -48,9 +48,9 @@ async def test_it_looks_like_a_small_machine(backend, blueprint):
 async def test_ps_shows_every_user_but_not_the_init(backend, blueprint):
     box = await backend.start(blueprint())
     pid = await output(box, "sleep 60 & echo $!", user="user")
-    listed = (await output(box, "ps -o pid")).split()
-    assert pid in listed
-    assert "1" not in listed
+    listed = await output(box, "ps -o pid,args")
+    assert pid in listed.split()
+    assert "dsec-init" not in listed
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from dsec_events.errors import InvalidRequest
@@ -42,10 +44,11 @@ async def test_pids(backend, blueprint):
 
 async def test_cpu(backend, blueprint):
     box = await backend.start(blueprint(cpus=0.1))
-    before = backend.load().cpu_seconds
+    before, began = backend.load().cpu_seconds, time.monotonic()
     await run(box, "timeout 1 sh -c 'while :; do :; done'")
     assert backend.load().cpu_seconds > before
-    assert 0 < (await box.destroy()).cpu_seconds < 0.35
+    used = (await box.destroy()).cpu_seconds
+    assert 0 < used < 0.2 * (time.monotonic() - began)
 
 
 async def test_load_counts_memory_in_use(backend, blueprint):
