@@ -1,0 +1,98 @@
+"""runc and podman on a root folder, with a sandbox's default limits and no network."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+_names = (f"dsec-bench-{os.getpid()}-{n}" for n in itertools.count())
+
+
+def busybox_root(folder: Path) -> Path:
+    (folder / "bin").mkdir(parents=True)
+    shutil.copy(shutil.which("busybox") or "/bin/busybox", folder / "bin/busybox")
+    for applet in ("sh", "sleep", "true"):
+        (folder / "bin" / applet).symlink_to("busybox")
+    for mount_point in ("dev", "etc", "proc", "sys", "tmp"):
+        (folder / mount_point).mkdir()
+    return folder
+
+
+async def _run(*argv: str | Path) -> None:
+    await asyncio.to_thread(
+        subprocess.run, argv, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    )
+
+
+class Runc:
+    """Its root is mounted already and read-only, so it does less than a sandbox's start does."""
+
+    def __init__(self, folder: Path, root: Path) -> None:
+        self._runc = ("runc", "--root", folder / "state")
+        self._folder = folder
+        self._bundle("true", root, ["true"])
+        self._bundle("sleep", root, ["sleep", "600"])
+
+    async def cycle(self) -> None:
+        await _run(*self._runc, "run", "--bundle", self._folder / "true", next(_names))
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[str]:
+        name = next(_names)
+        await _run(*self._runc, "run", "--detach", "--bundle", self._folder / "sleep", name)
+        try:
+            yield name
+        finally:
+            await _run(*self._runc, "delete", "--force", name)
+
+    async def exec(self, name: str) -> None:
+        await _run(*self._runc, "exec", name, "true")
+
+    def _bundle(self, name: str, root: Path, argv: list[str]) -> None:
+        """With no `cgroupsPath`, runc makes a container's cgroups below ours."""
+        bundle = self._folder / name
+        bundle.mkdir(parents=True)
+        subprocess.run(["runc", "spec", "--bundle", bundle], check=True)
+        config = json.loads((bundle / "config.json").read_text())
+        config["root"]["path"] = str(root)
+        config["process"] |= {"terminal": False, "args": argv}
+        config["linux"]["resources"] |= {
+            "memory": {"limit": 1 << 30},
+            "pids": {"limit": 1024},
+            "cpu": {"quota": 100_000, "period": 100_000},
+        }
+        (bundle / "config.json").write_text(json.dumps(config))
+
+
+class Podman:
+    def __init__(self, folder: Path, root: Path, cgroup: str) -> None:
+        self._argv = (
+            *("podman", "--root", folder / "root", "--runroot", folder / "run"),
+            *("--tmpdir", folder / "tmp", "--events-backend", "none"),
+            *("--runtime", "runc", "--cgroup-manager", "cgroupfs"),
+            *("run", "--rm", "--network", "none", "--cgroups=no-conmon", "--cgroup-parent", cgroup),
+            *("--memory", "1g", "--cpus", "1", "--pids-limit", "1024"),
+            *("--ulimit", "nofile=1024:1024", "--ulimit", "nproc=1024:1024"),
+            *("--rootfs", f"{root}:O", "/bin/true"),
+        )
+
+    async def cycle(self) -> None:
+        await _run(*self._argv)
+
+
+@contextlib.contextmanager
+def podman(folder: Path, root: Path) -> Iterator[Podman]:
+    """Podman leaves its parent cgroup and its storage mount behind; this does not."""
+    cgroup = next(_names)
+    try:
+        yield Podman(folder, root, cgroup)
+    finally:
+        subprocess.run(["umount", "--quiet", folder / "root/overlay"], check=False)
+        for parent in list(Path("/sys/fs/cgroup").rglob(cgroup)):
+            for path, _, _ in os.walk(parent, topdown=False):
+                os.rmdir(path)
