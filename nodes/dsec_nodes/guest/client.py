@@ -103,7 +103,8 @@ class Guest:
         """Read up to `limit` bytes of each stream, once there are some or the process has ended.
 
         With `until_end`, only the end or a full `flow` window cuts the wait short. For a `flow`
-        process, the offsets let the init forget all that is before them.
+        process, the offsets let the init forget all that is before them, and the end of a stream
+        wakes one poll.
         """
         _check_offsets(stdout_offset, stderr_offset)
         limit = min(limit, MAX_POLL)

@@ -61,7 +61,8 @@ static void reply(uint32_t id, enum status status) {
     flush();
 }
 
-static void put_chunk(const struct output *output, uint64_t asked, uint32_t limit) {
+/* Returns whether the chunk is the stream's last. */
+static bool put_chunk(const struct output *output, uint64_t asked, uint32_t limit) {
     const struct ring *ring = &output->ring;
     struct chunk *chunk = reserve(sizeof *chunk);
     *chunk = (struct chunk){.offset = ring_seek(ring, asked), .size = ring->size};
@@ -74,10 +75,11 @@ static void put_chunk(const struct output *output, uint64_t asked, uint32_t limi
         chunk->length += count;
     }
     chunk->last = output->fd < 0 && chunk->offset + chunk->length == ring->size;
+    return chunk->last;
 }
 
-static void answer(const struct waiter *waiter, const struct process *process) {
-    const struct streams *streams = &process->streams;
+static void answer(const struct waiter *waiter, struct process *process) {
+    struct streams *streams = &process->streams;
     struct fed fed = {streams->in.ring.size, input_closed(&streams->in)};
     if (waiter->feeding) {
         put(&fed, sizeof fed);
@@ -86,7 +88,8 @@ static void answer(const struct waiter *waiter, const struct process *process) {
         put(&state, sizeof state);
         put(&fed, sizeof fed);
         for (int i = 0; i < 2; i++)
-            put_chunk(&streams->out[i], waiter->poll.offsets[i], waiter->poll.limit);
+            if (put_chunk(&streams->out[i], waiter->poll.offsets[i], waiter->poll.limit))
+                streams->out[i].end_told |= !waiter->poll.until_end;
         put(process->subject, state.cause.subject_size);
     }
     reply(waiter->id, OK);
@@ -99,8 +102,12 @@ static bool is_due(const struct waiter *waiter, const struct process *process) {
     if (waiter->feeding)
         return input_closed(&streams->in) || ring_room(&streams->in.ring) >= MAX_FEED;
     for (int i = 0; i < 2; i++) {
-        const struct ring *ring = &streams->out[i].ring;
-        if (ring->size > waiter->poll.offsets[i] && (!waiter->poll.until_end || !ring_room(ring)))
+        const struct output *output = &streams->out[i];
+        bool has_bytes = output->ring.size > waiter->poll.offsets[i];
+        /* A flow's end is news in itself: it is how a forwarded connection half closes. */
+        bool has_ended = output->ring.flow && output->fd < 0 && !output->end_told;
+        bool is_stuck = has_bytes && ring_room(&output->ring) == 0;
+        if (waiter->poll.until_end ? is_stuck : has_bytes || has_ended)
             return true;
     }
     return false;
@@ -109,7 +116,7 @@ static bool is_due(const struct waiter *waiter, const struct process *process) {
 static void answer_waiters(void) {
     for (size_t i = 0; i < waiter_count && can_reply();) {
         struct waiter waiter = waiters[i];
-        const struct process *process = process_find(waiter.poll.handle);
+        struct process *process = process_find(waiter.poll.handle);
         if (process && !is_due(&waiter, process)) {
             i++;
             continue;
@@ -150,7 +157,8 @@ static void serve_process(uint32_t id, enum op op, const struct request *request
         wait_for(id, false, request->poll);
         return;
     } else if (op == OP_FEED) {
-        if (input_feed(&streams->in, feed->offset, request->data, request->data_size, feed->close)) {
+        struct input *input = &streams->in;
+        if (input_feed(input, feed->offset, request->data, request->data_size, feed->close)) {
             wait_for(id, true, (struct poll){.handle = feed->handle, .wait_ms = feed->wait_ms});
             return;
         }

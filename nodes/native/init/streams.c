@@ -25,10 +25,12 @@ static void drain_orphan_pipe(void *subject, short events) {
 
 void orphans_watch(void) {
     for (size_t i = 0; i < orphan_count;) {
-        if (orphan_pipes[i] < 0)
+        if (orphan_pipes[i] < 0) {
             orphan_pipes[i] = orphan_pipes[--orphan_count];
-        else
-            loop_watch(orphan_pipes[i], POLLIN, drain_orphan_pipe, &orphan_pipes[i]), i++;
+            continue;
+        }
+        loop_watch(orphan_pipes[i], POLLIN, drain_orphan_pipe, &orphan_pipes[i]);
+        i++;
     }
 }
 

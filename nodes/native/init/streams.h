@@ -5,7 +5,7 @@
 
 struct output {
     int fd; /* -1 once the stream is complete */
-    bool tty;
+    bool tty, end_told;
     uint64_t owed; /* the most that may still count as this process's */
     struct ring ring;
 };

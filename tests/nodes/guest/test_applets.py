@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import io
 import random
@@ -137,3 +138,13 @@ async def test_a_port_is_relayed_with_a_half_close(box):
     await box.start("nc -l -p 8000 -e wc -c")
     await box.until("netstat -ltn | grep -q 8000")
     assert await box.output(applets.connect(8000), stdin=bytes(3 << 20)) == b"3145728\n"
+
+
+async def test_a_server_that_hangs_up_is_noticed_while_the_client_stays(box):
+    await box.start("nc -l -p 8000 -e sh -c 'read v'")
+    await box.until("netstat -ltn | grep -q 8000")
+    handle = await box.start(applets.connect(8000))
+    async with asyncio.timeout(20):
+        polling = box.guest.poll(handle, wait=60)
+        progress, _ = await asyncio.gather(polling, box.guest.feed(handle, 0, b"bye\n"))
+    assert (progress.stdout.last, progress.exit) == (True, None)

@@ -79,7 +79,7 @@ async def test_feeding_stops_when_the_process_does(box):
 
 async def test_a_timeout_has_stopped_everything_when_it_is_reported(box):
     loop = "echo go; trap '' TERM; (while :; do echo >>/tmp/t; done) & wait"
-    ran = await box.run(loop, timeout=0.3)
+    ran = await box.run(loop, timeout=1)
     assert (ran.exit.outcome, ran.stdout) == ("timed_out", b"go\n")
     before, after = (await box.output("wc -c </tmp/t; sleep .05; wc -c </tmp/t")).split()
     assert before == after

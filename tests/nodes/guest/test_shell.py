@@ -22,6 +22,13 @@ async def assert_intact(box, shell):
     assert (ran.stdout, ran.stderr, ran.exit.exit_code) == (b"/etc yes\n", b"", 0)
 
 
+async def kill_once_it_prints(box, shell, text):
+    handle = await box.start(text, via=shell, open_stdin=True)
+    await box.guest.poll(handle, wait=30)
+    await box.guest.kill(handle)
+    return await box.finish(handle)
+
+
 async def test_each_command_has_its_own_streams_and_exit_code(box, shell):
     ran = await box.run(r"printf 'x\377\000y'; echo e >&2; (exit 7)", via=shell)
     assert (ran.stdout, ran.stderr, ran.exit.exit_code) == (b"x\xff\0y", b"e\n", 7)
@@ -50,7 +57,13 @@ async def test_it_survives_errors(box, shell):
         await assert_intact(box, shell)
 
 
-async def test_it_survives_timeouts_which_spare_earlier_commands(box, shell):
+async def test_it_survives_a_timeout(box, shell):
+    ran = await box.run("while :; do :; done", via=shell, timeout=0.05)
+    assert ran.exit.outcome == "timed_out"
+    await assert_intact(box, shell)
+
+
+async def test_it_survives_kills_which_spare_earlier_commands(box, shell):
     ran = await box.run("sleep 900 & echo up", via=shell)
     assert (ran.stdout, ran.stderr) == (b"up\n", b"")
     for text in (
@@ -62,8 +75,8 @@ async def test_it_survives_timeouts_which_spare_earlier_commands(box, shell):
         "read v",
         "wait",
     ):
-        ran = await box.run(f"echo go; {text}; echo on", via=shell, timeout=0.15, open_stdin=True)
-        assert (ran.exit.outcome, ran.stdout) == ("timed_out", b"go\n"), text
+        ran = await kill_once_it_prints(box, shell, f"echo go; {text}; echo on")
+        assert (ran.exit.outcome, ran.stdout) == ("signalled", b"go\n"), text
         await assert_intact(box, shell)
     assert await box.sleepers() == [b"900"]
 
@@ -79,8 +92,8 @@ async def test_it_survives_a_kill_at_once(box, shell):
 async def test_a_shell_that_will_not_stop_is_replaced(make_box):
     box = await make_box()
     shell = Shell(box.guest, 1)
-    ran = await box.run("v=1; trap '' INT 64; while :; do :; done", via=shell, timeout=0.2)
-    assert ran.exit.outcome == "timed_out"
+    ran = await kill_once_it_prints(box, shell, "v=1; trap '' INT 64; echo; while :; do :; done")
+    assert ran.exit.killed
     assert await box.output("echo v=$v", via=shell) == b"v=\n"
 
 
