@@ -173,6 +173,8 @@ static void finish(struct process *process) {
     if (is_doomed(process))
         group_allow_forks(process->group, true);
     group_drop(process->group);
+    if (process->shell && is_doomed(process))
+        process->state.wait_status = SIGKILL; /* the courier's own says nothing of the command */
     if (process->shell)
         process->shell->command = NULL;
     process->shell = NULL;
@@ -192,8 +194,6 @@ static bool settle_with_shell(struct process *process) {
             return false;
         process->state.wait_status = shell->state.wait_status;
     }
-    if (is_doomed(process))
-        process->state.wait_status = SIGKILL;
     return true;
 }
 
