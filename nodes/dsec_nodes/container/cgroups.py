@@ -185,9 +185,7 @@ class _V2(Cgroups):
 
     def usage(self, name: str) -> Usage:
         commands = f"{self._root}/{_PREFIX}{name}"
-        peak = 0
-        with suppress(FileNotFoundError):  # before Linux 5.19
-            peak = int(read(f"{commands}/memory.peak"))
+        peak = int(read(f"{commands}/memory.peak"))
         return Usage(counter(f"{commands}/cpu.stat", "usage_usec") / 1e6, peak / _MIB)
 
     def load(self) -> Load:

@@ -23,7 +23,7 @@ MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache"
 _BLOCK = 4096
 _FORMAT = (
     *("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-I", "256", "-i", "16384", "-m", "0"),
-    *("-O", "none,extent,sparse_super2,uninit_bg,ext_attr,filetype,dir_index,dir_nlink"),
+    *("-O", "none,extent,flex_bg,sparse_super2,uninit_bg,ext_attr,filetype,dir_index,dir_nlink"),
     *("-O", "sparse_super,large_file,huge_file,extra_isize"),
     *("-E", "num_backup_sb=0,lazy_itable_init=1,nodiscard"),
 )
