@@ -57,6 +57,10 @@ class Line:
                         return wire.decode_reply(head, kind), rest
                     except SandboxEnded as ended:  # only the log knows why
                         trouble = f"{ended}, but the log does not say so"
+                    except Unavailable as busy:
+                        if isinstance(call, calls.Output):  # a step's own problem, which stays
+                            raise
+                        trouble = str(busy)
             await self._locate()
             if time.monotonic() > give_up:
                 raise Unavailable(

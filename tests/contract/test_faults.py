@@ -42,25 +42,20 @@ def test_commands_go_on_through_a_crash(cluster, client, box, role):
     assert {step.result.outcome for step in steps} == {"exited", "done"}
 
 
-def test_no_command_runs_twice_while_the_agent_is_killed(cluster, box):
-    done, unknown = [], []
+def test_each_command_runs_once_while_the_agent_is_killed(cluster, box):
+    done = []
 
     def append(worker):
         while not killed.done():
-            word = f"{worker}-{len(done)}-{len(unknown)}"
-            try:
-                box.run(f"echo {word} >>/c")
-                done.append(word)
-            except dsec.OutcomeUnknown:
-                unknown.append(word)
+            word = f"{worker}-{len(done)}"
+            assert box.run(f"echo {word} | tee -a /c").text == f"{word}\n"
+            done.append(word)
 
     with ThreadPoolExecutor(9) as threads:
         killed = threads.submit(lambda: until(lambda: len(done) > 50) and cluster.kill("node"))
         list(threads.map(append, range(8)))
     killed.result()
-    lines = box.read("/c").decode().split()
-    assert len(lines) == len(set(lines))
-    assert set(done) <= set(lines) <= {*done, *unknown}
+    assert sorted(box.read("/c").decode().split()) == sorted(done)
 
 
 def init_of(marker):

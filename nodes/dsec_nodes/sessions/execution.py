@@ -46,6 +46,10 @@ class Execution:
         self._stdout, self._stderr = Capture(limit), Capture(limit)
 
     async def spawn(self, program: Program) -> Progress:
+        """Start the process, or find the one that an earlier agent started.
+
+        The init never starts a handle that it holds, and holds it until the journal has the result.
+        """
         action, content = self.step.action, self._input()
         inline = content is None or content.blob is None
         if content is not None:
@@ -58,10 +62,6 @@ class Execution:
             if action.background:
                 wait = 0
         return await spawn(self._handle, program, stdin=content.data if content else b"", wait=wait)
-
-    async def attach(self) -> Progress:
-        """Find the process that an earlier agent started. Raises `UnknownHandle` if none did."""
-        return await self._guest.poll(self._handle)
 
     async def finish(self, progress: Progress, announce: Callable[[], None]) -> Ending:
         """See the process to its end. `announce` is called first, unless it has ended already."""

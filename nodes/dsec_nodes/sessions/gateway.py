@@ -71,13 +71,18 @@ class Gateway:
         journal = Journal(folder)
         unsettled = journal.recover()
         session: Session | None = None
+        early: list[GuestError] = []
 
         def broken(error: GuestError) -> None:
-            if session is not None:
+            if session is None:
+                early.append(error)
+            else:
                 session.broken(error)
 
         try:
             guest, handles = await _greet(instance, broken)
+            if early:
+                raise Unavailable(f"the sandbox's init hung up: {printable(early[0])}")
         except (OSError, Unavailable):
             for step in unsettled:
                 self._recorder.abandon(step)

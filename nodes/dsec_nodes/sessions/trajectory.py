@@ -209,17 +209,12 @@ class Trajectory:
         try:
             if isinstance(step.action, steps.Feed | steps.Signal):
                 if resumed:
-                    raise UnknownHandle
+                    doubt = f"the node's agent restarted in step {step.step}, which may have acted"
+                    return _failure(step, "unknown", OutcomeUnknown(doubt))
                 await self._control(step.action)
                 return Ending(outcome="done", duration=_age(step))
-            if resumed:
-                progress = await execution.attach()
-            else:
-                progress = await execution.spawn(self._defaults.program(step.action))
+            progress = await execution.spawn(self._defaults.program(step.action))
             return await execution.finish(progress, lambda: self._announce(execution))
-        except UnknownHandle:
-            message = f"the node's agent restarted during step {step.step}, which may have run"
-            return _failure(step, "unknown", OutcomeUnknown(message))
         except (GuestClosed, GuestViolation):
             raise
         except GuestError as error:

@@ -1,0 +1,115 @@
+"""The gateway on a real bus, with a scripted init that can lie."""
+
+import asyncio
+import socket
+import struct
+from contextlib import aclosing
+from types import SimpleNamespace
+
+import pytest
+
+from dsec_events import calls, subjects
+from dsec_events.bus import Bus
+from dsec_events.errors import SandboxEnded
+from dsec_events.log import TRAJECTORIES, Stream
+from dsec_events.orders import Identity
+from dsec_events.spec import Image, Spec
+from dsec_events.steps import decode_steps
+from dsec_layers.store import FolderStore
+from dsec_nodes.guest.wire import HEADER, HELLO, POLL, VERSION, Op
+from dsec_nodes.sessions import Gateway
+
+
+def ended(offset, data, *, last):
+    """The state of a process that has exited with 0, and a run of its stdout."""
+    size = offset + len(data) + (not last)
+    state = struct.pack("<BHQBHH", 1, 0, 0, 0, 0, 0) + struct.pack("<QB", 0, 1)
+    stdout = struct.pack("<QQIB", offset, size, len(data), last) + data
+    return state + stdout + struct.pack("<QQIB", 0, 0, 0, 1)
+
+
+def honest(op, body):
+    return ended(0, b"hi", last=True)
+
+
+def endless(op, body):
+    return ended(POLL.unpack(body)[1] if op == Op.POLL else 0, b"y" * 100, last=False)
+
+
+def babbling(op, body):
+    return b"\xff" * 100
+
+
+class Init(asyncio.Protocol):
+    def __init__(self, script):
+        self.script = script
+        self.unread = b""
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def data_received(self, data):
+        self.unread += data
+        while len(self.unread) >= HEADER.size:
+            size, request, op = HEADER.unpack_from(self.unread)
+            body, self.unread = self.unread[HEADER.size :][:size], self.unread[HEADER.size + size :]
+            fixed = {Op.HELLO: HELLO.pack(VERSION), Op.LIST: b"", Op.RELEASE: b""}
+            reply = fixed[op] if op in fixed else self.script(op, body)
+            self.transport.write(HEADER.pack(len(reply), request, 0) + reply)
+
+    async def connect(self):
+        ours, theirs = socket.socketpair()
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
+        return theirs
+
+
+@pytest.fixture
+async def node(nats_url, tmp_path):
+    bus = await Bus.connect(nats_url)
+    await (stream := Stream(bus, TRAJECTORIES)).ensure()
+    gateway, ready, broken = Gateway(bus, "n", FolderStore(tmp_path / "store")), asyncio.Event(), []
+    serving = asyncio.create_task(gateway.run(ready.set))
+    await ready.wait()
+
+    async def hold(script):
+        sandbox = (Identity("p", "s", 1, 1), Spec(image="x"), Image(layers=()))
+        return await gateway.open(*sandbox, Init(script), tmp_path, broken.append)
+
+    async def run(project="p"):
+        subject = subjects.served(subjects.node_call("n", "run"), project)
+        return await bus.call(
+            subject, calls.Run(sandbox="s", id="c", command="x"), calls.StepState, patience=20
+        )
+
+    yield SimpleNamespace(hold=hold, run=run, stream=stream, broken=broken)
+    serving.cancel()
+    await asyncio.wait([serving])
+    await bus.close()
+
+
+async def test_a_reply_follows_its_record_and_leaves_no_task(node):
+    tasks = asyncio.all_tasks()
+    session = await node.hold(honest)
+    opened = session.idle_since
+    state = await node.run()
+    [step] = decode_steps(await node.stream.message(1))
+    assert (step.result, step.result.stdout.data) == (state.result, b"hi")
+    assert session.idle_since > opened
+    assert asyncio.all_tasks() == tasks
+
+
+async def test_a_sandbox_is_not_there_for_another_project(node):
+    await node.hold(honest)
+    with pytest.raises(SandboxEnded, match="does not hold"):
+        await node.run("other")
+
+
+@pytest.mark.parametrize("script", [endless, babbling])
+async def test_a_lying_init_is_given_up_and_never_gives_a_result(node, script):
+    await node.hold(script)
+    with pytest.raises(SandboxEnded):
+        await node.run()
+    assert len(node.broken) == 1
+    async with aclosing(node.stream.follow(0)) as records:
+        [step] = decode_steps((await anext(records)).data)
+    assert (step.result.outcome, step.result.stdout) == ("interrupted", None)
