@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 import dsec
+from dsec_cli.cluster.home import Home
+from dsec_cli.cluster.roster import Roster
 
 DSEC = str(Path(sys.executable).with_name("dsec"))
 
@@ -80,11 +82,9 @@ class Cluster:
         """The pid of `supervisor`, `nats`, `services` or any one role, once it has a process."""
 
         def find():
-            status = json.loads(self.dsec("status", "--json", check=False).stdout)
-            if role == "supervisor":
-                return status["supervisor"]
-            found = (p["pid"] for p in status["processes"] if role in (p["role"], *p["serves"]))
-            return next(found, None)
+            roster = Roster.read(Home(self.home))
+            everyone = [roster.supervisor, *roster.processes] if roster else []
+            return next((p.pid for p in everyone if role in (p.role, *p.serves) and p.alive), None)
 
         return until(find)
 

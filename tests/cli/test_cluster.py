@@ -49,7 +49,8 @@ def test_dead_parts_come_back_and_sandboxes_live_through_it():
         killed = {role: cluster.kill(role) for role in ("projector", "node", "services", "nats")}
         assert sandbox.read("/kept") == b"yes"
         assert client.sql("select id from sandboxes") == [{"id": sandbox.id}]
-        assert all(cluster.pid(role) != pid for role, pid in killed.items())
+        now = {p["role"]: p["pid"] for p in cluster.json("status")["processes"]}
+        assert all(now[role] != pid for role, pid in killed.items())
         assert "nats ended: Killed" in cluster.log("supervisor")
 
 
@@ -90,6 +91,8 @@ def test_a_killed_supervisors_orphans_are_taken_over_by_up_and_ended_by_down():
         assert_nothing_left(cluster)
         assert running(mark) == []
         assert "no cluster is running" in cluster.down().stderr
+        cluster.up()
+        assert cluster.json("history", sandbox.id)["events"][-1]["kind"] == "stopped"
 
 
 def test_serve_takes_a_role_from_the_supervisor_and_gives_it_back():
@@ -99,16 +102,19 @@ def test_serve_takes_a_role_from_the_supervisor_and_gives_it_back():
             return [process["role"] for process in cluster.json("status")["processes"]]
 
         assert supervised() == ["nats", *roles.ROLES]
-        with cluster.spawn("serve", "placement", stderr=subprocess.PIPE, text=True) as alone:
+        taken = ("placement", "node")
+        with cluster.spawn(
+            "serve", *taken, "--node-name", "second", stderr=subprocess.PIPE, text=True
+        ) as alone:
             try:
                 assert any("serving placement" in line for line in alone.stderr)
-                assert "placement" not in supervised()
-                assert client.create("busybox").run("true").exit_code == 0
+                assert set(roles.ROLES) - set(supervised()) == {"placement"}
+                assert {node.name for node in client.status().nodes} == {"local", "second"}
+                client.create("busybox").stop()
             finally:
                 alone.terminate()
             assert alone.wait(30) == 0
-        assert client.create("busybox").run("true").exit_code == 0
-        assert "placement" in supervised()
+        assert cluster.pid("placement") != alone.pid
 
 
 def test_a_part_that_cannot_start_fails_up_with_its_reason(idle):

@@ -15,7 +15,7 @@ from dsec_cli import output
 from dsec_cli.commands.options import pairs
 from dsec_cli.main import app
 from dsec_events.wire import new_id
-from tests.cluster import until
+from tests.cluster import Cluster, until
 
 HOSTILE = "[bold]\x1b[2J\n[/x]"
 SHOWN = r"[bold]\x1b[2J\n[/x]"
@@ -40,6 +40,18 @@ def test_a_sandbox_from_create_to_its_history(cluster):
     query = f"select job, state from sandboxes where id = '{id}'"
     assert cluster.dsec("sql", query).stdout.split() == ["job", "state", SHOWN, "ended"]
     assert cluster.json("sql", query) == [{"job": HOSTILE, "state": "ended"}]
+
+
+def test_a_create_says_what_it_waits_for_and_ctrl_c_withdraws_it():
+    with Cluster("--max-sandboxes", 1) as cluster, dsec.Client(cluster.url) as client:
+        holder = client.create("busybox")
+        with cluster.spawn("create", "busybox", stderr=PIPE, text=True) as create:
+            try:
+                assert "quota" in create.stderr.readline()
+            finally:
+                create.send_signal(signal.SIGINT)
+            assert create.wait(30) == 130
+        assert [sandbox.id for sandbox in client.list()] == [holder.id]
 
 
 def test_an_imported_folder_is_a_layer_until_it_is_removed(cluster, tmp_path):

@@ -71,21 +71,21 @@ def down(home: Home) -> bool:
     for _ in _polling(_LONGEST_DOWN_SECONDS, f"another `dsec up` or `down` holds {home.root}"):
         with home.lock(_LOCK) as held:
             if held:
-                unclean = Roster.read(home) is not None
-                if unclean:
+                if Roster.read(home):
+                    was_running = True
                     uvloop.run(_wind_up(home))
-                return was_running or unclean
+                break
         if (roster := Roster.read(home)) and roster.supervisor.alive:
             was_running = True
             uvloop.run(roster.supervisor.end(_LONGEST_DOWN_SECONDS))
-    raise AssertionError("polling ends only by raising")
+    return was_running
 
 
 async def _wind_up(home: Home) -> None:
     """Do what a dead supervisor could not: revive its cluster, so that the log hears the end."""
     try:
         supervisor = Supervisor(home, home.load())
-        await supervisor.run(supervisor.stopping.set)
+        await supervisor.run(supervisor.stop)
     except* Unavailable as errors:
         logger.warning("dsec: ending the sandboxes without the log: %s", describe(errors))
         await end_orphans(home)

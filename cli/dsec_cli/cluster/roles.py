@@ -26,6 +26,11 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 Ready = Callable[[], None]
 
 
+def lock_of(role: str, node_name: str) -> str:
+    """The lock that `dsec serve` holds while it runs a role. A further node displaces nobody."""
+    return f"node-{node_name}" if role == "node" and node_name != NODE_NAME else role
+
+
 def run(home: Home, roles: Sequence[str], ready: Ready, node_name: str = NODE_NAME) -> None:
     """Serve until SIGTERM or SIGINT, or until other processes have taken every role over."""
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
@@ -21,8 +21,11 @@ from dsec_events.errors import Error, Unavailable
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 START_SECONDS = 120.0
 STOP_SECONDS = 300.0
+_FINISH_SECONDS = 10.0
 _CALL_SECONDS = 15.0
 _STOPS_AT_ONCE = 64
 
@@ -40,13 +43,20 @@ class Supervisor:
         )
         self._children: list[Child] = []
         self._serving = False
-        self.stopping = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._start_limit: asyncio.Timeout | None = None
+
+    def stop(self) -> None:
+        """A start that is under way gets a moment to finish, so that the end can be orderly."""
+        if self._start_limit and not (self._stopping.is_set() or self._start_limit.expired()):
+            self._start_limit.reschedule(asyncio.get_running_loop().time() + _FINISH_SECONDS)
+        self._stopping.set()
 
     async def run(self, announce: Callable[[], None]) -> None:
-        """Serve until `stopping` is set or a signal comes. If the start fails, sandboxes stay."""
+        """Serve until `stop` is called or a signal comes. If the start fails, sandboxes stay."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
+                asyncio.get_running_loop().add_signal_handler(number, self.stop)
         await end_orphans(self._home)
         try:
             await self._supervise(announce)
@@ -77,7 +87,7 @@ class Supervisor:
             self._record()
             announce()
 
-            await self.stopping.wait()
+            await self._stopping.wait()
             self._serving = False
             self._record()
             await _stop_sandboxes(bus)
@@ -85,7 +95,7 @@ class Supervisor:
     async def _started(self, nats: Child, workers: list[Child]) -> Bus:
         """Wait until sandboxes can be created. Returns a connection as the default project."""
         try:
-            async with asyncio.timeout(START_SECONDS):
+            async with asyncio.timeout(START_SECONDS) as self._start_limit:
                 for worker in workers:
                     await worker.ready.wait()
                 await server.listening(self._config)
@@ -93,9 +103,12 @@ class Supervisor:
                 return await Bus.connect(self._config.project_url, name="supervisor")
         except TimeoutError:
             late = ", ".join(child.name for child in workers if not child.ready.is_set())
+            when = "when told to stop" if self._stopping.is_set() else f"after {START_SECONDS:g} s"
             raise Unavailable(
-                f"{late or nats.name} did not start in {START_SECONDS:g} s (see {self._home.logs})"
+                f"{late or nats.name} had not started {when} (see {self._home.logs})"
             ) from None
+        finally:
+            self._start_limit = None
 
     def _record(self) -> None:
         processes = [child.process for child in self._children if child.process]
@@ -128,8 +141,7 @@ async def purge(home: Home) -> None:
     from dsec_nodes import agent
 
     for folder in sorted(home.nodes.iterdir()):
-        lock = "node" if folder.name == roles.NODE_NAME else f"node-{folder.name}"
-        if not home.locked(lock):  # else `dsec serve` is running it
+        if not home.locked(roles.lock_of("node", folder.name)):  # else `dsec serve` is running it
             await agent.purge(folder)
     Roster.remove(home)
 
@@ -139,8 +151,7 @@ async def _stop_sandboxes(bus: Bus) -> None:
 
     async def stop(ids: list[str]) -> None:
         while ids:
-            call, subject = requests.Identify(id=ids.pop()), subjects.public(subjects.STOP)
-            await bus.call(subject, call, requests.SandboxInfo, patience=_CALL_SECONDS)
+            await _ask(bus, subjects.STOP, requests.Identify(id=ids.pop()), requests.SandboxInfo)
 
     try:
         async with asyncio.timeout(STOP_SECONDS):
@@ -154,9 +165,12 @@ async def _stop_sandboxes(bus: Bus) -> None:
 
 
 async def _some_live_sandboxes(bus: Bus) -> list[str]:
-    subject = subjects.public(subjects.LIST)
-    page = await bus.call(subject, requests.List(), requests.Page, patience=_CALL_SECONDS)
+    page = await _ask(bus, subjects.LIST, requests.List(), requests.Page)
     return [sandbox.id for sandbox in page.sandboxes]
+
+
+async def _ask(bus: Bus, name: str, call: requests.Call, kind: type[T]) -> T:
+    return await bus.call(subjects.public(name), call, kind, patience=_CALL_SECONDS, resend=0.5)
 
 
 async def _cancel(tasks: list[asyncio.Task[NoReturn]]) -> None:

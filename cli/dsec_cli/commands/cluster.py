@@ -187,7 +187,7 @@ def serve(
     Example: dsec serve placement
     """
     from dsec_cli.cluster import control
-    from dsec_cli.cluster.roles import NODE_NAME, ROLES, run
+    from dsec_cli.cluster.roles import NODE_NAME, ROLES, lock_of, run
 
     if unknown := sorted(set(roles) - set(ROLES)):
         raise InvalidRequest(f"`{unknown[0]}` is not a role. The roles are: {', '.join(ROLES)}")
@@ -198,8 +198,7 @@ def serve(
     home = _home()
     control.require_root(home)
     home.load()
-    taken = [f"node-{name}" if role == "node" and name != NODE_NAME else role for role in roles]
-    with control.taking_over(home, taken):
+    with control.taking_over(home, [lock_of(role, name) for role in roles]):
         run(home, roles, lambda: output.say(f"serving {', '.join(roles)}"), name)
 
 

@@ -1,6 +1,7 @@
 """`create`, `ls`, `stop` and `renew`."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +17,8 @@ from dsec_events import wire
 
 _PROGRESS_SECONDS = 0.5
 _STOPS_AT_ONCE = 32
+_ABANDON_TRIES = 10
+_ABANDON_PAUSE_SECONDS = 0.1
 
 
 def create(
@@ -85,11 +88,19 @@ def launch(client: dsec.Client, image: str, id: str | None = None, **wishes: Any
             return client.create(image, id=chosen, **given)
         except (KeyboardInterrupt, SystemExit):
             if id is None:  # nobody has seen the id, so nobody else would stop it
-                with suppress(dsec.NotFound):
-                    client.get(chosen).stop()
+                _abandon(client, chosen)
             raise
         finally:
             done.set()
+
+
+def _abandon(client: dsec.Client, id: str) -> None:
+    """Stop a sandbox whose request may still be on its way into the log, or was never sent."""
+    for _ in range(_ABANDON_TRIES):
+        with suppress(dsec.NotFound):
+            client.get(id).stop()
+            return
+        time.sleep(_ABANDON_PAUSE_SECONDS)
 
 
 def _report_waiting(
