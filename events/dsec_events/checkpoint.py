@@ -10,6 +10,7 @@ import itertools
 import logging
 import os
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -66,7 +67,8 @@ def save(path: Path, state: State, last: Record) -> None:
         os.replace(partial, path)
     except OSError as error:
         logger.warning("could not save the checkpoint %s: %s", path, error)
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 async def load(path: Path, stream: Stream) -> tuple[State, int]:

@@ -188,7 +188,8 @@ def _move(state: State, event: ev.Event, request: Request, sandbox: Sandbox) -> 
         return
     state.count(request, sandbox, -1)
     sandbox.phase = TRANSITIONS[sandbox.phase][type(event)]
-    request.waiting = None
+    if isinstance(event, ev.Resolved | ev.Admitted | ev.Placed):
+        request.waiting = None
     match event:
         case ev.Resolved():
             request.image = share(event.image)

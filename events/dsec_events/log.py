@@ -101,8 +101,9 @@ class Stream:
 
     async def follow(self, after: int) -> AsyncGenerator[Record, None]:
         """Yield every message past `after`, once and in order, through any outage."""
+        last: bytes | None = None
         while True:
-            consumer: str = await _until_it_works()(self._open_consumer, after)
+            consumer: str = await _until_it_works()(self._open_consumer, after, last)
             async with aclosing(self._pull(consumer)) as records:
                 async for record in records:
                     if record.sequence != after + 1:
@@ -110,14 +111,14 @@ class Stream:
                             f"messages {after + 1} to {record.sequence - 1} of the stream "
                             f"{self.name} are missing. Restore the server's store from a backup."
                         )
-                    after = record.sequence
+                    after, last = record.sequence, record.data
                     yield record
 
-    async def _open_consumer(self, after: int) -> str:
-        if await self.end() < after:
+    async def _open_consumer(self, after: int, last: bytes | None) -> str:
+        if await self.end() < after or (last is not None and await self.message(after) != last):
             raise UnreadableLog(
-                f"the stream {self.name} ends before message {after}, which this process has "
-                "read: the server lost data, or it holds another log."
+                f"the stream {self.name} no longer has message {after} as this process read it: "
+                "the server lost data, or it holds another log."
             )
         config = {
             "deliver_policy": "by_start_sequence",

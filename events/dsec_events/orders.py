@@ -36,7 +36,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     log: str
     orders: list[Order] = []
     rejoin: bool = False
-    """The log has given this node up, or does not know the agent that sends its heartbeats."""
+    """The log has given this node up, does not know its agent, or has ended some that it holds."""
 
 
 class Reconcile(Struct, frozen=True):

@@ -99,6 +99,7 @@ class Agent:
             spawn=self._tasks.create_task,
         )
         self._log: str | None = None  # whose orders are obeyed: nobody's, while we join
+        self._must_rejoin = asyncio.Event()
 
     async def run(self, ready: Callable[[], None]) -> NoReturn:
         for stream in (EVENTS, TRAJECTORIES):
@@ -108,6 +109,7 @@ class Agent:
         await self._bus.subscribe(subjects.orders(self._name), self._hear)
         async with self._tasks:
             self._tasks.create_task(self._outbox.run())
+            self._tasks.create_task(self._keep_beating())
             answer = await self._join()
             await self._residents.resume(unsent if answer.log == earlier_log else [])
             self._obey(answer)
@@ -118,10 +120,14 @@ class Agent:
             await self._beat()
             ready()
             while True:
-                await asyncio.sleep(HEARTBEAT_SECONDS)
-                if self._log is None:
-                    self._obey(await self._join())
-                await self._beat()
+                await self._must_rejoin.wait()
+                self._obey(await self._join())
+
+    async def _keep_beating(self) -> NoReturn:
+        """Also while joining: placement's absence must not cost the node its sandboxes."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._beat()
 
     async def _join(self) -> Orders:
         """Take the node's role in the log, and learn what the node should hold."""
@@ -154,11 +160,13 @@ class Agent:
         orders = _orders.decode(message.data)
         if orders.rejoin:
             self._log = None
+            self._must_rejoin.set()
         elif orders.log == self._log:
             self._obey(orders)
 
     def _obey(self, orders: Orders) -> None:
         self._log = orders.log
+        self._must_rejoin.clear()  # if a request made meanwhile still stands, it is made again
         for order in orders.orders:
             self._residents.obey(order)
 

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import os
 import time
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,6 +17,11 @@ from dsec_events.state import node_role
 logger = logging.getLogger(__name__)
 
 AnyReport = Started | Refused | Failed | Stopped | Lost
+
+TRIM_LINES = 1000
+"""How many acknowledged lines the file may gather while the node is too busy to drain it."""
+
+_encoder = msgspec.json.Encoder()
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -33,13 +37,14 @@ class Outbox:
         self._node = node
         self._path = path
         self._appender = Appender(bus, EVENTS)
-        self._pending: deque[asyncio.Event] = deque()
+        self._pending: deque[tuple[Entry, asyncio.Event]] = deque()
+        self._serials: Counter[int] = Counter()
         self._posted = asyncio.Event()
         self._file = path.open("ab", buffering=0)
 
-    @property
-    def empty(self) -> bool:
-        return not self._pending
+    def __contains__(self, serial: int) -> bool:
+        """Whether a report on this sandbox is still on its way."""
+        return serial in self._serials
 
     def left_behind(self) -> list[Entry]:
         """What an earlier agent may not have got into the log. The fold will know the repeats."""
@@ -58,11 +63,9 @@ class Outbox:
 
     def post(self, entry: Entry) -> None:
         self.writer.stamp(entry.report, time.time())
-        try:
-            self._file.write(msgspec.json.encode(entry) + b"\n")
-        except OSError as error:  # a full disk must not keep the log from hearing of a stop
-            logger.warning("could not write to %s: %s", self._path, error)
-        self._pending.append(self._appender.append(entry.report))
+        self._write([entry])
+        self._pending.append((entry, self._appender.append(entry.report)))
+        self._serials[entry.serial] += 1
         self._posted.set()
 
     async def run(self) -> None:
@@ -72,11 +75,25 @@ class Outbox:
                 tasks.create_task(self._trim())
 
     async def _trim(self) -> NoReturn:
-        """Empty the file whenever all of it is acknowledged, which a busy node reaches often."""
+        """Drop what is acknowledged. If we die midway, repeated orders make up for the rest."""
         while True:
             await self._posted.wait()
-            while self._pending:
-                await self._pending[0].wait()
-                self._pending.popleft()
-            self._posted.clear()
-            os.ftruncate(self._file.fileno(), 0)
+            acknowledged = 0
+            while self._pending and acknowledged < max(TRIM_LINES, len(self._pending)):
+                await self._pending[0][1].wait()
+                serial = self._pending.popleft()[0].serial
+                self._serials[serial] -= 1
+                if not self._serials[serial]:
+                    del self._serials[serial]
+                acknowledged += 1
+            self._file.truncate(0)
+            if self._pending:
+                self._write([entry for entry, _ in self._pending])
+            else:
+                self._posted.clear()
+
+    def _write(self, entries: list[Entry]) -> None:
+        try:
+            self._file.write(_encoder.encode_lines(entries))
+        except OSError as error:  # a full disk must not keep the log from hearing of a stop
+            logger.warning("could not write to %s: %s", self._path, error)

@@ -239,7 +239,7 @@ class Residents:
 
     def _say_again(self, identity: Identity, report: AnyReport) -> None:
         """An order was repeated. Unless our answer may still be on its way, the log lacks it."""
-        if self.outbox.empty:
+        if identity.serial not in self.outbox:
             self.outbox.post(Entry(identity.serial, replace(report)))
 
     def _read_deed(self, name: str) -> Deed | None:

@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -15,6 +16,7 @@ from dsec.connection import PATIENCE_SECONDS, Connection
 from dsec.rows import rows_of
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec_events import requests, subjects, wire
+from dsec_events.errors import NotFound, Unavailable
 from dsec_events.requests import GroupInfo, History, ImageInfo, Member, SandboxInfo, Status
 
 T = TypeVar("T")
@@ -153,13 +155,16 @@ class AsyncClient:
 
     async def remove_image(self, name: str) -> ImageInfo:
         """Forget the name. Sandboxes and histories keep their layers."""
-        request = requests.NameImage(name=name)
-        return await self._connection.call(subjects.IMAGE_REMOVE, request, ImageInfo)
+        info, request = await self.inspect_image(name), requests.NameImage(name=name)
+        with suppress(NotFound):  # the call was sent again, and its first copy did the work
+            await self._connection.call(subjects.IMAGE_REMOVE, request, ImageInfo)
+        return info
 
     async def _create(self, arguments: dict[str, Any], kind: type[T]) -> T:
         named = arguments.get("id") is not None
         if not named:
             arguments["id"] = wire.new_id()
+        arguments = {k: dict(v) if isinstance(v, Mapping) else v for k, v in arguments.items()}
         request = wire.decode_call(wire.encode(arguments), requests.Create)
         try:
             return await self._connection.call(
@@ -167,8 +172,9 @@ class AsyncClient:
             )
         except asyncio.CancelledError:
             if not named:  # nobody else knows the id, so nobody else could stop it
-                bus = await self._connection.bus()
-                await bus.publish(subjects.public(subjects.STOP), wire.encode({"id": request.id}))
+                subject, stop = subjects.public(subjects.STOP), wire.encode({"id": request.id})
+                with suppress(Unavailable):  # then its idle timeout ends it
+                    await (await self._connection.bus()).publish(subject, stop)
             raise
 
     def _handle(self, info: SandboxInfo | Member) -> AsyncSandbox:

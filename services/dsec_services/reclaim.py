@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dsec_events import subjects
 from dsec_events.errors import Problem, Unavailable
 from dsec_events.events import Lost, NodeJoined, NodeLost, StopRequested
-from dsec_events.fold import Verdict
+from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import STARTING, TRANSITIONS, Phase
 from dsec_events.orders import Heartbeat
 from dsec_events.state import Request, Sandbox, State, node_role
@@ -73,6 +73,9 @@ class Reclaim(Service):
             self._in_flight[key] -= 1
             if not self._in_flight[key]:
                 del self._in_flight[key]
+            if verdict.set_aside is SetAside.OLD_DEADLINE and verdict.request:
+                # It started just in time, but its group may have failed meanwhile.
+                return self._abandon(verdict.request, verdict.sandboxes)
         return ()
 
     def react(self, verdict: Verdict, now: float) -> Outputs:
@@ -118,10 +121,13 @@ class Reclaim(Service):
             self._failed_groups.discard(key)
         elif key not in self._failed_groups:
             self._failed_groups.add(key)
-            for member in request.sandboxes:
-                asked = (member.project, member.id) in self._in_flight
-                if StopRequested in TRANSITIONS[member.phase] and not asked:
-                    yield self._stop(member, "group_failed", request.failure)
+            yield from self._abandon(request, request.sandboxes)
+
+    def _abandon(self, request: Request, members: tuple[Sandbox, ...]) -> Outputs:
+        for member in members:
+            asked = (member.project, member.id) in self._in_flight
+            if request.failure and StopRequested in TRANSITIONS[member.phase] and not asked:
+                yield self._stop(member, "group_failed", request.failure)
 
     def _expire(self, sandbox: Sandbox) -> StopRequested:
         if sandbox.phase not in STARTING:

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from dsec_events.errors import Error
 from dsec_events.events import RULES, Event, RoleClaimed, RulesAnnounced
 from dsec_events.fold import SetAside, Verdict, fold
 from dsec_events.log import Writer
 from dsec_events.state import State
-from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work
+from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work, for_caller
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +73,8 @@ class Roles:
         if seat.holds_role:
             try:
                 self.carry_out(seat, handler(incoming, now), now)
-            except Error as error:
-                self._emit(seat, incoming.answer(error))
+            except Exception as error:
+                self._emit(seat, incoming.answer(for_caller(error, incoming.subject)))
 
     def carry_out(self, seat: Seat, outputs: Outputs, now: float) -> None:
         for output in outputs:
@@ -92,6 +91,8 @@ class Roles:
         if seat is None:
             return
         ours = claim.writer == seat.writer.name
+        if ours and seat.holds_role:  # a resent batch made us claim twice
+            return
         if ours and verdict.accepted:
             seat.holds_role = True
             self.carry_out(seat, seat.service.recover(now), now)

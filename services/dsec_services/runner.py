@@ -102,7 +102,8 @@ class Runner:
     async def _tick(self) -> NoReturn:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            if self._stream.caught_up:
+            # While congested we drop heartbeats, and that silence is not the nodes'.
+            if self._stream.caught_up and not self._appender.congested:
                 self._roles.tick(time.time())
                 await self._flush()
 

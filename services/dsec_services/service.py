@@ -4,15 +4,19 @@ Each method looks at the state and at what just happened, and yields what should
 runner does it. A service causes an effect only for an event that it has read back, accepted.
 """
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import ClassVar, TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from dsec_events import subjects, wire
+from dsec_events.errors import Error
 from dsec_events.events import Event
 from dsec_events.fold import Verdict
 from dsec_events.state import State
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -55,7 +59,15 @@ class Incoming(Struct, frozen=True):
 
 
 Handler: TypeAlias = Callable[[Incoming, float], Outputs]
-"""If it raises a `dsec_events.errors.Error`, that is the reply."""
+"""If it raises, that is the reply."""
+
+
+def for_caller(error: Exception, doing: str) -> Error:
+    """What to tell whoever waits. One request's fault must not end the service for all."""
+    if isinstance(error, Error):
+        return error
+    logger.error("%s failed", doing, exc_info=error)
+    return Error(f"{doing} failed: {error!r}. The service's log has more.")
 
 
 class Service:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from dsec_events import requests, subjects
-from dsec_events.errors import Error, InvalidRequest
+from dsec_events.errors import InvalidRequest
 from dsec_events.events import (
     BUILTIN,
     Delayed,
@@ -24,7 +24,7 @@ from dsec_layers.builtin import BUILTIN_IMAGES, build_builtin
 from dsec_layers.store import FolderStore
 from dsec_services.image import names
 from dsec_services.image.imports import Imports
-from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work
+from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work, for_caller
 
 logger = logging.getLogger(__name__)
 
@@ -97,9 +97,9 @@ class Images(Service):
 
         try:
             return [await asyncio.to_thread(build)]
-        except Error as error:
-            waiting = self._building.pop(name)
-            return [Rejected(request.project, request.id, error.problem()) for request in waiting]
+        except Exception as error:
+            problem = for_caller(error, f"making the built-in image {name}").problem()
+            return [Rejected(each.project, each.id, problem) for each in self._building.pop(name)]
 
     def _list(self, call: Incoming, now: float) -> Outputs:
         call.parse(requests.Call)

@@ -15,7 +15,7 @@ from dsec_layers.pack import layer_from_tar
 from dsec_layers.store import FolderStore
 from dsec_layers.uploads import Key, Uploads
 from dsec_services.image import names
-from dsec_services.service import Incoming, Outputs, Send, Work
+from dsec_services.service import Incoming, Outputs, Send, Work, for_caller
 
 MAX_PACKING = 2
 MAX_IMPORTS = 256
@@ -93,7 +93,7 @@ class Imports:
         try:
             async with self._turn:
                 job.tagging = await asyncio.to_thread(pack)
-        except Error as error:
-            job.outcome = error
+        except Exception as error:
+            job.outcome = for_caller(error, f"importing {job.request.name}")
             return job.answer()
         return [job.tagging]

@@ -128,12 +128,14 @@ class Intake(Service):
     def _stop(self, call: Incoming) -> Outputs:
         """Stop a sandbox or, given a group's id, all of its members."""
         id = call.parse(requests.Identify).id
-        key = (call.project, id)
+        key, project = (call.project, id), self.state.project(call.project)
         if unlogged := self._in_flight.get(key):
             self._stopping.add(key, call.reply)
-            yield from (StopRequested(key[0], each, "stopped") for each in unlogged.sandbox_ids())
+            for each in unlogged.sandbox_ids():
+                if each not in project.sandboxes:  # else it is another request's
+                    yield StopRequested(call.project, each, "stopped")
             return
-        request = self.state.project(call.project).requests.get(id)
+        request = project.requests.get(id)
         sandboxes = request.sandboxes if request else (answers.find(self.state, *key),)
         for sandbox in sandboxes:
             if StopRequested in TRANSITIONS[sandbox.phase]:

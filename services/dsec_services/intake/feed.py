@@ -13,7 +13,7 @@ from dsec_events.events import Event
 from dsec_services.service import Incoming, Outputs, Send
 
 WINDOW_SECONDS = 0.25
-ALWAYS_SENT = 4
+ALWAYS_SENT = 64
 
 
 @dataclass(slots=True)

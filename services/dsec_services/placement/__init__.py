@@ -1,12 +1,13 @@
 """Placement: finds each admitted sandbox a node, and keeps the nodes in step with the log."""
 
+import itertools
 import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 
 from dsec_events import subjects
 from dsec_events.errors import Unavailable
-from dsec_events.events import Delayed, Placed, Refused, Started, StopRequested
+from dsec_events.events import Delayed, Lost, Placed, Refused, Started, StopRequested
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import Phase
 from dsec_events.orders import Heartbeat, Identity, Reconcile
@@ -17,6 +18,11 @@ from dsec_services.placement.fleet import Fleet
 from dsec_services.service import Handler, Incoming, Outputs, Send, Service
 
 MAX_ATTEMPTS = 10
+EXPLAIN_SECONDS = 5.0
+EXPLAIN_SANDBOXES = 100
+"""This often, this many at the head of each queue have their reason for waiting renewed."""
+SURPLUS_SECONDS = 5.0
+"""How long a node may hold more sandboxes than the log gives it, before it must reconcile."""
 
 Shape = tuple[str, float, int, int]
 """All of a spec that decides which nodes can take it."""
@@ -36,6 +42,8 @@ class Placement(Service):
         # A queue for each shape, so that one which fits nowhere does not hold up the others.
         self._queues: dict[Shape, OrderedDict[int, Sandbox]] = defaultdict(OrderedDict)
         self._arrivals: dict[tuple[str, str], Sandbox] = {}  # the latest of each request
+        self._explained_at = 0.0
+        self._surplus_since: dict[str, float] = {}
 
     def routes(self) -> Mapping[str, Handler]:
         return {subjects.heartbeat(): self._heartbeat, subjects.reconcile(): self._reconcile}
@@ -61,6 +69,8 @@ class Placement(Service):
             if isinstance(event, Started):
                 self._disown_if_stray(event, verdict.sandboxes[0])
             return
+        if isinstance(event, Lost) and self._is_news_to_its_node(event):
+            self._disown_if_stray(event, verdict.sandboxes[0])
         if isinstance(event, Refused):
             self._fleet.refused(event.node, now)
             if event.attempt >= MAX_ATTEMPTS and verdict.sandboxes[0].phase is Phase.ADMITTED:
@@ -79,11 +89,18 @@ class Placement(Service):
             _, sandbox = self._arrivals.popitem()
             request = self.state.request_of(sandbox)
             if sandbox.serial in self._queues.get(_shape(request.spec), ()):
-                yield Delayed(request.project, request.id, self._fleet.explain(request.spec, now))
+                reason = self._fleet.explain(request.spec, now)
+                if reason != request.waiting:
+                    yield Delayed(request.project, request.id, reason)
         yield from self._dispatch.flush()
 
     def tick(self, now: float) -> Outputs:
         self._dispatch.resend(now)
+        if abs(now - self._explained_at) >= EXPLAIN_SECONDS:
+            self._explained_at = now
+            for queue in self._queues.values():
+                for sandbox in itertools.islice(queue.values(), EXPLAIN_SANDBOXES):
+                    self._arrivals[sandbox.project, sandbox.request] = sandbox
         return self.settle(now)
 
     def _update(self, request: Request, sandbox: Sandbox, now: float) -> None:
@@ -109,7 +126,12 @@ class Placement(Service):
             node = self._fleet.choose(candidates, image)
             yield Placed(sandbox.project, sandbox.id, node, sandbox.attempt + 1)
 
-    def _disown_if_stray(self, event: Started, sandbox: Sandbox) -> None:
+    def _is_news_to_its_node(self, event: Lost) -> bool:
+        """Whether the node came back, and may have reconciled, before reclaim's word landed."""
+        back = not self.state.nodes[event.node].lost
+        return back and not self._speaks_for(event.node, event.writer)
+
+    def _disown_if_stray(self, event: Started | Lost, sandbox: Sandbox) -> None:
         current = (event.node, event.attempt) == (sandbox.node, sandbox.attempt)
         if sandbox.phase is Phase.ENDED or not current:
             stray = Identity(sandbox.project, sandbox.id, sandbox.serial, event.attempt)
@@ -119,9 +141,18 @@ class Placement(Service):
         role = self.state.roles.get(node_role(node))
         return role is not None and role.writer == writer and not self.state.nodes[node].lost
 
+    def _holds_strays(self, beat: Heartbeat, now: float) -> bool:
+        """The order that ends a stray is sent only once. This notices if it was dropped."""
+        since = self._surplus_since.pop(beat.node, now)
+        if beat.sandboxes <= len(self.state.nodes[beat.node].sandboxes):
+            return False
+        if now - since < SURPLUS_SECONDS:
+            self._surplus_since[beat.node] = since
+        return now - since >= SURPLUS_SECONDS
+
     def _heartbeat(self, call: Incoming, now: float) -> Outputs:
         beat = call.parse(Heartbeat)
-        if self._speaks_for(beat.node, beat.writer):
+        if self._speaks_for(beat.node, beat.writer) and not self._holds_strays(beat, now):
             self._fleet.hear(beat, now)
             return self.settle(now)
         return [Send(subjects.orders(beat.node), self._dispatch.addressed([], rejoin=True))]

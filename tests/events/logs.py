@@ -1,0 +1,95 @@
+"""Logs to fold: written step by step, or drawn from a seed."""
+
+import random
+
+from dsec_events import events as ev
+from dsec_events import wire
+from dsec_events.errors import Problem
+from dsec_events.fold import fold
+from dsec_events.lifecycle import TRANSITIONS
+from dsec_events.spec import Capacity, Image, Quota, Spec, Usage
+from dsec_events.state import State
+
+IMAGE = Image(layers=("sha256:" + "a" * 64,))
+CAPACITY = Capacity(backends=("container",), cpus=8, memory_mb=4096, disk_mb=20480, sandboxes=9)
+PROBLEM = Problem("unavailable", "it went wrong")
+MOVES = sorted({kind for moves in TRANSITIONS.values() for kind in moves}, key=str)
+
+
+def move(kind, id, node="n", attempt=1, deadline=None):
+    """An event of this kind about `id`."""
+    details = {
+        ev.Resolved: [IMAGE],
+        ev.Delayed: ["full"],
+        ev.Rejected: [PROBLEM],
+        ev.Placed: [node, attempt],
+        ev.Renewed: [60.0],
+        ev.StopRequested: ["stopped", None, deadline],
+        ev.Started: [node, attempt],
+        ev.Refused: [node, attempt, "full"],
+        ev.Failed: [node, attempt, PROBLEM],
+        ev.Stopped: [node, attempt, Usage(1.5, 10.0)],
+        ev.Lost: [node, attempt, "its init died"],
+    }
+    return kind("p", id, *details.get(kind, []))
+
+
+def line(event):
+    return wire.encode(event) + b"\n"
+
+
+def fold_all(events, state=None):
+    state = state or State()
+    return state, [fold(state, event) for event in events]
+
+
+class Log:
+    def __init__(self):
+        self.state, self.events, self.now = State(), [], 1000.0
+        self.add(ev.RulesAnnounced(1, "the-log"))
+        self.add(ev.RoleClaimed("test", 0))
+        self.add(ev.NodeJoined("n", CAPACITY), writer="n")
+
+    def add(self, event, writer="w"):
+        event.at, event.writer, event.n = self.now, writer, len(self.events) + 1
+        self.events.append(event)
+        return fold(self.state, event)
+
+
+def random_log(seed, length=250):
+    """Mostly what could come next, so that sandboxes get far, and among it anything at all."""
+    chance, log = random.Random(seed), Log()
+    while len(log.events) < length:
+        log.now += chance.choice([0, 1, 1, 200])
+        id, node = chance.choice(["a", "b", "c", "d", "a-0"]), chance.choice("nnnm")
+        live = [s for s in log.state.project("p").sandboxes.values() if s.phase != "ended"]
+        if live and chance.random() < 0.6:
+            sandbox = chance.choice(live)
+            usual = list(TRANSITIONS[sandbox.phase])
+            kind = chance.choice([usual[0], usual[0], chance.choice(usual), chance.choice(MOVES)])
+            event = move(
+                kind,
+                sandbox.request if issubclass(kind, ev.RequestEvent) else sandbox.id,
+                sandbox.node or node,
+                sandbox.attempt + (kind is ev.Placed) - (chance.random() < 0.1),
+                chance.choice([None, sandbox.deadline, 1.0]),
+            )
+        else:
+            spec = Spec(image="i", cpus=chance.choice([0.1, 1.0]), lifetime=9.0)
+            event = chance.choice(
+                [
+                    *[ev.Requested("p", id, spec, chance.choice([None, 2]))] * 6,
+                    move(chance.choice(MOVES), id, node),
+                    ev.QuotaSet("p", Quota(sandboxes=chance.randint(1, 5), cpus=3.0)),
+                    ev.NodeJoined(node, CAPACITY),
+                    ev.NodeLost(node, chance.randint(1, 3)),
+                    ev.NodeMetered(node, 30.0, 0.5, 100.0),
+                    ev.ImageTagged("p", "i", IMAGE, 4096),
+                    ev.ImageUntagged("p", "i"),
+                    ev.RoleClaimed("other", chance.randint(0, 2)),
+                    ev.RulesAnnounced(1, "another-log"),
+                ]
+            )
+        fresh = isinstance(event, ev.NodeJoined | ev.RoleClaimed) or chance.random() < 0.02
+        log.add(event, writer=f"w{len(log.events)}" if fresh else "w")
+    return log.events

@@ -1,0 +1,67 @@
+import asyncio
+import gzip
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsec_events import checkpoint
+from dsec_events.log import Record
+from dsec_events.state import State
+from tests.events.logs import fold_all, random_log
+
+LAST = Record(7, b"the seventh message", 0)
+STATE, _ = fold_all(random_log(3))
+
+
+class Messages(dict):
+    async def message(self, sequence):
+        return self.get(sequence)
+
+
+def reloaded(state, edit=bytes, messages=((LAST.sequence, LAST.data),)):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "checkpoint")
+        checkpoint.save(path, state, LAST)
+        path.write_bytes(edit(path.read_bytes()))
+        return asyncio.run(checkpoint.load(path, Messages(messages)))
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 1 << 32), st.integers(0, 250))
+def test_a_checkpoint_and_the_rest_equal_the_whole(seed, cut):
+    events = random_log(seed)
+    whole, verdicts = fold_all(events)
+    saved, sequence = reloaded(fold_all(events[:cut])[0])
+    assert (sequence, fold_all(events[cut:], saved)) == (7, (whole, verdicts[cut:]))
+
+
+@given(st.floats(0, 1), st.binary(max_size=2), st.booleans())
+def test_a_damaged_checkpoint_is_never_believed(where, noise, cut_short):
+    def damage(data):
+        at = int(where * len(data))
+        return data[:at] + noise + (b"" if cut_short else data[at + len(noise) :])
+
+    assert reloaded(STATE, damage) in [(State(), 0), (STATE, 7)]
+
+
+@pytest.mark.parametrize("messages", [{}, {7: b"another message"}])
+def test_a_checkpoint_of_another_log_is_ignored(messages, caplog):
+    assert reloaded(STATE, messages=messages) == (State(), 0)
+    assert "another log" in caplog.text
+
+
+@pytest.mark.parametrize("field", [b'"format":', b'"rules":'])
+def test_a_checkpoint_of_a_later_release_is_ignored(field):
+    def newer(data):
+        return gzip.compress(gzip.decompress(data).replace(field, field + b"9"))
+
+    assert reloaded(STATE, newer) == (State(), 0)
+
+
+def test_a_checkpoint_that_cannot_be_saved_stops_nothing(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    checkpoint.save(tmp_path / "file" / "checkpoint", STATE, LAST)
+    assert "could not save" in caplog.text

@@ -1,0 +1,123 @@
+import json
+import typing
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from dsec_events import events as ev
+from dsec_events import fold as folding
+from dsec_events.fold import SetAside, fold
+from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, TRANSITIONS, Phase
+from dsec_events.spec import Spec
+from dsec_events.state import Holdings, State
+from tests.events.logs import MOVES, Log, fold_all, line, move, random_log
+
+SAMPLE = Path(__file__).with_name("rules_1.jsonl")
+WAY = [ev.Resolved, ev.Admitted, ev.Placed, ev.Started, ev.StopRequested, ev.Stopped]
+seeds = st.integers(0, 1 << 32)
+some = settings(max_examples=40)
+
+
+def brought_to(phase):
+    log = Log()
+    (sandbox,) = log.add(ev.Requested("p", "a", Spec(image="i"))).sandboxes
+    for kind in WAY[: list(Phase).index(phase)]:
+        log.add(move(kind, "a"))
+    assert sandbox.phase is phase
+    return log, sandbox
+
+
+@pytest.mark.parametrize("phase", Phase)
+def test_every_event_does_what_the_table_says(phase):
+    assert set(MOVES) == {
+        kind
+        for kind in typing.get_args(ev.AnyEvent)
+        if issubclass(kind, ev.RequestEvent | ev.SandboxEvent) and kind is not ev.Requested
+    }
+    for kind in MOVES:
+        log, sandbox = brought_to(phase)
+        before = replace(sandbox)
+        verdict = log.add(move(kind, "a"))
+        if kind in TRANSITIONS[phase]:
+            assert (verdict.set_aside, sandbox.phase) == (None, TRANSITIONS[phase][kind]), kind
+        else:
+            assert (verdict.set_aside, sandbox) == (SetAside.WRONG_STATE, before), kind
+
+
+@some
+@given(seeds)
+def test_totals_equal_a_recount_the_quota_holds_and_a_sandbox_ends_once(seed):
+    state, ends = State(), {}
+    for event in random_log(seed):
+        verdict = fold(state, event)
+        project, held = state.project("p"), Holdings()
+        sandboxes = project.sandboxes.values()
+        for sandbox in sandboxes:
+            held.add(state.request_of(sandbox).spec, sandbox.phase in HOLDS_QUOTA)
+            if sandbox.phase is Phase.ENDED or sandbox.serial in ends:
+                assert sandbox.end_reason is not None
+                assert ends.setdefault(sandbox.serial, replace(sandbox)) == sandbox
+        assert project.held == held
+        assert project.starting == sum(each.phase in STARTING for each in sandboxes)
+        assert {s: name for name, node in state.nodes.items() for s in node.sandboxes} == {
+            each.serial: each.node for each in sandboxes if each.phase in ON_NODE
+        }
+        if isinstance(event, ev.Admitted) and verdict.accepted and project.quota.sandboxes:
+            assert held.sandboxes <= project.quota.sandboxes
+            assert held.millicpus <= project.quota.cpus * 1000
+
+
+@some
+@given(seeds, st.integers(0, 249), st.integers(1, 30))
+def test_a_resent_batch_changes_nothing(seed, start, size):
+    events = random_log(seed)
+    batch = [event for event in events[start : start + size] if event.writer == "w"]
+    state, _ = fold_all(events)
+    assert all(each.set_aside is SetAside.REPEAT for each in fold_all(batch, state)[1])
+    assert state == fold_all(events)[0]
+
+
+def test_an_id_is_taken_until_its_window_has_passed():
+    log, _ = brought_to(Phase.ENDED)
+    for other, seconds, verdict in ("b", 3600, SetAside.ID_TAKEN), ("c", 1, None):
+        log.now += seconds
+        log.add(ev.Requested("p", other, Spec(image="i")))
+        assert log.add(ev.Requested("p", "a", Spec(image="i"))).set_aside is verdict
+
+
+def test_only_so_many_ended_requests_are_remembered(monkeypatch):
+    monkeypatch.setattr(folding, "REMEMBER_REQUESTS", 2)
+    log = Log()
+    for id in "abcde":
+        log.add(ev.Requested("p", id, Spec(image="i")))
+        log.add(move(ev.StopRequested, id))
+    assert list(log.state.project("p").sandboxes) == ["c", "d", "e"]
+
+
+def test_a_stored_log_gets_the_verdicts_that_it_always_got():
+    """The file is never made again: if this fails, put the change behind new rules."""
+    state, kinds, verdicts = State(), set(), set()
+    for stored in map(json.loads, SAMPLE.read_text().splitlines()):
+        (event,) = ev.decode_events(json.dumps(stored["event"]).encode())
+        verdict = fold(state, event)
+        assert verdict.set_aside == stored["set_aside"], stored
+        assert [[each.phase, each.end_reason] for each in verdict.sandboxes] == stored["after"]
+        kinds.add(type(event))
+        verdicts.add(verdict.set_aside)
+    assert (len(kinds), len(verdicts)) == (21, 12)
+
+
+@pytest.mark.parametrize(
+    ("batch", "words"),
+    [
+        (b'{"kind":"teleported"}', "teleported"),
+        (line(ev.RoleClaimed("r", 0, v=2)), "version 2 of `role_claimed`"),
+        (line(ev.RulesAnnounced(ev.RULES + 1, "log")), f"rules {ev.RULES + 1}"),
+    ],
+)
+def test_a_reader_stops_at_what_it_does_not_know(batch, words):
+    with pytest.raises(ev.UnreadableLog, match=f"{words}.*[Uu]pgrade"):
+        fold_all(ev.decode_events(batch))

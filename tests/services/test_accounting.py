@@ -1,0 +1,67 @@
+import pytest
+
+from dsec_events import events as ev
+from dsec_events import subjects
+from dsec_events.spec import Quota
+from tests.services.world import World
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path, Quota(sandboxes=3))
+
+
+def test_nothing_passes_a_group_that_waits_for_quota(world, node):
+    world.create("first", count=2)
+    group, small = world.create("group", count=3), world.create("small")
+    assert (group(), small()) == (None, None)
+    assert "quota" in world.info("small")["waiting"]
+    world.stop("first")
+    assert (len(group()["sandboxes"]), small()) == (3, None)
+    world.stop("group-1")
+    assert small()["state"] == "running"
+
+
+def test_admissions_in_flight_count(world, node):
+    for id in "abcde":
+        world.send(subjects.CREATE, id=id, image="base")
+    world.settle()
+    assert [event.id for event in world.events(ev.Admitted)] == ["a", "b", "c"]
+
+
+def test_a_request_over_the_whole_quota_is_refused_at_once(world, node):
+    assert world.create("g", count=4)()["error"]["code"] == "quota_exceeded"
+
+
+def test_a_waiter_that_times_out_lets_the_next_one_in(world, node):
+    world.create("a")
+    group, small = world.create("g", count=3, start_timeout=2), world.create("b")
+    world.wait(2)
+    assert "quota is in use" in group()["error"]["message"]
+    assert small()["state"] == "running"
+
+
+def test_an_admission_that_a_smaller_quota_overtakes_waits_again(world, node):
+    world.create("a")
+    answer = world.send(subjects.CREATE, id="b", image="base")
+    world.step()
+    world.step()
+    assert [event.kind for event in world.process.unsent] == ["admitted"]
+    world.write(ev.QuotaSet("default", Quota(sandboxes=1)))
+    world.settle()
+    assert answer() is None
+    world.stop("a")
+    assert answer()["state"] == "running"
+
+
+def test_use_is_metered_and_an_empty_cluster_writes_nothing(world, node):
+    length = len(world.log)
+    world.wait(60)
+    assert len(world.log) == length
+    for second in range(1, 31):
+        world.now += 1
+        node.beat(cpu_seconds=second / 2, memory_mb=100)
+    world.settle()
+    assert [(e.seconds, e.cpus, e.memory_mb) for e in world.events(ev.NodeMetered)] == [
+        (30, 0.5, 100)
+    ]

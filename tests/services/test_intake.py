@@ -1,0 +1,90 @@
+import pytest
+
+from dsec_events import events as ev
+from dsec_events import subjects
+from dsec_services.intake import answers, feed
+
+
+def test_a_create_is_answered_only_once_the_sandbox_runs(world, node):
+    node.obeying = False
+    answer = world.create("a")
+    assert (answer(), world.info("a")["state"]) == (None, "placed")
+    node.obey()
+    world.settle()
+    assert (answer()["state"], answer()["node"]) == ("running", "n")
+
+
+def test_the_same_id_gets_the_same_answer_and_other_arguments_a_conflict(world, node):
+    first = world.send(subjects.CREATE, id="a", image="base")
+    clash_in_flight = world.send(subjects.CREATE, id="a", image="base", cpus=2)
+    again_in_flight = world.create("a")
+    assert first() == again_in_flight() == world.create("a")()
+    assert clash_in_flight()["error"]["code"] == "conflict"
+    assert world.create("a", count=1)()["error"]["code"] == "conflict"
+    assert len(world.events(ev.Requested)) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        ({"colour": "red"}, "invalid_request", "colour"),
+        ({"id": "a.b"}, "invalid_request", "1 to 64 letters"),
+        ({"id": "a" * 63, "count": 2}, "invalid_request", "leave room"),
+        ({"env": {"A": "x" * 60_000, "B": "x" * 60_000}}, "invalid_request", "100,000 bytes"),
+        ({"image": "bsae"}, "not_found", "Did you mean base?"),
+        ({"layers": ["absent"]}, "not_found", "no image absent"),
+        ({"cpus": 9}, "invalid_request", "9 cpus (it has 8)"),
+        ({"backend": "vm"}, "invalid_request", "the vm backend"),
+        ({"count": 1001}, "invalid_request", "1,000 such sandboxes at most"),
+    ],
+)
+def test_a_hopeless_request_is_refused_at_once(world, node, arguments, code, words):
+    error = world.create(**{"id": "a"} | arguments)()["error"]
+    assert error["code"] == code
+    assert words in error["message"]
+    assert not world.events(ev.Admitted)
+
+
+@pytest.mark.parametrize("steps", range(7))
+def test_a_stop_at_any_stage_leaves_nothing(world, node, steps):
+    created = world.send(subjects.CREATE, id="a", image="base")
+    for _ in range(steps):
+        world.step()
+    assert world.stop("a")()["end_reason"] == "stopped"
+    assert created() is not None
+    assert (node.held, world.state.project("default").held.sandboxes) == ({}, 0)
+
+
+def test_stopping_a_group_whose_ids_are_taken_spares_their_owner(world, node):
+    world.create("g-0")
+    group = world.send(subjects.CREATE, id="g", image="base", count=2)
+    world.stop("g")
+    assert group()["error"]["code"] == "conflict"
+    assert world.info("g-0")["state"] == "running"
+
+
+def test_a_project_sees_only_its_own(world, node):
+    world.create("a")
+    assert world.ask(subjects.STOP, project="other", id="a")()["error"]["code"] == "not_found"
+    assert world.ask(subjects.LIST, project="other")()["sandboxes"] == []
+    assert world.create("b", project="other")()["error"]["code"] == "not_found"
+
+
+def test_a_fault_in_a_handler_is_answered_and_logged(world, node, monkeypatch, caplog):
+    monkeypatch.setattr(answers, "page", lambda *_: 1 / 0)
+    assert world.ask(subjects.LIST)()["error"]["code"] == "internal"
+    assert "ZeroDivisionError" in caplog.text
+    assert world.create("a")()["state"] == "running"
+
+
+def test_the_feed_skips_only_a_burst_that_nobody_hears(world, node):
+    started = subjects.republished("default", "started")
+    world.create("a")
+    world.deliver(f"bounces.{started}", {})
+    world.create("few", count=16)
+    assert len(world.heard[started]) == 17
+    world.create("burst", count=200)
+    assert len(world.heard.pop(started)) == feed.ALWAYS_SENT
+    world.wait(1)
+    world.create("heard", count=200)
+    assert len(world.heard[started]) == 200

@@ -1,0 +1,196 @@
+"""The real services around a log that is a list, with a clock and nodes that the test moves."""
+
+import json
+import random
+from collections import defaultdict
+
+from dsec_events import events as ev
+from dsec_events import subjects, wire
+from dsec_events.log import Writer
+from dsec_events.orders import Heartbeat, Orders
+from dsec_events.spec import Capacity, Image, Quota, Usage
+from dsec_events.state import State
+from dsec_layers.store import FolderStore
+from dsec_services.accounting import Accounting
+from dsec_services.image import Images
+from dsec_services.intake import Intake
+from dsec_services.placement import Placement
+from dsec_services.reclaim import Reclaim
+from dsec_services.roles import Roles
+from dsec_services.service import Incoming, Work
+
+PROJECT = "default"
+IMAGE = Image(layers=("sha256:" + "a" * 64,))
+SILENCE_SECONDS = 30
+UNLIMITED = Quota()
+
+
+class Process:
+    """All of the services, as one process would hold them."""
+
+    def __init__(self, world):
+        self.world, self.state, self.position = world, State(), 0
+        self.unsent, self.work = [], []
+        services = [
+            Intake(self.state),
+            Images(self.state, world.store),
+            Accounting(self.state, world.quota),
+            Placement(self.state, random.Random(1)),
+            Reclaim(self.state, SILENCE_SECONDS),
+        ]
+        self.roles = Roles(self.state, services, self._emit)
+        self.read()
+        self.roles.claim("the-log", world.now)
+
+    def _emit(self, seat, output):
+        if isinstance(output, ev.Event):
+            self.unsent.append(output)
+        elif isinstance(output, Work):
+            self.work.append((seat, output))
+        elif output.subject:
+            self.world.heard[output.subject].append(wire.encode(output.message))
+
+    def read(self):
+        for batch in self.world.log[self.position :]:
+            self.position += 1
+            self.roles.read(ev.decode_events(batch), self.world.now)
+
+    def step(self):
+        """Append one batch, and read all that the log has."""
+        batch, self.unsent = self.unsent, []
+        self.world.append(*batch)
+        self.read()
+
+
+class Node:
+    def __init__(self, world, name, sandboxes, layers):
+        self.world, self.name, self.layers = world, name, frozenset(layers)
+        self.capacity = Capacity(
+            backends=("container",), cpus=8, memory_mb=65536, disk_mb=1 << 20, sandboxes=sandboxes
+        )
+        self.held, self.beating, self.obeying = {}, True, True
+        self.join()
+
+    def join(self):
+        self.writer = Writer(self.name)
+        self.write(ev.NodeJoined(self.name, self.capacity))
+
+    def write(self, event):
+        self.world.append(self.writer.stamp(event, self.world.now))
+
+    def report(self, kind, id, *details, attempt=1):
+        self.write(kind(PROJECT, id, self.name, attempt, *details))
+
+    def beat(self, **facts):
+        usual = {"sandboxes": len(self.held), "cpu_seconds": 0, "memory_mb": 0}
+        beat = Heartbeat(
+            node=self.name, writer=self.writer.name, layers=self.layers, **usual | facts
+        )
+        self.world.deliver(subjects.heartbeat(self.name), beat)
+
+    def mail(self):
+        messages = self.world.heard.pop(subjects.orders(self.name), [])
+        return [wire.decode_reply(each, Orders) for each in messages]
+
+    def orders(self):
+        return [order for message in self.mail() for order in message.orders]
+
+    def obey(self):
+        for order in self.orders():
+            id, attempt = order.sandbox.id, order.sandbox.attempt
+            if order.want == "running":
+                self.held[id] = order.sandbox
+                self.report(ev.Started, id, attempt=attempt)
+            else:
+                self.held.pop(id, None)
+                self.report(ev.Stopped, id, Usage(cpu_seconds=2), attempt=attempt)
+
+
+class World:
+    def __init__(self, folder, quota=UNLIMITED):
+        self.now, self.log, self.nodes = 1000.0, [], []
+        self.store, self.quota = FolderStore(folder), quota
+        self.heard = defaultdict(list)
+        self._calls = 0
+        self._writer = Writer("test")
+        self.write(ev.RoleClaimed("test", 0))
+        self.write(ev.ImageTagged(PROJECT, "base", IMAGE, 1))
+        self.restart()
+
+    @property
+    def state(self):
+        return self.process.state
+
+    def restart(self):
+        """Replace the process. What it had not appended is gone."""
+        self.process = Process(self)
+        self.settle()
+        for node in self.nodes:
+            node.beat()
+        self.settle()
+
+    def add_node(self, name="n", sandboxes=1000, layers=()):
+        self.nodes.append(node := Node(self, name, sandboxes, layers))
+        self.settle()
+        node.beat()
+        self.settle()
+        return node
+
+    def append(self, *events):
+        if events:
+            self.log.append(b"".join(wire.encode(event) + b"\n" for event in events))
+
+    def write(self, event):
+        self.append(self._writer.stamp(event, self.now))
+
+    def step(self):
+        self.process.step()
+        for node in self.nodes:
+            if node.obeying:
+                node.obey()
+
+    def settle(self):
+        self.step()
+        while self.process.unsent or self.process.position < len(self.log):
+            self.step()
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            for node in self.nodes:
+                if node.beating:
+                    node.beat()
+            self.process.roles.tick(self.now)
+            self.settle()
+
+    def deliver(self, subject, message, reply=""):
+        incoming = Incoming(subject, reply, wire.encode(message))
+        for seat in self.process.roles.seats:
+            for pattern, handler in seat.service.routes().items():
+                pairs = zip(pattern.split("."), subject.split("."), strict=False)
+                if all(wanted in ("*", ">", token) for wanted, token in pairs):
+                    self.process.roles.deliver(seat, handler, incoming, self.now)
+
+    def send(self, call, project=PROJECT, **arguments):
+        """Make a call. What this returns gives its answer, or None while there is none."""
+        self._calls += 1
+        reply = f"reply.{self._calls}"
+        self.deliver(subjects.served(call, project), arguments, reply)
+        return lambda: json.loads(self.heard[reply][0]) if self.heard[reply] else None
+
+    def ask(self, call, **arguments):
+        answer = self.send(call, **arguments)
+        self.settle()
+        return answer
+
+    def create(self, id, image="base", **arguments):
+        return self.ask(subjects.CREATE, id=id, image=image, **arguments)
+
+    def stop(self, id):
+        return self.ask(subjects.STOP, id=id)
+
+    def info(self, id):
+        return self.ask(subjects.GET, id=id)()
+
+    def events(self, kind):
+        return [e for batch in self.log for e in ev.decode_events(batch) if isinstance(e, kind)]
