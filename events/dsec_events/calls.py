@@ -218,6 +218,8 @@ class Pull(NodeCall, frozen=True, kw_only=True):
     verb = "pull"
     pipe: Id
     offset: Offset
+    duplex: bool = False
+    """The pipe is a connection, whose bytes can end while its other way is still open."""
 
 
 class Piece(Struct, frozen=True):

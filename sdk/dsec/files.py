@@ -34,6 +34,7 @@ async def pull(
 ) -> AsyncGenerator[memoryview, None]:
     """Open a pipe, and give its bytes until they end."""
     closed, offset = False, 0
+    duplex = isinstance(opening, calls.Connect)
     try:
         piece, data = await line.ask(opening, Piece)
         closed = piece.closed
@@ -43,10 +44,10 @@ async def pull(
             if piece.last:
                 return
             offset += len(data)
-            call = calls.Pull(sandbox=line.sandbox, pipe=opening.pipe, offset=offset)
+            call = calls.Pull(sandbox=line.sandbox, pipe=opening.pipe, offset=offset, duplex=duplex)
             piece, data = await line.ask(call, Piece)
     finally:
-        if not closed and isinstance(opening, calls.Read):
+        if not closed and not duplex:  # a connection's other way may still be in use
             await close_pipe(line, opening.pipe)
 
 

@@ -1,5 +1,6 @@
 """What the platform's own failures look like from a client."""
 
+import asyncio
 import os
 import random
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import dsec
+from dsec.line import Line
 from tests.cluster import Cluster, until
 from tests.contract.probes import await_file, when
 
@@ -58,6 +60,23 @@ def test_each_command_runs_once_while_the_agent_is_killed(cluster, box):
     assert sorted(box.read("/c").decode().split()) == sorted(done)
 
 
+def test_transfers_go_on_through_an_agent_restart(cluster, box, monkeypatch):
+    data = random.Random(6).randbytes(12 << 20)
+    ask, pending = Line.ask, {"put", "pull", "output"}
+
+    async def ask_after_a_crash(line, call, *rest):
+        if call.verb in pending and getattr(call, "offset", getattr(call, "stdout", 0)) > 6 << 20:
+            pending.remove(call.verb)
+            await asyncio.to_thread(cluster.kill, "node")
+        return await ask(line, call, *rest)
+
+    monkeypatch.setattr(Line, "ask", ask_after_a_crash)
+    box.write("/f", data)
+    assert box.read("/f") == data
+    assert b"".join(box.start(["cat", "/f"], lossless=True).stream()) == data
+    assert not pending
+
+
 def init_of(marker):
     """The host's pid of the init of the container in which `sleep MARKER` runs."""
     for process in Path("/proc").glob("[0-9]*"):
@@ -84,3 +103,14 @@ def test_a_dead_init_is_a_lost_sandbox(client, box, backend):
     assert "init" in lost.value.reason
     kinds = [event.kind for event in client.history(box.id).events if event.accepted]
     assert (kinds[-1], kinds.count("lost")) == ("lost", 1)
+
+
+def test_a_call_on_a_silent_node_ends_in_a_lost_sandbox(backend):
+    with Cluster("--node-silence", "3") as own, dsec.Client(own.url) as client:
+        process = client.create("busybox", backend=backend).start("sleep 600")
+        os.kill(node := own.pid("node"), signal.SIGSTOP)
+        try:
+            with pytest.raises(dsec.SandboxLost, match="node"):
+                process.wait()
+        finally:
+            os.kill(node, signal.SIGCONT)

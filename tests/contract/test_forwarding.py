@@ -43,3 +43,16 @@ def test_a_port_that_nothing_listens_on_hangs_up(box, caplog):
         with pytest.raises(dsec.InvalidRequest, match="cannot listen"):
             box.forward(8000, forward.port)
     assert "refused" in caplog.text
+
+
+def test_a_server_that_hangs_up_first_is_heard(debian):
+    debian.write("/www/page", "hello")
+    server = debian.start("python3 -u -m http.server -b 127.0.0.1 8000", cwd="/www")
+    next(server.stream())
+    with (
+        debian.forward(8000) as forward,
+        socket.create_connection((forward.host, forward.port), timeout=10) as connection,
+        connection.makefile("rb") as reply,
+    ):
+        connection.sendall(b"GET /page HTTP/1.0\r\n\r\n")
+        assert reply.read().endswith(b"\r\n\r\nhello")

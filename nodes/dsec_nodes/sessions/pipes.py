@@ -18,6 +18,7 @@ IDLE_SECONDS = 600.0
 """A pipe that nobody has used for this long is closed."""
 MAX_LISTING_BYTES = 4 << 20
 _LISTING_SECONDS = 30.0
+_REFUSAL_SECONDS = 0.25
 
 
 class Pipes:
@@ -54,7 +55,16 @@ class Pipes:
     async def pull(self, call: calls.Pull) -> bytes:
         # The offset on stderr is never reached, so only the pipe's own bytes end the wait.
         handle = self._held(call.pipe)
-        return _piece(await self._guest.poll(handle, call.offset, (1 << 63) - 1, wait=call.wait))
+        progress = await self._guest.poll(handle, call.offset, (1 << 63) - 1, wait=call.wait)
+        if progress.stdout.last and progress.exit is None:
+            if call.duplex and progress.stdout.size:
+                return wire.encode(Piece(last=True), progress.stdout.data)
+            # Only the exit tells the end of a file from a failure, or silence from a refusal.
+            wait = _REFUSAL_SECONDS if call.duplex else call.wait
+            progress = await self._guest.poll(handle, call.offset, wait=wait, until_end=True)
+            if call.duplex and progress.exit is None:
+                return wire.encode(Piece(last=True))
+        return _piece(progress)
 
     async def push(self, call: calls.Push, data: memoryview) -> calls.Taken:
         fed = await self._guest.feed(
