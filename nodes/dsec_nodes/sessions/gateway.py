@@ -41,6 +41,7 @@ class Gateway:
 
     async def run(self, ready: Callable[[], None]) -> None:
         """Serve until cancelled. Sandboxes and their commands go on, for the next agent."""
+        _keep_chunks_in_the_heap()
         subject = subjects.served(subjects.node_call(self._recorder.node, "*"))
         subscription = await self._bus.subscribe(subject, self._receive)
         try:
@@ -138,6 +139,15 @@ class Gateway:
         if session is None:
             raise SandboxEnded(f"node {self._recorder.node} does not hold sandbox {call.sandbox}")
         return await session.answer(call, body)
+
+
+def _keep_chunks_in_the_heap() -> None:
+    """Spare transfers most of their page faults, for at most 32 MiB of memory.
+
+    glibc gives the pages of each chunk back to the kernel and faults them in again for the next,
+    until it has seen a larger block freed: see the dynamic threshold in mallopt(3).
+    """
+    bytes(16 * calls.CHUNK_BYTES)
 
 
 async def _greet(
