@@ -82,7 +82,16 @@ def _exit_in_order(number: int, _: FrameType | None) -> NoReturn:
     sys.exit(_BY_SIGNAL + number)
 
 
+def _open_closed_streams() -> None:
+    """Otherwise the next file that we open, a lock or a socket, would be taken for one of them."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+
+
 def main() -> None:
+    _open_closed_streams()
     # These unwind as Ctrl-C does, so that `run` stops its sandbox and `shell` resets the terminal.
     for name in ("SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)

@@ -15,8 +15,10 @@ from tests.cli.host import command_lines
 
 def test_no_client_gets_in_without_the_password(cluster):
     for url in (without_credentials(cluster.url), re.sub(":[0-9a-f]+@", ":wrong@", cluster.url)):
-        with pytest.raises(dsec.Unavailable, match="Authorization"):
+        with pytest.raises(dsec.Unavailable, match="cannot connect"):
             dsec.Client(url)
+    # The server may reset the connection before the client has read why.
+    assert cluster.log("nats").count("authentication error") >= 2
 
 
 def test_passwords_are_only_in_private_files(cluster):
@@ -35,9 +37,9 @@ async def test_a_project_reaches_only_the_public_subjects(cluster):
     project = await Bus.connect(cluster.url)
     mark = wire.new_id()
     try:
-        assert b"EVENTS" in await platform.exchange("$JS.API.STREAM.NAMES", b"{}", patience=10)
         heard = await platform.nats.subscribe(f"*.*.node.{mark}")
-        await platform.nats.flush()
+        # This round trip also shows that the server has the subscription, as a flush would not.
+        assert b"EVENTS" in await platform.exchange("$JS.API.STREAM.NAMES", b"{}", patience=10)
         for subject in ("api.other.node", "api.default.node", "nodes.x.node", "dsec.node"):
             await project.publish(f"{subject}.{mark}", subject.encode())
         first = await heard.next_msg(10)

@@ -117,6 +117,7 @@ def test_forward_reaches_a_server_until_the_sandbox_ends(cluster, box):
     [
         (["run", "no-such-image", "--", "true"], 125, "no-such-image"),
         (["exec", "no-such-id", "--", "true"], 125, "no-such-id"),
+        (["run", "busybox", "grep", "-i", "x"], 125, "`--` before the command"),
         (["create", "busybox", "--memory-mb", "0"], 1, "memory_mb"),
         (["sql", "select nonsense"], 1, "nonsense"),
         (["cp", "a", "b"], 1, "ID:PATH"),

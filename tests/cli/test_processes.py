@@ -36,6 +36,13 @@ def test_a_stdin_that_stays_open_holds_nothing_up(cluster, box):
             assert command.wait(30) == 0
 
 
+def test_closed_streams_count_as_empty(cluster, box):
+    command = cluster.spawn(
+        "exec", "-i", box.id, "--", "wc", preexec_fn=lambda: os.closerange(0, 2)
+    )
+    assert command.wait(30) == 0
+
+
 def test_a_timeout_is_named(cluster, box):
     done = cluster.dsec("exec", box.id, "--timeout", 0.1, "--", "sleep", 600, check=False)
     assert (done.returncode, done.stderr) == (137, "dsec: the command timed out\n")

@@ -7,10 +7,12 @@ import msgspec
 import typer
 
 import dsec
+from dsec.connection import PATIENCE_SECONDS
 from dsec.home import cluster_url
 from dsec_cli import output
 from dsec_events import subjects
 from dsec_events.bus import INCOMING_BYTES, Bus
+from dsec_events.requests import Call
 
 # The view has a group's event once for each member.
 _LATEST = """
@@ -75,7 +77,9 @@ async def _follow(limit: int, json: bool) -> NoReturn:
         live = await bus.nats.subscribe(
             subjects.public_events(), pending_bytes_limit=INCOMING_BYTES
         )
-        await bus.nats.flush()
+        # A round trip shows that the server has the subscription, as a flush would not.
+        status = subjects.public(subjects.STATUS)
+        await bus.call(status, Call(), dsec.Status, patience=PATIENCE_SECONDS)
         shown = set()
         for entry in await _stored(limit):
             shown.add((entry.writer, entry.data["n"]))

@@ -1,6 +1,7 @@
 """`run`, `exec` and `shell`. Each exits with its command's code."""
 
 import os
+import sys
 
 import typer
 
@@ -34,6 +35,7 @@ def run(
 
     Example: dsec run busybox -- sh -c 'echo $((6*7))'
     """
+    _check_whole(command)
     with (
         dsec.Client() as client,
         launch(
@@ -69,6 +71,7 @@ def exec_(
 
     Example: dsec exec -i 3f9c1a7e5b2d8c40 -- patch -p1 < fix.patch
     """
+    _check_whole(command)
     with dsec.Client() as client:
         code = attach(
             client.get(id),
@@ -105,3 +108,9 @@ def shell(
             cwd=workdir,
         )
     raise typer.Exit(code)
+
+
+def _check_whole(command: list[str]) -> None:
+    """Without `--`, the `-i` of `grep -i x` would silently be taken for ours."""
+    if sys.argv[-len(command) :] != command:
+        raise dsec.InvalidRequest("put dsec's options first, and then `--` before the command")
