@@ -1,0 +1,67 @@
+"""Orders that come late, twice or out of turn. None of them may start anything."""
+
+import pytest
+
+from dsec_events.events import Lost, Refused, Stopped
+from dsec_events.orders import Identity, Order
+from dsec_events.spec import Image, Spec, Usage
+from dsec_nodes.outbox import Entry
+from dsec_nodes.residents import Residents
+
+SANDBOX = Identity("p", "a", serial=7, attempt=1)
+START = Order(SANDBOX, 1, "running", Spec(image="i"), Image(layers=()))
+STOP = Order(SANDBOX, 2, "ended")
+
+
+class Posted(list):
+    acknowledged = True
+    post = list.append
+
+    def __contains__(self, serial):
+        return not self.acknowledged and any(entry.serial == serial for entry in self)
+
+    def kinds(self):
+        return [type(entry.report) for entry in self]
+
+
+@pytest.fixture
+def residents(tmp_path):
+    return Residents(
+        node="n",
+        folder=tmp_path,
+        backends={},
+        store=None,
+        gateway=None,
+        outbox=Posted(),
+        refusal=lambda: None,
+        spawn=lambda _: pytest.fail("a sandbox was started"),
+    )
+
+
+def test_a_stop_that_overtakes_its_start_is_remembered(residents):
+    residents.obey(STOP)
+    residents.obey(START)
+    assert (residents.outbox.kinds(), len(residents)) == ([Stopped, Stopped], 0)
+
+
+def test_a_refusal_stands_and_is_repeated_only_once_it_is_no_longer_on_its_way(residents):
+    residents.refusal, residents.outbox.acknowledged = lambda: "full", False
+    residents.obey(START)
+    residents.refusal = lambda: None
+    residents.obey(START)
+    assert residents.outbox.kinds() == [Refused]
+    residents.outbox.acknowledged = True
+    residents.obey(START)
+    assert residents.outbox.kinds() == [Refused, Refused]
+
+
+def test_a_running_sandbox_that_the_node_lacks_is_lost_and_not_made_anew(residents):
+    residents.obey(Order(SANDBOX, 1, "running"))
+    assert residents.outbox.kinds() == [Lost]
+
+
+async def test_an_earlier_agents_last_word_is_sent_and_stands(residents):
+    stopped = Entry(SANDBOX.serial, Stopped("p", "a", "n", 1, Usage(cpu_seconds=3)))
+    await residents.resume([stopped])
+    residents.obey(START)
+    assert residents.outbox == [stopped, stopped]

@@ -1,0 +1,30 @@
+"""Sandboxes that end by themselves, and what they leave in the books."""
+
+import pytest
+
+import dsec
+from tests.waiting import until
+
+
+def test_idle_and_expired_sandboxes_end_but_busy_and_renewed_ones_live(client):
+    with client.create("busybox", idle_timeout=2) as busy:
+        busy.start("sleep 600", id="work")
+        with client.create("busybox", lifetime=2) as renewed:
+            renewed.renew(600)
+            idle = client.create("busybox", idle_timeout=2)
+            expired = client.create("busybox", lifetime=2)
+            assert until(lambda: idle.info().end_reason) == "idle_timeout"
+            assert until(lambda: expired.info().end_reason) == "lifetime"
+            assert (busy.info().state, renewed.info().state) == ("running", "running")
+    with pytest.raises(dsec.SandboxEnded) as caught:
+        idle.run("true")
+    assert caught.value.reason == "idle_timeout"
+
+
+def test_used_cpu_shows_in_the_status_and_in_sql(client):
+    before = client.status().cpu_seconds
+    with client.create("busybox") as sandbox:
+        assert sandbox.run("ulimit -t 1; while :; do :; done").outcome == "signalled"
+    (row,) = client.sql("select cpu_seconds from sandboxes where id = ?", [sandbox.id])
+    assert 0.9 < row["cpu_seconds"] < 3
+    assert client.status().cpu_seconds - before > row["cpu_seconds"] - 0.001

@@ -1,0 +1,183 @@
+"""Clusters whose parts are killed, frozen or misdirected."""
+
+import asyncio
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+import dsec
+from dsec_nodes import agent
+from dsec_services import serve
+from tests.cluster import Cluster
+from tests.waiting import until
+
+
+def remains(cluster):
+    """The folders, cgroups and loop devices of the cluster's sandboxes. A process has a cgroup."""
+    node = cluster.home / "nodes" / "local"
+    cgroups = json.loads((node / "containers" / "cgroups.json").read_text())["folders"].values()
+    parents = [node / "sessions", node / "containers" / "containers", *map(Path, cgroups)]
+    found = [path for parent in parents for path in parent.glob("*[0-9]-[0-9]*")]
+    for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(OSError):
+            if str(node) in backing.read_text():
+                found.append(backing)
+    return found
+
+
+@contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@pytest.fixture(scope="module")
+def separate():
+    with Cluster("--separate") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(separate):
+    with dsec.Client(separate.url) as connected:
+        yield connected
+
+
+@pytest.mark.parametrize("role", [*serve.ROLES, "node", "nats"])
+def test_a_burst_goes_through_a_crash_with_nothing_twice_and_nothing_left(separate, client, role):
+    victim, made, enough = separate.pid(role), [], threading.Event()
+
+    def rollouts():
+        while not enough.is_set():
+            with client.create("busybox", job=role) as sandbox:
+                assert sandbox.run("echo x >>/f; cat /f").text == "x\n"
+            made.append(sandbox.id)
+
+    def past(count):
+        until(lambda: len(made) > count or any(each.done() for each in running), 90)
+
+    with client.create("busybox") as bystander, ThreadPoolExecutor(4) as threads:
+        running = [threads.submit(rollouts) for _ in range(4)]
+        try:
+            past(4)
+            os.kill(victim, signal.SIGKILL)
+            past(len(made) + 12)
+        finally:
+            enough.set()
+        for each in running:
+            with suppress(dsec.OutcomeUnknown if role == "node" else ()):
+                each.result()
+        assert bystander.run("true").exit_code == 0
+
+    rows = client.sql(
+        """select s.id, s.end_reason, count(*) as starts from sandboxes s join events e
+        on e.sandbox_id = s.id and e.kind = 'started' and e.accepted where job = ? group by all""",
+        [role],
+    )
+    assert {(row["end_reason"], row["starts"]) for row in rows} == {("stopped", 1)}
+    assert set(made) <= {row["id"] for row in rows}
+    assert client.status().held.sandboxes == 0
+    until(lambda: not remains(separate))
+
+
+def test_a_deleted_projection_is_rebuilt_with_the_same_rows(separate, client):
+    def tables():
+        views = ("events", "sandboxes", "commands")
+        return [client.sql(f"select * from {view} order by all") for view in views]
+
+    with client.create("busybox", labels={"a": "b"}) as sandbox:
+        sandbox.run("echo hello; exit 3")
+    before, projector = tables(), separate.pid("projector")
+    os.kill(projector, signal.SIGSTOP)
+    for path in (separate.home / "projection").glob("*.duckdb*"):
+        path.unlink()
+    os.kill(projector, signal.SIGKILL)
+    events, *others = tables()
+    assert all(before)
+    assert [events[: len(before[0])], *others] == before  # metering may have added an event
+    assert list((separate.home / "projection").glob("*.duckdb"))
+
+
+@pytest.fixture(scope="module")
+def quota_of_two():
+    with Cluster("--separate", "--max-sandboxes", 2, "--node-silence", 5) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def small(quota_of_two):
+    yield quota_of_two
+    with dsec.Client(quota_of_two.url) as client:  # or the next test would wait for quota
+        for sandbox in client.list():
+            sandbox.stop()
+
+
+def test_sandboxes_stopped_while_the_agent_is_away_free_their_quota(small):
+    with dsec.Client(small.url) as client, ThreadPoolExecutor() as threads:
+        both = client.create_many(2, "busybox")
+        assert len(remains(small)) >= 8
+        with pytest.raises(dsec.Unavailable, match="quota is in use"):
+            client.create("busybox", start_timeout=0.2)
+        os.kill(pid := small.pid("node"), signal.SIGSTOP)
+        stops = [threads.submit(each.stop) for each in both]
+        until(lambda: len(client.list(state="stopping")) == 2)
+        os.kill(pid, signal.SIGKILL)
+        assert [each.result().end_reason for each in stops] == ["stopped"] * 2
+        until(lambda: not remains(small))
+        for each in client.create_many(2, "busybox"):
+            each.stop()
+
+
+def test_a_silent_node_is_lost_and_on_its_return_cleans_up_and_takes_work(small):
+    with dsec.Client(small.url) as client:
+        sandbox = client.create("busybox")
+        with frozen(small.pid("node")):
+            assert until(lambda: sandbox.info().end_reason) == "lost"
+            assert [node.lost for node in client.status().nodes] == [True]
+        until(lambda: not remains(small))
+        with pytest.raises(dsec.SandboxLost, match="silent"):
+            sandbox.run("true")
+        with client.create("busybox") as fresh:
+            assert fresh.run("true").exit_code == 0
+
+
+def test_an_agent_that_restarts_while_placement_is_away_keeps_its_sandboxes(small):
+    placement, node = small.pid("placement"), small.pid("node")
+    with dsec.Client(small.url) as client, client.create("busybox") as sandbox:
+        timer = client.create("busybox")
+        with frozen(placement):
+            os.kill(node, signal.SIGKILL)
+            timer.renew(8)  # well past the silence that loses a node
+            assert until(lambda: timer.info().end_reason) == "lifetime"
+        assert sandbox.run("true").exit_code == 0
+
+
+async def test_an_agent_that_is_pointed_at_another_log_destroys_nothing(small, nats_url, tmp_path):
+    settings = serve.Settings(tmp_path / "store", tmp_path / "checkpoint")
+    node = agent.Settings("local", small.home / "nodes" / "local", small.home / "store")
+    with dsec.Client(small.url) as client, client.create("busybox") as sandbox:
+        sandbox.write("/kept", "yes")
+        other = asyncio.create_task(serve.serve(nats_url, serve.ROLES, settings, lambda: None))
+        supervisor, reclaim, own = map(small.pid, ("supervisor", "reclaim", "node"))
+        with frozen(supervisor), frozen(reclaim):
+            os.kill(own, signal.SIGKILL)
+            until(
+                lambda: (
+                    not os.listdir(f"/proc/{own}/fd") and len(os.listdir(f"/proc/{own}/task")) == 1
+                )
+            )
+            with pytest.raises(ExceptionGroup) as caught:
+                await agent.serve(nats_url, node, lambda: None)
+        other.cancel()
+        await asyncio.wait([other])
+        assert caught.group_contains(dsec.Conflict, match="They were left running")
+        assert sandbox.read("/kept") == b"yes"
