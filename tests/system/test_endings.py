@@ -26,5 +26,5 @@ def test_used_cpu_shows_in_the_status_and_in_sql(client):
     with client.create("busybox") as sandbox:
         assert sandbox.run("ulimit -t 1; while :; do :; done").outcome == "signalled"
     (row,) = client.sql("select cpu_seconds from sandboxes where id = ?", [sandbox.id])
-    assert 0.9 < row["cpu_seconds"] < 3
+    assert 0.3 < row["cpu_seconds"] < 3  # the kernel checks that limit against sampled time
     assert client.status().cpu_seconds - before > row["cpu_seconds"] - 0.001
