@@ -74,7 +74,7 @@ _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
 _add(app, transfers.cp, transfers.forward, queries.history, events.events, queries.sql)
 
 image = _group("Import, list, inspect and remove images.")
-_add(image, images.import_, images.ls, images.inspect, images.rm)
+_add(image, images.import_, images.ls, images.inspect, images.rm, images.gc)
 app.add_typer(image, name="image")
 
 

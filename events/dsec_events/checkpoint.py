@@ -19,7 +19,7 @@ from msgspec import Struct
 from dsec_events.events import RULES
 from dsec_events.log import Record, Stream
 from dsec_events.spec import Capacity, Quota
-from dsec_events.state import Node, Project, Request, Role, State, Tag, share
+from dsec_events.state import Layer, Node, Project, Request, Role, State, Tag, share
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Header(Struct, kw_only=True):
     serial: int
     roles: dict[str, Role]
     nodes: dict[str, tuple[Capacity, bool]]
-    projects: dict[str, tuple[Quota, dict[str, Tag], float]]
+    projects: dict[str, tuple[Quota, dict[str, Tag], dict[str, Layer], dict[str, str], float]]
     ended: list[tuple[str, str]]
 
 
@@ -52,7 +52,10 @@ def save(path: Path, state: State, last: Record) -> None:
         serial=state.serial,
         roles=state.roles,
         nodes={name: (node.capacity, node.lost) for name, node in state.nodes.items()},
-        projects={name: (p.quota, p.images, p.cpu_seconds) for name, p in state.projects.items()},
+        projects={
+            name: (p.quota, p.images, p.layers, p.keys, p.cpu_seconds)
+            for name, p in state.projects.items()
+        },
         ended=[(request.project, request.id) for request in state.ended],
     )
     requests = (each for project in state.projects.values() for each in project.requests.values())

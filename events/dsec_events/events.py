@@ -85,13 +85,29 @@ class QuotaSet(Event, tag="quota_set"):
     quota: Quota
 
 
+class LayerStored(Event, tag="layer_stored"):
+    """The store holds this layer, and the project may use it. A `key` finds it again."""
+
+    project: str
+    layer: str
+    size: int
+    key: str | None = None
+
+
+class LayersDropped(Event, tag="layers_dropped"):
+    """The project gives these up, unless one is named, in use, or was used since `used_before`."""
+
+    project: str
+    layers: tuple[str, ...]
+    used_before: float
+
+
 class ImageTagged(Event, tag="image_tagged"):
     """The name now means this image. Requests that were already resolved keep their layers."""
 
     project: str
     name: str
     image: Image
-    size: int
 
 
 class ImageUntagged(Event, tag="image_untagged"):
@@ -203,6 +219,8 @@ AnyEvent = (
     | NodeLost
     | NodeMetered
     | QuotaSet
+    | LayerStored
+    | LayersDropped
     | ImageTagged
     | ImageUntagged
     | Requested

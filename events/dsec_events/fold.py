@@ -11,7 +11,19 @@ from msgspec import Struct
 from dsec_events import events as ev
 from dsec_events.errors import Problem, SandboxEnded, SandboxLost
 from dsec_events.lifecycle import TRANSITIONS, Phase
-from dsec_events.state import Node, Project, Request, Role, Sandbox, State, Tag, node_role, share
+from dsec_events.spec import Image
+from dsec_events.state import (
+    Layer,
+    Node,
+    Project,
+    Request,
+    Role,
+    Sandbox,
+    State,
+    Tag,
+    node_role,
+    share,
+)
 
 # An ended request's id is remembered this long, unless this many later ones have ended.
 REMEMBER_SECONDS = 3600
@@ -32,6 +44,8 @@ class SetAside(StrEnum):
     WRONG_STATE = "wrong_state"
     OVER_QUOTA = "over_quota"
     NODE_LOST = "node_lost"
+    NO_LAYER = "no_layer"
+    IN_USE = "in_use"
 
 
 class Verdict(Struct, frozen=True, gc=False):
@@ -112,13 +126,43 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
             state.nodes[name].lost = True
         case ev.QuotaSet():
             state.projects.setdefault(event.project, Project()).quota = event.quota
+        case ev.LayerStored() | ev.LayersDropped() | ev.ImageTagged() | ev.ImageUntagged():
+            return _shelve(state, state.projects.setdefault(event.project, Project()), event)
+    return None
+
+
+def _shelve(state: State, project: Project, event: ev.Event) -> SetAside | None:
+    match event:
+        case ev.LayerStored():
+            known = project.layers.get(event.layer)
+            used_at = known.used_at if known else None
+            project.layers[event.layer] = Layer(event.size, event.at, used_at=used_at)
+            if event.key is not None:
+                project.keys[event.key] = event.layer
+        case ev.LayersDropped():
+            dropped = set(event.layers)
+            if not dropped <= set(state.unneeded(event.project, event.used_before)):
+                return SetAside.IN_USE
+            project.layers = {k: v for k, v in project.layers.items() if k not in dropped}
+            project.keys = {k: v for k, v in project.keys.items() if v not in dropped}
         case ev.ImageTagged():
-            images = state.projects.setdefault(event.project, Project()).images
-            images[event.name] = Tag(event.image, event.size, event.at)
+            if not _claim_layers(state, event.project, event.image):
+                return SetAside.NO_LAYER
+            project.images[event.name] = Tag(event.image, event.at)
         case ev.ImageUntagged():
-            if state.project(event.project).images.pop(event.name, None) is None:
+            if project.images.pop(event.name, None) is None:
                 return SetAside.UNKNOWN
     return None
+
+
+def _claim_layers(state: State, project: str, image: Image, used_at: float | None = None) -> bool:
+    """Mark the image's layers as needed, if the project has them all."""
+    layers = [layer for digest in image.layers if (layer := state.layer(project, digest))]
+    if len(layers) < len(image.layers):
+        return False
+    for layer in layers:
+        layer.claimed, layer.used_at = True, used_at or layer.used_at
+    return True
 
 
 def _hand_over(state: State, name: str, event: ev.Event) -> None:
@@ -175,6 +219,8 @@ def _check_move(
             return SetAside.NODE_LOST
         case ev.StopRequested() if event.deadline not in (None, sandbox.deadline):
             return SetAside.OLD_DEADLINE
+        case ev.Resolved() if not _claim_layers(state, event.project, event.image, event.at):
+            return SetAside.NO_LAYER
         case ev.Admitted():
             project = state.projects[request.project]
             if project.held.exceeds(project.quota, request.spec, len(sandboxes)):

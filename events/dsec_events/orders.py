@@ -51,6 +51,14 @@ class Reconcile(Struct, frozen=True):
     held: list[Identity]
 
 
+class Stored(Struct, frozen=True):
+    """A node has stored a snapshot's layer. Answered with `LayerInfo` once that is logged."""
+
+    project: str
+    layer: str
+    key: str | None = None
+
+
 class Heartbeat(Struct, frozen=True, kw_only=True):
     node: str
     writer: str

@@ -11,9 +11,12 @@ from msgspec import Meta, Struct
 from dsec_events.errors import Problem
 from dsec_events.spec import (
     MAX_GROUP,
+    MAX_LAYERS,
     AbsolutePath,
     Capacity,
+    Digest,
     Id,
+    Image,
     ImageName,
     Labels,
     Name,
@@ -136,13 +139,51 @@ class Received(Struct, frozen=True):
     size: int
 
 
-class Import(Call, frozen=True, kw_only=True):
-    """`dsec.image.import`: make an uploaded tar an image. Send it until `Importing` has one."""
+class Pack(Call, frozen=True, kw_only=True):
+    """`dsec.image.pack`: make an uploaded tar a layer. Send it until `Packing` has one."""
 
     upload: Id
     size: Offset
-    name: ImageName
     at: AbsolutePath | None = None
+    below: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LAYERS)] | None = None
+    """Given, the tar is an OCI changeset, with whiteouts, that lies on these layers."""
+    key: Name | None = None
+    """What `dsec.image.find_layer` will find it by."""
+
+
+class FindLayer(Call, frozen=True, kw_only=True):
+    """`dsec.image.find_layer`: answered with `LayerInfo`."""
+
+    key: Name
+
+
+class LayerInfo(Struct, frozen=True):
+    digest: str
+    size: int
+
+
+class Packing(Struct, frozen=True):
+    progress: str
+    layer: LayerInfo | None = None
+
+
+class TagImage(Call, frozen=True, kw_only=True):
+    """`dsec.image.tag`: name some of the project's layers. Answered with `ImageInfo`."""
+
+    name: ImageName
+    image: Image
+
+
+class Collect(Call, frozen=True, kw_only=True):
+    """`dsec.image.gc`: answered with `Collected`."""
+
+    unused_for: Annotated[float, Meta(ge=0)] | None = None
+    """Also take layers that only histories name, if no sandbox has started on them for so long."""
+    dry_run: bool = False
+
+
+class Collected(Struct, frozen=True):
+    layers: list[LayerInfo]
 
 
 class NameImage(Call, frozen=True, kw_only=True):
@@ -162,11 +203,12 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     user: str | None
     workdir: str | None
+    entrypoint: tuple[str, ...]
+    cmd: tuple[str, ...]
+    shell: tuple[str, ...]
 
-
-class Importing(Struct, frozen=True):
-    progress: str
-    image: ImageInfo | None = None
+    def image(self) -> Image:
+        return Image(**{name: getattr(self, name) for name in Image.__struct_fields__})
 
 
 class Images(Struct, frozen=True):

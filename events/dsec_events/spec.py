@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 MAX_GROUP = 32_000
+MAX_LAYERS = 200
 MAX_SECONDS = 366 * 24 * 3600
 
 # `\Z`, because `$` would let a trailing newline through.
@@ -29,7 +30,7 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
 
     image: ImageName
     backend: Id = "container"
-    layers: Annotated[tuple[ImageName, ...], Meta(max_length=32)] = ()
+    layers: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)] = ()
     cpus: Annotated[float, Meta(ge=0.01, le=1e6)] = 1.0
     memory_mb: Annotated[int, Meta(ge=8, le=1 << 40)] = 1024
     disk_mb: Annotated[int, Meta(ge=8, le=1 << 40)] = 10 * 1024
@@ -48,9 +49,14 @@ class Image(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Layers pinned by digest, lowest first, and the defaults that commands run with."""
 
     layers: tuple[Digest, ...]
-    env: dict[str, str] = {}
-    user: str | None = None
-    workdir: str | None = None
+    env: Environment = {}
+    user: Name | None = None
+    workdir: AbsolutePath | None = None
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    """With `entrypoint`, what `dsec run` runs when it is given no command."""
+    shell: tuple[str, ...] = ()
+    """What a Dockerfile that builds on this image gives its `RUN` lines to."""
 
 
 class Usage(Struct, frozen=True, gc=False):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, field
 
 from dsec_events.errors import Problem
+from dsec_events.events import BUILTIN
 from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, Phase
 from dsec_events.spec import Capacity, Image, Quota, Spec
 
@@ -82,13 +83,24 @@ class Holdings(Struct):
 
 class Tag(Struct, frozen=True):
     image: Image
-    size: int
     tagged_at: float
+
+
+class Layer(Struct, gc=False):
+    size: int
+    stored_at: float
+    claimed: bool = False
+    """Whether an image or a sandbox has had it since it was last stored."""
+    used_at: float | None = None
+    """When a request was last resolved to it. That sandbox's history names it."""
 
 
 class Project(Struct):
     quota: Quota = Quota()
     images: dict[str, Tag] = {}
+    layers: dict[str, Layer] = {}
+    keys: dict[str, str] = {}
+    """Layers by the keys that they were stored under."""
     cpu_seconds: float = 0.0
     """Used by the sandboxes that have ended."""
     held: Holdings = field(default_factory=Holdings)
@@ -148,6 +160,22 @@ class State(Struct):
     def epoch(self, role: str) -> int:
         """How many times the role has been taken."""
         return self.roles[role].epoch if role in self.roles else 0
+
+    def layer(self, project: str, digest: str) -> Layer | None:
+        """A project may use its own layers and the built-in ones, and no others."""
+        return self.project(project).layers.get(digest) or self.project(BUILTIN).layers.get(digest)
+
+    def unneeded(self, name: str, used_before: float) -> list[str]:
+        """A project's layers that no name, no live sandbox and no recent history needs."""
+        project = self.project(name)
+        images = [tag.image for tag in project.images.values()]
+        images += [r.image for r in project.requests.values() if r.image and r.ended_at is None]
+        needed = {digest for image in images for digest in image.layers}
+        return [
+            digest
+            for digest, layer in project.layers.items()
+            if digest not in needed and (layer.used_at is None or layer.used_at < used_before)
+        ]
 
     def request_of(self, sandbox: Sandbox) -> Request:
         return self.projects[sandbox.project].requests[sandbox.request]

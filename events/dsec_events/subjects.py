@@ -18,7 +18,10 @@ RENEW = "sandbox.renew"
 STOP = "sandbox.stop"
 STATUS = "cluster.status"
 IMAGE_UPLOAD = "image.upload"
-IMAGE_IMPORT = "image.import"
+IMAGE_PACK = "image.pack"
+IMAGE_FIND_LAYER = "image.find_layer"
+IMAGE_TAG = "image.tag"
+IMAGE_GC = "image.gc"
 IMAGE_LIST = "image.list"
 IMAGE_INSPECT = "image.inspect"
 IMAGE_REMOVE = "image.remove"
@@ -64,6 +67,10 @@ def heartbeat(node: str = "*") -> str:
 
 def orders(node: str) -> str:
     return f"nodes.{node}.orders"
+
+
+def stored(node: str = "*") -> str:
+    return f"nodes.{node}.stored"
 
 
 def reconcile(node: str = "*") -> str:

@@ -97,6 +97,11 @@ class FolderStore:
                 f"the store in {self.root} has no layer {layer}; import it again"
             ) from None
 
+    def remove_layer(self, layer: str) -> None:
+        with self.writing():
+            for folder in (self._blobs, self._manifests):
+                (folder / _hex(layer)).unlink(missing_ok=True)
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A private folder on the store's file system, removed afterwards."""

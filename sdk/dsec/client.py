@@ -5,19 +5,26 @@ import builtins
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from dsec import images
+from dsec import images, layers
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.connection import PATIENCE_SECONDS, Connection
 from dsec.rows import rows_of
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import NotFound, Unavailable
-from dsec_events.requests import GroupInfo, History, ImageInfo, Member, SandboxInfo, Status
+from dsec_events.requests import (
+    GroupInfo,
+    History,
+    ImageInfo,
+    LayerInfo,
+    Member,
+    SandboxInfo,
+    Status,
+)
 
 T = TypeVar("T")
 
@@ -142,7 +149,7 @@ class AsyncClient:
         progress: Callable[[str], None] = lambda _: None,
     ) -> ImageInfo:
         """Make a folder or tar file an image or, placed `at` a path, a layer to stack on one."""
-        return await images.import_image(self._connection, Path(source), name, at, progress)
+        return await images.import_image(self._connection, source, name, at, progress)
 
     async def list_images(self) -> builtins.list[ImageInfo]:
         """This project's images, and the built-in ones that have been made."""
@@ -159,6 +166,15 @@ class AsyncClient:
         with suppress(NotFound):  # the call was sent again, and its first copy did the work
             await self._connection.call(subjects.IMAGE_REMOVE, request, ImageInfo)
         return info
+
+    async def collect_layers(
+        self, *, unused_for: float | None = None, dry_run: bool = False
+    ) -> builtins.list[LayerInfo]:
+        """Delete the layers that no name, sandbox or history needs, and say which they were.
+
+        With `unused_for`, a history protects a layer only for so many seconds after its request.
+        """
+        return await layers.collect(self._connection, unused_for, dry_run)
 
     async def _create(self, arguments: dict[str, Any], kind: type[T]) -> T:
         named = arguments.get("id") is not None
@@ -219,3 +235,4 @@ class Client(Face[AsyncClient]):
     list_images = blocking(AsyncClient.list_images)
     inspect_image = blocking(AsyncClient.inspect_image)
     remove_image = blocking(AsyncClient.remove_image)
+    collect_layers = blocking(AsyncClient.collect_layers)

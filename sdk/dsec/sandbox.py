@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -16,6 +17,7 @@ from dsec.result import Result
 from dsec.shell import AsyncShell, Shell
 from dsec_events import calls, subjects
 from dsec_events.calls import Entry
+from dsec_events.errors import NotFound
 from dsec_events.requests import Identify, Renew, SandboxInfo
 
 
@@ -34,7 +36,8 @@ class AsyncSandbox:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.stop()
+        with suppress(NotFound):  # it ended so long ago that it has been forgotten
+            await self.stop()
 
     async def info(self) -> SandboxInfo:
         """What is known of the sandbox now. This does not count as activity."""
@@ -141,7 +144,7 @@ class Sandbox(Face[AsyncSandbox]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self._portal.wait(self._inner.__aexit__())
 
     def shell(
         self,

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dsec_events.events import RULES, Event, RoleClaimed, RulesAnnounced
 from dsec_events.fold import SetAside, Verdict, fold
 from dsec_events.log import Writer
 from dsec_events.state import State
-from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work, for_caller
+from dsec_services.service import Ask, Handler, Incoming, Outputs, Send, Service, Work, for_caller
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +20,8 @@ class Seat:
     service: Service
     writer: Writer
     holds_role: bool = False
+    asked: dict[int, Ask] = field(default_factory=dict)
+    """By the counters of their events."""
 
 
 class Roles:
@@ -58,7 +60,9 @@ class Roles:
             for seat in self.seats:
                 if seat.holds_role:
                     if event.writer == seat.writer.name:
-                        self.carry_out(seat, seat.service.landed(verdict), now)
+                        ask = seat.asked.pop(event.n, None)
+                        landed = ask.then if ask else seat.service.landed
+                        self.carry_out(seat, landed(verdict), now)
                     self.carry_out(seat, seat.service.react(verdict, now), now)
         for seat in self.seats:
             if seat.holds_role:
@@ -78,7 +82,10 @@ class Roles:
 
     def carry_out(self, seat: Seat, outputs: Outputs, now: float) -> None:
         for output in outputs:
-            if isinstance(output, Event):
+            if isinstance(output, Ask):
+                seat.asked[seat.writer.stamp(output.event, now).n] = output
+                output = output.event
+            elif isinstance(output, Event):
                 seat.writer.stamp(output, now)
             self._emit(seat, output)
 

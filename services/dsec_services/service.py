@@ -35,7 +35,14 @@ class Work(Struct, frozen=True):
     run: Callable[[], Awaitable["Outputs"]]
 
 
-Output: TypeAlias = Event | Send | Work
+class Ask(Struct, frozen=True):
+    """Append an event, and once it has landed carry out what `then` makes of its verdict."""
+
+    event: Event
+    then: Callable[[Verdict], "Outputs"]
+
+
+Output: TypeAlias = Event | Ask | Send | Work
 Outputs: TypeAlias = Iterable[Output]
 
 

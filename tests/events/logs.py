@@ -49,6 +49,7 @@ class Log:
         self.add(ev.RulesAnnounced(1, "the-log"))
         self.add(ev.RoleClaimed("test", 0))
         self.add(ev.NodeJoined("n", CAPACITY), writer="n")
+        self.add(ev.LayerStored("p", IMAGE.layers[0], 4096))
 
     def add(self, event, writer="w"):
         event.at, event.writer, event.n = self.now, writer, len(self.events) + 1
@@ -84,7 +85,9 @@ def random_log(seed, length=250):
                     ev.NodeJoined(node, CAPACITY),
                     ev.NodeLost(node, chance.randint(1, 3)),
                     ev.NodeMetered(node, 30.0, 0.5, 100.0),
-                    ev.ImageTagged("p", "i", IMAGE, 4096),
+                    ev.ImageTagged("p", "i", IMAGE),
+                    *[ev.LayerStored("p", IMAGE.layers[0], 4096, "key")] * 2,
+                    ev.LayersDropped("p", IMAGE.layers, log.now),
                     ev.ImageUntagged("p", "i"),
                     ev.RoleClaimed("other", chance.randint(0, 2)),
                     ev.RulesAnnounced(1, "another-log"),

@@ -17,7 +17,11 @@ CAPACITY = Capacity(backends=("container",), cpus=8, memory_mb=8192, disk_mb=999
 
 
 def founding(log="log-1"):
-    return [ev.RulesAnnounced(rules=1, log=log), ev.NodeJoined(node="n1", capacity=CAPACITY)]
+    return [
+        ev.RulesAnnounced(rules=1, log=log),
+        ev.NodeJoined(node="n1", capacity=CAPACITY),
+        ev.LayerStored(ev.BUILTIN, DIGEST, 4096),
+    ]
 
 
 def admission(id, count=None, **spec):

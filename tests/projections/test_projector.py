@@ -74,7 +74,7 @@ async def test_it_resumes_from_a_checkpoint_behind_the_tables(cluster, monkeypat
     monkeypatch.setattr(Stream, "follow", lambda self, n: starts.append(n) or follow(self, n))
     async with cluster.projector():
         assert await cluster.rows("SELECT state FROM sandboxes") == [["ended"]]
-        assert await cluster.rows("SELECT count(*), bool_and(accepted) FROM events") == [[9, True]]
+        assert await cluster.rows("SELECT count(*), bool_and(accepted) FROM events") == [[10, True]]
     assert starts == [saved] == [2]
 
 
@@ -97,7 +97,7 @@ async def test_it_survives_kill_9(cluster, deleted):
     async with cluster.projector():
         query = "SELECT state, count(*) FROM sandboxes GROUP BY ALL ORDER BY ALL"
         assert await cluster.rows(query) == [["ended", 300], ["running", 1]]
-        assert await cluster.rows("SELECT count(*) FROM events") == [[2 + 5 + 300 * 7]]
+        assert await cluster.rows("SELECT count(*) FROM events") == [[3 + 5 + 300 * 7]]
         assert await cluster.rows("SELECT outcome FROM commands") == [["exited"]]
 
 
@@ -125,7 +125,7 @@ async def test_a_commit_that_finds_no_memory_is_tried_again(cluster, monkeypatch
             patch.setattr(projector, "CATCH_UP_SECONDS", 0)
             with pytest.raises(Unavailable, match="did not catch up"):
                 await cluster.rows("SELECT 1")
-        assert await cluster.rows("SELECT count(*), bool_and(accepted) FROM events") == [[9, True]]
+        assert await cluster.rows("SELECT count(*), bool_and(accepted) FROM events") == [[10, True]]
 
 
 async def test_it_stops_if_the_log_is_replaced_under_it(cluster):
@@ -169,7 +169,7 @@ async def test_a_file_of_an_unknown_format_is_kept_apart(cluster, caplog, table)
     with duckdb.connect(cluster.file) as other:
         other.execute(f"CREATE SCHEMA stored; CREATE TABLE stored.{table} AS SELECT 99 AS format")
     async with cluster.projector():
-        assert await cluster.rows("SELECT count(*) FROM events") == [[2]]
+        assert await cluster.rows("SELECT count(*) FROM events") == [[3]]
     [aside] = cluster.folder.glob("projection-*.duckdb")
     assert "its format is" in caplog.text
     with duckdb.connect(aside) as other:

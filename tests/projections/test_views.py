@@ -83,7 +83,7 @@ async def test_each_member_of_a_group_has_a_whole_life(cluster):
         assert [each.kind for each in (await cluster.history("g-8")).events] == LIFE[:3]
         query = "SELECT group_id, state, count(*) FROM sandboxes GROUP BY ALL ORDER BY ALL"
         assert await cluster.rows(query) == [["g", "admitted", MAX_GROUP - 1], ["g", "running", 1]]
-        assert await cluster.rows("SELECT count(*) FROM stored.events") == [[7]]
+        assert await cluster.rows("SELECT count(*) FROM stored.events") == [[8]]
 
 
 async def test_a_reused_id_names_the_latest_sandbox(cluster):

@@ -17,7 +17,8 @@ def test_later_images_lie_on_top_and_no_layer_is_there_twice():
 
 def test_a_request_keeps_the_layers_that_its_name_meant(world):
     world.create("a", "base:latest")
-    world.write(ev.ImageTagged("default", "base", Image(layers=(B,)), 1))
+    world.write(ev.LayerStored("default", B, 1))
+    world.write(ev.ImageTagged("default", "base", Image(layers=(B,))))
     world.create("b")
     assert [event.image.layers for event in world.events(ev.Resolved)] == [(A,), (B,)]
 

@@ -114,7 +114,8 @@ class World:
         self._calls = 0
         self._writer = Writer("test")
         self.write(ev.RoleClaimed("test", 0))
-        self.write(ev.ImageTagged(PROJECT, "base", IMAGE, 1))
+        self.write(ev.LayerStored(PROJECT, IMAGE.layers[0], 1))
+        self.write(ev.ImageTagged(PROJECT, "base", IMAGE))
         self.restart()
 
     @property

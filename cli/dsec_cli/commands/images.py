@@ -1,4 +1,4 @@
-"""`image import`, `ls`, `inspect` and `rm`."""
+"""`image import`, `ls`, `inspect`, `rm` and `gc`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -81,3 +81,27 @@ def rm(names: Annotated[list[str], typer.Argument(metavar="NAME")]) -> None:
     with dsec.Client() as client:
         for name in names:
             print(client.remove_image(name).name)
+
+
+def gc(
+    unused_for: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Also delete layers that only histories name, if last used so long ago.",
+        ),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Delete nothing.")] = False,
+    json: output.Json = False,
+) -> None:
+    """Delete the layers that no name, sandbox or history needs. Safe beside running work.
+
+    Example: dsec image gc --unused-for 604800
+    """
+    with dsec.Client() as client:
+        layers = client.collect_layers(unused_for=unused_for, dry_run=dry_run)
+    if json:
+        output.print_json(layers)
+        return
+    size = output.mebibytes(sum(layer.size for layer in layers))
+    print(f"{'would delete' if dry_run else 'deleted'} {len(layers)} layer(s), {size}")

@@ -3,30 +3,35 @@
 import asyncio
 import functools
 import logging
-from collections import deque
 from collections.abc import Mapping
 
 from dsec_events import requests, subjects
-from dsec_events.errors import InvalidRequest
+from dsec_events.errors import InvalidRequest, NotFound
 from dsec_events.events import (
     BUILTIN,
     Delayed,
     ImageTagged,
     ImageUntagged,
+    LayerStored,
     Rejected,
     Requested,
     Resolved,
 )
-from dsec_events.fold import Verdict
+from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import Phase
+from dsec_events.spec import MAX_LAYERS, Image
 from dsec_events.state import Request, State
 from dsec_layers.builtin import BUILTIN_IMAGES, build_builtin
 from dsec_layers.store import FolderStore
 from dsec_services.image import names
-from dsec_services.image.imports import Imports
-from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work, for_caller
+from dsec_services.image.packing import Packer
+from dsec_services.image.shelf import Shelf
+from dsec_services.service import Ask, Handler, Incoming, Outputs, Service, Work, for_caller
 
 logger = logging.getLogger(__name__)
+
+MAX_IMAGE_BYTES = 50_000
+"""An image travels in every order, fifty to a message."""
 
 
 class Images(Service):
@@ -35,17 +40,21 @@ class Images(Service):
     def __init__(self, state: State, store: FolderStore) -> None:
         super().__init__(state)
         self._store = store
-        self._imports = Imports(state, store)
+        self._shelf = Shelf(state, store)
+        self._packer = Packer(store, self._shelf)
         self._building: dict[str, list[Request]] = {}  # a built-in image, and who waits for it
-        self._removals: deque[Send] = deque()
 
     def routes(self) -> Mapping[str, Handler]:
         return {
-            subjects.served(subjects.IMAGE_UPLOAD): self._imports.upload,
-            subjects.served(subjects.IMAGE_IMPORT): self._imports.ask,
+            subjects.served(subjects.IMAGE_UPLOAD): self._packer.upload,
+            subjects.served(subjects.IMAGE_PACK): self._packer.ask,
+            subjects.served(subjects.IMAGE_FIND_LAYER): self._shelf.find,
+            subjects.served(subjects.IMAGE_GC): self._shelf.collect,
+            subjects.served(subjects.IMAGE_TAG): self._tag,
             subjects.served(subjects.IMAGE_LIST): self._list,
             subjects.served(subjects.IMAGE_INSPECT): self._inspect,
             subjects.served(subjects.IMAGE_REMOVE): self._remove,
+            subjects.stored(): self._shelf.stored_by_node,
         }
 
     def recover(self, now: float) -> Outputs:
@@ -53,14 +62,9 @@ class Images(Service):
             yield from self._resolve(request)
 
     def landed(self, verdict: Verdict) -> Outputs:
-        match verdict.event:
-            case ImageTagged(project=project, name=name) if project == BUILTIN:
-                for request in self._building.pop(name):
-                    yield from self._resolve(request)
-            case ImageTagged() as event:
-                yield from self._imports.tagged(event)
-            case ImageUntagged():
-                yield self._removals.popleft()
+        if verdict.set_aside is SetAside.NO_LAYER and verdict.request:  # `gc` came between
+            return self._resolve(verdict.request)
+        return ()
 
     def react(self, verdict: Verdict, now: float) -> Outputs:
         if isinstance(verdict.event, Requested) and verdict.accepted and verdict.request:
@@ -68,7 +72,7 @@ class Images(Service):
         return ()
 
     def tick(self, now: float) -> Outputs:
-        return self._imports.tick(now)
+        return self._packer.tick(now)
 
     def _resolve(self, request: Request) -> Outputs:
         if not any(sandbox.phase is Phase.REQUESTED for sandbox in request.sandboxes):
@@ -87,19 +91,46 @@ class Images(Service):
             self._building.setdefault(name, []).append(request)
             yield Delayed(project, request.id, f"making the built-in image {name} (first use only)")
         else:
-            images = [tag.image for name in wanted if (tag := tags[name])]
-            yield Resolved(project, request.id, names.stack(images))
+            image = names.stack([tag.image for name in wanted if (tag := tags[name])])
+            if len(image.layers) > MAX_LAYERS:
+                yield Rejected(project, request.id, _too_many(image).problem())
+            else:
+                yield Resolved(project, request.id, image)
 
     async def _build(self, name: str) -> Outputs:
-        def build() -> ImageTagged:
+        def build() -> tuple[Image, list[LayerStored]]:
             image = build_builtin(self._store, name, lambda line: logger.info("%s: %s", name, line))
-            return ImageTagged(BUILTIN, name, image, sum(map(self._store.size, image.layers)))
+            size = self._store.size
+            return image, [LayerStored(BUILTIN, layer, size(layer)) for layer in image.layers]
+
+        def tagged(_: Verdict) -> Outputs:
+            for request in self._building.pop(name):
+                yield from self._resolve(request)
 
         try:
-            return [await asyncio.to_thread(build)]
+            image, layers = await asyncio.to_thread(build)
         except Exception as error:
             problem = for_caller(error, f"making the built-in image {name}").problem()
             return [Rejected(each.project, each.id, problem) for each in self._building.pop(name)]
+        return [*layers, Ask(ImageTagged(BUILTIN, name, image), tagged)]
+
+    def _tag(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(requests.TagImage)
+        name = names.canonical(asked.name)
+        if name.startswith("sha256:"):
+            raise InvalidRequest(f"{name} would read as a layer's digest. Choose another name.")
+        if len(call.head) > MAX_IMAGE_BYTES:
+            raise InvalidRequest(f"an image's settings may take {MAX_IMAGE_BYTES:,} bytes of JSON")
+        if len(asked.image.layers) > MAX_LAYERS:
+            raise _too_many(asked.image)
+        self._shelf.require(call.project, asked.image.layers)
+
+        def tagged(verdict: Verdict) -> Outputs:
+            gone = NotFound(f"`gc` has just taken a layer of {name}. Import it again.")
+            info = names.describe(self.state, call.project, name) if verdict.accepted else gone
+            yield call.answer(info)
+
+        yield Ask(ImageTagged(call.project, name, asked.image), tagged)
 
     def _list(self, call: Incoming, now: float) -> Outputs:
         call.parse(requests.Call)
@@ -115,5 +146,8 @@ class Images(Service):
         info = names.describe(self.state, call.project, call.parse(requests.NameImage).name)
         if info.builtin:
             raise InvalidRequest(f"{info.name} is built in, and cannot be removed")
-        self._removals.append(call.answer(info))
-        yield ImageUntagged(call.project, info.name)
+        yield Ask(ImageUntagged(call.project, info.name), lambda _: [call.answer(info)])
+
+
+def _too_many(image: Image) -> InvalidRequest:
+    return InvalidRequest(f"a sandbox stacks at most {MAX_LAYERS} layers, not {len(image.layers)}")

@@ -2,6 +2,8 @@
 
 import difflib
 
+from msgspec.structs import asdict
+
 from dsec_events.errors import NotFound
 from dsec_events.events import BUILTIN
 from dsec_events.requests import ImageInfo
@@ -16,16 +18,23 @@ def canonical(name: str) -> str:
 
 
 def lookup(state: State, project: str, name: str) -> Tag | None:
-    """A project's own name hides a built-in one."""
+    """A project's own name hides a built-in one. A layer's digest names that layer alone."""
+    if layer := state.layer(project, name):
+        return Tag(Image(layers=(name,)), layer.stored_at)
     name = canonical(name)
     return state.project(project).images.get(name) or state.project(BUILTIN).images.get(name)
 
 
 def unknown(state: State, project: str, name: str) -> NotFound:
+    if name.startswith("sha256:"):
+        return NotFound(f"there is no layer {name}. If `gc` took it, import it again.")
     known = [*state.project(project).images, *BUILTIN_IMAGES]
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]}? " if close else ""
-    return NotFound(f"there is no image {name}. {hint}`dsec image import SOURCE {name}` adds it.")
+    return NotFound(
+        f"there is no image {name}. {hint}To fetch it from a registry, type "
+        f"`dsec image import {name} {name}`; a folder or a file can stand in for the first name."
+    )
 
 
 def stack(images: list[Image]) -> Image:
@@ -49,11 +58,8 @@ def describe(state: State, project: str, name: str) -> ImageInfo:
         raise unknown(state, project, name)
     return ImageInfo(
         name=name,
-        builtin=name not in state.project(project).images,
-        size=tag.size,
+        builtin=name in BUILTIN_IMAGES and name not in state.project(project).images,
+        size=sum(layer.size for each in tag.image.layers if (layer := state.layer(project, each))),
         tagged_at=tag.tagged_at,
-        layers=tag.image.layers,
-        env=tag.image.env,
-        user=tag.image.user,
-        workdir=tag.image.workdir,
+        **asdict(tag.image),
     )

@@ -1,6 +1,5 @@
 """Intake: turns calls into events, and answers them once the log says how they went."""
 
-from collections import deque
 from collections.abc import Mapping
 
 from dsec_events import requests, subjects, wire
@@ -11,7 +10,7 @@ from dsec_events.lifecycle import TRANSITIONS, Phase
 from dsec_events.state import Request, Sandbox, State
 from dsec_services.intake import answers
 from dsec_services.intake.feed import Feed
-from dsec_services.service import Handler, Incoming, Outputs, Send, Service
+from dsec_services.service import Ask, Handler, Incoming, Outputs, Send, Service
 
 MAX_CREATE_BYTES = 100_000
 MAX_STARTING = 100_000
@@ -47,7 +46,6 @@ class Intake(Service):
         self._in_flight: dict[Key, Requested] = {}
         self._creating = Callers()
         self._stopping = Callers()
-        self._renewing: deque[Incoming] = deque()
         self._feed = Feed()
 
     def routes(self) -> Mapping[str, Handler]:
@@ -67,8 +65,6 @@ class Intake(Service):
                 taken = Conflict(f"the id {event.id}, or that of one of its members, is taken")
                 yield from self._creating.answer(key, taken)
                 yield from self._stopping.answer(key, taken)
-        elif isinstance(event, Renewed):
-            yield self._renewing.popleft().answer(self._renewal(event, verdict))
 
     def react(self, verdict: Verdict, now: float) -> Outputs:
         if not verdict.accepted:
@@ -146,8 +142,8 @@ class Intake(Service):
     def _renew(self, call: Incoming) -> Outputs:
         asked = call.parse(requests.Renew)
         answers.find(self.state, call.project, asked.id)
-        self._renewing.append(call)
-        yield Renewed(call.project, asked.id, asked.lifetime)
+        event = Renewed(call.project, asked.id, asked.lifetime)
+        yield Ask(event, lambda verdict: [call.answer(self._renewal(event, verdict))])
 
     def _renewal(self, event: Renewed, verdict: Verdict) -> requests.SandboxInfo | Error:
         if not verdict.sandboxes:

@@ -1,0 +1,65 @@
+"""The calls that import, build and snapshot are made of: pack a layer, find one, name some."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from dsec.connection import Connection
+from dsec_events import requests, subjects, wire
+from dsec_events.errors import InvalidRequest, NotFound
+from dsec_events.requests import ImageInfo, LayerInfo
+from dsec_events.spec import Image
+
+Progress = Callable[[str], None]
+
+
+async def pack(
+    connection: Connection,
+    tar: Iterator[bytes],
+    *,
+    at: str | None = None,
+    below: tuple[str, ...] | None = None,
+    key: str | None = None,
+    progress: Progress,
+) -> LayerInfo:
+    """Upload a tar file, whose chunks are read in a thread, and have it made a layer."""
+    request = requests.Pack(upload=wire.new_id(), size=0, at=at, below=below, key=key)
+    wire.decode_call(wire.encode(request), requests.Pack)  # fail now, not after a long upload
+    size = 0
+    while chunk := await asyncio.to_thread(next, tar, b""):
+        part = requests.Chunk(upload=request.upload, offset=size)
+        await connection.call(subjects.IMAGE_UPLOAD, part, requests.Received, body=chunk, resend=10)
+        size += len(chunk)
+        progress(f"uploaded {size / 2**20:,.0f} MiB")
+    if size == 0:
+        raise InvalidRequest("cannot make a layer of a file that is empty")
+    request = replace(request, size=size)
+    while True:
+        reply = await connection.call(subjects.IMAGE_PACK, request, requests.Packing)
+        if reply.layer is not None:
+            return reply.layer
+        progress(reply.progress)
+
+
+async def find(connection: Connection, key: str) -> LayerInfo | None:
+    """The layer that this project last stored under `key`, if it is still there."""
+    try:
+        request = requests.FindLayer(key=key)
+        return await connection.call(subjects.IMAGE_FIND_LAYER, request, LayerInfo)
+    except NotFound:
+        return None
+
+
+async def tag(connection: Connection, name: str, image: Image) -> ImageInfo:
+    request = requests.TagImage(name=name, image=image)
+    return await connection.call(subjects.IMAGE_TAG, request, ImageInfo)
+
+
+async def collect(
+    connection: Connection, unused_for: float | None, dry_run: bool
+) -> list[LayerInfo]:
+    request = requests.Collect(unused_for=unused_for, dry_run=dry_run)
+    # A copy that came while the first was deleting would find nothing left, and answer first.
+    reply = await connection.call(subjects.IMAGE_GC, request, requests.Collected, resend=60)
+    return reply.layers

@@ -1,0 +1,105 @@
+"""Which layers the store holds for whom, and the removal of those that nothing needs.
+
+The fold settles a race between `gc` and a new use of a layer: whichever is later in the log is set
+aside. That leaves a race with storing the same bytes again, which the lock here settles.
+"""
+
+import asyncio
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from dsec_events import requests
+from dsec_events.errors import Error, NotFound, Unavailable
+from dsec_events.events import LayersDropped, LayerStored
+from dsec_events.fold import Verdict
+from dsec_events.orders import Stored
+from dsec_events.requests import Collected, LayerInfo
+from dsec_events.state import State
+from dsec_layers.store import FolderStore
+from dsec_services.service import Ask, Incoming, Outputs, Work, for_caller
+
+UNCLAIMED_SECONDS = 24 * 3600
+"""How long a layer that was never named or used is taken to be part of an import under way."""
+MAX_DROPPED = 20_000
+"""At once, so that the event fits in a message."""
+
+
+class Shelf:
+    def __init__(self, state: State, store: FolderStore) -> None:
+        self._state = state
+        self._store = store
+        self._deleting = asyncio.Lock()
+        self._in_flight: Counter[str] = Counter()
+
+    def require(self, project: str, layers: Iterable[str]) -> None:
+        for layer in layers:
+            if self._state.layer(project, layer) is None:
+                raise NotFound(f"there is no layer {layer}. If `gc` took it, import it again.")
+
+    async def add(
+        self,
+        project: str,
+        layer: str,
+        key: str | None,
+        then: Callable[[LayerInfo | Error], Outputs],
+    ) -> Outputs:
+        """Log a layer that has just been put in the store."""
+        async with self._deleting:
+            try:
+                size = await asyncio.to_thread(self._store.size, layer)
+            except NotFound:
+                return then(Unavailable(f"`gc` took layer {layer} as it was stored. Try again."))
+            except Exception as error:
+                return then(for_caller(error, f"looking for layer {layer}"))
+            self._in_flight[layer] += 1
+
+        def logged(_: Verdict) -> Outputs:
+            self._in_flight -= Counter([layer])
+            return then(LayerInfo(layer, size))
+
+        return [Ask(LayerStored(project, layer, size, key), logged)]
+
+    def stored_by_node(self, call: Incoming, now: float) -> Outputs:
+        news = call.parse(Stored)
+        add = functools.partial(self.add, news.project, news.layer, news.key)
+        yield Work(lambda: add(lambda outcome: [call.answer(outcome)]))
+
+    def find(self, call: Incoming, now: float) -> Outputs:
+        key = call.parse(requests.FindLayer).key
+        project = self._state.project(call.project)
+        if (layer := project.keys.get(key)) is None:
+            raise NotFound(f"no layer has the key {key}")
+        yield call.answer(LayerInfo(layer, project.layers[layer].size))
+
+    def collect(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(requests.Collect)
+        used_before = 0.0 if asked.unused_for is None else now - asked.unused_for
+        owned = self._state.project(call.project).layers
+        garbage = [
+            layer
+            for layer in self._state.unneeded(call.project, used_before)
+            if owned[layer].claimed or now - owned[layer].stored_at > UNCLAIMED_SECONDS
+        ][:MAX_DROPPED]
+        collected = Collected([LayerInfo(layer, owned[layer].size) for layer in garbage])
+
+        def dropped(verdict: Verdict) -> Outputs:
+            if not verdict.accepted:  # one of them came into use meanwhile: look again
+                return self.collect(call, now)
+            return [Work(functools.partial(self._delete, call, collected))]
+
+        if asked.dry_run or not garbage:
+            yield call.answer(collected)
+        else:
+            yield Ask(LayersDropped(call.project, tuple(garbage), used_before), dropped)
+
+    async def _delete(self, call: Incoming, collected: Collected) -> Outputs:
+        try:
+            for layer in (each.digest for each in collected.layers):
+                async with self._deleting:
+                    owned = any(layer in each.layers for each in self._state.projects.values())
+                    if not owned and layer not in self._in_flight:
+                        await asyncio.to_thread(self._store.remove_layer, layer)
+        except Exception as error:
+            return [call.answer(for_caller(error, "deleting layers"))]
+        return [call.answer(collected)]
