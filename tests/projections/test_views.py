@@ -33,9 +33,9 @@ async def test_a_sandbox_row_follows_its_life(cluster):
         "cpus": 0.5,
         "node": "n1",
         "end_reason": "stopped",
-        "requested_at": "2026-01-01T00:00:02Z",
-        "started_at": "2026-01-01T00:00:06Z",
-        "ended_at": "2026-01-01T00:00:08Z",
+        "requested_at": "2026-01-01T00:00:03Z",
+        "started_at": "2026-01-01T00:00:07Z",
+        "ended_at": "2026-01-01T00:00:09Z",
         "cpu_seconds": 2,
         "peak_memory_mb": 9,
     }
