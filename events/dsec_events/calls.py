@@ -5,13 +5,13 @@ its `id`, and is answered with its `StepState`. No call waits for longer than it
 """
 
 import re
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
 from dsec_events.errors import InvalidRequest
 from dsec_events.requests import Call, Offset
-from dsec_events.spec import Environment, Id, Name, Seconds
+from dsec_events.spec import Environment, Id, Image, Name, Seconds
 from dsec_events.steps import Ending
 from dsec_events.wire import new_id
 
@@ -19,6 +19,7 @@ CHUNK_BYTES = 1 << 20
 """The most of one stream that a message's body holds."""
 DEFAULT_OUTPUT_BYTES = 1 << 20
 MAX_OUTPUT_BYTES = 64 << 20
+MAX_EXCLUDED = 256
 WAIT_SECONDS = 4.0
 
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*(?:\x00[89a-f][0-9a-f][^\x00]*)*\Z")]
@@ -126,6 +127,15 @@ class Signal(StepCall, frozen=True, kw_only=True):
     verb = "signal"
     process: Id
     signal: Annotated[int, Meta(ge=1, le=64)] | None = None
+
+
+class Snapshot(StepCall, frozen=True, kw_only=True):
+    """Store the sandbox's changes as a layer, less those to absolute paths or globs."""
+
+    verb = "snapshot"
+    exclude: Annotated[tuple[FilePath, ...], Meta(max_length=MAX_EXCLUDED)] = ()
+    key: Name | None = None
+    """What `dsec.image.find_layer` will find the layer by."""
 
 
 class Wait(NodeCall, frozen=True, kw_only=True):
@@ -275,10 +285,25 @@ class Listing(Struct, frozen=True):
     entries: list[Entry]
 
 
+# The sandbox itself
+
+
+class Describe(NodeCall, frozen=True, kw_only=True):
+    """Ask what it was made from. Answered with `Makeup`."""
+
+    verb = "describe"
+
+
+class Makeup(Struct, frozen=True):
+    spec: dict[str, Any]
+    """Every argument of its `create`, those that the client does not know included."""
+    image: Image
+
+
 BY_VERB: dict[str, type[NodeCall]] = {
     call.verb: call
     for call in (
-        *(Run, Write, Unpack, Remove, Feed, Signal, Wait, Put, Output, Resize),
-        *(Read, Connect, Pull, Push, Close, Stat),
+        *(Run, Write, Unpack, Remove, Feed, Signal, Snapshot, Wait, Put, Output, Resize),
+        *(Read, Connect, Pull, Push, Close, Stat, Describe),
     )
 }

@@ -11,6 +11,10 @@ from msgspec import Struct
 from dsec_events.errors import Problem
 from dsec_events.events import UnreadableLog
 
+FORKED_FROM = "dsec.forked_from"
+FORKED_AT_STEP = "dsec.forked_at_step"
+"""The labels by which a fork names its parent, and the `Snapshot` step that it was made from."""
+
 
 class Payload(Struct, frozen=True, omit_defaults=True):
     """Bytes: in `data` when they are few, else in the blob store under `blob`."""
@@ -70,7 +74,21 @@ class Signal(Action, frozen=True, kw_only=True, tag="signal"):
     """Sent to the process's group. `None` ends its whole tree."""
 
 
-AnyAction = Run | Write | Unpack | Remove | Feed | Signal
+class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
+    exclude: tuple[str, ...] = ()
+    key: str | None = None
+
+
+AnyAction = Run | Write | Unpack | Remove | Feed | Signal | Snapshot
+
+
+class Packed(Struct, frozen=True):
+    """The layer that a snapshot made."""
+
+    digest: str
+    size: int
+    entries: int
+    """Its files, folders and deletions: 0, if nothing had changed."""
 
 
 class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -87,6 +105,7 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stdout_cut: int | None = None
     """Where in `stdout` the head ends and the tail begins, if it was cut."""
     stderr_cut: int | None = None
+    layer: Packed | None = None
     problem: Problem | None = None
 
 

@@ -9,7 +9,19 @@ from msgspec import Struct
 
 from dsec_events.calls import unescape
 from dsec_events.requests import History, RecordedEvent
-from dsec_events.steps import AnyAction, Ending, Feed, Remove, Run, Signal, Unpack, Write
+from dsec_events.steps import (
+    FORKED_AT_STEP,
+    FORKED_FROM,
+    AnyAction,
+    Ending,
+    Feed,
+    Remove,
+    Run,
+    Signal,
+    Snapshot,
+    Unpack,
+    Write,
+)
 
 TEXT_CHARACTERS = 200
 """A command, path or message is cut to this length. The history itself holds all of it."""
@@ -72,8 +84,7 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
         case "requested":
             return _request(data["spec"], data["count"])
         case "resolved":
-            digests = (each.removeprefix("sha256:")[:12] for each in data["image"]["layers"])
-            return f"layers {', '.join(digests)}"
+            return f"layers {', '.join(map(_short, data['image']['layers']))}"
         case "admitted":
             return "within quota"
         case "delayed":
@@ -103,8 +114,11 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
 
 
 def _request(spec: dict[str, Any], count: int | None) -> str:
+    labels, source = spec["labels"], " + ".join([spec["image"], *spec["layers"]])
+    if FORKED_FROM in labels and FORKED_AT_STEP in labels:
+        source = _cut(f"a fork of {labels[FORKED_FROM]} at step {labels[FORKED_AT_STEP]}")
     parts = [
-        " + ".join([spec["image"], *spec["layers"]]),
+        source,
         spec["backend"],
         f"{spec['cpus']:g} CPU",
         f"{spec['memory_mb']} MiB",
@@ -132,6 +146,8 @@ def _action(action: AnyAction) -> str:
         case Signal():
             what = "kill" if action.signal is None else f"signal {action.signal} to"
             return f"{what} process {action.process}"
+        case Snapshot(exclude=exclude):
+            return f"changes, except {_cut(shlex.join(exclude))}" if exclude else "all changes"
 
 
 def _ending(result: Ending | None) -> str:
@@ -139,7 +155,13 @@ def _ending(result: Ending | None) -> str:
         return "no result recorded"
     outcome = result.outcome if result.exit_code is None else f"{result.outcome} {result.exit_code}"
     cause = f" ({result.problem.code}: {_cut(result.problem.message)})" if result.problem else ""
+    if layer := result.layer:
+        cause = f" (layer {_short(layer.digest)}, {layer.entries:,} entries, {layer.size:,} bytes)"
     return f"{outcome} in {_duration(result.duration)}{cause}"
+
+
+def _short(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]
 
 
 def _problem(problem: dict[str, str]) -> str:

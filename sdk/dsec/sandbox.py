@@ -6,19 +6,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, Unpack
 
-from dsec import files
-from dsec.blocking import Face, blocking, blocking_as
+from dsec import files, snapshots
+from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.connection import Connection
+from dsec.creation import Options
 from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
 from dsec.forward import AsyncForward, Forward
 from dsec.line import Line, as_bytes
 from dsec.process import AsyncProcess, Command, Process, RunOptions, StartOptions, launch
 from dsec.result import Result
 from dsec.shell import AsyncShell, Shell
+from dsec.snapshots import Changes, Paths
 from dsec_events import calls, subjects
 from dsec_events.calls import Entry
 from dsec_events.errors import NotFound
-from dsec_events.requests import Identify, Renew, SandboxInfo
+from dsec_events.requests import Identify, ImageInfo, Renew, SandboxInfo
 
 
 class AsyncSandbox:
@@ -132,6 +134,32 @@ class AsyncSandbox:
         """Lead a local port (by default a free one) to a TCP port on the sandbox's loopback."""
         return AsyncForward(self._line, port, host, local_port)
 
+    async def snapshot(self, name: str, *, exclude: Paths = ()) -> ImageInfo:
+        """Make an image of its files as they are now. Its processes stand still meanwhile.
+
+        `exclude` takes absolute paths and globs, such as `/**/*.pyc`. Those stay as in the image.
+        """
+        return await snapshots.snapshot(self._connection, self._line, name, exclude)
+
+    async def fork(
+        self, count: int, *, exclude: Paths = (), **overrides: Unpack[Options]
+    ) -> builtins.list["AsyncSandbox"]:
+        """Make `count` sandboxes that have its files and settings, but none of its processes.
+
+        `env`, `labels` and `layers` add to its own, and other options replace them. Given an `id`,
+        calling again returns the same forks.
+        """
+        group = await snapshots.fork(self._connection, self._line, count, exclude, overrides)
+        return [AsyncSandbox(self._connection, each.id, each.node) for each in group.sandboxes]
+
+    async def pack_changes(self, *, exclude: Paths = (), key: str | None = None) -> Changes:
+        """A snapshot without a name: its layer, whose digest `create` takes, and the image."""
+        return await snapshots.pack_changes(self._line, exclude=exclude, key=key)
+
+
+def sandboxes(portal: Portal, inner: list[AsyncSandbox]) -> list["Sandbox"]:
+    return [Sandbox(portal, each) for each in inner]
+
 
 class Sandbox(Face[AsyncSandbox]):
     """A handle on a sandbox. Leaving `with` stops it; dropping the handle does not."""
@@ -175,3 +203,6 @@ class Sandbox(Face[AsyncSandbox]):
     list = blocking(AsyncSandbox.list)
     stat = blocking(AsyncSandbox.stat)
     remove = blocking(AsyncSandbox.remove)
+    snapshot = blocking(AsyncSandbox.snapshot)
+    fork = blocking_as(sandboxes, AsyncSandbox.fork)
+    pack_changes = blocking(AsyncSandbox.pack_changes)

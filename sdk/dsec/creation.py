@@ -1,0 +1,50 @@
+"""The request that makes sandboxes."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypedDict, TypeVar
+
+from dsec.connection import Connection
+from dsec_events import requests, subjects, wire
+from dsec_events.errors import Unavailable
+
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `create`, `create_many` and `fork`. Times are in seconds."""
+
+    backend: str
+    layers: Sequence[str]
+    cpus: float
+    memory_mb: int
+    disk_mb: int
+    pids: int
+    env: Mapping[str, str]
+    user: str | None
+    workdir: str | None
+    job: str | None
+    labels: Mapping[str, str]
+    idle_timeout: float | None
+    lifetime: float | None
+    start_timeout: float
+    id: str | None
+
+
+def parse(arguments: Mapping[str, Any]) -> requests.Create:
+    plain = {k: dict(v) if isinstance(v, Mapping) else v for k, v in arguments.items()}
+    return wire.decode_call(wire.encode(plain), requests.Create)
+
+
+async def create(connection: Connection, arguments: Mapping[str, Any], kind: type[T]) -> T:
+    named = arguments.get("id") is not None
+    request = parse(arguments if named else {**arguments, "id": wire.new_id()})
+    try:
+        return await connection.call(subjects.CREATE, request, kind, takes=request.start_timeout)
+    except asyncio.CancelledError:
+        if not named:  # nobody else knows the id, so nobody else could stop it
+            subject, stop = subjects.public(subjects.STOP), wire.encode({"id": request.id})
+            with suppress(Unavailable):  # then its idle timeout ends it
+                await (await connection.bus()).publish(subject, stop)
+        raise

@@ -1,0 +1,106 @@
+"""A sandbox's changes as one more layer, and the images and forks that are made with it."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from dsec import creation, layers
+from dsec.connection import Connection
+from dsec.files import AnyPath, remote
+from dsec.line import Line
+from dsec_events import calls, wire
+from dsec_events.errors import InvalidRequest, OutcomeUnknown
+from dsec_events.requests import GroupInfo, ImageInfo, LayerInfo, NameImage
+from dsec_events.spec import MAX_LAYERS, Image
+from dsec_events.steps import FORKED_AT_STEP, FORKED_FROM
+
+ATTEMPTS = 3
+"""A snapshot changes nothing, so one that a restart of the agent cut short is taken anew."""
+
+Paths = AnyPath | Iterable[AnyPath]
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    layer: LayerInfo
+    image: Image
+    """The sandbox's layers and `layer`, with the sandbox's environment, user and directory."""
+    step: int
+    spec: dict[str, Any]
+    """The arguments that the sandbox was created with."""
+
+
+async def pack_changes(
+    line: Line, *, exclude: Paths = (), key: str | None = None, id: str | None = None
+) -> Changes:
+    """Make a layer of what has changed since the sandbox started.
+
+    An empty layer is left out of the image, unless it has a `key`: whoever finds it by that later
+    must arrive at the same image. The same `id` gives the same changes again.
+    """
+    paths = (
+        [*exclude] if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    )
+    call = calls.Snapshot(sandbox=line.sandbox, exclude=tuple(map(remote, paths)), key=key)
+    makeup, _ = await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup)
+    name = hashlib.sha256((id or call.id).encode()).hexdigest()[:24]
+    for attempt in range(1, ATTEMPTS + 1):
+        state = await line.begin(replace(call, id=f"snapshot-{name}-{attempt}"))
+        try:
+            packed = (await line.conclude(state)).layer
+            break
+        except OutcomeUnknown:
+            if attempt == ATTEMPTS:
+                raise
+    assert packed is not None
+
+    spec, image = makeup.spec, makeup.image
+    stack = image.layers
+    if packed.entries or key is not None:
+        stack = (*(layer for layer in stack if layer != packed.digest), packed.digest)
+    if len(stack) > MAX_LAYERS:
+        raise InvalidRequest(
+            f"sandbox {line.sandbox} already stacks {MAX_LAYERS} layers, which is the limit, so "
+            "its changes cannot be one more. Copy them into a sandbox that has fewer."
+        )
+    image = replace(
+        image,
+        layers=stack,
+        env=image.env | spec["env"],
+        user=spec["user"] or image.user,
+        workdir=spec["workdir"] or image.workdir,
+    )
+    return Changes(LayerInfo(packed.digest, packed.size), image, state.step, spec)
+
+
+async def snapshot(connection: Connection, line: Line, name: str, exclude: Paths) -> ImageInfo:
+    wire.decode_call(wire.encode(NameImage(name=name)), NameImage)  # fail before the work
+    return await layers.tag(connection, name, (await pack_changes(line, exclude=exclude)).image)
+
+
+async def fork(
+    connection: Connection, line: Line, count: int, exclude: Paths, overrides: creation.Options
+) -> GroupInfo:
+    if "image" in overrides:
+        raise InvalidRequest("a fork's image is its parent's; `layers` adds to it")
+    if count is None:
+        raise InvalidRequest("`fork` takes the number of sandboxes to make")
+    wishes = creation.parse({"image": "parent", "count": count, **overrides})  # as above
+    changes = await pack_changes(line, exclude=exclude, id=wishes.id)
+    image = changes.image
+    origin = {FORKED_FROM: line.sandbox, FORKED_AT_STEP: str(changes.step)}
+    arguments = {
+        **changes.spec,
+        "user": image.user,
+        "workdir": image.workdir,
+        **overrides,
+        "count": count,
+        "image": image.layers[0],
+        "layers": image.layers[1:] + wishes.layers,
+        "env": image.env | wishes.env,
+        "labels": changes.spec["labels"] | wishes.labels | origin,
+    }
+    return await creation.create(connection, arguments, GroupInfo)
