@@ -20,7 +20,7 @@ from dsec_nodes.container.layers import Layers
 MAX_LAYERS = 200  # a plan must fit in one packet
 MAX_STARTING = 8
 MAX_DESTROYING = 32  # more, because it is mostly waiting
-_NAME = re.compile(r"(?!\.\.?\Z)[^/\0\n]{1,240}")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # it has to fit in a socket's address
 _HOSTNAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
@@ -87,20 +87,20 @@ class ContainerBackend:
         await asyncio.to_thread(self._resources.close)
 
     def _container(self, name: str) -> Container:
-        return Container(name, f"{self._containers}/{name}", self._cgroups, self._destroyers)
+        return Container(name, str(self._containers), self._cgroups, self._destroyers)
 
     def _start(self, blueprint: Blueprint) -> Container:
-        # First, and outside the clean-up: if the name is taken, what has it is not ours to end.
-        os.mkdir(f"{self._containers}/{blueprint.name}")
         container = self._container(blueprint.name)
+        # First, and outside the clean-up: if the name is taken, what has it is not ours to end.
+        listener = container.listen()
         # An overlay refuses a layer twice, and a layer's upper copy covers all of its lower one.
         layers = list(dict.fromkeys(reversed(blueprint.layers)))[::-1]
         try:
-            with ExitStack() as stack:
+            with listener, ExitStack() as stack:
                 devices = stack.enter_context(self._layers.hold(layers))
                 device = stack.enter_context(disk.create(self._containers, blueprint.spec.disk_mb))
                 # The child's copy of the disk keeps the device ours even if we die now.
-                fds = [stack.enter_context(container.listen()).fileno(), device.fd]
+                fds = [listener.fileno(), device.fd]
                 if (cgroup := self._cgroups.create(blueprint.name)) is not None:
                     stack.callback(os.close, cgroup)
                     fds.append(cgroup)
@@ -114,7 +114,7 @@ class ContainerBackend:
 
 def _validate(blueprint: Blueprint) -> None:
     if not _NAME.fullmatch(blueprint.name):
-        raise InvalidRequest(f"{blueprint.name!r} cannot name a container: it is no file name")
+        raise InvalidRequest(f"container name {blueprint.name!r} must match {_NAME.pattern}")
     if not _HOSTNAME.fullmatch(blueprint.hostname):
         raise InvalidRequest(f"host name {blueprint.hostname!r} must match {_HOSTNAME.pattern}")
     if (count := len(blueprint.layers)) > MAX_LAYERS:

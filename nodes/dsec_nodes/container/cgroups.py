@@ -79,6 +79,10 @@ class Cgroups(ABC):
         return {entry.removeprefix(_PREFIX) for entry in entries if entry.startswith(_PREFIX)}
 
     def remove(self, name: str) -> None:
+        # By name where they are usual: to list a cgroup is slow, for all the files in it.
+        parent = f"{self.folders.get('pids') or self.folders[UNIFIED]}/{_PREFIX}{name}"
+        for usual in ("work/0", "work", "spare"):
+            hierarchy.remove(f"{parent}/{usual}")
         for folder in self._distinct:
             hierarchy.remove(f"{folder}/{_PREFIX}{name}")
 

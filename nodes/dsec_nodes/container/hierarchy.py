@@ -1,5 +1,6 @@
 """Where the host keeps its cgroups, and the kernel's files in them."""
 
+import errno
 import os
 import re
 from contextlib import suppress
@@ -34,10 +35,14 @@ def counter(path: str, name: str) -> int:
 def remove(path: str) -> None:
     """Remove a cgroup with those below it, if it exists."""
     with suppress(FileNotFoundError):
-        if os.stat(path).st_nlink > 2:
+        try:
+            os.rmdir(path)  # most have none below them
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
             for child in [entry.path for entry in os.scandir(path) if entry.is_dir()]:
                 remove(child)
-        os.rmdir(path)
+            os.rmdir(path)
 
 
 def locate(membership: str, mountinfo: str) -> dict[str, str]:

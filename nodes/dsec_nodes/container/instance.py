@@ -1,4 +1,4 @@
-"""One container, known only by its folder and its cgroup. It holds no descriptor."""
+"""One container, known only by its socket and its cgroup. It holds no descriptor."""
 
 import asyncio
 import errno
@@ -17,7 +17,6 @@ from dsec_nodes.container import hierarchy
 from dsec_nodes.container.cgroups import Cgroups
 
 DESTROY_SECONDS = 60
-_SOCKET = "init.sock"
 
 
 class Container:
@@ -30,7 +29,7 @@ class Container:
         self._destroying = asyncio.Lock()
 
     def listen(self) -> socket.socket:
-        """The socket that the init will accept on."""
+        """The socket that the init will accept on. Fails if the name is taken."""
         with ExitStack() as on_failure, self._address() as address:
             listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(address)
@@ -62,9 +61,7 @@ class Container:
                 )
             time.sleep(0.002)
         with suppress(FileNotFoundError):
-            os.unlink(f"{self._folder}/{_SOCKET}")
-        with suppress(FileNotFoundError):
-            os.rmdir(self._folder)
+            os.unlink(f"{self._folder}/{self._name}")
 
     def _try_to_demolish(self) -> bool:
         for pid in self._residents():
@@ -104,6 +101,6 @@ class Container:
         """A socket's address has room for 107 bytes, and the folder's path may be longer."""
         folder = os.open(self._folder, os.O_PATH)
         try:
-            yield f"/proc/self/fd/{folder}/{_SOCKET}"
+            yield f"/proc/self/fd/{folder}/{self._name}"
         finally:
             os.close(folder)

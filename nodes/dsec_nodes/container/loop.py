@@ -42,7 +42,7 @@ class LoopDevice:
 def attach(file: int, flags: int = 0) -> LoopDevice:
     config = _CONFIG.pack(file, flags | _AUTOCLEAR)
     mode = os.O_RDONLY if flags & READ_ONLY else os.O_RDWR
-    with _claiming, open(CONTROL, "rb", buffering=0) as control:
+    with open(CONTROL, "rb", buffering=0) as control, _claiming:
         for _ in range(_MAX_ATTEMPTS):
             number = fcntl.ioctl(control, _CTL_GET_FREE)
             fd = None

@@ -63,7 +63,7 @@ async def test_a_sandbox_outlives_its_agent(tmp_path, busybox_layer):
     folder = tmp_path / ("long" * 40)
     agent = subprocess.run([sys.executable, "-c", AGENT, folder, busybox_layer])
     assert agent.returncode == -signal.SIGKILL
-    (folder / "containers/half-made").mkdir()
+    (folder / "containers/half-made").touch()
     backend = await ContainerBackend.open(folder)
     found = await backend.recover()
     try:
@@ -116,7 +116,7 @@ async def test_cancelled_starts_leave_nothing(backend, blueprint, tmp_path):
 async def test_a_taken_name_is_refused_and_its_owner_lives(backend, blueprint):
     taken = blueprint()
     box = await backend.start(taken)
-    with pytest.raises(Unavailable, match="File exists"):
+    with pytest.raises(Unavailable, match="already in use"):
         await backend.start(taken)
     assert await output(box, "echo alive") == "alive"
 

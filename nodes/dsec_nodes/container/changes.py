@@ -1,0 +1,55 @@
+"""Reaching a running container's upper folder and layers, which no mount table holds any more."""
+
+import os
+import re
+import select
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from dsec_events.errors import SandboxEnded
+from dsec_layers.changes import Ids, Overlay
+from dsec_nodes.container import hierarchy, isolation, linux, rootfs
+
+_LOWER = re.compile(rb"lowerdir=skeleton((?::loop\d+)*),")
+_INERT = (
+    linux.MOUNT_ATTR_RDONLY
+    | linux.MOUNT_ATTR_NODEV
+    | linux.MOUNT_ATTR_NOEXEC
+    | linux.MOUNT_ATTR_NOSYMFOLLOW
+)
+
+
+@contextmanager
+def overlay_of(pid: str, pidfd: int) -> Iterator[Overlay]:
+    """Mount the devices of this init's overlay again, attached nowhere.
+
+    The kernel has a device's file system only once, so these mounts share the container's cache
+    and show all that it has written. No symlink can be followed in them.
+    """
+    with ExitStack() as stack:
+
+        def mount(kind: str, device: str, *, read_only: bool) -> Path:
+            fd = linux.mount_detached(kind, f"/dev/{device}", _INERT, read_only=read_only)
+            stack.callback(os.close, fd)
+            return Path(f"/proc/self/fd/{fd}")
+
+        _, first, size = map(int, hierarchy.read(f"/proc/{pid}/uid_map").split())
+        lower = _LOWER.search(Path(f"/proc/{pid}/mountinfo").read_bytes())
+        if lower is None:
+            raise SandboxEnded("the sandbox's file system is gone")
+        names = lower[1].decode().split(":")[1:]
+        disk = f"loop{isolation.disk_number(first)}"
+        for device in (disk, *names):
+            stack.callback(os.close, os.open(f"/dev/{device}", os.O_RDONLY))
+        # An open device keeps its file. So if the init is still alive, they are its own.
+        exited = select.poll()
+        exited.register(pidfd, select.POLLIN)
+        if exited.poll(0):
+            raise SandboxEnded("the sandbox's init has died")
+        yield Overlay(
+            upper=mount("ext4", disk, read_only=False) / "upper",
+            layers=[mount("erofs", name, read_only=True) for name in names],
+            ids=Ids(first, size),
+            provided=rootfs.PROVIDED,
+        )
