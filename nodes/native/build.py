@@ -14,6 +14,8 @@ BINARIES = SOURCES.parent / "dsec_nodes" / "bin"
 PROGRAMS = ("launcher", "init")
 # Static, because the init runs in images that have no C library.
 FLAGS = ("-static", "-O2", "-Wall", "-Wextra")
+# Fewer pages and mappings, which the init pays for in each fork.
+LINKING = "-Wl,--gc-sections,-z,noseparate-code"
 
 
 def find_compiler() -> list[str] | None:
@@ -29,7 +31,7 @@ def build(compiler: list[str], program: str, *flags: str) -> Path:
     with tempfile.TemporaryDirectory(dir=BINARIES) as scratch:
         draft = Path(scratch, binary.name)
         sources = sorted((SOURCES / program).glob("*.c"))
-        subprocess.run([*compiler, *FLAGS, *flags, "-o", draft, *sources], check=True)
+        subprocess.run([*compiler, *FLAGS, LINKING, *flags, "-o", draft, *sources], check=True)
         draft.chmod(0o755)  # whatever the umask: the init is executed by an unprivileged id
         draft.replace(binary)
     return binary

@@ -20,6 +20,7 @@ static struct pool {
     const char *name;
     struct group *latest;
     unsigned count;
+    int64_t limit;
 } work = {.name = "work"}, spare = {.name = "spare"};
 static bool v2;
 
@@ -41,6 +42,8 @@ static int64_t read_count(const char *folder, const char *name) {
 
 void cgroups_open(void) {
     struct statfs filesystem;
+    work.limit = read_count(work.name, "pids.max");
+    spare.limit = read_count(spare.name, "pids.max");
     v2 = fstatfs(FD_CGROUP, &filesystem) == 0 && filesystem.f_type == CGROUP2_SUPER_MAGIC;
     if (v2) {
         write_setting(FD_CGROUP, "work/cgroup.subtree_control", "+pids");
@@ -58,11 +61,10 @@ uint64_t cgroups_oom_kills(void) {
 }
 
 static struct pool *choose_pool(void) {
-    int64_t limit = read_count(work.name, "pids.max");
-    int64_t room = limit - read_count(work.name, "pids.current");
-    if (room > MIN(ELBOW_ROOM, limit / 4))
+    int64_t room = work.limit - read_count(work.name, "pids.current");
+    if (room > MIN(ELBOW_ROOM, work.limit / 4))
         return &work;
-    int64_t allowance = read_count(spare.name, "pids.max") - read_count(spare.name, "pids.current");
+    int64_t allowance = spare.limit - read_count(spare.name, "pids.current");
     return allowance > room ? &spare : &work;
 }
 
