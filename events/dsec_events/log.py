@@ -148,8 +148,7 @@ class Stream:
                     awaited = _PULL_MESSAGES
                     await self._bus.publish(next_batch, _PULL, inbox)
                 try:
-                    async with asyncio.timeout(_SILENCE_SECONDS):
-                        message = await arrived.get()
+                    message = await _next(arrived)
                 except TimeoutError:
                     return
                 status = status_of(message)
@@ -182,6 +181,13 @@ class Stream:
         if answer["error"]["code"] == 404:
             return None
         raise Unavailable(f"JetStream refused {subject}: {answer['error']['description']}")
+
+
+async def _next(arrived: asyncio.Queue[Msg]) -> Msg:
+    if not arrived.empty():  # a timer costs more than the rest of a message's way
+        return arrived.get_nowait()
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        return await arrived.get()
 
 
 def _position(message: Msg) -> tuple[int, int, int]:

@@ -5,6 +5,7 @@ The raw body spares bulk data the cost of base64. JSON never holds a NUL, so the
 
 import re
 import secrets
+from functools import cache
 from typing import TypeVar
 
 import msgspec
@@ -70,6 +71,16 @@ def decode_reply(head: bytes, kind: type[T]) -> T:
     if head.startswith(_FAILURE):
         raise msgspec.json.decode(head, type=_Failure).error.exception()
     return msgspec.json.decode(head, type=kind)
+
+
+@cache
+def keep_chunks_in_the_heap() -> None:
+    """Spare transfers most of their page faults, for at most 32 MiB of memory.
+
+    glibc gives the pages of each chunk back to the kernel and faults them in again for the next,
+    until it has seen a larger block freed: see the dynamic threshold in mallopt(3).
+    """
+    bytes(16 << 20)
 
 
 def _in_words(message: str) -> str:

@@ -1,6 +1,7 @@
 """Bytes on their way from a client to the store, a chunk at a time."""
 
 import hashlib
+import os
 import threading
 import time
 from collections import OrderedDict
@@ -41,6 +42,8 @@ class _Upload:
                 )
             new = data[len(repeated) :]
             file.write(new)
+            file.flush()
+            _start_writeback(file.fileno(), self.size, len(new))
         self.hash.update(new)
         self.size += len(new)
 
@@ -146,6 +149,12 @@ class Uploads:
                 )
             self._open[key] = _Upload(self._store)
         return self._open[key]
+
+
+def _start_writeback(descriptor: int, offset: int, length: int) -> None:
+    """So that the store's fsync finds little to do. Pages that are being written stay cached."""
+    if length and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
 
 def _check_size(key: Key, received: int, expected: int) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from dsec.extraction import Extraction
 from dsec.line import Line, Source
 from dsec.tarstream import tar_chunks
-from dsec_events import calls
+from dsec_events import calls, wire
 from dsec_events.calls import CHUNK_BYTES, Entry, Piece, escape, unescape
 from dsec_events.errors import Error, FileError, InvalidRequest, file_error
 
@@ -33,6 +33,7 @@ async def pull(
     line: Line, opening: calls.Read | calls.Connect, opened: Callable[[], None] = lambda: None
 ) -> AsyncGenerator[memoryview, None]:
     """Open a pipe, and give its bytes until they end."""
+    wire.keep_chunks_in_the_heap()
     closed, offset = False, 0
     duplex = isinstance(opening, calls.Connect)
     try:

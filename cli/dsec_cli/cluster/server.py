@@ -15,6 +15,8 @@ from dsec_events.errors import Unavailable
 _PORTS = range(10_000, 32_768)
 _PORTS_TRIED = 200
 _LATEST_REPLY = "65m"  # a create may wait for an hour before it is answered
+# The server's heap is small and turns over quickly, so by default it would collect all the time.
+_COLLECTOR = "GOGC=400"
 
 
 def program() -> str:
@@ -84,7 +86,7 @@ def configure(home: Home, config: Config) -> list[str]:
     }
     path = home.run / "nats.conf"
     write_private(path, json.dumps(settings, indent=2).encode())
-    return [program(), "--config", str(path)]
+    return ["env", _COLLECTOR, program(), "--config", str(path)]
 
 
 async def listening(config: Config) -> None:
