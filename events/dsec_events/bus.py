@@ -109,10 +109,17 @@ class Bus:
             ) from None
 
     async def exchange(
-        self, subject: str, data: bytes, *, patience: float, resend: float = 2.0
+        self,
+        subject: str,
+        data: bytes,
+        *,
+        patience: float,
+        resend: float = 2.0,
+        backoff: float = 1.0,
     ) -> bytes:
         """Send `data`, and again every `resend` seconds, until any copy is answered.
 
+        That interval is multiplied by `backoff` each time that it passes in silence.
         Raises `Unavailable` after `patience` seconds. The receiver must tolerate repeats.
         """
         loop = asyncio.get_running_loop()
@@ -138,6 +145,8 @@ class Bus:
                 if reply is None:  # bounced: whoever answers this is not there yet
                     await asyncio.sleep(min(pause, left))
                     pause = min(pause * 2, 0.5)
+                elif self.connected:
+                    resend *= backoff
         finally:
             self._waiting.pop(inbox, None)
         cause = f"nothing answered {subject}" if self.connected else "the connection was down"

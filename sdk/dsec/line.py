@@ -23,6 +23,10 @@ Source = Callable[[], AsyncIterator[bytes | memoryview]]
 CHUNKS_IN_FLIGHT = 4
 UPLOAD_ATTEMPTS = 3
 _SILENCE_SECONDS = 1.0  # past a call's own wait
+# A call that is sent while the node's agent restarts may be dropped without a word. Long polls
+# and bulk data are not sent again so early: their copies would add up.
+_FIRST_RESEND_SECONDS = 0.4
+_SMALL_CALL_BYTES = 64 << 10
 
 
 class Line:
@@ -41,14 +45,18 @@ class Line:
         message = wire.encode(call, body)
         bus = await self._connection.bus()
         give_up = time.monotonic() + call.wait + self._connection.patience
+        silence = call.wait + _SILENCE_SECONDS
+        eager = isinstance(call, calls.StepCall | calls.Stat) and len(message) <= _SMALL_CALL_BYTES
+        resend = _FIRST_RESEND_SECONDS if eager else silence
         pause = 0.005
         while True:
             trouble = f"sandbox {self.sandbox} has not started"
             if self._node is not None:
                 subject = subjects.public(subjects.node_call(self._node, call.verb))
-                silence = call.wait + _SILENCE_SECONDS
                 try:
-                    reply = await bus.exchange(subject, message, patience=silence, resend=silence)
+                    reply = await bus.exchange(
+                        subject, message, patience=silence, resend=resend, backoff=2
+                    )
                 except Unavailable:
                     trouble = f"node {self._node} does not answer for sandbox {self.sandbox}"
                 else:
@@ -98,6 +106,7 @@ class Line:
         await self.conclude(await self.begin(call, content))
 
     async def _upload(self, source: Source) -> calls.Upload:
+        wire.keep_chunks_in_the_heap()
         id, size = wire.new_id(), 0
         flying: deque[asyncio.Task[object]] = deque()
         try:

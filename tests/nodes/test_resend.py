@@ -1,0 +1,38 @@
+"""A call that a restarting agent never hears is sent again well before its own wait is over."""
+
+import pytest
+
+from dsec.line import Line
+from dsec_events import calls, subjects, wire
+from dsec_events.bus import Bus
+
+
+class Connection:
+    patience = 20
+
+    def __init__(self, bus):
+        self._bus = bus
+
+    async def bus(self):
+        return self._bus
+
+    async def call(self, *_):
+        pytest.fail("the call's whole wait went by, and the log was asked")
+
+
+async def test_a_step_that_is_dropped_without_a_word_is_soon_sent_again(nats_url):
+    bus, heard = await Bus.connect(nats_url), []
+
+    async def deaf_at_first(message):
+        heard.append(message.data)
+        if len(heard) > 1:
+            await bus.publish(message.reply, wire.encode(calls.StepState("c", 1, None)))
+
+    await bus.subscribe(subjects.public(subjects.node_call("n", "run")), deaf_at_first)
+    try:
+        state = await Line(Connection(bus), "s", "n").begin(
+            calls.Run(sandbox="s", id="c", command="x")
+        )
+    finally:
+        await bus.close()
+    assert (state.step, heard[0]) == (1, heard[1])
