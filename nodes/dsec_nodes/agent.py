@@ -7,7 +7,6 @@ control plane which of them the log still wants, and only then takes calls again
 import asyncio
 import contextlib
 import logging
-import shutil
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +28,7 @@ from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
-from dsec_nodes.sessions import Gateway
+from dsec_nodes.sessions import Gateway, Journals, journal
 
 logger = logging.getLogger(__name__)
 
@@ -49,12 +48,12 @@ class Settings:
 
 async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:
     """Serve until cancelled. The sandboxes go on running."""
-    async with _backends(NodeFolder(settings.folder)) as backends:
+    folder = NodeFolder(settings.folder)
+    async with _backends(folder) as backends, contextlib.AsyncExitStack() as stack:
+        journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
         bus = await Bus.connect(url, name=f"dsec node {settings.name}")
-        try:
-            await Agent(bus, settings, backends).run(ready)
-        finally:
-            await bus.close()
+        stack.push_async_callback(bus.close)
+        await Agent(bus, settings, backends, journals).run(ready)
 
 
 async def purge(folder: Path) -> None:
@@ -64,7 +63,7 @@ async def purge(folder: Path) -> None:
         for backend in backends.values():
             for instance in (await backend.recover()).values():
                 await instance.destroy()
-        shutil.rmtree(node.sessions, ignore_errors=True)
+        journal.discard(node.journals)
 
 
 @contextlib.asynccontextmanager
@@ -78,7 +77,9 @@ async def _backends(folder: NodeFolder) -> AsyncIterator[Mapping[str, Backend]]:
 
 
 class Agent:
-    def __init__(self, bus: Bus, settings: Settings, backends: Mapping[str, Backend]) -> None:
+    def __init__(
+        self, bus: Bus, settings: Settings, backends: Mapping[str, Backend], journals: Journals
+    ) -> None:
         store = FolderStore(settings.store)
         self._bus = bus
         self._name = settings.name
@@ -90,7 +91,7 @@ class Agent:
         self._gateway = Gateway(bus, settings.name, store)
         self._residents = Residents(
             node=settings.name,
-            folder=self._folder.sessions,
+            journals=journals,
             backends=backends,
             store=store,
             gateway=self._gateway,

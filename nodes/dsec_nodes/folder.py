@@ -21,7 +21,7 @@ class NodeFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.outbox = path / "outbox.jsonl"
-        self.sessions = path / "sessions"
+        self.journals = path / "journals.sqlite"
         self.containers = path / "containers"
         self._label = path / "node.json"
 

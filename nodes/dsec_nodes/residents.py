@@ -3,18 +3,16 @@
 import asyncio
 import functools
 import logging
-import shutil
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from dsec_events.errors import Error, InvalidRequest
+from dsec_events.errors import Error, InvalidRequest, Unavailable
 from dsec_events.events import Failed, Lost, Refused, Started, Stopped
 from dsec_events.orders import Identity, Order
 from dsec_events.spec import Image, Spec, Usage
@@ -22,7 +20,7 @@ from dsec_events.state import share
 from dsec_layers.store import FolderStore
 from dsec_nodes.backend import Backend, Blueprint, Instance
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
-from dsec_nodes.sessions import Gateway, Session
+from dsec_nodes.sessions import Gateway, Journal, Journals, Session
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +56,15 @@ def _name(identity: Identity) -> str:
     return f"{identity.serial}-{identity.attempt}"
 
 
+def _decode_deed(data: bytes) -> Deed:
+    deed = msgspec.json.decode(data, type=Deed)
+    return Deed(deed.sandbox, share(deed.spec), share(deed.image))
+
+
 @dataclass(eq=False, kw_only=True)
 class Residents:
     node: str
-    folder: Path
+    journals: Journals
     backends: Mapping[str, Backend]
     store: FolderStore
     gateway: Gateway
@@ -103,16 +106,15 @@ class Residents:
 
     async def recover(self) -> None:
         """Find the sandboxes of an earlier agent, and clear away what it left half made."""
-        self.folder.mkdir(exist_ok=True)
+        deeds = self.journals.deeds()
         for backend in self.backends.values():
             for name, instance in (await backend.recover()).items():
-                if deed := self._read_deed(name):
-                    self._held[name] = _Resident(deed, instance=instance)
+                if name in deeds:
+                    self._held[name] = _Resident(_decode_deed(deeds[name]), instance=instance)
                 else:  # the log never heard that it started, so nobody has used it
                     await instance.destroy()
-        for path in self.folder.iterdir():
-            if path.name not in self._held:
-                shutil.rmtree(path)
+        for name in deeds.keys() - self._held.keys():
+            await self.journals.delete(name)
 
     async def resume(self, unsent: list[Entry]) -> None:
         """Go on where the earlier agent stopped: send its events, and serve its sandboxes."""
@@ -176,8 +178,7 @@ class Residents:
             raise Error(f"node {self.node} has no {deed.spec.backend} backend")
         layers = tuple(map(self.store.path, deed.image.layers))
         resident.instance = await backend.start(Blueprint(name, deed.sandbox.id, deed.spec, layers))
-        (self.folder / name).mkdir()
-        (self.folder / name / "deed.json").write_bytes(msgspec.json.encode(deed))
+        self.journals.begin(name, msgspec.json.encode(deed))
         await self._open(resident)
         for layer in deed.image.layers:
             self._layers[layer] = None
@@ -193,7 +194,7 @@ class Residents:
             deed.spec,
             deed.image,
             resident.instance,
-            self.folder / _name(deed.sandbox),
+            Journal(self.journals, _name(deed.sandbox)),
             on_broken=functools.partial(self._begin_to_end, resident),
         )
 
@@ -223,7 +224,10 @@ class Residents:
                     usage = await resident.instance.destroy()
             except (OSError, Error):
                 logger.exception("could not free all of %s; the next agent will try again", name)
-        shutil.rmtree(self.folder / name, ignore_errors=True)
+        try:
+            await self.journals.delete(name)
+        except Unavailable as error:
+            logger.warning("the journal of %s is left for the next agent: %s", name, error)
         del self._held[name]
         return usage
 
@@ -241,10 +245,3 @@ class Residents:
         """An order was repeated. Unless our answer may still be on its way, the log lacks it."""
         if identity.serial not in self.outbox:
             self.outbox.post(Entry(identity.serial, replace(report)))
-
-    def _read_deed(self, name: str) -> Deed | None:
-        try:
-            deed = msgspec.json.decode((self.folder / name / "deed.json").read_bytes(), type=Deed)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return None
-        return Deed(deed.sandbox, share(deed.spec), share(deed.image))

@@ -25,10 +25,10 @@ class Posted(list):
 
 
 @pytest.fixture
-def residents(tmp_path):
+def residents():
     return Residents(
         node="n",
-        folder=tmp_path,
+        journals=None,
         backends={},
         store=None,
         gateway=None,

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 from nats.aio.msg import Msg
 
@@ -41,7 +40,7 @@ class Gateway:
 
     async def run(self, ready: Callable[[], None]) -> None:
         """Serve until cancelled. Sandboxes and their commands go on, for the next agent."""
-        _keep_chunks_in_the_heap()
+        wire.keep_chunks_in_the_heap()
         subject = subjects.served(subjects.node_call(self._recorder.node, "*"))
         subscription = await self._bus.subscribe(subject, self._receive)
         try:
@@ -62,14 +61,13 @@ class Gateway:
         spec: Spec,
         image: Image,
         instance: Instance,
-        folder: Path,
+        journal: Journal,
         on_broken: Callable[[str], None],
     ) -> Session:
-        """Serve a sandbox, taking up the steps that `folder` shows to be under way.
+        """Serve a sandbox, taking up the steps that `journal` shows to be under way.
 
         `on_broken` is called once, if the init dies or breaks the protocol.
         """
-        journal = Journal(folder)
         unsettled = journal.recover()
         session: Session | None = None
         early: list[GuestError] = []
@@ -139,15 +137,6 @@ class Gateway:
         if session is None:
             raise SandboxEnded(f"node {self._recorder.node} does not hold sandbox {call.sandbox}")
         return await session.answer(call, body)
-
-
-def _keep_chunks_in_the_heap() -> None:
-    """Spare transfers most of their page faults, for at most 32 MiB of memory.
-
-    glibc gives the pages of each chunk back to the kernel and faults them in again for the next,
-    until it has seen a larger block freed: see the dynamic threshold in mallopt(3).
-    """
-    bytes(16 * calls.CHUNK_BYTES)
 
 
 async def _greet(

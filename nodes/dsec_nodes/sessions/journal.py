@@ -1,71 +1,158 @@
-"""A sandbox's steps on the node's disk, which is how a step happens at most once.
+"""What a node notes of its sandboxes for the next agent, which is how a step happens at most once.
 
-    FOLDER/<id>.open    a step that may have begun, and whose result the log may not have
-    FOLDER/<id>.step    one whose result the log has
-
-A file holds the step as a line of JSON, and later again with its result. The file system is the
-index, so a sandbox costs the same memory after any number of steps. Nothing is synced: the journal
-has to outlast the agent, but not the kernel, with which the sandbox ends too.
+One SQLite file holds each sandbox's deed and steps. It is the index too, so a sandbox costs the
+same memory after any number of steps. Nothing is synced: the notes have to outlast the agent, but
+not the kernel, with which the sandboxes end too.
 """
 
-import os
+import asyncio
+import logging
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from dsec_events import wire
-from dsec_events.errors import Unavailable
+from dsec_events.errors import Conflict, Unavailable
 from dsec_events.steps import Step
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+DELETED_AT_ONCE = 200
+"""Steps. Deleting a longer journal gives way to other work in between."""
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_SCHEMA = f"""
+    pragma synchronous = off;
+    pragma journal_mode = wal;
+    pragma user_version = {FORMAT};
+    create table if not exists deeds (sandbox text primary key, deed blob) without rowid;
+    create table if not exists steps (
+        sandbox text, id text, step blob, settled integer, unique (sandbox, id)
+    );
+    create table if not exists boots (id text primary key) without rowid;
+"""
 
 _decode = msgspec.json.Decoder(Step).decode
 
 
-class Journal:
-    __slots__ = ("_folder", "count")
+class Journals:
+    """Sandboxes are known here by the names that their backends have for them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = str(folder)
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        boot = _BOOT_ID.read_text()
+        try:
+            self._database = _open(path, boot)
+        except sqlite3.Error as error:
+            raise Unavailable(f"the node cannot open {path}: {error}") from error
+        self.execute("insert or ignore into boots values (?)", boot)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def deeds(self) -> dict[str, bytes]:
+        return dict(self.execute("select sandbox, deed from deeds"))
+
+    def begin(self, sandbox: str, deed: bytes) -> None:
+        self.execute("replace into deeds values (?, ?)", sandbox, deed)
+
+    async def delete(self, sandbox: str) -> None:
+        """The deed goes last, so that the next agent finds whatever this one did not get to."""
+        some = "select rowid from steps where sandbox = ? limit ?"
+        deletion = f"delete from steps where rowid in ({some}) returning 1"
+        while True:
+            if len(self.execute(deletion, sandbox, DELETED_AT_ONCE)) < DELETED_AT_ONCE:
+                break
+            await asyncio.sleep(0)
+        self.execute("delete from deeds where sandbox = ?", sandbox)
+
+    def execute(self, statement: str, *values: object) -> list[Any]:
+        try:
+            return self._database.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise Unavailable(f"the node cannot keep its notes in {self._path}: {error}") from error
+
+
+class Journal:
+    """One sandbox's steps."""
+
+    __slots__ = ("_journals", "_sandbox", "count")
+
+    def __init__(self, journals: Journals, sandbox: str) -> None:
+        self._journals = journals
+        self._sandbox = sandbox
         self.count = 0
 
     def recover(self) -> list[Step]:
         """Count the steps that an earlier agent began, and return those that it left open."""
-        unsettled = []
-        for name in os.listdir(self._folder):
-            if name.endswith(".step"):
-                self.count += 1
-            elif name.endswith(".open") and (step := self._read(name)):
-                self.count += 1
-                unsettled.append(step)
-        return sorted(unsettled, key=lambda step: step.step)
+        rows = self._journals.execute(
+            "select iif(settled, null, step) from steps where sandbox = ?", self._sandbox
+        )
+        self.count = len(rows)
+        return sorted((_decode(step) for (step,) in rows if step), key=lambda step: step.step)
 
     def find(self, id: str) -> Step | None:
         """The settled step of that id."""
-        return self._read(f"{id}.step")
+        rows = self._journals.execute(
+            "select step from steps where sandbox = ? and id = ? and settled", self._sandbox, id
+        )
+        return _decode(rows[0][0]) if rows else None
 
     def write(self, step: Step) -> None:
         """Note a step before it begins, and again once it has a result."""
-        path = f"{self._folder}/{step.id}.open"
-        try:
-            with open(path, "ab", buffering=0) as file:
-                line = memoryview(b"\n" + wire.encode(step))  # apart from any torn line before it
-                while line:
-                    line = line[file.write(line) :]
-        except OSError as error:
-            raise Unavailable(f"the node cannot note the step in {path}: {error}") from error
+        self._journals.execute(
+            "insert into steps values (?, ?, ?, false) "
+            "on conflict (sandbox, id) do update set step = excluded.step",
+            self._sandbox,
+            step.id,
+            wire.encode(step),
+        )
         self.count = max(self.count, step.step)
 
     def settle(self, id: str) -> None:
-        os.rename(f"{self._folder}/{id}.open", f"{self._folder}/{id}.step")
+        """Note that the log has the step's result."""
+        self._journals.execute(
+            "update steps set settled = true where sandbox = ? and id = ?", self._sandbox, id
+        )
 
-    def _read(self, name: str) -> Step | None:
-        try:
-            with open(f"{self._folder}/{name}", "rb") as file:
-                lines = file.read().split(b"\n")
-        except FileNotFoundError:
-            return None
-        for line in reversed(lines):
-            try:
-                return _decode(line)
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                continue  # torn by a full disk, so nothing was done on the strength of it
-        return None
+
+def _open(path: Path, boot: str) -> sqlite3.Connection:
+    if path.exists() and _is_torn(path, boot):
+        logger.warning("starting %s afresh: it is damaged, as by a loss of power", path)
+        discard(path)
+    database = _connect(path)
+    [(found,)] = database.execute("pragma user_version")
+    if found > FORMAT:
+        database.close()
+        raise Conflict(f"{path} has format {found}, which needs a newer dsec")
+    database.executescript(_SCHEMA)
+    return database
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, isolation_level=None)
+    database.execute("pragma locking_mode = exclusive")  # spares each statement its file locks
+    return database
+
+
+def _is_torn(path: Path, boot: str) -> bool:
+    """Only the host's end can tear the file, so it is read through only after a new boot."""
+    try:
+        with closing(_connect(path)) as database:
+            with suppress(sqlite3.OperationalError):  # it has no tables yet
+                if database.execute("select 1 from boots where id = ?", (boot,)).fetchall():
+                    return False
+            return database.execute("pragma quick_check(1)").fetchall() != [("ok",)]
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return True
+        raise
+
+
+def discard(path: Path) -> None:
+    for file in (Path(f"{path}-wal"), path):
+        file.unlink(missing_ok=True)

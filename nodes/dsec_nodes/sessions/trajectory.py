@@ -200,9 +200,10 @@ class Trajectory:
         execution.begun.set()
         execution.settled.set()
         if journaled and not self._closed:
-            self._journal.settle(step.id)
-            del self.live[step.id]
-            self._on_settled()
+            with suppress(Unavailable):  # as above, the step stays in memory
+                self._journal.settle(step.id)
+                del self.live[step.id]
+                self._on_settled()
 
     async def _attempt(self, execution: Execution, *, resumed: bool) -> Ending:
         step = execution.step

@@ -17,7 +17,7 @@ from dsec_events.spec import Image, Spec
 from dsec_events.steps import decode_steps
 from dsec_layers.store import FolderStore
 from dsec_nodes.guest.wire import HEADER, HELLO, POLL, VERSION, Op
-from dsec_nodes.sessions import Gateway
+from dsec_nodes.sessions import Gateway, Journal, Journals
 
 
 def ended(offset, data, *, last):
@@ -68,12 +68,13 @@ async def node(nats_url, tmp_path):
     bus = await Bus.connect(nats_url)
     await (stream := Stream(bus, TRAJECTORIES)).ensure()
     gateway, ready, broken = Gateway(bus, "n", FolderStore(tmp_path / "store")), asyncio.Event(), []
+    journals = Journals(tmp_path / "journals")
     serving = asyncio.create_task(gateway.run(ready.set))
     await ready.wait()
 
     async def hold(script):
         sandbox = (Identity("p", "s", 1, 1), Spec(image="x"), Image(layers=()))
-        return await gateway.open(*sandbox, Init(script), tmp_path, broken.append)
+        return await gateway.open(*sandbox, Init(script), Journal(journals, "1-1"), broken.append)
 
     async def run(project="p"):
         subject = subjects.served(subjects.node_call("n", "run"), project)
@@ -85,6 +86,7 @@ async def node(nats_url, tmp_path):
     serving.cancel()
     await asyncio.wait([serving])
     await bus.close()
+    journals.close()
 
 
 async def test_a_reply_follows_its_record_and_leaves_no_task(node):

@@ -1,0 +1,57 @@
+"""The work of a snapshot step: from a sandbox's changes to a layer that the log knows."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
+
+from dsec_events import steps, subjects
+from dsec_events.bus import Bus
+from dsec_events.calls import unescape
+from dsec_events.errors import Unavailable
+from dsec_events.orders import Stored
+from dsec_events.requests import LayerInfo
+from dsec_layers.changes import Exclusions
+from dsec_layers.pack import layer_from_folder
+from dsec_layers.store import Store
+from dsec_nodes.backend import Instance
+
+MAX_AT_ONCE = 4
+"""On a node. The others wait their turn, and their sandboxes run on meanwhile."""
+PATIENCE_SECONDS = 120.0
+"""For the image service."""
+
+
+class Snapshots:
+    def __init__(self, bus: Bus, node: str, store: Store) -> None:
+        self._bus = bus
+        self._node = node
+        self._store = store
+        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, "snapshot")
+        self._turns: WeakValueDictionary[Instance, asyncio.Lock] = WeakValueDictionary()
+        self._closing = threading.Event()
+
+    async def take(self, project: str, instance: Instance, action: steps.Snapshot) -> steps.Packed:
+        exclusions = Exclusions.parse(map(unescape, action.exclude))
+        async with self._turns.setdefault(instance, asyncio.Lock()):
+            layer, entries = await asyncio.get_running_loop().run_in_executor(
+                self._threads, self._pack, instance, exclusions
+            )
+        news = Stored(project, layer, action.key)
+        subject = subjects.stored(self._node)
+        info = await self._bus.call(subject, news, LayerInfo, patience=PATIENCE_SECONDS)
+        return steps.Packed(layer, info.size, entries)
+
+    async def close(self) -> None:
+        """Cut short those under way, and return once their sandboxes run again."""
+        self._closing.set()
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+
+    def _pack(self, instance: Instance, exclusions: Exclusions) -> tuple[str, int]:
+        with self._store.writing(), self._store.scratch() as scratch:
+            entries = instance.copy_changes(scratch / "root", exclusions, self._check)
+            return layer_from_folder(self._store, scratch / "root", lambda _: self._check()), entries
+
+    def _check(self) -> None:
+        if self._closing.is_set():
+            raise Unavailable("the node's agent is stopping")
