@@ -4,6 +4,7 @@
 a cut-off or damaged archive for a complete one, so it reads through a stream that keeps watch.
 """
 
+import hashlib
 import subprocess
 import tarfile
 from collections.abc import Iterator
@@ -41,10 +42,14 @@ Entry = tuple[tarfile.TarInfo, Iterator[bytes]]
 
 
 @contextmanager
-def read_archive(path: Path) -> Iterator[Iterator[Entry]]:
+def read_archive(path: Path, digest: str | None = None) -> Iterator[Iterator[Entry]]:
+    """Given the `digest` of the uncompressed bytes, that says whether the archive is whole.
+
+    It then needs no end mark, which some image builders leave out.
+    """
     limit = min(MAX_UNPACKED_BYTES, max(FREE_BYTES, MAX_EXPANSION * path.stat().st_size))
     with _decompressed(path) as source:
-        yield _entries(_Stream(source, limit))
+        yield _entries(_Stream(source, limit), digest)
 
 
 @contextmanager
@@ -81,6 +86,7 @@ class _Stream:
         self.limit = limit
         self.header_end: int | None = MAX_HEADER_BYTES
         self.last_read = b""
+        self.hash = hashlib.sha256()
 
     def read(self, size: int) -> bytes:
         if size < 0:
@@ -91,6 +97,7 @@ class _Stream:
             )
         self.last_read = self._source.read(size)
         self._position += len(self.last_read)
+        self.hash.update(self.last_read)
         if self._position > self.limit:
             raise _too_large(self.limit)
         return self.last_read
@@ -109,7 +116,7 @@ class _Stream:
         return True
 
 
-def _entries(stream: _Stream) -> Iterator[Entry]:
+def _entries(stream: _Stream, digest: str | None) -> Iterator[Entry]:
     count = unpacked = 0
     with _parsing():
         tar = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
@@ -130,12 +137,17 @@ def _entries(stream: _Stream) -> Iterator[Entry]:
             stream.header_end = None
             yield header, _content(tar, header)
             stream.header_end = tar.offset + MAX_HEADER_BYTES
-    if stream.last_read != _END_MARK:
+    if stream.last_read != _END_MARK and (stream.last_read or digest is None):
         raise _broken(f"there is neither an entry nor an end mark at byte {tar.offset:,}")
     stream.header_end = None
     while padding := stream.read(_READ_BYTES):
         if padding.count(0) != len(padding):
             raise _broken("data follows its end mark")
+    if digest not in (None, found := f"sha256:{stream.hash.hexdigest()}"):
+        raise InvalidRequest(
+            f"the layer unpacks to the digest {found}, but its image says {digest}; "
+            "the image is damaged, so fetch or build it again"
+        )
 
 
 def _content(tar: tarfile.TarFile, header: tarfile.TarInfo) -> Iterator[bytes]:

@@ -2,14 +2,16 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dsec_events.errors import Unavailable
 from dsec_layers.archive import read_archive
+from dsec_layers.changeset import Changeset
 from dsec_layers.manifest import describe, publish_layer
 from dsec_layers.programs import output_of
-from dsec_layers.store import FolderStore
+from dsec_layers.stack import open_stack
+from dsec_layers.store import Store
 from dsec_layers.tree import MAX_MTIME, Tree
 
 MAX_MKFS_SECONDS = 3600.0
@@ -33,28 +35,43 @@ _MKFS_ENV = {"SOURCE_DATE_EPOCH": str(MAX_MTIME)}
 
 
 def layer_from_tar(
-    store: FolderStore, tar: Path, *, at: str | None = None, progress: Progress
+    store: Store,
+    tar: Path,
+    *,
+    at: str | None = None,
+    below: Sequence[str] | None = None,
+    diff_id: str | None = None,
+    progress: Progress,
 ) -> str:
     """Publish the archive's content, under the path `at`, and return the layer's digest.
 
-    The same archive gives the same digest, with the same version of mkfs.erofs.
+    With `below`, it is an OCI changeset that lies on those layers, lowest first. With `diff_id`,
+    its uncompressed bytes must have that digest. The same arguments give the same digest, with the
+    same version of mkfs.erofs.
     """
     if os.geteuid() != 0:
         raise Unavailable("making a layer needs root, to keep its files' owners; run dsec as root")
-    with store.writing(), store.scratch() as scratch:
-        root, image = scratch / "root", scratch / "layer"
+    with store.writing(), store.scratch() as scratch, open_stack(store, below or ()) as stack:
+        root = scratch / "root"
         # mkfs.erofs reads tar files only from 1.7 on, and would not check them as we must.
-        entries = _unpack(tar, Tree(root, at), progress)
-        progress(f"packing {entries:,} entries")
+        tree = Tree(root, at) if below is None else Changeset(root, at, stack)
+        progress(f"packing {_unpack(tar, diff_id, tree, progress):,} entries")
+        return layer_from_folder(store, root, progress)
+
+
+def layer_from_folder(store: Store, root: Path, progress: Progress) -> str:
+    """Publish, as it is, a folder that we trust and nobody changes. Returns the digest."""
+    with store.writing(), store.scratch() as scratch:
+        image = scratch / "layer"
         command = ["mkfs.erofs", "--quiet", *MKFS_OPTIONS, str(image), str(root)]
         output_of(command, timeout=MAX_MKFS_SECONDS, env=_MKFS_ENV)
         progress(f"storing a layer of {image.stat().st_size / 2**20:,.1f} MiB")
         return publish_layer(store, image, describe(image))
 
 
-def _unpack(tar: Path, tree: Tree, progress: Progress) -> int:
+def _unpack(tar: Path, diff_id: str | None, tree: Tree, progress: Progress) -> int:
     count, reported = 0, time.monotonic()
-    with read_archive(tar) as entries:
+    with read_archive(tar, diff_id) as entries:
         for header, content in entries:
             tree.add(header, content)
             count += 1

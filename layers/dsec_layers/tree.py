@@ -48,14 +48,14 @@ class Tree:
 
     def __init__(self, root: Path, at: str | None) -> None:
         self._root = os.fsencode(root)
-        self._at = _mount_point("/" if at is None else at)
         self._folder_mtimes = {b"": 0}
         self.devices_left_out = 0
         root.mkdir()
         for acl in ("system.posix_acl_default", "system.posix_acl_access"):
             if acl in os.listxattr(root):  # inherited from the host; the layer must not have it
                 os.removexattr(root, acl)
-        self._standardise(b"")
+        self._imply(b"")
+        self._at = self._mount_point("/" if at is None else at)
         self._make_folder(self._at)
 
     def add(self, header: tarfile.TarInfo, content: Iterator[bytes]) -> None:
@@ -68,7 +68,7 @@ class Tree:
         if header.isdir():
             self._add_folder(path, header)
         elif path in self._folder_mtimes:
-            raise _refusal(header.name, "would replace a folder")
+            raise refusal(header.name, "would replace a folder")
         elif header.islnk():
             self._add_hard_link(path, header)
         else:
@@ -82,7 +82,7 @@ class Tree:
     def _add_folder(self, path: bytes, header: tarfile.TarInfo) -> None:
         if path not in self._folder_mtimes:
             self._remove(path)
-            self._make_folder(path)
+            self._create_folder(path)
         self._folder_mtimes[path] = _mtime_ns(header)
         if not (path == self._at and path in _STANDARD_MODES):
             _set_attributes(self._on_host(path), header)
@@ -94,7 +94,7 @@ class Tree:
             or source in self._folder_mtimes
             or not os.path.lexists(self._on_host(source))
         ):
-            raise _refusal(
+            raise refusal(
                 header.name,
                 f"is a hard link to {header.linkname[:200]!r}, which is no earlier file in it",
             )
@@ -105,7 +105,7 @@ class Tree:
             os.link(self._on_host(source), self._on_host(path), follow_symlinks=False)
         except OSError as error:
             if error.errno == errno.EMLINK:
-                raise _refusal(header.name, "is one hard link too many for its file") from error
+                raise refusal(header.name, "is one hard link too many for its file") from error
             raise
 
     def _add_file(self, path: bytes, header: tarfile.TarInfo, content: Iterator[bytes]) -> None:
@@ -117,32 +117,35 @@ class Tree:
         elif header.issym():
             link = _encode(header.linkname)
             if not 0 < len(link) <= MAX_LINK_BYTES or b"\0" in link:
-                raise _refusal(header.name, "is a link whose target is empty, too long or has NUL")
+                raise refusal(header.name, "is a link whose target is empty, too long or has NUL")
             os.symlink(link, target)
         elif header.isfifo():
             os.mkfifo(target)
         else:
-            raise _refusal(header.name, f"has the unknown type {header.type!r}")
+            raise refusal(header.name, f"has the unknown type {header.type!r}")
         _set_attributes(target, header)
         mtime = _mtime_ns(header)
         os.utime(target, ns=(mtime, mtime), follow_symlinks=False)
 
     def _make_folder(self, path: bytes) -> None:
-        if path in self._folder_mtimes:
-            return
-        self._make_folder(os.path.dirname(path))
+        if path not in self._folder_mtimes:
+            self._make_folder(os.path.dirname(path))
+            self._create_folder(path)
+            self._imply(path)
+
+    def _create_folder(self, path: bytes) -> None:
         if len(self._folder_mtimes) >= MAX_FOLDERS:
             raise InvalidRequest(f"the archive has over {MAX_FOLDERS:,} folders; split it")
         try:
             os.mkdir(self._on_host(path))
         except FileExistsError:
-            raise _refusal(
+            raise refusal(
                 os.fsdecode(path), "is a link or a file, yet a later entry lies inside it"
             ) from None
         self._folder_mtimes[path] = 0
-        self._standardise(path)
 
-    def _standardise(self, folder: bytes) -> None:
+    def _imply(self, folder: bytes) -> None:
+        """Give a folder that the archive has not listed its owner and mode."""
         os.chown(self._on_host(folder), 0, 0)
         os.chmod(self._on_host(folder), _STANDARD_MODES.get(folder, 0o755))
 
@@ -153,31 +156,31 @@ class Tree:
 
     def _resolve(self, name: str) -> bytes:
         try:
-            return _normalise(self._at + b"/" + _encode(name))
+            return normalise(self._at + b"/" + _encode(name))
         except ValueError as error:
-            raise _refusal(name, str(error)) from None
+            raise refusal(name, str(error)) from None
 
     def _on_host(self, path: bytes) -> bytes:
         return self._root + b"/" + path
 
+    def _mount_point(self, at: str) -> bytes:
+        try:
+            if not at.startswith("/"):
+                raise ValueError("is not an absolute path")
+            return self._place(normalise(_encode(at)))
+        except ValueError as error:
+            raise InvalidRequest(f"cannot place a layer at {at[:200]!r}, which {error}") from None
 
-def _mount_point(at: str) -> bytes:
-    try:
-        if not at.startswith("/"):
-            raise ValueError("is not an absolute path")
-        path = _normalise(_encode(at))
-    except ValueError as error:
-        raise InvalidRequest(f"cannot place a layer at {at[:200]!r}, which {error}") from None
-    for link, target in _STANDARD_LINKS.items():
-        if (path + b"/").startswith(link + b"/"):
-            raise InvalidRequest(
-                f"cannot place a layer at {at[:200]!r}: in most images /{link.decode()} is a "
-                f"link, which the layer would hide; place it under {target}"
-            )
-    return path
+    def _place(self, at: bytes) -> bytes:
+        for link, target in _STANDARD_LINKS.items():
+            if (at + b"/").startswith(link + b"/"):
+                raise ValueError(
+                    f"would hide /{link.decode()}, a link in most images; place it under {target}"
+                )
+        return at
 
 
-def _normalise(path: bytes) -> bytes:
+def normalise(path: bytes) -> bytes:
     names = [name for name in path.split(b"/") if name not in (b"", b".")]
     path = b"/".join(names)
     if b".." in names:
@@ -193,7 +196,7 @@ def _normalise(path: bytes) -> bytes:
 
 def _set_attributes(target: bytes, header: tarfile.TarInfo) -> None:
     if not (0 <= header.uid <= MAX_OWNER and 0 <= header.gid <= MAX_OWNER):
-        raise _refusal(header.name, f"has an owner or group outside 0 to {MAX_OWNER}")
+        raise refusal(header.name, f"has an owner or group outside 0 to {MAX_OWNER}")
     # First, because a change of owner clears setuid bits and capabilities.
     os.chown(target, header.uid, header.gid, follow_symlinks=False)
     if header.issym():
@@ -201,19 +204,19 @@ def _set_attributes(target: bytes, header: tarfile.TarInfo) -> None:
     os.chmod(target, header.mode & 0o7777)
     for record, value in sorted(header.pax_headers.items()):
         name = record.removeprefix(_XATTR_RECORD)
-        if name != record and _is_kept(name) and not header.isfifo():
+        if name != record and is_kept(name) and not header.isfifo():
             try:
                 os.setxattr(target, _encode(name), _encode(value))
             except (OSError, ValueError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
-                raise _refusal(
+                raise refusal(
                     header.name,
                     f"has the attribute {name[:200]!r}, which is malformed or more than the "
                     f"store's file system can hold ({cause})",
                 ) from error
 
 
-def _is_kept(xattr: str) -> bool:
+def is_kept(xattr: str) -> bool:
     """The overlay's own attributes would let an archive redirect or hide other layers' files."""
     if xattr.startswith("user."):
         return not xattr.startswith("user.overlay.")
@@ -231,5 +234,5 @@ def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def _refusal(name: str, fault: str) -> InvalidRequest:
+def refusal(name: str, fault: str) -> InvalidRequest:
     return InvalidRequest(f"the archive's entry {name[:200]!r} {fault}; fix it or leave it out")

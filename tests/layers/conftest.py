@@ -1,4 +1,5 @@
 import itertools
+import shlex
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,10 +20,11 @@ def mount(tmp_path):
     numbers = itertools.count()
     with ExitStack() as holders:
 
-        def mount(*arguments):
+        def mount(*arguments, before=()):
             point = tmp_path / f"mount-{next(numbers)}"
             point.mkdir()
-            script = 'mount "$@" && echo mounted && exec cat'
+            script = "".join(f"mount {shlex.join(map(str, each))} && " for each in before)
+            script += 'mount "$@" && echo mounted && exec cat'
             command = ["unshare", "--mount", "sh", "-c", script, "sh", *arguments, point]
             holder = holders.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

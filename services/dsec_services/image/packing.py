@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 import time
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from dsec_events import requests
 from dsec_events.errors import Conflict, Error, Unavailable
 from dsec_events.requests import LayerInfo, Packing
 from dsec_layers.pack import layer_from_tar
-from dsec_layers.store import FolderStore
+from dsec_layers.store import Store
 from dsec_layers.uploads import Key, Uploads
 from dsec_services.image.shelf import Shelf
 from dsec_services.service import Incoming, Outputs, Send, Work, for_caller
@@ -18,6 +19,10 @@ MAX_PACKING = 2
 MAX_JOBS = 256
 """How many may be packing, or waiting for their turn."""
 REMEMBER_SECONDS = 600.0
+
+# Such a key names its tar file's digest. We check that, or one image could plant a layer that
+# every later import would take for part of another.
+_OCI_KEY = re.compile(r"oci/(sha256:[0-9a-f]{64})/")
 
 
 @dataclass
@@ -38,7 +43,7 @@ class _Job:
 
 
 class Packer:
-    def __init__(self, store: FolderStore, shelf: Shelf) -> None:
+    def __init__(self, store: Store, shelf: Shelf) -> None:
         self._store = store
         self._shelf = shelf
         self._uploads = Uploads(store)
@@ -78,8 +83,12 @@ class Packer:
     async def _pack(self, key: Key, job: _Job) -> Outputs:
         def pack() -> str:
             progress = functools.partial(setattr, job, "progress")
+            at, below = job.request.at, job.request.below
+            diff_id = claim[1] if (claim := _OCI_KEY.match(job.request.key or "")) else None
             with self._uploads.take(key, job.request.size) as tar:
-                return layer_from_tar(self._store, tar, at=job.request.at, progress=progress)
+                return layer_from_tar(
+                    self._store, tar, at=at, below=below, diff_id=diff_id, progress=progress
+                )
 
         try:
             async with self._turn:
