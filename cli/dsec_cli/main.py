@@ -12,6 +12,7 @@ import typer
 
 from dsec_cli import output
 from dsec_cli.commands import (
+    build,
     cluster,
     doctor,
     events,
@@ -73,8 +74,8 @@ _add(app, processes.run, processes.exec_, processes.shell, failure=OUR_FAULT)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
 _add(app, transfers.cp, transfers.forward, queries.history, events.events, queries.sql)
 
-image = _group("Import, list, inspect and remove images.")
-_add(image, images.import_, images.ls, images.inspect, images.rm, images.gc)
+image = _group("Import, build, list, inspect and remove images.")
+_add(image, images.import_, build.build, images.ls, images.inspect, images.rm, images.gc)
 app.add_typer(image, name="image")
 
 

@@ -4,12 +4,14 @@ with dsec.Client() as client, client.create("python") as sandbox:
     print(sandbox.run("python3 -V").text)
 """
 
+from dsec.build.failures import BuildFailed
 from dsec.client import AsyncClient, Client
 from dsec.forward import AsyncForward, Forward
 from dsec.process import AsyncProcess, Output, Process
 from dsec.result import Result
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec.shell import AsyncShell, Shell
+from dsec.snapshots import Changes
 from dsec_events.calls import Entry
 from dsec_events.errors import (
     Conflict,
@@ -36,6 +38,8 @@ __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncShell",
+    "BuildFailed",
+    "Changes",
     "Client",
     "Conflict",
     "DiskFull",

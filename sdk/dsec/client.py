@@ -1,21 +1,22 @@
 """The way in: `AsyncClient`, and `Client`, which has the same methods and blocks."""
 
-import asyncio
 import builtins
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from dsec import images, layers
+from dsec import creation, images, layers
 from dsec.blocking import Face, Portal, blocking, blocking_as
+from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import PATIENCE_SECONDS, Connection
+from dsec.creation import Options
 from dsec.rows import rows_of
-from dsec.sandbox import AsyncSandbox, Sandbox
-from dsec_events import requests, subjects, wire
-from dsec_events.errors import NotFound, Unavailable
+from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
+from dsec_events import requests, subjects
+from dsec_events.errors import NotFound
 from dsec_events.requests import (
     GroupInfo,
     History,
@@ -25,28 +26,6 @@ from dsec_events.requests import (
     SandboxInfo,
     Status,
 )
-
-T = TypeVar("T")
-
-
-class Options(TypedDict, total=False):
-    """The keyword arguments of `create` and `create_many`. Times are in seconds."""
-
-    backend: str
-    layers: Sequence[str]
-    cpus: float
-    memory_mb: int
-    disk_mb: int
-    pids: int
-    env: Mapping[str, str]
-    user: str | None
-    workdir: str | None
-    job: str | None
-    labels: Mapping[str, str]
-    idle_timeout: float | None
-    lifetime: float | None
-    start_timeout: float
-    id: str | None
 
 
 class AsyncClient:
@@ -78,13 +57,15 @@ class AsyncClient:
         The defaults are 1 CPU, 1,024 MiB of memory, 10 GiB of disk, 1,024 processes, an idle
         timeout of an hour and no lifetime. Given an `id`, calling again returns the same sandbox.
         """
-        return self._handle(await self._create({"image": image, **options}, SandboxInfo))
+        arguments = {"image": image, **options}
+        return self._handle(await creation.create(self._connection, arguments, SandboxInfo))
 
     async def create_many(
         self, count: int, image: str, **options: Unpack[Options]
     ) -> builtins.list[AsyncSandbox]:
         """Make `count` like sandboxes, named `<id>-0` and on: all of them, or none and an error."""
-        group = await self._create({"image": image, "count": count, **options}, GroupInfo)
+        arguments = {"image": image, "count": count, **options}
+        group = await creation.create(self._connection, arguments, GroupInfo)
         return [self._handle(member) for member in group.sandboxes]
 
     async def get(self, id: str) -> AsyncSandbox:
@@ -151,6 +132,39 @@ class AsyncClient:
         """Make a folder or tar file an image or, placed `at` a path, a layer to stack on one."""
         return await images.import_image(self._connection, source, name, at, progress)
 
+    async def build_image(
+        self,
+        folder: str | os.PathLike[str],
+        name: str,
+        *,
+        file: str | os.PathLike[str] | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        no_cache: bool = False,
+        timeout: float = RUN_SECONDS,
+        progress: Callable[[str], None] = lambda _: None,
+        **options: Unpack[SandboxOptions],
+    ) -> ImageInfo:
+        """Build the folder's Dockerfile, or `file`. Steps that an earlier build did are not redone.
+
+        Each RUN has a sandbox with `options`, and `timeout` seconds; one that fails raises
+        `BuildFailed`. `progress` gets each step and each line of output.
+        """
+        from dsec.build import stages  # it would slow the start of every program that never builds
+
+        return await stages.build_image(
+            self._connection,
+            folder,
+            name,
+            file=file,
+            build_args=build_args or {},
+            target=target,
+            no_cache=no_cache,
+            timeout=timeout,
+            options=options,
+            progress=progress,
+        )
+
     async def list_images(self) -> builtins.list[ImageInfo]:
         """This project's images, and the built-in ones that have been made."""
         found = await self._connection.call(subjects.IMAGE_LIST, requests.Call(), requests.Images)
@@ -176,31 +190,10 @@ class AsyncClient:
         """
         return await layers.collect(self._connection, unused_for, dry_run)
 
-    async def _create(self, arguments: dict[str, Any], kind: type[T]) -> T:
-        named = arguments.get("id") is not None
-        if not named:
-            arguments["id"] = wire.new_id()
-        arguments = {k: dict(v) if isinstance(v, Mapping) else v for k, v in arguments.items()}
-        request = wire.decode_call(wire.encode(arguments), requests.Create)
-        try:
-            return await self._connection.call(
-                subjects.CREATE, request, kind, takes=request.start_timeout
-            )
-        except asyncio.CancelledError:
-            if not named:  # nobody else knows the id, so nobody else could stop it
-                subject, stop = subjects.public(subjects.STOP), wire.encode({"id": request.id})
-                with suppress(Unavailable):  # then its idle timeout ends it
-                    await (await self._connection.bus()).publish(subject, stop)
-            raise
-
     def _handle(self, info: SandboxInfo | Member) -> AsyncSandbox:
         # Until it runs, a sandbox may still move to another node.
         node = info.node if info.state == "running" else None
         return AsyncSandbox(self._connection, info.id, node)
-
-
-def _sandboxes(portal: Portal, inner: list[AsyncSandbox]) -> list[Sandbox]:
-    return [Sandbox(portal, each) for each in inner]
 
 
 class Client(Face[AsyncClient]):
@@ -224,14 +217,15 @@ class Client(Face[AsyncClient]):
         self._portal.close(self._inner.close)
 
     create = blocking_as(Sandbox, AsyncClient.create)
-    create_many = blocking_as(_sandboxes, AsyncClient.create_many)
+    create_many = blocking_as(sandboxes, AsyncClient.create_many)
     get = blocking_as(Sandbox, AsyncClient.get)
-    list = blocking_as(_sandboxes, AsyncClient.list)
+    list = blocking_as(sandboxes, AsyncClient.list)
     list_info = blocking(AsyncClient.list_info)
     status = blocking(AsyncClient.status)
     history = blocking(AsyncClient.history)
     sql = blocking(AsyncClient.sql)
     import_image = blocking(AsyncClient.import_image)
+    build_image = blocking(AsyncClient.build_image)
     list_images = blocking(AsyncClient.list_images)
     inspect_image = blocking(AsyncClient.inspect_image)
     remove_image = blocking(AsyncClient.remove_image)

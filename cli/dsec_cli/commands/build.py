@@ -1,0 +1,69 @@
+"""`image build`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import dsec
+from dsec_cli import output
+from dsec_cli.commands import options
+
+
+def build(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What COPY and ADD may read.")],
+    name: str,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="Default: DIR/Dockerfile.")
+    ] = None,
+    build_arg: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Set an ARG. Repeats. The history records it."),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="STAGE", help="Default: the last stage.")
+    ] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Do every step anew.")] = False,
+    timeout: Annotated[float | None, typer.Option(help="Seconds a RUN. Default: 3600.")] = None,
+    cpus: Annotated[float | None, typer.Option(help="Default: up to 8.")] = None,
+    memory_mb: Annotated[int | None, typer.Option(help="Default: up to 16384.")] = None,
+    disk_mb: Annotated[int | None, typer.Option(help="Default: up to 65536.")] = None,
+    pids: Annotated[int | None, typer.Option(help="Default: 8192.")] = None,
+    job: Annotated[str | None, typer.Option(help="Default: build:NAME.")] = None,
+    json: output.Json = False,
+) -> None:
+    """Build an image from a Dockerfile, each RUN in a sandbox, and print its name.
+
+    Example: dsec image build ./task task:1 --build-arg VERSION=3
+    """
+    limits = {"cpus": cpus, "memory_mb": memory_mb, "disk_mb": disk_mb, "pids": pids}
+    wishes: dict[str, Any] = {"timeout": timeout, "job": job, **limits}
+    with dsec.Client() as client:
+        try:
+            image = client.build_image(
+                folder,
+                name,
+                file=file,
+                build_args=options.pairs("--build-arg", [*map(_with_value, build_arg or [])]),
+                target=target,
+                no_cache=no_cache,
+                progress=_report,
+                **{key: value for key, value in wishes.items() if value is not None},
+            )
+        except dsec.BuildFailed as error:  # its output is on the screen already
+            raise dsec.BuildFailed(str(error).partition(". Its output ends:\n")[0]) from None
+    if json:
+        output.print_json(image)
+    else:
+        print(image.name)
+
+
+def _with_value(argument: str) -> str:
+    """As under Docker, a name alone takes its value from the environment."""
+    return f"{argument}={os.environ[argument]}" if argument in os.environ else argument
+
+
+def _report(line: str) -> None:
+    print(output.printable(line.expandtabs()), file=sys.stderr, flush=True)

@@ -1,0 +1,102 @@
+"""What a COPY, ADD or WORKDIR adds to an image, placed by Docker's rules, as a tar file."""
+
+import posixpath
+import tarfile
+from collections.abc import Iterator
+
+from dsec.build.modes import changed_mode
+from dsec.build.rootfs import Owner
+from dsec.build.trees import Member, Node, Tree, absolute, resolve
+from dsec.tarstream import CHUNK_BYTES
+from dsec_events.errors import InvalidRequest
+
+_WHITEOUT = ".wh."
+
+
+class Changeset:
+    """It is itself a tree: `image`, with what has been added so far."""
+
+    def __init__(self, image: Tree, owner: Owner | None = None, chmod: str | None = None) -> None:
+        self._image = image
+        self._owner = owner
+        self._chmod = chmod
+        self._members: list[Member] = []
+        self._added: dict[str, Node] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._members)
+
+    async def node(self, path: str) -> Node | None:
+        return self._added.get(path) or await self._image.node(path)
+
+    async def make_folder(self, path: str) -> str:
+        """Make what is missing of a folder, and return its path without links."""
+        real, way = await resolve(self, path), ""
+        for name in filter(None, real.split("/")):
+            way += f"/{name}"
+            if (node := await self.node(way)) is None:
+                self._add(way, Member.folder("."), chmod=None)
+            elif not node.folder:
+                raise InvalidRequest(f"cannot make the folder {way}: a file is there")
+        return real
+
+    async def merge(self, members: list[Member], into: str) -> None:
+        """Add a folder's or an archive's content. If `into` is there, it stays as it is."""
+        for member in members:
+            path = absolute(member.header.name.lstrip("/"), into)
+            if member.header.isdir():
+                await self._put_folder(path, member, keep=path == into)
+            elif member.header.islnk():
+                original = absolute(member.header.linkname.lstrip("/"), into)
+                folder, name = posixpath.split(original)
+                member.header.linkname = posixpath.join(await resolve(self, folder), name)[1:]
+                await self.put(path, member)
+            else:
+                await self.put(path, member)
+
+    async def put(self, path: str, member: Member) -> None:
+        """Add anything but a folder, in place of the file or link that is there."""
+        folder, name = posixpath.split(path)
+        path = absolute(name, await self.make_folder(folder))
+        if (node := await self.node(path)) and node.folder:
+            raise InvalidRequest(f"cannot copy a file to {path}: a folder is there")
+        self._add(path, member, self._chmod)
+
+    def chunks(self) -> Iterator[bytes]:
+        chunk = bytearray()
+        for header, content in self._members:
+            chunk += header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+            for piece in content():
+                chunk += piece
+                yield from _whole_chunks(chunk)
+            chunk += bytes(-header.size % tarfile.BLOCKSIZE)
+            yield from _whole_chunks(chunk)
+        yield bytes(chunk) + bytes(2 * tarfile.BLOCKSIZE)
+
+    async def _put_folder(self, path: str, member: Member, *, keep: bool) -> None:
+        folder, name = posixpath.split(path)
+        path = absolute(name, await self.make_folder(folder))
+        node = await self.node(path)
+        if node is None or (node.folder and not keep):
+            self._add(path, member, self._chmod)
+        else:  # above all a link, such as /bin, which a folder in its place would hide
+            await self.make_folder(path)
+
+    def _add(self, path: str, member: Member, chmod: str | None) -> None:
+        if posixpath.basename(path).startswith(_WHITEOUT):
+            raise InvalidRequest(f"cannot copy {path}: in a layer, that name means a deletion")
+        old, new = member.header, tarfile.TarInfo(path[1:])
+        new.type, new.size = (tarfile.REGTYPE, old.size) if old.isreg() else (old.type, 0)
+        new.linkname, new.mode, new.mtime = old.linkname, old.mode, old.mtime
+        new.uid, new.gid = self._owner or (old.uid, old.gid)
+        new.pax_headers = {k: v for k, v in old.pax_headers.items() if k.startswith("SCHILY.xattr")}
+        if chmod and not new.issym():
+            new.mode = changed_mode(chmod, old.mode, folder=new.isdir())
+        self._members.append(Member(new, member.content))
+        self._added[path] = Node(new.isdir(), new.linkname if new.issym() else None)
+
+
+def _whole_chunks(pending: bytearray) -> Iterator[bytes]:
+    while len(pending) >= CHUNK_BYTES:
+        yield bytes(pending[:CHUNK_BYTES])
+        del pending[:CHUNK_BYTES]

@@ -1,0 +1,129 @@
+"""The build's folder, as COPY sees it: without what `.dockerignore` leaves out."""
+
+import asyncio
+import functools
+import os
+import posixpath
+import stat
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from e2b_dockerfile_utils import PatternMatcher
+
+from dsec.build.dockerfile import MAX_BYTES, decode
+from dsec.build.trees import Member, Node, absolute, check_count
+from dsec.tarstream import CHUNK_BYTES
+from dsec_events.errors import InvalidRequest, NotFound
+
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
+
+
+class Context:
+    def __init__(self, folder: Path, dockerfile: Path | None) -> None:
+        if not folder.is_dir():
+            raise NotFound(f"cannot build {folder}: there is no such folder")
+        self._folder = folder
+        usual = [folder / name for name in ("Dockerfile", "dockerfile")]
+        self.dockerfile = dockerfile or next(filter(Path.exists, usual), usual[0])
+        self._ignored = _patterns(Path(f"{self.dockerfile}.dockerignore"), folder / ".dockerignore")
+
+    async def node(self, path: str) -> Node | None:
+        if path == "/":
+            return Node(folder=True)
+        local = self._local(path)
+        try:
+            mode = local.lstat().st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if self._hides(path, folder=stat.S_ISDIR(mode)):
+            return None
+        return Node(stat.S_ISDIR(mode), os.readlink(local) if stat.S_ISLNK(mode) else None)
+
+    async def names(self, folder: str) -> list[str]:
+        names = await asyncio.to_thread(os.listdir, self._local(folder))
+        return [name for name in names if await self.node(posixpath.join(folder, name))]
+
+    async def members(self, path: str) -> list[Member]:
+        found: list[Member] = []
+        await asyncio.to_thread(self._gather, path, ".", found)
+        return found
+
+    def explain_absence(self, path: str) -> str:
+        if self._ignored.matches(absolute(path)[1:]):
+            return f"{path} is left out by .dockerignore"
+        return (
+            f"there is no {path} in the build's folder, {self._folder}. "
+            "Neither `..` nor a symlink leads out of that"
+        )
+
+    def _gather(self, path: str, name: str, found: list[Member]) -> None:
+        local = self._local(path)
+        status = local.stat() if path == "/" else local.lstat()
+        kind = _TYPES.get(stat.S_IFMT(status.st_mode))
+        if kind is None or self._hides(path, folder=kind == tarfile.DIRTYPE):
+            return
+        header = tarfile.TarInfo(name)
+        header.type, header.mtime = kind, int(status.st_mtime)
+        # The folder's own mode is an accident of where it lies, such as a private temporary one.
+        header.mode = 0o755 if path == "/" else stat.S_IMODE(status.st_mode)
+        if header.isreg():
+            header.size = status.st_size
+            found.append(Member(header, functools.partial(_content, local, status)))
+        else:
+            header.linkname = os.readlink(local) if header.issym() else ""
+            found.append(Member(header))
+        check_count(found, str(self._folder))
+        if header.isdir():
+            for child in sorted(os.listdir(local), key=os.fsencode):
+                self._gather(posixpath.join(path, child), posixpath.join(name, child), found)
+            if found[-1].header is header and self._hides(path, folder=False):
+                found.pop()  # it was entered for the sake of a `!` pattern, which found nothing
+
+    def _hides(self, path: str, *, folder: bool) -> bool:
+        if path == "/" or not self._ignored.matches(path[1:]):
+            return False
+        return not (folder and self._ignored.may_match_under(path[1:]))
+
+    def _local(self, path: str) -> Path:
+        return self._folder / path[1:]
+
+
+def read_small(path: Path) -> bytes:
+    """A Dockerfile or a `.dockerignore`: enough of it for `decode` to tell if it is too large."""
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise NotFound(f"there is no {path}; name the Dockerfile with -f, or `file=`") from None
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+
+
+def _patterns(*candidates: Path) -> PatternMatcher:
+    file = next(filter(Path.exists, candidates), None)
+    try:
+        return PatternMatcher(decode(str(file), read_small(file)).split("\n") if file else [])
+    except ValueError as error:
+        raise InvalidRequest(f"{file}: {error}") from None
+
+
+def _content(path: Path, listed: os.stat_result) -> Iterator[bytes]:
+    """A file is read for its cache key and again for its layer, and the two must agree."""
+    with path.open("rb") as file:
+        while True:
+            chunk = file.read(CHUNK_BYTES)
+            if _version(os.fstat(file.fileno())) != _version(listed):
+                raise InvalidRequest(f"{path} changed while it was being copied; build again")
+            if not chunk:
+                return
+            yield chunk
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

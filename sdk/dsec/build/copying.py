@@ -1,0 +1,154 @@
+"""COPY and ADD: from the build's folder, another image, a heredoc or a URL, to a layer."""
+
+import asyncio
+import hashlib
+import posixpath
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from dsec.build.archives import members_of
+from dsec.build.changeset import Changeset
+from dsec.build.context import Context
+from dsec.build.downloads import check_checksum, download, is_url
+from dsec.build.trees import Member, Source, absolute, matches, resolve
+from dsec.build.workshop import Layers, Workshop
+from dsec.tarstream import CHUNK_BYTES
+from dsec_events.errors import InvalidRequest, NotFound
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy:
+    """An instruction with its variables filled in."""
+
+    add: bool
+    sources: list[str]
+    heredocs: list[tuple[str, str]]
+    destination: str
+    workdir: str
+    origin: Layers | None
+    """The layers that `--from` names."""
+    chown: str | None
+    chmod: str | None
+    checksum: str | None
+
+
+class _Item(NamedTuple):
+    """A file, with the name that it has inside a folder; or the content of a folder or archive."""
+
+    name: str
+    members: list[Member]
+    is_file: bool
+    may_unpack: bool = False
+
+
+async def copy(workshop: Workshop, context: Context, below: Layers, step: Copy) -> Layers:
+    """The layers that the step leaves. If it is cached, no sandbox is made."""
+    urls = [each for each in step.sources if step.add and is_url(each)]
+    if step.checksum is not None:
+        check_checksum(step.checksum)
+        if not urls:
+            raise InvalidRequest("--checksum needs exactly one source, a URL")
+    with ExitStack() as scratch:
+        items: list[_Item] = []
+        # What comes from layers or has a checksum is known without being read.
+        pinned = step.origin is not None or step.checksum is not None
+        if not pinned:
+            items = await _gather(context, step, scratch)
+        content = await asyncio.to_thread(_fingerprint, items)
+
+        async def make(key: str) -> str:
+            if step.origin is not None:
+                async with workshop.rootfs(step.origin, scratch) as origin:
+                    items.extend(await _gather(origin, step, scratch))
+            elif pinned:
+                items.extend(await _gather(context, step, scratch))
+            for index, item in enumerate(items):
+                if item.may_unpack:
+                    items[index] = await asyncio.to_thread(_unpacked, item, scratch)
+            async with workshop.rootfs(below, scratch) as image:
+                owner = await image.owner(step.chown) if step.chown else None
+                changes = Changeset(image, owner, step.chmod)
+                await _place(changes, items, step)
+            return await workshop.pack(changes, below, key)
+
+        return await workshop.step(below, [vars(step), content], make)
+
+
+async def _gather(source: Source, step: Copy, scratch: ExitStack) -> list[_Item]:
+    items = []
+    for pattern in step.sources:
+        if step.add and is_url(pattern):
+            items.append(await _fetch(pattern, step.checksum, scratch))
+            continue
+        for path in await matches(source, pattern):
+            real = await resolve(source, path)
+            if not (await source.node(real) and (members := await source.members(real))):
+                wild = path != absolute(pattern)
+                if wild and await source.node(real):  # all that it holds is ignored
+                    continue
+                raise NotFound(source.explain_absence(path if wild else pattern))
+            is_file = not members[0].header.isdir()
+            items.append(_Item(posixpath.basename(path), members, is_file, step.add and is_file))
+    return items + [_heredoc(name, text.encode()) for name, text in step.heredocs]
+
+
+def _heredoc(name: str, data: bytes) -> _Item:
+    return _Item(name, [Member.file(len(data), 0o644, lambda: [data])], is_file=True)
+
+
+async def _fetch(url: str, expected: str | None, scratch: ExitStack) -> _Item:
+    file = scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    checksum = await download(url, file)
+    if expected not in (None, checksum):
+        raise InvalidRequest(f"{url} has the checksum {checksum}, and not {expected}")
+    name = posixpath.basename(unquote(urlsplit(url).path))
+    return _Item(name, [Member.file(file.tell(), 0o600, lambda: _chunks(file))], is_file=True)
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    while chunk := file.read(CHUNK_BYTES):
+        yield chunk
+
+
+def _fingerprint(items: list[_Item]) -> str:
+    """Names, kinds, modes and content. Times are left out: each checkout has its own."""
+    digest = hashlib.sha256()
+    for item in items:
+        for header, content in item.members:
+            facts = item.name, header.name, header.type, header.mode, header.linkname, header.size
+            digest.update(ascii(facts).encode())
+            for chunk in content():
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _unpacked(item: _Item, scratch: ExitStack) -> _Item:
+    """As under Docker, an archive is known by its content and not by its name."""
+    file = scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    file.writelines(item.members[0].content())
+    if members := members_of(file, item.name):
+        return _Item(item.name, members, is_file=False)
+    file.close()
+    return item
+
+
+async def _place(changes: Changeset, items: list[_Item], step: Copy) -> None:
+    target = await resolve(changes, absolute(step.destination, step.workdir))
+    node = await changes.node(target)
+    is_folder = posixpath.basename(step.destination) in ("", ".", "..") or (node and node.folder)
+    for item in items:
+        if not item.is_file:
+            await changes.merge(item.members, target)
+        elif is_folder and item.name in ("", ".", ".."):
+            raise InvalidRequest("the source has no file name; end the destination with one")
+        elif is_folder:
+            await changes.put(absolute(item.name, target), item.members[0])
+        elif len(items) > 1:
+            raise InvalidRequest(f"several sources need a folder: write {step.destination}/")
+        else:
+            await changes.put(target, item.members[0])

@@ -1,0 +1,279 @@
+"""A Dockerfile, read and checked whole before any of it is built."""
+
+import json
+import platform
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from e2b_dockerfile_utils import (
+    DockerfileHeredoc,
+    DockerfileInstruction,
+    DockerfileSyntaxError,
+    ShellLex,
+    chomp_heredoc_content,
+    parse_dockerfile_ast,
+    parse_heredoc,
+)
+
+from dsec.build.downloads import check_checksum, is_url
+from dsec.build.failures import at_line
+from dsec.build.modes import changed_mode
+from dsec_events.errors import InvalidRequest
+
+Heredoc = DockerfileHeredoc
+Instruction = DockerfileInstruction
+
+MAX_BYTES = 1 << 20
+MAX_STAGES = 100
+WITHOUT_EFFECT = ("LABEL", "EXPOSE", "MAINTAINER")
+
+_FLAGS: dict[str, tuple[str, ...]] = {
+    "FROM": ("platform",),
+    "RUN": (),
+    "COPY": ("from", "chown", "chmod"),
+    "ADD": ("chown", "chmod", "checksum"),
+    **dict.fromkeys(("ENV", "ARG", "WORKDIR", "USER", "SHELL", "CMD", "ENTRYPOINT"), ()),
+    **dict.fromkeys(WITHOUT_EFFECT, ()),
+}
+_SUBSTITUTED = ("FROM", "COPY", "ADD", "ENV", "ARG", "WORKDIR", "USER")
+_STAGE_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+@dataclass
+class Stage:
+    name: str | None
+    start: Instruction
+    base: str
+    """What follows FROM, with its variables filled in."""
+    steps: list[Instruction] = field(default_factory=list)
+
+
+class Dockerfile:
+    """`given` are the build's arguments. An error names `file` and the line."""
+
+    def __init__(self, file: str, data: bytes, given: Mapping[str, str]) -> None:
+        self.file = file
+        self.stages: list[Stage] = []
+        self._given = given
+        self._globals = _platform_arguments()
+        self._globals |= {name: given[name] for name in self._globals if name in given}
+        self.unused_arguments = set(given) - set(self._globals)
+        try:
+            tree = parse_dockerfile_ast(decode(file, data))
+        except DockerfileSyntaxError as error:
+            raise InvalidRequest(f"{file}:{error.line}: {str(error).partition(': ')[2]}") from None
+        self._escape = tree.escape_token
+        for instruction in tree.instructions:
+            with at_line(file, instruction.start_line):
+                self._check(instruction)
+                self._take(instruction)
+        if not self.stages:
+            raise InvalidRequest(f"{file} has no FROM; begin it with one, such as `FROM python`")
+        for index, stage in enumerate(self.stages):
+            for step in stage.steps:
+                with at_line(file, step.start_line):
+                    self._check_source(index, flags_of(step).get("from"))
+
+    def find(self, name: str) -> int | None:
+        """The number of the stage that has this name."""
+        return next((i for i, stage in enumerate(self.stages) if stage.name == name.lower()), None)
+
+    def source(self, name: str) -> int | None:
+        """The number of the stage that `--from` means, or `None` if it means an image."""
+        return int(name) if re.fullmatch("[0-9]{1,9}", name) else self.find(name)
+
+    def parent(self, index: int) -> int | None:
+        """The earlier stage that this one starts from, or `None` if it starts from an image."""
+        parent = self.find(self.stages[index].base)
+        return parent if parent is not None and parent < index else None
+
+    def needed_for(self, target: int) -> list[int]:
+        """The stages to build, in order."""
+        needed: set[int | None] = {target}
+        for index in range(target, -1, -1):
+            if index in needed:
+                names = (flags_of(step).get("from") for step in self.stages[index].steps)
+                needed |= {self.parent(index), *(self.source(name) for name in names if name)}
+        return [index for index in range(target + 1) if index in needed]
+
+    def target(self, name: str | None) -> int:
+        index = len(self.stages) - 1 if name is None else self.find(name)
+        if index is None:
+            names = ", ".join(stage.name for stage in self.stages if stage.name) or "none"
+            raise InvalidRequest(f"{self.file} has no stage {name!r}. Its named stages: {names}")
+        return index
+
+    def expand(self, word: str, variables: Mapping[str, str]) -> str:
+        """Fill in a word's variables, and take off its quotes and escapes."""
+        return _lex(ShellLex(self._escape, env=variables, skip_unset_env=False), word)
+
+    def content(self, heredoc: Heredoc, variables: Mapping[str, str]) -> str:
+        """The file that a heredoc of COPY or ADD stands for."""
+        lexer = ShellLex("\\", skip_process_quotes=True, env=variables, skip_unset_env=False)
+        return _lex(lexer, body_of(heredoc)) if heredoc.expand else body_of(heredoc)
+
+    def arguments(self, instruction: Instruction, variables: Mapping[str, str]) -> dict[str, str]:
+        """Those of an ARG's variables that have a value."""
+        values: dict[str, str] = {}
+        for word in instruction.args:
+            name, has_default, default = word.partition("=")
+            if name in self._given:
+                values[name] = self._given[name]
+            elif has_default:
+                values[name] = self.expand(default, {**variables, **values})
+            elif name in self._globals:
+                values[name] = self._globals[name]
+        return values
+
+    def _take(self, instruction: Instruction) -> None:
+        if instruction.name == "ARG":
+            self.unused_arguments -= {word.partition("=")[0] for word in instruction.args}
+        if instruction.name == "FROM":
+            self.stages.append(self._stage(instruction))
+        elif self.stages:
+            self.stages[-1].steps.append(instruction)
+        elif instruction.name == "ARG":
+            self._globals |= self.arguments(instruction, self._globals)
+        else:
+            raise InvalidRequest(f"{instruction.name} comes before the first FROM; only ARG may")
+
+    def _stage(self, instruction: Instruction) -> Stage:
+        match instruction.args:
+            case [base]:
+                name = None
+            case [base, keyword, name] if keyword.upper() == "AS":
+                name = name.lower()
+                if not _STAGE_NAME.fullmatch(name):
+                    raise InvalidRequest(f"a stage's name is like `build-1`, and not {name!r}")
+                if self.find(name) is not None:
+                    raise InvalidRequest(f"an earlier stage has the name {name}; choose another")
+            case _:
+                raise InvalidRequest("FROM takes an image, and then perhaps `AS name`")
+        if len(self.stages) == MAX_STAGES:
+            raise InvalidRequest(f"a Dockerfile may have at most {MAX_STAGES} stages")
+        wanted = self.expand(flags_of(instruction).get("platform", ""), self._globals)
+        if wanted and not _is_ours(wanted):
+            raise InvalidRequest(
+                f"cannot build for {wanted}: this is linux/{_architecture()}. Remove --platform"
+            )
+        if not (image := self.expand(base, self._globals)):
+            raise InvalidRequest(f"FROM {base} names no image; give its ARG a value, above FROM")
+        return Stage(name, instruction, image)
+
+    def _check(self, instruction: Instruction) -> None:
+        name = instruction.name
+        if name not in _FLAGS:
+            known = ", ".join(_FLAGS)
+            raise InvalidRequest(f"{name} is not supported; remove it. A build takes {known}")
+        texts = [instruction.original, *instruction.args]
+        if any(map(_NOT_TEXT.search, texts + [each.content for each in instruction.heredocs])):
+            raise InvalidRequest(f"this {name} holds a NUL or is not UTF-8; save the file as UTF-8")
+        flags = flags_of(instruction)
+        if not instruction.args and name not in ("CMD", "ENTRYPOINT"):
+            raise InvalidRequest(f"{name} needs an argument")
+        if name == "SHELL" and not instruction.json:
+            raise InvalidRequest('SHELL takes a JSON list, such as ["/bin/bash", "-c"]')
+        if name == "ENV" and not all(instruction.args[::3]):
+            raise InvalidRequest("ENV needs a name before each `=`")
+        if name == "ARG" and any(word.startswith("=") for word in instruction.args):
+            raise InvalidRequest("ARG needs a name before each `=`")
+        if name in _SUBSTITUTED:
+            for word in (*instruction.args, *flags.values()):
+                _lex(ShellLex(self._escape), word)
+        if name in ("COPY", "ADD"):
+            _check_copy(instruction, flags)
+
+    def _check_source(self, index: int, name: str | None) -> None:
+        if name is None:
+            return
+        if "$" in name:
+            raise InvalidRequest(f"--from takes no variable; add a stage `FROM {name} AS name`")
+        if (source := self.source(name)) is not None and source >= index:
+            raise InvalidRequest(f"--from={name} is not an earlier stage; move that stage up")
+
+
+def decode(file: str, data: bytes) -> str:
+    """The text of a file, whichever encoding of Unicode and line ends its editor chose."""
+    if len(data) > MAX_BYTES:
+        raise InvalidRequest(f"{file} is larger than {MAX_BYTES:,} bytes")
+    encoding = json.detect_encoding(data)  # by the byte-order mark, or else by where the NULs are
+    try:
+        text = data.decode(encoding, "surrogateescape")  # a comment may hold anything
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"{file} is not whole {encoding} text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+
+
+def flags_of(instruction: Instruction) -> dict[str, str]:
+    known, flags = _FLAGS[instruction.name], {}
+    for flag in instruction.flags:
+        name, _, value = flag.removeprefix("--").partition("=")
+        if name not in known:
+            others = f". It takes --{', --'.join(known)}" if known else ""
+            raise InvalidRequest(f"{instruction.name} --{name} is not supported; remove it{others}")
+        if not value or name in flags:
+            raise InvalidRequest(f"give --{name} once, as --{name}=VALUE")
+        flags[name] = value
+    return flags
+
+
+def paths_of(instruction: Instruction) -> list[str]:
+    """The arguments of COPY or ADD, without those that begin a heredoc."""
+    if not instruction.heredocs:
+        return instruction.args
+    return [word for word in instruction.args if not is_marker(word)]
+
+
+def is_marker(word: str) -> bool:
+    try:
+        return parse_heredoc(word) is not None
+    except ValueError:
+        return False
+
+
+def body_of(heredoc: Heredoc) -> str:
+    return chomp_heredoc_content(heredoc.content) if heredoc.chomp else heredoc.content
+
+
+def _check_copy(instruction: Instruction, flags: Mapping[str, str]) -> None:
+    paths, markers = paths_of(instruction), len(instruction.heredocs)
+    if len(instruction.args) < 2 or paths[-1:] != instruction.args[-1:]:
+        raise InvalidRequest(f"{instruction.name} takes one or more sources, then a destination")
+    if len(paths) + markers != len(instruction.args):
+        raise InvalidRequest("write a heredoc as one word, such as <<EOF")
+    urls = [path for path in paths[:-1] if is_url(path)]
+    if urls and instruction.name == "COPY":
+        raise InvalidRequest("COPY cannot fetch a URL; use ADD")
+    if "checksum" in flags and (len(instruction.args) != 2 or not (urls or "$" in paths[0])):
+        raise InvalidRequest("--checksum needs exactly one source, a URL")
+    # With a variable in them, these can be checked only when their step comes.
+    if "$" not in flags.get("checksum", "$"):
+        check_checksum(flags["checksum"])
+    if "$" not in flags.get("chmod", "$"):
+        changed_mode(flags["chmod"], 0, folder=False)
+
+
+def _lex(lexer: ShellLex, word: str) -> str:
+    try:
+        return lexer.process_word(word)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def _architecture() -> str:
+    machine = platform.machine().lower()
+    return _ARCHITECTURES.get(machine, machine)
+
+
+def _is_ours(wanted: str) -> bool:
+    architecture = wanted.lower().removeprefix("linux/").partition("/")[0]
+    return _ARCHITECTURES.get(architecture, architecture) in (_architecture(), "linux")
+
+
+def _platform_arguments() -> dict[str, str]:
+    ours = _architecture()
+    values = {"PLATFORM": f"linux/{ours}", "OS": "linux", "ARCH": ours, "VARIANT": ""}
+    return {side + name: value for side in ("BUILD", "TARGET") for name, value in values.items()}

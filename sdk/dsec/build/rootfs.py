@@ -1,0 +1,109 @@
+"""An image's files, read through a sandbox. It needs no program of the image's own."""
+
+import asyncio
+import os
+import posixpath
+import re
+import tempfile
+from contextlib import ExitStack, aclosing
+from typing import NamedTuple
+
+from dsec import files
+from dsec.build.archives import members_of
+from dsec.build.trees import Member, Node, absolute
+from dsec.line import Line
+from dsec_events import calls
+from dsec_events.errors import InvalidRequest, NotFound
+
+ROOT_USER = "0:0"
+MAX_TABLE_BYTES = 16 << 20
+
+# A sandbox has its own, whatever its image holds.
+_NOT_THE_IMAGES = ("/dev", "/proc", "/sys", "/etc/hostname", "/etc/hosts")
+_NUMBER = re.compile("[0-9]{1,10}")
+
+
+class Owner(NamedTuple):
+    uid: int
+    gid: int
+
+
+class RootFs:
+    """`scratch` keeps the local copy from which members' content is read."""
+
+    def __init__(self, line: Line, scratch: ExitStack) -> None:
+        self._line = line
+        self._copy = scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._nodes: dict[str, Node | None] = {"/": Node(folder=True)}
+
+    async def node(self, path: str) -> Node | None:
+        if path not in self._nodes:
+            parent = await self.node(posixpath.dirname(path))
+            self._nodes[path] = await self._stat(path) if parent and parent.folder else None
+        return self._nodes[path]
+
+    async def names(self, folder: str) -> list[str]:
+        entries = await files.entries(self._line, folder, ROOT_USER, children=True)
+        return [each.name for each in entries if absolute(each.name, folder) not in _NOT_THE_IMAGES]
+
+    async def members(self, path: str) -> list[Member]:
+        if path == "/":
+            return await self._everything()
+        start = self._copy.seek(0, os.SEEK_END)
+        call = calls.Read(
+            sandbox=self._line.sandbox, path=files.remote(path), archive=True, user=ROOT_USER
+        )
+        async with aclosing(files.pull(self._line, call)) as chunks:
+            async for chunk in chunks:
+                if self._copy.tell() > files.MAX_DOWNLOAD_BYTES:
+                    raise InvalidRequest(f"{path} is over {files.MAX_DOWNLOAD_BYTES:,} bytes")
+                await asyncio.to_thread(self._copy.write, chunk)
+        members = await asyncio.to_thread(members_of, self._copy, path, start) or []
+        return [each for each in members if absolute(each.header.name, path) not in _NOT_THE_IMAGES]
+
+    def explain_absence(self, path: str) -> str:
+        return f"there is no {path} in the stage or image that --from names"
+
+    async def owner(self, text: str) -> Owner:
+        """`user[:group]`, by name or number. A name brings its group; a number is its own."""
+        user, _, group = text.partition(":")
+        if _NUMBER.fullmatch(user):
+            uid = gid = int(user)
+        else:
+            uid, gid = await self._numbers("/etc/passwd", user or "root", 2)
+        if _NUMBER.fullmatch(group):
+            gid = int(group)
+        elif group:
+            (gid,) = await self._numbers("/etc/group", group, 1)
+        return Owner(uid, gid)
+
+    async def _numbers(self, table: str, name: str, count: int) -> list[int]:
+        try:
+            text = await files.read(self._line, table, ROOT_USER, MAX_TABLE_BYTES)
+        except NotFound:
+            text = b""
+        for row in (*text.decode(errors="replace").splitlines(), "root:x:0:0"):
+            fields = row.split(":")
+            numbers = [int(each) for each in fields[2 : 2 + count] if _NUMBER.fullmatch(each)]
+            if fields[0] == name and len(numbers) == count:
+                return numbers
+        raise InvalidRequest(f"the image's {table} has no {name!r}; add it first, or give a number")
+
+    async def _stat(self, path: str) -> Node | None:
+        try:
+            (entry,) = await files.entries(self._line, path, ROOT_USER, children=False)
+        except NotFound:
+            return None
+        return Node(entry.kind == "directory", entry.target if entry.kind == "symlink" else None)
+
+    async def _everything(self) -> list[Member]:
+        """One entry of the root at a time, or the archive would take in /proc."""
+        members = [Member.folder(".")]
+        for name in await self.names("/"):
+            if (node := await self.node(f"/{name}")) and node.link:
+                members.append(Member.link(name, node.link))
+                continue
+            for member in await self.members(f"/{name}"):
+                member.header.name = posixpath.join(name, member.header.name)
+                members.append(member)
+        return members

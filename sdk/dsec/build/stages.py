@@ -1,0 +1,208 @@
+"""A build: the stages that its target needs, each an instruction at a time."""
+
+import asyncio
+import os
+import textwrap
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from dsec import creation, layers
+from dsec.build.changeset import Changeset
+from dsec.build.context import Context, read_small
+from dsec.build.copying import Copy, copy
+from dsec.build.dockerfile import WITHOUT_EFFECT, Dockerfile, Instruction, flags_of, paths_of
+from dsec.build.failures import at_line
+from dsec.build.options import SandboxOptions
+from dsec.build.running import command_of, run
+from dsec.build.trees import absolute
+from dsec.build.workshop import Layers, Workshop
+from dsec.connection import Connection
+from dsec_events import calls, wire
+from dsec_events.errors import InvalidRequest
+from dsec_events.requests import ImageInfo, NameImage
+from dsec_events.spec import Image
+
+DEFAULT_SHELL = ("/bin/sh", "-c")
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+async def build_image(
+    connection: Connection,
+    folder: str | os.PathLike[str],
+    name: str,
+    *,
+    file: str | os.PathLike[str] | None,
+    build_args: Mapping[str, str],
+    target: str | None,
+    no_cache: bool,
+    timeout: float,
+    options: SandboxOptions,
+    progress: layers.Progress,
+) -> ImageInfo:
+    # What is wrong with the arguments is found now, and not after an hour of building.
+    if unknown := sorted(options.keys() - SandboxOptions.__optional_keys__):
+        raise InvalidRequest(f"a build takes no argument {unknown[0]!r}")
+    for key, value in build_args.items():
+        if not isinstance(value, str):
+            raise InvalidRequest(f"the build argument {key} must be a string, not {value!r}")
+    wire.decode_call(wire.encode(NameImage(name=name)), NameImage)
+    wire.decode_call(wire.encode(calls.Run(sandbox="a", command="", timeout=timeout)), calls.Run)
+    options = {"job": f"build:{name}"[:256], **options}
+    creation.parse({"image": name, **options})
+    context = await asyncio.to_thread(Context, Path(folder), Path(file) if file else None)
+    data = await asyncio.to_thread(read_small, context.dockerfile)
+    dockerfile = Dockerfile(str(context.dockerfile), data, build_args)
+    last = dockerfile.target(target)
+    for unused in sorted(dockerfile.unused_arguments):
+        progress(f"note: no ARG takes the build argument {unused}")
+
+    workshop = Workshop(connection, options, progress, no_cache=no_cache)
+    image = (await _Build(dockerfile, context, workshop, timeout, progress).up_to(last)).image
+    return await layers.tag(
+        connection, name, replace(image, layers=await workshop.usable(image.layers))
+    )
+
+
+@dataclass
+class _Draft:
+    """A stage, as far as it has come."""
+
+    image: Image
+    arguments: dict[str, str] = field(default_factory=dict)
+    has_own_cmd: bool = False
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"PATH": DEFAULT_PATH, **self.arguments, **self.image.env}
+
+    @property
+    def shell(self) -> tuple[str, ...]:
+        return self.image.shell or DEFAULT_SHELL
+
+    @property
+    def workdir(self) -> str:
+        return self.image.workdir or "/"
+
+    def set(self, **fields: Any) -> None:
+        self.image = wire.decode_call(wire.encode(replace(self.image, **fields)), Image)
+
+
+@dataclass
+class _Build:
+    dockerfile: Dockerfile
+    context: Context
+    workshop: Workshop
+    timeout: float
+    progress: layers.Progress
+    _built: dict[int, _Draft] = field(default_factory=dict)
+
+    async def up_to(self, last: int) -> _Draft:
+        for index in self.dockerfile.needed_for(last):
+            stage = self.dockerfile.stages[index]
+            self._announce(stage.start)
+            with at_line(self.dockerfile.file, stage.start.start_line):
+                draft = await self._begin(index)
+            for step in stage.steps:
+                self._announce(step)
+                with at_line(self.dockerfile.file, step.start_line):
+                    await self._apply(draft, step)
+            self._built[index] = draft
+        return self._built[last]
+
+    def _announce(self, step: Instruction) -> None:
+        self.progress(f"line {step.start_line}: {textwrap.shorten(step.original, 200)}")
+
+    async def _begin(self, index: int) -> _Draft:
+        if (parent := self.dockerfile.parent(index)) is not None:
+            return _Draft(self._built[parent].image, dict(self._built[parent].arguments))
+        base = self.dockerfile.stages[index].base
+        return _Draft(Image(layers=()) if base == "scratch" else await self.workshop.base(base))
+
+    async def _apply(self, draft: _Draft, step: Instruction) -> None:
+        variables = draft.variables
+
+        def expand(word: str) -> str:
+            return self.dockerfile.expand(word, variables)
+
+        match step.name:
+            case "RUN":
+                draft.set(layers=await self._run(draft, step))
+            case "COPY" | "ADD":
+                plan = await self._plan_copy(draft, step)
+                draft.set(layers=await copy(self.workshop, self.context, draft.image.layers, plan))
+            case "WORKDIR":
+                draft.set(workdir=absolute(expand(step.args[0]), draft.workdir))
+                draft.set(layers=await self._make_workdir(draft))
+            case "ENV":
+                pairs = zip(step.args[::3], step.args[1::3], strict=True)
+                draft.set(env=draft.image.env | {expand(k): expand(v) for k, v in pairs})
+            case "ARG":
+                draft.arguments |= self.dockerfile.arguments(step, variables)
+            case "USER":
+                draft.set(user=expand(step.args[0]) or None)
+            case "SHELL":
+                draft.set(shell=step.args)
+            case "CMD":
+                draft.set(cmd=command_of(step, draft.shell).argv)
+                draft.has_own_cmd = True
+            case "ENTRYPOINT":  # the base's CMD was meant for the base's entry point
+                cmd = draft.image.cmd if draft.has_own_cmd else ()
+                draft.set(entrypoint=command_of(step, draft.shell).argv, cmd=cmd)
+            case _:
+                assert step.name in WITHOUT_EFFECT
+                self.progress(f"note: {step.name} changes nothing in a sandbox")
+
+    async def _run(self, draft: _Draft, step: Instruction) -> Layers:
+        command, below = command_of(step, draft.shell), draft.image.layers
+        settings: creation.Options = {
+            "env": draft.variables,
+            "user": draft.image.user,
+            "workdir": draft.workdir,
+        }
+
+        async def make(key: str) -> str:
+            async with self.workshop.sandbox(below, **settings) as sandbox:
+                await run(sandbox, command, step.start_line, self.timeout, self.progress)
+                return (await sandbox.pack_changes(key=key)).layer.digest
+
+        return await self.workshop.step(below, ["RUN", command, settings], make)
+
+    async def _make_workdir(self, draft: _Draft) -> Layers:
+        below, user = draft.image.layers, draft.image.user
+
+        async def make(key: str) -> str:
+            with ExitStack() as scratch:
+                async with self.workshop.rootfs(below, scratch) as image:
+                    changes = Changeset(image, await image.owner(user) if user else None)
+                    await changes.make_folder(draft.workdir)
+            return await self.workshop.pack(changes, below, key)
+
+        return await self.workshop.step(below, ["WORKDIR", draft.workdir, user], make)
+
+    async def _plan_copy(self, draft: _Draft, step: Instruction) -> Copy:
+        file, variables = self.dockerfile, draft.variables
+        flags = {name: file.expand(value, variables) for name, value in flags_of(step).items()}
+        *sources, destination = (file.expand(path, variables) for path in paths_of(step))
+        if not all([*sources, destination]):
+            raise InvalidRequest("a path is empty; is one of its variables not set?")
+        return Copy(
+            add=step.name == "ADD",
+            sources=sources,
+            heredocs=[(each.name, file.content(each, variables)) for each in step.heredocs],
+            destination=destination,
+            workdir=draft.workdir,
+            origin=await self._origin(flags["from"]) if "from" in flags else None,
+            chown=flags.get("chown"),
+            chmod=flags.get("chmod"),
+            checksum=flags.get("checksum"),
+        )
+
+    async def _origin(self, name: str) -> Layers:
+        if (index := self.dockerfile.source(name)) is not None:
+            return self._built[index].image.layers
+        return (await self.workshop.base(name)).layers

@@ -1,0 +1,101 @@
+"""File trees that a build copies from and into. A path is absolute, from the tree's own root."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from tarfile import DIRTYPE, SYMTYPE, TarInfo
+from typing import NamedTuple, Protocol, Self
+
+from dsec_events.errors import InvalidRequest
+
+MAX_LINKS = 40
+MAX_MEMBERS = 1_000_000
+
+
+class Node(NamedTuple):
+    """What lies at a path."""
+
+    folder: bool
+    link: str | None = None
+
+
+class Member(NamedTuple):
+    """One thing to copy. Its name starts at what was asked for, which is itself `.`."""
+
+    header: TarInfo
+    content: Callable[[], Iterable[bytes]] = tuple
+
+    @classmethod
+    def file(cls, size: int, mode: int, content: Callable[[], Iterable[bytes]]) -> Self:
+        header = TarInfo(".")
+        header.size, header.mode = size, mode
+        return cls(header, content)
+
+    @classmethod
+    def folder(cls, name: str) -> Self:
+        header = TarInfo(name)
+        header.type, header.mode = DIRTYPE, 0o755
+        return cls(header)
+
+    @classmethod
+    def link(cls, name: str, target: str) -> Self:
+        header = TarInfo(name)
+        header.type, header.mode, header.linkname = SYMTYPE, 0o777, target
+        return cls(header)
+
+
+class Tree(Protocol):
+    async def node(self, path: str) -> Node | None:
+        """Only the last name of `path` may be a link, and it is not followed."""
+
+
+class Source(Tree, Protocol):
+    async def names(self, folder: str) -> list[str]: ...
+
+    async def members(self, path: str) -> list[Member]:
+        """A file, or a folder and all in it, parents first. `path` has no link in it."""
+
+    def explain_absence(self, path: str) -> str: ...
+
+
+def absolute(path: str, start: str = "/") -> str:
+    return "/" + posixpath.normpath(posixpath.join(start, path)).lstrip("/")
+
+
+async def resolve(tree: Tree, path: str) -> str:
+    """Follow the links in `path` as if the tree were all there is: none leads out of it."""
+    real, ahead, links = "/", path.split("/")[::-1], 0
+    while ahead:
+        step = absolute(ahead.pop(), real)
+        node = None if step == real else await tree.node(step)
+        if node is None or node.link is None:
+            real = step
+            continue
+        if (links := links + 1) > MAX_LINKS:
+            raise InvalidRequest(f"{path} leads through over {MAX_LINKS} symlinks, or round a loop")
+        ahead += node.link.split("/")[::-1]
+        real = "/" if node.link.startswith("/") else real
+    return real
+
+
+async def matches(source: Source, pattern: str) -> list[str]:
+    """The paths that fit a pattern. One without wildcards stands for itself, there or not."""
+    if not re.search(r"[*?[]", pattern):
+        return [absolute(pattern)]
+    found = ["/"]
+    for part in absolute(pattern).split("/")[1:]:
+        parents, found = found, []
+        for parent in parents:
+            real = await resolve(source, parent)
+            if (node := await source.node(real)) and node.folder:
+                names = sorted(await source.names(real), key=os.fsencode)
+                fitting = (name for name in names if fnmatchcase(name, part.replace("[^", "[!")))
+                found += (posixpath.join(parent, name) for name in fitting)
+    return found
+
+
+def check_count(members: list[Member], what: str) -> None:
+    if len(members) > MAX_MEMBERS:
+        raise InvalidRequest(f"{what} has over {MAX_MEMBERS:,} entries; copy it in parts")

@@ -1,0 +1,120 @@
+"""What the steps of a build are done with: its sandboxes, and its cache of layers."""
+
+import hashlib
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from typing import Unpack
+
+from dsec import creation, images, layers
+from dsec.build.changeset import Changeset
+from dsec.build.options import SandboxOptions, generous_limits
+from dsec.build.rootfs import ROOT_USER, RootFs
+from dsec.connection import Connection
+from dsec.line import Line
+from dsec.sandbox import AsyncSandbox
+from dsec_events import requests, subjects
+from dsec_events.errors import InvalidRequest
+from dsec_events.requests import SandboxInfo, Status
+from dsec_events.spec import MAX_LAYERS, Image
+
+Layers = tuple[str, ...]
+
+CACHE_VERSION = 1
+"""Raise it when the same step would make another layer than before."""
+_REPORT_SECONDS = 2.0
+
+
+class Workshop:
+    def __init__(
+        self,
+        connection: Connection,
+        options: SandboxOptions,
+        progress: layers.Progress,
+        *,
+        no_cache: bool,
+    ) -> None:
+        self._connection = connection
+        self._options = options
+        self._progress = progress
+        self._no_cache = no_cache
+        self._limits: SandboxOptions | None = None
+        self._empty: str | None = None
+
+    async def base(self, reference: str) -> Image:
+        """The image that FROM or `--from` names."""
+        found = await images.pull_if_missing(self._connection, reference, self._now_and_then())
+        return found.image()
+
+    async def step(
+        self, below: Layers, inputs: object, make: Callable[[str], Awaitable[str]]
+    ) -> Layers:
+        """`below` and the layer for these inputs. `make` stores it under a key, if need be."""
+        facts = json.dumps([below, inputs], sort_keys=True).encode()
+        key = f"build/{CACHE_VERSION}/{hashlib.sha256(facts).hexdigest()}"
+        if not self._no_cache and (found := await layers.find(self._connection, key)):
+            self._progress("cached")
+            layer = found.digest
+        else:
+            layer = await make(key)
+        if layer == await self._empty_layer():
+            return below
+        stack = (*(each for each in below if each != layer), layer)  # an overlay takes it once
+        if len(stack) > MAX_LAYERS:
+            raise InvalidRequest(f"an image has at most {MAX_LAYERS} layers; join some steps")
+        return stack
+
+    async def pack(self, changes: Changeset, below: Layers, key: str) -> str:
+        layer = await layers.pack(
+            self._connection,
+            changes.chunks(),
+            below=below if changes else None,  # with nothing below, all empty layers are one
+            key=key,
+            progress=self._now_and_then(),
+        )
+        return layer.digest
+
+    async def usable(self, stack: Layers) -> Layers:
+        """An image or a sandbox needs a layer, and `scratch` has none."""
+        return stack or (await self._empty_layer(),)
+
+    @asynccontextmanager
+    async def sandbox(
+        self, stack: Layers, **settings: Unpack[creation.Options]
+    ) -> AsyncIterator[AsyncSandbox]:
+        """Every sandbox of a build is made here."""
+        if self._limits is None:
+            status = await self._connection.call(subjects.STATUS, requests.Call(), Status)
+            self._limits = generous_limits(status) | self._options
+        lowest, *rest = await self.usable(stack)
+        arguments = {**self._limits, **settings, "image": lowest, "layers": rest}
+        info = await creation.create(self._connection, arguments, SandboxInfo)
+        async with AsyncSandbox(self._connection, info.id, info.node) as sandbox:
+            yield sandbox
+
+    @asynccontextmanager
+    async def rootfs(self, stack: Layers, scratch: ExitStack) -> AsyncIterator[RootFs]:
+        async with self.sandbox(stack, user=ROOT_USER) as sandbox:
+            yield RootFs(Line(self._connection, sandbox.id, None), scratch)
+
+    async def _empty_layer(self) -> str:
+        if self._empty is None:
+            key = f"build/{CACHE_VERSION}/empty"
+            layer = await layers.find(self._connection, key) or await layers.pack(
+                self._connection, iter([bytes(1024)]), key=key, progress=self._now_and_then()
+            )
+            self._empty = layer.digest
+        return self._empty
+
+    def _now_and_then(self) -> layers.Progress:
+        """Progress for a transfer, which is worth telling only if it takes a while."""
+        due = time.monotonic() + _REPORT_SECONDS
+
+        def report(message: str) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _REPORT_SECONDS
+                self._progress(message)
+
+        return report

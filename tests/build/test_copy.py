@@ -1,0 +1,218 @@
+"""COPY and ADD."""
+
+import functools
+import hashlib
+import io
+import os
+import tarfile
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import dsec
+from dsec.build import downloads
+from dsec.build.context import Context
+
+
+def archive(mode, *entries):
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode=mode) as tar:
+        for name, kind, value in entries:
+            header = tarfile.TarInfo(name)
+            header.type, header.uid = kind, 7
+            if kind == tarfile.REGTYPE:
+                header.size = len(value)
+                tar.addfile(header, io.BytesIO(value))
+            else:
+                header.linkname = value
+                tar.addfile(header)
+    return data.getvalue()
+
+
+@pytest.fixture
+def served(tmp_path):
+    """A folder, and the URL at which it is served on loopback."""
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        yield tmp_path, f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+        thread.join()
+
+
+def test_where_things_land(project):
+    odd = os.fsdecode(b"\xff")
+    project.write(dict.fromkeys(["a.txt", "b.txt", "c d", "src/x", "src/sub/y", "r/bin/t"], "!"))
+    project.write({f"odd/{odd}": "!"})
+    (project.folder / "src/link").symlink_to("/etc/passwd")
+    (project.folder / "alias").symlink_to("/src/x")
+    project.build(
+        """
+        FROM busybox
+        WORKDIR /o/existing
+        COPY a.txt /o/existing
+        COPY a.txt /o/renamed
+        COPY *.txt nothing* /o/glob/
+        COPY ["c d", "../relative/"]
+        COPY src /o/content
+        COPY s*/sub alias /o/two/
+        COPY r /
+        COPY src/sub /tmp
+        COPY a.txt /sbin
+        COPY odd /odd
+        """
+    )
+    assert project.files("/o") == [
+        *("content/link", "content/sub/y", "content/x", "existing/a.txt", "glob/a.txt"),
+        *("glob/b.txt", "relative/c d", "renamed", "two/alias", "two/y"),
+    ]
+    script = "readlink /o/content/link; readlink /bin; cat /usr/bin/t /usr/sbin/a.txt /o/two/alias"
+    assert project.sh(script) == ["/etc/passwd", "usr/bin", "!!!"]
+    with project.client.create(project.name) as sandbox:
+        assert sandbox.read(f"/odd/{odd}") == b"!"
+
+
+def test_owners_and_modes(project):
+    project.write({"d/f": ""})
+    (project.folder / "d/f").chmod(0o640)
+    os.chown(project.folder / "d/f", 123, 123)
+    project.build(
+        """
+        FROM busybox
+        RUN echo ann:x:1000:50::/:/bin/sh >>/etc/passwd; echo ops:x:60: >>/etc/group; \\
+            mkdir -m 710 /kept; chown 9 /kept
+        COPY d /kept
+        COPY --chown=ann --chmod=u+x d/f /new/f
+        COPY --chown=5:ops --chmod=700 d /all
+        COPY --chown=8 d/f /kept/g
+        """
+    )
+    assert project.sh("stat -c '%u:%g %a' /kept /kept/f /new /new/f /all /all/f /kept/g") == [
+        *("9:0 710", "0:0 640", "1000:50 755", "1000:50 740", "5:60 700", "5:60 700", "8:8 640")
+    ]
+
+
+def test_copying_from_stages_and_images(project):
+    project.build(
+        """
+        FROM busybox AS maker
+        RUN mkdir -p /out/d && cd /out && echo 1 >a.so && ln -s a.so link && chown 7:8 a.so
+        FROM scratch AS bare
+        COPY --from=maker /out /kept
+        COPY --from=0 /out/*.so /out/link /flat/
+        COPY --from=busybox /bin/busybox /flat/
+        FROM scratch
+        COPY --from=maker / /
+        COPY --from=bare / /bare
+        """
+    )
+    assert project.files("/bare") == [
+        *("flat/a.so", "flat/busybox", "flat/link", "kept/a.so", "kept/link")
+    ]
+    script = "cd /bare; stat -c '%u:%g %F' kept/a.so kept/link flat/link; ls kept/d; readlink /bin"
+    assert project.sh(script) == [
+        *("7:8 regular file", "0:0 symbolic link", "7:8 regular file", "usr/bin")
+    ]
+
+
+def test_scratch_alone_is_an_image(project):
+    assert project.build("FROM scratch\nENV A=1").env == {"A": "1"}
+    with project.client.create("busybox", layers=[project.name]) as sandbox:
+        assert sandbox.run("echo $A").text == "1\n"
+
+
+def test_dockerignore(project):
+    names = ["a.log", "d/a.log", "d/a.pyc", "keep.log", ".git/x", "big/x", "big/in/keep", "no/x"]
+    project.write(dict.fromkeys(names, ""))
+    rules = "# note|*.log|!keep.log|**/*.pyc|/.git/|big|!big/in/keep|no|!no/y|.d*|Dockerfile"
+    (project.folder / ".dockerignore").write_text(rules.replace("|", "\r\n"), "utf-8-sig")
+    project.build("FROM busybox\nCOPY . /o\nCOPY * /star/")
+    assert project.files("/o") == ["big/in/keep", "d/a.log", "keep.log"]
+    assert project.sh("ls -A /o") == ["big", "d", "keep.log"]
+    assert project.files("/star") == ["a.log", "in/keep", "keep.log"]
+    with pytest.raises(dsec.NotFound, match=r"Dockerfile:2: a\.log is left out by \.dockerignore"):
+        project.build("FROM busybox\nCOPY a.log /")
+
+
+@pytest.mark.parametrize("source", ["../outside", "{outside}", "up/outside", "absolute", "abs*"])
+def test_nothing_outside_the_context_is_read(project, tmp_path, source):
+    outside = tmp_path / "outside"
+    outside.write_text("private")
+    (project.folder / "up").symlink_to("..")
+    (project.folder / "absolute").symlink_to(outside)
+    with pytest.raises(dsec.NotFound, match="in the build's folder"):
+        project.build(f"FROM scratch\nCOPY {source.format(outside=outside)} /x")
+
+
+async def test_a_file_that_changes_while_it_is_copied_is_refused(tmp_path):
+    (tmp_path / "f").write_text("before")
+    (member,) = await Context(tmp_path, None).members("/f")
+    assert b"".join(member.content()) == b"before"
+    (tmp_path / "f").write_text("and after")
+    with pytest.raises(dsec.InvalidRequest, match="changed while"):
+        b"".join(member.content())
+
+
+def test_add_unpacks_archives(project):
+    entries = [
+        ("d/f", tarfile.REGTYPE, b"hi\n"),
+        ("d/hard", tarfile.LNKTYPE, "d/f"),
+        ("soft", tarfile.SYMTYPE, "d"),
+        ("soft/g", tarfile.REGTYPE, b""),
+    ]
+    (project.folder / "no-suffix").write_bytes(archive("w:xz", *entries))
+    (project.folder / "a.tgz").write_bytes(archive("w:gz", *entries))
+    (project.folder / "zeros.tar").write_bytes(bytes(2048))
+    project.build("FROM busybox\nADD no-suffix /o/x\nADD a.tgz zeros.tar /o/\nCOPY a.tgz /o")
+    inside = ["d/f", "d/g", "d/hard", "soft"]
+    assert project.files("/o") == ["a.tgz", *inside, *(f"x/{n}" for n in inside), "zeros.tar"]
+    assert project.sh("cat /o/x/d/hard; stat -c %u /o/d/f") == ["hi", "7"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("COPY a b /file", "several sources need a folder"),
+        ("COPY a /etc/passwd/", "a file is there"),
+        ("COPY d /", "a folder is there"),
+        ("COPY --chown=ghost a /", "has no 'ghost'"),
+        ("COPY loop /", "round a loop"),
+        ("COPY $UNSET /", "path is empty"),
+        ("COPY a /.wh.etc", "means a deletion"),
+        ("ADD climbs /", "climbs out"),
+        ("ADD cut /", "cut off"),
+    ],
+)
+def test_a_copy_that_cannot_be_right_is_refused(project, line, message):
+    project.write({"a": "", "b": "", "d/etc": ""})
+    (project.folder / "loop").symlink_to("loop")
+    (project.folder / "climbs").write_bytes(archive("w", ("../x", tarfile.REGTYPE, b"")))
+    two = archive("w", ("x", tarfile.REGTYPE, b""), ("y", tarfile.REGTYPE, b""))
+    (project.folder / "cut").write_bytes(two[:600])
+    with pytest.raises(dsec.InvalidRequest, match=f"Dockerfile:2: .*{message}"):
+        project.build(f"FROM busybox\n{line}")
+
+
+def test_add_fetches_a_url(project, served, monkeypatch):
+    folder, url = served
+    data = archive("w", ("x", tarfile.REGTYPE, b""))
+    (folder / "a.tar").write_bytes(data)
+    (folder / "news").write_text("one")
+    pinned = f"ADD --checksum=sha256:{hashlib.sha256(data).hexdigest()} {url}/a.tar?v=1 /o/"
+    project.build(f"FROM busybox\n{pinned}\nADD {url}/news /o/n")
+    assert project.sh("cd /o; stat -c '%n %a %s' *") == [f"a.tar 600 {len(data)}", "n 600 3"]
+
+    (folder / "a.tar").write_text("moved")
+    (folder / "news").write_text("two")
+    project.build()
+    assert project.cached_lines() == [2]
+    assert project.sh("cat /o/n") == ["two"]
+    with pytest.raises(dsec.InvalidRequest, match=r"Dockerfile:2: .* has the checksum"):
+        project.build(no_cache=True)
+    with pytest.raises(dsec.NotFound, match="404"):
+        project.build(f"FROM busybox\nADD {url}/absent /")
+    monkeypatch.setattr(downloads, "MAX_BYTES", 2)
+    with pytest.raises(dsec.InvalidRequest, match="larger than 2 bytes"):
+        project.build(f"FROM busybox\nADD {url}/news /")
