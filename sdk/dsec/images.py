@@ -1,16 +1,27 @@
 """Import: the client reads the source and sends its bytes. No service opens a path of ours."""
 
+import asyncio
 import os
+import re
+import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 from dsec import layers
 from dsec.connection import Connection
+from dsec.oci import registry
+from dsec.oci.bundle import Folder, open_bundle
+from dsec.oci.contents import Contents, read_bundle, read_pulled
+from dsec.oci.upload import upload
 from dsec.tarstream import CHUNK_BYTES, tar_chunks
-from dsec_events import wire
+from dsec_events import requests, subjects, wire
 from dsec_events.errors import InvalidRequest, NotFound
-from dsec_events.requests import ImageInfo, NameImage
+from dsec_events.requests import ImageInfo, NameImage, SandboxInfo
 from dsec_events.spec import Image
+
+_TRANSPORT = re.compile(r"^(oci|oci-archive|docker-archive):")
+_ARCHIVE_ENDINGS = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst")
 
 
 async def import_image(
@@ -20,16 +31,84 @@ async def import_image(
     at: str | None,
     progress: layers.Progress,
 ) -> ImageInfo:
-    # Find a bad name now, and not after a long upload.
-    wire.decode_call(wire.encode(NameImage(name=name)), NameImage)
+    request = _naming(name)  # find a bad name now, and not after a long upload
     try:
-        layer = await layers.pack(connection, _chunks(Path(source)), at=at, progress=progress)
+        with ExitStack() as held:
+            if at is None and (contents := await _open_image(source, name, held, progress)):
+                image = await upload(connection, contents, progress)
+            else:
+                chunks = _chunks(Path(source))
+                layer = await layers.pack(connection, chunks, at=at, progress=progress)
+                image = Image(layers=(layer.digest,))
+    except InvalidRequest as error:
+        raise InvalidRequest(f"cannot import {os.fsdecode(source)}: {error}") from None
     except FileNotFoundError as error:
         raise NotFound(f"cannot import {error.filename}: no such folder or file") from None
     except OSError as error:
         path = os.fsdecode(error.filename or source)
         raise InvalidRequest(f"cannot import {path}: {error.strerror or error}") from None
-    return await layers.tag(connection, name, Image(layers=(layer.digest,)))
+    return await layers.tag(connection, request.name, image)
+
+
+async def pull_if_missing(
+    connection: Connection, reference: str, progress: layers.Progress
+) -> ImageInfo:
+    """The cluster's image of that name, or else the registry's, which then gets that name."""
+    try:
+        return await connection.call(subjects.IMAGE_INSPECT, _naming(reference), ImageInfo)
+    except NotFound as error:
+        if error.reason == "not_built":
+            progress(f"making the built-in image {reference} (first use only)")
+            return await _make_builtin(connection, reference)
+        if not registry.is_reference(reference):
+            raise
+    return await import_image(connection, registry.PREFIX + reference, reference, None, progress)
+
+
+async def _make_builtin(connection: Connection, name: str) -> ImageInfo:
+    """Its first sandbox has it made."""
+    create = requests.Create(image=name, id=(id := wire.new_id()), lifetime=60)
+    await connection.call(subjects.CREATE, create, SandboxInfo, takes=create.start_timeout)
+    await connection.call(subjects.STOP, requests.Identify(id=id), SandboxInfo)
+    return await connection.call(subjects.IMAGE_INSPECT, _naming(name), ImageInfo)
+
+
+def _naming(name: str) -> NameImage:
+    return wire.decode_call(wire.encode(NameImage(name=name)), NameImage)
+
+
+async def _open_image(
+    source: str | os.PathLike[str], name: str, held: ExitStack, progress: layers.Progress
+) -> Contents | None:
+    """None, if the source is a plain folder or tar file, or nothing at all."""
+    text = os.fsdecode(source)
+    if not text.startswith(registry.PREFIX):
+        if contents := await asyncio.to_thread(_open_local, text, name, held):
+            return contents
+        if not isinstance(source, str) or _is_path(text):
+            return None
+    folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="dsec-pull-")))
+    await registry.pull(text.removeprefix(registry.PREFIX), folder, progress)
+    return read_pulled(Folder(folder))
+
+
+def _is_path(text: str) -> bool:
+    return (
+        os.path.lexists(text)
+        or text.partition(":")[0].endswith(_ARCHIVE_ENDINGS)
+        or bool(_TRANSPORT.match(text))
+        or not registry.is_reference(text)
+    )
+
+
+def _open_local(source: str, name: str, held: ExitStack) -> Contents | None:
+    """The source is PATH or PATH:TAG, and either part may have colons of its own."""
+    parts = (source if os.path.lexists(source) else _TRANSPORT.sub("", source)).split(":")
+    for split in range(len(parts), 0, -1):
+        path, tag = ":".join(parts[:split]), ":".join(parts[split:])
+        if os.path.isdir(path) or os.path.isfile(path):  # not a pipe, which can be read only once
+            return read_bundle(held.enter_context(open_bundle(Path(path))), tag or None, name)
+    return None
 
 
 def _chunks(source: Path) -> Iterator[bytes]:

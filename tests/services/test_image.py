@@ -1,10 +1,12 @@
 import pytest
 
 from dsec_events import events as ev
+from dsec_events import subjects
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Image
 from dsec_services import image
 from dsec_services.image import names
+from dsec_services.image.shelf import UNCLAIMED_SECONDS
 
 A, B = ("sha256:" + letter * 64 for letter in "ab")
 
@@ -37,3 +39,84 @@ async def test_a_failed_build_rejects_all_who_wait_and_is_tried_again(world, mon
     assert all("no space" in answer()["error"]["message"] for answer in answers)
     world.create("c", "busybox")
     assert len(world.process.work) == 2
+
+
+@pytest.fixture
+def orphan(world, tmp_path):
+    """Layer B is in the store, under a key, and its only name has been removed."""
+    (tmp_path / "layer").write_bytes(b"b")
+    world.store.put_layer(B, tmp_path / "layer", b"{}")
+    world.write(ev.LayerStored("default", B, 1, "key"))
+    world.write(ev.ImageTagged("default", "old", Image(layers=(B,))))
+    world.write(ev.ImageUntagged("default", "old"))
+    world.settle()
+
+
+async def work_once(world):
+    seat, work = world.process.work.pop(0)
+    world.process.roles.carry_out(seat, await work.run(), world.now)
+
+
+async def finish(world):
+    world.settle()
+    while world.process.work:
+        await work_once(world)
+        world.settle()
+
+
+async def collect(world):
+    answer = world.send(subjects.IMAGE_GC)
+    await finish(world)
+    return [layer["digest"] for layer in answer()["layers"]]
+
+
+def tag_b(world):
+    return world.send(subjects.IMAGE_TAG, name="new", image={"layers": [B]})
+
+
+async def test_gc_deletes_what_has_no_name(world, orphan):
+    assert (await collect(world), world.store.has(B)) == ([B], False)
+    assert world.ask(subjects.IMAGE_FIND_LAYER, key="key")()["error"]["code"] == "not_found"
+
+
+async def test_a_name_just_ahead_of_gc_saves_the_layer(world, orphan):
+    tagged = tag_b(world)
+    assert (await collect(world), world.store.has(B), tagged()["name"]) == ([], True, "new")
+
+
+async def test_a_name_or_a_sandbox_just_behind_gc_is_refused(world, orphan):
+    created = world.send(subjects.CREATE, id="a", image=B)
+    world.send(subjects.IMAGE_GC)
+    tagged = tag_b(world)
+    await finish(world)
+    assert [answer()["error"]["code"] for answer in (tagged, created)] == ["not_found"] * 2
+
+
+async def test_a_layer_that_an_import_found_is_kept_for_a_day(world, orphan):
+    found = world.send(subjects.IMAGE_FIND_LAYER, key="key")
+    await work_once(world)  # its event is now on the way to the log
+    assert (await collect(world), await collect(world), found()["digest"]) == ([], [], B)
+    world.now += UNCLAIMED_SECONDS + 1
+    assert await collect(world) == [B]
+
+
+async def test_a_layer_stored_again_before_its_deletion_stays(world, orphan):
+    world.send(subjects.IMAGE_FIND_LAYER, key="key")
+    world.ask(subjects.IMAGE_GC)
+    await work_once(world)
+    await work_once(world)
+    world.settle()
+    assert world.store.has(B)
+    assert world.state.layer("default", B)
+
+
+async def test_a_layer_that_the_store_has_lost_is_not_found(world, orphan):
+    world.store.remove_layer(B)
+    found = world.send(subjects.IMAGE_FIND_LAYER, key="key")
+    await finish(world)
+    assert found()["error"]["code"] == "not_found"
+
+
+async def test_another_projects_copy_outlives_gc(world, orphan):
+    world.write(ev.LayerStored("other", B, 1))
+    assert (await collect(world), world.store.has(B)) == ([B], True)

@@ -1,27 +1,37 @@
 """`image import`, `ls`, `inspect`, `rm` and `gc`."""
 
-from pathlib import Path
+import os
 from typing import Annotated
 
 import typer
 
 import dsec
+from dsec.oci import registry
 from dsec_cli import output
 
 
 def import_(
-    source: Annotated[Path, typer.Argument(help="A folder or a tar file.")],
-    name: str,
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A registry reference, an OCI layout, `docker save` file, folder or tar file."
+        ),
+    ],
+    name: Annotated[str | None, typer.Argument(help="Default: the registry reference.")] = None,
     at: Annotated[
         str | None,
         typer.Option(metavar="PATH", help="Place the content here, as a layer for `--layer`."),
     ] = None,
     json: output.Json = False,
 ) -> None:
-    """Make an image from a folder or tar file, and print its name.
+    """Import an image or a layer, and print its name.
 
     Example: dsec image import ./repo repo:3 --at /repo
     """
+    if name is None:
+        name = source.removeprefix(registry.PREFIX)
+        if os.path.lexists(source) or not registry.is_reference(name):
+            raise dsec.InvalidRequest(f"give it a name: dsec image import {source} NAME")
     with dsec.Client() as client, output.progress() as report:
         image = client.import_image(source, name, at=at, progress=report)
     if json:
@@ -69,6 +79,8 @@ def inspect(name: str, json: output.Json = False) -> None:
             "env": image.env,
             "user": image.user,
             "workdir": image.workdir,
+            "entrypoint": image.entrypoint,
+            "cmd": image.cmd,
         }
     )
 

@@ -2,20 +2,27 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 import dsec
+from dsec_cli import output
 from dsec_cli.attach import attach
 from dsec_cli.commands import options
-from dsec_cli.commands.sandboxes import launch
+from dsec_cli.commands.sandboxes import launch, pull_if_meant
 
 _SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
 
 
 def run(
     image: options.Image,
-    command: options.Command,
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CMD]", help="After `--`. Default: the image's ENTRYPOINT and CMD."
+        ),
+    ] = None,
     interactive: options.Interactive = False,
     timeout: options.Timeout = None,
     layers: options.Layers = None,
@@ -35,27 +42,29 @@ def run(
 
     Example: dsec run busybox -- sh -c 'echo $((6*7))'
     """
-    _check_whole(command)
-    with (
-        dsec.Client() as client,
-        launch(
-            client,
-            image,
-            layers=layers,
-            backend=backend,
-            cpus=cpus,
-            memory_mb=memory_mb,
-            disk_mb=disk_mb,
-            pids=pids,
-            env=options.pairs("--env", env),
-            user=user,
-            workdir=workdir,
-            job=job,
-            labels=options.pairs("--label", labels),
-            lifetime=lifetime,
-        ) as sandbox,
-    ):
-        raise typer.Exit(attach(sandbox, command, interactive=interactive, timeout=timeout))
+    if command:
+        _check_whole(command)
+    with dsec.Client() as client:
+        command = command or _default_command(client, image)
+        with (
+            launch(
+                client,
+                image,
+                layers=layers,
+                backend=backend,
+                cpus=cpus,
+                memory_mb=memory_mb,
+                disk_mb=disk_mb,
+                pids=pids,
+                env=options.pairs("--env", env),
+                user=user,
+                workdir=workdir,
+                job=job,
+                labels=options.pairs("--label", labels),
+                lifetime=lifetime,
+            ) as sandbox,
+        ):
+            raise typer.Exit(attach(sandbox, command, interactive=interactive, timeout=timeout))
 
 
 def exec_(
@@ -108,6 +117,20 @@ def shell(
             cwd=workdir,
         )
     raise typer.Exit(code)
+
+
+def _default_command(client: dsec.Client, image: str) -> list[str]:
+    with output.progress() as report:
+        pull_if_meant(client, image, report)
+    try:
+        info = client.inspect_image(image)
+    except dsec.NotFound as error:
+        if error.reason != "not_built":
+            raise
+    else:
+        if command := [*info.entrypoint, *info.cmd]:
+            return command
+    raise dsec.InvalidRequest(f"{image} has no ENTRYPOINT or CMD. Give a command after `--`.")
 
 
 def _check_whole(command: list[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import dsec
+from dsec.oci import registry
 from dsec_cli import output
 from dsec_cli.commands import options
 from dsec_cli.failures import describe
@@ -82,6 +83,7 @@ def launch(client: dsec.Client, image: str, id: str | None = None, **wishes: Any
     chosen = wire.new_id() if id is None else id
     done = threading.Event()
     with output.progress() as report:
+        pull_if_meant(client, image, report)
         watch = (client, chosen, report, done)
         threading.Thread(target=_report_waiting, args=watch, daemon=True).start()
         try:
@@ -92,6 +94,17 @@ def launch(client: dsec.Client, image: str, id: str | None = None, **wishes: Any
             raise
         finally:
             done.set()
+
+
+def pull_if_meant(client: dsec.Client, image: str, report: Callable[[str], None]) -> None:
+    """Fetch a missing image. A bare word, or a slip for a known name, is sent to no registry."""
+    if not (registry.is_reference(image) and {":", "/"} & set(image)):
+        return
+    try:
+        client.inspect_image(image)
+    except dsec.NotFound as error:
+        if error.reason == "absent" or registry.names_registry(image):
+            client.import_image(registry.PREFIX + image, image, progress=report)
 
 
 def _abandon(client: dsec.Client, id: str) -> None:

@@ -22,7 +22,7 @@ from dsec_events.lifecycle import Phase
 from dsec_events.spec import MAX_LAYERS, Image
 from dsec_events.state import Request, State
 from dsec_layers.builtin import BUILTIN_IMAGES, build_builtin
-from dsec_layers.store import FolderStore
+from dsec_layers.store import Store
 from dsec_services.image import names
 from dsec_services.image.packing import Packer
 from dsec_services.image.shelf import Shelf
@@ -37,7 +37,7 @@ MAX_IMAGE_BYTES = 50_000
 class Images(Service):
     role = "image"
 
-    def __init__(self, state: State, store: FolderStore) -> None:
+    def __init__(self, state: State, store: Store) -> None:
         super().__init__(state)
         self._store = store
         self._shelf = Shelf(state, store)

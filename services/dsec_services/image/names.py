@@ -1,6 +1,7 @@
 """From image names to pinned layers."""
 
 import difflib
+import re
 
 from msgspec.structs import asdict
 
@@ -10,6 +11,10 @@ from dsec_events.requests import ImageInfo
 from dsec_events.spec import Image
 from dsec_events.state import State, Tag
 from dsec_layers.builtin import BUILTIN_IMAGES
+
+NEAR_MISS = 0.75
+"""How like a known name, from 0 to 1, an unknown one must be to count as a slip."""
+_NUMBER = re.compile(r"[0-9]+")
 
 
 def canonical(name: str) -> str:
@@ -28,24 +33,43 @@ def lookup(state: State, project: str, name: str) -> Tag | None:
 def unknown(state: State, project: str, name: str) -> NotFound:
     if name.startswith("sha256:"):
         return NotFound(f"there is no layer {name}. If `gc` took it, import it again.")
-    known = [*state.project(project).images, *BUILTIN_IMAGES]
-    close = difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {close[0]}? " if close else ""
+    known = {*state.project(project).images, *BUILTIN_IMAGES}
+    close = difflib.get_close_matches(name, known, n=3, cutoff=NEAR_MISS)
+    meant = next((c for c in close if not _is_other_release(state, project, name, c)), None)
+    hint = f"Did you mean {meant}? " if meant else ""
     return NotFound(
         f"there is no image {name}. {hint}To fetch it from a registry, type "
-        f"`dsec image import {name} {name}`; a folder or a file can stand in for the first name."
+        f"`dsec image import {name}`; for a folder or a file, `dsec image import PATH {name}`.",
+        reason="near_miss" if meant else "absent",
     )
+
+
+def _is_other_release(state: State, project: str, name: str, known: str) -> bool:
+    """`python:3.11` is a slip neither for `python` nor for `python:3.12`.
+
+    But `repo:4` is one for `repo:3`, a workspace: with no settings, it came from no registry.
+    """
+    if known in BUILTIN_IMAGES:
+        return name.startswith(f"{known}:")
+    has_settings = bool(state.project(project).images[known].image.env)
+    return has_settings and _NUMBER.sub("", name) == _NUMBER.sub("", known)
 
 
 def stack(images: list[Image]) -> Image:
     """Later images lie on earlier ones, and their settings win."""
     top_first = [layer for image in reversed(images) for layer in reversed(image.layers)]
+    program = next(
+        (image for image in reversed(images) if image.entrypoint or image.cmd), images[0]
+    )
     return Image(
         # An overlay cannot hold a layer twice, and the upper copy hides all of the lower one.
         layers=tuple(reversed(dict.fromkeys(top_first))),
         env={name: value for image in images for name, value in image.env.items()},
         user=next((image.user for image in reversed(images) if image.user), None),
         workdir=next((image.workdir for image in reversed(images) if image.workdir), None),
+        entrypoint=program.entrypoint,
+        cmd=program.cmd,
+        shell=next((image.shell for image in reversed(images) if image.shell), ()),
     )
 
 
@@ -53,7 +77,10 @@ def describe(state: State, project: str, name: str) -> ImageInfo:
     name = canonical(name)
     tag = lookup(state, project, name)
     if tag is None and name in BUILTIN_IMAGES:
-        raise NotFound(f"the built-in image {name} is made on first use, and has not been used yet")
+        raise NotFound(
+            f"the built-in image {name} is made on first use, and has not been used yet",
+            reason="not_built",
+        )
     if tag is None:
         raise unknown(state, project, name)
     return ImageInfo(

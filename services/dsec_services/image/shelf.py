@@ -16,7 +16,7 @@ from dsec_events.fold import Verdict
 from dsec_events.orders import Stored
 from dsec_events.requests import Collected, LayerInfo
 from dsec_events.state import State
-from dsec_layers.store import FolderStore
+from dsec_layers.store import Store
 from dsec_services.service import Ask, Incoming, Outputs, Work, for_caller
 
 UNCLAIMED_SECONDS = 24 * 3600
@@ -26,7 +26,7 @@ MAX_DROPPED = 20_000
 
 
 class Shelf:
-    def __init__(self, state: State, store: FolderStore) -> None:
+    def __init__(self, state: State, store: Store) -> None:
         self._state = state
         self._store = store
         self._deleting = asyncio.Lock()
@@ -47,7 +47,7 @@ class Shelf:
         """Log a layer that has just been put in the store."""
         async with self._deleting:
             try:
-                size = await asyncio.to_thread(self._store.size, layer)
+                size = await asyncio.to_thread(self._size_if_whole, layer)
             except NotFound:
                 return then(Unavailable(f"`gc` took layer {layer} as it was stored. Try again."))
             except Exception as error:
@@ -66,11 +66,16 @@ class Shelf:
         yield Work(lambda: add(lambda outcome: [call.answer(outcome)]))
 
     def find(self, call: Incoming, now: float) -> Outputs:
+        """Whoever asks is about to use the layer, so it is logged anew, to keep `gc` off it."""
         key = call.parse(requests.FindLayer).key
-        project = self._state.project(call.project)
-        if (layer := project.keys.get(key)) is None:
-            raise NotFound(f"no layer has the key {key}")
-        yield call.answer(LayerInfo(layer, project.layers[layer].size))
+        absent = NotFound(f"no layer has the key {key}")
+        if (layer := self._state.project(call.project).keys.get(key)) is None:
+            raise absent
+
+        def kept(outcome: LayerInfo | Error) -> Outputs:
+            yield call.answer(outcome if isinstance(outcome, LayerInfo) else absent)
+
+        yield Work(functools.partial(self.add, call.project, layer, key, kept))
 
     def collect(self, call: Incoming, now: float) -> Outputs:
         asked = call.parse(requests.Collect)
@@ -79,7 +84,8 @@ class Shelf:
         garbage = [
             layer
             for layer in self._state.unneeded(call.project, used_before)
-            if owned[layer].claimed or now - owned[layer].stored_at > UNCLAIMED_SECONDS
+            if layer not in self._in_flight
+            and (owned[layer].claimed or now - owned[layer].stored_at > UNCLAIMED_SECONDS)
         ][:MAX_DROPPED]
         collected = Collected([LayerInfo(layer, owned[layer].size) for layer in garbage])
 
@@ -92,6 +98,10 @@ class Shelf:
             yield call.answer(collected)
         else:
             yield Ask(LayersDropped(call.project, tuple(garbage), used_before), dropped)
+
+    def _size_if_whole(self, layer: str) -> int:
+        self._store.manifest(layer)  # a deletion may have come between the manifest and the blob
+        return self._store.size(layer)
 
     async def _delete(self, call: Incoming, collected: Collected) -> Outputs:
         try:

@@ -1,0 +1,117 @@
+"""Registries are skopeo's business, with its login, its mirrors and its trust policy."""
+
+import asyncio
+import ipaddress
+import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from dsec.layers import Progress
+from dsec.oci.contents import architecture
+from dsec_events.errors import InvalidRequest, NotFound, Unavailable
+
+PREFIX = "docker://"
+MAX_PULL_SECONDS = 3600.0
+MAX_REFERENCE_LENGTH = 512
+
+_PROGRESS_SECONDS = 0.5
+_WORD = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REFERENCE = re.compile(
+    r"(?!-)(?:(?P<host>localhost|[a-zA-Z0-9-]+(?:\.[a-zA-Z0-9-]+)+|[a-zA-Z0-9-]+(?=:))(?::[0-9]+)?/)?"
+    rf"{_WORD}(?:/{_WORD})*(?P<tag>:\w[\w.-]{{0,127}})?(?P<digest>@sha256:[0-9a-f]{{64}})?",
+    re.ASCII,
+)
+_ABSENT = re.compile("manifest unknown|name unknown|not found|denied|unauthorized", re.IGNORECASE)
+
+
+def is_reference(text: str) -> bool:
+    return _parse(text) is not None
+
+
+def names_registry(text: str) -> bool:
+    return bool((parts := _parse(text)) and parts["host"])
+
+
+async def pull(reference: str, folder: Path, progress: Progress) -> None:
+    """Copy an image into an empty folder, unconverted: as OCI it would lose Docker's SHELL."""
+    command = _command(reference, folder)
+    progress(f"pulling {reference}")
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
+    ended = asyncio.create_task(process.communicate())
+    try:
+        async with asyncio.timeout(MAX_PULL_SECONDS):
+            while not (await asyncio.wait([ended], timeout=_PROGRESS_SECONDS))[0]:
+                progress(f"pulled {_size(folder) / 2**20:,.0f} MiB")
+    except TimeoutError:
+        raise Unavailable(f"pulling {reference} took over {MAX_PULL_SECONDS:g} s") from None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                process.kill()
+        _, said = await ended
+    if process.returncode != 0:
+        raise _failure(reference, said.decode(errors="replace"))
+
+
+def _parse(text: str) -> re.Match[str] | None:
+    is_digest = text.startswith("sha256:")
+    return None if is_digest or len(text) > MAX_REFERENCE_LENGTH else _REFERENCE.fullmatch(text)
+
+
+def _command(reference: str, folder: Path) -> list[str]:
+    if (parts := _parse(reference)) is None:
+        raise InvalidRequest(f"{reference[:200]!r} is not of the form [REGISTRY/]NAME[:TAG]")
+    if (skopeo := shutil.which("skopeo")) is None:
+        raise Unavailable(
+            f"pulling {reference} needs skopeo on this machine. Install it (`apt-get install "
+            f"skopeo`), or {_by_file(reference)}"
+        )
+    command = [skopeo, "--override-os=linux", f"--override-arch={architecture()}"]
+    if settings := os.environ.get("CONTAINERS_REGISTRIES_CONF"):  # older skopeos overlook it
+        command.append(f"--registries-conf={settings}")
+    command += ["copy", "--quiet"]
+    if _is_loopback(parts["host"] or ""):  # as under Docker, it may speak plain HTTP
+        command.append("--src-tls-verify=false")
+    if parts["tag"] and parts["digest"]:  # skopeo takes one or the other
+        reference = reference[: parts.start("tag")] + parts["digest"]
+    return [*command, PREFIX + reference, f"dir:{folder}"]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):  # skopeo renames a blob when it is whole
+            size += file.stat().st_size
+    return size
+
+
+def _failure(reference: str, said: str) -> NotFound | Unavailable:
+    cause = said.strip().rpartition(" msg=")[2].strip('"').replace('\\"', '"')[-600:]
+    if _ABSENT.search(cause):
+        return NotFound(
+            f"the registry has no image {reference}, or wants a login first (`skopeo login "
+            f"REGISTRY`). skopeo says: {cause}"
+        )
+    return Unavailable(
+        f"cannot pull {reference}. If its registry cannot be reached from here, "
+        f"{_by_file(reference)} skopeo says: {cause}"
+    )
+
+
+def _by_file(reference: str) -> str:
+    return (
+        f"run `docker save -o image.tar {reference}` elsewhere, and then "
+        f"`dsec image import image.tar {reference}`."
+    )

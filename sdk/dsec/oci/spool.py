@@ -1,0 +1,94 @@
+"""A tar file to seek in. A compressed one goes to a temporary file, as far as it is read."""
+
+import bz2
+import gzip
+import lzma
+import os
+import shutil
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from dsec.tarstream import CHUNK_BYTES
+from dsec_events.errors import InvalidRequest, Unavailable
+
+MAX_BYTES = 256 << 30
+# Against bombs: beyond FREE_BYTES, a file may grow only to MAX_EXPANSION times its size.
+FREE_BYTES = 1 << 30
+MAX_EXPANSION = 200
+
+DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+"""What reading raises if the compressed data is broken."""
+
+
+class Spool:
+    def __init__(self, file: IO[bytes], more: Callable[[int], bytes], limit: int) -> None:
+        self._file = file
+        self._more = more
+        self._limit = limit
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= CHUNK_BYTES:  # tarfile would read a header of any size into memory
+            raise ValueError(f"a header has the size {size}")
+        while (length := self._file.seek(0, os.SEEK_END)) < self._position + size:
+            if not (chunk := self._more(CHUNK_BYTES)):
+                return self._take(length - self._position)
+            if length + len(chunk) > self._limit:
+                raise InvalidRequest(
+                    f"it unpacks to over {self._limit:,} bytes, the limit for a file of its size; "
+                    "decompress it first"
+                )
+            self._file.write(chunk)
+        return self._take(size)
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def tell(self) -> int:
+        return self._position
+
+    def _take(self, size: int) -> bytes:
+        if size <= 0:
+            return b""
+        self._file.seek(self._position)
+        self._position += size
+        return self._file.read(size)
+
+
+@contextmanager
+def open_spool(path: Path) -> Iterator[Spool]:
+    limit = min(MAX_BYTES, max(FREE_BYTES, MAX_EXPANSION * path.stat().st_size))
+    with ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        head = file.peek(10)
+        more: Callable[[int], bytes]
+        if head.startswith(b"\x1f\x8b"):
+            more = stack.enter_context(gzip.open(file)).read
+        elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+            more = stack.enter_context(bz2.open(file)).read
+        elif head.startswith(b"\xfd7zXZ\x00"):
+            more = stack.enter_context(lzma.open(file)).read
+        elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+            more = stack.enter_context(_unzstd(path)).read
+        else:
+            yield Spool(file, lambda _: b"", limit)
+            return
+        yield Spool(stack.enter_context(tempfile.TemporaryFile()), more, limit)
+
+
+@contextmanager
+def _unzstd(path: Path) -> Iterator[IO[bytes]]:
+    if (program := shutil.which("zstd")) is None:
+        raise Unavailable(f"reading {path} needs the program zstd; install it")
+    command = [program, "--decompress", "--stdout", "--force", "--", str(path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
+        try:
+            yield process.stdout
+        finally:
+            process.kill()

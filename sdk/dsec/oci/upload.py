@@ -1,0 +1,62 @@
+"""Sends an image's layers to the cluster, but for those that it has."""
+
+import asyncio
+import hashlib
+from collections import deque
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from dsec import layers
+from dsec.connection import Connection
+from dsec.oci.bundle import checked
+from dsec.oci.contents import Contents, architecture
+from dsec_events.errors import InvalidRequest
+from dsec_events.spec import MAX_LAYERS, Image
+
+
+def _digest(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+_EMPTY = {_digest(bytes(size)) for size in (0, 1024, 10240)}
+"""The tar files with no entries that image builders write."""
+
+
+async def upload(connection: Connection, contents: Contents, progress: layers.Progress) -> Image:
+    config = contents.config
+    image, diff_ids = config.defaults(), config.rootfs.diff_ids or []
+    if config.os not in ("", "linux"):
+        raise InvalidRequest(f"it is an image for {config.os[:50]}, and sandboxes run Linux")
+    if len(diff_ids) != len(contents.layers):
+        raise InvalidRequest(f"it has {len(contents.layers)} layers but {len(diff_ids)} diff_ids")
+    if (count := sum(diff_id not in _EMPTY for diff_id in diff_ids)) > MAX_LAYERS:
+        raise InvalidRequest(f"it has {count} layers, and a sandbox stacks at most {MAX_LAYERS}")
+    if config.architecture not in ("", architecture()):
+        progress(f"warning: the image is for {config.architecture[:50]}, not {architecture()}")
+
+    stack: tuple[str, ...] = ()
+    for blob, diff_id, chain_id in zip(contents.layers, diff_ids, _chain(diff_ids), strict=True):
+        if diff_id in _EMPTY:
+            continue
+
+        def report(stage: str, number: int = len(stack) + 1) -> None:
+            progress(f"layer {number} of {count}: {stage}")
+
+        # A changeset's layer depends on what lies below it, and the chain id covers that.
+        key = f"oci/{diff_id}/{chain_id}"
+        chunks = checked(contents.bundle, blob.name, blob.digest)
+        if layer := await layers.find(connection, key):
+            report("already stored")
+            await asyncio.to_thread(deque, chunks, 0)  # a damaged source is refused all the same
+        else:
+            layer = await layers.pack(connection, chunks, below=stack, key=key, progress=report)
+        stack += (layer.digest,)
+    return replace(image, layers=stack)
+
+
+def _chain(diff_ids: list[str]) -> Iterator[str]:
+    chain_id = None
+    for diff_id in diff_ids:
+        chain_id = _digest(f"{chain_id} {diff_id}".encode()) if chain_id else diff_id
+        yield chain_id

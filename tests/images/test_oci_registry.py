@@ -1,0 +1,64 @@
+"""Pulls from a real registry on loopback, which also stands in for docker.io."""
+
+import pytest
+
+from tests.images import oci
+from tests.layers.archives import entry, tar_of
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("registry")
+
+
+@pytest.fixture(scope="module")
+def address(folder):
+    layout = oci.Layout(folder / "layout")
+    path = layout.index(v=layout.image(oci.busybox(), tar_of(entry("note", b"pulled"))))
+    with oci.registry(folder) as address:
+        for name, form in [
+            ("library/python:3.12-slim", "v2s2"),
+            ("library/python:3.11-slim", "oci"),
+        ]:
+            target = f"docker://{address}/{name}"
+            oci.skopeo_copy("--dest-tls-verify=false", f"--format={form}", f"oci:{path}:v", target)
+        yield address
+
+
+@pytest.fixture
+def dsec(cluster, folder, address):
+    settings = folder / "registries.conf"
+    settings.write_text(f'[[registry]]\nprefix="docker.io"\nlocation="{address}"\ninsecure=true\n')
+    # Were the settings ever ignored, the proxy would still keep skopeo on this machine.
+    env = dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY"), f"http://{address}")
+    env |= {"NO_PROXY": "localhost", "CONTAINERS_REGISTRIES_CONF": str(settings)}
+    return lambda *words, **more: cluster.dsec(*words, check=False, env=env | more)
+
+
+def test_run_pulls_a_missing_image_once(dsec):
+    first, again = (dsec("run", "python:3.12-slim", "--", "cat", "/note") for _ in range(2))
+    assert (first.stdout, again.stdout) == ("pulled", "pulled"), first.stderr
+    assert ("pulling python:3.12-slim" in first.stderr, again.stderr) == (True, "")
+    assert dsec("run", "python:3.11-slim", "--", "cat", "/note").stdout == "pulled"
+    assert "Did you mean python:3.12-slim?" in dsec("create", "pyhton:3.12-slim").stderr
+
+
+def test_a_plain_http_registry_on_loopback_needs_no_settings(dsec, address):
+    name = f"{address}/library/python:3.12-slim"
+    done = dsec("image", "import", f"docker://{name}", CONTAINERS_REGISTRIES_CONF="/dev/null")
+    assert done.stdout == f"{name}\n", done.stderr
+
+
+def test_a_slip_or_a_bare_word_goes_to_no_registry(dsec, folder, tmp_path):
+    assert dsec("image", "import", tmp_path, "workspace:3", "--at", "/w").returncode == 0
+    assert "Did you mean workspace:3?" in dsec("create", "workspace:4").stderr
+    assert "`dsec image import ubuntu`" in dsec("create", "ubuntu").stderr
+    assert "no image absent:1, or wants a login" in dsec("create", "absent:1").stderr
+    log = (folder / "log").read_text()
+    assert ("absent" in log, "workspace" in log, "ubuntu" in log) == (True, False, False)
+
+
+def test_a_failure_says_what_to_do(dsec, tmp_path):
+    assert "docker save" in dsec("image", "import", f"{oci.free_address()}/app:1").stderr
+    assert "needs skopeo" in dsec("image", "import", "app:1", PATH=str(tmp_path)).stderr
+    assert "no such folder or file" in dsec("image", "import", "image.tar", "x").stderr
