@@ -21,6 +21,8 @@ DEFAULT_OUTPUT_BYTES = 1 << 20
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_EXCLUDED = 256
 WAIT_SECONDS = 4.0
+UNREADABLE_LAYER = "unreadable_layer"
+"""The `reason` of an `Unavailable` that is a call's result, so that a repeat would not help."""
 
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*(?:\x00[89a-f][0-9a-f][^\x00]*)*\Z")]
 """As `escape` writes it."""

@@ -66,7 +66,8 @@ class Line:
                     except SandboxEnded as ended:  # only the log knows why
                         trouble = f"{ended}, but the log does not say so"
                     except Unavailable as busy:
-                        if isinstance(call, calls.Output):  # a step's own problem, which stays
+                        # A step's or a pipe's own problem, which stays.
+                        if isinstance(call, calls.Output) or busy.reason == calls.UNREADABLE_LAYER:
                             raise
                         trouble = str(busy)
             await self._locate()

@@ -12,9 +12,10 @@ from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.log import TRAJECTORIES, Appender
 from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
-from dsec_layers.store import FolderStore
+from dsec_layers.store import Store
 from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestError
+from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import Defaults, printable
@@ -32,7 +33,7 @@ MAX_HELD_BYTES = 512 << 20
 
 
 class Gateway:
-    def __init__(self, bus: Bus, node: str, store: FolderStore) -> None:
+    def __init__(self, bus: Bus, node: str, store: Store) -> None:
         self._bus = bus
         self._recorder = Recorder(node, Appender(bus, TRAJECTORIES), Payloads(store), Tasks())
         self._sessions: dict[tuple[str, str], Session] = {}
@@ -63,10 +64,12 @@ class Gateway:
         instance: Instance,
         journal: Journal,
         on_broken: Callable[[str], None],
+        fault_since: FaultSince = lambda _: None,
     ) -> Session:
         """Serve a sandbox, taking up the steps that `journal` shows to be under way.
 
-        `on_broken` is called once, if the init dies or breaks the protocol.
+        `on_broken` is called once, if the init dies or breaks the protocol. A step or a read
+        for whose time `fault_since` gives a cause ends in `Unavailable`.
         """
         unsettled = journal.recover()
         session: Session | None = None
@@ -87,7 +90,9 @@ class Gateway:
                 self._recorder.abandon(step)
             raise
         defaults = Defaults(spec, image)
-        session = Session(identity, guest, defaults, journal, self._recorder, on_broken, self._drop)
+        session = Session(
+            identity, guest, defaults, journal, self._recorder, fault_since, on_broken, self._drop
+        )
         session.pipes.adopt(handles)
         for step in unsettled:
             session.trajectory.resume(step)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from dsec_events import calls
 from dsec_events.errors import InvalidRequest, NotFound, UploadLost
 from dsec_events.steps import Payload
-from dsec_layers.store import FolderStore
+from dsec_layers.store import Store
 from dsec_layers.uploads import MAX_UPLOAD_BYTES, Uploads
 
 INLINE_BYTES = 64 << 10
@@ -15,7 +15,7 @@ _SWEEP_SECONDS = 60.0
 
 
 class Payloads:
-    def __init__(self, store: FolderStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._uploads = Uploads(store)
         self._in_order = asyncio.Lock()  # chunks must not overtake each other in the threads

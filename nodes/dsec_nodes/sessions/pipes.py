@@ -4,6 +4,7 @@ A pipe's state is all in the init, so a transfer goes on through a restart of th
 """
 
 import asyncio
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from dsec_events import calls, wire
 from dsec_events.calls import CHUNK_BYTES, Entry, Piece, escape, unescape
 from dsec_events.errors import FileError, InvalidRequest
 from dsec_nodes.guest import Guest, GuestError, GuestViolation, Program, Progress, applets
+from dsec_nodes.sessions.faults import FaultSince, check_layers
 from dsec_nodes.sessions.programs import PIPES, SHELLS, Defaults, check_applet, handle_of
 from dsec_nodes.sessions.tasks import Tasks
 
@@ -22,12 +24,16 @@ _REFUSAL_SECONDS = 0.25
 
 
 class Pipes:
-    __slots__ = ("_defaults", "_expiry", "_guest", "_tasks")
+    __slots__ = ("_defaults", "_expiry", "_fault_since", "_guest", "_read_since", "_tasks")
 
-    def __init__(self, guest: Guest, defaults: Defaults, tasks: Tasks) -> None:
+    def __init__(
+        self, guest: Guest, defaults: Defaults, tasks: Tasks, fault_since: FaultSince
+    ) -> None:
         self._guest = guest
         self._defaults = defaults
         self._tasks = tasks
+        self._fault_since = fault_since
+        self._read_since: dict[int, float] = {}  # when each pipe from a file was opened
         self._expiry: dict[int, asyncio.TimerHandle] = {}
 
     def adopt(self, handles: list[int]) -> None:
@@ -44,9 +50,13 @@ class Pipes:
         applet = applets.pack(path) if call.archive else applets.read(path)
         # Two chunks of window: the init fills one while the other is on its way.
         applet = replace(self._defaults.placed(applet, path, call.user), max_output=2 * CHUNK_BYTES)
+        asked_at = time.time()
         progress = await self._open(call.pipe, applet, call.wait)
+        since = self._read_since.setdefault(handle_of(call.pipe, PIPES), asked_at)
         if progress.done:  # a repeat of the call would read the file again, which does no harm
             await self.close(call.pipe)
+        if progress.exit is not None:
+            check_layers(self._fault_since, since)
         return _piece(progress, closed=progress.done)
 
     async def connect(self, call: calls.Connect) -> bytes:
@@ -64,6 +74,8 @@ class Pipes:
             progress = await self._guest.poll(handle, call.offset, wait=wait, until_end=True)
             if call.duplex and progress.exit is None:
                 return wire.encode(Piece(last=True))
+        if progress.exit is not None and not call.duplex:
+            check_layers(self._fault_since, self._read_since.get(handle, 0))
         return _piece(progress)
 
     async def push(self, call: calls.Push, data: memoryview) -> calls.Taken:
@@ -79,7 +91,7 @@ class Pipes:
         path, pipe = unescape(call.path), wire.new_id()
         applet = applets.list_folder(path) if call.children else applets.stat(path)
         applet = self._defaults.placed(applet, path, call.user)
-        listing = bytearray()
+        listing, since = bytearray(), time.time()
         try:
             async with asyncio.timeout(_LISTING_SECONDS):
                 progress = await self._open(pipe, applet, call.wait)
@@ -95,9 +107,11 @@ class Pipes:
                     progress = await self._guest.poll(
                         self._held(pipe), len(listing), wait=call.wait
                     )
+            check_layers(self._fault_since, since)
             check_applet(progress.exit)
             return calls.Listing(await asyncio.to_thread(_entries, bytes(listing)))
         except TimeoutError:
+            check_layers(self._fault_since, since)
             late = f"{path!r} was not listed within {_LISTING_SECONDS:g} s"
             raise FileError(late, reason="ETIMEDOUT") from None
         finally:
@@ -123,6 +137,7 @@ class Pipes:
         )
 
     async def _release(self, handle: int) -> None:
+        self._read_since.pop(handle, None)
         if timer := self._expiry.pop(handle, None):
             timer.cancel()
         with suppress(GuestError):  # the session hears of a broken init by itself

@@ -8,6 +8,7 @@ from dsec_events.errors import InvalidRequest
 from dsec_events.orders import Identity
 from dsec_events.steps import Payload
 from dsec_nodes.guest import Guest, GuestError
+from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.pipes import Pipes
 from dsec_nodes.sessions.programs import Defaults, explain, printable
@@ -37,14 +38,22 @@ class Session:
         defaults: Defaults,
         journal: Journal,
         recorder: Recorder,
+        fault_since: FaultSince,
         on_broken: Callable[[str], None],
         on_closed: Callable[["Session", Identity], None],
     ) -> None:
         self.idle_since: float | None = time.monotonic()
         """When the last call or step ended. `None` during one, a background process included."""
-        self.pipes = Pipes(guest, defaults, recorder.tasks)
+        self.pipes = Pipes(guest, defaults, recorder.tasks, fault_since)
         self.trajectory = Trajectory(
-            identity, guest, defaults, journal, recorder, self.note_activity, self.broken
+            identity,
+            guest,
+            defaults,
+            journal,
+            recorder,
+            fault_since,
+            self.note_activity,
+            self.broken,
         )
         self._identity = identity
         self._guest = guest

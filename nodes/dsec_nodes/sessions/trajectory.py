@@ -25,6 +25,7 @@ from dsec_events.steps import AnyAction, Ending, Payload, Step
 from dsec_nodes.guest import Guest, GuestClosed, GuestError, GuestViolation, UnknownHandle
 from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
+from dsec_nodes.sessions.faults import FaultSince, check_layers
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import Defaults, explain
@@ -54,6 +55,7 @@ class Trajectory:
     __slots__ = (
         "_closed",
         "_defaults",
+        "_fault_since",
         "_guest",
         "_identity",
         "_journal",
@@ -70,6 +72,7 @@ class Trajectory:
         defaults: Defaults,
         journal: Journal,
         recorder: Recorder,
+        fault_since: FaultSince,
         on_settled: Callable[[], None],
         on_violation: Callable[[GuestError], None],
     ) -> None:
@@ -80,6 +83,7 @@ class Trajectory:
         self._defaults = defaults
         self._journal = journal
         self._recorder = recorder
+        self._fault_since = fault_since
         self._on_settled = on_settled
         self._on_violation = on_violation
         self._closed = False
@@ -215,7 +219,13 @@ class Trajectory:
                 await self._control(step.action)
                 return Ending(outcome="done", duration=_age(step))
             progress = await execution.spawn(self._defaults.program(step.action))
-            return await execution.finish(progress, lambda: self._announce(execution))
+            try:
+                ending = await execution.finish(progress, lambda: self._announce(execution))
+            except Error:
+                check_layers(self._fault_since, step.started_at)
+                raise
+            check_layers(self._fault_since, step.started_at)
+            return ending
         except (GuestClosed, GuestViolation):
             raise
         except GuestError as error:

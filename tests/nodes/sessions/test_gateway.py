@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+import time
 from contextlib import aclosing
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import pytest
 
 from dsec_events import calls, subjects
 from dsec_events.bus import Bus
-from dsec_events.errors import SandboxEnded
+from dsec_events.errors import SandboxEnded, Unavailable
 from dsec_events.log import TRAJECTORIES, Stream
 from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
@@ -72,9 +73,11 @@ async def node(nats_url, tmp_path):
     serving = asyncio.create_task(gateway.run(ready.set))
     await ready.wait()
 
-    async def hold(script):
+    async def hold(script, **hooks):
         sandbox = (Identity("p", "s", 1, 1), Spec(image="x"), Image(layers=()))
-        return await gateway.open(*sandbox, Init(script), Journal(journals, "1-1"), broken.append)
+        return await gateway.open(
+            *sandbox, Init(script), Journal(journals, "1-1"), broken.append, **hooks
+        )
 
     async def run(project="p"):
         subject = subjects.served(subjects.node_call("n", "run"), project)
@@ -82,7 +85,11 @@ async def node(nats_url, tmp_path):
             subject, calls.Run(sandbox="s", id="c", command="x"), calls.StepState, patience=20
         )
 
-    yield SimpleNamespace(hold=hold, run=run, stream=stream, broken=broken)
+    async def ask(call, kind):
+        subject = subjects.served(subjects.node_call("n", call.verb), "p")
+        return await bus.call(subject, call, kind, patience=20)
+
+    yield SimpleNamespace(ask=ask, hold=hold, run=run, stream=stream, broken=broken)
     serving.cancel()
     await asyncio.wait([serving])
     await bus.close()
@@ -104,6 +111,21 @@ async def test_a_sandbox_is_not_there_for_another_project(node):
     await node.hold(honest)
     with pytest.raises(SandboxEnded, match="does not hold"):
         await node.run("other")
+
+
+async def test_a_fault_in_the_layers_voids_steps_and_reads(node):
+    asked, before = [], time.time()
+    await node.hold(honest, fault_since=lambda since: asked.append(since) or "the store is down")
+    result = (await node.run()).result
+    assert (result.outcome, result.exit_code, result.stdout) == ("failed", None, None)
+    assert result.problem.code == Unavailable.code
+    assert "the store is down" in result.problem.message
+    [step] = decode_steps(await node.stream.message(1))
+    assert (step.result, asked) == (result, [step.started_at])
+    for call in (calls.Read(sandbox="s", path="/f"), calls.Stat(sandbox="s", path="/f")):
+        with pytest.raises(Unavailable, match="the store is down"):
+            await node.ask(call, calls.Piece)
+        assert before < asked[-1] < time.time()
 
 
 @pytest.mark.parametrize("script", [endless, babbling])
