@@ -94,7 +94,7 @@ def test_any_text_is_read_or_refused_with_its_name(text):
         ("COPY http://127.0.0.1/a b", "use ADD"),
         ("ADD --checksum=md5:0 http://127.0.0.1/a b", "64 hex digits"),
         ("ADD git@localhost:a.git b", "Git repository"),
-        ("RUN <<EOF\ntrue", "unterminated heredoc"),
+        ("RUN <<EOF\ntrue\nEOF ", "unterminated heredoc.*no spaces"),
         ("RUN", "needs an argument"),
         ('ENV A="b', "double-quote"),
         ("ENV A", "two arguments"),

@@ -137,6 +137,7 @@ def test_a_run_has_a_time_limit(project):
     [
         ("VOLUME /v", {}, "Dockerfile:3: VOLUME"),
         ("", {"target": "other"}, "no stage 'other'"),
+        ("", {"build_args": {"A": "\0"}}, "argument A must be UTF-8 text"),
         ("", {"timeout": -1}, "timeout"),
         ("", {"memory_mb": 1}, "memory_mb"),
         ("", {"memory": 1}, "no argument 'memory'"),

@@ -26,6 +26,7 @@ Instruction = DockerfileInstruction
 
 MAX_BYTES = 1 << 20
 MAX_STAGES = 100
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 WITHOUT_EFFECT = ("LABEL", "EXPOSE", "MAINTAINER")
 
 _FLAGS: dict[str, tuple[str, ...]] = {
@@ -38,7 +39,6 @@ _FLAGS: dict[str, tuple[str, ...]] = {
 }
 _SUBSTITUTED = ("FROM", "COPY", "ADD", "ENV", "ARG", "WORKDIR", "USER")
 _STAGE_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
@@ -64,7 +64,10 @@ class Dockerfile:
         try:
             tree = parse_dockerfile_ast(decode(file, data))
         except DockerfileSyntaxError as error:
-            raise InvalidRequest(f"{file}:{error.line}: {str(error).partition(': ')[2]}") from None
+            fault = str(error).partition(": ")[2]
+            if fault == "unterminated heredoc":
+                fault += "; its closing word must stand alone on a line, with no spaces around it"
+            raise InvalidRequest(f"{file}:{error.line}: {fault}") from None
         self._escape = tree.escape_token
         for instruction in tree.instructions:
             with at_line(file, instruction.start_line):
@@ -169,7 +172,7 @@ class Dockerfile:
             known = ", ".join(_FLAGS)
             raise InvalidRequest(f"{name} is not supported; remove it. A build takes {known}")
         texts = [instruction.original, *instruction.args]
-        if any(map(_NOT_TEXT.search, texts + [each.content for each in instruction.heredocs])):
+        if any(map(NOT_TEXT.search, texts + [each.content for each in instruction.heredocs])):
             raise InvalidRequest(f"this {name} holds a NUL or is not UTF-8; save the file as UTF-8")
         flags = flags_of(instruction)
         if not instruction.args and name not in ("CMD", "ENTRYPOINT"):

@@ -5,7 +5,8 @@ import os
 import posixpath
 import re
 import tempfile
-from contextlib import ExitStack, aclosing
+from collections import Counter
+from contextlib import ExitStack, aclosing, suppress
 from typing import NamedTuple
 
 from dsec import files
@@ -20,6 +21,7 @@ MAX_TABLE_BYTES = 16 << 20
 
 # A sandbox has its own, whatever its image holds.
 _NOT_THE_IMAGES = ("/dev", "/proc", "/sys", "/etc/hostname", "/etc/hosts")
+_LIST_AT = 3  # so many questions about one folder, and a listing saves round trips
 _NUMBER = re.compile("[0-9]{1,10}")
 
 
@@ -35,15 +37,27 @@ class RootFs:
         self._line = line
         self._copy = scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._nodes: dict[str, Node | None] = {"/": Node(folder=True)}
+        self._asked: Counter[str] = Counter()
+        self._listed: set[str] = set()
 
     async def node(self, path: str) -> Node | None:
-        if path not in self._nodes:
-            parent = await self.node(posixpath.dirname(path))
-            self._nodes[path] = await self._stat(path) if parent and parent.folder else None
-        return self._nodes[path]
+        if path in self._nodes:
+            return self._nodes[path]
+        folder = posixpath.dirname(path)
+        if not ((parent := await self.node(folder)) and parent.folder):
+            return None
+        self._asked[folder] += 1
+        if self._asked[folder] == _LIST_AT and folder not in self._listed:
+            with suppress(InvalidRequest):  # it is too large to list
+                await self.names(folder)
+        if folder not in self._listed:
+            self._nodes[path] = await self._stat(path)
+        return self._nodes.get(path)
 
     async def names(self, folder: str) -> list[str]:
         entries = await files.entries(self._line, folder, ROOT_USER, children=True)
+        self._nodes |= {absolute(each.name, folder): _node(each) for each in entries}
+        self._listed.add(folder)
         return [each.name for each in entries if absolute(each.name, folder) not in _NOT_THE_IMAGES]
 
     async def members(self, path: str) -> list[Member]:
@@ -94,7 +108,7 @@ class RootFs:
             (entry,) = await files.entries(self._line, path, ROOT_USER, children=False)
         except NotFound:
             return None
-        return Node(entry.kind == "directory", entry.target if entry.kind == "symlink" else None)
+        return _node(entry)
 
     async def _everything(self) -> list[Member]:
         """One entry of the root at a time, or the archive would take in /proc."""
@@ -107,3 +121,7 @@ class RootFs:
                 member.header.name = posixpath.join(name, member.header.name)
                 members.append(member)
         return members
+
+
+def _node(entry: calls.Entry) -> Node:
+    return Node(entry.kind == "directory", entry.target if entry.kind == "symlink" else None)

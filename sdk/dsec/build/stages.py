@@ -15,7 +15,14 @@ from dsec import creation, layers
 from dsec.build.changeset import Changeset
 from dsec.build.context import Context, read_small
 from dsec.build.copying import Copy, copy
-from dsec.build.dockerfile import WITHOUT_EFFECT, Dockerfile, Instruction, flags_of, paths_of
+from dsec.build.dockerfile import (
+    NOT_TEXT,
+    WITHOUT_EFFECT,
+    Dockerfile,
+    Instruction,
+    flags_of,
+    paths_of,
+)
 from dsec.build.failures import at_line
 from dsec.build.options import SandboxOptions
 from dsec.build.running import command_of, run
@@ -48,8 +55,8 @@ async def build_image(
     if unknown := sorted(options.keys() - SandboxOptions.__optional_keys__):
         raise InvalidRequest(f"a build takes no argument {unknown[0]!r}")
     for key, value in build_args.items():
-        if not isinstance(value, str):
-            raise InvalidRequest(f"the build argument {key} must be a string, not {value!r}")
+        if not isinstance(value, str) or NOT_TEXT.search(value):
+            raise InvalidRequest(f"the build argument {key} must be UTF-8 text, not {value!r}")
     wire.decode_call(wire.encode(NameImage(name=name)), NameImage)
     wire.decode_call(wire.encode(calls.Run(sandbox="a", command="", timeout=timeout)), calls.Run)
     options = {"job": f"build:{name}"[:256], **options}
