@@ -1,11 +1,13 @@
 """What the node agent asks of a backend."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from dsec_events.spec import Spec, Usage
+from dsec_layers.upper import Exclusions
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,13 @@ class Instance(Protocol):
 
     async def connect(self) -> socket.socket:
         """Open a stream to the sandbox's init. Raises `OSError` once the init is dead."""
+
+    def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
+        """Make `root` a layer's content: how the files differ from the image's, at one moment.
+
+        Returns the number of entries. It blocks, and is never called twice at once. It calls
+        `check` often, which may raise; and `destroy` ends it with `SandboxEnded`.
+        """
 
     async def destroy(self) -> Usage:
         """End every process and free all that the sandbox held. Safe to repeat."""

@@ -59,7 +59,7 @@ async def pack_changes(
 
     spec, image = makeup.spec, makeup.image
     stack = image.layers
-    if packed.entries or key is not None:
+    if packed.entries or key is not None or not stack:
         stack = (*(layer for layer in stack if layer != packed.digest), packed.digest)
     if len(stack) > MAX_LAYERS:
         raise InvalidRequest(

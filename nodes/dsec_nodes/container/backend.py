@@ -75,16 +75,20 @@ class ContainerBackend:
             raise Unavailable(f"cannot start container {blueprint.name}: {error}") from error
 
     async def recover(self) -> dict[str, Instance]:
-        names = await asyncio.to_thread(
-            lambda: {*os.listdir(self._containers), *self._cgroups.names()}
-        )
-        return {name: self._container(name) for name in names}
+        return await asyncio.to_thread(self._recover)
 
     def load(self) -> Load:
         return self._cgroups.load()
 
     async def close(self) -> None:
         await asyncio.to_thread(self._resources.close)
+
+    def _recover(self) -> dict[str, Instance]:
+        names = {*os.listdir(self._containers), *self._cgroups.names()}
+        containers = {name: self._container(name) for name in names}
+        for container in containers.values():
+            container.thaw()  # its agent may have died in the middle of a snapshot
+        return {**containers}
 
     def _container(self, name: str) -> Container:
         return Container(name, str(self._containers), self._cgroups, self._destroyers)

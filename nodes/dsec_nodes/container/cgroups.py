@@ -68,6 +68,13 @@ class Cgroups(ABC):
     def create(self, name: str) -> int | None:
         """Make `home`. Returns a descriptor for it, if the init has to be born there."""
 
+    @abstractmethod
+    def freeze(self, name: str) -> bool:
+        """Hold the workload still, but not the init. Repeat it until it says that all stand."""
+
+    @abstractmethod
+    def thaw(self, name: str) -> None: ...
+
     def holds(self, name: str, membership: str) -> bool:
         """Whether a process with this `/proc/PID/cgroup` is in the sandbox's `home`."""
         node = os.path.basename(next(iter(self._distinct)))
@@ -128,6 +135,14 @@ class _V1(Cgroups):
         _limit_pids(plan, pids, spec, init_id)
         return Handover(pids, plan.open(f"{memory}/memory.oom_control", os.O_RDONLY), joins)
 
+    def freeze(self, name: str) -> bool:
+        state = f"{self.folders['freezer']}/{_PREFIX}{name}/freezer.state"
+        write(state, "FROZEN")
+        return read(state) == "FROZEN\n"
+
+    def thaw(self, name: str) -> None:
+        write(f"{self.folders['freezer']}/{_PREFIX}{name}/freezer.state", "THAWED")
+
     def usage(self, name: str) -> Usage:
         return Usage(
             int(read(f"{self.folders['cpuacct']}/{_PREFIX}{name}/cpuacct.usage")) / 1e9,
@@ -186,6 +201,13 @@ class _V2(Cgroups):
         for pool in ("work", "spare"):
             plan.write(f"{commands}/{pool}/cgroup.subtree_control", "+pids")
         return Handover(commands, plan.open(f"{commands}/memory.events", os.O_RDONLY), [])
+
+    def freeze(self, name: str) -> bool:
+        write(f"{self._root}/{_PREFIX}{name}/cgroup.freeze", 1)
+        return counter(f"{self._root}/{_PREFIX}{name}/cgroup.events", "frozen") == 1
+
+    def thaw(self, name: str) -> None:
+        write(f"{self._root}/{_PREFIX}{name}/cgroup.freeze", 0)
 
     def usage(self, name: str) -> Usage:
         commands = f"{self._root}/{_PREFIX}{name}"

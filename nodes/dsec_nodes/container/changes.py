@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dsec_events.errors import SandboxEnded
-from dsec_layers.changes import Ids, Overlay
+from dsec_layers.upper import Ids, Overlay
 from dsec_nodes.container import hierarchy, isolation, linux, rootfs
 
 _LOWER = re.compile(rb"lowerdir=skeleton((?::loop\d+)*),")

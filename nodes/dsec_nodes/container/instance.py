@@ -7,16 +7,21 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-from dsec_events.errors import Unavailable
+from dsec_events.errors import FileError, SandboxEnded, Unavailable
 from dsec_events.spec import Usage
-from dsec_nodes.container import hierarchy
+from dsec_layers import upper
+from dsec_nodes.container import changes, hierarchy, rootfs
 from dsec_nodes.container.cgroups import Cgroups
 
 DESTROY_SECONDS = 60
+FREEZE_SECONDS = 30
+MAX_FROZEN_SECONDS = 600
+_PRIVATE = upper.Exclusions.parse(rootfs.PRIVATE)
 
 
 class Container:
@@ -27,6 +32,7 @@ class Container:
         self._threads = threads
         self._usage = Usage()
         self._destroying = asyncio.Lock()
+        self._ending = False
 
     def listen(self) -> socket.socket:
         """The socket that the init will accept on. Fails if the name is taken."""
@@ -45,7 +51,52 @@ class Container:
             on_failure.pop_all()
         return stream
 
+    def copy_changes(
+        self, root: Path, exclusions: upper.Exclusions, check: Callable[[], None]
+    ) -> int:
+        deadline = time.monotonic() + MAX_FROZEN_SECONDS
+
+        def go_on() -> None:
+            check()
+            if self._ending:
+                raise SandboxEnded("the sandbox ended during its snapshot")
+            if time.monotonic() > deadline:
+                late = f"the changes were not read in {MAX_FROZEN_SECONDS} s; exclude some"
+                raise FileError(late, reason="ETIMEDOUT")
+
+        with self._frozen(go_on), ExitStack() as stack:
+            for pid in self._residents():  # any that lives leads to the overlay
+                with suppress(ProcessLookupError, FileNotFoundError, SandboxEnded):
+                    if (pidfd := stack.enter_context(self._pinned(pid))) is not None:
+                        overlay = stack.enter_context(changes.overlay_of(pid, pidfd))
+                        break
+            else:
+                raise SandboxEnded("the sandbox's init has died")
+            return upper.copy_changes(overlay, root, exclusions | _PRIVATE, go_on)
+
+    def thaw(self) -> None:
+        with suppress(FileNotFoundError):  # half made, or destroyed
+            self._cgroups.thaw(self._name)
+
+    @contextmanager
+    def _frozen(self, go_on: Callable[[], None]) -> Iterator[None]:
+        deadline = time.monotonic() + FREEZE_SECONDS
+        try:
+            go_on()
+            while not self._cgroups.freeze(self._name):
+                if time.monotonic() > deadline:
+                    raise Unavailable(
+                        f"a process of the sandbox would not stand still in {FREEZE_SECONDS} s; "
+                        "it may be waiting for a disk or the blob store"
+                    )
+                time.sleep(0.001)
+                go_on()
+            yield
+        finally:
+            self.thaw()
+
     async def destroy(self) -> Usage:
+        self._ending = True
         async with self._destroying:
             await asyncio.get_running_loop().run_in_executor(self._threads, self.demolish)
         return self._usage
@@ -64,6 +115,7 @@ class Container:
             os.unlink(f"{self._folder}/{self._name}")
 
     def _try_to_demolish(self) -> bool:
+        self.thaw()  # on v1, SIGKILL does not end a frozen process
         for pid in self._residents():
             self._kill(pid)
         with suppress(FileNotFoundError):  # half made, or measured before its cgroups went
@@ -84,17 +136,23 @@ class Container:
             return []
 
     def _kill(self, pid: str) -> None:
-        with suppress(ProcessLookupError), ExitStack() as stack:
-            pidfd = os.pidfd_open(int(pid))
-            stack.callback(os.close, pidfd)
-            # The pid may have been reused before we pinned it. v1 caches its list of members,
-            # so ask the process instead.
-            with suppress(FileNotFoundError):
-                if self._cgroups.holds(self._name, hierarchy.read(f"/proc/{pid}/cgroup")):
-                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-                    exited = select.poll()
-                    exited.register(pidfd, select.POLLIN)
-                    exited.poll(1000)
+        with suppress(ProcessLookupError, FileNotFoundError), self._pinned(pid) as pidfd:
+            if pidfd is not None:
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                exited = select.poll()
+                exited.register(pidfd, select.POLLIN)
+                exited.poll(1000)
+
+    @contextmanager
+    def _pinned(self, pid: str) -> Iterator[int | None]:
+        """A descriptor for a resident, unless its pid has been reused."""
+        pidfd = os.pidfd_open(int(pid))
+        try:
+            # v1 caches its list of members, so ask the process instead.
+            ours = self._cgroups.holds(self._name, hierarchy.read(f"/proc/{pid}/cgroup"))
+            yield pidfd if ours else None
+        finally:
+            os.close(pidfd)
 
     @contextmanager
     def _address(self) -> Iterator[str]:

@@ -117,6 +117,11 @@ def container_plan(
     return plan
 
 
+def disk_number(root_id: int) -> int:
+    """The loop device of the container whose root has this id on the host."""
+    return (root_id - FIRST_ID) // (IDS + 1)
+
+
 def _make_user_namespace(plan: Plan, root_id: int) -> Result:
     keeper = plan.result(NEW_USER_NAMESPACE)  # PID 2, as the first child in a new namespace
     plan.write("proc/2/uid_map", f"0 {root_id} {IDS}")

@@ -69,18 +69,11 @@ class Layers:
 
 
 def _mount(device: loop.LoopDevice, layer: Path) -> int:
-    context = linux.syscall("fsopen", b"erofs", linux.FSOPEN_CLOEXEC)
     try:
-        source = device.path.encode()
-        linux.syscall("fsconfig", context, linux.FSCONFIG_SET_STRING, b"source", source, 0)
-        linux.syscall("fsconfig", context, linux.FSCONFIG_SET_FLAG, b"ro", 0, 0)
-        linux.syscall("fsconfig", context, linux.FSCONFIG_CMD_CREATE, 0, 0, 0)
-        return linux.syscall("fsmount", context, linux.FSMOUNT_CLOEXEC, linux.MOUNT_ATTR_RDONLY)
+        return linux.mount_detached("erofs", device.path, linux.MOUNT_ATTR_RDONLY, read_only=True)
     except OSError as error:
         if error.errno in (errno.EINVAL, errno.EUCLEAN, errno.EBADMSG):
             raise InvalidRequest(
                 f"layer {layer.name} is not a valid EROFS image; import the image again"
             ) from error
         raise
-    finally:
-        os.close(context)

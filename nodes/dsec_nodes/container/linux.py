@@ -24,7 +24,10 @@ MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 MNT_DETACH = 2
 MOUNT_ATTR_RDONLY = 1
+MOUNT_ATTR_NODEV = 4
+MOUNT_ATTR_NOEXEC = 8
 MOUNT_ATTR_IDMAP = 0x100000
+MOUNT_ATTR_NOSYMFOLLOW = 0x200000
 MOVE_MOUNT_F_EMPTY_PATH = 4
 FSOPEN_CLOEXEC = FSMOUNT_CLOEXEC = 1
 FSCONFIG_SET_FLAG = 0
@@ -62,3 +65,19 @@ def syscall(name: str, *arguments: int | bytes) -> int:
         error = ctypes.get_errno()
         raise OSError(error, f"{name}: {os.strerror(error)}")
     return result
+
+
+def mount_detached(kind: str, device: str, attributes: int, *, read_only: bool) -> int:
+    """A mount that is attached nowhere, and ends with the descriptor.
+
+    `read_only` is about the file system, and must agree with the device's other mounts.
+    """
+    context = syscall("fsopen", kind.encode(), FSOPEN_CLOEXEC)
+    try:
+        syscall("fsconfig", context, FSCONFIG_SET_STRING, b"source", device.encode(), 0)
+        if read_only:
+            syscall("fsconfig", context, FSCONFIG_SET_FLAG, b"ro", 0, 0)
+        syscall("fsconfig", context, FSCONFIG_CMD_CREATE, 0, 0, 0)
+        return syscall("fsmount", context, FSMOUNT_CLOEXEC, attributes)
+    finally:
+        os.close(context)

@@ -16,6 +16,10 @@ from dsec_nodes.container.plan import Plan, Result
 
 CPU_TOPOLOGY = "/sys/devices/system/cpu"
 """All that a container sees of /sys. Numerical libraries fail without it."""
+PROVIDED = (b"/etc", b"/tmp")
+"""The skeleton's folders that a workload keeps files in."""
+PRIVATE = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname")
+"""What each container has of its own, so that no snapshot holds it."""
 
 _SKELETON = ("", "/dev", "/etc", "/proc", "/sys", "/sys/devices", "/sys/devices/system")
 _DEVICES = {
@@ -58,13 +62,15 @@ def mount_root(
     plan: Plan, hostname: str, layers: Sequence[str], device: str, users: Result, root_id: int
 ) -> None:
     """`layers` are block devices, lowest first; `users` is the namespace that they map into."""
-    for index, layer in enumerate(layers):
-        _mount_layer(plan, layer, str(index), users)
+    # By their devices' names, which a snapshot reads back from the overlay's options.
+    names = [os.path.basename(layer) for layer in layers]
+    for layer, name in zip(layers, names, strict=True):
+        _mount_layer(plan, layer, name, users)
     plan.mkdir("disk")
     plan.mount("ext4", "disk", MS_NODEV | MS_NOATIME, disk.MOUNT_OPTIONS, device)
     plan.chown("disk/upper", root_id)
     _make_skeleton(plan, hostname)
-    lower = ":".join(["skeleton", *map(str, reversed(range(len(layers))))])
+    lower = ":".join(["skeleton", *reversed(names)])
     plan.mkdir("root")
     plan.mount("overlay", "root", MS_NODEV, f"lowerdir={lower},{_OVERLAY}")
     plan.bind(CPU_TOPOLOGY, f"root{CPU_TOPOLOGY}")

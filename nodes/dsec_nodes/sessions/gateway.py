@@ -20,6 +20,7 @@ from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import Defaults, printable
 from dsec_nodes.sessions.session import Session
+from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
 from dsec_nodes.sessions.trajectory import Recorder
 
@@ -35,7 +36,9 @@ MAX_HELD_BYTES = 512 << 20
 class Gateway:
     def __init__(self, bus: Bus, node: str, store: Store) -> None:
         self._bus = bus
-        self._recorder = Recorder(node, Appender(bus, TRAJECTORIES), Payloads(store), Tasks())
+        self._recorder = Recorder(
+            node, Appender(bus, TRAJECTORIES), Payloads(store), Snapshots(bus, node, store), Tasks()
+        )
         self._sessions: dict[tuple[str, str], Session] = {}
         self._held_bytes = 0
 
@@ -53,6 +56,7 @@ class Gateway:
             if not self._bus.nats.is_closed:
                 await subscription.unsubscribe()
             await self._recorder.tasks.cancel()
+            await self._recorder.snapshots.close()
             for session in self._sessions.values():
                 session.detach()
 
@@ -91,7 +95,15 @@ class Gateway:
             raise
         defaults = Defaults(spec, image)
         session = Session(
-            identity, guest, defaults, journal, self._recorder, fault_since, on_broken, self._drop
+            identity,
+            instance,
+            guest,
+            defaults,
+            journal,
+            self._recorder,
+            fault_since,
+            on_broken,
+            self._drop,
         )
         session.pipes.adopt(handles)
         for step in unsettled:

@@ -33,18 +33,18 @@ def handle_of(name: str, first: int) -> int:
 class Defaults:
     """A sandbox's environment, user and directory: the image's, overridden by `create`'s."""
 
-    __slots__ = ("_image", "_spec")
+    __slots__ = ("image", "spec")
 
     def __init__(self, spec: Spec, image: Image) -> None:
-        self._spec = spec
-        self._image = image
+        self.spec = spec
+        self.image = image
 
     def user(self, user: str | None) -> str:
-        return user or self._spec.user or self._image.user or ""
+        return user or self.spec.user or self.image.user or ""
 
     @property
     def workdir(self) -> str:
-        return self._spec.workdir or self._image.workdir or "/"
+        return self.spec.workdir or self.image.workdir or "/"
 
     def program(self, action: steps.Run | steps.Write | steps.Unpack | steps.Remove) -> Program:
         if isinstance(action, steps.Run):
@@ -72,7 +72,7 @@ class Defaults:
             cwd = f"{self.workdir}/{cwd}"
         return Program(
             unescape(command) if isinstance(command, str) else [*map(unescape, command)],
-            env={"PATH": DEFAULT_PATH, **terminal, **self._image.env, **self._spec.env, **run.env},
+            env={"PATH": DEFAULT_PATH, **terminal, **self.image.env, **self.spec.env, **run.env},
             cwd=cwd,
             make_cwd=cwd == self.workdir,
             user=self.user(run.user),

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable
 
+from msgspec.structs import asdict
+
 from dsec_events import calls, steps, wire
 from dsec_events.errors import InvalidRequest
 from dsec_events.orders import Identity
 from dsec_events.steps import Payload
+from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestError
 from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
@@ -21,6 +24,7 @@ class Session:
     __slots__ = (
         "_calls",
         "_closed",
+        "_defaults",
         "_guest",
         "_identity",
         "_on_broken",
@@ -34,6 +38,7 @@ class Session:
     def __init__(
         self,
         identity: Identity,
+        instance: Instance,
         guest: Guest,
         defaults: Defaults,
         journal: Journal,
@@ -47,6 +52,7 @@ class Session:
         self.pipes = Pipes(guest, defaults, recorder.tasks, fault_since)
         self.trajectory = Trajectory(
             identity,
+            instance,
             guest,
             defaults,
             journal,
@@ -57,6 +63,7 @@ class Session:
         )
         self._identity = identity
         self._guest = guest
+        self._defaults = defaults
         self._payloads = recorder.payloads
         self._on_broken = on_broken
         self._on_closed = on_closed
@@ -124,6 +131,8 @@ class Session:
                 await self.pipes.close(call.pipe)
             case calls.Stat():
                 return await self.pipes.stat(call)
+            case calls.Describe():
+                return calls.Makeup(asdict(self._defaults.spec), self._defaults.image)
         return calls.Done()
 
 
@@ -143,6 +152,8 @@ def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
             return steps.Feed(process=call.process, content=content, close=call.close)
         case calls.Signal():
             return steps.Signal(process=call.process, signal=call.signal)
+        case calls.Snapshot():
+            return steps.Snapshot(exclude=call.exclude, key=call.key)
     raise TypeError(f"{type(call).__name__} is not a step")
 
 

@@ -11,9 +11,9 @@ from dsec_events.calls import unescape
 from dsec_events.errors import Unavailable
 from dsec_events.orders import Stored
 from dsec_events.requests import LayerInfo
-from dsec_layers.changes import Exclusions
 from dsec_layers.pack import layer_from_folder
 from dsec_layers.store import Store
+from dsec_layers.upper import Exclusions
 from dsec_nodes.backend import Instance
 
 MAX_AT_ONCE = 4
@@ -48,9 +48,13 @@ class Snapshots:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
     def _pack(self, instance: Instance, exclusions: Exclusions) -> tuple[str, int]:
-        with self._store.writing(), self._store.scratch() as scratch:
-            entries = instance.copy_changes(scratch / "root", exclusions, self._check)
-            return layer_from_folder(self._store, scratch / "root", lambda _: self._check()), entries
+        with self._store.scratch() as scratch:
+            root = scratch / "root"
+            try:
+                entries = instance.copy_changes(root, exclusions, self._check)
+            except OSError as error:
+                raise Unavailable(f"cannot copy the sandbox's changes: {error}") from error
+            return layer_from_folder(self._store, root, lambda _: self._check()), entries
 
     def _check(self) -> None:
         if self._closing.is_set():

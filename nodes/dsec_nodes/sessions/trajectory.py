@@ -22,6 +22,7 @@ from dsec_events.errors import (
 from dsec_events.log import Appender
 from dsec_events.orders import Identity
 from dsec_events.steps import AnyAction, Ending, Payload, Step
+from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestClosed, GuestError, GuestViolation, UnknownHandle
 from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
@@ -29,6 +30,7 @@ from dsec_nodes.sessions.faults import FaultSince, check_layers
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import Defaults, explain
+from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
 
 MAX_STEPS = 1_000_000
@@ -42,6 +44,7 @@ class Recorder:
     node: str
     log: Appender
     payloads: Payloads
+    snapshots: Snapshots
     tasks: Tasks
 
     def abandon(self, step: Step) -> None:
@@ -58,6 +61,7 @@ class Trajectory:
         "_fault_since",
         "_guest",
         "_identity",
+        "_instance",
         "_journal",
         "_on_settled",
         "_on_violation",
@@ -68,6 +72,7 @@ class Trajectory:
     def __init__(
         self,
         identity: Identity,
+        instance: Instance,
         guest: Guest,
         defaults: Defaults,
         journal: Journal,
@@ -79,6 +84,7 @@ class Trajectory:
         self.live: dict[str, Execution] = {}
         """The steps whose results the log does not have yet."""
         self._identity = identity
+        self._instance = instance
         self._guest = guest
         self._defaults = defaults
         self._journal = journal
@@ -212,14 +218,19 @@ class Trajectory:
     async def _attempt(self, execution: Execution, *, resumed: bool) -> Ending:
         step = execution.step
         try:
+            if resumed and isinstance(step.action, steps.Feed | steps.Signal | steps.Snapshot):
+                doubt = f"the node's agent restarted in step {step.step}, which may have acted"
+                return _failure(step, "unknown", OutcomeUnknown(doubt))
             if isinstance(step.action, steps.Feed | steps.Signal):
-                if resumed:
-                    doubt = f"the node's agent restarted in step {step.step}, which may have acted"
-                    return _failure(step, "unknown", OutcomeUnknown(doubt))
                 await self._control(step.action)
                 return Ending(outcome="done", duration=_age(step))
-            progress = await execution.spawn(self._defaults.program(step.action))
             try:
+                if isinstance(step.action, steps.Snapshot):
+                    self._announce(execution)
+                    snapshots = self._recorder.snapshots
+                    layer = await snapshots.take(step.project, self._instance, step.action)
+                    return Ending(outcome="done", duration=_age(step), layer=layer)
+                progress = await execution.spawn(self._defaults.program(step.action))
                 ending = await execution.finish(progress, lambda: self._announce(execution))
             except Error:
                 check_layers(self._fault_since, step.started_at)

@@ -6,6 +6,8 @@ SELECT
     stored.utc(requested_at) AS requested_at,
     stored.utc(started_at) AS started_at,
     stored.utc(ended_at) AS ended_at,
-    cpu_seconds, peak_memory_mb
+    cpu_seconds, peak_memory_mb,
+    labels['dsec.forked_from'] AS forked_from,
+    TRY_CAST(labels['dsec.forked_at_step'] AS BIGINT) AS forked_at_step
 FROM stored.sandboxes AS sandbox
 JOIN stored.requests AS request ON request.serial = sandbox.request_serial;

@@ -1,0 +1,62 @@
+"""`snapshot` and `fork`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import dsec
+from dsec_cli import output
+from dsec_cli.commands import options
+
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATH", help="An absolute path or glob to leave as in the image. Repeats."
+    ),
+]
+
+
+def snapshot(
+    id: options.SandboxId, name: str, exclude: Exclude = None, json: output.Json = False
+) -> None:
+    """Make an image of a sandbox's files as they are now, and print its name.
+
+    Example: dsec snapshot ID ready:1 --exclude /tmp --exclude '/**/__pycache__'
+    """
+    with dsec.Client() as client:
+        image = client.get(id).snapshot(name, exclude=exclude or ())
+    if json:
+        output.print_json(image)
+    else:
+        print(image.name)
+
+
+def fork(
+    id: options.SandboxId,
+    count: Annotated[int, typer.Argument(help="How many forks to make.")] = 1,
+    exclude: Exclude = None,
+    layers: options.Layers = None,
+    env: options.Env = None,
+    job: options.Job = None,
+    labels: options.Labels = None,
+    lifetime: options.Lifetime = None,
+    json: output.Json = False,
+) -> None:
+    """Make sandboxes with another's files and settings, but not its processes. Print their ids.
+
+    Example: dsec fork ID 16
+    """
+    wishes: dict[str, Any] = {
+        "layers": layers,
+        "env": options.pairs("--env", env),
+        "job": job,
+        "labels": options.pairs("--label", labels),
+        "lifetime": lifetime,
+    }
+    given = {name: value for name, value in wishes.items() if value is not None}
+    with dsec.Client() as client:
+        forks = client.get(id).fork(count, exclude=exclude or (), **given)
+        if json:
+            output.print_json([each.info() for each in forks])
+        else:
+            print(*(each.id for each in forks), sep="\n")

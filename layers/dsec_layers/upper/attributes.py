@@ -1,0 +1,57 @@
+"""A file's owner, mode and extended attributes, in the ids that its sandbox knows."""
+
+import os
+import struct
+from typing import NamedTuple, Self
+
+ACLS = ("system.posix_acl_access", "system.posix_acl_default")
+
+_NOBODY = 65_534
+_CAPABILITY = "security.capability"
+_CAPABILITY_V3 = struct.Struct("<I16sI")  # revision and flags, the sets, and whose root they suit
+_REVISION_2, _REVISION_MASK = 0x02000000, 0xFF000000
+_ACL_HEADER_BYTES = 4
+_ACL_ENTRY = struct.Struct("<HHI")  # tag, permissions, id
+_ACL_NAMED = (0x02, 0x08)  # the tags of a user and of a group that are given by id
+
+
+class Ids(NamedTuple):
+    """The ids on a file system that stand for a sandbox's 0 and up."""
+
+    first: int = 0
+    size: int = 1 << 32
+
+    def inside(self, id: int) -> int:
+        return id - self.first if 0 <= id - self.first < self.size else _NOBODY
+
+
+class Attributes(NamedTuple):
+    uid: int
+    gid: int
+    mode: int
+    xattrs: dict[str, bytes]
+
+    @classmethod
+    def read(cls, path: bytes, status: os.stat_result, ids: Ids) -> Self:
+        """The overlay's own attributes, and the host's security labels, are not among them."""
+        xattrs = {
+            name: _unshift(name, os.getxattr(path, name, follow_symlinks=False), ids)
+            for name in sorted(os.listxattr(path, follow_symlinks=False))
+            if name in (_CAPABILITY, *ACLS) or name.startswith("user.")
+        }
+        return cls(ids.inside(status.st_uid), ids.inside(status.st_gid), status.st_mode, xattrs)
+
+
+def _unshift(name: str, value: bytes, ids: Ids) -> bytes:
+    """The kernel has checked these values, as it does whenever one is set or read."""
+    if name in ACLS:
+        return value[:_ACL_HEADER_BYTES] + b"".join(
+            _ACL_ENTRY.pack(tag, permissions, ids.inside(id) if tag in _ACL_NAMED else id)
+            for tag, permissions, id in _ACL_ENTRY.iter_unpack(value[_ACL_HEADER_BYTES:])
+        )
+    if name == _CAPABILITY and len(value) == _CAPABILITY_V3.size:
+        header, sets, root = _CAPABILITY_V3.unpack(value)
+        if root == ids.first:  # revision 2 means the root of whoever mounts the layer
+            return struct.pack("<I16s", header & ~_REVISION_MASK | _REVISION_2, sets)
+        return _CAPABILITY_V3.pack(header, sets, ids.inside(root))
+    return value

@@ -1,0 +1,46 @@
+"""However a snapshot ends, its container is not left frozen."""
+
+import asyncio
+import threading
+
+import pytest
+
+from dsec_events.errors import SandboxEnded
+from dsec_layers.upper import Exclusions
+from tests.nodes.container.shell import eventually, leftovers, output
+
+
+@pytest.fixture
+async def midway(backend, blueprint, tmp_path):
+    """A busy container, and a copy of its changes that waits to be let go on."""
+    box = await backend.start(blueprint())
+    await output(box, "touch /a /b; while :; do :; done >/dev/null 2>&1 &")
+    root, waiting, go_on = tmp_path / "root", threading.Event(), threading.Event()
+
+    def check():
+        if root.exists():
+            waiting.set()
+            assert go_on.wait(30)
+
+    copy = asyncio.create_task(asyncio.to_thread(box.copy_changes, root, Exclusions([]), check))
+    await eventually(waiting.is_set)
+    yield box, copy, go_on
+    go_on.set()
+    await asyncio.wait([copy])
+
+
+async def test_destroy_does_not_wait_for_the_copy(midway, tmp_path):
+    box, copy, go_on = midway
+    await asyncio.wait_for(box.destroy(), 20)
+    go_on.set()
+    with pytest.raises(SandboxEnded):
+        await copy
+    await eventually(lambda: not leftovers(tmp_path / "node"))
+
+
+async def test_the_next_agent_thaws(midway, backend):
+    box, _, _ = midway
+    command = asyncio.create_task(output(box, "echo thawed"))
+    assert not (await asyncio.wait([command], timeout=0.2))[0]
+    await backend.recover()
+    assert await asyncio.wait_for(command, 20) == "thawed"
