@@ -18,6 +18,14 @@ def nats_server(tmp_path):
     server.kill()
 
 
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.s3_server import S3Server  # slow to import
+
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
 @pytest.fixture
 def nats_url(nats_server):
     return nats_server.url

@@ -10,20 +10,20 @@ from dsec_layers import debian
 from dsec_layers.busybox import write_busybox_tar
 from dsec_layers.cache import cached_layer
 from dsec_layers.pack import MKFS_OPTIONS, Progress, layer_from_tar
-from dsec_layers.store import FolderStore, digest_of
+from dsec_layers.store import Store, digest_of
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def _busybox(store: FolderStore, progress: Progress) -> Image:
+def _busybox(store: Store, progress: Progress) -> Image:
     layer = _layer(store, write_busybox_tar, progress)
     return Image(layers=(layer,), env={"PATH": _PATH})
 
 
-def _python(store: FolderStore, progress: Progress) -> Image:
+def _python(store: Store, progress: Progress) -> Image:
     suite = debian.host_suite()
 
-    def make(cache: FolderStore) -> str:
+    def make(cache: Store) -> str:
         return _layer(cache, lambda tar: debian.write_debian_tar(tar, suite, progress), progress)
 
     recipe = digest_of("\n".join((*debian.RECIPE, *MKFS_OPTIONS)).encode())
@@ -31,7 +31,7 @@ def _python(store: FolderStore, progress: Progress) -> Image:
     return Image(layers=(layer,), env={"PATH": _PATH, "LANG": "C.UTF-8"})
 
 
-def _layer(store: FolderStore, write_tar: Callable[[Path], None], progress: Progress) -> str:
+def _layer(store: Store, write_tar: Callable[[Path], None], progress: Progress) -> str:
     with store.writing(), store.scratch() as scratch:
         write_tar(scratch / "root.tar")
         return layer_from_tar(store, scratch / "root.tar", progress=progress)
@@ -41,7 +41,7 @@ _BUILDERS = {"busybox": _busybox, "python": _python}
 BUILTIN_IMAGES = tuple(_BUILDERS)
 
 
-def build_builtin(store: FolderStore, name: str, progress: Progress) -> Image:
+def build_builtin(store: Store, name: str, progress: Progress) -> Image:
     if name not in _BUILDERS:
         raise NotFound(f"{name!r} is not a built-in image; those are {', '.join(BUILTIN_IMAGES)}")
     return _BUILDERS[name](store, progress)

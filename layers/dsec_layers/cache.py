@@ -21,7 +21,7 @@ from dsec_events.errors import NotFound, Unavailable
 from dsec_events.spec import Digest
 from dsec_layers.manifest import publish_layer, read_manifest
 from dsec_layers.pack import Progress
-from dsec_layers.store import FolderStore, digest_of_file
+from dsec_layers.store import FolderStore, Store, digest_of_file
 
 MAX_AGE_SECONDS = 7 * 24 * 3600  # so that new clusters get the distribution's security fixes
 MAX_WAIT_SECONDS = 1200.0
@@ -34,10 +34,10 @@ class _Record(msgspec.Struct):
 
 
 def cached_layer(
-    store: FolderStore,
+    store: Store,
     name: str,
     recipe: str,
-    make: Callable[[FolderStore], str],
+    make: Callable[[Store], str],
     progress: Progress,
 ) -> str:
     """Give `store` the layer that `make` publishes, calling it only if the cache lacks it."""
@@ -92,7 +92,7 @@ def _usable_layer(folder: Path, recipe: str) -> str | None:
         return None  # absent or damaged, and the cure for both is to make it again
 
 
-def _refill(folder: Path, recipe: str, make: Callable[[FolderStore], str]) -> str:
+def _refill(folder: Path, recipe: str, make: Callable[[Store], str]) -> str:
     if folder.exists():
         shutil.rmtree(folder)
     cache = FolderStore(folder)
@@ -102,7 +102,7 @@ def _refill(folder: Path, recipe: str, make: Callable[[FolderStore], str]) -> st
     return record.layer
 
 
-def _copy(layer: str, source: FolderStore, target: FolderStore) -> str:
+def _copy(layer: str, source: FolderStore, target: Store) -> str:
     with target.writing(), target.scratch() as scratch:
         image = scratch / "layer"
         try:

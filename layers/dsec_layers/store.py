@@ -1,30 +1,32 @@
-"""Immutable blobs in a folder, named by their digests.
+"""Immutable blobs, named by their digests.
 
-    ROOT/v1/blobs/<hex>        the bytes whose SHA-256 is <hex>
-    ROOT/v1/manifests/<hex>    the manifest of that blob, if it is a layer
-    ROOT/v1/scratch/<host>.*/  work in progress, locked by the process that does it
+    v1/layers/<hex>       the EROFS image whose SHA-256 is <hex>
+    v1/manifests/<hex>    that layer's manifest
+    v1/prefetch/<hex>     the chunks of it that its first runs read
+    v1/blobs/<hex>        a step's payload: apart, so that removing a layer never takes one
+    v1/scratch/           work in progress
 
-A file gets its name by one rename, once it is whole and on the disk.
+A name appears only once all of its bytes are there.
 """
 
 import errno
-import fcntl
 import hashlib
 import os
 import re
 import shutil
-import socket
-import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
+from dsec_layers.scratch import Scratch, descriptor_of
 
 LAYOUT = "v1"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
+_LAYERS, _MANIFESTS, _PREFETCH, _BLOBS = _PARTS = "layers", "manifests", "prefetch", "blobs"
 
 
 def digest_of(data: bytes) -> str:
@@ -36,81 +38,105 @@ def digest_of_file(path: Path) -> str:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
-class FolderStore:
-    """Any number of threads and processes may share one."""
+def hex_of(digest: str) -> str:
+    if match := _DIGEST.fullmatch(digest):
+        return match[1]
+    raise InvalidRequest(f"{digest[:100]!r} is not a digest: expected sha256: and 64 hex digits")
 
-    def __init__(self, root: Path) -> None:
-        self.root = root.absolute()
-        self._blobs = self.root / LAYOUT / "blobs"
-        self._manifests = self.root / LAYOUT / "manifests"
-        self._scratch = self.root / LAYOUT / "scratch"
-        # On a shared mount a lock may be invisible to other hosts, so each sweeps only its own.
-        self._scratch_prefix = f"{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}."
+
+class Store(ABC):
+    """Blocks. Any number of threads, processes and hosts may share one.
+
+    What it lacks is `NotFound`, and any other failure `Unavailable`. A subclass supplies the
+    operations on keys, which raise `FileNotFoundError` or another `OSError`.
+    """
+
+    def __init__(self, address: str, local: Path) -> None:
+        """`local` is a folder on this host, for work in progress."""
+        self.address = address
         with self.writing():
-            for folder in (self._blobs, self._manifests, self._scratch):
-                folder.mkdir(parents=True, exist_ok=True)
-            self._sweep()
+            self._scratch = Scratch(local / LAYOUT / "scratch")
+
+    def check(self) -> None:
+        """Raise `Unavailable` unless the store can be written."""
+        self.put(b"")
+
+    # Payloads
 
     def put(self, data: bytes) -> str:
         digest = digest_of(data)
-        self._publish_bytes(data, self._blobs / _hex(digest))
+        with self.writing():
+            self._write(_key(_BLOBS, digest), data)
         return digest
 
     def put_file(self, path: Path, *, digest: str | None = None) -> str:
         """Move a file into the store. A caller that has just hashed it can pass its `digest`."""
         with self.writing():
             digest = digest or digest_of_file(path)
-            target = self._blobs / _hex(digest)
-            if not target.exists():  # keep the inode, whose cached pages running sandboxes share
-                try:
-                    _publish(path, target)
-                except OSError as error:
-                    if error.errno != errno.EXDEV:
-                        raise
-                    with self.scratch() as folder:
-                        _publish(shutil.copyfile(path, folder / "blob"), target)
-            path.unlink(missing_ok=True)
+            self._move_in(_key(_BLOBS, digest), path)
         return digest
 
-    def has(self, digest: str) -> bool:
-        return (self._blobs / _hex(digest)).exists()
-
-    def path(self, digest: str) -> Path:
-        if not self.has(digest):
-            raise NotFound(f"the store in {self.root} has no blob {digest}; import it again")
-        return self._blobs / _hex(digest)
-
     def open(self, digest: str) -> BinaryIO:
-        return self.path(digest).open("rb")
+        with self._reading(f"blob {digest}"):
+            return self._local_file(_key(_BLOBS, digest)).open("rb")
 
-    def size(self, digest: str) -> int:
-        return self.path(digest).stat().st_size
+    # Layers
+
+    def put_layer(self, layer: str, image: Path) -> None:
+        """Move `image` into the store."""
+        with self.writing():
+            self._move_in(_key(_LAYERS, layer), image)
+
+    def has(self, layer: str) -> bool:
+        try:
+            self.size(layer)
+        except NotFound:
+            return False
+        return True
+
+    def size(self, layer: str) -> int:
+        with self._reading(f"layer {layer}"):
+            return self._size(_key(_LAYERS, layer))
+
+    def path(self, layer: str) -> Path:
+        """The whole layer as a file on this host, which may take a download."""
+        with self._reading(f"layer {layer}"):
+            return self._local_file(_key(_LAYERS, layer))
+
+    def read_range(self, layer: str, offset: int, length: int) -> bytes:
+        """Unchecked: the manifest has the digests."""
+        with self._reading(f"layer {layer}"):
+            return self._read_range(_key(_LAYERS, layer), offset, length)
 
     def put_manifest(self, layer: str, data: bytes) -> None:
-        self._publish_bytes(data, self._manifests / _hex(layer))
+        with self.writing():
+            self._write(_key(_MANIFESTS, layer), data)
 
     def manifest(self, layer: str) -> bytes:
-        try:
-            return (self._manifests / _hex(layer)).read_bytes()
-        except FileNotFoundError:
-            raise NotFound(
-                f"the store in {self.root} has no layer {layer}; import it again"
-            ) from None
+        with self._reading(f"layer {layer}"):
+            return self._read(_key(_MANIFESTS, layer))
+
+    def put_prefetch_record(self, layer: str, record: bytes) -> None:
+        with self.writing():
+            self._write(_key(_PREFETCH, layer), record)
+
+    def prefetch_record(self, layer: str) -> bytes:
+        with self._reading(f"prefetch record of layer {layer}"):
+            return self._read(_key(_PREFETCH, layer))
 
     def remove_layer(self, layer: str) -> None:
         with self.writing():
-            for folder in (self._blobs, self._manifests):
-                (folder / _hex(layer)).unlink(missing_ok=True)
+            for part in (_LAYERS, _MANIFESTS, _PREFETCH):
+                self._delete(_key(part, layer))
+
+    # Work in progress
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A private folder on the store's file system, removed afterwards."""
+        """A private folder on this host, removed afterwards."""
         with ExitStack() as stack:
-            # The shared lock keeps a sweep away from a folder that is made but not yet locked.
-            with self.writing(), _locked(self._scratch, fcntl.LOCK_SH):
-                folder = Path(tempfile.mkdtemp(prefix=self._scratch_prefix, dir=self._scratch))
-                stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-            stack.callback(shutil.rmtree, folder)
+            with self.writing():
+                folder = stack.enter_context(self._scratch.folder())
             yield folder
 
     @contextmanager
@@ -121,29 +147,98 @@ class FolderStore:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise Unavailable(
-                    f"the disk that holds {self.root} is full; free some space and try again"
+                    f"the disk that holds {error.filename or self.address} is full; "
+                    "free some space and try again"
                 ) from error
-            raise Unavailable(f"cannot write to the store in {self.root}: {error}") from error
+            raise Unavailable(f"cannot write to the store in {self.address}: {error}") from error
 
-    def _publish_bytes(self, data: bytes, target: Path) -> None:
-        with self.writing(), self.scratch() as folder:
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise NotFound(f"the store in {self.address} has no {what}; import it again") from None
+        except OSError as error:
+            raise Unavailable(f"cannot read from the store in {self.address}: {error}") from error
+
+    @abstractmethod
+    def _write(self, key: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _move_in(self, key: str, path: Path) -> None:
+        """Replaces damaged bytes under `key`, so that importing a layer again mends it."""
+
+    @abstractmethod
+    def _read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def _read_range(self, key: str, offset: int, length: int) -> bytes: ...
+
+    @abstractmethod
+    def _size(self, key: str) -> int: ...
+
+    @abstractmethod
+    def _local_file(self, key: str) -> Path: ...
+
+    @abstractmethod
+    def _delete(self, key: str) -> None:
+        """Succeeds if there is no such key."""
+
+
+class FolderStore(Store):
+    """On a local disk or a shared mount. A file is written once, synced, and renamed into place."""
+
+    def __init__(self, root: Path, *, local: Path | None = None) -> None:
+        """Give a shared mount a `local` folder: unpacking makes many small files, with owners."""
+        self.root = root.absolute()
+        super().__init__(str(self.root), local or self.root)
+        with self.writing():
+            self._staging = Scratch(self.root / LAYOUT / "scratch") if local else self._scratch
+            for part in _PARTS:
+                (self.root / LAYOUT / part).mkdir(exist_ok=True)
+
+    def _write(self, key: str, data: bytes) -> None:
+        with self._staging.folder() as folder:
             (folder / "blob").write_bytes(data)
-            _publish(folder / "blob", target)
+            _publish(folder / "blob", self.root / key)
 
-    def _sweep(self) -> None:
-        """Remove the scratch folders of dead processes: the kernel has dropped their locks."""
-        with _locked(self._scratch, fcntl.LOCK_EX):
-            folders = list(self._scratch.glob(f"{self._scratch_prefix}*"))
-        for folder in folders:
-            in_use_or_gone = suppress(BlockingIOError, FileNotFoundError)
-            with in_use_or_gone, _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(folder)
+    def _move_in(self, key: str, path: Path) -> None:
+        target = self.root / key
+        # A sound file keeps its inode, whose cached pages running sandboxes share.
+        if not target.exists() or hex_of(digest_of_file(target)) != target.name:
+            try:
+                _publish(path, target)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                with self._staging.folder() as folder:
+                    _publish(shutil.copyfile(path, folder / "blob"), target)
+        path.unlink(missing_ok=True)
+
+    def _read(self, key: str) -> bytes:
+        return (self.root / key).read_bytes()
+
+    def _read_range(self, key: str, offset: int, length: int) -> bytes:
+        with descriptor_of(self.root / key) as file:
+            # The caller reads ahead and caches for itself.
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+            data = os.pread(file, length, offset)
+            os.posix_fadvise(file, offset, length, os.POSIX_FADV_DONTNEED)
+            return data
+
+    def _size(self, key: str) -> int:
+        return (self.root / key).stat().st_size
+
+    def _local_file(self, key: str) -> Path:
+        self._size(key)  # raises if it is absent
+        return self.root / key
+
+    def _delete(self, key: str) -> None:
+        (self.root / key).unlink(missing_ok=True)
 
 
-def _hex(digest: str) -> str:
-    if match := _DIGEST.fullmatch(digest):
-        return match[1]
-    raise InvalidRequest(f"{digest[:100]!r} is not a digest: expected sha256: and 64 hex digits")
+def _key(part: str, digest: str) -> str:
+    return f"{LAYOUT}/{part}/{hex_of(digest)}"
 
 
 def _publish(source: Path, target: Path) -> None:
@@ -154,21 +249,5 @@ def _publish(source: Path, target: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    with _descriptor(path) as descriptor:
+    with descriptor_of(path) as descriptor:
         os.fsync(descriptor)
-
-
-@contextmanager
-def _locked(folder: Path, operation: int) -> Iterator[None]:
-    with _descriptor(folder) as descriptor:
-        fcntl.flock(descriptor, operation)
-        yield
-
-
-@contextmanager
-def _descriptor(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

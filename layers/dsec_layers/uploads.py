@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unavailable
-from dsec_layers.store import FolderStore
+from dsec_layers.store import Store
 
 MAX_UPLOAD_BYTES = 64 << 30
 MAX_OPEN_UPLOADS = 256
@@ -23,7 +23,7 @@ Key = tuple[str, str]
 
 
 class _Upload:
-    def __init__(self, store: FolderStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._scratch = ExitStack()
         self.path = self._scratch.enter_context(store.scratch()) / "upload"
         self.hash = hashlib.sha256()
@@ -59,7 +59,7 @@ class _Upload:
 class Uploads:
     """Safe to share between threads. `append` never waits for another upload to be published."""
 
-    def __init__(self, store: FolderStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._lock = threading.Lock()
         self._finishing = threading.Lock()  # a repeated `finish` waits for the first one's answer

@@ -21,14 +21,16 @@ from dsec_events.errors import Conflict, Unavailable
 from dsec_events.events import NodeJoined
 from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
-from dsec_layers.store import FolderStore
+from dsec_layers.location import Location, open_store
 from dsec_nodes import host
 from dsec_nodes.backend import Backend
+from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
 from dsec_nodes.sessions import Gateway, Journals, journal
+from dsec_nodes.supply import CachedSupply, LocalSupply, Supply
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ class Settings:
     folder: Path
     store: Path
     max_sandboxes: int = 8000
+    shared: Location | None = None
+    """With a shared store, `store` holds only work in progress, and layers come from the cache."""
 
 
 async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:
@@ -53,7 +57,8 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
         journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
         bus = await Bus.connect(url, name=f"dsec node {settings.name}")
         stack.push_async_callback(bus.close)
-        await Agent(bus, settings, backends, journals).run(ready)
+        agent = stack.enter_context(contextlib.closing(Agent(bus, settings, backends, journals)))
+        await agent.run(ready)
 
 
 async def purge(folder: Path) -> None:
@@ -80,7 +85,12 @@ class Agent:
     def __init__(
         self, bus: Bus, settings: Settings, backends: Mapping[str, Backend], journals: Journals
     ) -> None:
-        store = FolderStore(settings.store)
+        store = open_store(settings.store, settings.shared)
+        self._supply: Supply = (
+            CachedSupply(CacheFolder(settings.folder).bulletin)
+            if settings.shared
+            else LocalSupply(store)
+        )
         self._bus = bus
         self._name = settings.name
         self._folder = NodeFolder(settings.folder)
@@ -93,7 +103,7 @@ class Agent:
             node=settings.name,
             journals=journals,
             backends=backends,
-            store=store,
+            supply=self._supply,
             gateway=self._gateway,
             outbox=self._outbox,
             refusal=self._refusal,
@@ -124,10 +134,14 @@ class Agent:
                 await self._must_rejoin.wait()
                 self._obey(await self._join())
 
+    def close(self) -> None:
+        self._supply.close()
+
     async def _keep_beating(self) -> NoReturn:
         """Also while joining: placement's absence must not cost the node its sandboxes."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._residents.lose_unreadable()
             await self._beat()
 
     async def _join(self) -> Orders:

@@ -7,6 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,10 +18,10 @@ from dsec_events.events import Failed, Lost, Refused, Started, Stopped
 from dsec_events.orders import Identity, Order
 from dsec_events.spec import Image, Spec, Usage
 from dsec_events.state import share
-from dsec_layers.store import FolderStore
 from dsec_nodes.backend import Backend, Blueprint, Instance
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
 from dsec_nodes.sessions import Gateway, Journal, Journals, Session
+from dsec_nodes.supply import CACHE_ENDED, Supply, Unreadable
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ class Deed(msgspec.Struct, frozen=True, gc=False):
     sandbox: Identity
     spec: Spec
     image: Image
+    mount: str | None = None
+    """The life of the layer cache that it reads from, if it does."""
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +61,7 @@ def _name(identity: Identity) -> str:
 
 def _decode_deed(data: bytes) -> Deed:
     deed = msgspec.json.decode(data, type=Deed)
-    return Deed(deed.sandbox, share(deed.spec), share(deed.image))
+    return Deed(deed.sandbox, share(deed.spec), share(deed.image), deed.mount)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,7 +69,7 @@ class Residents:
     node: str
     journals: Journals
     backends: Mapping[str, Backend]
-    store: FolderStore
+    supply: Supply
     gateway: Gateway
     outbox: Outbox
     refusal: Callable[[], str | None]
@@ -99,6 +102,13 @@ class Residents:
             and (timeout := resident.deed.spec.idle_timeout) is not None
             and now - since > timeout
         ][:MAX_IDLE_REPORTED]
+
+    def lose_unreadable(self) -> None:
+        """End the sandboxes whose layers went with the cache that served them."""
+        serves = functools.cache(self.supply.serves)
+        for resident in self._held.values():
+            if resident.session is not None and not serves(resident.deed.mount):
+                self._begin_to_end(resident, CACHE_ENDED)
 
     def forget_gone(self) -> None:
         """Another log counts its sandboxes from the start again."""
@@ -155,13 +165,16 @@ class Residents:
     async def _start(self, resident: _Resident) -> None:
         identity = resident.deed.sandbox
         try:
+            # Before its turn, so that waiting for one layer holds up no other sandbox.
+            layers, mount = await self.supply.files(resident.deed.image.layers)
+            resident.deed = replace(resident.deed, mount=mount)
             async with self._starting:
                 if not resident.ending:
-                    await self._make(resident)
+                    await self._make(resident, layers)
         except (OSError, Error) as error:
             logger.warning("could not start sandbox %s: %s", identity.id, error)
             await self._destroy(resident)
-            if isinstance(error, InvalidRequest):
+            if isinstance(error, InvalidRequest | Unreadable):
                 self._part(identity, self._about(identity, Failed, error.problem()))
             else:
                 self._part(identity, self._about(identity, Refused, str(error)))
@@ -171,12 +184,11 @@ class Residents:
         else:
             self.outbox.post(Entry(identity.serial, self._about(identity, Started)))
 
-    async def _make(self, resident: _Resident) -> None:
+    async def _make(self, resident: _Resident, layers: tuple[Path, ...]) -> None:
         deed, name = resident.deed, _name(resident.deed.sandbox)
         backend = self.backends.get(deed.spec.backend)
         if backend is None:
             raise Error(f"node {self.node} has no {deed.spec.backend} backend")
-        layers = tuple(map(self.store.path, deed.image.layers))
         resident.instance = await backend.start(Blueprint(name, deed.sandbox.id, deed.spec, layers))
         self.journals.begin(name, msgspec.json.encode(deed))
         await self._open(resident)
@@ -196,6 +208,7 @@ class Residents:
             resident.instance,
             Journal(self.journals, _name(deed.sandbox)),
             on_broken=functools.partial(self._begin_to_end, resident),
+            fault_since=functools.partial(self.supply.fault_since, deed.image.layers, deed.mount),
         )
 
     def _begin_to_end(self, resident: _Resident, lost: str | None = None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from dsec_events.bus import Bus
 from dsec_events.spec import Quota
 from dsec_events.state import State
-from dsec_layers.store import FolderStore
+from dsec_layers.location import Location, open_store
 from dsec_services.accounting import Accounting
 from dsec_services.image import Images
 from dsec_services.intake import Intake
@@ -26,11 +26,13 @@ class Settings:
     """The default project's."""
     node_silence_seconds: float = 30.0
     """How long a node may go unheard before its sandboxes are lost."""
+    shared: Location | None = None
+    """With a shared store, `store` holds only work in progress."""
 
 
 _MAKERS: dict[str, Callable[[State, Settings], Service]] = {
     Intake.role: lambda state, _: Intake(state),
-    Images.role: lambda state, settings: Images(state, FolderStore(settings.store)),
+    Images.role: lambda state, settings: Images(state, open_store(settings.store, settings.shared)),
     Accounting.role: lambda state, settings: Accounting(state, settings.quota),
     Placement.role: lambda state, _: Placement(state, random.Random()),
     Reclaim.role: lambda state, settings: Reclaim(state, settings.node_silence_seconds),

@@ -39,7 +39,7 @@ def test_made_again_when_changed_damaged_or_old(store, tmp_path, monkeypatch):
     get(store, make, "an earlier recipe")
     get(store, make)
     assert make.calls == 2
-    [blob] = tmp_path.glob("cache/**/blobs/*")
+    [blob] = tmp_path.glob("cache/**/layers/*")
     blob.write_bytes(b"rot")
     get(FolderStore(tmp_path / "second"), make)
     assert make.calls == 3

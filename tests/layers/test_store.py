@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
-from dsec_layers.store import FolderStore
+from dsec_layers.store import FolderStore, hex_of
 from tests.layers.archives import contents
+from tests.layers.blobs import payload
 
 
 def test_a_blob_is_named_by_its_content_and_stored_once(store, tmp_path):
@@ -15,20 +16,20 @@ def test_a_blob_is_named_by_its_content_and_stored_once(store, tmp_path):
     (tmp_path / "file").write_bytes(b"hello")
     assert store.put_file(tmp_path / "file") == digest
     assert not (tmp_path / "file").exists()
-    assert contents(store) == [store.path(digest)]
+    assert contents(store) == [store.root / "v1/blobs" / hex_of(digest)]
     with store.open(digest) as blob:
-        assert (blob.read(), store.size(digest), store.has(digest)) == (b"hello", 5, True)
+        assert blob.read() == b"hello"
 
 
 def test_a_file_from_another_file_system_is_moved_too(small_store, tmp_path):
     (tmp_path / "file").write_bytes(b"far")
-    assert small_store.path(small_store.put_file(tmp_path / "file")).read_bytes() == b"far"
+    assert payload(small_store, small_store.put_file(tmp_path / "file")) == b"far"
     assert not (tmp_path / "file").exists()
 
 
 def test_an_absent_blob_is_not_found(store):
     with pytest.raises(NotFound, match="no blob sha256:000"):
-        store.path("sha256:" + "0" * 64)
+        store.open("sha256:" + "0" * 64)
 
 
 @pytest.mark.parametrize("digest", ["", "sha256:../../x", "md5:00", "sha256:" + "0" * 64 + "\n"])

@@ -7,6 +7,7 @@ from dsec_layers import uploads as limits
 from dsec_layers.store import digest_of
 from dsec_layers.uploads import Uploads
 from tests.layers.archives import contents
+from tests.layers.blobs import payload
 
 KEY = ("project", "upload")
 
@@ -25,7 +26,7 @@ def test_chunks_may_repeat_and_overlap_and_so_may_finish(store, uploads):
     assert uploads.append(KEY, 2, memoryview(b"cde")) == 5
     assert uploads.finish(KEY, 5) == uploads.finish(KEY, 5) == digest_of(b"abcde")
     assert uploads.append(KEY, 0, b"abc") == 5
-    assert store.path(digest_of(b"abcde")).read_bytes() == b"abcde"
+    assert payload(store, digest_of(b"abcde")) == b"abcde"
 
 
 def test_a_mistake_is_refused_and_the_upload_goes_on(uploads):
@@ -43,7 +44,7 @@ def test_a_mistake_is_refused_and_the_upload_goes_on(uploads):
 
 
 def test_an_empty_upload_needs_no_chunk(store, uploads):
-    assert store.size(uploads.finish(KEY, 0)) == 0
+    assert payload(store, uploads.finish(KEY, 0)) == b""
 
 
 def test_another_project_does_not_see_it(uploads):
@@ -89,4 +90,4 @@ def test_a_chunk_that_meets_a_full_disk_leaves_no_trace(small_store):
     uploads.append(KEY, 0, b"abc")
     with pytest.raises(Unavailable, match="is full"):
         uploads.append(KEY, 3, bytes(2 << 20))
-    assert small_store.path(uploads.finish(KEY, 3)).read_bytes() == b"abc"
+    assert payload(small_store, uploads.finish(KEY, 3)) == b"abc"

@@ -30,7 +30,7 @@ def residents():
         node="n",
         journals=None,
         backends={},
-        store=None,
+        supply=None,
         gateway=None,
         outbox=Posted(),
         refusal=lambda: None,

@@ -19,6 +19,7 @@ from dsec_cli.cluster.roster import Roster
 from dsec_cli.cluster.supervisor import START_SECONDS, STOP_SECONDS, Supervisor, end_orphans, purge
 from dsec_cli.failures import describe
 from dsec_events.errors import Unavailable
+from dsec_layers.location import open_store
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,10 @@ def up(
     for _ in _polling(_LONGEST_DOWN_SECONDS, f"another `dsec up` or `down` holds {home.root}"):
         with home.lock(_LOCK) as held:
             if held:
-                config = adjust(home.load() if home.config.exists() else Config())
+                earlier = home.load() if home.config.exists() else Config()
+                config = adjust(earlier)
+                if config.store != earlier.store:  # before it is remembered
+                    open_store(home.store, config.store).check()
                 supervisor = Supervisor(home, config, separate=separate)
                 if detach:
                     _detach(home, supervisor)

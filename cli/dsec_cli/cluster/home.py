@@ -5,8 +5,8 @@ url             the default project's URL, while the cluster runs
 run/            locks, the server's configuration and the roster of processes
 logs/           a file for each process
 bus/            JetStream's files: the log
-store/          layers and large payloads
-nodes/NAME/     a node's sandboxes
+store/          layers and large payloads; with a shared store, only work in progress
+nodes/NAME/     a node's sandboxes, and its cache of a shared store
 checkpoints/    saved folds; disposable
 projection/     the DuckDB file; disposable
 """
@@ -24,6 +24,7 @@ from msgspec import Struct, field
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Quota
 from dsec_events.subjects import DEFAULT_PROJECT
+from dsec_layers.location import Location
 
 FORMAT = 1
 HOST = "127.0.0.1"
@@ -41,6 +42,10 @@ class Config(Struct, frozen=True, kw_only=True):
     project_password: str = field(default_factory=secrets.token_hex)
     quota: Quota = field(default_factory=Quota)
     node_silence_seconds: float = 30.0
+    store: Location | None = None
+    """None for the home's own folder."""
+    cache_mb: int = 10_240
+    store_patience_seconds: float = 30.0
 
     @property
     def platform_url(self) -> str:

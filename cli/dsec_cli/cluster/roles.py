@@ -16,10 +16,10 @@ import uvloop
 from dsec_cli.cluster import server
 from dsec_cli.cluster.home import Config, Home
 from dsec_cli.failures import describe
-from dsec_events.errors import Error
+from dsec_events.errors import Error, InvalidRequest
 
 SERVICES = ("intake", "image", "accounting", "placement", "reclaim")
-ROLES = (*SERVICES, "node", "projector")
+ROLES = (*SERVICES, "node", "cache", "projector")
 NODE_NAME = "local"
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
@@ -28,7 +28,7 @@ Ready = Callable[[], None]
 
 def lock_of(role: str, node_name: str) -> str:
     """The lock that `dsec serve` holds while it runs a role. A further node displaces nobody."""
-    return f"node-{node_name}" if role == "node" and node_name != NODE_NAME else role
+    return f"{role}-{node_name}" if role in ("node", "cache") and node_name != NODE_NAME else role
 
 
 def run(home: Home, roles: Sequence[str], ready: Ready, node_name: str = NODE_NAME) -> None:
@@ -53,7 +53,8 @@ async def _serve(home: Home, roles: Sequence[str], ready: Ready, node_name: str)
 
     config = home.load()
     parts = _parts(home, config, roles, one_is_ready, node_name)
-    await server.listening(config)
+    if list(roles) != ["cache"]:  # which must come back whether the bus does or not
+        await server.listening(config)
     async with asyncio.TaskGroup() as tasks:
         for part in parts:
             tasks.create_task(part())
@@ -70,6 +71,7 @@ def _parts(
 
         settings = serve.Settings(
             store=home.store,
+            shared=config.store,
             checkpoint=home.checkpoints / f"{'+'.join(services)}.gz",
             quota=config.quota,
             node_silence_seconds=config.node_silence_seconds,
@@ -78,8 +80,21 @@ def _parts(
     if "node" in roles:
         from dsec_nodes import agent
 
-        node = agent.Settings(name=node_name, folder=home.nodes / node_name, store=home.store)
+        node = agent.Settings(node_name, home.nodes / node_name, home.store, shared=config.store)
         parts.append(lambda: agent.serve(url, node, ready))
+    if "cache" in roles:
+        from dsec_nodes.cache import server as cache
+
+        if config.store is None:
+            raise InvalidRequest("only a shared store needs a cache; see `dsec up --store`")
+        caching = cache.Settings(
+            node=home.nodes / node_name,
+            store=home.store,
+            shared=config.store,
+            cache_mb=config.cache_mb,
+            patience_seconds=config.store_patience_seconds,
+        )
+        parts.append(lambda: cache.serve(caching, ready))
     if "projector" in roles:
         from dsec_projections import projector
 

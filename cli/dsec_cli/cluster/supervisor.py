@@ -36,11 +36,10 @@ class Supervisor:
     def __init__(self, home: Home, config: Config, *, separate: bool = False) -> None:
         self._home = home
         self._config = config
-        self._groups: dict[str, tuple[str, ...]] = (
-            {role: (role,) for role in roles.ROLES}
-            if separate
-            else {"services": roles.SERVICES, "node": ("node",), "projector": ("projector",)}
-        )
+        self._groups: dict[str, tuple[str, ...]] = {} if separate else {"services": roles.SERVICES}
+        for role in roles.ROLES:
+            if (separate or role not in roles.SERVICES) and (role != "cache" or config.store):
+                self._groups[role] = (role,)
         self._children: list[Child] = []
         self._serving = False
         self._stopping = asyncio.Event()
@@ -139,10 +138,12 @@ async def end_orphans(home: Home) -> None:
 async def purge(home: Home) -> None:
     """Destroy the sandboxes that stopped nodes left, and then forget that the cluster ran."""
     from dsec_nodes import agent
+    from dsec_nodes.cache import server as cache
 
     for folder in sorted(home.nodes.iterdir()):
         if not home.locked(roles.lock_of("node", folder.name)):  # else `dsec serve` is running it
             await agent.purge(folder)
+        cache.purge(folder)
     Roster.remove(home)
 
 

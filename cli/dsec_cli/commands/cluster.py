@@ -44,12 +44,30 @@ def up(
             min=2, max=MAX_SECONDS, help="Seconds until a silent node is lost. Remembered."
         ),
     ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER|s3://BUCKET/PREFIX",
+            help="Keep layers there, and load them on demand. Remembered, with S3's AWS_* keys.",
+        ),
+    ] = None,
+    cache_mb: Annotated[
+        int | None,
+        typer.Option(min=1, max=1 << 40, help="A node's cache of that store, in MiB. Remembered."),
+    ] = None,
+    store_patience: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=3600, help="Seconds that reads wait for a store that is down. Remembered."
+        ),
+    ] = None,
 ) -> None:
     """Start the cluster in DSEC_HOME, and restart any part of it that dies.
 
     Example: dsec up --detach --max-sandboxes 500
     """
     from dsec_cli.cluster import control
+    from dsec_layers.location import SharedFolder, parse_location
 
     limits = {"sandboxes": max_sandboxes, "cpus": max_cpus, "memory_mb": max_memory_mb}
     if not all(math.isfinite(number or 0) for number in (max_cpus, node_silence)):
@@ -57,8 +75,15 @@ def up(
 
     def adjust(config: "Config") -> "Config":
         given = {name: limit or None for name, limit in limits.items() if limit is not None}
-        silence = node_silence or config.node_silence_seconds
-        return replace(config, quota=replace(config.quota, **given), node_silence_seconds=silence)
+        shared = config.store if store is None else parse_location(store, os.environ)
+        return replace(
+            config,
+            quota=replace(config.quota, **given),
+            node_silence_seconds=node_silence or config.node_silence_seconds,
+            store=None if shared == SharedFolder(str(home.store)) else shared,
+            cache_mb=cache_mb or config.cache_mb,
+            store_patience_seconds=store_patience or config.store_patience_seconds,
+        )
 
     def announce() -> None:
         address = without_credentials(home.load().project_url)
@@ -175,7 +200,8 @@ def serve(
     roles: Annotated[
         list[str],
         typer.Argument(
-            metavar="ROLE", help="intake, image, accounting, placement, reclaim, node, projector"
+            metavar="ROLE",
+            help="intake, image, accounting, placement, reclaim, node, cache, projector",
         ),
     ],
     node_name: Annotated[
@@ -191,6 +217,8 @@ def serve(
 
     if unknown := sorted(set(roles) - set(ROLES)):
         raise InvalidRequest(f"`{unknown[0]}` is not a role. The roles are: {', '.join(ROLES)}")
+    if "cache" in roles and len(set(roles)) > 1:
+        raise InvalidRequest("run `cache` alone: its sandboxes end when its process does")
     try:
         name: str = msgspec.convert(NODE_NAME if node_name is None else node_name, Id)
     except msgspec.ValidationError:

@@ -1,0 +1,141 @@
+"""The store on S3. An object appears only once its last part has arrived."""
+
+import errno
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import obstore.store
+from obstore.exceptions import BaseError
+
+from dsec_layers.location import Bucket
+from dsec_layers.store import LAYOUT, Store, digest_of_file, hex_of
+
+if TYPE_CHECKING:
+    from obstore.store import S3Config
+
+PART_BYTES = 16 << 20
+MAX_PARTS = 10_000  # S3's limit
+PARTS_AT_ONCE = 4
+REQUEST_SECONDS = 120.0
+MAX_COPIES_BYTES = 8 << 30
+"""For whole objects that were asked for as files. The one asked for last is kept at any size."""
+
+
+class S3Store(Store):
+    def __init__(self, bucket: Bucket, local: Path) -> None:
+        super().__init__(str(bucket), local)
+        self._copies = local / LAYOUT / "copies"
+        config: S3Config = {
+            "region": bucket.region,
+            "access_key_id": bucket.access_key_id,
+            "secret_access_key": bucket.secret_access_key,
+        }
+        if bucket.endpoint:
+            config["endpoint"] = bucket.endpoint
+        if bucket.session_token:
+            config["session_token"] = bucket.session_token
+        with self.writing(), _as_os_errors():
+            self._copies.mkdir(exist_ok=True)
+            self._objects = obstore.store.S3Store(
+                bucket.name,
+                prefix=bucket.prefix or None,
+                config=config,
+                client_options={
+                    "allow_http": (bucket.endpoint or "").startswith("http://"),
+                    "timeout": timedelta(seconds=REQUEST_SECONDS),
+                },
+                # Enough for a dropped connection or a "slow down". Callers decide about outages.
+                retry_config={
+                    "max_retries": 3,
+                    "retry_timeout": timedelta(seconds=10),
+                    "backoff": {
+                        "init_backoff": timedelta(seconds=0.05),
+                        "max_backoff": timedelta(seconds=1),
+                        "base": 2,
+                    },
+                },
+            )
+
+    def _write(self, key: str, data: bytes) -> None:
+        with _as_os_errors():
+            self._objects.put(key, data)
+
+    def _move_in(self, key: str, path: Path) -> None:
+        part = max(PART_BYTES, path.stat().st_size // MAX_PARTS + 1)
+        with _as_os_errors():
+            self._objects.put(key, path, chunk_size=part, max_concurrency=PARTS_AT_ONCE)
+        path.unlink()
+
+    def _read(self, key: str) -> bytes:
+        with _as_os_errors():
+            return bytes(self._objects.get(key).bytes())
+
+    def _read_range(self, key: str, offset: int, length: int) -> bytes:
+        with _as_os_errors():
+            return bytes(self._objects.get_range(key, start=offset, length=length))
+
+    def _size(self, key: str) -> int:
+        with _as_os_errors():
+            return self._objects.head(key)["size"]
+
+    def _delete(self, key: str) -> None:
+        with suppress(FileNotFoundError), _as_os_errors():
+            self._objects.delete(key)
+        self._copy_of(key).unlink(missing_ok=True)
+
+    def _local_file(self, key: str) -> Path:
+        copy = self._copy_of(key)
+        try:
+            _mark_used(copy)
+        except FileNotFoundError:
+            self._download(key, copy)
+        return copy
+
+    def _copy_of(self, key: str) -> Path:
+        return self._copies / key.replace("/", "-")
+
+    def _download(self, key: str, copy: Path) -> None:
+        size = self._size(key)
+        self._make_room(size)
+        with self.scratch() as folder:
+            with (draft := folder / "copy").open("wb") as file:
+                for offset in range(0, size, PART_BYTES):
+                    file.write(self._read_range(key, offset, min(PART_BYTES, size - offset)))
+                file.flush()
+                os.fsync(file.fileno())
+            if not key.endswith(hex_of(digest_of_file(draft))):
+                raise OSError(f"{key} is corrupt: its bytes do not match its name")
+            _mark_used(draft)
+            draft.rename(copy)
+
+    def _make_room(self, needed: int) -> None:
+        copies = []
+        for copy in self._copies.iterdir():
+            with suppress(FileNotFoundError):  # another process is making room too
+                status = copy.stat()
+                copies.append((status.st_mtime_ns, status.st_size, copy))
+        for _, size, copy in sorted(copies, reverse=True):
+            needed += size
+            if needed > MAX_COPIES_BYTES:
+                copy.unlink(missing_ok=True)
+
+
+def _mark_used(path: Path) -> None:
+    now = time.time_ns()  # finer than the file system's own clock
+    os.utime(path, ns=(now, now))
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        summary = str(error).partition("\n\nDebug source")[0][:500]
+        if isinstance(error, FileNotFoundError):
+            raise FileNotFoundError(errno.ENOENT, summary) from error
+        raise OSError(summary) from error

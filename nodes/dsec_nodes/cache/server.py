@@ -1,0 +1,97 @@
+"""The `cache` role. It knows nothing of the bus or of the agent, and outlives both."""
+
+import asyncio
+import errno
+import logging
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsec_events.errors import Conflict, Error, InvalidRequest, Unavailable
+from dsec_layers.chunks import Chunks
+from dsec_layers.loader import THREADS, Loader
+from dsec_layers.location import Location, open_store
+from dsec_layers.store import hex_of
+from dsec_nodes.cache import fuse
+from dsec_nodes.cache.bulletin import Author
+from dsec_nodes.cache.folder import CacheFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    node: Path
+    """The node's folder."""
+    store: Path
+    shared: Location
+    cache_mb: int
+    patience_seconds: float
+
+
+class _LayerFiles:
+    """A file for each layer, named by the hex of its digest."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    async def size(self, name: str) -> int:
+        try:
+            hex_of(f"sha256:{name}")
+        except InvalidRequest:
+            raise OSError(errno.ENOENT, name) from None
+        with _as_eio(name):
+            return await self._loader.size(f"sha256:{name}")
+
+    async def read(self, name: str, offset: int, length: int) -> bytes:
+        with _as_eio(name):
+            return await self._loader.read(f"sha256:{name}", offset, length)
+
+
+async def serve(settings: Settings, ready: Callable[[], None]) -> None:
+    """Serve until cancelled. The sandboxes that read from this life of the cache end with it."""
+    folder = CacheFolder(settings.node)
+    store = open_store(settings.store, settings.shared)
+    with folder.locked(), ThreadPoolExecutor(THREADS, "cache") as threads:
+        chunks = Chunks(folder.chunks, settings.cache_mb << 20)
+        mount = folder.mounts / secrets.token_hex(8)
+        mount.mkdir()
+        try:
+            # In this order, so that the agent knows of our end before any read fails.
+            with fuse.mounted(mount) as device, closing(Author(folder.bulletin, mount)) as author:
+                async with asyncio.TaskGroup() as tasks:
+                    loader = Loader(
+                        store=store,
+                        chunks=chunks,
+                        witness=author,
+                        patience_seconds=settings.patience_seconds,
+                        threads=threads,
+                        spawn=tasks.create_task,
+                    )
+                    ready()
+                    await fuse.Server(device, _LayerFiles(loader), tasks.create_task).run()
+        except OSError as error:
+            raise Unavailable(
+                f"cannot mount the layer cache ({error}); it needs root and {fuse.DEVICE}: "
+                "try `modprobe fuse`"
+            ) from error
+
+
+def purge(node: Path) -> None:
+    """Remove the mount of a cache that was killed."""
+    folder = CacheFolder(node)
+    if folder.path.exists():
+        with suppress(Conflict), folder.locked():  # one that is running removes its own
+            pass
+
+
+@contextmanager
+def _as_eio(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        logger.error("cannot read layer sha256:%s: %s", name, error)
+        raise OSError(errno.EIO, str(error)) from error

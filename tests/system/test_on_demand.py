@@ -1,0 +1,141 @@
+"""Real sandboxes on layers that are loaded on demand, while parts of the platform fail."""
+
+import hashlib
+import itertools
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dsec
+from tests.cluster import Cluster, until
+from tests.s3_server import BUCKET, Link
+
+MIB = 1 << 20
+_seeds = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def link(s3):
+    with Link(s3.port) as link:
+        yield link
+
+
+@pytest.fixture(scope="module")
+def cluster(s3, link):
+    cluster = Cluster("--store", f"s3://{BUCKET}/on-demand", "--cache-mb=8", "--store-patience=2")
+    cluster.env |= s3.environ(link.port)
+    with cluster:
+        yield cluster
+
+
+class Data:
+    """A layer that no node has read, with the file /data/big."""
+
+    def __init__(self, client, folder):
+        seed = next(_seeds)
+        self.name, content = f"data-{seed}", random.Random(seed).randbytes(24 * MIB)
+        (folder / self.name).mkdir()
+        (folder / self.name / "big").write_bytes(content)
+        client.import_image(folder / self.name, self.name, at="/data")
+        [self.layer] = client.inspect_image(self.name).layers
+        self.md5 = hashlib.md5(content).hexdigest()
+
+    def is_read_by(self, sandbox):
+        return sandbox.run("md5sum /data/big").text.split()[0] == self.md5
+
+
+@pytest.fixture
+def data(client, tmp_path):
+    return Data(client, tmp_path)
+
+
+def mounts(cluster):
+    return [
+        line for line in Path("/proc/mounts").read_text().splitlines() if str(cluster.home) in line
+    ]
+
+
+def test_little_is_fetched_at_first_and_all_fits_through_a_small_cache(cluster, client, link, data):
+    client.create("busybox").stop()
+    link.received = 0
+    with client.create("busybox", layers=[data.name]) as sandbox:
+        assert sandbox.run("head -c 10 /data/big | wc -c").text == "10\n"
+        assert link.received < 6 * MIB
+        assert data.is_read_by(sandbox)
+        sandbox.files.write("/payload", bytes(range(256)) * 8192)
+        assert sandbox.files.read("/payload") == bytes(range(256)) * 8192
+    chunks = cluster.home.glob("nodes/local/cache/chunks-v1/*")
+    assert 0 < len(list(chunks)) <= 8 * 4 + 4  # 256 KiB each, but for the layers' last
+
+
+def test_reads_go_on_through_a_restart_of_the_agent(cluster, client, data):
+    with client.create("busybox", layers=[data.name]) as sandbox:
+        cluster.kill("node")
+        assert data.is_read_by(sandbox)
+
+
+def test_a_store_that_is_down_is_never_the_workloads_failure(client, link, data):
+    with client.create("busybox", layers=[data.name]) as sandbox:
+        sandbox.run("md5sum /bin/busybox")
+        link.cut()
+        try:
+            for timeout in (1.5, 60):  # ended while it waits for the store; then given EIO
+                with pytest.raises(dsec.Unavailable, match=f"layer {data.layer} .* s3://"):
+                    sandbox.run("md5sum /data/big; true", timeout=timeout)
+        finally:
+            link.mend()
+        assert data.is_read_by(sandbox)
+
+
+def test_the_sandboxes_of_a_dead_cache_are_lost_and_new_ones_work(cluster, client, data):
+    sandbox = client.create("busybox", layers=[data.name])
+    cluster.kill("cache")
+    with pytest.raises((dsec.Unavailable, dsec.SandboxLost), match="layer cache ended"):
+        sandbox.run("md5sum /data/big")
+    until(lambda: client.list_info(state="lost"))
+    with client.create("busybox", layers=[data.name]) as fresh:
+        assert data.is_read_by(fresh)
+    assert len(mounts(cluster)) == 1
+
+
+def test_a_shared_folder_that_rots(tmp_path):
+    with Cluster("--store", tmp_path / "shared") as cluster:
+        cluster.down()
+        cluster.up()  # the store is remembered
+        with dsec.Client(cluster.url) as client:
+            late, early, gone = (Data(client, tmp_path) for _ in range(3))
+            for data, offset in ((late, 20 * MIB), (early, 0)):
+                with (tmp_path / "shared/v1/layers" / data.layer[7:]).open("r+b") as file:
+                    file.seek(offset)
+                    file.write(b"rot")
+            (tmp_path / "shared/v1/layers" / gone.layer[7:]).unlink()
+            for data, cause in ((early, "corrupt"), (gone, "has no layer")):
+                with pytest.raises(dsec.Unavailable, match=f"{data.layer}.*{cause}"):
+                    client.create("busybox", layers=[data.name])
+
+            sandbox, bystander = (client.create("busybox", layers=x) for x in ([late.name], []))
+            with pytest.raises(dsec.Unavailable, match=f"{late.layer}.*corrupt"):
+                sandbox.run("md5sum /data/big")
+            assert bystander.run("true").exit_code == sandbox.run("true").exit_code == 0
+            client.import_image(tmp_path / late.name, late.name, at="/data")
+            assert late.is_read_by(sandbox)
+        assert mounts(cluster)
+        cluster.down()
+        assert not mounts(cluster)
+
+
+def test_a_store_that_cannot_be_used_is_not_remembered(s3, tmp_path):
+    cluster = Cluster()
+    cluster.env |= s3.environ()
+    (tmp_path / "file").touch()
+    try:
+        for store, cause in ((tmp_path / "file", "cannot write"), ("ftp://x", "is not a store")):
+            done = cluster.dsec("up", "--detach", "--store", store, check=False)
+            assert done.returncode != 0
+            assert cause in done.stderr
+        assert not (cluster.home / "config.json").exists()
+    finally:
+        cluster.down()
+        shutil.rmtree(cluster.home)
