@@ -13,6 +13,7 @@ from dsec.connection import Connection
 from dsec.oci import registry
 from dsec.oci.bundle import Folder, open_bundle
 from dsec.oci.contents import Contents, read_bundle, read_pulled
+from dsec.oci.spool import MAX_BYTES
 from dsec.oci.upload import upload
 from dsec.tarstream import CHUNK_BYTES, tar_chunks
 from dsec_events import requests, subjects, wire
@@ -20,13 +21,15 @@ from dsec_events.errors import InvalidRequest, NotFound
 from dsec_events.requests import ImageInfo, NameImage, SandboxInfo
 from dsec_events.spec import Image
 
+Source = str | os.PathLike[str]
+
 _TRANSPORT = re.compile(r"^(oci|oci-archive|docker-archive):")
 _ARCHIVE_ENDINGS = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst")
 
 
 async def import_image(
     connection: Connection,
-    source: str | os.PathLike[str],
+    source: Source,
     name: str,
     at: str | None,
     progress: layers.Progress,
@@ -34,10 +37,11 @@ async def import_image(
     request = _naming(name)  # find a bad name now, and not after a long upload
     try:
         with ExitStack() as held:
-            if at is None and (contents := await _open_image(source, name, held, progress)):
+            local = source if at else await asyncio.to_thread(_rereadable, source, held)
+            if at is None and (contents := await _open_image(local, name, held, progress)):
                 image = await upload(connection, contents, progress)
             else:
-                chunks = _chunks(Path(source))
+                chunks = _chunks(Path(local))
                 layer = await layers.pack(connection, chunks, at=at, progress=progress)
                 image = Image(layers=(layer.digest,))
     except InvalidRequest as error:
@@ -78,7 +82,7 @@ def _naming(name: str) -> NameImage:
 
 
 async def _open_image(
-    source: str | os.PathLike[str], name: str, held: ExitStack, progress: layers.Progress
+    source: Source, name: str, held: ExitStack, progress: layers.Progress
 ) -> Contents | None:
     """None, if the source is a plain folder or tar file, or nothing at all."""
     text = os.fsdecode(source)
@@ -87,9 +91,25 @@ async def _open_image(
             return contents
         if not isinstance(source, str) or _is_path(text):
             return None
-    folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="dsec-pull-")))
+    folder = _temporary_folder(held)
     await registry.pull(text.removeprefix(registry.PREFIX), folder, progress)
     return read_pulled(Folder(folder))
+
+
+def _temporary_folder(held: ExitStack) -> Path:
+    return Path(held.enter_context(tempfile.TemporaryDirectory(prefix="dsec-import-")))
+
+
+def _rereadable(source: Source, held: ExitStack) -> Source:
+    """Only its end tells whether a tar file is an image, and a pipe can be read just once."""
+    if not Path(source).is_fifo():
+        return source
+    with (copy := _temporary_folder(held) / "source").open("wb") as file:
+        for chunk in _chunks(Path(source)):
+            if file.tell() + len(chunk) > MAX_BYTES:
+                raise InvalidRequest(f"it is over {MAX_BYTES:,} bytes")
+            file.write(chunk)
+    return copy
 
 
 def _is_path(text: str) -> bool:
@@ -106,7 +126,7 @@ def _open_local(source: str, name: str, held: ExitStack) -> Contents | None:
     parts = (source if os.path.lexists(source) else _TRANSPORT.sub("", source)).split(":")
     for split in range(len(parts), 0, -1):
         path, tag = ":".join(parts[:split]), ":".join(parts[split:])
-        if os.path.isdir(path) or os.path.isfile(path):  # not a pipe, which can be read only once
+        if os.path.isdir(path) or os.path.isfile(path):
             return read_bundle(held.enter_context(open_bundle(Path(path))), tag or None, name)
     return None
 

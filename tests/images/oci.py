@@ -71,7 +71,7 @@ def free_address():
 
 
 @contextmanager
-def registry(folder):
+def registry(folder, **more):
     """Yields its address. Its log is `folder / "log"`."""
     address = free_address()
     settings = {
@@ -79,7 +79,7 @@ def registry(folder):
         "storage": {"filesystem": {"rootdirectory": str(folder / "data")}},
         "http": {"addr": address},
     }
-    (folder / "config.yml").write_text(json.dumps(settings))
+    (folder / "config.yml").write_text(json.dumps(settings | more))
     command = ["docker-registry", "serve", folder / "config.yml"]
     with (
         (folder / "log").open("w") as log,

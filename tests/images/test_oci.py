@@ -47,8 +47,8 @@ def test_an_upper_layer_deletes_and_replaces(client, layout, compression):
     )
     client.import_image(layout.index(layout.image(BASE, upper, compression=compression)), "oci-up")
     with client.create("oci-up") as sandbox:
-        script = "test -e /gone || ls /d; ls /usr/bin/added; stat -c '%a %u %h' /home/u /file"
-        assert sandbox.run(script).text == "new\n/usr/bin/added\n700 42 2\n644 0 2\n"
+        script = "test -e /gone || ls /d; ls /usr/bin/added; stat -c %a:%u /home/u; cat /home/u/*"
+        assert sandbox.run(script).text == "new\n/usr/bin/added\n700:42\nf"
 
 
 def test_many_layers_some_empty_and_some_repeated(client, layout):
@@ -114,6 +114,14 @@ def test_docker_save_with_several_images(client, tmp_path, new_format):
     path.write_bytes(tar_of(*files, entry("manifest.json", json.dumps(saved).encode())))
     assert client.import_image(path, "saved:2").env == {"V": "2"}
     assert client.import_image(f"{path}:saved:1", "oci-other").env == {"V": "1"}
+
+
+@pytest.mark.parametrize("is_image", [False, True])
+def test_a_source_in_a_pipe(cluster, layout, is_image):
+    path = layout.index(layout.image(note("piped"), Cmd=["x"]))
+    data = subprocess.check_output(["tar", "-cC", path, "."]) if is_image else note("piped")
+    cluster.dsec("image", "import", "/dev/stdin", "oci-pipe", input=data, text=False)
+    assert cluster.json("image", "inspect", "oci-pipe")["cmd"] == ["x"] * is_image
 
 
 def test_a_tree_with_a_manifest_of_its_own_is_no_image(client, tmp_path):

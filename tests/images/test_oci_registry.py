@@ -1,5 +1,7 @@
 """Pulls from a real registry on loopback, which also stands in for docker.io."""
 
+import subprocess
+
 import pytest
 
 from tests.images import oci
@@ -56,6 +58,21 @@ def test_a_slip_or_a_bare_word_goes_to_no_registry(dsec, folder, tmp_path):
     assert "no image absent:1, or wants a login" in dsec("create", "absent:1").stderr
     log = (folder / "log").read_text()
     assert ("absent" in log, "workspace" in log, "ubuntu" in log) == (True, False, False)
+
+
+def test_skopeos_login_is_used(dsec, folder, tmp_path):
+    users = tmp_path / "users"
+    users.write_text("user:$2b$04$hihyi/ObDw8yG6tIVNLdOeVYbuXAlcpBehdelcGBC22H.z9Jimy/6\n")
+    with oci.registry(tmp_path, auth={"htpasswd": {"realm": "r", "path": str(users)}}) as address:
+        name, logins = f"{address}/private:1", str(tmp_path / "logins.json")
+        source = f"oci:{folder}/layout:v"
+        oci.skopeo_copy(
+            "--dest-tls-verify=false", "--dest-creds=user:password", source, f"docker://{name}"
+        )
+        assert "skopeo login" in dsec("image", "import", name, REGISTRY_AUTH_FILE=logins).stderr
+        login = ["login", "--tls-verify=false", f"--authfile={logins}", "-uuser", "-ppassword"]
+        subprocess.run(["skopeo", *login, address], check=True)
+        assert dsec("image", "import", name, REGISTRY_AUTH_FILE=logins).stdout == f"{name}\n"
 
 
 def test_a_failure_says_what_to_do(dsec, tmp_path):

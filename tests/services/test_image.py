@@ -4,11 +4,13 @@ from dsec_events import events as ev
 from dsec_events import subjects
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Image
+from dsec_layers.manifest import describe, publish_layer
+from dsec_layers.store import digest_of
 from dsec_services import image
 from dsec_services.image import names
 from dsec_services.image.shelf import UNCLAIMED_SECONDS
 
-A, B = ("sha256:" + letter * 64 for letter in "ab")
+A, B = "sha256:" + "a" * 64, digest_of(b"b")
 
 
 def test_later_images_lie_on_top_and_no_layer_is_there_twice():
@@ -45,7 +47,7 @@ async def test_a_failed_build_rejects_all_who_wait_and_is_tried_again(world, mon
 def orphan(world, tmp_path):
     """Layer B is in the store, under a key, and its only name has been removed."""
     (tmp_path / "layer").write_bytes(b"b")
-    world.store.put_layer(B, tmp_path / "layer", b"{}")
+    publish_layer(world.store, tmp_path / "layer", describe(tmp_path / "layer"))
     world.write(ev.LayerStored("default", B, 1, "key"))
     world.write(ev.ImageTagged("default", "old", Image(layers=(B,))))
     world.write(ev.ImageUntagged("default", "old"))

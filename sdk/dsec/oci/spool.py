@@ -1,8 +1,6 @@
 """A tar file to seek in. A compressed one goes to a temporary file, as far as it is read."""
 
-import bz2
 import gzip
-import lzma
 import os
 import shutil
 import subprocess
@@ -21,8 +19,16 @@ MAX_BYTES = 256 << 30
 FREE_BYTES = 1 << 30
 MAX_EXPANSION = 200
 
-DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile)
 """What reading raises if the compressed data is broken."""
+
+# Many a Python is built without the modules for these.
+_PROGRAMS = {
+    b"BZh": "bzip2",
+    b"\xfd7zXZ\x00": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x50\x2a\x4d\x18": "zstd",
+}
 
 
 class Spool:
@@ -69,12 +75,8 @@ def open_spool(path: Path) -> Iterator[Spool]:
         more: Callable[[int], bytes]
         if head.startswith(b"\x1f\x8b"):
             more = stack.enter_context(gzip.open(file)).read
-        elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-            more = stack.enter_context(bz2.open(file)).read
-        elif head.startswith(b"\xfd7zXZ\x00"):
-            more = stack.enter_context(lzma.open(file)).read
-        elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-            more = stack.enter_context(_unzstd(path)).read
+        elif name := next((n for magic, n in _PROGRAMS.items() if head.startswith(magic)), None):
+            more = stack.enter_context(_output(name, path)).read
         else:
             yield Spool(file, lambda _: b"", limit)
             return
@@ -82,9 +84,9 @@ def open_spool(path: Path) -> Iterator[Spool]:
 
 
 @contextmanager
-def _unzstd(path: Path) -> Iterator[IO[bytes]]:
-    if (program := shutil.which("zstd")) is None:
-        raise Unavailable(f"reading {path} needs the program zstd; install it")
+def _output(name: str, path: Path) -> Iterator[IO[bytes]]:
+    if (program := shutil.which(name)) is None:
+        raise Unavailable(f"reading {path} needs the program {name}; install it")
     command = [program, "--decompress", "--stdout", "--force", "--", str(path)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout

@@ -47,12 +47,13 @@ def unknown(state: State, project: str, name: str) -> NotFound:
 def _is_other_release(state: State, project: str, name: str, known: str) -> bool:
     """`python:3.11` is a slip neither for `python` nor for `python:3.12`.
 
-    But `repo:4` is one for `repo:3`, a workspace: with no settings, it came from no registry.
+    But `repo:4` is one for `repo:3`, a workspace: one layer and no settings.
     """
     if known in BUILTIN_IMAGES:
         return name.startswith(f"{known}:")
-    has_settings = bool(state.project(project).images[known].image.env)
-    return has_settings and _NUMBER.sub("", name) == _NUMBER.sub("", known)
+    image = state.project(project).images[known].image
+    is_workspace = image == Image(layers=image.layers[:1])
+    return not is_workspace and _NUMBER.sub("", name) == _NUMBER.sub("", known)
 
 
 def stack(images: list[Image]) -> Image:
