@@ -129,7 +129,10 @@ class AsyncClient:
         at: str | None = None,
         progress: Callable[[str], None] = lambda _: None,
     ) -> ImageInfo:
-        """Make a folder or tar file an image or, placed `at` a path, a layer to stack on one."""
+        """Make an image of a folder, tar file, OCI layout, `docker save` file or registry's image.
+
+        A folder or tar file that is placed `at` a path becomes a layer to stack on an image.
+        """
         return await images.import_image(self._connection, source, name, at, progress)
 
     async def build_image(
