@@ -2,7 +2,10 @@
 
 set positional-arguments
 
-export PATH := justfile_directory() / ".venv/bin:" + env("PATH")
+# Tests and benchmarks take their S3 server from here if it is there, and else use moto's.
+seaweedfs := justfile_directory() / ".tools/seaweedfs/bin"
+
+export PATH := justfile_directory() / ".venv/bin:" + env("PATH") + ":" + seaweedfs
 
 # Sandboxes need root. sudo would otherwise replace PATH, and with it the virtual environment.
 root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH"' }
@@ -27,9 +30,9 @@ lint:
     lint-imports
     python nodes/native/build.py --werror
 
-# Run a benchmark from benchmarks/, beside runc and podman
+# Run a benchmark from benchmarks/; most run beside runc and podman
 bench NAME *ARGS:
-    @DSEC_EXTRA_PACKAGES="podman runc" ./run _bench "$@"
+    @DSEC_EXTRA_PACKAGES="{{ if NAME == "images" { "" } else { "podman runc" } }}" ./run _bench "$@"
 
 _bench NAME *ARGS:
     @name=$1; shift; {{ root }} python -m "benchmarks.$name" "$@"

@@ -87,7 +87,7 @@ def pull_and_unpack(url: str, root: Path) -> float:
 def first_test(client: dsec.Client) -> float:
     began = time.perf_counter()
     with client.create("science") as sandbox:
-        sandbox.files.write("/tmp/test_solve.py", TEST)
+        sandbox.write("/tmp/test_solve.py", TEST)
         result = sandbox.run(PYTEST)
         assert "1 passed" in result.text, result.text
         return time.perf_counter() - began

@@ -24,7 +24,7 @@ def link(s3):
 
 @pytest.fixture(scope="module")
 def cluster(s3, link):
-    cluster = Cluster("--store", f"s3://{BUCKET}/on-demand", "--cache-mb=8", "--store-patience=2")
+    cluster = Cluster("--store", f"s3://{BUCKET}/on-demand", "--cache-mb=4", "--store-patience=2")
     cluster.env |= s3.environ(link.port)
     with cluster:
         yield cluster
@@ -35,7 +35,7 @@ class Data:
 
     def __init__(self, client, folder):
         seed = next(_seeds)
-        self.name, content = f"data-{seed}", random.Random(seed).randbytes(24 * MIB)
+        self.name, content = f"data-{seed}", random.Random(seed).randbytes(12 * MIB)
         (folder / self.name).mkdir()
         (folder / self.name / "big").write_bytes(content)
         client.import_image(folder / self.name, self.name, at="/data")
@@ -64,10 +64,11 @@ def test_little_is_fetched_at_first_and_all_fits_through_a_small_cache(cluster, 
         assert sandbox.run("head -c 10 /data/big | wc -c").text == "10\n"
         assert link.received < 6 * MIB
         assert data.is_read_by(sandbox)
-        sandbox.files.write("/payload", bytes(range(256)) * 8192)
-        assert sandbox.files.read("/payload") == bytes(range(256)) * 8192
+        sandbox.write("/payload", bytes(range(256)) * 8192)
+        assert sandbox.read("/payload") == bytes(range(256)) * 8192
+    cluster.kill("cache")  # so that the files hold still
     chunks = cluster.home.glob("nodes/local/cache/chunks-v1/*")
-    assert 0 < len(list(chunks)) <= 8 * 4 + 4  # 256 KiB each, but for the layers' last
+    assert 3 * MIB < sum(chunk.stat().st_size for chunk in chunks) <= 4 * MIB
 
 
 def test_reads_go_on_through_a_restart_of_the_agent(cluster, client, data):
@@ -94,7 +95,9 @@ def test_the_sandboxes_of_a_dead_cache_are_lost_and_new_ones_work(cluster, clien
     cluster.kill("cache")
     with pytest.raises((dsec.Unavailable, dsec.SandboxLost), match="layer cache ended"):
         sandbox.run("md5sum /data/big")
-    until(lambda: client.list_info(state="lost"))
+    until(lambda: sandbox.info().end_reason)
+    with pytest.raises(dsec.SandboxLost, match="layer cache ended"):
+        sandbox.run("true")
     with client.create("busybox", layers=[data.name]) as fresh:
         assert data.is_read_by(fresh)
     assert len(mounts(cluster)) == 1
@@ -106,7 +109,7 @@ def test_a_shared_folder_that_rots(tmp_path):
         cluster.up()  # the store is remembered
         with dsec.Client(cluster.url) as client:
             late, early, gone = (Data(client, tmp_path) for _ in range(3))
-            for data, offset in ((late, 20 * MIB), (early, 0)):
+            for data, offset in ((late, 10 * MIB), (early, 0)):
                 with (tmp_path / "shared/v1/layers" / data.layer[7:]).open("r+b") as file:
                     file.seek(offset)
                     file.write(b"rot")
