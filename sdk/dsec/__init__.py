@@ -7,7 +7,7 @@ with dsec.Client() as client, client.create("python") as sandbox:
 from dsec.build.failures import BuildFailed
 from dsec.client import AsyncClient, Client
 from dsec.forward import AsyncForward, Forward
-from dsec.process import AsyncProcess, Output, Process
+from dsec.process import AsyncProcess, Output, OutputDropped, Process
 from dsec.result import Result
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec.shell import AsyncShell, Shell
@@ -55,6 +55,7 @@ __all__ = [
     "NotFound",
     "OutcomeUnknown",
     "Output",
+    "OutputDropped",
     "PermissionDenied",
     "Process",
     "QuotaExceeded",

@@ -10,10 +10,20 @@ from dsec.line import Line, as_bytes
 from dsec.result import Result
 from dsec_events import calls
 from dsec_events.calls import StepState, escape
-from dsec_events.errors import InvalidRequest
+from dsec_events.errors import Error, InvalidRequest
 
 Command = str | Sequence[str | os.PathLike[str]]
 Stream = Literal["stdout", "stderr"]
+
+BACKGROUND_OUTPUT_BYTES = 16 << 20
+"""The default `max_output` of `start`, whose reader may come late."""
+
+
+class OutputDropped(Error):
+    """A stream has a gap where output was past `max_output`. It goes on at `offset`."""
+
+    code = "output_dropped"
+    offset: int
 
 
 class ShellOptions(TypedDict, total=False):
@@ -95,25 +105,40 @@ class AsyncProcess:
 
     async def output(self, stdout: int = 0, stderr: int = 0) -> AsyncIterator[Output]:
         """Both streams from these offsets, as they come, until the process has ended."""
+        async for output in self._runs(stdout, stderr):
+            if output.data:
+                yield output
+
+    async def stream(self, offset: int = 0, source: Stream = "stdout") -> AsyncIterator[bytes]:
+        """One stream from `offset`, as it comes, until the end. A gap raises `OutputDropped`."""
+        async for output in self._runs(**{source: offset}):
+            if output.source != source:
+                continue
+            if output.offset > offset:
+                gap = OutputDropped(
+                    f"bytes {offset:,} to {output.offset:,} of the {source} of {self.id!r} were "
+                    f"dropped; go on with stream({output.offset}, {source!r}), or start it with a "
+                    "larger max_output or with lossless=True"
+                )
+                gap.offset = output.offset
+                raise gap
+            if output.data:
+                offset += len(output.data)
+                yield output.data
+
+    async def _runs(self, stdout: int = 0, stderr: int = 0) -> AsyncIterator[Output]:
+        """Empty ones too, whose offsets show a gap at the very end."""
         while True:
             call = calls.Output(
                 sandbox=self._line.sandbox, id=self.id, stdout=stdout, stderr=stderr
             )
             spans, body = await self._line.ask(call, calls.Spans)
-            if spans.stdout.length:
-                yield Output("stdout", spans.stdout.offset, bytes(body[: spans.stdout.length]))
-            if spans.stderr.length:
-                yield Output("stderr", spans.stderr.offset, bytes(body[spans.stdout.length :]))
+            yield Output("stdout", spans.stdout.offset, bytes(body[: spans.stdout.length]))
+            yield Output("stderr", spans.stderr.offset, bytes(body[spans.stdout.length :]))
             if spans.last:
                 return
             stdout = max(stdout, spans.stdout.offset + spans.stdout.length)
             stderr = max(stderr, spans.stderr.offset + spans.stderr.length)
-
-    async def stream(self, offset: int = 0, source: Stream = "stdout") -> AsyncIterator[bytes]:
-        """One stream from `offset`, as it comes, until the process has ended."""
-        async for output in self.output(**{source: offset}):
-            if output.source == source:
-                yield output.data
 
     async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
         """Add to its stdin and, with `close`, end it. Waits while the process does not read."""
@@ -124,7 +149,7 @@ class AsyncProcess:
         await self.write(close=True)
 
     async def kill(self) -> None:
-        """End it and all that it started, and return once they are gone."""
+        """End it and all that it started, even after its own end, and return once they are gone."""
         await self._line.do(calls.Signal(sandbox=self._line.sandbox, process=self.id))
 
     async def signal(self, number: int) -> None:
@@ -144,6 +169,8 @@ async def launch(
     """Have a command begun. An option that is `None` has its default."""
     given = {name: value for name, value in options.items() if value is not None}
     stdin = as_bytes(given.pop("stdin")) if "stdin" in given else None
+    if fixed.get("background") and not given.get("lossless"):
+        given.setdefault("max_output", BACKGROUND_OUTPUT_BYTES)
     if "cwd" in given:
         given["cwd"] = escape(os.fsdecode(given["cwd"]))
     if "env" in given:
@@ -174,7 +201,7 @@ class Process(Face[AsyncProcess]):
         return self._portal.iterate(self._inner.output(stdout, stderr))
 
     def stream(self, offset: int = 0, source: Stream = "stdout") -> Iterator[bytes]:
-        """One stream from `offset`, as it comes, until the process has ended."""
+        """One stream from `offset`, as it comes, until the end. A gap raises `OutputDropped`."""
         return self._portal.iterate(self._inner.stream(offset, source))
 
     wait = blocking(AsyncProcess.wait)

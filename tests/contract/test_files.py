@@ -155,8 +155,18 @@ def test_an_image_with_no_shell(client, create, box, tmp_path):
     bare = create("no-shell")
     assert bare.run(["echo", "hi"]).text == "hi\n"
     assert bare.run("echo hi").exit_code == 127
-    with pytest.raises(dsec.InvalidRequest, match="bash or sh"):
-        bare.shell().run("echo hi")
+    assert bare.shell().run("echo hi").exit_code == 127
     bare.write("/f", "x")
     assert bare.read("/f") == b"x"
     assert [entry.name for entry in bare.list("/bin")] == ["echo"]
+
+
+def test_a_write_keeps_hard_links_together(box):
+    box.run("echo a long old text >/a; ln /a /b")
+    box.write("/a", "new")
+    assert box.read("/a") == box.read("/b") == b"new"
+
+
+def test_a_download_of_a_file_that_states_no_size(box, tmp_path):
+    box.download("/proc/meminfo", tmp_path / "meminfo")
+    assert "MemTotal" in (tmp_path / "meminfo").read_text()

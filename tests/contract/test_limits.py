@@ -28,6 +28,17 @@ except BlockingIOError:
     print(count)
 """
 
+BOMB = """
+import os, time
+if os.fork() == 0:
+    while True:
+        try:
+            os.fork()
+        except BlockingIOError:
+            open("/full", "w").close()
+            time.sleep(0.05)
+"""
+
 
 def allocate(mb):
     return ["python3", "-c", f"b'x' * ({mb} << 20)"]
@@ -90,6 +101,7 @@ def test_abuse_ends_in_a_result_and_spares_the_neighbours(create, abuse):
 
 
 def test_the_next_command_works_while_a_fork_bomb_lives_on(create):
-    box = create(cpus=0.5, pids=64, memory_mb=128)
-    box.run("f() { while :; do (f &) ; done 2>/dev/null; }; f &")
-    assert box.run(["echo", "alive"], timeout=30).text == "alive\n"
+    box = create("python", cpus=0.5, pids=64, memory_mb=256)
+    box.run(["python3", "-c", BOMB])
+    until(lambda: "full" in [entry.name for entry in box.list("/")])
+    assert box.run("echo alive | cat", timeout=30).text == "alive\n"

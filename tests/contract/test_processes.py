@@ -114,3 +114,34 @@ async def test_the_async_faces(cluster, backend):
         assert (await (await box.shell()).run("echo $v")).text == "1\n"
         process = await box.start("echo hi")
         assert [chunk async for chunk in process.stream()] == [b"hi\n"]
+
+
+def test_a_late_stream_is_whole_by_default(box):
+    process = box.start("seq 300000")
+    process.wait()
+    assert b"".join(process.stream()).split() == [b"%d" % n for n in range(1, 300_001)]
+
+
+@pytest.mark.parametrize(("cap", "head", "tail"), [(4, b"01", b"89"), (0, b"", b"")])
+def test_a_stream_never_passes_a_gap_in_silence(box, cap, head, tail):
+    process = box.start("printf 0123456789", max_output=cap)
+    process.wait()
+    seen = []
+    with pytest.raises(dsec.OutputDropped) as gap:
+        seen.extend(process.stream())
+    assert (b"".join(seen), gap.value.offset) == (head, 10 - len(tail))
+    assert b"".join(process.stream(gap.value.offset)) == tail
+
+
+def test_512_commands_run_at_once(create):
+    box = create(pids=1024, memory_mb=512)
+    processes = [box.start(["sleep", "900"]) for _ in range(512)]
+    with pytest.raises(dsec.QuotaExceeded, match="512 steps"):
+        box.start(["true"])
+    assert processes[-1].poll() is None
+
+
+@pytest.mark.parametrize("stdin", ["", "abc", "abc\n"])
+def test_a_terminal_sees_the_end_of_its_input(box, stdin):
+    assert box.start("cat >/f", tty=True, stdin=stdin, timeout=10).wait().exit_code == 0
+    assert box.read("/f") == stdin.encode()

@@ -1,6 +1,7 @@
 import pytest
 
 import dsec
+from tests.cluster import until
 from tests.contract.probes import when
 
 
@@ -26,6 +27,10 @@ def test_a_reader_does_not_swallow_the_next_command(box):
 def test_text_and_bytes_pass_unchanged(box):
     shell = box.shell()
     assert shell.run("cat <<'END'\n$x 'a' !b\nEND").text == "$x 'a' !b\n"
+    assert (
+        shell.run("cat <<'END'\n\\' \\n \x01\x7f é\udcff\nEND").stdout
+        == b"\\' \\n \x01\x7f \xc3\xa9\xff\n"
+    )
     assert shell.run(r"printf 'x\377\000y'").stdout == b"x\xff\0y"
 
 
@@ -66,3 +71,44 @@ def test_late_output_shows_in_no_other_result(box):
     shell = box.shell()
     assert shell.run(f"({when('/go')}; echo late; touch /said) & echo up").stdout == b"up\n"
     assert shell.run(f"touch /go; {when('/said')}; echo mine", timeout=20).stdout == b"mine\n"
+
+
+@pytest.mark.parametrize("harmless", ["[ -f /nope ] && echo y", "! true"])
+def test_errexit_spares_the_shell_where_it_would_spare_a_script(box, harmless):
+    shell = box.shell()
+    assert shell.run(f"cd /tmp; set -e; {harmless}").exit_code == 1
+    assert shell.run("pwd; false; echo on").text == "/tmp\n"
+    assert shell.run("pwd").text != "/tmp\n"
+
+
+def test_a_trap_on_err_fires_once(debian):
+    assert debian.shell().run("trap 'echo err' ERR; false").text == "err\n"
+
+
+def test_a_trap_on_sigint_does_not_outwit_a_timeout(box):
+    shell = box.shell()
+    shell.run("trap 'echo caught' INT")
+    result = shell.run("sleep 9; echo done >/tmp/after", timeout=0.3)
+    assert (result.outcome, result.text) == ("timed_out", "")
+    assert shell.run("test -e /tmp/after").exit_code == 1
+    assert "echo caught" in shell.run("trap").text
+
+
+def test_sigint_stops_the_command_as_ctrl_c_does(box):
+    shell = box.shell()
+    process = shell.start("v=kept; sleep 905; echo AFTER")
+    until(lambda: "sleep" in box.run("cat /proc/[0-9]*/comm").text)
+    process.signal(2)
+    assert (process.wait().exit_code, process.wait().stdout) == (130, b"")
+    assert shell.run("echo $v").text == "kept\n"
+
+
+def test_the_exit_code_does_not_depend_on_ifs(box):
+    shell = box.shell()
+    shell.run("IFS=0123")
+    assert shell.run("(exit 3)").exit_code == 3
+
+
+def test_quotes_do_not_count_extra_against_the_limit(box):
+    quotes = "'a" * (1 << 19)
+    assert box.shell().run(f"wc -c <<'END'\n{quotes}\nEND", timeout=20).text == "1048577\n"

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
+import sqlite3
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -18,12 +21,23 @@ from tests.cluster import Cluster
 from tests.waiting import until
 
 
+def journaled(node):
+    """The sandboxes in the node's notes. The agent locks those, so this reads a copy."""
+    with tempfile.TemporaryDirectory() as copy:
+        for name in ("journals.sqlite", "journals.sqlite-wal"):
+            with suppress(FileNotFoundError):
+                shutil.copy(node / name, copy)
+        with closing(sqlite3.connect(f"{copy}/journals.sqlite")) as notes:
+            return list(notes.execute("select sandbox from deeds union select sandbox from steps"))
+
+
 def remains(cluster):
-    """The folders, cgroups and loop devices of the cluster's sandboxes. A process has a cgroup."""
+    """The notes, folders, cgroups and loop devices of the sandboxes. A process has a cgroup."""
     node = cluster.home / "nodes" / "local"
     cgroups = json.loads((node / "containers" / "cgroups.json").read_text())["folders"].values()
-    parents = [node / "sessions", node / "containers" / "containers", *map(Path, cgroups)]
+    parents = [node / "containers" / "containers", *map(Path, cgroups)]
     found = [path for parent in parents for path in parent.glob("*[0-9]-[0-9]*")]
+    found += journaled(node)
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
         with suppress(OSError):
             if str(node) in backing.read_text():
@@ -125,6 +139,7 @@ def test_sandboxes_stopped_while_the_agent_is_away_free_their_quota(small):
     with dsec.Client(small.url) as client, ThreadPoolExecutor() as threads:
         both = client.create_many(2, "busybox")
         assert len(remains(small)) >= 8
+        assert len(journaled(small.home / "nodes" / "local")) == 2
         with pytest.raises(dsec.Unavailable, match="quota is in use"):
             client.create("busybox", start_timeout=0.2)
         os.kill(pid := small.pid("node"), signal.SIGSTOP)

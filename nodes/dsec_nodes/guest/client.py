@@ -23,6 +23,8 @@ from dsec_nodes.guest.wire import MAX_FEED, MAX_POLL, MAX_WAIT_SECONDS, Op, Stat
 
 T = TypeVar("T")
 
+_SWEEP_PAUSES = (0.001, 0.002, 0.005, 0.01, 0.02, *[0.05] * 600)
+
 _REFUSALS: dict[int, tuple[type[GuestError], str]] = {
     Status.UNKNOWN_HANDLE: (UnknownHandle, "the sandbox holds no such process"),
     Status.FULL: (GuestFull, "the sandbox holds all the processes or output that it can"),
@@ -156,6 +158,16 @@ class Guest:
     async def kill(self, handle: int) -> None:
         """Begin to end a running process and its whole tree. `poll` tells when all are gone."""
         await self._ask(Op.KILL, wire.HANDLE.pack(handle), bytes)
+
+    async def sweep(self, handle: int) -> None:
+        """End what a process left behind when it ended, even if it has been released since.
+
+        Returns once that is gone, or after 30 s: what is left by then has been sent SIGKILL.
+        """
+        for pause in _SWEEP_PAUSES:
+            if not await self._ask(Op.SWEEP, wire.HANDLE.pack(handle), any, 1):
+                return
+            await asyncio.sleep(pause)
 
     async def resize(self, handle: int, rows: int, columns: int) -> None:
         wire.check_terminal_size((rows, columns))

@@ -30,4 +30,4 @@ class ShellBusy(GuestError):
 
 
 class NoShell(GuestError):
-    """The lasting shell has ended, or could not start."""
+    """The lasting shell has ended, or was never started."""

@@ -1,5 +1,6 @@
 """What to run in a sandbox, and what came of it."""
 
+import errno
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -37,7 +38,7 @@ class Program:
     flow: bool = False
     """Lose nothing: block the writer until `Guest.poll` at a later offset makes room."""
     open_stdin: bool = False
-    """Leave stdin open for `Guest.feed`. A terminal's always is."""
+    """Leave stdin open for `Guest.feed`. Otherwise a terminal gets Ctrl-D after it."""
     tty: tuple[int, int] | None = None
     """Rows and columns of a controlling terminal. All of its output is `stdout`."""
     kind: Kind = Kind.COMMAND
@@ -65,8 +66,10 @@ class Failure:
     """The path, user or step that failed."""
 
     def __str__(self) -> str:
-        unknown_user = self.stage is Stage.USER
-        reason = "no such user or group" if unknown_user else os.strerror(self.errno)
+        reason = os.strerror(self.errno)
+        if self.stage is Stage.USER:
+            unmapped = self.errno == errno.EINVAL
+            reason = "its id is out of range" if unmapped else "no such user or group"
         return f"{self.subject}: {reason}"
 
 

@@ -1,12 +1,18 @@
 """Lasting shells, which keep their directory, variables and functions between commands."""
 
 import shlex
+import signal
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 from dsec_nodes.guest.client import Guest
-from dsec_nodes.guest.errors import BadProgram, NoShell
-from dsec_nodes.guest.process import Kind, Program, Progress, Stage
-from dsec_nodes.guest.wire import MAX_POLL, MAX_WAIT_SECONDS
+from dsec_nodes.guest.errors import BadProgram, NoShell, UnknownHandle
+from dsec_nodes.guest.process import Chunk, Exit, Fed, Kind, Program, Progress
+from dsec_nodes.guest.wire import MAX_POLL
+
+START_SECONDS = 30.0
+"""How long a shell may take to start, if its first command's timeout is not shorter."""
 
 # Only an interactive shell outlives a syntax error, and goes back to its prompt when interrupted.
 _START = """
@@ -18,6 +24,8 @@ _SETTLE = b"""
 unset HISTFILE; PS1= PS2=; [ -z "$BASH_VERSION" ] || set +o history
 set -o ignoreeof; echo ready
 """
+_CANNOT_RUN = Exit(126, None, False, False, False, 0, None)
+_TIMED_OUT = Exit(128 + signal.SIGKILL, int(signal.SIGKILL), True, False, False, 0, None)
 
 
 class Shell:
@@ -45,14 +53,16 @@ class Shell:
         """As `Guest.spawn`, but in this shell; from then on `handle` is a process like any other.
 
         The program's `env`, `cwd` and `user` count only when a shell has to be started: for the
-        first command, and after `exit`. Raises `ShellBusy` while an earlier command runs, and
-        `NoShell` if no shell can start.
+        first command, and after `exit`. Raises `ShellBusy` while an earlier command runs.
+
+        The workload can keep a shell from starting. Then the answer is `done`, with the shell's
+        exit and stderr, and `handle` is never held.
         """
         if program.tty is not None:
             raise BadProgram("a lasting shell has no terminal; start a process with one instead")
         text = program.command if isinstance(program.command, str) else shlex.join(program.command)
         command = Program(
-            f"\\eval {shlex.quote(' ' + text)}",  # so that errors name no file of the courier's
+            text,
             timeout=program.timeout,
             max_output=program.max_output,
             flow=program.flow,
@@ -60,22 +70,41 @@ class Shell:
             kind=Kind.SHELL_COMMAND,
             shell=self.handle,
         )
-        try:
+        with suppress(NoShell):
             return await self._guest.spawn(handle, command, stdin=stdin, wait=wait, limit=limit)
-        except NoShell:
-            await self._start(program)
-        return await self._guest.spawn(handle, command, stdin=stdin, wait=wait, limit=limit)
+        began = time.monotonic()
+        try:
+            ending, stderr = await self._start(program)
+            if ending is None:
+                if program.timeout is not None:
+                    left = program.timeout - (time.monotonic() - began)
+                    command = replace(command, timeout=max(left, 0.001))
+                return await self._guest.spawn(handle, command, stdin=stdin, wait=wait, limit=limit)
+        except (NoShell, UnknownHandle):  # it was ended just after it had started
+            ending, stderr = _CANNOT_RUN, b""
+        return _never_ran(replace(ending, duration=time.monotonic() - began), stderr)
 
-    async def _start(self, first: Program) -> None:
+    async def _start(self, first: Program) -> tuple[Exit | None, bytes]:
+        """Start the shell. If it does not get ready, say how it ended and what it said."""
         shell = replace(
-            first, command=_START, timeout=None, max_output=4096, flow=False, open_stdin=True
+            first, command=_START, timeout=None, max_output=8192, flow=False, open_stdin=True
         )
-        await self._guest.spawn(self.handle, shell, stdin=_SETTLE)
-        # The largest offset is never reached, so a prompt on stderr does not end the wait.
-        started = await self._guest.poll(self.handle, 0, (1 << 63) - 1, wait=MAX_WAIT_SECONDS)
-        if started.exit is None:
-            return
-        failure = started.exit.failure
-        if failure is not None and failure.stage is Stage.EXEC:
-            raise NoShell(f"a lasting shell needs bash or sh in the image: {failure}")
-        raise NoShell(f"the shell could not start: {failure or started.exit.outcome}")
+        deadline = time.monotonic() + min(first.timeout or START_SECONDS, START_SECONDS)
+        progress = await self._guest.spawn(self.handle, shell, stdin=_SETTLE)
+        while progress.exit is None:
+            if progress.stdout.data.endswith(b"ready\n"):
+                return None, b""
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            # The largest offset is never reached, so a prompt on stderr does not end the wait.
+            offsets = (progress.stdout.end, (1 << 63) - 1)
+            progress = await self._guest.poll(self.handle, *offsets, wait=left)
+        progress = await self._guest.poll(self.handle)
+        await self._guest.release(self.handle)
+        return progress.exit or _TIMED_OUT, progress.stderr.data
+
+
+def _never_ran(ending: Exit, stderr: bytes) -> Progress:
+    stderr += b"dsec: the shell did not start, so the command did not run\n"
+    nothing = Chunk(0, b"", 0, last=True)
+    return Progress(nothing, Chunk(0, stderr, len(stderr), last=True), Fed(0, closed=True), ending)

@@ -53,6 +53,7 @@ class Op(IntEnum):
     RESIZE = 7
     RELEASE = 8
     LIST = 9
+    SWEEP = 10
 
 
 class Status(IntEnum):

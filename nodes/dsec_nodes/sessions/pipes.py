@@ -98,9 +98,10 @@ class Pipes:
                 while True:
                     listing += progress.stdout.data
                     if len(listing) > MAX_LISTING_BYTES:
-                        raise InvalidRequest(
+                        raise FileError(
                             f"the listing of {path!r} is over {MAX_LISTING_BYTES:,} bytes; "
-                            "run `find` there instead"
+                            "run `find` there instead",
+                            reason="EFBIG",
                         )
                     if progress.exit is not None and progress.stdout.last:
                         break

@@ -18,7 +18,6 @@ SHELLS = 2 << 62
 
 _REFUSALS: dict[type[GuestError], type[errors.Error]] = {
     guest.BadProgram: errors.InvalidRequest,
-    guest.NoShell: errors.InvalidRequest,
     guest.ShellBusy: errors.Conflict,
     guest.GuestFull: errors.QuotaExceeded,
     guest.UnknownHandle: errors.NotFound,

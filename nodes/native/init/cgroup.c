@@ -13,6 +13,8 @@ struct group {
     struct group *next; /* in a circle */
     struct pool *pool;
     unsigned users;
+    uint64_t owner; /* the handle of the command whose tree this is */
+    bool sealed;
     char path[24];
 };
 
@@ -113,6 +115,26 @@ bool group_suits_tenant(const struct group *group) {
     return group->pool == choose_pool() && read_count(group->path, "pids.current") == 1;
 }
 
+void group_assign(struct group *group, uint64_t owner) {
+    group->owner = owner;
+    group_allow_forks(group, true);
+}
+
+static struct group *find_owned(const struct pool *pool, uint64_t owner) {
+    for (struct group *group = pool->latest; group; group = group->next) {
+        if (group->owner == owner)
+            return group;
+        if (group->next == pool->latest)
+            break;
+    }
+    return NULL;
+}
+
+struct group *group_of(uint64_t owner) {
+    struct group *group = find_owned(&work, owner);
+    return group ? group : find_owned(&spare, owner);
+}
+
 struct group *group_share(struct group *group) {
     group->users++;
     return group;
@@ -143,8 +165,10 @@ int group_open_entrance(const struct group *group) {
     return openat(FD_CGROUP, entrance_of(group), O_WRONLY | O_CLOEXEC);
 }
 
-void group_allow_forks(const struct group *group, bool allow) {
-    write_setting(FD_CGROUP, file_of(group->path, "pids.max"), allow ? "max" : "0");
+void group_allow_forks(struct group *group, bool allow) {
+    if (group->sealed == allow &&
+        write_setting(FD_CGROUP, file_of(group->path, "pids.max"), allow ? "max" : "0"))
+        group->sealed = !allow;
 }
 
 size_t group_signal(const struct group *group, int signal, pid_t spared, pid_t also_spared) {

@@ -12,6 +12,9 @@ uint64_t cgroups_oom_kills(void);
 struct group *group_take(void);
 /* Whether a group holds just one task, and is where `group_take` would put it now. */
 bool group_suits_tenant(const struct group *group);
+/* A group is known by its command's handle until it is empty and goes to another. */
+void group_assign(struct group *group, uint64_t owner);
+struct group *group_of(uint64_t owner);
 struct group *group_share(struct group *group);
 void group_drop(struct group *group);
 
@@ -23,6 +26,6 @@ bool group_join(const struct group *group);
 int group_open_entrance(const struct group *group);
 bool cgroups_are_v2(void);
 
-void group_allow_forks(const struct group *group, bool allow);
+void group_allow_forks(struct group *group, bool allow);
 /* Signal every member but the two that are spared, and return how many that was. */
 size_t group_signal(const struct group *group, int signal, pid_t spared, pid_t also_spared);

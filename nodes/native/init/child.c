@@ -28,12 +28,15 @@ void child_fail(enum stage stage, const char *subject) {
     if (stage == STAGE_APPLET)
         _exit(1);
     bool missing = stage == STAGE_EXEC && error == ENOENT;
-    const char *reason = stage == STAGE_USER ? "no such user or group" : strerror(error);
+    const char *reason = strerror(error);
+    if (stage == STAGE_USER)
+        reason = error == EINVAL ? "its id is out of range" : "no such user or group";
     dprintf(STDERR_FILENO, "dsec: %.*s: %s\n", MAX_SUBJECT, subject,
             missing ? "command not found" : reason);
     _exit(missing ? 127 : 126);
 }
 
+/* Only for steps that no workload can make fail: these count as the platform's fault. */
 static void must(bool succeeded, const char *step) {
     if (!succeeded)
         child_fail(STAGE_SETUP, step);
@@ -67,8 +70,8 @@ static void take_stdio(const struct child *child) {
     must(setsid() >= 0, "setsid");
     for (int fd = 0; fd < 3; fd++)
         must(child->stdio[fd] < 0 || dup2(child->stdio[fd], fd) == fd, "dup2");
-    if (child->request->spawn.flags & SPAWN_TTY)
-        must(ioctl(STDIN_FILENO, TIOCSCTTY, 0) == 0, "taking the terminal");
+    if (child->request->spawn.flags & SPAWN_TTY && ioctl(STDIN_FILENO, TIOCSCTTY, 0) < 0)
+        child_fail(STAGE_EXEC, "taking the terminal");
 }
 
 /* Before any path of the workload's is opened: /proc/self/fd/N would lead out of the sandbox. */
@@ -82,30 +85,53 @@ static void leave_init(void) {
     must(getrlimit(RLIMIT_NOFILE, &files) == 0, "getrlimit");
     files.rlim_cur = MIN(files.rlim_max, SOFT_FILE_LIMIT);
     must(setrlimit(RLIMIT_NOFILE, &files) == 0, "setrlimit");
+}
 
+/* What the workload sends to all of its processes is not meant for an applet. */
+static void settle_signals(enum kind kind) {
+    for (int number = 1; kind == KIND_APPLET && number < NSIG; number++)
+        signal(number, SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
 }
 
+static _Noreturn void fail_as_user(const struct child *child) {
+    child_fail(STAGE_USER, *child->process->user ? child->process->user : "root");
+}
+
 static struct user find_user(const struct child *child) {
     struct user user;
-    if (!user_find(&user, child->process->user))
-        child_fail(STAGE_USER, child->process->user);
+    if (!user_find(&user, child->process->user)) {
+        errno = ENOENT;
+        fail_as_user(child);
+    }
     return user;
+}
+
+/* The shell must be able to look into its courier, whatever /etc/passwd has come to say since. */
+static bool become_as(pid_t shell) {
+    char path[32];
+    struct stat folder;
+    snprintf(path, sizeof path, "/proc/%d", shell);
+    if (stat(path, &folder) == 0)
+        return user_become(&(struct user){.uid = folder.st_uid, .gid = folder.st_gid});
+    errno = ESRCH;
+    return false;
 }
 
 static _Noreturn void run_courier(const struct child *child) {
     const struct process *process = child->process, *shell = process->shell;
     bool moves = shell->group != process->group;
     int entrance = moves && cgroups_are_v2() ? group_open_entrance(process->group) : -1;
-    struct user user = find_user(child);
-    must(user_become(&user), "changing user");
+    if (!become_as(shell->pid))
+        child_fail(STAGE_EXEC, "reaching the shell");
     if (moves && !cgroups_are_v2())
         entrance = group_open_entrance(process->group);
-    must(!moves || dprintf(entrance, "%d", shell->pid) > 0, "moving the shell");
+    if (moves && dprintf(entrance, "%d", shell->pid) <= 0)
+        child_fail(STAGE_EXEC, "reaching the shell");
     courier_exec(shell->pid, shell->streams.in.fd, report, child->request->arguments);
-    child_fail(STAGE_SETUP, "starting the shell's courier");
+    child_fail(STAGE_EXEC, "reaching the shell");
 }
 
 /* Point at `count` strings and step over them, with a free slot before and after the list. */
@@ -138,6 +164,7 @@ void child_run(const struct child *child) {
     if (spawn->kind == KIND_SHELL_COMMAND)
         run_courier(child);
     leave_init();
+    settle_signals(spawn->kind);
 
     struct user user = find_user(child);
     if (spawn->flags & SPAWN_MAKE_CWD && access(request->cwd, F_OK) < 0) {
@@ -145,7 +172,8 @@ void child_run(const struct child *child) {
         if (!make_folders(request->cwd))
             child_fail(STAGE_CWD, request->cwd);
     }
-    must(user_become(&user), "changing user");
+    if (!user_become(&user))
+        fail_as_user(child);
     if (chdir(request->cwd) < 0)
         child_fail(STAGE_CWD, request->cwd);
 

@@ -1,15 +1,19 @@
 #include "courier.h"
 
 #include <poll.h>
+#include <stdarg.h>
 #include <sys/mman.h>
 #include <sys/signalfd.h>
 
 #define RETRY_MS 20
+/* Longer text goes bare: bash takes quadratic time over a word with many quotes in it. */
+#define MAX_WRAPPED (64 * KIB)
 /* The shell traps it, and interrupts itself. SIGINT from outside would not do: a shell goes on
  * after that unless its foreground child died of SIGINT too. */
 #define SIGNAL_UNWIND 64
 
-enum { FD_SHELL = 3, FD_TEXT, FD_ANSWERS, FD_ANSWERS_WRITER, FD_REPORT };
+enum { FD_SHELL = 3, FD_TEXT, FD_ANSWERS, FD_ANSWERS_WRITER, FD_REPORT, FD_TRAPS, FD_WRAPPER };
+enum dialect { BASH, SH, SH_ERREXIT };
 
 void courier_exec(pid_t shell, int shell_input, int report, const char *text) {
     int script = memfd_create("command", 0), answers[2];
@@ -28,17 +32,23 @@ void courier_exec(pid_t shell, int shell_input, int report, const char *text) {
     execve("/proc/self/exe", (char *[]){COURIER_NAME, pid, NULL}, (char *[]){NULL});
 }
 
+__attribute__((format(printf, 1, 2))) static void tell(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    if (vdprintf(FD_SHELL, format, values) < 0)
+        raise(SIGKILL);
+    va_end(values);
+}
+
 /* The shell answers in lines: a letter for the question, and its last status. The first newline
  * ends whatever an interrupted shell had half read. */
 static void ask(char question) {
-    if (dprintf(FD_SHELL, "\n\\command echo %c$? >/proc/%d/fd/%d || :\n", question, getpid(),
-                FD_ANSWERS) < 0)
-        raise(SIGKILL);
+    tell("\n\\command echo \"%c$?\" >/proc/%d/fd/%d || :\n", question, getpid(), FD_ANSWERS);
 }
 
-/* The status in the answer to `question`; -1 if time runs out, or `abort` becomes readable. */
-static int await(char question, int abort, int timeout_ms) {
-    struct pollfd fds[] = {{.fd = FD_ANSWERS, .events = POLLIN}, {.fd = abort, .events = POLLIN}};
+/* The status in the answer to `question`; -1 if time runs out, or `signals` becomes readable. */
+static int await(char question, int signals, int timeout_ms) {
+    struct pollfd fds[] = {{FD_ANSWERS, POLLIN, 0}, {signals, POLLIN, 0}};
     while (poll(fds, COUNT(fds), timeout_ms) > 0 && !fds[1].revents) {
         char text[PIPE_BUF] = "";
         if (read(FD_ANSWERS, text, sizeof text - 1) <= 0)
@@ -66,27 +76,77 @@ static void interrupt(pid_t shell) {
     do
         ask('q');
     while (await('q', -1, RETRY_MS) < 0);
+    /* The traps come back last: one on SIGINT would have kept the shell from unwinding. */
+    tell("\n\\. /proc/%d/fd/%d || :\n", getpid(), FD_TRAPS);
+    ask('t');
+    await('t', -1, -1);
+}
+
+static enum dialect ask_dialect(void) {
+    tell("\ncase ${BASH_VERSION:+=}$- in =*) \\command echo d%d;; *e*) \\command echo d%d;; "
+         "*) \\command echo d%d;; esac >/proc/%d/fd/%d\n",
+         BASH, SH_ERREXIT, SH, getpid(), FD_ANSWERS);
+    return await('d', -1, -1);
+}
+
+/* Returns the file that the shell is to source. Text in an eval has errors that name no file.
+ *
+ * Under `set -e` or a trap on ERR, what wraps the text must not count as a failed command, yet a
+ * failure within it must. `&& :` does just that after `builtin` in bash, and after `.` in sh. It
+ * cannot be had for the eval of sh, so there the text goes bare if `set -e` may be about. */
+static int wrap_text(enum dialect dialect) {
+    size_t size = lseek(FD_TEXT, 0, SEEK_END);
+    if (size > MAX_WRAPPED)
+        return FD_TEXT;
+    char *text = calloc(1, size + 1);
+    FILE *wrapper = fdopen(FD_WRAPPER, "w");
+    if (!text || !wrapper || pread(FD_TEXT, text, size, 0) != (ssize_t)size)
+        raise(SIGKILL);
+    if (dialect == SH_ERREXIT || (dialect == SH && strstr(text, "set -")))
+        return FD_TEXT;
+    fputs(dialect == BASH ? "\\builtin eval ' " : "\\eval ' ", wrapper);
+    for (const char *at = text; *at; at++)
+        *at == '\'' ? fputs("'\\''", wrapper) : fputc(*at, wrapper);
+    fputs(dialect == BASH ? "' && :" : "'", wrapper);
+    if (fflush(wrapper) != 0)
+        raise(SIGKILL);
+    return FD_WRAPPER;
+}
+
+static void begin(void) {
+    int self = getpid();
+    enum dialect dialect = ask_dialect();
+    tell("\\trap '\\trap \"\" %d; \\trap >>/proc/%d/fd/%d; \\trap - INT; \\kill -INT \"$$\"' %d; "
+         "\\command echo b >/proc/%d/fd/%d; "
+         "\\%s /proc/%d/fd/%d </proc/%d/fd/0 >/proc/%d/fd/1 2>/proc/%d/fd/2 && :\n",
+         SIGNAL_UNWIND, self, FD_TRAPS, SIGNAL_UNWIND, self, FD_ANSWERS,
+         dialect == BASH ? "builtin ." : ".", self, wrap_text(dialect), self, self, self);
+    /* An error or a signal makes a shell drop what it has read, so both the question and any
+     * signal wait until the command has begun. */
+    await('b', -1, -1);
+    write_all(FD_REPORT, "b", 1);
 }
 
 int courier_main(pid_t shell) {
     sigset_t set;
     sigemptyset(&set);
     sigaddset(&set, SIGNAL_ABORT);
-    int abort = signalfd(-1, &set, 0), self = getpid();
-
-    if (dprintf(FD_SHELL,
-                "\n\\trap '\\trap \"\" %d; \\kill -INT $$' %d; \\command echo b >/proc/%d/fd/%d; "
-                "\\. /proc/%d/fd/%d </proc/%d/fd/0 >/proc/%d/fd/1 2>/proc/%d/fd/2\n",
-                SIGNAL_UNWIND, SIGNAL_UNWIND, self, FD_ANSWERS, self, FD_TEXT, self, self,
-                self) < 0)
+    sigaddset(&set, SIGINT);
+    if (memfd_create("traps", 0) != FD_TRAPS || memfd_create("wrapper", 0) != FD_WRAPPER)
         raise(SIGKILL);
-    /* An error or a signal makes a shell drop what it has read, so both the question and an abort
-     * wait until the command has begun. */
-    await('b', -1, -1);
-    ask('s');
-    int status = await('s', abort, -1);
-    if (status >= 0)
-        return status;
+    int signals = signalfd(-1, &set, 0); /* it was born with all of them blocked */
+
+    begin();
+    for (;;) {
+        ask('s');
+        int status = await('s', signals, -1);
+        struct signalfd_siginfo signal;
+        if (status < 0 && read(signals, &signal, sizeof signal) > 0 && signal.ssi_signo != SIGINT)
+            break;
+        /* SIGINT may have taken the question along. */
+        if (status >= 0 || (status = await('s', -1, RETRY_MS)) >= 0)
+            return status;
+    }
     interrupt(shell);
     return 128 + SIGKILL;
 }

@@ -14,6 +14,9 @@
  * to stop. Were the command's processes killed before that, the shell would run the rest of it. */
 #define SIGNAL_ABORT SIGUSR1
 
+/* A courier writes one byte to `report` once the shell has begun the command. Only from then on may
+ * the shell be sent SIGINT, and the courier must get one too. */
+
 /* Executes the init's binary afresh: the shell may look into a courier, so it must not be a copy
  * of the init's memory. `shell_input` is what the shell reads. Returns only on failure. */
 void courier_exec(pid_t shell, int shell_input, int report, const char *text);

@@ -21,10 +21,10 @@ bool draft_open(struct draft *draft, const char *path) {
     check(draft->folder, path);
     if (access(draft->folder, F_OK) < 0)
         check(make_folders(draft->folder), path);
-    draft->fd = open(draft->folder, O_TMPFILE | O_WRONLY, 0666);
+    draft->fd = open(draft->folder, O_TMPFILE | O_RDWR, 0666);
     if (draft->fd < 0 && errno == EOPNOTSUPP) {
         hidden_path = choose_hidden_path(draft);
-        draft->fd = open(hidden_path, O_CREAT | O_EXCL | O_WRONLY, 0666);
+        draft->fd = open(hidden_path, O_CREAT | O_EXCL | O_RDWR, 0666);
     }
     return draft->fd >= 0;
 }

@@ -48,6 +48,19 @@ static void receive(int fd, int64_t size, int mode, const char *path) {
     check(mode < 0 || fchmod(fd, mode) == 0, path);
 }
 
+/* Replacing a file would part it from its other names. It changes only once all has arrived. */
+static void write_through_links(struct draft *draft, int64_t size, int mode) {
+    const char *path = draft->path;
+    receive(draft->fd, size, -1, path);
+    draft_discard();
+    off_t length = lseek(draft->fd, 0, SEEK_CUR);
+    int fd = open(path, O_WRONLY | O_NONBLOCK);
+    check(fd >= 0 && lseek(draft->fd, 0, SEEK_SET) == 0, path);
+    check(!length || fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, length) == 0 || errno != ENOSPC, path);
+    copy_bytes(draft->fd, fd, length, path);
+    check(ftruncate(fd, length) == 0 && (mode < 0 || fchmod(fd, mode) == 0), path);
+}
+
 void applet_write(char **arguments) {
     const char *path = follow_links(arguments[0]);
     int64_t size = atoll(arguments[1]);
@@ -65,7 +78,12 @@ void applet_write(char **arguments) {
     }
     require_regular(&old, path);
     check(access(path, W_OK) == 0, path);
-    if (draft_open(&draft, path) && fchown(draft.fd, old.st_uid, old.st_gid) == 0) {
+    bool drafted = draft_open(&draft, path);
+    if (drafted && old.st_nlink > 1) {
+        write_through_links(&draft, size, mode);
+        return;
+    }
+    if (drafted && fchown(draft.fd, old.st_uid, old.st_gid) == 0) {
         receive(draft.fd, size, mode < 0 ? (int)(old.st_mode & ALLPERMS) : mode, path);
         draft_publish(&draft);
         return;

@@ -27,7 +27,6 @@ static bool take_signals(void) {
     sigaddset(&set, SIGCHLD);
     child_signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
     sigaddset(&set, SIGPIPE);
-    sigaddset(&set, SIGNAL_ABORT); /* a courier is born with it blocked, and so cannot miss it */
     return child_signals >= 0 && sigprocmask(SIG_SETMASK, &set, NULL) == 0;
 }
 

@@ -2,6 +2,12 @@
 #include "applets.h"
 #include "tar.h"
 
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+
+#define MAX_GENERATED (16 * MIB)
+
 static size_t root_length;
 
 static void emit(const void *data, size_t size) {
@@ -38,9 +44,24 @@ static void emit_header(char type, const char *path, const char *target, const s
     free(name);
 }
 
-static void pack_file(const char *path, const struct stat *file) {
+/* The kernel makes up the files of /proc and /sys as they are read, and states no true size. */
+static int measure_if_generated(int fd, struct stat *file, const char *path) {
+    struct statfs filesystem;
+    check(fstatfs(fd, &filesystem) == 0, path);
+    if (filesystem.f_type != PROC_SUPER_MAGIC && filesystem.f_type != SYSFS_MAGIC)
+        return fd;
+    int copy = memfd_create("copy", 0);
+    check(copy >= 0, path);
+    if ((file->st_size = copy_bytes(fd, copy, MAX_GENERATED, path)) == MAX_GENERATED)
+        refuse(EFBIG, path);
+    check(lseek(copy, 0, SEEK_SET) == 0 && close(fd) == 0, path);
+    return copy;
+}
+
+static void pack_file(const char *path, struct stat *file) {
     int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
     check(fd >= 0, path);
+    fd = measure_if_generated(fd, file, path);
     emit_header(TAR_FILE, path, "", file);
     /* The header has promised a size. Zeros in place of what is missing would be wrong bytes. */
     if (copy_bytes(fd, STDOUT_FILENO, file->st_size, path) != (uint64_t)file->st_size)

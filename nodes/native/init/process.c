@@ -10,11 +10,17 @@
 #define MAX_HELD_BYTES (512 * MIB)
 #define KILL_PERIOD_US 1000
 #define SHELL_GRACE_US 2000000
+#define MAX_APPLET_STOPS 1000
 
 struct process *processes;
 
 static bool is_doomed(const struct process *process) {
     return process->state.flags & (STATE_TIMED_OUT | STATE_KILLED);
+}
+
+static void signal_main(const struct process *process, int signal) {
+    if (process->pid)
+        kill(process->pid, signal);
 }
 
 struct process *process_find(uint64_t handle) {
@@ -24,17 +30,27 @@ struct process *process_find(uint64_t handle) {
     return process;
 }
 
+/* A flow can drop nothing, so all of its window is set aside. Other output is `ration`ed. */
 static bool has_room(const struct spawn *spawn) {
-    uint64_t count = 0, bytes = UINT64_C(2) * spawn->max_output;
-    for (const struct process *process = processes; process; process = process->next, count++) {
+    uint64_t count = 0, windows = spawn->flags & SPAWN_FLOW ? UINT64_C(2) * spawn->max_output : 0;
+    for (const struct process *process = processes; process; process = process->next, count++)
+        for (int i = 0; i < 2; i++)
+            windows += process->streams.out[i].ring.flow ? process->streams.out[i].ring.tail : 0;
+    return count < MAX_PROCESSES && windows <= MAX_HELD_BYTES;
+}
+
+static void ration(void) {
+    uint64_t held = 0;
+    for (const struct process *process = processes; process; process = process->next) {
         const struct streams *streams = &process->streams;
-        bytes += streams->in.fd < 0 ? 0 : MIN(streams->in.ring.size, streams->in.ring.tail);
-        for (const struct output *output = streams->out; output < streams->out + 2; output++) {
-            uint64_t capacity = output->ring.head + output->ring.tail;
-            bytes += output->fd < 0 ? MIN(output->ring.size, capacity) : capacity;
-        }
+        held += ring_held(&streams->in.ring) + ring_held(&streams->out[0].ring) +
+                ring_held(&streams->out[1].ring);
     }
-    return count < MAX_PROCESSES && bytes <= MAX_HELD_BYTES;
+    if (held < MAX_HELD_BYTES)
+        return;
+    for (struct process *process = processes; process; process = process->next)
+        for (int i = 0; i < 2; i++)
+            ring_stop_growing(&process->streams.out[i].ring);
 }
 
 static void destroy(struct process *process) {
@@ -59,8 +75,15 @@ static bool start(struct process *process, const struct request *request) {
         child.report = report[1];
         process->group = choose_group(process->shell);
     }
+    if (process->group)
+        group_assign(process->group, process->handle);
+    /* A child is born deaf, and settles for itself which signals it takes. */
+    sigset_t all, ours;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, &ours);
     if (process->group && (process->pid = group_fork(process->group, &child.joined)) == 0)
         child_run(&child);
+    sigprocmask(SIG_SETMASK, &ours, NULL);
     if (process->pid < 0)
         group_drop(process->group);
     for (int i = 0; i < 3; i++)
@@ -94,11 +117,12 @@ enum status process_spawn(const struct request *request) {
     uint64_t now = now_us();
     *process = (struct process){
         .handle = spawn->handle,
-        .user = strdup(shell ? shell->user : request->user),
+        .user = strdup(request->user),
         .report = -1,
         .started_us = now,
         .deadline_us = spawn->timeout_ms ? now + spawn->timeout_ms * 1000 : NEVER,
         .oom_kills = cgroups_oom_kills(),
+        .applet = spawn->kind == KIND_APPLET,
         .shell = shell,
     };
     if (!start(process, request)) {
@@ -106,6 +130,7 @@ enum status process_spawn(const struct request *request) {
         return FULL;
     }
     if (shell) {
+        signal_main(shell, SIGCONT); /* an earlier command may have stopped it */
         shell->command = process;
         group_drop(shell->group);
         shell->group = group_share(process->group);
@@ -115,19 +140,36 @@ enum status process_spawn(const struct request *request) {
         end = &(*end)->next;
     *end = process;
 
-    bool close = !(spawn->flags & (SPAWN_OPEN_STDIN | SPAWN_TTY));
+    bool close = !(spawn->flags & SPAWN_OPEN_STDIN);
     input_feed(&process->streams.in, 0, request->data, request->data_size, close);
     return OK;
 }
 
-static void signal_main(const struct process *process, int signal) {
-    if (process->pid)
-        kill(process->pid, signal);
+/* Returns whether the courier has reported, or closed its end, as `events` asks. See courier.h. */
+static bool courier_has(const struct process *process, short events) {
+    return poll(&(struct pollfd){.fd = process->report, .events = events}, 1, 0) > 0;
+}
+
+static void signal_shell_command(const struct process *process, int signal) {
+    /* As with Ctrl-C, the shell gets it too, and first, so that it drops the rest of the text. */
+    if (signal == SIGINT) {
+        signal_main(process->shell, signal);
+        signal_main(process, signal);
+    }
+    group_signal(process->group, signal, process->pid, process->shell->pid);
+}
+
+static void send_signals(struct process *process) {
+    if (!process->signals || !courier_has(process, POLLIN))
+        return;
+    for (int signal = 1; process->signals; signal++, process->signals >>= 1)
+        if (process->signals & 1 && process->pid && !is_doomed(process))
+            signal_shell_command(process, signal);
 }
 
 void process_signal(struct process *process, int signal) {
     if (process->shell)
-        group_signal(process->group, signal, process->pid, process->shell->pid);
+        process->signals |= UINT64_C(1) << ((signal - 1) & 63);
     else if (process->pid && kill(-process->pid, signal) < 0)
         signal_main(process, signal); /* too young to lead a group */
 }
@@ -137,6 +179,7 @@ static void doom(struct process *process, uint8_t reason) {
         return;
     process->state.flags |= reason;
     if (process->shell) {
+        output_cut(&process->streams.out[1]); /* the shell is about to complain of what we do */
         signal_main(process, SIGNAL_ABORT);
         process->grace_us = now_us() + SHELL_GRACE_US;
     } else {
@@ -146,6 +189,23 @@ static void doom(struct process *process, uint8_t reason) {
 }
 
 void process_kill(struct process *process) { doom(process, STATE_KILLED); }
+
+bool process_sweep_orphans(uint64_t handle) {
+    struct group *group = group_of(handle);
+    if (!group)
+        return false;
+    pid_t idle_shell = 0;
+    for (const struct process *process = processes; process; process = process->next)
+        if (process->group == group && !process_ended(process)) {
+            if (process->handle == handle)
+                return false;
+            idle_shell = process->pid;
+        }
+    group_allow_forks(group, false);
+    bool found = group_signal(group, SIGKILL, idle_shell, 0);
+    group_allow_forks(group, !found);
+    return found;
+}
 
 void process_release(struct process *process) {
     process->released = true;
@@ -175,9 +235,13 @@ static void finish(struct process *process) {
     group_drop(process->group);
     if (process->shell && is_doomed(process))
         process->state.wait_status = SIGKILL; /* the courier's own says nothing of the command */
-    if (process->shell)
+    if (process->shell) {
         process->shell->command = NULL;
+        if (process->state.cause.stage > STAGE_SETUP)
+            process_release(process->shell); /* no later courier would reach it either */
+    }
     process->shell = NULL;
+    process->signals = 0;
 }
 
 /* A shell command's main process is its courier. Returns whether the shell has let go of it. */
@@ -200,7 +264,7 @@ static bool settle_with_shell(struct process *process) {
 /* Kill what a doomed process has left. Returns whether there was nothing. */
 static bool sweep(const struct process *process) {
     const struct process *shell = process->shell;
-    if (shell && poll(&(struct pollfd){.fd = process->report}, 1, 0) <= 0)
+    if (shell && !courier_has(process, POLLHUP))
         return false; /* see SIGNAL_ABORT */
     group_allow_forks(process->group, false);
     pid_t courier = shell ? process->pid : 0;
@@ -210,23 +274,35 @@ static bool sweep(const struct process *process) {
 static void step(struct process *process) {
     if (now_us() >= process->deadline_us)
         doom(process, STATE_TIMED_OUT);
+    send_signals(process);
     bool over = process->shell ? settle_with_shell(process) : !process->pid && !process->command;
     if ((!is_doomed(process) || sweep(process)) && over)
         finish(process);
 }
 
+/* An applet cannot block SIGSTOP. It goes on, or else fails: a transfer must not hang. */
+static void resume_applet(struct process *process) {
+    signal_main(process, ++process->stops < MAX_APPLET_STOPS ? SIGCONT : SIGKILL);
+}
+
 static void reap(void) {
     int status;
-    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;)
-        for (struct process *process = processes; process; process = process->next)
-            if (process->pid == pid) {
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | __WALL)) > 0;)
+        for (struct process *process = processes; process; process = process->next) {
+            if (process->pid != pid)
+                continue;
+            if (!WIFSTOPPED(status)) {
                 process->pid = 0;
                 process->state.wait_status = status;
+            } else if (process->applet) {
+                resume_applet(process);
             }
+        }
 }
 
 void processes_step(void) {
     reap();
+    ration();
     /* Commands first: a shell that ended one by exiting must be seen to end in the same turn. */
     for (struct process *process = processes; process; process = process->next)
         if (process->shell)
@@ -246,6 +322,8 @@ void processes_step(void) {
 void processes_watch(void) {
     for (struct process *process = processes; process; process = process->next) {
         streams_watch(&process->streams);
+        if (process->signals)
+            loop_watch(process->report, POLLIN, NULL, NULL);
         if (!process_ended(process) && is_doomed(process))
             loop_wake_at(now_us() + KILL_PERIOD_US);
         else if (process->pid)

@@ -21,10 +21,13 @@ struct process {
     uint64_t started_us, deadline_us, oom_kills;
     struct state state;
     char *subject;
+    bool applet;
+    unsigned stops; /* of an applet: how often the workload has stopped it */
 
     struct process *shell;   /* of a shell command, while it runs */
     struct process *command; /* of a shell, while it is busy */
     uint64_t grace_us;       /* when a shell that was interrupted has to be back at its prompt */
+    uint64_t signals;        /* of a shell command: one bit for each that is still to be sent */
 };
 
 extern struct process *processes; /* oldest first */
@@ -37,6 +40,8 @@ struct process *process_find(uint64_t handle);
 enum status process_spawn(const struct request *request);
 void process_signal(struct process *process, int signal);
 void process_kill(struct process *process);
+/* Kill what a process that has ended, and may be released, left behind. False once none is left. */
+bool process_sweep_orphans(uint64_t handle);
 void process_release(struct process *process);
 
 /* Reap, enforce timeouts, press kills home, and record endings. */

@@ -12,8 +12,10 @@ struct ring ring_flowing(uint32_t capacity) {
     return (struct ring){.tail = capacity, .flow = true};
 }
 
+#define LEAST_CIRCLE (64 * KIB)
+
 /* A tiny tail still turns in a large circle, so that a flood is drained in large reads. */
-static size_t circle(const struct ring *ring) { return MAX(ring->tail, 64 * KIB); }
+static size_t circle(const struct ring *ring) { return MAX(ring->tail, LEAST_CIRCLE); }
 
 static struct iovec locate(const struct ring *ring, uint64_t offset, size_t limit) {
     if (offset < ring->head)
@@ -24,8 +26,21 @@ static struct iovec locate(const struct ring *ring, uint64_t offset, size_t limi
 
 void ring_free(struct ring *ring) {
     if (ring->memory)
-        munmap(ring->memory, ring->head + circle(ring));
+        munmap(ring->memory, ring->mapped);
     ring->memory = NULL;
+}
+
+size_t ring_held(const struct ring *ring) {
+    return ring->memory ? MIN(ring->size, ring->head + circle(ring)) : 0;
+}
+
+void ring_stop_growing(struct ring *ring) {
+    if (ring->flow)
+        return;
+    /* Only a part that has not filled up yet shrinks, so no byte changes its place. */
+    ring->head = MIN(ring->head, MAX(ring->size, LEAST_CIRCLE));
+    uint64_t past_head = ring->size - MIN(ring->size, ring->head);
+    ring->tail = MIN(ring->tail, MAX(past_head, LEAST_CIRCLE));
 }
 
 size_t ring_room(const struct ring *ring) {
@@ -33,9 +48,9 @@ size_t ring_room(const struct ring *ring) {
 }
 
 struct iovec ring_space(struct ring *ring) {
-    if (!ring->memory && !(ring->memory = map_unshared(ring->head + circle(ring))))
-        return (struct iovec){0};
-    return locate(ring, ring->size, ring_room(ring));
+    if (!ring->memory)
+        ring->memory = map_unshared(ring->mapped = ring->head + circle(ring));
+    return ring->memory ? locate(ring, ring->size, ring_room(ring)) : (struct iovec){0};
 }
 
 uint64_t ring_seek(const struct ring *ring, uint64_t offset) {

@@ -6,7 +6,7 @@
 
 struct ring {
     char *memory; /* mapped at first use */
-    uint32_t head, tail;
+    uint32_t mapped, head, tail;
     bool flow;         /* refuse new bytes, rather than drop unconsumed ones */
     uint64_t size;     /* of all that was ever added */
     uint64_t consumed; /* of a flow */
@@ -15,6 +15,11 @@ struct ring {
 struct ring ring_keeping(uint32_t capacity);
 struct ring ring_flowing(uint32_t capacity);
 void ring_free(struct ring *ring);
+
+/* How much memory it has touched. */
+size_t ring_held(const struct ring *ring);
+/* Make one that keeps a head and a tail do with about the memory that it has. */
+void ring_stop_growing(struct ring *ring);
 
 size_t ring_room(const struct ring *ring);
 /* Where the next bytes go; add their count to `size`. Empty if there is no room or no memory. */

@@ -191,6 +191,9 @@ static void serve(struct header header, char *body) {
             if (!process->released)
                 put(&process->handle, sizeof process->handle);
         reply(header.id, OK);
+    } else if (header.code == OP_SWEEP) {
+        put(&(uint8_t){process_sweep_orphans(request.handle)}, 1);
+        reply(header.id, OK);
     } else if (header.code == OP_SPAWN) {
         serve_spawn(header.id, &request);
     } else if ((process = process_find(request.handle))) {

@@ -83,6 +83,15 @@ static void input_close(struct input *input) {
     ring_free(&input->ring);
 }
 
+/* A terminal cannot be half closed; the nearest thing is Ctrl-D. In the middle of a line, that only
+ * sends the line, and it takes a second one. Returns whether to try again. */
+static bool type_end(const struct input *input) {
+    const struct ring *ring = &input->ring;
+    char last = ring->size ? *(char *)ring_span(ring, ring->size - 1).iov_base : '\n';
+    bool mid_line = last != '\n' && last != '\r' && last != CEOF;
+    return write(input->fd, (char[]){CEOF, CEOF}, 1 + mid_line) < 0 && errno == EAGAIN;
+}
+
 static void input_write(void *subject, short events) {
     struct input *input = subject;
     struct ring *ring = &input->ring;
@@ -102,8 +111,7 @@ static void input_write(void *subject, short events) {
     }
     if (!input->closing)
         return;
-    /* A terminal cannot be half closed; the nearest thing is Ctrl-D. */
-    if (input->tty && write(input->fd, &(char){CEOF}, 1) < 0 && errno == EAGAIN)
+    if (input->tty && type_end(input))
         return;
     input_close(input);
 }
@@ -181,17 +189,22 @@ void streams_watch(struct streams *streams) {
             loop_watch(output->fd, POLLIN, output_ready, output);
 }
 
+void output_cut(struct output *output) {
+    if (output->owed != UNLIMITED)
+        return;
+    int waiting = output->tty ? TTY_BACKLOG : 0;
+    if (output->fd >= 0 && !output->tty)
+        ioctl(output->fd, FIONREAD, &waiting);
+    output->owed = waiting;
+    if (waiting == 0)
+        abandon(output);
+    output_collect_owed(output);
+}
+
 void streams_finish(struct streams *streams) {
     input_close(&streams->in);
-    for (struct output *output = streams->out; output < streams->out + 2; output++) {
-        int waiting = output->tty ? TTY_BACKLOG : 0;
-        if (output->fd >= 0 && !output->tty)
-            ioctl(output->fd, FIONREAD, &waiting);
-        output->owed = waiting;
-        if (waiting == 0)
-            abandon(output);
-        output_collect_owed(output);
-    }
+    output_cut(&streams->out[0]);
+    output_cut(&streams->out[1]);
 }
 
 void streams_free(struct streams *streams) {

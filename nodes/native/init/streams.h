@@ -28,6 +28,8 @@ void streams_watch(struct streams *streams);
 void streams_finish(struct streams *streams);
 void streams_free(struct streams *streams);
 
+/* Take what has been written so far, and drop all that comes later. */
+void output_cut(struct output *output);
 /* Let a flow forget what is before `offset`. */
 void output_consume(struct output *output, uint64_t offset);
 

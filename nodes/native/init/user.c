@@ -108,10 +108,21 @@ static bool keep_capabilities(uint64_t mask) {
     return syscall(SYS_capset, &header, halves) == 0;
 }
 
+/* /etc/group may name ids that the sandbox does not have. No file can belong to one of those. */
+static bool join_groups(const struct user *user) {
+    if (setgroups(user->group_count, user->groups) == 0)
+        return true;
+    gid_t mapped[MAX_GROUPS];
+    size_t count = 0;
+    for (const gid_t *gid = user->groups; gid < user->groups + user->group_count; gid++)
+        if (setgroups(1, gid) == 0)
+            mapped[count++] = *gid;
+    return setgroups(count, mapped) == 0;
+}
+
 bool user_become(const struct user *user) {
     /* An applet is a copy of the init, and changing ids resets this flag to the host's default. */
-    return setgroups(user->group_count, user->groups) == 0 &&
-           setresgid(user->gid, user->gid, user->gid) == 0 &&
+    return join_groups(user) && setresgid(user->gid, user->gid, user->gid) == 0 &&
            setresuid(user->uid, user->uid, user->uid) == 0 && prctl(PR_SET_DUMPABLE, 0) == 0 &&
            keep_capabilities(user->uid == 0 ? ROOT_CAPABILITIES : 0);
 }

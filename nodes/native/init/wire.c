@@ -34,6 +34,7 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
         [OP_RESIZE] = sizeof(struct resize),
         [OP_RELEASE] = sizeof request->handle,
         [OP_LIST] = 0,
+        [OP_SWEEP] = sizeof request->handle,
     };
     if (op < OP_HELLO || op >= COUNT(fixed_sizes) || size < fixed_sizes[op])
         return false;

@@ -164,8 +164,29 @@ async def test_the_workload_cannot_end_the_init(box):
     assert await box.output("echo alive") == b"alive\n"
 
 
-async def test_held_output_is_capped_until_a_release(box):
-    large = Program(["sleep", "900"], max_output=64 << 20)
+async def test_a_sweep_ends_what_a_released_process_left_behind(box):
+    await box.output("sleep 900 &")
+    await box.finish(handle := await box.start("setsid sleep 901 &"))
+    await box.until("[ $(ps | grep -c '[s]leep 90') = 2 ]")
+    await box.guest.sweep(handle)
+    assert await box.sleepers() == [b"900"]
+
+
+async def test_past_the_budget_output_is_cut_and_commands_still_run(box):
+    flood = Program("head -c 67108864 /dev/zero; echo END", max_output=64 << 20)
+    for handle in range(8):
+        assert (await box.guest.spawn(handle, flood, wait=30, limit=0)).exit.exit_code == 0
+    lines = b"".join(b"%d\n" % number for number in range(1, 100_001))
+    await box.guest.spawn(8, Program("seq 100000"), wait=30)
+    assert (await box.finish(8)).stdout == lines[: 64 << 10] + lines[-64 << 10 :]
+    await box.guest.release(0)
+    await box.guest.release(1)
+    await box.guest.spawn(9, Program("seq 100000"), wait=30)
+    assert (await box.finish(9)).stdout == lines
+
+
+async def test_windows_are_capped_until_a_release(box):
+    large = Program(["sleep", "900"], max_output=64 << 20, flow=True)
     held = [await box.start(large) for _ in range(4)]
     with pytest.raises(GuestFull):
         await box.start(large)
@@ -218,7 +239,9 @@ async def test_a_failure_to_start_names_its_stage(box, program, stage, exit_code
 
 
 async def test_a_terminal_resizes_and_takes_ctrl_c(box):
-    handle = await box.start("stty size; read; echo $(stty size </dev/tty); read", tty=(24, 80))
+    handle = await box.start(
+        "stty size; read; echo $(stty size </dev/tty); read", tty=(24, 80), open_stdin=True
+    )
 
     async def expect(text):
         seen = b""
@@ -236,4 +259,4 @@ async def test_a_terminal_resizes_and_takes_ctrl_c(box):
 
 
 async def test_a_terminal_delivers_its_last_output(box):
-    assert (await box.output("seq 20000", tty=(24, 80))).endswith(b"\r\n20000\r\n")
+    assert (await box.output("seq 20000", tty=(24, 80), open_stdin=True)).endswith(b"\r\n20000\r\n")

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from dsec_nodes.guest import Guest, NoShell, Shell, ShellBusy
+from dsec_nodes.guest import Guest, Program, Shell, ShellBusy
 
 
 @pytest.fixture(params=["bash", "dash", "ash"])
@@ -55,6 +55,36 @@ async def test_it_survives_errors(box, shell):
         assert ran.stderr, text
         assert b"/proc" not in ran.stderr
         await assert_intact(box, shell)
+
+
+@pytest.mark.parametrize("harmless", ["[ -f /nope ] && echo y", "! true"])
+async def test_errexit_ends_it_only_where_it_would_end_a_script(box, shell, harmless):
+    for text in (f"set -e; {harmless}", harmless):
+        assert (await box.run(text, via=shell)).exit.exit_code == 1
+        await assert_intact(box, shell)
+    ran = await box.run("false; echo on", via=shell)
+    assert (ran.stdout, ran.exit.exit_code) == (b"", 1)
+    assert (await box.run("set -e; false; echo on", via=shell)).stdout == b""
+
+
+async def test_a_trap_on_sigint_outlasts_a_kill_but_does_not_hinder_it(box, shell):
+    await box.output("set -C; IFS=0123456789; trap 'echo caught' INT", via=shell)
+    for text in ("sleep 900", "read v", "while :; do :; done"):
+        ran = await kill_once_it_prints(box, shell, f"echo go; {text}; kept=no")
+        assert ran.stderr == b""
+        await assert_intact(box, shell)
+    assert b"echo caught" in await box.output("trap", via=shell)
+
+
+@pytest.mark.parametrize("text", ["sleep 900", "while :; do :; done", "sleep 900 | cat"])
+async def test_sigint_is_ctrl_c(box, shell, text):
+    handle = await box.start(f"{text}; echo on", via=shell, timeout=5)
+    if "sleep" in text:
+        await box.until("ps | grep -q '[s]leep 900'")
+    await box.guest.signal(handle, signal.SIGINT)
+    ran = await box.finish(handle)
+    assert (ran.stdout, ran.exit.exit_code) == (b"", 130)
+    await assert_intact(box, shell)
 
 
 async def test_it_survives_a_timeout(box, shell):
@@ -128,5 +158,6 @@ async def test_it_can_fork_when_the_process_table_is_full(box, shell):
 async def test_an_image_without_a_shell_says_so(make_box):
     box = await make_box()
     await box.output("rm /bin/sh")
-    with pytest.raises(NoShell, match="needs bash or sh"):
-        await box.start("true", via=Shell(box.guest, 1))
+    progress = await Shell(box.guest, 1).spawn(2, Program("true"))
+    assert (progress.done, progress.exit.exit_code) == (True, 127)
+    assert b"sh: command not found" in progress.stderr.data
