@@ -116,6 +116,18 @@ async def test_the_async_faces(cluster, backend):
         assert [chunk async for chunk in process.stream()] == [b"hi\n"]
 
 
+@pytest.mark.parametrize("in_shell", [False, True])
+def test_a_kill_after_the_end_takes_what_was_left_behind(box, in_shell):
+    runner = box.shell() if in_shell else box
+    runner.run("v=kept; sleep 776 &")
+    process = runner.start("setsid sleep 777 & echo up")
+    process.wait()
+    until(lambda: sleepers(box) == {"776", "777"})
+    process.kill()
+    assert sleepers(box) == {"776"}
+    assert runner.run("echo $v | cat").text == ("kept\n" if in_shell else "\n")
+
+
 def test_a_late_stream_is_whole_by_default(box):
     process = box.start("seq 300000")
     process.wait()

@@ -247,9 +247,13 @@ class Trajectory:
             return _failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
 
     async def _control(self, action: steps.Feed | steps.Signal) -> None:
-        """Act on another step's process. Once that has ended there is nothing to do."""
-        if (target := self.live.get(action.process)) is None:
-            return
+        """Act on another step's process. Once that has ended, only a kill has anything to do."""
+        if (target := self.live.get(action.process)) is not None:
+            await self._control_live(target, action)
+        if isinstance(action, steps.Signal) and action.signal is None:
+            await self._guest.sweep(self._find(action.process).step)
+
+    async def _control_live(self, target: Execution, action: steps.Feed | steps.Signal) -> None:
         await target.begun.wait()
         with suppress(UnknownHandle):
             if isinstance(action, steps.Feed):
