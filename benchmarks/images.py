@@ -118,7 +118,13 @@ async def workspaces(url: str, folder: Path) -> Figures:
         async def seconds(layer: str, command: str) -> float:
             began = time.perf_counter()
             sandboxes = await client.create_many(SANDBOXES, "science", layers=[layer])
-            results = await asyncio.gather(*(each.run(command) for each in sandboxes))
+            turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))  # more only thrash
+
+            async def prepare(sandbox: dsec.AsyncSandbox) -> dsec.Result:
+                async with turns:
+                    return await sandbox.run(command)
+
+            results = await asyncio.gather(*map(prepare, sandboxes))
             took = time.perf_counter() - began
             assert all(result.exit_code == 0 for result in results), results[0].text
             await asyncio.gather(*(each.stop() for each in sandboxes))

@@ -86,6 +86,7 @@ class S3Server:
         return [
             *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=64"),
+            "-master.peers=none",  # or it holds an election
             *("-s3", "-s3.config=s3.json", f"-s3.port={self.port}", "-s3.port.iceberg=0"),
             *("-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),
             *(
@@ -101,7 +102,7 @@ class S3Server:
             with suppress(*errors):
                 self.client.create_bucket(Bucket=BUCKET)
             with suppress(*errors):
-                self.client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
+                self.client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(1 << 20))
                 return
             time.sleep(0.05)
         raise RuntimeError(

@@ -24,6 +24,8 @@ PARTS_AT_ONCE = 4
 REQUEST_SECONDS = 120.0
 MAX_COPIES_BYTES = 8 << 30
 """For whole objects that were asked for as files. The one asked for last is kept at any size."""
+# SeaweedFS compresses a part that has no type, and then inflates megabytes for each range read.
+_OPAQUE = {"Content-Type": "application/vnd.dsec.blob"}
 
 
 class S3Store(Store):
@@ -48,6 +50,7 @@ class S3Store(Store):
                 client_options={
                     "allow_http": (bucket.endpoint or "").startswith("http://"),
                     "timeout": timedelta(seconds=REQUEST_SECONDS),
+                    "default_headers": _OPAQUE if bucket.endpoint else {},
                 },
                 # Enough for a dropped connection or a "slow down". Callers decide about outages.
                 retry_config={
