@@ -108,6 +108,8 @@ class ImageTagged(Event, tag="image_tagged"):
     project: str
     name: str
     image: Image
+    leaks: tuple[str, ...] = ()
+    """What the leak check found in it."""
 
 
 class ImageUntagged(Event, tag="image_untagged"):
@@ -212,6 +214,29 @@ class Lost(Report, tag="lost"):
     usage: Usage = Usage()
 
 
+# Notes: they are about a sandbox in any state, and do not move it
+
+
+class Note(SandboxEvent):
+    pass
+
+
+class Blocked(Note, tag="blocked"):
+    """A guard stopped the workload `count` times, such as "network" at "example.org:443"."""
+
+    node: str
+    guard: str
+    detail: str
+    count: int = 1
+
+
+class Graded(Note, tag="graded"):
+    """The sandbox's files earned a reward in the sandbox `grader`. Its first word stands."""
+
+    grader: str
+    reward: float
+
+
 AnyEvent = (
     RulesAnnounced
     | RoleClaimed
@@ -236,6 +261,8 @@ AnyEvent = (
     | Failed
     | Stopped
     | Lost
+    | Blocked
+    | Graded
 )
 
 _decoder = msgspec.json.Decoder(AnyEvent)

@@ -73,6 +73,8 @@ def fold(state: State, event: ev.Event) -> Verdict:
         set_aside = _configure(state, event)
     elif request is None:
         set_aside = SetAside.UNKNOWN
+    elif isinstance(event, ev.Note):
+        pass
     elif (set_aside := _check_move(state, event, request, sandboxes)) is None:
         for sandbox in sandboxes:
             _move(state, event, request, sandbox)
@@ -148,7 +150,7 @@ def _shelve(state: State, project: Project, event: ev.Event) -> SetAside | None:
         case ev.ImageTagged():
             if not _claim_layers(state, event.project, event.image):
                 return SetAside.NO_LAYER
-            project.images[event.name] = Tag(event.image, event.at)
+            project.images[event.name] = Tag(event.image, event.at, event.leaks)
         case ev.ImageUntagged():
             if project.images.pop(event.name, None) is None:
                 return SetAside.UNKNOWN

@@ -6,7 +6,7 @@ talk to a new cluster. Times are seconds since the Unix epoch.
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from dsec_events.errors import Problem
 from dsec_events.spec import (
@@ -15,6 +15,7 @@ from dsec_events.spec import (
     AbsolutePath,
     Capacity,
     Digest,
+    Environment,
     Id,
     Image,
     ImageName,
@@ -38,9 +39,13 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
 
     id: Id | None = None
     count: Annotated[int, Meta(ge=1, le=MAX_GROUP)] | None = None
+    secrets: Environment = field(default_factory=dict)
 
     def spec(self) -> Spec:
-        return Spec(**{name: getattr(self, name) for name in Spec.__struct_fields__})
+        """What the log keeps: of the secrets, only their names."""
+        fields = {name: getattr(self, name) for name in Spec.__struct_fields__}
+        fields["secret_names"] = tuple(sorted({*self.secret_names, *self.secrets}))
+        return Spec(**fields)
 
 
 class Identify(Call, frozen=True, kw_only=True):
@@ -54,6 +59,14 @@ class Renew(Call, frozen=True, kw_only=True):
 
     id: Id
     lifetime: Seconds
+
+
+class Reward(Call, frozen=True, kw_only=True):
+    """`dsec.sandbox.reward`: log what a grader gave a sandbox. Answered with `SandboxInfo`."""
+
+    id: Id
+    grader: Id
+    reward: float
 
 
 class List(Call, frozen=True, kw_only=True):
@@ -172,6 +185,8 @@ class TagImage(Call, frozen=True, kw_only=True):
 
     name: ImageName
     image: Image
+    scrub: bool = False
+    """Add a layer that removes what the leak check finds."""
 
 
 class Collect(Call, frozen=True, kw_only=True):
@@ -206,6 +221,8 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     entrypoint: tuple[str, ...]
     cmd: tuple[str, ...]
     shell: tuple[str, ...]
+    leaks: tuple[str, ...] = ()
+    """What could give a task's answer away, such as commits beyond a repository's HEAD."""
 
     def image(self) -> Image:
         return Image(**{name: getattr(self, name) for name in Image.__struct_fields__})

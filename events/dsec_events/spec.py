@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from dsec_events.network import Network
+
 MAX_GROUP = 32_000
 MAX_LAYERS = 200
 MAX_SECONDS = 366 * 24 * 3600
@@ -15,9 +17,11 @@ Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00]*\Z")]
 AbsolutePath = Annotated[str, Meta(max_length=4095, pattern=r"^/[^\x00]*\Z")]
+Paths = Annotated[tuple[AbsolutePath, ...], Meta(max_length=64)]
+Variable = Annotated[str, Meta(max_length=1024, pattern=r"^[^=\x00]+\Z")]
 Environment = Annotated[
     dict[
-        Annotated[str, Meta(max_length=1024, pattern=r"^[^=\x00]+\Z")],
+        Variable,
         Annotated[str, Meta(max_length=100_000, pattern=r"^[^\x00]*\Z")],
     ],
     Meta(max_length=1024),
@@ -38,6 +42,11 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     env: Environment = {}
     user: Name | None = None
     workdir: AbsolutePath | None = None
+    network: Network = "none"
+    protect: Paths = ()
+    hide: Paths = ()
+    secret_names: Annotated[tuple[Variable, ...], Meta(max_length=64)] = ()
+    """The node waits for their values, which the log never sees."""
     job: Name | None = None
     labels: Labels = {}
     idle_timeout: Seconds | None = 3600.0
@@ -72,6 +81,8 @@ class Quota(Struct, frozen=True, kw_only=True):
     sandboxes: int | None = None
     cpus: float | None = None
     memory_mb: int | None = None
+    stored_mb: int | None = None
+    """Of layers."""
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

@@ -84,6 +84,7 @@ class Holdings(Struct):
 class Tag(Struct, frozen=True):
     image: Image
     tagged_at: float
+    leaks: tuple[str, ...] = ()
 
 
 class Layer(Struct, gc=False):

@@ -7,7 +7,7 @@ server's word and never the client's. Everything else exists in the platform's a
 
 DEFAULT_PROJECT = "default"
 
-FAMILIES = ("sandbox", "image", "cluster", "query", "node")
+FAMILIES = ("sandbox", "image", "project", "cluster", "query", "node")
 """The families of public subjects that a project's account imports."""
 
 # Calls: what follows `dsec.` for a client, and `api.<project>.` for whoever answers.
@@ -15,6 +15,7 @@ CREATE = "sandbox.create"
 GET = "sandbox.get"
 LIST = "sandbox.list"
 RENEW = "sandbox.renew"
+REWARD = "sandbox.reward"
 STOP = "sandbox.stop"
 STATUS = "cluster.status"
 IMAGE_UPLOAD = "image.upload"

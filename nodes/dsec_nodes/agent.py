@@ -48,6 +48,8 @@ class Settings:
     max_sandboxes: int = 8000
     shared: Location | None = None
     """With a shared store, `store` holds only work in progress, and layers come from the cache."""
+    network: Path | None = None
+    """The operator's named services and exceptions. The file need not exist."""
 
 
 async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:

@@ -22,10 +22,14 @@ class Options(TypedDict, total=False):
     disk_mb: int
     pids: int
     env: Mapping[str, str]
+    secrets: Mapping[str, str]
     user: str | None
     workdir: str | None
     job: str | None
     labels: Mapping[str, str]
+    network: str | Sequence[str] | Mapping[str, bool]
+    protect: Sequence[str]
+    hide: Sequence[str]
     idle_timeout: float | None
     lifetime: float | None
     start_timeout: float

@@ -51,8 +51,8 @@ async def find(connection: Connection, key: str) -> LayerInfo | None:
         return None
 
 
-async def tag(connection: Connection, name: str, image: Image) -> ImageInfo:
-    request = requests.TagImage(name=name, image=image)
+async def tag(connection: Connection, name: str, image: Image, *, scrub: bool = False) -> ImageInfo:
+    request = requests.TagImage(name=name, image=image, scrub=scrub)
     return await connection.call(subjects.IMAGE_TAG, request, ImageInfo)
 
 

@@ -89,6 +89,8 @@ def random_log(seed, length=250):
                     *[ev.LayerStored("p", IMAGE.layers[0], 4096, "key")] * 2,
                     ev.LayersDropped("p", IMAGE.layers, log.now),
                     ev.ImageUntagged("p", "i"),
+                    ev.Blocked("p", id, node, "network", "example.org:443"),
+                    ev.Graded("p", id, "grader", 1.0),
                     ev.RoleClaimed("other", chance.randint(0, 2)),
                     ev.RulesAnnounced(1, "another-log"),
                 ]

@@ -35,7 +35,8 @@ def test_every_event_does_what_the_table_says(phase):
     assert set(MOVES) == {
         kind
         for kind in typing.get_args(ev.AnyEvent)
-        if issubclass(kind, ev.RequestEvent | ev.SandboxEvent) and kind is not ev.Requested
+        if issubclass(kind, ev.RequestEvent | ev.SandboxEvent)
+        and not issubclass(kind, ev.Requested | ev.Note)
     }
     for kind in MOVES:
         log, sandbox = brought_to(phase)
@@ -107,7 +108,7 @@ def test_a_stored_log_gets_the_verdicts_that_it_always_got():
         assert [[each.phase, each.end_reason] for each in verdict.sandboxes] == stored["after"]
         kinds.add(type(event))
         verdicts.add(verdict.set_aside)
-    assert (len(kinds), len(verdicts)) == (23, 14)
+    assert (len(kinds), len(verdicts)) == (25, 14)
 
 
 @pytest.mark.parametrize(

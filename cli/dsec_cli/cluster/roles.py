@@ -80,7 +80,13 @@ def _parts(
     if "node" in roles:
         from dsec_nodes import agent
 
-        node = agent.Settings(node_name, home.nodes / node_name, home.store, shared=config.store)
+        node = agent.Settings(
+            node_name,
+            home.nodes / node_name,
+            home.store,
+            shared=config.store,
+            network=home.root / "network.toml",
+        )
         parts.append(lambda: agent.serve(url, node, ready))
     if "cache" in roles:
         from dsec_nodes.cache import server as cache

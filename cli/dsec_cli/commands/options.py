@@ -1,5 +1,6 @@
 """The options that several commands share. One that is not given has the SDK's default."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -25,6 +26,22 @@ Pids = Annotated[int | None, typer.Option(help="Processes and threads. Default: 
 Job = Annotated[str | None, typer.Option(help="The job that the sandbox belongs to.")]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Repeats.")]
 Lifetime = Annotated[float | None, typer.Option(help="Seconds until it is stopped.")]
+Network = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="RULE", help="`open`, or a HOST[:PORT], address or @SERVICE to allow. Repeats."
+    ),
+]
+Protect = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="Root cannot change it. Repeats.")
+]
+Hide = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="Root cannot see it. Repeats.")
+]
+Secrets = Annotated[
+    list[str] | None,
+    typer.Option("--secret", metavar="NAME", help="Pass on this variable, unlogged. Repeats."),
+]
 
 Env = Annotated[
     list[str] | None,
@@ -46,3 +63,18 @@ def pairs(option: str, items: list[str] | None) -> dict[str, str]:
             raise InvalidRequest(f"{option} takes NAME=VALUE, and got `{item}`")
         found[name] = value
     return found
+
+
+def network(rules: list[str] | None) -> str | list[str]:
+    return rules[0] if rules in (["none"], ["open"]) else rules or "none"
+
+
+def secrets(names: list[str] | None) -> dict[str, str]:
+    """From our own environment: on a command line, any user of the host could read them."""
+    for name in names or []:
+        if name not in os.environ:
+            name = name.partition("=")[0]
+            raise InvalidRequest(
+                f"--secret takes the name of a variable that is set: export {name}"
+            )
+    return {name: os.environ[name] for name in names or []}

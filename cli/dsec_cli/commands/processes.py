@@ -36,6 +36,10 @@ def run(
     workdir: options.Workdir = None,
     job: options.Job = None,
     labels: options.Labels = None,
+    network: options.Network = None,
+    protect: options.Protect = None,
+    hide: options.Hide = None,
+    secrets: options.Secrets = None,
     lifetime: options.Lifetime = None,
 ) -> None:
     """Run one command in a new sandbox, and then stop the sandbox.
@@ -61,6 +65,10 @@ def run(
                 workdir=workdir,
                 job=job,
                 labels=options.pairs("--label", labels),
+                network=options.network(network),
+                protect=protect,
+                hide=hide,
+                secrets=options.secrets(secrets),
                 lifetime=lifetime,
             ) as sandbox,
         ):

@@ -35,6 +35,10 @@ def create(
     workdir: options.Workdir = None,
     job: options.Job = None,
     labels: options.Labels = None,
+    network: options.Network = None,
+    protect: options.Protect = None,
+    hide: options.Hide = None,
+    secrets: options.Secrets = None,
     lifetime: options.Lifetime = None,
     idle_timeout: Annotated[
         float | None, typer.Option(help="Idle seconds until it is stopped. Default: 3600.")
@@ -66,6 +70,10 @@ def create(
             workdir=workdir,
             job=job,
             labels=options.pairs("--label", labels),
+            network=options.network(network),
+            protect=protect,
+            hide=hide,
+            secrets=options.secrets(secrets),
             lifetime=lifetime,
             idle_timeout=idle_timeout,
             start_timeout=start_timeout,

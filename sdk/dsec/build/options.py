@@ -1,5 +1,6 @@
 """What a build's sandboxes are given."""
 
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from dsec_events.requests import Status
@@ -16,6 +17,7 @@ class SandboxOptions(TypedDict, total=False):
     disk_mb: int
     pids: int
     job: str | None
+    network: str | Sequence[str] | Mapping[str, bool]
 
 
 def generous_limits(status: Status) -> SandboxOptions:
