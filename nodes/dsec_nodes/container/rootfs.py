@@ -18,8 +18,10 @@ CPU_TOPOLOGY = "/sys/devices/system/cpu"
 """All that a container sees of /sys. Numerical libraries fail without it."""
 PROVIDED = (b"/etc", b"/tmp")
 """The skeleton's folders that a workload keeps files in."""
-PRIVATE = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname")
+PRIVATE = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 """What each container has of its own, so that no snapshot holds it."""
+RESOLVER = "127.0.0.11"
+"""Where a container asks for names. With no network nothing listens, so a look-up fails at once."""
 
 _SKELETON = ("", "/dev", "/etc", "/proc", "/sys", "/sys/devices", "/sys/devices/system")
 _DEVICES = {
@@ -100,6 +102,7 @@ def _make_skeleton(plan: Plan, hostname: str) -> None:
     hosts = f"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n"
     plan.write("skeleton/etc/hosts", hosts, os.O_CREAT)
     plan.write("skeleton/etc/hostname", f"{hostname}\n", os.O_CREAT)
+    plan.write("skeleton/etc/resolv.conf", f"nameserver {RESOLVER}\n", os.O_CREAT)
 
 
 def _mount_dev(plan: Plan, root_id: int) -> None:
