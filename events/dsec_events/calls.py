@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct, field
 
 from dsec_events.errors import InvalidRequest
+from dsec_events.network import Network
 from dsec_events.requests import Call, Offset
 from dsec_events.spec import Environment, Id, Image, Name, Seconds
 from dsec_events.steps import Ending
@@ -138,6 +139,13 @@ class Snapshot(StepCall, frozen=True, kw_only=True):
     exclude: Annotated[tuple[FilePath, ...], Meta(max_length=MAX_EXCLUDED)] = ()
     key: Name | None = None
     """What `dsec.image.find_layer` will find the layer by."""
+
+
+class SetNetwork(StepCall, frozen=True, kw_only=True):
+    """Replace the sandbox's network policy."""
+
+    verb = "set_network"
+    network: Network
 
 
 class Wait(NodeCall, frozen=True, kw_only=True):
@@ -298,14 +306,14 @@ class Describe(NodeCall, frozen=True, kw_only=True):
 
 class Makeup(Struct, frozen=True):
     spec: dict[str, Any]
-    """Every argument of its `create`, those that the client does not know included."""
+    """Every argument of its `create`, also those that the client lacks. `network` is as of now."""
     image: Image
 
 
 BY_VERB: dict[str, type[NodeCall]] = {
     call.verb: call
     for call in (
-        *(Run, Write, Unpack, Remove, Feed, Signal, Snapshot, Wait, Put, Output, Resize),
-        *(Read, Connect, Pull, Push, Close, Stat, Describe),
+        *(Run, Write, Unpack, Remove, Feed, Signal, Snapshot, SetNetwork),
+        *(Wait, Put, Output, Resize, Read, Connect, Pull, Push, Close, Stat, Describe),
     )
 }

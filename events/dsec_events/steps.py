@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from dsec_events.errors import Problem
 from dsec_events.events import UnreadableLog
+from dsec_events.network import Network
 
 FORKED_FROM = "dsec.forked_from"
 FORKED_AT_STEP = "dsec.forked_at_step"
@@ -79,7 +80,11 @@ class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
     key: str | None = None
 
 
-AnyAction = Run | Write | Unpack | Remove | Feed | Signal | Snapshot
+class SetNetwork(Action, frozen=True, kw_only=True, tag="set_network"):
+    network: Network
+
+
+AnyAction = Run | Write | Unpack | Remove | Feed | Signal | Snapshot | SetNetwork
 
 
 class Packed(Struct, frozen=True):

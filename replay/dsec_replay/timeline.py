@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from dsec_events.calls import unescape
+from dsec_events.network import Network
 from dsec_events.requests import History, RecordedEvent
 from dsec_events.steps import (
     FORKED_AT_STEP,
@@ -17,6 +18,7 @@ from dsec_events.steps import (
     Feed,
     Remove,
     Run,
+    SetNetwork,
     Signal,
     Snapshot,
     Unpack,
@@ -110,6 +112,11 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
             # A node that went silent reported no usage, which is not the same as none used.
             used = f"; {_usage(data['usage'])}" if any(data["usage"].values()) else ""
             return f"on {data['node']}: {_cut(data['reason'])}{used}"
+        case "blocked":
+            times = f", {data['count']:,} times" if data["count"] > 1 else ""
+            return f"{_cut(data['guard'])}: {_cut(data['detail'])}{times}"
+        case "graded":
+            return f"reward {data['reward']:g}, from {data['grader']}"
     return ""
 
 
@@ -148,6 +155,17 @@ def _action(action: AnyAction) -> str:
             return f"{what} process {action.process}"
         case Snapshot(exclude=exclude):
             return f"changes, except {_cut(shlex.join(exclude))}" if exclude else "all changes"
+        case SetNetwork():
+            return _cut(_network(action.network))
+
+
+def _network(policy: Network) -> str:
+    if isinstance(policy, str):
+        return policy
+    allowed = (
+        [f"@{name}" for name in policy if policy[name]] if isinstance(policy, dict) else policy
+    )
+    return f"allow {', '.join(allowed)}" if allowed else "none"
 
 
 def _ending(result: Ending | None) -> str:

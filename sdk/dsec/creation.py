@@ -11,6 +11,8 @@ from dsec_events.errors import Unavailable
 
 T = TypeVar("T")
 
+Policy = str | Sequence[str] | Mapping[str, bool]
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `create`, `create_many` and `fork`. Times are in seconds."""
@@ -27,7 +29,7 @@ class Options(TypedDict, total=False):
     workdir: str | None
     job: str | None
     labels: Mapping[str, str]
-    network: str | Sequence[str] | Mapping[str, bool]
+    network: Policy
     protect: Sequence[str]
     hide: Sequence[str]
     idle_timeout: float | None

@@ -9,7 +9,7 @@ from typing import Self, Unpack
 from dsec import files, snapshots
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.connection import Connection
-from dsec.creation import Options
+from dsec.creation import Options, Policy
 from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
 from dsec.forward import AsyncForward, Forward
 from dsec.line import Line, as_bytes
@@ -17,7 +17,7 @@ from dsec.process import AsyncProcess, Command, Process, RunOptions, StartOption
 from dsec.result import Result
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes, Paths
-from dsec_events import calls, subjects
+from dsec_events import calls, subjects, wire
 from dsec_events.calls import Entry
 from dsec_events.errors import NotFound
 from dsec_events.requests import Identify, ImageInfo, Renew, SandboxInfo
@@ -134,12 +134,19 @@ class AsyncSandbox:
         """Lead a local port (by default a free one) to a TCP port on the sandbox's loopback."""
         return AsyncForward(self._line, port, host, local_port)
 
-    async def snapshot(self, name: str, *, exclude: Paths = ()) -> ImageInfo:
+    async def set_network(self, policy: Policy) -> None:
+        """Replace its network policy, which takes the forms of `create`'s `network`."""
+        network = dict(policy) if isinstance(policy, Mapping) else policy
+        asked = wire.encode({"sandbox": self.id, "network": network})
+        await self._line.do(wire.decode_call(asked, calls.SetNetwork))
+
+    async def snapshot(self, name: str, *, exclude: Paths = (), scrub: bool = False) -> ImageInfo:
         """Make an image of its files as they are now. Its processes stand still meanwhile.
 
         `exclude` takes absolute paths and globs, such as `/**/*.pyc`. Those stay as in the image.
+        With `scrub`, the image lacks what the leak check finds; the sandbox keeps it.
         """
-        return await snapshots.snapshot(self._connection, self._line, name, exclude)
+        return await snapshots.snapshot(self._connection, self._line, name, exclude, scrub=scrub)
 
     async def fork(
         self, count: int, *, exclude: Paths = (), **overrides: Unpack[Options]
@@ -147,7 +154,7 @@ class AsyncSandbox:
         """Make `count` sandboxes that have its files and settings, but none of its processes.
 
         `env`, `labels` and `layers` add to its own, and other options replace them. Given an `id`,
-        calling again returns the same forks.
+        calling again returns the same forks. They have only the `secrets` that are given here.
         """
         group = await snapshots.fork(self._connection, self._line, count, exclude, overrides)
         return [AsyncSandbox(self._connection, each.id, each.node) for each in group.sandboxes]
@@ -203,6 +210,7 @@ class Sandbox(Face[AsyncSandbox]):
     list = blocking(AsyncSandbox.list)
     stat = blocking(AsyncSandbox.stat)
     remove = blocking(AsyncSandbox.remove)
+    set_network = blocking(AsyncSandbox.set_network)
     snapshot = blocking(AsyncSandbox.snapshot)
     fork = blocking_as(sandboxes, AsyncSandbox.fork)
     pack_changes = blocking(AsyncSandbox.pack_changes)

@@ -76,9 +76,12 @@ async def pack_changes(
     return Changes(LayerInfo(packed.digest, packed.size), image, state.step, spec)
 
 
-async def snapshot(connection: Connection, line: Line, name: str, exclude: Paths) -> ImageInfo:
+async def snapshot(
+    connection: Connection, line: Line, name: str, exclude: Paths, *, scrub: bool
+) -> ImageInfo:
     wire.decode_call(wire.encode(NameImage(name=name)), NameImage)  # fail before the work
-    return await layers.tag(connection, name, (await pack_changes(line, exclude=exclude)).image)
+    changes = await pack_changes(line, exclude=exclude)
+    return await layers.tag(connection, name, changes.image, scrub=scrub)
 
 
 async def fork(
@@ -96,6 +99,7 @@ async def fork(
         **changes.spec,
         "user": image.user,
         "workdir": image.workdir,
+        "secret_names": (),  # a node never gives the values back
         **overrides,
         "count": count,
         "image": image.layers[0],

@@ -17,14 +17,22 @@ Exclude = Annotated[
 
 
 def snapshot(
-    id: options.SandboxId, name: str, exclude: Exclude = None, json: output.Json = False
+    id: options.SandboxId,
+    name: str,
+    exclude: Exclude = None,
+    scrub: Annotated[
+        bool, typer.Option("--scrub", help="Leave out what the leak check finds.")
+    ] = False,
+    json: output.Json = False,
 ) -> None:
     """Make an image of a sandbox's files as they are now, and print its name.
 
     Example: dsec snapshot ID ready:1 --exclude /tmp --exclude '/**/__pycache__'
     """
     with dsec.Client() as client:
-        image = client.get(id).snapshot(name, exclude=exclude or ())
+        image = client.get(id).snapshot(name, exclude=exclude or (), scrub=scrub)
+    for leak in image.leaks:
+        output.say(f"warning: {leak}")
     if json:
         output.print_json(image)
     else:
@@ -40,6 +48,8 @@ def fork(
     job: options.Job = None,
     labels: options.Labels = None,
     lifetime: options.Lifetime = None,
+    network: options.Network = None,
+    secrets: options.Secrets = None,
     json: output.Json = False,
 ) -> None:
     """Make sandboxes with another's files and settings, but not its processes. Print their ids.
@@ -52,6 +62,8 @@ def fork(
         "job": job,
         "labels": options.pairs("--label", labels),
         "lifetime": lifetime,
+        "network": options.network(network) if network else None,
+        "secrets": options.secrets(secrets),
     }
     given = {name: value for name, value in wishes.items() if value is not None}
     with dsec.Client() as client:

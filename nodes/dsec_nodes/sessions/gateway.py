@@ -10,6 +10,7 @@ from dsec_events import calls, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.log import TRAJECTORIES, Appender
+from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
 from dsec_layers.store import Store
@@ -22,7 +23,7 @@ from dsec_nodes.sessions.programs import Defaults, printable
 from dsec_nodes.sessions.session import Session
 from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
-from dsec_nodes.sessions.trajectory import Recorder
+from dsec_nodes.sessions.trajectory import Recorder, SetNetwork
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,10 @@ MAX_CALL_BYTES = 4 << 20
 MAX_TASKS = 100_000
 MAX_HELD_BYTES = 512 << 20
 """Of calls that are not yet answered. Past this or `MAX_TASKS`, a call has to be sent again."""
+
+
+async def _keep_network(_: Network) -> None:
+    raise InvalidRequest("this sandbox's backend cannot change its network")
 
 
 class Gateway:
@@ -69,6 +74,7 @@ class Gateway:
         journal: Journal,
         on_broken: Callable[[str], None],
         fault_since: FaultSince = lambda _: None,
+        set_network: SetNetwork = _keep_network,
     ) -> Session:
         """Serve a sandbox, taking up the steps that `journal` shows to be under way.
 
@@ -102,6 +108,7 @@ class Gateway:
             journal,
             self._recorder,
             fault_since,
+            set_network,
             on_broken,
             self._drop,
         )

@@ -16,6 +16,7 @@ import msgspec
 
 from dsec_events import wire
 from dsec_events.errors import Conflict, Unavailable
+from dsec_events.network import Network
 from dsec_events.steps import Step
 
 logger = logging.getLogger(__name__)
@@ -33,10 +34,12 @@ _SCHEMA = f"""
     create table if not exists steps (
         sandbox text, id text, step blob, settled integer, unique (sandbox, id)
     );
+    create table if not exists networks (sandbox text primary key, network blob) without rowid;
     create table if not exists boots (id text primary key) without rowid;
 """
 
 _decode = msgspec.json.Decoder(Step).decode
+_decode_network = msgspec.json.Decoder(Network).decode
 
 
 class Journals:
@@ -68,6 +71,7 @@ class Journals:
             if len(self.execute(deletion, sandbox, DELETED_AT_ONCE)) < DELETED_AT_ONCE:
                 break
             await asyncio.sleep(0)
+        self.execute("delete from networks where sandbox = ?", sandbox)
         self.execute("delete from deeds where sandbox = ?", sandbox)
 
     def execute(self, statement: str, *values: object) -> list[Any]:
@@ -112,6 +116,16 @@ class Journal:
             wire.encode(step),
         )
         self.count = max(self.count, step.step)
+
+    def network(self) -> Network | None:
+        """The policy that a step last put in place of the one from `create`."""
+        query = "select network from networks where sandbox = ?"
+        rows = self._journals.execute(query, self._sandbox)
+        return _decode_network(rows[0][0]) if rows else None
+
+    def note_network(self, network: Network) -> None:
+        statement = "replace into networks values (?, ?)"
+        self._journals.execute(statement, self._sandbox, wire.encode(network))
 
     def settle(self, id: str) -> None:
         """Note that the log has the step's result."""

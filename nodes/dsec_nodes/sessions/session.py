@@ -15,7 +15,7 @@ from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.pipes import Pipes
 from dsec_nodes.sessions.programs import Defaults, explain, printable
-from dsec_nodes.sessions.trajectory import Recorder, Trajectory
+from dsec_nodes.sessions.trajectory import Recorder, SetNetwork, Trajectory
 
 
 class Session:
@@ -44,6 +44,7 @@ class Session:
         journal: Journal,
         recorder: Recorder,
         fault_since: FaultSince,
+        set_network: SetNetwork,
         on_broken: Callable[[str], None],
         on_closed: Callable[["Session", Identity], None],
     ) -> None:
@@ -58,6 +59,7 @@ class Session:
             journal,
             recorder,
             fault_since,
+            set_network,
             self.note_activity,
             self.broken,
         )
@@ -132,7 +134,8 @@ class Session:
             case calls.Stat():
                 return await self.pipes.stat(call)
             case calls.Describe():
-                return calls.Makeup(asdict(self._defaults.spec), self._defaults.image)
+                spec = asdict(self._defaults.spec) | {"network": self.trajectory.network()}
+                return calls.Makeup(spec, self._defaults.image)
         return calls.Done()
 
 
@@ -154,6 +157,8 @@ def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
             return steps.Signal(process=call.process, signal=call.signal)
         case calls.Snapshot():
             return steps.Snapshot(exclude=call.exclude, key=call.key)
+        case calls.SetNetwork():
+            return steps.SetNetwork(network=call.network)
     raise TypeError(f"{type(call).__name__} is not a step")
 
 

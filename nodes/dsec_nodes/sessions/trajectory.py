@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ from dsec_events.errors import (
     Unavailable,
 )
 from dsec_events.log import Appender
+from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.steps import AnyAction, Ending, Payload, Step
 from dsec_nodes.backend import Instance
@@ -35,6 +36,9 @@ from dsec_nodes.sessions.tasks import Tasks
 
 MAX_STEPS = 1_000_000
 MAX_STEPS_AT_ONCE = 512
+
+SetNetwork = Callable[[Network], Awaitable[None]]
+"""Puts a policy in force, or raises an `Error`. It is repeated if the agent restarts in it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,7 @@ class Trajectory:
         "_on_settled",
         "_on_violation",
         "_recorder",
+        "_set_network",
         "live",
     )
 
@@ -78,6 +83,7 @@ class Trajectory:
         journal: Journal,
         recorder: Recorder,
         fault_since: FaultSince,
+        set_network: SetNetwork,
         on_settled: Callable[[], None],
         on_violation: Callable[[GuestError], None],
     ) -> None:
@@ -90,6 +96,7 @@ class Trajectory:
         self._journal = journal
         self._recorder = recorder
         self._fault_since = fault_since
+        self._set_network = set_network
         self._on_settled = on_settled
         self._on_violation = on_violation
         self._closed = False
@@ -152,6 +159,11 @@ class Trajectory:
         stderr = await self._kept(call.stderr, result.stderr, result.stderr_size, result.stderr_cut)
         ends = (stdout[0] + len(stdout[1]), stderr[0] + len(stderr[1]))
         return _spans(stdout, stderr, last=ends == (result.stdout_size, result.stderr_size))
+
+    def network(self) -> Network:
+        """The policy that is in force."""
+        changed = self._journal.network()
+        return self._defaults.spec.network if changed is None else changed
 
     async def resize(self, call: calls.Resize) -> None:
         with suppress(UnknownHandle):  # it has ended
@@ -224,6 +236,9 @@ class Trajectory:
             if isinstance(step.action, steps.Feed | steps.Signal):
                 await self._control(step.action)
                 return Ending(outcome="done", duration=_age(step))
+            if isinstance(step.action, steps.SetNetwork):
+                await self._change_network(step.step, step.action.network)
+                return Ending(outcome="done", duration=_age(step))
             try:
                 if isinstance(step.action, steps.Snapshot):
                     self._announce(execution)
@@ -245,6 +260,19 @@ class Trajectory:
             return _failure(step, "failed", error)
         except OSError as error:
             return _failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
+
+    async def _change_network(self, number: int, network: Network) -> None:
+        """Changes take effect in the order of their steps, so the history's last one holds."""
+        for other in list(self.live.values()):
+            if isinstance(other.step.action, steps.SetNetwork) and other.step.step < number:
+                await other.settled.wait()
+        self._check_open()
+        try:
+            await self._set_network(network)
+        except OSError as error:
+            raise Unavailable(f"the node could not change the network: {error}") from error
+        self._check_open()
+        self._journal.note_network(network)
 
     async def _control(self, action: steps.Feed | steps.Signal) -> None:
         """Act on another step's process. Once that has ended, only a kill has anything to do."""
