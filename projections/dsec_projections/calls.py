@@ -2,25 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from nats.aio.msg import Msg
 
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest, Unavailable
-from dsec_events.requests import History, Recall, Sql, Table
-from dsec_projections import history, query
+from dsec_events.requests import History, Recall, Sql
+from dsec_projections import catalog, history
 from dsec_projections.database import Database
+from dsec_projections.pool import PROCESSES, Pool
+from dsec_projections.segments import Extracts
+from dsec_projections.worker import Job
 
 logger = logging.getLogger(__name__)
 
 RUNNING = 2
-"""How many queries run at once. As many histories are read beside them."""
+"""How many queries one project runs at once. As many of its histories are read beside them."""
 WAITING = 1024
-"""How many calls may be unanswered. One more is refused."""
+"""How many of one project's calls may be unanswered. One more is refused."""
+WAITING_IN_ALL = 4 * WAITING
 
 _Answer = Callable[[str, bytes], Awaitable[object]]
 
@@ -30,6 +36,19 @@ class _Callers(Struct):
 
     served: set[str] = set()
     waiting: set[str] = set()
+
+
+class _Turns:
+    """A project queues for its own turns first, so others wait behind few of its calls."""
+
+    def __init__(self) -> None:
+        self._shared = asyncio.Semaphore(PROCESSES)
+        self._own = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(RUNNING))
+
+    @asynccontextmanager
+    async def take(self, project: str) -> AsyncIterator[None]:
+        async with self._own[project], self._shared:
+            yield
 
 
 class Calls:
@@ -43,17 +62,21 @@ class Calls:
         self,
         bus: Bus,
         database: Database,
+        extracts: Extracts,
+        pool: Pool,
         catch_up: Callable[[], Awaitable[None]],
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._bus = bus
         self._database = database
+        self._extracts = extracts
+        self._pool = pool
         self._catch_up = catch_up
         self._tasks = tasks
         self._open: dict[tuple[str, bytes], _Callers] = {}
-        self._unanswered = 0
-        self._queries = asyncio.Semaphore(RUNNING)
-        self._histories = asyncio.Semaphore(RUNNING)
+        self._unanswered: Counter[str] = Counter()
+        self._queries = _Turns()
+        self._histories = _Turns()
 
     async def listen(self) -> None:
         for call, answer in ((subjects.SQL, self._sql), (subjects.HISTORY, self._history)):
@@ -64,11 +87,12 @@ class Calls:
         callers = self._open.get(call) or _Callers()
         if not message.reply or message.reply in callers.served or message.reply in callers.waiting:
             return
-        if self._unanswered >= WAITING:
-            busy = Unavailable(f"{WAITING} queries are waiting already. Try again later.")
+        project = subjects.project_of(message.subject)
+        if self._unanswered[project] >= WAITING or self._unanswered.total() >= WAITING_IN_ALL:
+            busy = Unavailable("too many queries are waiting already. Try again later.")
             await self._bus.publish(message.reply, wire.encode(busy))
             return
-        self._unanswered += 1
+        self._unanswered[project] += 1
         callers.waiting.add(message.reply)
         if call not in self._open:
             self._open[call] = callers
@@ -81,7 +105,7 @@ class Calls:
             reply = await self._reply(answer, subject, data)
             for inbox in callers.served:
                 await self._bus.publish(inbox, reply)
-            self._unanswered -= len(callers.served)
+            self._unanswered[subjects.project_of(subject)] -= len(callers.served)
         del self._open[subject, data]
 
     async def _reply(self, answer: _Answer, subject: str, data: bytes) -> bytes:
@@ -101,21 +125,16 @@ class Calls:
             )
         return reply
 
-    async def _sql(self, project: str, data: bytes) -> Table:
+    async def _sql(self, project: str, data: bytes) -> Raw:
         call = wire.decode_call(data, Sql)
         await self._catch_up()
-        async with self._queries:
-            try:
-                async with asyncio.timeout(query.SECONDS):
-                    return await self._database.run(partial(query.select, call))
-            except TimeoutError:
-                raise InvalidRequest(
-                    f"the query was stopped at its time limit of {query.SECONDS:g} s. "
-                    "Narrow it with WHERE."
-                ) from None
+        extract = self._extracts.of(project)
+        tables = catalog.tables_behind(call.query)
+        async with self._queries.take(project), extract.lend(tables) as segments:
+            return Raw(await self._pool.run(extract.folder, Job(call, segments)))
 
     async def _history(self, project: str, data: bytes) -> History:
         call = wire.decode_call(data, Recall)
         await self._catch_up()
-        async with self._histories:
+        async with self._histories.take(project):
             return await self._database.run(partial(history.recall, project, call))

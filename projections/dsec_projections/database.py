@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from importlib import resources
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -17,28 +16,25 @@ from duckdb import DuckDBPyConnection as Cursor
 from dsec_events import wire
 from dsec_events.errors import Unavailable
 from dsec_events.log import EVENTS, TRAJECTORIES, Record, Stream
+from dsec_projections import catalog
 from dsec_projections.rows import Rows
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 MEMORY_LIMIT = "1GiB"
 SPILL_LIMIT = "4GiB"
-CURSORS = 8
+CURSORS = 12
 """How many may work at once. Each has a thread, so none waits for another's query."""
 
 _SETTINGS = f"""
     SET GLOBAL threads = 2;
     SET GLOBAL memory_limit = '{MEMORY_LIMIT}';
     SET GLOBAL max_temp_directory_size = '{SPILL_LIMIT}';
-    SET GLOBAL TimeZone = 'UTC';
-    SET GLOBAL python_enable_replacements = false;
+    SET GLOBAL preserve_insertion_order = false;  -- or a Parquet row group has no limit in bytes
     SET GLOBAL autoinstall_known_extensions = false;
-    SET GLOBAL autoload_known_extensions = false;
-    SET GLOBAL enable_external_access = false;
-    SET GLOBAL lock_configuration = true;
 """
 
 # A table's rows arrive as one text of JSON lines, which is far quicker than binding each value.
@@ -47,6 +43,8 @@ _BATCH = (
 )
 _WRITES = {
     "events": f"INSERT INTO stored.events {_BATCH}",
+    "rewards": f"INSERT INTO stored.rewards {_BATCH}",
+    "guards": f"INSERT INTO stored.guards {_BATCH}",
     "requests": f"""
         MERGE INTO stored.requests USING {_BATCH} AS batch USING (serial)
         WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
@@ -82,6 +80,8 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.positions = {EVENTS: Position(), TRAJECTORIES: Position()}
+        self.changed: dict[tuple[str, str], int] = {}
+        """For a project and a table, the position of the last commit that had rows for them."""
         self._shapes: dict[str, str] = {}
         self._threads = ThreadPoolExecutor(CURSORS, "duckdb")
         try:
@@ -133,6 +133,9 @@ class Database:
             cursor.begin()
             for table, batch in rows.items():
                 if batch:
+                    # Before the commit, so that whoever sees the rows also sees this.
+                    for owner in {str(row["owner"]) for row in batch}:
+                        self.changed[owner, table] = position.sequence
                     lines = msgspec.json.Encoder().encode_lines(batch)[:-1].decode()
                     cursor.execute(_WRITES[table], {"shape": self._shapes[table], "lines": lines})
             cursor.execute(
@@ -154,7 +157,6 @@ class Database:
         for stream in streams:
             if not await self.positions[stream.name].is_in(stream):
                 return f"it is of another log, or of messages that {stream.name} has lost"
-        await self.run(_define_views)
         await self.run(lambda cursor: cursor.execute(_SETTINGS))
         return None
 
@@ -170,7 +172,7 @@ def _format(cursor: Cursor) -> int | None:
     """The file's format. An empty file is given ours."""
     if not cursor.execute("FROM duckdb_tables()").fetchall():
         cursor.begin()
-        cursor.execute(resources.files(__package__).joinpath("schema.sql").read_text())
+        cursor.execute(catalog.SCHEMA)
         cursor.execute("INSERT INTO stored.identity VALUES (?, NULL)", [FORMAT])
         for stream in (EVENTS, TRAJECTORIES):
             cursor.execute("INSERT INTO stored.positions VALUES (?, 0, '')", [stream])
@@ -180,13 +182,6 @@ def _format(cursor: Cursor) -> int | None:
     except (duckdb.CatalogException, duckdb.BinderException):
         return None
     return row[0] if row else None
-
-
-def _define_views(cursor: Cursor) -> None:
-    cursor.begin()
-    for view in resources.files(__package__).joinpath("views").iterdir():
-        cursor.execute(view.read_text())
-    cursor.commit()
 
 
 def _move_aside(path: Path, objection: str) -> None:

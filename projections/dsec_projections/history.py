@@ -13,7 +13,7 @@ PAGE_BYTES = 2 << 20
 
 _LATEST = """
     SELECT serial, request_serial FROM stored.sandboxes
-    WHERE project = ? AND id = ? ORDER BY serial DESC LIMIT 1"""
+    WHERE owner = ? AND id = ? ORDER BY serial DESC LIMIT 1"""
 # Not one scan with OR: each half skips, by its own column's ranges, most of the table.
 _EVENTS = """
     SELECT sequence, index, "at", kind, writer, set_aside, data

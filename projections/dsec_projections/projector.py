@@ -21,9 +21,11 @@ from dsec_events.errors import Unavailable
 from dsec_events.events import UnreadableLog
 from dsec_events.log import EVENTS, TRAJECTORIES, Record, Stream
 from dsec_events.state import State
-from dsec_projections import query, rows
+from dsec_projections import rows
 from dsec_projections.calls import Calls
 from dsec_projections.database import Database, Position
+from dsec_projections.pool import Pool
+from dsec_projections.segments import Extracts
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ BATCH_BYTES = 8 << 20
 """A transaction takes no more of a stream once it has this much."""
 CATCH_UP_SECONDS = 30.0
 CHECKPOINT_SECONDS = 300.0
+MEMORY_PATIENCE_SECONDS = 60.0
 
 
 async def serve(url: str, folder: Path, ready: Callable[[], None]) -> None:
@@ -45,9 +48,13 @@ async def serve(url: str, folder: Path, ready: Callable[[], None]) -> None:
         database = await Database.open(folder / "projection.duckdb", [events, steps])
         stack.callback(database.close)
         projector = Projector(database, events, steps, folder / "projection.checkpoint")
+        extracts = await asyncio.to_thread(Extracts, database, folder / "segments")
+        pool = Pool()
+        stack.push_async_callback(pool.close)
 
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        await Calls(bus, database, projector.catch_up, tasks).listen()
+        tasks.create_task(pool.reap())
+        await Calls(bus, database, extracts, pool, projector.catch_up, tasks).listen()
         ready()
         await projector.run()
 
@@ -141,11 +148,11 @@ class Projector:
             await asyncio.to_thread(checkpoint.save, self._saved, self._state, batch[-1])
             self._saved_at = time.monotonic()
 
-    # A user's query can hold all of DuckDB's memory, but only until its time is up.
+    # Histories and the writing of segments share DuckDB's memory, and soon give it back.
     @retry(
         retry=retry_if_exception_type(duckdb.OutOfMemoryException),
         wait=wait_fixed(0.5),
-        stop=stop_after_delay(2 * query.SECONDS),
+        stop=stop_after_delay(MEMORY_PATIENCE_SECONDS),
         before_sleep=before_sleep_log(logger, logging.WARNING),
         reraise=True,
     )

@@ -17,8 +17,12 @@ SECONDS = 30.0
 MAX_ROWS = 100_000
 MAX_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
 
+_OUT_OF_MEMORY = (
+    "the query went over its memory limit. Narrow it with WHERE, or select fewer columns."
+)
+
 TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
-"""Among DuckDB's others are some that read the database's own file, or change its settings."""
+"""Among DuckDB's others are some that read files, or change its settings."""
 
 _ERROR_CHARACTERS = 4000
 _ZONED = "TIMESTAMP WITH TIME ZONE"
@@ -34,6 +38,8 @@ def select(call: Sql, cursor: Cursor) -> Table:
         cursor.execute("BEGIN TRANSACTION READ ONLY")
         # `_fetch` may make it a subquery, which cannot end in a semicolon.
         return _fetch(_respell(text, _SEMICOLON, b" "), call.parameters, cursor)
+    except (duckdb.OutOfMemoryException, MemoryError):
+        raise InvalidRequest(_OUT_OF_MEMORY) from None
     except (duckdb.Error, OverflowError, UnicodeDecodeError) as error:
         raise InvalidRequest(str(error)[:_ERROR_CHARACTERS]) from None
     except RecursionError:

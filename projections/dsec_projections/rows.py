@@ -7,12 +7,16 @@ and a sandbox's row is the fold's state after the last event that it accepted fo
 import shlex
 from collections.abc import Iterable
 
+from msgspec import to_builtins
+
 from dsec_events import events as ev
 from dsec_events.fold import Verdict, fold
+from dsec_events.lifecycle import Phase
 from dsec_events.log import Record
 from dsec_events.spec import Usage
 from dsec_events.state import Request, Sandbox, State
 from dsec_events.steps import Run, Step, decode_steps
+from dsec_events.subjects import DEFAULT_PROJECT
 
 Row = dict[str, object]
 Rows = dict[str, list[Row]]
@@ -22,8 +26,10 @@ Rows = dict[str, list[Row]]
 def of_events(state: State, records: Iterable[Record], stored: int) -> Rows:
     """Fold `records` into `state`. Those up to sequence `stored` have their rows already."""
     events: list[Row] = []
-    requests: dict[int, Request] = {}
-    sandboxes: dict[int, tuple[Request, Sandbox, Usage | None]] = {}
+    rewards: list[Row] = []
+    guards: list[Row] = []
+    requests: dict[int, tuple[Request, int]] = {}
+    sandboxes: dict[int, tuple[Request, Sandbox, Usage | None, int]] = {}
     for record in records:
         for index, event in enumerate(ev.decode_events(record.data)):
             verdict = fold(state, event)
@@ -33,27 +39,35 @@ def of_events(state: State, records: Iterable[Record], stored: int) -> Rows:
             request = verdict.request
             if request is None or not verdict.accepted or isinstance(event, ev.Delayed):
                 continue
-            if isinstance(event, ev.Requested | ev.Resolved):
-                requests[_serial(request)] = request
+            if isinstance(event, ev.Note):
+                if isinstance(event, ev.Graded):
+                    rewards.append(events[-1] | {"grader": event.grader, "reward": event.reward})
+                elif isinstance(event, ev.Blocked):
+                    guards.append(events[-1] | _guard(event))
+                continue
+            if request.image is None or isinstance(event, ev.Resolved):
+                requests[_serial(request)] = request, record.sequence
             usage = _usage(event)
             for sandbox in verdict.sandboxes:
-                sandboxes[sandbox.serial] = request, sandbox, usage
+                sandboxes[sandbox.serial] = request, sandbox, usage, record.sequence
     return {
         "events": events,
-        "requests": [_request(each) for each in requests.values()],
+        "rewards": rewards,
+        "guards": guards,
+        "requests": [_request(*each) for each in requests.values()],
         "sandboxes": [_sandbox(*each) for each in sandboxes.values()],
     }
 
 
 def of_steps(records: Iterable[Record]) -> Rows:
     """One row for each step: its first record that has a result, or else its first."""
-    steps: dict[tuple[int, int], Step] = {}
+    steps: dict[tuple[int, int], tuple[Step, int]] = {}
     for record in records:
         for step in decode_steps(record.data):
             known = steps.get((step.serial, step.step))
-            if known is None or (known.result is None and step.result is not None):
-                steps[step.serial, step.step] = step
-    return {"steps": [_step(each) for each in steps.values()]}
+            if known is None or (known[0].result is None and step.result is not None):
+                steps[step.serial, step.step] = step, record.sequence
+    return {"steps": [_step(*each) for each in steps.values()]}
 
 
 def _serial(request: Request) -> int:
@@ -69,6 +83,7 @@ def _usage(event: ev.Event) -> Usage | None:
 
 def _event(sequence: int, index: int, verdict: Verdict) -> Row:
     event, request = verdict.event, verdict.request
+    project = getattr(event, "project", None)
     row: Row = {
         "sequence": sequence,
         "index": index,
@@ -76,9 +91,15 @@ def _event(sequence: int, index: int, verdict: Verdict) -> Row:
         "kind": event.kind,
         "writer": event.writer,
         "set_aside": verdict.set_aside,
-        "project": getattr(event, "project", None),
+        "project": project,
         "data": event,
+        "owner": project or DEFAULT_PROJECT,
+        "settled": sequence,
     }
+    if isinstance(event, ev.ProjectCreated | ev.CredentialIssued):
+        row["data"] = {k: v for k, v in to_builtins(event).items() if k != "password_hash"}
+    if isinstance(event, ev.ProjectCreated):
+        row["owner"] = event.parent  # whose act it is: if set aside, the id may be a stranger's
     if not isinstance(event, ev.RequestEvent | ev.SandboxEvent):
         return row
     if request is None:
@@ -92,8 +113,13 @@ def _event(sequence: int, index: int, verdict: Verdict) -> Row:
     return row
 
 
-def _request(request: Request) -> Row:
+def _guard(event: ev.Blocked) -> Row:
+    return {"node": event.node, "guard": event.guard, "detail": event.detail, "count": event.count}
+
+
+def _request(request: Request, sequence: int) -> Row:
     spec = request.spec
+    final = request.image is not None or request.ended_at is not None
     return {
         "serial": _serial(request),
         "group_id": None if request.count is None else request.id,
@@ -110,14 +136,16 @@ def _request(request: Request) -> Row:
         "pids": spec.pids,
         "idle_timeout": spec.idle_timeout,
         "lifetime": spec.lifetime,
+        "owner": request.project,
+        "settled": sequence if final else None,
     }
 
 
-def _sandbox(request: Request, sandbox: Sandbox, usage: Usage | None) -> Row:
+def _sandbox(request: Request, sandbox: Sandbox, usage: Usage | None, sequence: int) -> Row:
     return {
         "serial": sandbox.serial,
         "request_serial": _serial(request),
-        "project": sandbox.project,
+        "owner": sandbox.project,
         "id": sandbox.id,
         "state": sandbox.phase,
         "node": sandbox.node,
@@ -129,15 +157,16 @@ def _sandbox(request: Request, sandbox: Sandbox, usage: Usage | None) -> Row:
         "error_message": sandbox.problem and sandbox.problem.message,
         "cpu_seconds": usage and usage.cpu_seconds,
         "peak_memory_mb": usage and usage.peak_memory_mb,
+        "settled": sequence if sandbox.phase is Phase.ENDED else None,
     }
 
 
-def _step(step: Step) -> Row:
+def _step(step: Step, sequence: int) -> Row:
     command = step.action.command if isinstance(step.action, Run) else None
     return {
         "serial": step.serial,
         "step": step.step,
-        "project": step.project,
+        "owner": step.project,
         "sandbox_id": step.sandbox_id,
         "node": step.node,
         "id": step.id,
@@ -148,4 +177,5 @@ def _step(step: Step) -> Row:
         "exit_code": step.result and step.result.exit_code,
         "duration": step.result and step.result.duration,
         "record": step,
+        "settled": None if step.result is None else sequence,
     }

@@ -1,5 +1,8 @@
 -- The stored tables. Any change here needs a new FORMAT in database.py; a change to a view does not.
 -- Times are seconds since the Unix epoch, as in the log.
+--
+-- A row's `owner` is the one project that may see it. `settled` is the sequence of the message that
+-- made it final, or NULL while it may change. A settled row must never change: see segments.py.
 
 CREATE SCHEMA stored;
 
@@ -14,7 +17,8 @@ CREATE TABLE stored.positions (stream VARCHAR, sequence BIGINT, sha256 VARCHAR);
 -- An event about a whole group is stored once, with `group_serial`; the view deals it to the members.
 CREATE TABLE stored.events (
     sequence BIGINT, index INTEGER, "at" DOUBLE, kind VARCHAR, writer VARCHAR, set_aside VARCHAR,
-    project VARCHAR, sandbox_id VARCHAR, serial BIGINT, group_serial BIGINT, data JSON
+    project VARCHAR, sandbox_id VARCHAR, serial BIGINT, group_serial BIGINT, data JSON,
+    owner VARCHAR, settled BIGINT
 );
 
 -- What a request's sandboxes share. Its serial is that of the first of them.
@@ -22,18 +26,29 @@ CREATE TABLE stored.requests (
     serial BIGINT, group_id VARCHAR, requested_at DOUBLE, job VARCHAR,
     labels MAP(VARCHAR, VARCHAR), image VARCHAR, layers VARCHAR[], digests VARCHAR[],
     backend VARCHAR, cpus DOUBLE, memory_mb BIGINT, disk_mb BIGINT, pids BIGINT,
-    idle_timeout DOUBLE, lifetime DOUBLE
+    idle_timeout DOUBLE, lifetime DOUBLE, owner VARCHAR, settled BIGINT
 );
 
 CREATE TABLE stored.sandboxes (
-    serial BIGINT, request_serial BIGINT, project VARCHAR, id VARCHAR, state VARCHAR, node VARCHAR,
+    serial BIGINT, request_serial BIGINT, owner VARCHAR, id VARCHAR, state VARCHAR, node VARCHAR,
     attempts INTEGER, started_at DOUBLE, ended_at DOUBLE, end_reason VARCHAR, error_code VARCHAR,
-    error_message VARCHAR, cpu_seconds DOUBLE, peak_memory_mb DOUBLE
+    error_message VARCHAR, cpu_seconds DOUBLE, peak_memory_mb DOUBLE, settled BIGINT
 );
 
 -- `record` is the whole step. The other columns repeat what most queries need of it.
 CREATE TABLE stored.steps (
-    serial BIGINT, step BIGINT, project VARCHAR, sandbox_id VARCHAR, node VARCHAR, id VARCHAR,
+    serial BIGINT, step BIGINT, owner VARCHAR, sandbox_id VARCHAR, node VARCHAR, id VARCHAR,
     kind VARCHAR, started_at DOUBLE, command VARCHAR, outcome VARCHAR, exit_code BIGINT,
-    duration DOUBLE, record JSON
+    duration DOUBLE, record JSON, settled BIGINT
+);
+
+-- Accepted notes again, so that no query has to search all events for them.
+CREATE TABLE stored.rewards (
+    settled BIGINT, index INTEGER, "at" DOUBLE, owner VARCHAR, sandbox_id VARCHAR, serial BIGINT,
+    grader VARCHAR, reward DOUBLE
+);
+
+CREATE TABLE stored.guards (
+    settled BIGINT, index INTEGER, "at" DOUBLE, owner VARCHAR, sandbox_id VARCHAR, serial BIGINT,
+    node VARCHAR, guard VARCHAR, detail VARCHAR, count BIGINT
 );

@@ -24,11 +24,11 @@ def founding(log="log-1"):
     ]
 
 
-def admission(id, count=None, **spec):
+def admission(id, count=None, project="default", **spec):
     return [
-        ev.Requested(project="default", id=id, spec=Spec(image="busybox", **spec), count=count),
-        ev.Resolved(project="default", id=id, image=Image(layers=(DIGEST,))),
-        ev.Admitted(project="default", id=id),
+        ev.Requested(project=project, id=id, spec=Spec(image="busybox", **spec), count=count),
+        ev.Resolved(project=project, id=id, image=Image(layers=(DIGEST,))),
+        ev.Admitted(project=project, id=id),
     ]
 
 
@@ -52,10 +52,10 @@ def exited(code=0, stdout=b"", **fields):
     return Ending(outcome="exited", exit_code=code, duration=0.5, **output)
 
 
-def step(number, action="true", result=None, *, id="a", serial=1):
+def step(number, action="true", result=None, *, id="a", serial=1, project="default"):
     if isinstance(action, str | tuple):
         action = Run(command=action, max_output=1 << 20)
-    where = {"project": "default", "sandbox_id": id, "serial": serial, "node": "n1"}
+    where = {"project": project, "sandbox_id": id, "serial": serial, "node": "n1"}
     return Step(
         **where, step=number, id=f"c{number}", started_at=START, action=action, result=result
     )
@@ -92,13 +92,13 @@ class Cluster:
             with suppress(asyncio.CancelledError):
                 await serving
 
-    async def table(self, query, *parameters, resend=2):
+    async def table(self, query, *parameters, resend=2, project="default"):
         call = Sql(query=query, parameters=list(parameters))
-        subject = subjects.served(subjects.SQL, "default")
+        subject = subjects.served(subjects.SQL, project)
         return await self.bus.call(subject, call, Table, patience=60, resend=resend)
 
-    async def rows(self, query, *parameters):
-        return (await self.table(query, *parameters)).rows
+    async def rows(self, query, *parameters, project="default"):
+        return (await self.table(query, *parameters, project=project)).rows
 
     async def dicts(self, query, *parameters):
         table = await self.table(query, *parameters)
@@ -115,5 +115,7 @@ class Cluster:
             "sandboxes": "serial",
             "steps": "serial, step",
             "commands": "serial, step",
+            "rewards": "sequence, index",
+            "guards": "sequence, index",
         }
         return {view: await self.rows(f"FROM {view} ORDER BY {key}") for view, key in views.items()}

@@ -27,6 +27,7 @@ def busy_day(chance):
     threads.append(
         [*admission("g", 3), *start("g-1"), ev.Delayed("default", "g", "x"), *stop("g-1")]
     )
+    threads[-1] += [ev.Graded("default", "g-1", "x", 1), ev.Blocked("default", "g-1", "n1", "", "")]
     threads += [
         [step(n), step(n, result=exited(1)), step(n, result=exited(2))] for n in range(1, 6)
     ]
@@ -116,7 +117,7 @@ async def test_a_commit_that_finds_no_memory_is_tried_again(cluster, monkeypatch
 
     async def fail_once(*arguments):
         monkeypatch.setattr(Database, "commit", commit)
-        raise duckdb.OutOfMemoryException("a query holds it all")
+        raise duckdb.OutOfMemoryException("a history holds it all")
 
     monkeypatch.setattr(Database, "commit", fail_once)
     await cluster.append(*life("a"))
@@ -158,7 +159,7 @@ async def test_the_projection_of_another_log_is_kept_apart(cluster, caplog):
     [aside] = cluster.folder.glob("projection-*.duckdb")
     assert "another log" in caplog.text
     with duckdb.connect(aside) as old:
-        assert old.sql("SELECT id, log FROM sandboxes, stored.identity").fetchall() == [
+        assert old.sql("SELECT id, log FROM stored.sandboxes, stored.identity").fetchall() == [
             ("old", "log-1")
         ]
 

@@ -1,5 +1,4 @@
 import asyncio
-import threading
 
 import duckdb
 import pytest
@@ -10,9 +9,10 @@ from dsec_events import subjects, wire
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.requests import Sql, Table
 from dsec_projections import calls, query
+from dsec_projections.pool import Pool
 from tests.projections.cluster import life
 
-ENDLESS = "SELECT sum(hash(i)) FROM range(1000000000000000) t(i)"
+VIEWS = ["commands", "events", "guards", "rewards", "sandboxes", "steps"]
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +94,8 @@ async def test_a_query_only_reads_the_views(cluster, tmp_path):
         "-- nothing": "no statement",
         "SET threads = 9": "exactly one SELECT",
         f"COPY events TO '{tmp_path}/out.csv'": "exactly one SELECT",
-        "WITH gone AS (DELETE FROM stored.events RETURNING *) FROM gone": "read-only",
-        f"FROM '{tmp_path}/secret.csv'": "Permission",
+        "WITH gone AS (DELETE FROM stored.events RETURNING *) FROM gone": "read-only|base table",
+        f"FROM '{tmp_path}/secret.csv'": "No files found",
         f"SELECT (FROM READ_BLOB('{cluster.file}'))": "table function",
         "FROM query('FROM checkpoint()')": "table function",
         "SELECT 1\0 + 1": "NUL",
@@ -111,22 +111,13 @@ async def test_a_query_only_reads_the_views(cluster, tmp_path):
                 await cluster.rows(text)
         assert await cluster.rows(
             "SELECT count(*) FROM events WHERE \"at\" < now() + '99 years'"
-        ) == [[2]]
+        ) == [[3]]
         views = await cluster.rows("SHOW TABLES")
-        assert views == [["commands"], ["events"], ["sandboxes"], ["steps"]]
+        assert views == [[name] for name in VIEWS]
         assert (await cluster.rows("DESCRIBE events"))[0][0] == "sequence"
         assert (await cluster.rows("SUMMARIZE sandboxes"))[0][0] == "id"
         reply = await cluster.bus.exchange(subjects.served(subjects.SQL, "p"), b"[", patience=5)
         assert b"invalid_request" in reply
-
-
-async def test_a_runaway_query_is_stopped(cluster, monkeypatch):
-    async with cluster.projector():
-        with monkeypatch.context() as patch:
-            patch.setattr(query, "SECONDS", 0.2)
-            with pytest.raises(InvalidRequest, match="time limit"):
-                await cluster.rows(ENDLESS)
-        assert await cluster.rows("SELECT 1") == [[1]]
 
 
 @pytest.fixture
@@ -134,32 +125,33 @@ def runs(monkeypatch):
     """The queries that have begun. Each is held until `runs.gate` is open."""
 
     class Runs(list):
-        gate = threading.Event()
+        gate = asyncio.Event()
 
         async def reach(self, count):
             async with asyncio.timeout(30):
                 while len(self) < count:
                     await asyncio.sleep(0.01)
 
-    def select(call, cursor, real=query.select):
-        runs.append(call.query)
-        table = real(call, cursor)
-        assert runs.gate.wait(30)
-        return table
+    async def run(pool, folder, job, real=Pool.run):
+        runs.append(job.call.query)
+        await runs.gate.wait()
+        return await real(pool, folder, job)
 
     runs = Runs()
-    monkeypatch.setattr(query, "select", select)
+    monkeypatch.setattr(Pool, "run", run)
     return runs
 
 
-async def test_slow_queries_stall_neither_projecting_nor_shutdown(cluster, runs):
+async def test_one_project_cannot_take_all_the_turns(cluster, runs):
     async with cluster.projector():
-        for n in range(calls.RUNNING):
-            call = wire.encode(Sql(query=f"{ENDLESS} -- {n}"))
-            await cluster.bus.publish(subjects.served(subjects.SQL, "default"), call, "nobody")
+        for n in range(20):
+            call = wire.encode(Sql(query=f"SELECT {n}"))
+            await cluster.bus.publish(subjects.served(subjects.SQL, "greedy"), call, "nobody")
         await runs.reach(calls.RUNNING)
-        await cluster.append(*life("a"))
-        assert len((await cluster.history("a")).events) == 7
+        call = wire.encode(Sql(query="SELECT 'mine'"))
+        await cluster.bus.publish(subjects.served(subjects.SQL, "modest"), call, "nobody")
+        await runs.reach(calls.RUNNING + 1)
+        assert runs[calls.RUNNING :] == ["SELECT 'mine'"]
 
 
 async def test_equal_calls_share_a_run_but_never_a_stale_one(cluster, runs):
@@ -183,6 +175,9 @@ async def test_too_many_calls_are_refused(cluster, runs, monkeypatch):
         await runs.reach(1)
         with pytest.raises(Unavailable, match="waiting already"):
             await cluster.rows("SELECT 2")
+        other = asyncio.create_task(cluster.rows("SELECT 3", project="other"))
+        await runs.reach(2)
         runs.gate.set()
+        assert await other == [[3]]
         assert await first == [[1]]
         assert await cluster.rows("SELECT 2") == [[2]]

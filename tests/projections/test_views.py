@@ -75,6 +75,26 @@ async def test_failures_have_a_cause_and_no_usage(cluster):
         ]
 
 
+async def test_notes_have_views_and_leave_the_sandbox_as_it_was(cluster):
+    graded = [("g1", 0.25), ("g2", 0.125), ("g1", 1.0)]
+    async with cluster.projector():
+        await cluster.append(*life("a"), *life("b"))
+        assert await cluster.rows("SELECT count(reward) FROM sandboxes") == [[0]]
+        await cluster.append(
+            ev.Blocked("default", "a", "n1", "network", "example.org:443", 3),
+            *(ev.Graded("default", "a", *each) for each in graded),
+            ev.Graded("default", "nobody", "g3", 1),
+        )
+        query = "SELECT sandbox_id, grader, reward FROM rewards ORDER BY at"
+        assert await cluster.rows(query) == [["a", "g1", 0.25], ["a", "g2", 0.125]]
+        query = "SELECT id, reward, cpu_seconds FROM sandboxes ORDER BY id"
+        assert await cluster.rows(query) == [["a", 0.125, 2], ["b", None, 2]]
+        query = "SELECT sandbox_id, node, guard, detail, count FROM guards"
+        assert await cluster.rows(query) == [["a", "n1", "network", "example.org:443", 3]]
+        kinds = [each.kind for each in (await cluster.history("a")).events]
+        assert kinds == [*LIFE, "blocked", "graded", "graded", "graded"]
+
+
 async def test_each_member_of_a_group_has_a_whole_life(cluster):
     await cluster.append(*admission("g", MAX_GROUP), *start("g-7"))
     async with cluster.projector():

@@ -9,7 +9,7 @@ CASE WHEN outcome IS NOT NULL THEN coalesce(size::BIGINT, 0) END;
 
 CREATE OR REPLACE VIEW commands AS
 SELECT
-    sandbox_id, serial, project, node, step, id, command,
+    sandbox_id, serial, owner AS project, node, step, id, command,
     outcome, exit_code, stored.utc(started_at) AS started_at, duration,
     record ->> '$.action.cwd' AS cwd,
     record ->> '$.action.user' AS "user",

@@ -1,6 +1,6 @@
 CREATE OR REPLACE VIEW sandboxes AS
 SELECT
-    id, sandbox.serial, project, group_id, job, labels, image, layers, digests, backend,
+    id, sandbox.serial, sandbox.owner AS project, group_id, job, labels, image, layers, digests, backend,
     cpus, memory_mb, disk_mb, pids, idle_timeout, lifetime,
     node, attempts, state, end_reason, error_code, error_message,
     stored.utc(requested_at) AS requested_at,
@@ -8,6 +8,11 @@ SELECT
     stored.utc(ended_at) AS ended_at,
     cpu_seconds, peak_memory_mb,
     labels['dsec.forked_from'] AS forked_from,
-    TRY_CAST(labels['dsec.forked_at_step'] AS BIGINT) AS forked_at_step
+    TRY_CAST(labels['dsec.forked_at_step'] AS BIGINT) AS forked_at_step,
+    reward
 FROM stored.sandboxes AS sandbox
-JOIN stored.requests AS request ON request.serial = sandbox.request_serial;
+JOIN stored.requests AS request ON request.serial = sandbox.request_serial
+LEFT JOIN (
+    SELECT serial, arg_max(reward, (sequence::HUGEINT << 32) + index) AS reward
+    FROM main.rewards GROUP BY serial
+) AS graded ON graded.serial = sandbox.serial;

@@ -1,6 +1,6 @@
 CREATE OR REPLACE VIEW steps AS
 SELECT
-    sandbox_id, serial, project, node, step, id, kind, command,
+    sandbox_id, serial, owner AS project, node, step, id, kind, command,
     record ->> '$.action.path' AS path,
     record ->> '$.result.layer.digest' AS layer,
     outcome, exit_code, stored.utc(started_at) AS started_at, duration,

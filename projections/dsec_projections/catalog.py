@@ -1,0 +1,24 @@
+"""The `.sql` files: the stored tables, and the views that users query."""
+
+import re
+from importlib import resources
+
+_FILES = resources.files(__package__)
+
+SCHEMA = _FILES.joinpath("schema.sql").read_text()
+TABLES = ("events", "requests", "sandboxes", "steps", "rewards", "guards")
+"""The tables whose rows belong to projects."""
+VIEWS = {
+    name: _FILES.joinpath("views", f"{name}.sql").read_text()
+    for name in ("events", "steps", "commands", "guards", "rewards", "sandboxes")
+}
+"""Each after those that it reads."""
+
+
+def tables_behind(query: str) -> list[str]:
+    """The tables that a query may read. It cannot use a view without spelling its name."""
+    text = query.lower()
+    for name, definition in reversed(VIEWS.items()):
+        if name in text:
+            text += " ".join(["", *re.findall(r"(?:FROM|JOIN) ([\w.]+)", definition)])
+    return [table for table in TABLES if f"stored.{table}" in text]

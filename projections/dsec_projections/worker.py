@@ -1,0 +1,98 @@
+"""The query process. It is shut in one project's folder of segments before it reads a query.
+
+It speaks in frames on stdin and stdout: first an empty one to say that it is ready, and then one
+reply, as the bus will carry it, to each `Job`.
+"""
+
+import importlib
+import struct
+import sys
+from pathlib import Path
+
+import duckdb
+import msgspec
+
+from dsec_events import wire
+from dsec_events.errors import Error, Unavailable
+from dsec_events.requests import Sql
+from dsec_projections import catalog, query
+from dsec_projections.confinement import confine
+
+LENGTH = struct.Struct("<I")
+
+# What DuckDB and msgspec import only when they meet a value that needs it.
+_LATE_IMPORTS = ("datetime", "decimal", "uuid", "pathlib", "types", "typing", "collections.abc")
+
+
+class Job(msgspec.Struct, frozen=True):
+    call: Sql
+    segments: dict[str, list[str]]
+    """The files of each table that the query may read."""
+
+
+def frame(data: bytes) -> bytes:
+    return LENGTH.pack(len(data)) + data
+
+
+class Engine:
+    """A DuckDB in memory, in which each stored table is a view of its segments."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._segments: dict[str, list[str]] = {}
+        self._connection = duckdb.connect(
+            config={
+                "threads": 2,
+                "memory_limit": f"{memory_bytes}B",
+                "temp_directory": "",
+                "python_enable_replacements": False,
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+            }
+        )
+        self._connection.execute("SET GLOBAL TimeZone = 'UTC'; SET lock_configuration = true")
+        for definition in (catalog.SCHEMA, *catalog.VIEWS.values()):
+            self._connection.execute(definition)
+        for table in catalog.TABLES:
+            self._connection.execute(f"DROP TABLE stored.{table}")
+
+    def answer(self, job: Job) -> bytes:
+        self._attach(job.segments)
+        try:
+            with self._connection.cursor() as cursor:
+                return wire.encode(query.select(job.call, cursor))
+        except Error as error:
+            return wire.encode(error)
+
+    def _attach(self, segments: dict[str, list[str]]) -> None:
+        for table in self._segments.keys() - segments.keys():
+            self._connection.execute(f"DROP VIEW stored.{table}")  # an error, rather than old rows
+        for table, files in segments.items():
+            if files != self._segments.get(table):
+                self._connection.execute(
+                    f"CREATE OR REPLACE VIEW stored.{table} AS FROM read_parquet({files!r})"
+                )
+        self._segments = segments
+
+
+def main(folder: Path, memory_bytes: int) -> None:
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+    try:
+        confine(folder, memory_bytes)
+    except Unavailable as error:
+        sys.exit(str(error))
+    engine = Engine(
+        memory_bytes // 2
+    )  # the rest is for code, stacks and what DuckDB does not count
+    reply = b""
+    while True:
+        sys.stdout.buffer.write(frame(reply))
+        sys.stdout.buffer.flush()
+        if not (head := sys.stdin.buffer.read(LENGTH.size)):
+            return
+        job = sys.stdin.buffer.read(*LENGTH.unpack(head))
+        reply = engine.answer(msgspec.json.decode(job, type=Job))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
