@@ -11,7 +11,7 @@ from typing import Self
 
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_nodes.backend import Blueprint, Instance, Load
-from dsec_nodes.container import disk, host, isolation
+from dsec_nodes.container import disk, host, isolation, rootfs
 from dsec_nodes.container.cgroups import open_cgroups
 from dsec_nodes.container.instance import Container
 from dsec_nodes.container.launcher import Launcher
@@ -102,13 +102,14 @@ class ContainerBackend:
         try:
             with listener, ExitStack() as stack:
                 devices = stack.enter_context(self._layers.hold(layers))
+                guards = rootfs.find_guards(blueprint.spec, map(self._layers.folder, layers))
                 device = stack.enter_context(disk.create(self._containers, blueprint.spec.disk_mb))
                 # The child's copy of the disk keeps the device ours even if we die now.
                 fds = [listener.fileno(), device.fd]
                 if (cgroup := self._cgroups.create(blueprint.name)) is not None:
                     stack.callback(os.close, cgroup)
                     fds.append(cgroup)
-                plan = isolation.container_plan(blueprint, self._cgroups, devices, device)
+                plan = isolation.container_plan(blueprint, self._cgroups, devices, device, guards)
                 self._launcher.run(plan, fds)
         except BaseException:
             container.demolish()

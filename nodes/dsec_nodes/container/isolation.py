@@ -4,7 +4,6 @@ import math
 import os
 import resource
 import socket
-import stat
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from dsec_nodes.backend import Blueprint
 from dsec_nodes.container import linux, rootfs, seccomp
 from dsec_nodes.container.cgroups import INIT_GROUP, Cgroups
+from dsec_nodes.container.guards import Guards
 from dsec_nodes.container.launcher import INIT
 from dsec_nodes.container.loop import LoopDevice
 from dsec_nodes.container.plan import NEW_USER_NAMESPACE, Argument, Passed, Plan, Result
@@ -40,6 +40,7 @@ _SYSCTLS = {
     "net/ipv4/ping_group_range": f"0 {IDS - 1}",
 }
 _LISTENER = Passed(1)
+_MAX_INIT_BYTES = 1 << 30
 
 
 def launcher_plan(root: Path, cgroups: Cgroups) -> Plan:
@@ -62,8 +63,7 @@ def launcher_plan(root: Path, cgroups: Cgroups) -> Plan:
     plan.bind("/dev", "dev")
     plan.mkdir(f".{rootfs.CPU_TOPOLOGY}")
     plan.bind(rootfs.CPU_TOPOLOGY, f".{rootfs.CPU_TOPOLOGY}", read_only=True)
-    plan.call("mknodat", linux.AT_FDCWD, "init", stat.S_IFREG)
-    plan.bind(str(INIT), "init", read_only=True)
+    _copy_init(plan)
     plan.call("mount_setattr", linux.AT_FDCWD, ".", 0, (linux.MOUNT_ATTR_RDONLY, 0, 0, 0), 32)
     plan.pivot(".")
     plan.call("setgroups", 0, 0)
@@ -74,8 +74,23 @@ def launcher_plan(root: Path, cgroups: Cgroups) -> Plan:
     return plan
 
 
+def _copy_init(plan: Plan) -> None:
+    """A workload can reach the file through a courier's `/proc/PID/exe`, but may not read it."""
+    source = plan.open(str(INIT), os.O_RDONLY)
+    copy = plan.open("init", os.O_WRONLY | os.O_CREAT)
+    plan.call("sendfile", copy, source, 0, _MAX_INIT_BYTES)
+    plan.call("fchown", copy, 0, INIT_GROUP)
+    plan.call("fchmod", copy, 0o751)
+    plan.call("close", source)
+    plan.call("close", copy)
+
+
 def container_plan(
-    blueprint: Blueprint, cgroups: Cgroups, layers: Sequence[str], disk: LoopDevice
+    blueprint: Blueprint,
+    cgroups: Cgroups,
+    layers: Sequence[str],
+    disk: LoopDevice,
+    guards: Guards | None,
 ) -> Plan:
     """All mounts are made with the host's privileges, in a mount namespace that the host owns.
 
@@ -100,17 +115,17 @@ def container_plan(
 
     plan.call("setfsgid", root_id)
     plan.call("setfsuid", root_id)
-    rootfs.mount_root(plan, blueprint.hostname, layers, disk.path, users, root_id)
+    rootfs.mount_root(plan, blueprint.hostname, layers, disk.path, users, root_id, guards)
     plan.pivot("root")
     null = plan.open("/dev/null", os.O_RDWR)
 
     plan.call("setresgid", INIT_GROUP, INIT_GROUP, INIT_GROUP)
     plan.call("setresuid", init_id, init_id, init_id)
     _enter_namespaces(plan, users, sysctls, blueprint.hostname)
-    _filter_syscalls(plan, seccomp.seal())
+    refusals = _filter_syscalls(plan, seccomp.seal(), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER)
     _keep_capabilities(plan)
 
-    fds: list[Argument] = [null, null, null, _LISTENER, commands, handover.oom_counter]
+    fds: list[Argument] = [null, null, null, _LISTENER, commands, handover.oom_counter, refusals]
     fds += handover.joins
     cpus, joins = math.ceil(blueprint.spec.cpus), len(handover.joins)
     _execute(plan, init, ("dsec-init", "--cpus", str(cpus), "--join", str(joins)), fds)
@@ -142,8 +157,10 @@ def _enter_namespaces(plan: Plan, users: Result, sysctls: Result, hostname: str)
     plan.call("ioctl", any_socket, linux.SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", linux.IFF_UP))
 
 
-def _filter_syscalls(plan: Plan, program: bytes) -> None:
-    plan.call("seccomp", linux.SECCOMP_SET_MODE_FILTER, 0, (len(program) // 8, program))
+def _filter_syscalls(plan: Plan, program: bytes, flags: int = 0) -> Result:
+    return plan.result(
+        "seccomp", linux.SECCOMP_SET_MODE_FILTER, flags, (len(program) // 8, program)
+    )
 
 
 def _keep_capabilities(plan: Plan) -> None:

@@ -46,6 +46,11 @@ class Layers:
                     for layer in [old for old in self._warm if old not in self._held][:excess]:
                         os.close(self._warm.pop(layer).mount)
 
+    def folder(self, layer: Path) -> Path:
+        """Where the host can read a layer that is held."""
+        with self._lock:
+            return Path(f"/proc/self/fd/{self._warm[layer].mount}")
+
     def close(self) -> None:
         while self._warm:
             os.close(self._warm.popitem()[1].mount)

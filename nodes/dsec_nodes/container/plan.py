@@ -7,8 +7,11 @@ from functools import cache, lru_cache
 from itertools import starmap
 from typing import TypeAlias
 
+from dsec_events.errors import InvalidRequest
 from dsec_nodes.container import linux
 
+MAX_BYTES = 200 << 10
+MAX_STEPS = 4096
 _ITEM = struct.Struct("=IIq")
 _CALL, _NUMBER, _BYTES, _RESULT, _PASSED, _VECTOR = range(6)
 NEW_USER_NAMESPACE = "new_user_namespace"
@@ -64,7 +67,13 @@ class Plan:
         self._steps: list[tuple[str, tuple[Argument, ...]]] = []
 
     def encode(self) -> bytes:
-        return b"".join(starmap(_encode_step, self._steps))
+        encoded = b"".join(starmap(_encode_step, self._steps))
+        if len(encoded) > MAX_BYTES or len(self._steps) > MAX_STEPS:
+            raise InvalidRequest(
+                "a container cannot have this many layers and guarded paths together; "
+                "use fewer layers, or fewer and shorter paths in `protect` and `hide`"
+            )
+        return encoded
 
     def describe(self, step: int) -> str:
         """One step as `strace` would show it, with descriptors traced to where they came from."""

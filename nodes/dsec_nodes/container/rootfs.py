@@ -1,29 +1,38 @@
 """The steps that assemble a container's file tree at `root/`, in a tmpfs of its own.
 
-No step looks up a path that an image controls. Every mount point is a folder of the skeleton,
+No step here looks up a path that an image controls. Every mount point is a folder of the skeleton,
 the topmost read-only layer, and so covers any file or symlink of that name below it.
 """
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
+from pathlib import Path, PurePosixPath
 
+from dsec_events.spec import Spec
 from dsec_nodes.backend import Blueprint
-from dsec_nodes.container import disk, linux
+from dsec_nodes.container import disk, guards, linux
+from dsec_nodes.container.guards import Guards
 from dsec_nodes.container.linux import AT_FDCWD, MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID
+from dsec_nodes.container.lookup import Tree
 from dsec_nodes.container.plan import Plan, Result
 
 CPU_TOPOLOGY = "/sys/devices/system/cpu"
 """All that a container sees of /sys. Numerical libraries fail without it."""
 PROVIDED = (b"/etc", b"/tmp")
 """The skeleton's folders that a workload keeps files in."""
-PRIVATE = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
+_OWN_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
+PRIVATE = ("/dev", "/proc", "/sys", *_OWN_FILES)
 """What each container has of its own, so that no snapshot holds it."""
 RESOLVER = "127.0.0.11"
 """Where a container asks for names. With no network nothing listens, so a look-up fails at once."""
 
 _SKELETON = ("", "/dev", "/etc", "/proc", "/sys", "/sys/devices", "/sys/devices/system")
+_SKELETON_KINDS = {
+    **{PurePosixPath(folder or "/"): stat.S_IFDIR for folder in (*_SKELETON, "/tmp")},
+    **{PurePosixPath(file): stat.S_IFREG for file in _OWN_FILES},
+}
 _DEVICES = {
     "null": (1, 3),
     "zero": (1, 5),
@@ -39,15 +48,22 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-_PROC_READ_ONLY = ("bus", "fs", "irq", "sys")
-_PROC_MASKED = (
-    *("acpi", "asound", "kcore", "key-users", "keys", "latency_stats", "sched_debug", "scsi"),
-    *("sysrq-trigger", "timer_list"),
-)
+_PROC_MASKED = """
+    acpi asound bus cmdline config.gz diskstats fs interrupts irq kallsyms kcore key-users keys kmsg
+    kpagecgroup kpagecount kpageflags latency_stats modules pagetypeinfo partitions pressure
+    sched_debug scsi slabinfo sysrq-trigger timer_list vmallocinfo
+"""
 # `volatile`: or an unmount waits for the host's dirty pages.
 # `redirect_dir`: or renaming one of the image's folders fails with EXDEV.
 _OVERLAY = "upperdir=disk/upper,workdir=disk/work,volatile,redirect_dir=on,xino=on"
 _OVERLAY += ",index=off,metacopy=off"
+
+
+def find_guards(spec: Spec, layers: Iterable[Path]) -> Guards | None:
+    """`layers` are folders, lowest first. They are read only if the sandbox has guards."""
+    if not spec.protect and not spec.hide:
+        return None
+    return guards.resolve(spec, Tree([*layers][::-1], _SKELETON_KINDS), _SKELETON_KINDS)
 
 
 def mount_stage(plan: Plan, blueprint: Blueprint) -> None:
@@ -61,7 +77,13 @@ def mount_stage(plan: Plan, blueprint: Blueprint) -> None:
 
 
 def mount_root(
-    plan: Plan, hostname: str, layers: Sequence[str], device: str, users: Result, root_id: int
+    plan: Plan,
+    hostname: str,
+    layers: Sequence[str],
+    device: str,
+    users: Result,
+    root_id: int,
+    guarded: Guards | None,
 ) -> None:
     """`layers` are block devices, lowest first; `users` is the namespace that they map into."""
     # By their devices' names, which a snapshot reads back from the overlay's options.
@@ -72,9 +94,13 @@ def mount_root(
     plan.mount("ext4", "disk", MS_NODEV | MS_NOATIME, disk.MOUNT_OPTIONS, device)
     plan.chown("disk/upper", root_id)
     _make_skeleton(plan, hostname)
+    if guarded:
+        guards.add_missing(plan, guarded, root_id)
     lower = ":".join(["skeleton", *reversed(names)])
     plan.mkdir("root")
     plan.mount("overlay", "root", MS_NODEV, f"lowerdir={lower},{_OVERLAY}")
+    if guarded:
+        guards.mount(plan, guarded)
     plan.bind(CPU_TOPOLOGY, f"root{CPU_TOPOLOGY}")
     _mount_dev(plan, root_id)
     _mount_proc(plan)
@@ -122,15 +148,17 @@ def _mount_proc(plan: Plan) -> None:
     plan.bind("proc", "root/proc")
     # Hides the init. `hidepid` would also hide other users' processes from root's `ps`.
     plan.bind("/empty", "root/proc/1")
-    for name, is_folder in _in_proc(_PROC_MASKED):
+    for name, is_folder in _exposed_in_proc():
         plan.bind("/empty" if is_folder else "dev/null", f"root/proc/{name}")
-    plan.bind("proc", "proc", read_only=True)  # binds from it are read-only too
-    for name, _ in _in_proc(_PROC_READ_ONLY):
-        plan.bind(f"proc/{name}", f"root/proc/{name}")
+    plan.bind("proc/sys", "root/proc/sys", read_only=True)
 
 
 @cache
-def _in_proc(names: tuple[str, ...]) -> list[tuple[str, bool]]:
-    """Those that this kernel has, and whether each is a folder."""
-    present = os.listdir("/proc")
-    return [(name, os.path.isdir(f"/proc/{name}")) for name in names if name in present]
+def _exposed_in_proc() -> list[tuple[str, bool]]:
+    """The names that need a mask, and whether each is a folder.
+
+    A mount costs time in every start, and a file that only the host's root may open needs none.
+    """
+    present = set(os.listdir("/proc")).intersection(_PROC_MASKED.split())
+    modes = {name: os.stat(f"/proc/{name}").st_mode for name in sorted(present)}
+    return [(name, stat.S_ISDIR(mode)) for name, mode in modes.items() if mode & stat.S_IRWXO]

@@ -2,7 +2,10 @@
 
 The kernel compiles a filter each time that one is installed, so there are two. The long
 allowlist is installed once, in the launcher, and inherited. It has to allow the calls that build
-a container; a short second filter, installed in each, takes those away again.
+a container; a short second filter, the seal, is installed in each and takes those away again.
+
+The seal hands alarming calls to the init, which refuses and counts them. The allowlist has to let
+those through as well, because its own refusal would take precedence.
 """
 
 import errno
@@ -11,7 +14,7 @@ import tempfile
 from functools import cache
 from typing import Any
 
-from dsec_nodes.container import linux
+from dsec_nodes.container import bpf, linux
 
 _FILES = """
     access cachestat chdir chmod chown chroot close close_range copy_file_range creat dup dup2 dup3
@@ -57,8 +60,32 @@ _MESSAGES = """
     shmget shutdown
 """
 _BUILDING = """
-    fsconfig fsmount fsopen mount mount_setattr move_mount pivot_root sethostname setns umount2
+    fsconfig fsmount fsopen mount mount_setattr move_mount open_tree pivot_root sethostname setns
+    umount2
 """
+_ALARMING = "bpf delete_module finit_module init_module kexec_load open_by_handle_at reboot swapon"
+
+# An ioctl's second byte is its type. Terminals, sockets, pidfds, and the init's seccomp listener.
+_IOCTL_TYPES = (ord("T"), 0x89, 0xFF, ord("!"))
+_HARMLESS_IOCTLS = {
+    "FS_IOC_GETFLAGS": 0x80086601,
+    "FS_IOC_FSGETXATTR": 0x801C581F,
+    "FS_IOC_FIEMAP": 0xC020660B,
+    "FICLONE": 0x40049409,
+    "RNDGETENTCNT": 0x80045200,
+}
+# Typing into a terminal, in two ways; and line disciplines, which load modules.
+_ALARMING_IOCTLS = {"TIOCSTI": 0x5412, "TIOCLINUX": 0x541C, "TIOCSETD": 0x5423}
+_FILE_SYSTEM_IOCTL_TYPES = (ord("f"), ord("X"), 0x94)
+
+# Any other family or protocol may load a module, and vsock would reach the hypervisor.
+_IP_PROTOCOLS = {
+    socket.SOCK_STREAM: (0, socket.IPPROTO_TCP),
+    socket.SOCK_DGRAM: (0, socket.IPPROTO_UDP, socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6),
+    socket.SOCK_RAW: (socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6),  # so that ping gets its EPERM
+}
+_SOCKET_TYPE_MASK = 0xF
+_NETLINK_PROTOCOLS = {"ROUTE": 0, "AUDIT": 9, "KOBJECT_UEVENT": 15}  # `su` opens the second
 # Linux, 32-bit uname, version 2.6 uname, no address randomisation (debuggers), and the query.
 _PERSONALITIES = (0, 0x8, 0x20000, 0x20008, 0x40000, 0xFFFFFFFF)
 
@@ -78,15 +105,21 @@ def _export(rules: Any) -> bytes:
 @cache
 def allowlist() -> bytes:
     """Every other call fails with ENOSYS, which programs take as the cue to use an older way."""
-    from pyseccomp import ALLOW, EQ, ERRNO, Arg, SyscallFilter
+    from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter
 
     rules = SyscallFilter(ERRNO(errno.ENOSYS))
-    for number in _numbers(_FILES, _MEMORY, _PROCESSES, _SIGNALS_AND_WAITS, _MESSAGES, _BUILDING):
+    ordinary = (_FILES, _MEMORY, _PROCESSES, _SIGNALS_AND_WAITS, _MESSAGES)
+    for number in _numbers(*ordinary, _BUILDING, _ALARMING):
         rules.add_rule(ALLOW, number)
-    # Only families that a network namespace confines: vsock would reach the hypervisor.
-    for family in ("UNIX", "INET", "INET6", "NETLINK", "PACKET"):
-        for name in ("socket", "socketpair"):
-            rules.add_rule(ALLOW, name, Arg(0, EQ, getattr(socket, f"AF_{family}")))
+    for name in ("socket", "socketpair"):
+        rules.add_rule(ALLOW, name, Arg(0, EQ, socket.AF_UNIX))
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for kind, protocols in _IP_PROTOCOLS.items():
+            of_kind = Arg(1, MASKED_EQ, _SOCKET_TYPE_MASK, kind)
+            for protocol in protocols:
+                rules.add_rule(ALLOW, "socket", Arg(0, EQ, family), of_kind, Arg(2, EQ, protocol))
+    for protocol in _NETLINK_PROTOCOLS.values():
+        rules.add_rule(ALLOW, "socket", Arg(0, EQ, socket.AF_NETLINK), Arg(2, EQ, protocol))
     for personality in _PERSONALITIES:
         rules.add_rule(ALLOW, "personality", Arg(0, EQ, personality))
     return _export(rules)
@@ -94,13 +127,39 @@ def allowlist() -> bytes:
 
 @cache
 def seal() -> bytes:
-    """A filter cannot see `clone3`'s flags; `user.max_user_namespaces` closes that way."""
-    from pyseccomp import ALLOW, ERRNO, MASKED_EQ, Arg, SyscallFilter
+    """Written out, because libseccomp cannot say "every other ioctl".
 
-    rules = SyscallFilter(ALLOW)
-    for number in _numbers(_BUILDING):
-        rules.add_rule(ERRNO(errno.EPERM), number)
-    for name in ("clone", "unshare"):
-        new_user = Arg(0, MASKED_EQ, linux.CLONE_NEWUSER, linux.CLONE_NEWUSER)
-        rules.add_rule(ERRNO(errno.EPERM), name, new_user)
-    return _export(rules)
+    The allowlist deals with other architectures' calls. A filter cannot see `clone3`'s flags;
+    `user.max_user_namespaces` closes that way.
+    """
+    return bpf.assemble(
+        bpf.load_call(),
+        *bpf.if_in(_numbers("ioctl"), "ioctl"),
+        *bpf.if_in(_numbers("clone unshare"), "namespaces"),
+        *bpf.if_in(_numbers("seccomp"), "seccomp"),
+        *bpf.if_in(_numbers(_BUILDING, _ALARMING), "report"),
+        bpf.ALLOW,
+        "namespaces",
+        bpf.load_argument(0),
+        bpf.if_any_bit(linux.CLONE_NEWUSER, "report"),
+        bpf.ALLOW,
+        # While the init is dying, a listener of the workload's could let reported calls through.
+        "seccomp",
+        bpf.load_argument(1),
+        bpf.if_any_bit(linux.SECCOMP_FILTER_FLAG_NEW_LISTENER, "busy"),
+        bpf.ALLOW,
+        "busy",
+        bpf.fail(errno.EBUSY),
+        "ioctl",
+        bpf.load_argument(1),
+        *bpf.if_in(_HARMLESS_IOCTLS.values(), "allow"),
+        *bpf.if_in(_ALARMING_IOCTLS.values(), "report"),
+        bpf.keep_bits(0xFF00),
+        *bpf.if_in((kind << 8 for kind in _IOCTL_TYPES), "allow"),
+        *bpf.if_in((kind << 8 for kind in _FILE_SYSTEM_IOCTL_TYPES), "report"),
+        bpf.fail(errno.ENOTTY),
+        "allow",
+        bpf.ALLOW,
+        "report",
+        bpf.NOTIFY,
+    )

@@ -13,6 +13,7 @@ from dsec_nodes.guest.errors import (
     UnknownHandle,
 )
 from dsec_nodes.guest.process import Chunk, Exit, Failure, Fed, Kind, Program, Progress, Stage
+from dsec_nodes.guest.refusals import Refusal
 from dsec_nodes.guest.shell import Shell
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "NoShell",
     "Program",
     "Progress",
+    "Refusal",
     "Shell",
     "ShellBusy",
     "Stage",

@@ -19,6 +19,7 @@ from dsec_nodes.guest.errors import (
     UnknownHandle,
 )
 from dsec_nodes.guest.process import Fed, Program, Progress
+from dsec_nodes.guest.refusals import Refusal
 from dsec_nodes.guest.wire import MAX_FEED, MAX_POLL, MAX_WAIT_SECONDS, Op, Status
 
 T = TypeVar("T")
@@ -39,7 +40,8 @@ class Guest:
 
     A process is named by a handle, a 64-bit number that the caller picks. The init holds it and
     its output until `release`, across connections. Calls may overlap and may be cancelled, and all
-    but `signal` are safe to repeat. A `wait` is in seconds, and is cut to `MAX_WAIT_SECONDS`.
+    but `signal` and `refusals` are safe to repeat. A `wait` is in seconds, and is cut to
+    `MAX_WAIT_SECONDS`.
     """
 
     __slots__ = ("_channel",)
@@ -181,6 +183,11 @@ class Guest:
         """List the held processes, oldest first, lasting shells included."""
         max_size = wire.MAX_PROCESSES * wire.HANDLE.size
         return await self._ask(Op.LIST, b"", wire.decode_handles, max_size)
+
+    async def refusals(self) -> list[Refusal]:
+        """Take the alarming system calls that were refused since this was last asked."""
+        max_size = wire.MAX_REFUSALS * wire.REFUSAL.size
+        return await self._ask(Op.REFUSALS, b"", wire.decode_refusals, max_size)
 
     async def _ask_progress(
         self, op: Op, body: bytes, stdout_offset: int, stderr_offset: int, limit: int, wait: float

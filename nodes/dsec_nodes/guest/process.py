@@ -87,6 +87,8 @@ class Exit:
     """The kernel killed some process of the sandbox for memory while this one ran."""
     duration: float
     failure: Failure | None
+    refused: bool = False
+    """`Guest.refusals` has something to tell, of this process or another."""
 
     @property
     def outcome(self) -> Literal["exited", "signalled", "timed_out", "out_of_memory"]:

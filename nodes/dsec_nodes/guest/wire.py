@@ -9,6 +9,7 @@ from struct import Struct
 
 from dsec_nodes.guest.errors import BadProgram, GuestViolation
 from dsec_nodes.guest.process import Chunk, Exit, Failure, Fed, Kind, Program, Progress, Stage
+from dsec_nodes.guest.refusals import Refusal, name_refusal
 
 VERSION = 1
 MAX_FEED = 512 << 10
@@ -20,6 +21,7 @@ MAX_STRINGS = 2 << 20
 """Bytes of argv and environment together."""
 MAX_PROCESSES = 1024
 MAX_SUBJECT = 4000
+MAX_REFUSALS = 32
 MAX_WAIT_SECONDS = 60.0
 
 HEADER = Struct("<IIB")  # size of the body, request id, operation or status
@@ -30,6 +32,7 @@ FEED = Struct("<QQIB")
 SIGNAL = Struct("<QB")
 RESIZE = Struct("<QHH")
 FED = Struct("<QB")
+REFUSAL = Struct("<iII")
 _SPAWN = Struct("<QQQIIIBBHHIII")
 _STATE = Struct("<BHQBHH")
 _CHUNK = Struct("<QQIB")
@@ -37,7 +40,7 @@ PROGRESS_OVERHEAD = _STATE.size + FED.size + 2 * _CHUNK.size + MAX_SUBJECT
 
 _EXEC, _SCRIPT, _APPLET, _SHELL_COMMAND = range(4)
 _OPEN_STDIN, _TTY, _FLOW, _MAKE_CWD = 1, 2, 4, 8
-_ENDED, _TIMED_OUT, _KILLED, _OOM_KILLED = 1, 2, 4, 8
+_ENDED, _TIMED_OUT, _KILLED, _OOM_KILLED, _REFUSALS = 1, 2, 4, 8, 16
 # Linux takes 128 KiB in one argument, and a character is at most four bytes.
 _ARGUMENT_BYTES = 128 << 10
 _PART_CHARACTERS = _ARGUMENT_BYTES // 4 - 1
@@ -54,6 +57,7 @@ class Op(IntEnum):
     RELEASE = 8
     LIST = 9
     SWEEP = 10
+    REFUSALS = 11
 
 
 class Status(IntEnum):
@@ -156,6 +160,11 @@ def decode_handles(body: bytes) -> list[int]:
     return [handle for (handle,) in HANDLE.iter_unpack(body)]
 
 
+def decode_refusals(body: bytes) -> list[Refusal]:
+    _require(len(body) % REFUSAL.size == 0, "a ragged list of refusals")
+    return [name_refusal(*entry) for entry in REFUSAL.iter_unpack(body)]
+
+
 def decode_fed(body: bytes) -> Fed:
     _require(len(body) == FED.size, "a stdin state of the wrong size")
     offset, closed = FED.unpack(body)
@@ -174,7 +183,7 @@ def decode_progress(body: bytes, stdout_offset: int, stderr_offset: int, limit: 
     _require(len(body) - at == subject_size <= MAX_SUBJECT, "a failure of the wrong size")
     if flags == 0:
         return Progress(stdout, stderr, stdin, None)
-    _require(flags < 16 and flags & _ENDED, "unknown process flags")
+    _require(flags < 32 and flags & _ENDED, "unknown process flags")
     _require(stage <= Stage.APPLET, "an unknown stage of failure")
     number = os.WTERMSIG(status) or None
     _require(number is None or number < signal.NSIG, "an unknown signal")
@@ -186,6 +195,7 @@ def decode_progress(body: bytes, stdout_offset: int, stderr_offset: int, limit: 
         oom_killed=bool(flags & _OOM_KILLED),
         duration=duration_us / 1e6,
         failure=Failure(Stage(stage), errno, decode_text(body[at:])) if stage else None,
+        refused=bool(flags & _REFUSALS),
     )
     return Progress(stdout, stderr, stdin, ending)
 

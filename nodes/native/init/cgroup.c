@@ -1,5 +1,7 @@
 #include "cgroup.h"
 
+#include "tracer.h"
+
 #include <linux/magic.h>
 #include <linux/sched.h>
 #include <signal.h>
@@ -171,7 +173,9 @@ void group_allow_forks(struct group *group, bool allow) {
         group->sealed = !allow;
 }
 
-size_t group_signal(const struct group *group, int signal, pid_t spared, pid_t also_spared) {
+/* Returns for how many members `act` succeeded. */
+static size_t visit(const struct group *group, int (*act)(pid_t, int), int signal, pid_t spared,
+                    pid_t also_spared) {
     int fd = openat(FD_CGROUP, file_of(group->path, "cgroup.procs"), O_RDONLY | O_CLOEXEC);
     char text[4 * KIB];
     size_t signalled = 0;
@@ -183,10 +187,22 @@ size_t group_signal(const struct group *group, int signal, pid_t spared, pid_t a
                 continue;
             }
             if (pid > 0 && pid != spared && pid != also_spared)
-                signalled += kill(pid, signal) == 0;
+                signalled += act(pid, signal) == 0;
             pid = 0;
         }
     }
     close_fd(&fd);
     return signalled;
 }
+
+size_t group_signal(const struct group *group, int signal, pid_t spared, pid_t also_spared) {
+    return visit(group, kill, signal, spared, also_spared);
+}
+
+static int untrace(pid_t pid, int signal) {
+    (void)signal;
+    kill_tracers(pid);
+    return 0;
+}
+
+void group_kill_tracers(const struct group *group) { visit(group, untrace, 0, 0, 0); }

@@ -29,3 +29,4 @@ bool cgroups_are_v2(void);
 void group_allow_forks(struct group *group, bool allow);
 /* Signal every member but the two that are spared, and return how many that was. */
 size_t group_signal(const struct group *group, int signal, pid_t spared, pid_t also_spared);
+void group_kill_tracers(const struct group *group);

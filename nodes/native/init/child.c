@@ -130,7 +130,7 @@ static _Noreturn void run_courier(const struct child *child) {
         entrance = group_open_entrance(process->group);
     if (moves && dprintf(entrance, "%d", shell->pid) <= 0)
         child_fail(STAGE_EXEC, "reaching the shell");
-    courier_exec(shell->pid, shell->streams.in.fd, report, child->request->arguments);
+    courier_exec(shell->pid, shell->streams.in.fd, child->news, &report, child->request->arguments);
     child_fail(STAGE_EXEC, "reaching the shell");
 }
 
@@ -143,12 +143,18 @@ static char **list_strings(char **strings, uint32_t count) {
     return list + 1;
 }
 
+/* /bin comes first, and PATH only if nothing is there. Otherwise a new file early in PATH would
+ * take the place of a protected shell. */
 static _Noreturn void exec_script(char **arguments) {
-    static char *const shells[] = {"bash", "/bin/bash", "sh", "/bin/sh"};
+    static char *const shells[] = {"/bin/bash", "/bin/sh"};
     char **argv = arguments - 1;
     for (size_t i = 0; i < COUNT(shells); i++) {
         argv[0] = shells[i];
         execvp(argv[0], argv);
+        if (errno == ENOENT) {
+            argv[0] += strlen("/bin/");
+            execvp(argv[0], argv);
+        }
         if (errno != ENOENT && errno != EACCES)
             break;
     }

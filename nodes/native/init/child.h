@@ -7,6 +7,7 @@ struct child {
     const struct process *process;
     int stdio[3]; /* -1 keeps the init's, which is /dev/null */
     int report;
+    int news; /* for a courier */
     bool joined;
 };
 

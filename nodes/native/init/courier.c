@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <stdarg.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/signalfd.h>
 
 #define RETRY_MS 20
@@ -12,23 +13,28 @@
  * after that unless its foreground child died of SIGINT too. */
 #define SIGNAL_UNWIND 64
 
-enum { FD_SHELL = 3, FD_TEXT, FD_ANSWERS, FD_ANSWERS_WRITER, FD_REPORT, FD_TRAPS, FD_WRAPPER };
+enum { FD_SHELL = 3, FD_TEXT, FD_ANSWERS, FD_ANSWERS_WRITER, FD_NEWS, FD_TRAPS, FD_WRAPPER };
 enum dialect { BASH, SH, SH_ERREXIT };
 
-void courier_exec(pid_t shell, int shell_input, int report, const char *text) {
+void courier_exec(pid_t shell, int shell_input, int news, int *report, const char *text) {
     int script = memfd_create("command", 0), answers[2];
     char pid[16];
     snprintf(pid, sizeof pid, "%d", shell);
     if (script < 0 || !write_all(script, text, strlen(text)) || pipe(answers) < 0)
         return;
     /* The write end stays open too, or the pipe would signal its end between two answers. */
-    int fds[] = {shell_input, script, answers[0], answers[1], report};
+    int fds[] = {shell_input, script, answers[0], answers[1], news};
     for (size_t i = 0; i < COUNT(fds); i++)
-        if ((fds[i] = fcntl(fds[i], F_DUPFD, FD_REPORT + 1)) < 0) /* out of each other's way */
+        if ((fds[i] = fcntl(fds[i], F_DUPFD, FD_NEWS + 1)) < 0) /* out of each other's way */
             return;
+    int moved = fcntl(*report, F_DUPFD_CLOEXEC, FD_NEWS + 1);
+    if (moved < 0)
+        return;
+    *report = moved;
     for (size_t i = 0; i < COUNT(fds); i++)
         dup2(fds[i], FD_SHELL + i);
-    closefrom(FD_REPORT + 1);
+    if (close_range(FD_NEWS + 1, ~0u, CLOSE_RANGE_CLOEXEC) < 0)
+        return;
     execve("/proc/self/exe", (char *[]){COURIER_NAME, pid, NULL}, (char *[]){NULL});
 }
 
@@ -63,7 +69,7 @@ static int await(char question, int signals, int timeout_ms) {
 /* Tries for ever: the init ends both of us if the shell does not come back. */
 static void interrupt(pid_t shell) {
     kill(shell, SIGNAL_UNWIND);
-    close(FD_REPORT);
+    close(FD_NEWS);
     /* A signal may take the question that follows it along, so each gets a second one. */
     for (unsigned round = 1;; round++) {
         ask('i');
@@ -124,7 +130,7 @@ static void begin(void) {
     /* An error or a signal makes a shell drop what it has read, so both the question and any
      * signal wait until the command has begun. */
     await('b', -1, -1);
-    write_all(FD_REPORT, "b", 1);
+    write_all(FD_NEWS, "b", 1);
 }
 
 int courier_main(pid_t shell) {
@@ -132,6 +138,8 @@ int courier_main(pid_t shell) {
     sigemptyset(&set);
     sigaddset(&set, SIGNAL_ABORT);
     sigaddset(&set, SIGINT);
+    /* It could not read its own program, so the kernel has closed its /proc to the shell. */
+    prctl(PR_SET_DUMPABLE, 1);
     if (memfd_create("traps", 0) != FD_TRAPS || memfd_create("wrapper", 0) != FD_WRAPPER)
         raise(SIGKILL);
     int signals = signalfd(-1, &set, 0); /* it was born with all of them blocked */

@@ -2,6 +2,7 @@
 #include "child.h"
 #include "courier.h"
 #include "loop.h"
+#include "refusals.h"
 #include "server.h"
 #include "user.h"
 
@@ -57,6 +58,7 @@ int main(int argc, char **argv) {
         loop_watch(child_signals, POLLIN, clear_signal, NULL);
         processes_watch();
         orphans_watch();
+        refusals_watch();
         server_watch();
         loop_wait();
         processes_step();

@@ -3,6 +3,7 @@
 #include "child.h"
 #include "courier.h"
 #include "loop.h"
+#include "tracer.h"
 
 #include <sys/wait.h>
 
@@ -10,6 +11,7 @@
 #define MAX_HELD_BYTES (512 * MIB)
 #define KILL_PERIOD_US 1000
 #define SHELL_GRACE_US 2000000
+#define TRACER_GRACE_US 500000
 #define MAX_APPLET_STOPS 1000
 
 struct process *processes;
@@ -56,6 +58,7 @@ static void ration(void) {
 static void destroy(struct process *process) {
     streams_free(&process->streams);
     close_fd(&process->report);
+    close_fd(&process->news);
     free(process->user);
     free(process->subject);
     free(process);
@@ -66,15 +69,21 @@ static struct group *choose_group(const struct process *shell) {
     return shell && group_suits_tenant(shell->group) ? group_share(shell->group) : group_take();
 }
 
+static bool open_pipe(int *reader, int *writer) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0)
+        return false;
+    *reader = ends[0];
+    *writer = ends[1];
+    return true;
+}
+
 static bool start(struct process *process, const struct request *request) {
-    struct child child = {.request = request, .process = process, .report = -1};
-    int report[2];
+    struct child child = {.request = request, .process = process, .report = -1, .news = -1};
     if (streams_open(&process->streams, request, child.stdio) && process->user &&
-        pipe2(report, O_CLOEXEC | O_NONBLOCK) == 0) {
-        process->report = report[0];
-        child.report = report[1];
+        open_pipe(&process->report, &child.report) &&
+        (!process->shell || open_pipe(&process->news, &child.news)))
         process->group = choose_group(process->shell);
-    }
     if (process->group)
         group_assign(process->group, process->handle);
     /* A child is born deaf, and settles for itself which signals it takes. */
@@ -89,6 +98,7 @@ static bool start(struct process *process, const struct request *request) {
     for (int i = 0; i < 3; i++)
         close_fd(&child.stdio[i]);
     close_fd(&child.report);
+    close_fd(&child.news);
     return process->pid > 0;
 }
 
@@ -119,6 +129,7 @@ enum status process_spawn(const struct request *request) {
         .handle = spawn->handle,
         .user = strdup(request->user),
         .report = -1,
+        .news = -1,
         .started_us = now,
         .deadline_us = spawn->timeout_ms ? now + spawn->timeout_ms * 1000 : NEVER,
         .oom_kills = cgroups_oom_kills(),
@@ -147,7 +158,7 @@ enum status process_spawn(const struct request *request) {
 
 /* Returns whether the courier has reported, or closed its end, as `events` asks. See courier.h. */
 static bool courier_has(const struct process *process, short events) {
-    return poll(&(struct pollfd){.fd = process->report, .events = events}, 1, 0) > 0;
+    return poll(&(struct pollfd){.fd = process->news, .events = events}, 1, 0) > 0;
 }
 
 static void signal_shell_command(const struct process *process, int signal) {
@@ -178,6 +189,7 @@ static void doom(struct process *process, uint8_t reason) {
     if (!process->pid || is_doomed(process))
         return;
     process->state.flags |= reason;
+    process->untrace_us = now_us() + TRACER_GRACE_US;
     if (process->shell) {
         output_cut(&process->streams.out[1]); /* the shell is about to complain of what we do */
         signal_main(process, SIGNAL_ABORT);
@@ -229,6 +241,7 @@ static void finish(struct process *process) {
     if (cgroups_oom_kills() > process->oom_kills)
         process->state.flags |= STATE_OOM_KILLED;
     read_failure(process);
+    close_fd(&process->news);
     streams_finish(&process->streams);
     if (is_doomed(process))
         group_allow_forks(process->group, true);
@@ -264,16 +277,27 @@ static bool settle_with_shell(struct process *process) {
 /* Kill what a doomed process has left. Returns whether there was nothing. */
 static bool sweep(const struct process *process) {
     const struct process *shell = process->shell;
-    if (shell && !courier_has(process, POLLHUP))
+    if (shell && process->pid && !courier_has(process, POLLHUP))
         return false; /* see SIGNAL_ABORT */
     group_allow_forks(process->group, false);
     pid_t courier = shell ? process->pid : 0;
     return group_signal(process->group, SIGKILL, courier, shell ? shell->pid : 0) == 0;
 }
 
+/* Its main process and its shell may be zombies by now, which no cgroup lists. */
+static void untrace(struct process *process) {
+    process->untrace_us = now_us() + TRACER_GRACE_US;
+    group_kill_tracers(process->group);
+    kill_tracers(process->pid);
+    if (process->shell)
+        kill_tracers(process->shell->pid);
+}
+
 static void step(struct process *process) {
     if (now_us() >= process->deadline_us)
         doom(process, STATE_TIMED_OUT);
+    if (is_doomed(process) && now_us() >= process->untrace_us)
+        untrace(process);
     send_signals(process);
     bool over = process->shell ? settle_with_shell(process) : !process->pid && !process->command;
     if ((!is_doomed(process) || sweep(process)) && over)
@@ -323,7 +347,7 @@ void processes_watch(void) {
     for (struct process *process = processes; process; process = process->next) {
         streams_watch(&process->streams);
         if (process->signals)
-            loop_watch(process->report, POLLIN, NULL, NULL);
+            loop_watch(process->news, POLLIN, NULL, NULL);
         if (!process_ended(process) && is_doomed(process))
             loop_wake_at(now_us() + KILL_PERIOD_US);
         else if (process->pid)

@@ -17,7 +17,8 @@ struct process {
     char *user;
     struct group *group;
     struct streams streams;
-    int report;
+    int report; /* closed at exec, so only the init's own code can write a failure to it */
+    uint64_t untrace_us; /* of a doomed process: when those that hold it back are killed too */
     uint64_t started_us, deadline_us, oom_kills;
     struct state state;
     char *subject;
@@ -26,6 +27,7 @@ struct process {
 
     struct process *shell;   /* of a shell command, while it runs */
     struct process *command; /* of a shell, while it is busy */
+    int news;                /* of a shell command: from its courier, and not to be trusted */
     uint64_t grace_us;       /* when a shell that was interrupted has to be back at its prompt */
     uint64_t signals;        /* of a shell command: one bit for each that is still to be sent */
 };

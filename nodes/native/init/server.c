@@ -2,6 +2,7 @@
 
 #include "loop.h"
 #include "process.h"
+#include "refusals.h"
 
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -85,6 +86,8 @@ static void answer(const struct waiter *waiter, struct process *process) {
         put(&fed, sizeof fed);
     } else {
         struct state state = process_ended(process) ? process->state : (struct state){0};
+        if (state.flags && refusal_count)
+            state.flags |= STATE_REFUSALS;
         put(&state, sizeof state);
         put(&fed, sizeof fed);
         for (int i = 0; i < 2; i++)
@@ -190,6 +193,10 @@ static void serve(struct header header, char *body) {
         for (process = processes; process; process = process->next)
             if (!process->released)
                 put(&process->handle, sizeof process->handle);
+        reply(header.id, OK);
+    } else if (header.code == OP_REFUSALS) {
+        put(refusals, refusal_count * sizeof *refusals);
+        refusal_count = 0;
         reply(header.id, OK);
     } else if (header.code == OP_SWEEP) {
         put(&(uint8_t){process_sweep_orphans(request.handle)}, 1);

@@ -35,6 +35,7 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
         [OP_RELEASE] = sizeof request->handle,
         [OP_LIST] = 0,
         [OP_SWEEP] = sizeof request->handle,
+        [OP_REFUSALS] = 0,
     };
     if (op < OP_HELLO || op >= COUNT(fixed_sizes) || size < fixed_sizes[op])
         return false;

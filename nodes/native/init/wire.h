@@ -12,6 +12,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are copied as 
 #define MAX_REPLY (2 * MAX_POLL + 8 * KIB)
 #define MAX_PROCESSES 1024
 #define MAX_SUBJECT 4000
+#define MAX_REFUSALS 32
 
 enum op {
     OP_HELLO = 1,
@@ -24,12 +25,19 @@ enum op {
     OP_RELEASE,
     OP_LIST,
     OP_SWEEP,
+    OP_REFUSALS,
 };
 enum status { OK, UNKNOWN_HANDLE, FULL, INVALID, SHELL_BUSY, NO_SHELL };
 enum kind { KIND_EXEC, KIND_SCRIPT, KIND_APPLET, KIND_SHELL_COMMAND };
 enum stage { STAGE_SETUP = 1, STAGE_USER, STAGE_CWD, STAGE_EXEC, STAGE_APPLET };
 enum { SPAWN_OPEN_STDIN = 1, SPAWN_TTY = 2, SPAWN_FLOW = 4, SPAWN_MAKE_CWD = 8 };
-enum { STATE_ENDED = 1, STATE_TIMED_OUT = 2, STATE_KILLED = 4, STATE_OOM_KILLED = 8 };
+enum {
+    STATE_ENDED = 1,
+    STATE_TIMED_OUT = 2,
+    STATE_KILLED = 4,
+    STATE_OOM_KILLED = 8,
+    STATE_REFUSALS = 16, /* the init holds some, of whichever process */
+};
 
 struct PACKED header {
     uint32_t size, id;
@@ -91,6 +99,13 @@ struct PACKED chunk {
     uint64_t offset, size;
     uint32_t length;
     uint8_t last;
+};
+
+/* REFUSALS is answered by a list of these. */
+struct PACKED refusal {
+    int32_t call;     /* a system call's number; -1 for all that found no room in the list */
+    uint32_t request; /* of an ioctl */
+    uint32_t count;
 };
 
 struct request {

@@ -1,0 +1,52 @@
+#include "refusals.h"
+
+#include "loop.h"
+
+#include <linux/seccomp.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+
+/* The init's time is outside the workload's limits. Past this rate, the callers wait. */
+#define MAX_PER_PERIOD 100
+#define PERIOD_US 100000
+
+struct refusal refusals[MAX_REFUSALS];
+size_t refusal_count;
+static uint64_t period_end_us;
+static unsigned in_period;
+
+static void count(int32_t call, uint32_t request) {
+    struct refusal *entry = refusals, *end = refusals + refusal_count;
+    while (entry < end && (entry->call != call || entry->request != request))
+        entry++;
+    if (entry == end && call >= 0 && refusal_count >= MAX_REFUSALS - 1) {
+        count(-1, 0);
+        return;
+    }
+    if (entry == end)
+        refusals[refusal_count++] = (struct refusal){call, request, 0};
+    entry->count += entry->count < UINT32_MAX;
+}
+
+/* Once poll has seen a call, receiving does not block: it fails if the caller has gone. */
+static void refuse_call(void *subject, short events) {
+    (void)subject, (void)events;
+    if (now_us() >= period_end_us) {
+        period_end_us = now_us() + PERIOD_US;
+        in_period = 0;
+    }
+    in_period++;
+    struct seccomp_notif call = {0};
+    if (ioctl(FD_REFUSALS, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
+        return;
+    count(call.data.nr, call.data.nr == SYS_ioctl ? call.data.args[1] : 0);
+    struct seccomp_notif_resp answer = {.id = call.id, .error = -EPERM};
+    ioctl(FD_REFUSALS, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+}
+
+void refusals_watch(void) {
+    if (in_period < MAX_PER_PERIOD || now_us() >= period_end_us)
+        loop_watch(FD_REFUSALS, POLLIN, refuse_call, NULL);
+    else
+        loop_wake_at(period_end_us);
+}

@@ -1,0 +1,8 @@
+/* System calls that the seccomp filter hands to the init, to be refused and counted. */
+#pragma once
+#include "wire.h"
+
+extern struct refusal refusals[MAX_REFUSALS];
+extern size_t refusal_count;
+
+void refusals_watch(void);
