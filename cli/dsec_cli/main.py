@@ -18,6 +18,7 @@ from dsec_cli.commands import (
     events,
     images,
     processes,
+    projects,
     queries,
     sandboxes,
     snapshots,
@@ -79,6 +80,13 @@ _add(app, transfers.cp, transfers.forward, queries.history, events.events, queri
 image = _group("Import, build, list, inspect and remove images.")
 _add(image, images.import_, build.build, images.ls, images.inspect, images.rm, images.gc)
 app.add_typer(image, name="image")
+
+project = _group("Make subprojects, and hand them quotas and credentials.")
+_add(project, projects.create, projects.ls, projects.quota, projects.rm)
+credential = _group("Issue, list and revoke a project's credentials.")
+_add(credential, projects.issue, projects.ls_, projects.revoke)
+project.add_typer(credential, name="credential")
+app.add_typer(project, name="project")
 
 
 def _exit_in_order(number: int, _: FrameType | None) -> NoReturn:

@@ -3,9 +3,12 @@
 import asyncio
 import itertools
 import logging
+import os
 import re
+import ssl
 from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
+from urllib.parse import quote, unquote
 
 import nats.errors
 from nats.aio.client import Client
@@ -13,7 +16,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from dsec_events import wire
-from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.errors import Error, InvalidRequest, Unauthorized, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +29,39 @@ INCOMING_BYTES = 256 << 20
 """What may wait for one subscription's handler. Anything more is dropped, and logged."""
 
 _NO_RESPONDERS = "503"
+_CA = "?ca="
+_REFUSALS = 3
+"""A login that meets a reload may be refused by mistake. So many in a row are no mistake."""
+
+
+def with_ca(url: str, ca: str | None) -> str:
+    """A URL that names the file of authorities to trust. It is good on this host only."""
+    return url if ca is None else f"{url}{_CA}{quote(ca)}"
+
+
+def without_ca(url: str) -> str:
+    return url.partition(_CA)[0]
 
 
 def without_credentials(url: str) -> str:
-    return re.sub(r"(?<=//)[^/,]*@|^[^/,]*@", "", url)
+    return re.sub(r"(?<=//)[^/,]*@|^[^/,]*@", "", without_ca(url))
+
+
+def _trust(url: str, ca: str | os.PathLike[str] | None) -> ssl.SSLContext | None:
+    """How to verify the server, if the URL asks for TLS."""
+    if not url.startswith("tls://"):
+        if ca is not None:
+            raise InvalidRequest(f"a CA was given, but {without_credentials(url)} is not tls://")
+        return None
+    ca = ca or unquote(url.partition(_CA)[2]) or os.environ.get("DSEC_CA") or None
+    try:
+        return ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read CA certificates (PEM) from {ca}: {error}") from None
+
+
+def _is_refusal(error: Exception | None) -> bool:
+    return re.search("authorization (violation|failed)", str(error), re.IGNORECASE) is not None
 
 
 def status_of(message: Msg) -> str | None:
@@ -52,15 +84,26 @@ class Bus:
         self._tokens = itertools.count()
         self._waiting: dict[str, asyncio.Future[bytes | None]] = {}
         self._last_error: Exception | None = None
+        self._refusals = 0
+        self._shut_out = False
 
     @classmethod
-    async def connect(cls, url: str, *, name: str = "dsec") -> Self:
-        """Connect or raise `Unavailable`. Once made, a connection is remade until it is closed."""
+    async def connect(
+        cls, url: str, *, name: str = "dsec", ca: str | os.PathLike[str] | None = None
+    ) -> Self:
+        """Connect or raise. Once made, a connection is remade until it is closed, or revoked.
+
+        A `tls://` server must be vouched for by `ca`, else by the URL's, else by `DSEC_CA`, else
+        by the system's roots.
+        """
         bus = cls(url)
         try:
             await bus.nats.connect(
-                url.split(","),
+                without_ca(url).split(","),
                 name=name,
+                tls=_trust(url, ca),
+                closed_cb=bus._on_closed,
+                reconnected_cb=bus._on_reconnected,
                 error_cb=bus._on_error,
                 connect_timeout=int(CONNECT_SECONDS),
                 max_reconnect_attempts=1,
@@ -69,10 +112,8 @@ class Bus:
                 pending_size=OUTGOING_BYTES,
             )
         except (nats.errors.Error, OSError, ValueError) as error:
-            cause = bus._last_error or error
-            raise Unavailable(
-                f"cannot connect to {bus.address}: {str(cause) or type(cause).__name__}"
-            ) from None
+            raise bus._why_not(bus._last_error or error) from None
+        bus._refusals = 0
         bus.nats.options["max_reconnect_attempts"] = -1
         await bus.subscribe(f"{bus._inbox}.*", bus._on_reply)
         return bus
@@ -82,9 +123,7 @@ class Bus:
         return self.nats.is_connected
 
     async def close(self) -> None:
-        for waiting in self._waiting.values():
-            if not waiting.done():
-                waiting.set_result(None)
+        self._wake_callers()
         try:
             await self.nats.close()
         except (OSError, RuntimeError) as error:  # it flushes to a socket that may be gone
@@ -97,6 +136,7 @@ class Bus:
         return await self.nats.subscribe(subject, cb=handler, pending_bytes_limit=INCOMING_BYTES)
 
     async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
+        self._check_welcome()
         try:
             await self.nats.publish(subject, data, reply)
         except nats.errors.OutboundBufferLimitError:
@@ -128,6 +168,7 @@ class Bus:
         pause = 0.01
         try:
             while (left := give_up - loop.time()) > 0:
+                self._check_welcome()
                 answer: asyncio.Future[bytes | None] = loop.create_future()
                 self._waiting[inbox] = answer
                 if self.connected or self.nats.is_closed:
@@ -159,11 +200,43 @@ class Bus:
         reply = await self.exchange(subject, wire.encode(call), patience=patience, resend=resend)
         return wire.decode_reply(reply, kind)
 
+    def _why_not(self, cause: Exception) -> Error:
+        failure = f"cannot connect to {self.address}"
+        if self._refusals:
+            return Unauthorized(f"{failure}: the URL's credentials are wrong, or were revoked")
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return Unavailable(
+                f"{failure}: its certificate is not trusted ({cause.verify_message.rstrip('.')}). "
+                "Use a host name that the certificate has, and set DSEC_CA to the file of the "
+                "authority that signed it."
+            )
+        return Unavailable(f"{failure}: {str(cause) or type(cause).__name__}")
+
+    def _check_welcome(self) -> None:
+        if self._shut_out or (self.nats.is_closed and _is_refusal(self.nats.last_error)):
+            raise Unauthorized(
+                f"{self.address} no longer takes this client's credentials: they were revoked, "
+                "or their project was removed. Ask for a new URL."
+            )
+
+    def _wake_callers(self) -> None:
+        for answer in self._waiting.values():
+            _settle(answer, None)
+
+    async def _on_reconnected(self) -> None:
+        self._refusals, self._shut_out = 0, False
+
+    async def _on_closed(self) -> None:
+        self._wake_callers()
+
     async def _on_reply(self, message: Msg) -> None:
         if answer := self._waiting.get(message.subject):
             _settle(answer, None if bounced(message) else message.data)
 
     async def _on_error(self, error: Exception) -> None:
+        if _is_refusal(error):
+            self._refusals += 1
+            self._shut_out = self._refusals >= _REFUSALS
         repeated = repr(error) == repr(self._last_error)
         self._last_error = error
         if not repeated:

@@ -15,15 +15,30 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from dsec_events.events import RULES
 from dsec_events.log import Record, Stream
 from dsec_events.spec import Capacity, Quota
-from dsec_events.state import Layer, Node, Project, Request, Role, State, Tag, share
+from dsec_events.state import Credential, Layer, Node, Project, Request, Role, State, Tag, share
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+
+
+class _Project(Struct):
+    """The fields of a `Project` that are not derived."""
+
+    quota: Quota
+    images: dict[str, Tag]
+    layers: dict[str, Layer]
+    keys: dict[str, str]
+    cpu_seconds: float
+    above: tuple[str, ...]
+    children: dict[str, str]
+    credentials: dict[str, Credential]
+    removed: bool
 
 
 class _Header(Struct, kw_only=True):
@@ -37,7 +52,8 @@ class _Header(Struct, kw_only=True):
     serial: int
     roles: dict[str, Role]
     nodes: dict[str, tuple[Capacity, bool]]
-    projects: dict[str, tuple[Quota, dict[str, Tag], dict[str, Layer], dict[str, str], float]]
+    projects: dict[str, _Project]
+    roll: int
     ended: list[tuple[str, str]]
 
 
@@ -53,9 +69,10 @@ def save(path: Path, state: State, last: Record) -> None:
         roles=state.roles,
         nodes={name: (node.capacity, node.lost) for name, node in state.nodes.items()},
         projects={
-            name: (p.quota, p.images, p.layers, p.keys, p.cpu_seconds)
-            for name, p in state.projects.items()
+            name: _Project(*(getattr(project, field) for field in _Project.__struct_fields__))
+            for name, project in state.projects.items()
         },
+        roll=state.roll,
         ended=[(request.project, request.id) for request in state.ended],
     )
     requests = (each for project in state.projects.values() for each in project.requests.values())
@@ -102,8 +119,10 @@ def read(path: Path) -> tuple[_Header, State]:
             roles=header.roles,
             writers={role.writer: role for role in header.roles.values()},
             nodes={name: Node(*saved) for name, saved in header.nodes.items()},
-            projects={name: Project(*saved) for name, saved in header.projects.items()},
+            projects={name: Project(**asdict(saved)) for name, saved in header.projects.items()},
+            roll=header.roll,
         )
+        state.weigh_layers()
         for request in map(msgspec.json.Decoder(Request).decode, file):
             request.spec = share(request.spec)
             request.image = request.image and share(request.image)

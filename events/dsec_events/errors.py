@@ -60,6 +60,12 @@ class QuotaExceeded(Error):
     code = "quota_exceeded"
 
 
+class Unauthorized(Error):
+    """The server does not take the URL's credentials: they are wrong, or were revoked."""
+
+    code = "unauthorized"
+
+
 class Unavailable(Error):
     """The platform cannot do it now. Sending it again later may work."""
 

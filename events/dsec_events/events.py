@@ -80,9 +80,34 @@ class NodeMetered(Event, tag="node_metered"):
 # Projects and their images
 
 
-class QuotaSet(Event, tag="quota_set"):
+class ProjectEvent(Event):
     project: str
+
+
+class ProjectCreated(ProjectEvent, tag="project_created"):
+    """`parent` has a subproject, with one credential. Its id, `project`, is never used again."""
+
+    parent: str
+    name: str
     quota: Quota
+    password_hash: str
+
+
+class ProjectRemoved(ProjectEvent, tag="project_removed"):
+    """It and all below it lose their credentials and images. Their sandboxes are to end."""
+
+
+class QuotaSet(ProjectEvent, tag="quota_set"):
+    quota: Quota
+
+
+class CredentialIssued(ProjectEvent, tag="credential_issued"):
+    name: str
+    password_hash: str
+
+
+class CredentialRevoked(ProjectEvent, tag="credential_revoked"):
+    name: str
 
 
 class LayerStored(Event, tag="layer_stored"):
@@ -243,7 +268,11 @@ AnyEvent = (
     | NodeJoined
     | NodeLost
     | NodeMetered
+    | ProjectCreated
+    | ProjectRemoved
     | QuotaSet
+    | CredentialIssued
+    | CredentialRevoked
     | LayerStored
     | LayersDropped
     | ImageTagged

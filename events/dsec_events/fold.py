@@ -4,10 +4,6 @@ It reads no clock and makes no id, and a verdict never changes: a stored log mus
 way in every later release. New behaviour goes behind `state.rules`.
 """
 
-from enum import StrEnum
-
-from msgspec import Struct
-
 from dsec_events import events as ev
 from dsec_events.errors import Problem, SandboxEnded, SandboxLost
 from dsec_events.lifecycle import TRANSITIONS, Phase
@@ -24,41 +20,14 @@ from dsec_events.state import (
     node_role,
     share,
 )
+from dsec_events.tenancy import govern
+from dsec_events.verdicts import SetAside, Verdict
+
+__all__ = ["SetAside", "Verdict", "fold"]
 
 # An ended request's id is remembered this long, unless this many later ones have ended.
 REMEMBER_SECONDS = 3600
 REMEMBER_REQUESTS = 100_000
-
-
-class SetAside(StrEnum):
-    """Why an event does not count."""
-
-    REPEAT = "repeat"
-    NO_ROLE = "no_role"
-    OLD_EPOCH = "old_epoch"
-    OLD_RULES = "old_rules"
-    OLD_ATTEMPT = "old_attempt"
-    OLD_DEADLINE = "old_deadline"
-    ID_TAKEN = "id_taken"
-    UNKNOWN = "unknown"
-    WRONG_STATE = "wrong_state"
-    OVER_QUOTA = "over_quota"
-    NODE_LOST = "node_lost"
-    NO_LAYER = "no_layer"
-    IN_USE = "in_use"
-
-
-class Verdict(Struct, frozen=True, gc=False):
-    """What the fold made of an event, and whom the event was about."""
-
-    event: ev.Event
-    set_aside: SetAside | None = None
-    request: Request | None = None
-    sandboxes: tuple[Sandbox, ...] = ()
-
-    @property
-    def accepted(self) -> bool:
-        return self.set_aside is None
 
 
 def fold(state: State, event: ev.Event) -> Verdict:
@@ -126,8 +95,8 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
             if name not in state.nodes or event.epoch != state.epoch(node_role(name)):
                 return SetAside.OLD_EPOCH
             state.nodes[name].lost = True
-        case ev.QuotaSet():
-            state.projects.setdefault(event.project, Project()).quota = event.quota
+        case ev.ProjectEvent():
+            return govern(state, event)
         case ev.LayerStored() | ev.LayersDropped() | ev.ImageTagged() | ev.ImageUntagged():
             return _shelve(state, state.projects.setdefault(event.project, Project()), event)
     return None
@@ -137,6 +106,9 @@ def _shelve(state: State, project: Project, event: ev.Event) -> SetAside | None:
     match event:
         case ev.LayerStored():
             known = project.layers.get(event.layer)
+            if not known and not state.has_room(event.project, event.size):
+                return SetAside.OVER_QUOTA
+            state.charge(event.project, event.size - (known.size if known else 0))
             used_at = known.used_at if known else None
             project.layers[event.layer] = Layer(event.size, event.at, used_at=used_at)
             if event.key is not None:
@@ -145,6 +117,7 @@ def _shelve(state: State, project: Project, event: ev.Event) -> SetAside | None:
             dropped = set(event.layers)
             if not dropped <= set(state.unneeded(event.project, event.used_before)):
                 return SetAside.IN_USE
+            state.charge(event.project, -sum(project.layers[each].size for each in dropped))
             project.layers = {k: v for k, v in project.layers.items() if k not in dropped}
             project.keys = {k: v for k, v in project.keys.items() if v not in dropped}
         case ev.ImageTagged():
@@ -176,6 +149,8 @@ def _hand_over(state: State, name: str, event: ev.Event) -> None:
 
 def _request(state: State, event: ev.Requested) -> Verdict:
     project = state.project(event.project)
+    if project.removed:
+        return Verdict(event, SetAside.UNKNOWN)
     ids = event.sandbox_ids()
     if any(id in project.requests or id in project.sandboxes for id in (event.id, *ids)):
         return Verdict(event, SetAside.ID_TAKEN)
@@ -224,9 +199,9 @@ def _check_move(
         case ev.Resolved() if not _claim_layers(state, event.project, event.image, event.at):
             return SetAside.NO_LAYER
         case ev.Admitted():
-            project = state.projects[request.project]
-            if project.held.exceeds(project.quota, request.spec, len(sandboxes)):
-                return SetAside.OVER_QUOTA
+            for project in map(state.project, state.line(request.project)):
+                if project.held.exceeds(project.quota, request.spec, len(sandboxes)):
+                    return SetAside.OVER_QUOTA
     return None
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from dsec_events.errors import Problem
+from dsec_events.network import validate
 from dsec_events.spec import (
     MAX_GROUP,
     MAX_LAYERS,
@@ -40,6 +41,10 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
     id: Id | None = None
     count: Annotated[int, Meta(ge=1, le=MAX_GROUP)] | None = None
     secrets: Environment = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Not in `Spec`: a stored log must stay readable when the rules get stricter.
+        validate(self.network)
 
     def spec(self) -> Spec:
         """What the log keeps: of the secrets, only their names."""

@@ -76,13 +76,21 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 class Quota(Struct, frozen=True, kw_only=True):
-    """The most that a project's sandboxes may ask for together. `None` is no limit."""
+    """The most that a project and those below it may hold together. `None` is no limit."""
 
     sandboxes: int | None = None
     cpus: float | None = None
     memory_mb: int | None = None
     stored_mb: int | None = None
     """Of layers."""
+
+    def beyond(self, limits: "Quota") -> str | None:
+        """Say where this promises more than `limits` allow, if it does."""
+        for name in self.__struct_fields__:
+            asked, limit = getattr(self, name), getattr(limits, name)
+            if None not in (asked, limit) and asked > limit:
+                return f"{name}={asked} is more than the {limit} that its parent has"
+        return None
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

@@ -1,10 +1,13 @@
 """What the log adds up to. Only the fold changes it; everything else reads it."""
 
+import math
+import operator
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from dsec_events.errors import Problem
 from dsec_events.events import BUILTIN
@@ -68,6 +71,9 @@ class Holdings(Struct):
         self.millicpus += count * round(spec.cpus * 1000)
         self.memory_mb += count * spec.memory_mb
 
+    def __sub__(self, other: "Holdings") -> "Holdings":
+        return Holdings(*map(operator.sub, astuple(self), astuple(other)))
+
     def exceeds(self, quota: Quota, spec: Spec, count: int) -> str | None:
         """Name the part of the quota that `count` more such sandboxes would break, if any."""
         if quota.sandboxes is not None and self.sandboxes + count > quota.sandboxes:
@@ -96,6 +102,11 @@ class Layer(Struct, gc=False):
     """When a request was last resolved to it. That sandbox's history names it."""
 
 
+class Credential(Struct, frozen=True):
+    password_hash: str
+    issued_at: float
+
+
 class Project(Struct):
     quota: Quota = Quota()
     images: dict[str, Tag] = {}
@@ -104,7 +115,18 @@ class Project(Struct):
     """Layers by the keys that they were stored under."""
     cpu_seconds: float = 0.0
     """Used by the sandboxes that have ended."""
+    above: tuple[str, ...] = ()
+    """The ids of its parent, its parent's parent and so on."""
+    children: dict[str, str] = {}
+    """Ids by name."""
+    credentials: dict[str, Credential] = {}
+    removed: bool = False
+    """It stays, emptied, so that no later project gets its id and with it its history."""
     held: Holdings = field(default_factory=Holdings)
+    """Like `placed` and `stored`, this counts the projects below it too."""
+    placed: int = 0
+    stored: int = 0
+    """Bytes of layers."""
     starting: int = 0
     requests: dict[str, Request] = {}
     sandboxes: dict[str, Sandbox] = {}
@@ -153,10 +175,54 @@ class State(Struct):
     """Requests whose sandboxes have all ended, oldest first, until they are forgotten."""
     writers: dict[str, Role] = {}
     """The same roles as in `roles`, by their holders."""
+    roll: int = 0
+    """Counts the changes in who may log in."""
 
     def project(self, name: str) -> Project:
         """The project of that name. One that the log has not mentioned yet is empty."""
         return self.projects.get(name) or Project()
+
+    def line(self, name: str) -> tuple[str, ...]:
+        """A project, and then those above it up to the root."""
+        return (name, *self.project(name).above)
+
+    def below(self, name: str) -> list[str]:
+        children = self.project(name).children.values()
+        return [each for child in children for each in (child, *self.below(child))]
+
+    def limits(self, name: str) -> Quota:
+        """The most that a project could hold: the least of its quota and those above it."""
+        quotas = [astuple(self.project(each).quota) for each in self.line(name)]
+        least = [min(set(limits) - {None}, default=None) for limits in zip(*quotas, strict=True)]
+        return Quota(**dict(zip(Quota.__struct_fields__, least, strict=True)))
+
+    def holdings(self, name: str) -> Quota:
+        """How much of its quota a project holds."""
+        project = self.project(name)
+        return Quota(
+            sandboxes=project.held.sandboxes,
+            cpus=project.held.millicpus / 1000,
+            memory_mb=project.held.memory_mb,
+            stored_mb=math.ceil(project.stored / (1 << 20)),
+        )
+
+    def has_room(self, name: str, size: int) -> bool:
+        """Whether the project may store `size` more bytes."""
+        return not self.project(name).removed and all(
+            each.quota.stored_mb is None or each.stored + size <= each.quota.stored_mb << 20
+            for each in map(self.project, self.line(name))
+        )
+
+    def weigh_layers(self) -> None:
+        """Work out every project's `stored` anew."""
+        for project in self.projects.values():
+            project.stored = 0
+        for name, project in self.projects.items():
+            self.charge(name, sum(layer.size for layer in project.layers.values()))
+
+    def charge(self, name: str, size: int) -> None:
+        for each in self.line(name):
+            self.projects[each].stored += size
 
     def epoch(self, role: str) -> int:
         """How many times the role has been taken."""
@@ -205,7 +271,12 @@ class State(Struct):
         if sandbox.phase in STARTING:
             project.starting += sign
         if sandbox.phase in HOLDS_QUOTA:
+            placed = sign if sandbox.phase in ON_NODE else 0
             project.held.add(request.spec, sign)
+            project.placed += placed
+            for name in project.above:
+                self.projects[name].held.add(request.spec, sign)
+                self.projects[name].placed += placed
         if sandbox.phase in ON_NODE and sandbox.node is not None:
             held = self.nodes[sandbox.node].sandboxes
             if sign > 0:

@@ -26,8 +26,18 @@ IMAGE_GC = "image.gc"
 IMAGE_LIST = "image.list"
 IMAGE_INSPECT = "image.inspect"
 IMAGE_REMOVE = "image.remove"
+PROJECT_CREATE = "project.create"
+PROJECT_GET = "project.get"
+PROJECT_LIST = "project.list"
+PROJECT_SET_QUOTA = "project.set_quota"
+PROJECT_REMOVE = "project.remove"
+PROJECT_ISSUE = "project.issue"
+PROJECT_REVOKE = "project.revoke"
 SQL = "query.sql"
 HISTORY = "query.history"
+
+ROLL = "gate.roll"
+"""Where the gate asks accounting who may log in."""
 
 
 def node_call(node: str, verb: str) -> str:

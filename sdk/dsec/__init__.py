@@ -7,6 +7,7 @@ with dsec.Client() as client, client.create("python") as sandbox:
 from dsec.build.failures import BuildFailed
 from dsec.client import AsyncClient, Client
 from dsec.forward import AsyncForward, Forward
+from dsec.grading import Grade
 from dsec.process import AsyncProcess, Output, OutputDropped, Process
 from dsec.result import Result
 from dsec.sandbox import AsyncSandbox, Sandbox
@@ -27,10 +28,13 @@ from dsec_events.errors import (
     QuotaExceeded,
     SandboxEnded,
     SandboxLost,
+    Unauthorized,
     Unavailable,
     UploadLost,
 )
+from dsec_events.projects import ProjectInfo
 from dsec_events.requests import History, ImageInfo, SandboxInfo, Status
+from dsec_events.spec import Quota
 
 __all__ = [
     "AsyncClient",
@@ -47,6 +51,7 @@ __all__ = [
     "Error",
     "FileError",
     "Forward",
+    "Grade",
     "History",
     "ImageInfo",
     "InvalidRequest",
@@ -58,6 +63,8 @@ __all__ = [
     "OutputDropped",
     "PermissionDenied",
     "Process",
+    "ProjectInfo",
+    "Quota",
     "QuotaExceeded",
     "Result",
     "Sandbox",
@@ -66,6 +73,7 @@ __all__ = [
     "SandboxLost",
     "Shell",
     "Status",
+    "Unauthorized",
     "Unavailable",
     "UploadLost",
 ]

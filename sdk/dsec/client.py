@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from dsec import creation, images, layers
+from dsec import creation, images, layers, projects
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import PATIENCE_SECONDS, Connection
@@ -17,6 +17,7 @@ from dsec.rows import rows_of
 from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
 from dsec_events import requests, subjects
 from dsec_events.errors import NotFound
+from dsec_events.projects import ProjectInfo, Projects
 from dsec_events.requests import (
     GroupInfo,
     History,
@@ -32,11 +33,18 @@ class AsyncClient:
     """A connection to a cluster: the one at `url`, else at `DSEC_URL`, else in `DSEC_HOME`.
 
     While the bus or a service is away, a call waits for up to `patience` seconds before it raises
-    `Unavailable`. Closing the client stops no sandbox.
+    `Unavailable`. Closing the client stops no sandbox. A `tls://` server is verified against the
+    PEM file `ca`, else `DSEC_CA`, else the system's roots.
     """
 
-    def __init__(self, url: str | None = None, *, patience: float = PATIENCE_SECONDS) -> None:
-        self._connection = Connection(url, patience)
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        patience: float = PATIENCE_SECONDS,
+        ca: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._connection = Connection(url, patience, ca)
 
     def __repr__(self) -> str:
         return "<AsyncClient>"
@@ -127,13 +135,15 @@ class AsyncClient:
         name: str,
         *,
         at: str | None = None,
+        scrub: bool = False,
         progress: Callable[[str], None] = lambda _: None,
     ) -> ImageInfo:
         """Make an image of a folder, tar file, OCI layout, `docker save` file or registry's image.
 
         A folder or tar file that is placed `at` a path becomes a layer to stack on an image.
+        `scrub` removes what the leak check finds, such as commits beyond a repository's HEAD.
         """
-        return await images.import_image(self._connection, source, name, at, progress)
+        return await images.import_image(self._connection, source, name, at, progress, scrub=scrub)
 
     async def build_image(
         self,
@@ -144,6 +154,7 @@ class AsyncClient:
         build_args: Mapping[str, str] | None = None,
         target: str | None = None,
         no_cache: bool = False,
+        scrub: bool = False,
         timeout: float = RUN_SECONDS,
         progress: Callable[[str], None] = lambda _: None,
         **options: Unpack[SandboxOptions],
@@ -151,7 +162,7 @@ class AsyncClient:
         """Build the folder's Dockerfile, or `file`. Steps that an earlier build did are not redone.
 
         Each RUN has a sandbox with `options`, and `timeout` seconds; one that fails raises
-        `BuildFailed`. `progress` gets each step and each line of output.
+        `BuildFailed`. `progress` gets each step and each line of output. `scrub` is as on import.
         """
         from dsec.build import stages  # it would slow the start of every program that never builds
 
@@ -163,6 +174,7 @@ class AsyncClient:
             build_args=build_args or {},
             target=target,
             no_cache=no_cache,
+            scrub=scrub,
             timeout=timeout,
             options=options,
             progress=progress,
@@ -193,6 +205,38 @@ class AsyncClient:
         """
         return await layers.collect(self._connection, unused_for, dry_run)
 
+    async def create_project(self, name: str, **quota: Unpack[projects.Limits]) -> str:
+        """Make a subproject, such as `team` or `team/ci`, and return the URL that logs in to it.
+
+        What it holds counts against this project too. Nothing keeps the URL's password.
+        """
+        return await projects.create(self._connection, name, quota)
+
+    async def get_project(self, name: str | None = None) -> ProjectInfo:
+        """The quota, holdings and credentials of a subproject, or of this project."""
+        return await projects.get(self._connection, name)
+
+    async def list_projects(self) -> builtins.list[ProjectInfo]:
+        """This project, and all below it."""
+        found = await self._connection.call(subjects.PROJECT_LIST, requests.Call(), Projects)
+        return found.projects
+
+    async def set_quota(self, name: str, **quota: Unpack[projects.Limits]) -> ProjectInfo:
+        """Change the given limits of a subproject. A lower one ends nothing that already runs."""
+        return await projects.set_quota(self._connection, name, quota)
+
+    async def remove_project(self, name: str) -> None:
+        """End a subproject and all below it, with their sandboxes, images and credentials."""
+        await projects.remove(self._connection, name)
+
+    async def issue_credential(self, name: str, *, project: str | None = None) -> str:
+        """Make one more credential for this project or a subproject, and return its URL."""
+        return await projects.issue(self._connection, name, project)
+
+    async def revoke_credential(self, name: str, *, project: str | None = None) -> None:
+        """Return once the server has cut off the credential's users. Their sandboxes go on."""
+        await projects.revoke(self._connection, name, project)
+
     def _handle(self, info: SandboxInfo | Member) -> AsyncSandbox:
         # Until it runs, a sandbox may still move to another node.
         node = info.node if info.state == "running" else None
@@ -202,8 +246,14 @@ class AsyncClient:
 class Client(Face[AsyncClient]):
     """`AsyncClient`, blocking. It connects at once, and threads may share it."""
 
-    def __init__(self, url: str | None = None, *, patience: float = PATIENCE_SECONDS) -> None:
-        super().__init__(Portal(), AsyncClient(url, patience=patience))
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        patience: float = PATIENCE_SECONDS,
+        ca: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(Portal(), AsyncClient(url, patience=patience, ca=ca))
         try:
             self._portal.wait(self._inner.__aenter__())
         except BaseException:
@@ -233,3 +283,10 @@ class Client(Face[AsyncClient]):
     inspect_image = blocking(AsyncClient.inspect_image)
     remove_image = blocking(AsyncClient.remove_image)
     collect_layers = blocking(AsyncClient.collect_layers)
+    create_project = blocking(AsyncClient.create_project)
+    get_project = blocking(AsyncClient.get_project)
+    list_projects = blocking(AsyncClient.list_projects)
+    set_quota = blocking(AsyncClient.set_quota)
+    remove_project = blocking(AsyncClient.remove_project)
+    issue_credential = blocking(AsyncClient.issue_credential)
+    revoke_credential = blocking(AsyncClient.revoke_credential)

@@ -1,6 +1,7 @@
 """A client's line to its cluster."""
 
 import asyncio
+import os
 from typing import TypeVar
 
 from dsec.home import cluster_url
@@ -17,12 +18,19 @@ PATIENCE_SECONDS = 120.0
 class Connection:
     """Connects on first use. Every call is safe to repeat, and is repeated until answered."""
 
-    def __init__(self, url: str | None, patience: float) -> None:
+    def __init__(
+        self, url: str | None, patience: float, ca: str | os.PathLike[str] | None = None
+    ) -> None:
         self.patience = patience
         self._url = url
+        self._ca = ca
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
         self._closed = False
+
+    @property
+    def url(self) -> str:
+        return self._url or cluster_url()
 
     async def bus(self) -> Bus:
         if self._closed:
@@ -30,7 +38,7 @@ class Connection:
         if self._bus is None:
             async with self._connecting:
                 if self._bus is None:
-                    self._bus = await Bus.connect(self._url or cluster_url(), name="dsec client")
+                    self._bus = await Bus.connect(self.url, name="dsec client", ca=self._ca)
         return self._bus
 
     async def close(self) -> None:

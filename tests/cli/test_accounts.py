@@ -15,9 +15,8 @@ from tests.cli.host import command_lines
 
 def test_no_client_gets_in_without_the_password(cluster):
     for url in (without_credentials(cluster.url), re.sub(":[0-9a-f]+@", ":wrong@", cluster.url)):
-        with pytest.raises(dsec.Unavailable, match="cannot connect"):
+        with pytest.raises(dsec.Unauthorized, match="cannot connect"):
             dsec.Client(url)
-    # The server may reset the connection before the client has read why.
     assert cluster.log("nats").count("authentication error") >= 2
 
 

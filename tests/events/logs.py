@@ -77,11 +77,17 @@ def random_log(seed, length=250):
             )
         else:
             spec = Spec(image="i", cpus=chance.choice([0.1, 1.0]), lifetime=9.0)
+            child = chance.choice(["q", "r"])
             event = chance.choice(
                 [
-                    *[ev.Requested("p", id, spec, chance.choice([None, 2]))] * 6,
+                    *[ev.Requested("p", id, spec, chance.choice([None, 2]))] * 8,
                     move(chance.choice(MOVES), id, node),
                     ev.QuotaSet("p", Quota(sandboxes=chance.randint(1, 5), cpus=3.0)),
+                    ev.ProjectCreated(child, "p", child, Quota(sandboxes=2), "a hash"),
+                    ev.ProjectRemoved(child),
+                    ev.CredentialIssued("p", node, "a hash"),
+                    ev.CredentialRevoked("p", node),
+                    ev.LayerStored(child, "a layer", 1),
                     ev.NodeJoined(node, CAPACITY),
                     ev.NodeLost(node, chance.randint(1, 3)),
                     ev.NodeMetered(node, 30.0, 0.5, 100.0),

@@ -108,7 +108,7 @@ def test_a_stored_log_gets_the_verdicts_that_it_always_got():
         assert [[each.phase, each.end_reason] for each in verdict.sandboxes] == stored["after"]
         kinds.add(type(event))
         verdicts.add(verdict.set_aside)
-    assert (len(kinds), len(verdicts)) == (25, 14)
+    assert (len(kinds), len(verdicts)) == (29, 14)
 
 
 @pytest.mark.parametrize(

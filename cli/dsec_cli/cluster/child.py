@@ -69,6 +69,11 @@ class Child:
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
+    def hang_up(self) -> None:
+        """Send SIGHUP. If there is no process, the next one reads its configuration anyway."""
+        if self.process and self.process.alive:  # we have not reaped it, so the pid is still its
+            os.kill(self.process.pid, signal.SIGHUP)
+
     def _free_roles(self) -> tuple[str, ...]:
         return tuple(role for role in self._roles if not self._home.locked(role))
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import secrets
 import shlex
 import signal
 import sys
@@ -12,13 +13,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NoReturn
 
 import uvloop
+from msgspec.structs import replace
 
-from dsec_cli.cluster import roles
+from dsec_cli.cluster import address, roles
 from dsec_cli.cluster.home import Config, Home
 from dsec_cli.cluster.roster import Roster
 from dsec_cli.cluster.supervisor import START_SECONDS, STOP_SECONDS, Supervisor, end_orphans, purge
 from dsec_cli.failures import describe
-from dsec_events.errors import Unavailable
+from dsec_events.errors import Error, Unavailable
 from dsec_layers.location import open_store
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ def up(
             if held:
                 earlier = home.load() if home.config.exists() else Config()
                 config = adjust(earlier)
+                address.check(config)
                 if config.store != earlier.store:  # before it is remembered
                     open_store(home.store, config.store).check()
                 supervisor = Supervisor(home, config, separate=separate)
@@ -85,12 +88,23 @@ def down(home: Home) -> bool:
     return was_running
 
 
+def rotate(home: Home) -> None:
+    """Give the default project a new password, and wait until the server takes no other."""
+    roster = Roster.read(home) if home.run.is_dir() else None
+    if not (roster and roster.serving and roster.supervisor.alive):
+        raise Unavailable(f"the cluster in {home.root} is not running. Run `dsec up`.")
+    home.save(config := replace(home.load(), project_password=secrets.token_hex()))
+    for _ in _polling(_HANDOVER_SECONDS, "the server did not take the new password"):
+        if home.url.read_text().strip() == config.project_url:
+            return
+
+
 async def _wind_up(home: Home) -> None:
     """Do what a dead supervisor could not: revive its cluster, so that the log hears the end."""
     try:
         supervisor = Supervisor(home, home.load())
         await supervisor.run(supervisor.stop)
-    except* Unavailable as errors:
+    except* Error as errors:
         logger.warning("dsec: ending the sandboxes without the log: %s", describe(errors))
         await end_orphans(home)
         home.url.unlink(missing_ok=True)

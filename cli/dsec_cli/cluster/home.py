@@ -21,13 +21,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
+from dsec_events.bus import with_ca
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Quota
 from dsec_events.subjects import DEFAULT_PROJECT
 from dsec_layers.location import Location
 
 FORMAT = 1
-HOST = "127.0.0.1"
 PLATFORM = "platform"
 
 
@@ -35,9 +35,23 @@ class _Versioned(Struct):
     format: int
 
 
+class Tls(Struct, frozen=True):
+    """Paths of PEM files. Without a `ca`, the system's roots vouch for the certificate."""
+
+    cert: str
+    key: str
+    ca: str | None = None
+
+
 class Config(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
+    host: str = "127.0.0.1"
     port: int | None = None
+    fixed_port: bool = False
+    """Whether the operator chose the port, so that no other will do."""
+    advertise: str | None = None
+    """The host in URLs, if it is not `host`."""
+    tls: Tls | None = None
     platform_password: str = field(default_factory=secrets.token_hex)
     project_password: str = field(default_factory=secrets.token_hex)
     quota: Quota = field(default_factory=Quota)
@@ -47,13 +61,18 @@ class Config(Struct, frozen=True, kw_only=True):
     cache_mb: int = 10_240
     store_patience_seconds: float = 30.0
 
+    def url(self, user: str, password: str) -> str:
+        host = self.advertise or self.host
+        server = f"{user}:{password}@{f'[{host}]' if ':' in host else host}:{self.port}"
+        return with_ca(f"tls://{server}", self.tls.ca) if self.tls else f"nats://{server}"
+
     @property
     def platform_url(self) -> str:
-        return f"nats://{PLATFORM}:{self.platform_password}@{HOST}:{self.port}"
+        return self.url(PLATFORM, self.platform_password)
 
     @property
     def project_url(self) -> str:
-        return f"nats://{DEFAULT_PROJECT}:{self.project_password}@{HOST}:{self.port}"
+        return self.url(DEFAULT_PROJECT, self.project_password)
 
 
 class Home:
@@ -96,6 +115,10 @@ class Home:
 
     def save(self, config: Config) -> None:
         write_private(self.config, msgspec.json.format(msgspec.json.encode(config)) + b"\n")
+
+    def announce(self, config: Config) -> None:
+        """Tell this host's clients where the cluster is."""
+        write_private(self.url, f"{config.project_url}\n".encode())
 
     def log(self, process: str) -> Path:
         return self.logs / f"{process}.log"

@@ -2,13 +2,24 @@
 
 import asyncio
 import json
+import os
 import random
 import shutil
 import socket
+from collections.abc import Mapping
 
-from dsec_cli.cluster.home import HOST, PLATFORM, Config, Home, write_private
+from dsec_cli.cluster.home import PLATFORM, Config, Home, write_private
 from dsec_events import subjects, wire
 from dsec_events.errors import Unavailable
+from dsec_events.projects import Roll, user_of
+
+MAX_CONNECTIONS = 1024
+"""Of one project."""
+MAX_SUBSCRIPTIONS = 64
+"""Of one connection."""
+
+_CONFIG = "nats.conf"
+_HANDSHAKE_SECONDS = 10
 
 # Below the ports that the kernel gives to outgoing connections, so that none of those takes ours
 # while the server restarts.
@@ -25,74 +36,101 @@ def program() -> str:
     raise Unavailable("nats-server is not installed; run `apt-get install nats-server`")
 
 
-def free_port(preferred: int | None) -> int:
-    for port in filter(None, [preferred, *random.sample(_PORTS, _PORTS_TRIED)]):
-        with socket.socket() as probe:
+def free_port(config: Config) -> int:
+    others = [] if config.fixed_port else random.sample(_PORTS, _PORTS_TRIED)
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    for port in filter(None, [config.port, *others]):
+        with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as the server does
             try:
-                probe.bind((HOST, port))
+                probe.bind((config.host, port))
             except OSError as error:
                 cause = error
             else:
                 return port
-    raise Unavailable(f"found no free port on {HOST} in {_PORTS_TRIED} tries: {cause}")
+    where = f"port {config.port}" if config.fixed_port else "any port"
+    raise Unavailable(f"cannot listen on {where} of {config.host}: {cause}. See `--listen`.")
 
 
-def configure(home: Home, config: Config) -> list[str]:
-    """Write the server's configuration. Returns its command line, to be run in the home."""
-    project = subjects.DEFAULT_PROJECT
-    account = f"project-{project}"
-    families = [f"{family}.>" for family in subjects.FAMILIES]
-    events = subjects.republished(project)
-    exports = [
-        {
-            "service": subjects.served(calls, project),
-            "accounts": [account],
-            "response_threshold": _LATEST_REPLY,
-        }
-        for calls in families
-    ]
-    imports = [
-        {
-            "service": {"account": PLATFORM, "subject": subjects.served(calls, project)},
-            "to": subjects.public(calls),
-        }
-        for calls in families
-    ]
+def command(home: Home) -> list[str]:
+    """The server's command line, to be run in the home."""
+    return ["env", _COLLECTOR, program(), "--config", str(home.run / _CONFIG)]
+
+
+def probe_user(project: str) -> str:
+    return user_of(project, "~probe")  # which is no credential's name
+
+
+def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str]) -> None:
+    """Write the server's configuration. `probes` has passwords for the gate, by project."""
+    users = {project: dict(hashes) for project, hashes in roll.projects.items()}
+    users[subjects.DEFAULT_PROJECT][subjects.DEFAULT_PROJECT] = config.project_password
+    for project, password in probes.items():
+        users[project][probe_user(project)] = password
+    platform = {
+        "jetstream": "enabled",
+        "users": [{"user": PLATFORM, "password": config.platform_password}],
+        # Only this file can import them, and it gives each project its own subjects alone.
+        "exports": [
+            {"service": subjects.served(">"), "response_threshold": _LATEST_REPLY},
+            {"stream": subjects.republished("*")},
+        ],
+    }
+    # Paths are relative, as the server's parser does not know all of JSON's escapes.
     settings = {
-        "host": HOST,
+        "host": config.host,
         "port": config.port,
         "max_payload": wire.MAX_MESSAGE_BYTES,
         "max_pending": 32 * wire.MAX_MESSAGE_BYTES,
-        # Relative, as the server's parser does not know all of JSON's escapes.
         "jetstream": {"store_dir": home.bus.name},
-        "accounts": {
-            PLATFORM: {
-                "jetstream": "enabled",
-                "users": [{"user": PLATFORM, "password": config.platform_password}],
-                "exports": [*exports, {"stream": events, "accounts": [account]}],
-            },
-            account: {
-                "users": [{"user": project, "password": config.project_password}],
-                "imports": [
-                    *imports,
-                    {
-                        "stream": {"account": PLATFORM, "subject": events},
-                        "to": subjects.public_events(),
-                    },
-                ],
-            },
-        },
+        "accounts": {PLATFORM: platform}
+        | {f"project-{project}": _account(project, each) for project, each in users.items()},
     }
-    path = home.run / "nats.conf"
-    write_private(path, json.dumps(settings, indent=2).encode())
-    return ["env", _COLLECTOR, program(), "--config", str(path)]
+    if config.tls:
+        settings["tls"] = {
+            "cert_file": _link(home, "tls.cert", config.tls.cert),
+            "key_file": _link(home, "tls.key", config.tls.key),
+            "timeout": _HANDSHAKE_SECONDS,
+        }
+    write_private(home.run / _CONFIG, json.dumps(settings, indent=2).encode())
+
+
+def _account(project: str, passwords: Mapping[str, str]) -> dict[str, object]:
+    calls = [
+        {
+            "service": {"account": PLATFORM, "subject": subjects.served(f"{family}.>", project)},
+            "to": subjects.public(f"{family}.>"),
+        }
+        for family in subjects.FAMILIES
+    ]
+    events = {
+        "stream": {"account": PLATFORM, "subject": subjects.republished(project)},
+        "to": subjects.public_events(),
+    }
+    account: dict[str, object] = {
+        "users": [{"user": user, "password": password} for user, password in passwords.items()],
+        "imports": [*calls, events],
+    }
+    if project != subjects.DEFAULT_PROJECT:  # the operator's own
+        limits = {"max_connections": MAX_CONNECTIONS, "max_subscriptions": MAX_SUBSCRIPTIONS}
+        account["limits"] = limits
+    return account
+
+
+def _link(home: Home, name: str, target: str) -> str:
+    link = home.run / name
+    if not (link.is_symlink() and os.readlink(link) == target):
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+    return str(link.relative_to(home.root))
 
 
 async def listening(config: Config) -> None:
     """Return once the server's port is open. The caller sets the time limit."""
     while True:
-        with socket.socket() as probe:
-            if probe.connect_ex((HOST, config.port)) == 0:
-                return
-        await asyncio.sleep(0.02)
+        try:
+            _, writer = await asyncio.open_connection(config.host, config.port)
+        except OSError:
+            await asyncio.sleep(0.02)
+        else:
+            return writer.close()

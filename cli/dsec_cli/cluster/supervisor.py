@@ -5,17 +5,18 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
 from dsec_cli.cluster import logs, roles, server
 from dsec_cli.cluster.child import Child
-from dsec_cli.cluster.home import Config, Home, write_private
+from dsec_cli.cluster.gate import Gate
+from dsec_cli.cluster.home import Config, Home
 from dsec_cli.cluster.roster import Process, Roster
-from dsec_events import requests, subjects
+from dsec_events import projects, requests, subjects
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, Unavailable
 
@@ -65,9 +66,10 @@ class Supervisor:
 
     async def _supervise(self, announce: Callable[[], None]) -> None:
         home = self._home
-        config = self._config = replace(self._config, port=server.free_port(self._config.port))
+        config = self._config = replace(self._config, port=server.free_port(self._config))
         home.save(config)
-        nats = Child(home, "nats", server.configure(home, config), (), self._record)
+        nats = Child(home, "nats", server.command(home), (), self._record)
+        gate = Gate(home, config, nats.hang_up)
         command = [sys.executable, "-P", "-m", roles.__name__, str(home.root)]
         workers = [Child(home, name, command, r, self._record) for name, r in self._groups.items()]
         self._children = [nats, *workers]
@@ -79,9 +81,16 @@ class Supervisor:
                 in_reverse.push_async_callback(_cancel, running)
             in_reverse.callback(tasks.create_task(self._trim_logs()).cancel)
 
-            bus = await self._started(nats, workers)
-            in_reverse.push_async_callback(bus.close)
-            write_private(home.url, f"{config.project_url}\n".encode())
+            async with self._starting(nats, workers):
+                await server.listening(config)
+                bus = await Bus.connect(config.platform_url, name="supervisor")
+                in_reverse.push_async_callback(bus.close)
+                for worker in workers:
+                    await worker.ready.wait()
+                nats.ready.set()
+                in_reverse.push_async_callback(_cancel, [tasks.create_task(gate.run(bus))])
+                await gate.ready.wait()
+            home.announce(home.load())
             self._serving = True
             self._record()
             announce()
@@ -91,15 +100,12 @@ class Supervisor:
             self._record()
             await _stop_sandboxes(bus)
 
-    async def _started(self, nats: Child, workers: list[Child]) -> Bus:
-        """Wait until sandboxes can be created. Returns a connection as the default project."""
+    @asynccontextmanager
+    async def _starting(self, nats: Child, workers: list[Child]) -> AsyncIterator[None]:
+        """The time limit of the start."""
         try:
             async with asyncio.timeout(START_SECONDS) as self._start_limit:
-                for worker in workers:
-                    await worker.ready.wait()
-                await server.listening(self._config)
-                nats.ready.set()
-                return await Bus.connect(self._config.project_url, name="supervisor")
+                yield
         except TimeoutError:
             late = ", ".join(child.name for child in workers if not child.ready.is_set())
             when = "when told to stop" if self._stopping.is_set() else f"after {START_SECONDS:g} s"
@@ -150,9 +156,10 @@ async def purge(home: Home) -> None:
 async def _stop_sandboxes(bus: Bus) -> None:
     """Stop every sandbox in the ordinary way, so that the history has its end and its usage."""
 
-    async def stop(ids: list[str]) -> None:
+    async def stop(ids: list[tuple[str, str]]) -> None:
         while ids:
-            await _ask(bus, subjects.STOP, requests.Identify(id=ids.pop()), requests.SandboxInfo)
+            project, id = ids.pop()
+            await _ask(bus, project, subjects.STOP, requests.Identify(id=id), requests.SandboxInfo)
 
     try:
         async with asyncio.timeout(STOP_SECONDS):
@@ -165,13 +172,19 @@ async def _stop_sandboxes(bus: Bus) -> None:
         logger.warning("some sandboxes will be recorded as lost: %r", errors.exceptions[0])
 
 
-async def _some_live_sandboxes(bus: Bus) -> list[str]:
-    page = await _ask(bus, subjects.LIST, requests.List(), requests.Page)
-    return [sandbox.id for sandbox in page.sandboxes]
+async def _some_live_sandboxes(bus: Bus) -> list[tuple[str, str]]:
+    root = subjects.DEFAULT_PROJECT
+    tree = await _ask(bus, root, subjects.PROJECT_LIST, requests.Call(), projects.Projects)
+    found = []
+    for project in tree.projects:
+        page = await _ask(bus, project.id, subjects.LIST, requests.List(), requests.Page)
+        found += [(project.id, sandbox.id) for sandbox in page.sandboxes]
+    return found
 
 
-async def _ask(bus: Bus, name: str, call: requests.Call, kind: type[T]) -> T:
-    return await bus.call(subjects.public(name), call, kind, patience=_CALL_SECONDS, resend=0.5)
+async def _ask(bus: Bus, project: str, name: str, call: requests.Call, kind: type[T]) -> T:
+    subject = subjects.served(name, project)
+    return await bus.call(subject, call, kind, patience=_CALL_SECONDS, resend=0.5)
 
 
 async def _cancel(tasks: list[asyncio.Task[NoReturn]]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -13,7 +14,7 @@ from dsec.home import cluster_url
 from dsec.home import home as home_folder
 from dsec_cli import output
 from dsec_events import requests, subjects
-from dsec_events.bus import Bus, without_credentials
+from dsec_events.bus import Bus, without_ca, without_credentials
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.spec import MAX_SECONDS, Id
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from dsec_cli.cluster.home import Config, Home
 
 _STATUS_SECONDS = 2.0
-_QUOTA = "The project's quota of {}; 0 lifts it. Remembered."
+_QUOTA = "The whole cluster's quota of {}; 0 lifts it. Remembered."
 
 
 def up(
@@ -38,6 +39,25 @@ def up(
     max_memory_mb: Annotated[
         int | None, typer.Option(min=0, max=1 << 40, help=_QUOTA.format("memory, in MiB"))
     ] = None,
+    max_stored_mb: Annotated[
+        int | None, typer.Option(min=0, max=1 << 40, help=_QUOTA.format("layers, in MiB"))
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="Beyond loopback, it needs TLS. Remembered."),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        typer.Option(metavar="HOST", help="The host in URLs, if not --listen's. Remembered."),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(help="The server's certificate chain, in PEM. Remembered.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its key. Remembered.")] = None,
+    tls_ca: Annotated[
+        Path | None, typer.Option(help="Who signed it, if no root of the system. Remembered.")
+    ] = None,
+    no_tls: Annotated[bool, typer.Option("--no-tls", help="Forget the certificate.")] = False,
     node_silence: Annotated[
         float | None,
         typer.Option(
@@ -66,16 +86,24 @@ def up(
 
     Example: dsec up --detach --max-sandboxes 500
     """
-    from dsec_cli.cluster import control
+    from dsec_cli.cluster import address, control
     from dsec_layers.location import SharedFolder, parse_location
 
-    limits = {"sandboxes": max_sandboxes, "cpus": max_cpus, "memory_mb": max_memory_mb}
+    limits = {
+        "sandboxes": max_sandboxes,
+        "cpus": max_cpus,
+        "memory_mb": max_memory_mb,
+        "stored_mb": max_stored_mb,
+    }
     if not all(math.isfinite(number or 0) for number in (max_cpus, node_silence)):
         raise InvalidRequest("--max-cpus and --node-silence must be finite numbers")
 
     def adjust(config: "Config") -> "Config":
         given = {name: limit or None for name, limit in limits.items() if limit is not None}
         shared = config.store if store is None else parse_location(store, os.environ)
+        config = address.listening_on(config, listen, advertise)
+        config = replace(config, tls=None) if no_tls else config
+        config = address.secured(config, tls_cert, tls_key, tls_ca)
         return replace(
             config,
             quota=replace(config.quota, **given),
@@ -86,9 +114,9 @@ def up(
         )
 
     def announce() -> None:
-        address = without_credentials(home.load().project_url)
+        where = without_credentials(home.load().project_url)
         ender = "`dsec down`" if detach else "Ctrl-C"
-        output.say(f"up at {address} in {home.root}; {ender} ends it")
+        output.say(f"up at {where} in {home.root}; {ender} ends it")
 
     home = _home()
     control.require_root(home)
@@ -110,12 +138,23 @@ def down() -> None:
     output.say("down" if control.down(home) else f"no cluster is running in {home.root}")
 
 
-def url() -> None:
+def url(
+    rotate: Annotated[
+        bool,
+        typer.Option("--rotate", help="First replace the home's password, and cut off its users."),
+    ] = False,
+) -> None:
     """Print the URL that clients use, with its credentials. Any NATS client can use it.
 
     Example: export DSEC_URL=$(dsec url)
     """
-    print(cluster_url())
+    if rotate:
+        from dsec_cli.cluster import control
+
+        home = _home()
+        control.require_root(home)
+        control.rotate(home)
+    print(without_ca(home.load().project_url if rotate else cluster_url()))
 
 
 def status(json: output.Json = False) -> None:
@@ -153,7 +192,7 @@ def _processes() -> tuple[int | None, list[dict[str, object]]]:
     home = _home()
     if not os.access(home.run, os.R_OK) or (roster := Roster.read(home)) is None:
         return None, []
-    if os.environ.get("DSEC_URL") not in (None, "", home.load().project_url):
+    if without_ca(os.environ.get("DSEC_URL", "")) not in ("", without_ca(home.load().project_url)):
         return None, []
     return roster.supervisor.pid if roster.supervisor.alive else None, [
         {"role": process.role, "pid": process.pid, "serves": process.serves}

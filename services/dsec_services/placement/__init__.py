@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 
 from dsec_events import subjects
@@ -11,8 +10,8 @@ from dsec_events.events import Delayed, Lost, Placed, Refused, Started, StopRequ
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import Phase
 from dsec_events.orders import Heartbeat, Identity, Reconcile
-from dsec_events.spec import Spec
 from dsec_events.state import Request, Sandbox, State, node_role
+from dsec_services.placement.backlog import Backlog
 from dsec_services.placement.dispatch import Dispatch
 from dsec_services.placement.fleet import Fleet
 from dsec_services.service import Handler, Incoming, Outputs, Send, Service
@@ -24,13 +23,6 @@ EXPLAIN_SANDBOXES = 100
 SURPLUS_SECONDS = 5.0
 """How long a node may hold more sandboxes than the log gives it, before it must reconcile."""
 
-Shape = tuple[str, float, int, int]
-"""All of a spec that decides which nodes can take it."""
-
-
-def _shape(spec: Spec) -> Shape:
-    return spec.backend, spec.cpus, spec.memory_mb, spec.disk_mb
-
 
 class Placement(Service):
     role = "placement"
@@ -39,8 +31,7 @@ class Placement(Service):
         super().__init__(state)
         self._fleet = Fleet(state, chance)
         self._dispatch = Dispatch(state)
-        # A queue for each shape, so that one which fits nowhere does not hold up the others.
-        self._queues: dict[Shape, OrderedDict[int, Sandbox]] = defaultdict(OrderedDict)
+        self._backlog = Backlog(state, self._fleet)
         self._arrivals: dict[tuple[str, str], Sandbox] = {}  # the latest of each request
         self._explained_at = 0.0
         self._surplus_since: dict[str, float] = {}
@@ -56,7 +47,7 @@ class Placement(Service):
 
     def landed(self, verdict: Verdict) -> Outputs:
         if isinstance(verdict.event, Placed):
-            self._fleet.in_flight[verdict.event.node] -= 1
+            self._backlog.landed(verdict.event)
             if verdict.set_aside is SetAside.NODE_LOST and verdict.request:
                 self._enqueue(verdict.request, verdict.sandboxes[0])
         return ()
@@ -81,14 +72,12 @@ class Placement(Service):
             self._update(request, sandbox, now)
 
     def settle(self, now: float) -> Outputs:
-        for shape, queue in list(self._queues.items()):
-            yield from self._place(queue, now)
-            if not queue:
-                del self._queues[shape]
+        if self._backlog.queues:
+            yield from self._backlog.place(now)
         while self._arrivals:
             _, sandbox = self._arrivals.popitem()
-            request = self.state.request_of(sandbox)
-            if sandbox.serial in self._queues.get(_shape(request.spec), ()):
+            if sandbox in self._backlog:
+                request = self.state.request_of(sandbox)
                 reason = self._fleet.explain(request.spec, now)
                 if reason != request.waiting:
                     yield Delayed(request.project, request.id, reason)
@@ -98,7 +87,7 @@ class Placement(Service):
         self._dispatch.resend(now)
         if abs(now - self._explained_at) >= EXPLAIN_SECONDS:
             self._explained_at = now
-            for queue in self._queues.values():
+            for queue in self._backlog.queues.values():
                 for sandbox in itertools.islice(queue.values(), EXPLAIN_SANDBOXES):
                     self._arrivals[sandbox.project, sandbox.request] = sandbox
         return self.settle(now)
@@ -107,24 +96,12 @@ class Placement(Service):
         self._dispatch.update(sandbox, now)
         if sandbox.phase is Phase.ADMITTED:
             self._enqueue(request, sandbox)
-        elif sandbox.phase is Phase.ENDED and (queue := self._queues.get(_shape(request.spec))):
-            queue.pop(sandbox.serial, None)
+        elif sandbox.phase is Phase.ENDED and self._backlog.queues:
+            self._backlog.discard(sandbox)
 
     def _enqueue(self, request: Request, sandbox: Sandbox) -> None:
-        self._queues[_shape(request.spec)][sandbox.serial] = sandbox
+        self._backlog.add(sandbox)
         self._arrivals[request.project, request.id] = sandbox
-
-    def _place(self, queue: OrderedDict[int, Sandbox], now: float) -> Outputs:
-        if not queue:
-            return
-        spec = self.state.request_of(next(iter(queue.values()))).spec
-        candidates = self._fleet.candidates(spec, now)
-        while queue and candidates:
-            _, sandbox = queue.popitem(last=False)
-            image = self.state.request_of(sandbox).image
-            assert image is not None  # it was resolved before it was admitted
-            node = self._fleet.choose(candidates, image)
-            yield Placed(sandbox.project, sandbox.id, node, sandbox.attempt + 1)
 
     def _is_news_to_its_node(self, event: Lost) -> bool:
         """Whether the node came back, and may have reconciled, before reclaim's word landed."""

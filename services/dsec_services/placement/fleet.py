@@ -44,7 +44,7 @@ class Fleet:
         return [name for name in self._state.nodes if self._obstacle(name, spec, now) is None]
 
     def choose(self, candidates: list[str], image: Image) -> str:
-        """Pick one of `candidates`, and strike it from them if this fills it."""
+        """Pick one of `candidates`, and count the placement against it."""
 
         def cost(name: str) -> float:
             cached = self._heard[name].beat.layers.issuperset(image.layers)
@@ -52,9 +52,11 @@ class Fleet:
 
         name = min(self._chance.sample(candidates, min(CHOICES, len(candidates))), key=cost)
         self.in_flight[name] += 1
-        if self._is_full(name):
-            candidates.remove(name)
         return name
+
+    def room(self, names: list[str]) -> int:
+        """How many more sandboxes these nodes can hold."""
+        return sum(self._state.nodes[name].capacity.sandboxes - self._held(name) for name in names)
 
     def explain(self, spec: Spec, now: float) -> str:
         """Why there is no candidate, such as "2 nodes: full; 1 node: not answering"."""
@@ -68,7 +70,7 @@ class Fleet:
             return f"without {lack}"
         if node.lost or heard is None or now - heard.at > HEALTHY_SECONDS:
             return "not answering"
-        if self._is_full(name):
+        if self.room([name]) <= 0:
             return "full"
         if now - self._refused_at.get(name, -REST_SECONDS) < REST_SECONDS:
             return "resting after a refusal"
@@ -76,9 +78,6 @@ class Fleet:
 
     def _held(self, name: str) -> int:
         return len(self._state.nodes[name].sandboxes) + self.in_flight[name]
-
-    def _is_full(self, name: str) -> bool:
-        return self._held(name) >= self._state.nodes[name].capacity.sandboxes
 
     def _load(self, name: str) -> float:
         """The used part of whatever the node has least of, from 0 to about 1."""

@@ -1,0 +1,108 @@
+"""Keeps the server's accounts in step with the log, and with the home's own password.
+
+It asks accounting, which has the fold, for each new roll: one more reader of the log would cost
+every sandbox time and memory.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from dsec_cli.cluster import server
+from dsec_cli.cluster.home import Config, Home, write_private
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Error, Unavailable
+from dsec_events.projects import Enforced, Roll
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+_RELOAD_SECONDS = 10.0
+_PROBE_SECONDS = 0.1
+_SETTLE_SECONDS = 0.01
+"""Signals that come closer together than this may count as one."""
+
+
+class Gate:
+    """It starts with the last roll that it saw, so that clients can reconnect at once."""
+
+    def __init__(self, home: Home, config: Config, reload: Callable[[], None]) -> None:
+        self.ready = asyncio.Event()
+        """Set once the server enforces the log's roll."""
+        self._home = home
+        self._config = config
+        self._reload = reload
+        self._saved = home.run / "roll.json"
+        self._version: int | None = None
+        self._torn = False  # whether a change was begun and not finished
+        try:
+            self._roll = msgspec.json.decode(self._saved.read_bytes(), type=Roll)
+        except (OSError, msgspec.DecodeError):
+            self._roll = Roll(0, {subjects.DEFAULT_PROJECT: {}})
+        server.configure(home, config, self._roll, {})
+
+    async def run(self, bus: Bus) -> NoReturn:
+        while True:
+            try:
+                await self._follow(bus)
+            except (Error, OSError) as error:
+                logger.warning("the server's accounts are behind the log: %s", error)
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _follow(self, bus: Bus) -> None:
+        roll, version = self._roll, self._version
+        with suppress(Unavailable):  # there is no news
+            asked = Enforced(version)
+            roll = await bus.call(subjects.ROLL, asked, Roll, patience=_POLL_SECONDS)
+            version = roll.version
+        password = self._home.load().project_password
+        config = msgspec.structs.replace(self._config, project_password=password)
+        if self._torn or (roll.projects, config) != (self._roll.projects, self._config):
+            self._torn = True
+            await self._enforce(config, roll)
+            write_private(self._saved, wire.encode(roll))
+            if config != self._config:
+                self._home.announce(config)
+            self._torn = False
+        self._config, self._roll, self._version = config, roll, version
+        if version is not None:
+            self.ready.set()
+
+    async def _enforce(self, config: Config, roll: Roll) -> None:
+        """Reload until a user that only the new configuration has gets answers in each new account.
+
+        An account's imports start to work only at the reload after the one that adds it.
+        """
+        new = roll.projects.keys() - self._roll.projects.keys()
+        probes = {project: secrets.token_hex() for project in new or [subjects.DEFAULT_PROJECT]}
+        server.configure(self._home, config, roll, probes)
+        give_up = time.monotonic() + _RELOAD_SECONDS
+        for _ in range(2 if new else 1):
+            self._reload()
+            await asyncio.sleep(_SETTLE_SECONDS)
+        for project, password in probes.items():
+            while trouble := await _probe(config.url(server.probe_user(project), password)):
+                if time.monotonic() > give_up:
+                    raise Unavailable(f"{trouble} (see {self._home.log('nats')})")
+                self._reload()
+                await asyncio.sleep(_PROBE_SECONDS)
+
+
+async def _probe(url: str) -> Error | None:
+    try:
+        bus = await Bus.connect(url, name="gate")
+        try:
+            subject = subjects.public(subjects.PROJECT_GET)
+            await bus.exchange(subject, b"{}", patience=5 * _PROBE_SECONDS)
+        finally:
+            await bus.close()
+    except Error as error:
+        return error
+    return None

@@ -1,0 +1,123 @@
+"""The calls about projects and their credentials, and their replies.
+
+A call names a project by its path from the caller, such as `team/alice`, so it has no way to speak
+of one that is not the caller's own. Subjects and the log name it by its id.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from dsec_events.requests import Call
+from dsec_events.spec import Quota
+
+MAX_DEPTH = 4
+MAX_PROJECTS = 1000
+MAX_BRANCH = 100
+"""The most projects below any but the root, so that one tenant cannot use up `MAX_PROJECTS`."""
+MAX_CREDENTIALS = 32
+"""Of one project."""
+FIRST_CREDENTIAL = "first"
+
+_WORD = "[A-Za-z0-9][A-Za-z0-9_-]{0,31}"
+Word = Annotated[str, Meta(pattern=rf"^{_WORD}\Z")]
+Path = Annotated[str, Meta(max_length=256, pattern=rf"^{_WORD}(/{_WORD})*\Z")]
+
+BCRYPT_COST = 4
+"""The least. The server pays it at each connect, and a random password needs no stretching."""
+PasswordHash = Annotated[str, Meta(pattern=rf"^\$2[ab]\$0{BCRYPT_COST}\$[./A-Za-z0-9]{{53}}\Z")]
+
+
+def user_of(project: str, credential: str) -> str:
+    """The name that a credential logs in with. Neither part can hold a dot."""
+    return f"{project}.{credential}"
+
+
+class Limits(Call, frozen=True, kw_only=True):
+    """A quota, as a caller gives it. With `None`, only the projects above set a limit."""
+
+    sandboxes: Annotated[int, Meta(ge=0, le=1 << 40)] | None = None
+    cpus: Annotated[float, Meta(ge=0, le=1 << 40)] | None = None
+    memory_mb: Annotated[int, Meta(ge=0, le=1 << 40)] | None = None
+    stored_mb: Annotated[int, Meta(ge=0, le=1 << 40)] | None = None
+
+
+class CreateProject(Call, frozen=True, kw_only=True):
+    """`dsec.project.create`: answered with the `CredentialInfo` of its first credential."""
+
+    project: Path
+    password_hash: PasswordHash
+    quota: Limits = field(default_factory=Limits)
+
+
+class SetQuota(Call, frozen=True, kw_only=True):
+    """`dsec.project.set_quota`: replace a subproject's quota. Answered with `ProjectInfo`."""
+
+    project: Path
+    quota: Limits
+
+
+class RemoveProject(Call, frozen=True, kw_only=True):
+    """`dsec.project.remove`: answered with `{}` once it is gone, and its sandboxes have ended."""
+
+    project: Path
+    id: str
+    """So that a late copy of this call does not remove a new project of the same name."""
+
+
+class NameProject(Call, frozen=True, kw_only=True):
+    """`dsec.project.get`: answered with `ProjectInfo`. Without a `project`, the caller's own."""
+
+    project: Path | None = None
+
+
+class IssueCredential(NameProject, frozen=True, kw_only=True):
+    """`dsec.project.issue`: answered with `CredentialInfo`, once the server takes it."""
+
+    name: Word
+    password_hash: PasswordHash
+
+
+class RevokeCredential(NameProject, frozen=True, kw_only=True):
+    """`dsec.project.revoke`: answered with `{}`, once the server no longer takes it."""
+
+    name: Word
+
+
+class CredentialInfo(Struct, frozen=True):
+    """A credential. Only its holder knows its password."""
+
+    name: str
+    user: str
+    issued_at: float
+
+
+class ProjectInfo(Struct, frozen=True, kw_only=True):
+    """A project, as it or one above it sees it."""
+
+    path: str
+    """From the caller, whose own is `.`."""
+    id: str
+    quota: Quota
+    held: Quota
+    """By it and the projects below it."""
+    credentials: list[CredentialInfo]
+
+
+class Projects(Struct, frozen=True):
+    """The answer to `dsec.project.list`: the caller's project, and all below it."""
+
+    projects: list[ProjectInfo]
+
+
+class Enforced(Struct, frozen=True):
+    """The gate says which roll the server enforces. It is answered once there is another."""
+
+    version: int | None
+
+
+class Roll(Struct, frozen=True):
+    """Who may log in: by project, each user's password hash."""
+
+    version: int
+    projects: dict[str, dict[str, str]]

@@ -1,0 +1,88 @@
+"""Accounting: keeps the projects, admits requests within their quotas, and meters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dsec_events import subjects
+from dsec_events.events import Admitted, NodeMetered, ProjectRemoved, QuotaSet, Resolved
+from dsec_events.fold import SetAside, Verdict
+from dsec_events.orders import Heartbeat
+from dsec_events.spec import Quota
+from dsec_events.state import State
+from dsec_services.accounting.admission import Admission
+from dsec_services.accounting.directory import Directory
+from dsec_services.service import Handler, Incoming, Outputs, Service
+
+METER_SECONDS = 30.0
+
+
+@dataclass
+class _Meter:
+    """One node's use since `since`, added up from its heartbeats."""
+
+    since: float
+    last_at: float
+    last: Heartbeat
+    cpu_seconds: float = 0.0
+    memory_mb_seconds: float = 0.0
+
+
+class Accounting(Service):
+    role = "accounting"
+
+    def __init__(self, state: State, quota: Quota) -> None:
+        super().__init__(state)
+        self._quota = quota
+        self._admission = Admission(state)
+        self._directory = Directory(state)
+        self._meters: dict[str, _Meter] = {}
+
+    def routes(self) -> Mapping[str, Handler]:
+        return {subjects.heartbeat(): self._meter, **self._directory.routes()}
+
+    def recover(self, now: float) -> Outputs:
+        yield from self._directory.evict()
+        if self.state.project(subjects.DEFAULT_PROJECT).quota != self._quota:
+            yield QuotaSet(subjects.DEFAULT_PROJECT, self._quota)  # which reconsiders, once read
+        else:
+            yield from self._admission.reconsider(list(self.state.projects))
+            yield from self.settle(now)
+
+    def landed(self, verdict: Verdict) -> Outputs:
+        if isinstance(verdict.event, Admitted):
+            request = self._admission.landed(verdict.event)
+            if verdict.set_aside is SetAside.OVER_QUOTA:  # the quota shrank meanwhile
+                yield from self._admission.enqueue(request)
+
+    def react(self, verdict: Verdict, now: float) -> Outputs:
+        event, request = verdict.event, verdict.request
+        if not verdict.accepted:
+            return
+        if request is not None:
+            if isinstance(event, Resolved):
+                yield from self._admission.enqueue(request)
+            elif request.failure is not None:
+                self._admission.withdraw(request)
+        elif isinstance(event, QuotaSet):
+            yield from self._admission.reconsider([event.project, *self.state.below(event.project)])
+        elif isinstance(event, ProjectRemoved):
+            yield from self._directory.evict()
+
+    def settle(self, now: float) -> Outputs:
+        yield from self._admission.admit()
+        yield from self._directory.settle(now)
+
+    def _meter(self, call: Incoming, now: float) -> Outputs:
+        beat = call.parse(Heartbeat)
+        meter = self._meters.get(beat.node)
+        if meter is None or meter.last.writer != beat.writer or now - meter.last_at > METER_SECONDS:
+            self._meters[beat.node] = _Meter(now, now, beat)
+            return
+        meter.cpu_seconds += max(0.0, beat.cpu_seconds - meter.last.cpu_seconds)
+        meter.memory_mb_seconds += beat.memory_mb * (now - meter.last_at)
+        meter.last_at, meter.last = now, beat
+        if (seconds := now - meter.since) >= METER_SECONDS:
+            self._meters[beat.node] = _Meter(now, now, beat)
+            if meter.cpu_seconds or beat.sandboxes:  # an empty cluster's log does not grow
+                cpus, memory_mb = meter.cpu_seconds / seconds, meter.memory_mb_seconds / seconds
+                yield NodeMetered(beat.node, round(seconds, 3), round(cpus, 3), round(memory_mb, 1))

@@ -1,0 +1,122 @@
+"""Which waiting request gets quota next.
+
+Within a project, the one that came first; between projects, that of the one that holds least.
+Nothing passes a request under the quota that it waits for, and a group keeps its turn once it has
+come, so small requests cannot starve a large one.
+"""
+
+from collections import OrderedDict
+
+from msgspec.structs import replace
+
+from dsec_events.errors import Error, InvalidRequest, QuotaExceeded
+from dsec_events.events import Admitted, Delayed, Rejected
+from dsec_events.lifecycle import Phase
+from dsec_events.state import Holdings, Request, State
+from dsec_services.fairness import in_turn
+from dsec_services.service import Outputs
+
+
+class _Ledger(dict[str, Holdings]):
+    """What each project will hold once the admissions in flight have landed."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def __missing__(self, name: str) -> Holdings:
+        return self.setdefault(name, replace(self._state.project(name).held))
+
+    def enter(self, request: Request) -> None:
+        for name in self._state.line(request.project):
+            self[name].add(request.spec, len(request.sandboxes))
+
+    def full(self, request: Request) -> str | None:
+        """The nearest project whose quota has no room for the request."""
+        for name in self._state.line(request.project):
+            quota = self._state.project(name).quota
+            if self[name].exceeds(quota, request.spec, len(request.sandboxes)):
+                return name
+        return None
+
+
+class Admission:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._queues: dict[str, OrderedDict[str, Request]] = {}  # none is empty
+        self._arrivals: list[Request] = []
+        self._in_flight: dict[tuple[str, str], Request] = {}
+        self._turns_kept: dict[str, Request] = {}  # by project, in the order that they came
+
+    def enqueue(self, request: Request) -> Outputs:
+        waits = request.failure is None and request.sandboxes[0].phase is Phase.RESOLVED
+        if not waits or (request.project, request.id) in self._in_flight:
+            return
+        if error := self._hopeless(request):
+            self.withdraw(request)
+            yield Rejected(request.project, request.id, error.problem())
+        else:
+            self._queues.setdefault(request.project, OrderedDict())[request.id] = request
+            self._arrivals.append(request)
+
+    def reconsider(self, projects: list[str]) -> Outputs:
+        """Look at these projects' requests afresh: a quota has changed, or we have just begun."""
+        for name in projects:
+            for request in self._state.project(name).requests.values():
+                yield from self.enqueue(request)
+
+    def withdraw(self, request: Request) -> None:
+        name = request.project
+        if self._turns_kept.get(name) is request:
+            del self._turns_kept[name]
+        if (queue := self._queues.get(name)) and queue.pop(request.id, None) and not queue:
+            del self._queues[name]
+
+    def landed(self, event: Admitted) -> Request:
+        return self._in_flight.pop((event.project, event.id))
+
+    def admit(self) -> Outputs:
+        if self._queues:
+            ledger = _Ledger(self._state)
+            for request in self._in_flight.values():
+                ledger.enter(request)
+            closed: set[str] = set()
+            while admitted := self._next(ledger, closed):
+                self.withdraw(admitted)
+                ledger.enter(admitted)
+                self._in_flight[admitted.project, admitted.id] = admitted
+                yield Admitted(admitted.project, admitted.id)
+        for request in self._arrivals:
+            if request.id in self._queues.get(request.project, ()) and request.waiting is None:
+                yield Delayed(request.project, request.id, "the project's quota is in use")
+        self._arrivals.clear()
+
+    def _next(self, ledger: _Ledger, closed: set[str]) -> Request | None:
+        """`closed` gathers the projects whose quota someone waits for, with a better claim."""
+        heads = {name: next(iter(queue.values())) for name, queue in self._queues.items()}
+        serials = {name: head.sandboxes[0].serial for name, head in heads.items()}
+        for name in [*self._turns_kept, *in_turn(self._state, serials, ledger.__getitem__)]:
+            if closed.isdisjoint(self._state.line(name)):
+                if (full := ledger.full(head := heads[name])) is None:
+                    return head
+                closed.add(full)
+                if len(head.sandboxes) > 1:
+                    self._turns_kept[name] = head
+        return None
+
+    def _hopeless(self, request: Request) -> Error | None:
+        """Why the request would not fit even if nothing else ran."""
+        spec, count = request.spec, len(request.sandboxes)
+        for project in map(self._state.project, self._state.line(request.project)):
+            if limit := Holdings().exceeds(project.quota, spec, count):
+                return QuotaExceeded(f"the request alone is over the project's quota of {limit}")
+        room = 0
+        lacking = None
+        for name, node in self._state.nodes.items():
+            if lack := node.capacity.lacks(spec):
+                lacking = f"{name} lacks {lack}"
+            elif (room := room + node.capacity.sandboxes) >= count:
+                return None
+        if room:
+            return InvalidRequest(f"the nodes hold {room:,} such sandboxes at most, not {count:,}")
+        # With no node at all, the cluster may just be starting: the request waits for one.
+        return InvalidRequest(f"no node can ever hold this sandbox: {lacking}") if lacking else None

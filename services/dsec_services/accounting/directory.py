@@ -1,0 +1,213 @@
+"""The calls about projects. Each has the same answer when it is sent again.
+
+A change in who may log in is answered only once the gate says that the server enforces it.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+
+from msgspec.structs import asdict
+
+from dsec_events import events as ev
+from dsec_events import projects, subjects
+from dsec_events.errors import Conflict, Error, InvalidRequest, NotFound, QuotaExceeded
+from dsec_events.fold import SetAside, Verdict
+from dsec_events.lifecycle import TRANSITIONS
+from dsec_events.projects import CredentialInfo, ProjectInfo
+from dsec_events.requests import Call
+from dsec_events.spec import Quota
+from dsec_events.state import State
+from dsec_events.tenancy import no_room
+from dsec_services.service import Ask, Handler, Incoming, Outputs, Send
+
+MAX_HELD_ANSWERS = 256
+"""Past this the oldest is dropped, and its caller sends again."""
+
+
+class Directory:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._enforced = -1
+        self._gate: str | None = None  # where it waits for the next roll
+        self._held: dict[str, tuple[Callable[[], bool], object]] = {}  # by reply subject
+
+    def routes(self) -> Mapping[str, Handler]:
+        return {
+            subjects.served(subjects.PROJECT_CREATE): self._create,
+            subjects.served(subjects.PROJECT_GET): self._get,
+            subjects.served(subjects.PROJECT_LIST): self._list,
+            subjects.served(subjects.PROJECT_SET_QUOTA): self._set_quota,
+            subjects.served(subjects.PROJECT_REMOVE): self._remove,
+            subjects.served(subjects.PROJECT_ISSUE): self._issue,
+            subjects.served(subjects.PROJECT_REVOKE): self._revoke,
+            subjects.ROLL: self._hear_gate,
+        }
+
+    def evict(self) -> Outputs:
+        """End the sandboxes of removed projects."""
+        for project in self._state.projects.values():
+            for sandbox in project.sandboxes.values() if project.removed else ():
+                if ev.StopRequested in TRANSITIONS[sandbox.phase]:
+                    yield ev.StopRequested(sandbox.project, sandbox.id, "project_removed")
+
+    def settle(self, now: float) -> Outputs:
+        if self._gate and self._enforced != self._state.roll:
+            yield Send(self._gate, self._roll())
+            self._gate = None
+        for reply in [reply for reply, (due, _) in self._held.items() if due()]:
+            yield Send(reply, self._held.pop(reply)[1])
+
+    def _hear_gate(self, call: Incoming, now: float) -> Outputs:
+        version = call.parse(projects.Enforced).version
+        self._gate, self._enforced = call.reply, -1 if version is None else version
+        return self.settle(now)
+
+    def _roll(self) -> projects.Roll:
+        root = subjects.DEFAULT_PROJECT
+        users = {
+            id: {
+                projects.user_of(id, name): credential.password_hash
+                for name, credential in self._state.project(id).credentials.items()
+            }
+            for id in (root, *self._state.below(root))
+        }
+        return projects.Roll(self._state.roll, users)
+
+    def _once_enforced(
+        self, call: Incoming, answer: object, also: Callable[[], bool] = lambda: True
+    ) -> Outputs:
+        version = self._state.roll
+        if isinstance(answer, Error) or (self._enforced >= version and also()):
+            yield call.answer(answer)
+        else:
+            self._held[call.reply] = (lambda: self._enforced >= version and also(), answer)
+            if len(self._held) > MAX_HELD_ANSWERS:
+                del self._held[next(iter(self._held))]
+
+    def _find(self, call: Incoming, path: str | None) -> str:
+        id = call.project
+        for name in path.split("/") if path else ():
+            if (child := self._state.project(id).children.get(name)) is None:
+                raise NotFound(f"there is no project {path}. `dsec project ls` lists them.")
+            id = child
+        return id
+
+    def _describe(self, id: str, path: str) -> ProjectInfo:
+        project = self._state.project(id)
+        return ProjectInfo(
+            path=path,
+            id=id,
+            quota=project.quota,
+            held=self._state.holdings(id),
+            credentials=[
+                CredentialInfo(name, projects.user_of(id, name), credential.issued_at)
+                for name, credential in project.credentials.items()
+            ],
+        )
+
+    def _get(self, call: Incoming, now: float) -> Outputs:
+        path = call.parse(projects.NameProject).project
+        yield call.answer(self._describe(self._find(call, path), path or "."))
+
+    def _list(self, call: Incoming, now: float) -> Outputs:
+        def walk(id: str, path: tuple[str, ...]) -> Iterator[ProjectInfo]:
+            yield self._describe(id, "/".join(path) or ".")
+            for name, child in sorted(self._state.project(id).children.items()):
+                yield from walk(child, (*path, name))
+
+        call.parse(Call)
+        yield call.answer(projects.Projects(list(walk(call.project, ()))))
+
+    def _create(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(projects.CreateProject)
+        above, _, name = asked.project.rpartition("/")
+        parent, quota = self._find(call, above), Quota(**asdict(asked.quota))
+        if name == subjects.DEFAULT_PROJECT:
+            raise InvalidRequest(f"`{name}` is the root project's name. Choose another.")
+
+        def outcome() -> CredentialInfo | Error | None:
+            if id := self._state.project(parent).children.get(name):
+                ours = self._credential(id, projects.FIRST_CREDENTIAL, asked.password_hash)
+                return ours or Conflict(f"there is already a project {asked.project}")
+            why = no_room(self._state, parent, quota)
+            return QuotaExceeded(f"cannot make project {asked.project}: {why}") if why else None
+
+        if known := outcome():
+            return self._once_enforced(call, known)
+        event = ev.ProjectCreated(
+            self._new_id(parent, name), parent, name, quota, asked.password_hash
+        )
+        return [Ask(event, lambda _: self._once_enforced(call, outcome() or _removed(above)))]
+
+    def _new_id(self, parent: str, name: str) -> str:
+        """`team`, `team+alice`, and `team+alice~2` for the next of that name.
+
+        No name has either mark, so the id says nothing of any project outside the parent.
+        """
+        first = name if parent == subjects.DEFAULT_PROJECT else f"{parent}+{name}"
+        ids = itertools.chain([first], (f"{first}~{n}" for n in itertools.count(2)))
+        return next(id for id in ids if id not in self._state.projects)
+
+    def _set_quota(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(projects.SetQuota)
+        id, quota = self._find(call, asked.project), Quota(**asdict(asked.quota))
+
+        def then(verdict: Verdict) -> Outputs:
+            if verdict.set_aside is SetAside.OVER_QUOTA:
+                why = quota.beyond(self._state.limits(self._state.project(id).above[0]))
+                yield call.answer(QuotaExceeded(f"cannot set {asked.project}'s quota: {why}"))
+            elif verdict.accepted:
+                yield call.answer(self._describe(id, asked.project))
+            else:
+                yield call.answer(_removed(asked.project))
+
+        yield Ask(ev.QuotaSet(id, quota), then)
+
+    def _remove(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(projects.RemoveProject)
+        project = self._state.project(asked.id)
+
+        def gone(_: Verdict | None = None) -> Outputs:
+            return self._once_enforced(call, {}, also=lambda: project.held.sandboxes == 0)
+
+        if project.removed and call.project in project.above:
+            return gone()
+        if self._find(call, asked.project) != asked.id:
+            raise Conflict(f"project {asked.project} does not have the id {asked.id}")
+        return [Ask(ev.ProjectRemoved(asked.id), gone)]
+
+    def _issue(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(projects.IssueCredential)
+        id = self._find(call, asked.project)
+
+        def then(verdict: Verdict) -> Outputs:
+            answer: object = self._credential(id, asked.name, asked.password_hash)
+            if verdict.set_aside is SetAside.UNKNOWN:
+                answer = _removed(asked.project)
+            elif verdict.set_aside is SetAside.OVER_QUOTA:
+                most = projects.MAX_CREDENTIALS
+                answer = QuotaExceeded(f"a project has {most} credentials at most. Revoke one.")
+            taken = Conflict(f"the project already has a credential named {asked.name}")
+            return self._once_enforced(call, answer or taken)
+
+        if ours := self._credential(id, asked.name, asked.password_hash):
+            return self._once_enforced(call, ours)
+        return [Ask(ev.CredentialIssued(id, asked.name, asked.password_hash), then)]
+
+    def _revoke(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(projects.RevokeCredential)
+        id = self._find(call, asked.project)
+        if asked.name not in self._state.project(id).credentials:
+            return self._once_enforced(call, {})
+        return [Ask(ev.CredentialRevoked(id, asked.name), lambda _: self._once_enforced(call, {}))]
+
+    def _credential(self, id: str, name: str, password_hash: str) -> CredentialInfo | None:
+        """The credential, if this very call made it: no other would have the same hash."""
+        found = self._state.project(id).credentials.get(name)
+        if found is None or found.password_hash != password_hash:
+            return None
+        return CredentialInfo(name, projects.user_of(id, name), found.issued_at)
+
+
+def _removed(path: str | None) -> NotFound:
+    return NotFound(f"project {path or '.'} has just been removed")
