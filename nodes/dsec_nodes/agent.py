@@ -27,6 +27,7 @@ from dsec_nodes.backend import Backend
 from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
+from dsec_nodes.network import Audit, Border
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
 from dsec_nodes.sessions import Gateway, Journals, journal
@@ -59,7 +60,9 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
         journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
         bus = await Bus.connect(url, name=f"dsec node {settings.name}")
         stack.push_async_callback(bus.close)
-        agent = stack.enter_context(contextlib.closing(Agent(bus, settings, backends, journals)))
+        host.raise_file_limit()  # only now, so that sandboxes do not inherit it
+        agent = Agent(bus, settings, backends, journals)
+        stack.push_async_callback(agent.close)
         await agent.run(ready)
 
 
@@ -101,12 +104,15 @@ class Agent:
         self._tasks = asyncio.TaskGroup()
         self._outbox = Outbox(bus, settings.name, self._folder.outbox)
         self._gateway = Gateway(bus, settings.name, store)
+        self._audit = Audit(settings.name, self._outbox.note)
+        self._border = Border(settings.network, self._audit)
         self._residents = Residents(
             node=settings.name,
             journals=journals,
             backends=backends,
             supply=self._supply,
             gateway=self._gateway,
+            border=self._border,
             outbox=self._outbox,
             refusal=self._refusal,
             spawn=self._tasks.create_task,
@@ -124,6 +130,7 @@ class Agent:
             self._tasks.create_task(self._outbox.run())
             self._tasks.create_task(self._keep_beating())
             answer = await self._join()
+            self._tasks.create_task(self._audit.run())
             await self._residents.resume(unsent if answer.log == earlier_log else [])
             self._obey(answer)
 
@@ -136,7 +143,8 @@ class Agent:
                 await self._must_rejoin.wait()
                 self._obey(await self._join())
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        await self._border.close()
         self._supply.close()
 
     async def _keep_beating(self) -> NoReturn:
@@ -144,6 +152,7 @@ class Agent:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._residents.lose_unreadable()
+            self._border.refresh()
             await self._beat()
 
     async def _join(self) -> Orders:

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -35,6 +36,12 @@ class Instance(Protocol):
 
     async def connect(self) -> socket.socket:
         """Open a stream to the sandbox's init. Raises `OSError` once the init is dead."""
+
+    def network_namespace(self) -> AbstractContextManager[int]:
+        """A descriptor of the namespace that all of its traffic passes, and that it cannot change.
+
+        Raises `OSError` once the init is dead.
+        """
 
     def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
         """Make `root` a layer's content: how the files differ from the image's, at one moment.

@@ -1,6 +1,7 @@
 """The machine under the agent: how large it is, and whether it can take one more sandbox."""
 
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,12 @@ def capacity(folder: Path, backends: tuple[str, ...], max_sandboxes: int) -> Cap
         disk_mb=max(shutil.disk_usage(folder).total >> 20, Spec(image="any").disk_mb),
         sandboxes=max_sandboxes,
     )
+
+
+def raise_file_limit() -> None:
+    """Each sandbox and each connection takes descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def shortage(folder: Path) -> str | None:

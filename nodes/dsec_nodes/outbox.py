@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from dsec_events.bus import Bus
-from dsec_events.events import Failed, Lost, NodeJoined, Refused, Started, Stopped
+from dsec_events.events import Failed, Lost, NodeJoined, Note, Refused, Started, Stopped
 from dsec_events.log import EVENTS, Appender, Writer
 from dsec_events.state import node_role
 
@@ -67,6 +68,12 @@ class Outbox:
         self._pending.append((entry, self._appender.append(entry.report)))
         self._serials[entry.serial] += 1
         self._posted.set()
+
+    async def note(self, notes: Iterable[Note]) -> None:
+        """Wait until the log has them. No state depends on a note, so none is kept on disk."""
+        now = time.time()
+        for batch in [self._appender.append(self.writer.stamp(note, now)) for note in notes]:
+            await batch.wait()
 
     async def run(self) -> None:
         with self._file:

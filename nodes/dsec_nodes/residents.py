@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from dsec_events.errors import Error, InvalidRequest, Unavailable
+from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.events import Failed, Lost, Refused, Started, Stopped
+from dsec_events.network import Network
 from dsec_events.orders import Identity, Order
 from dsec_events.spec import Image, Spec, Usage
 from dsec_events.state import share
 from dsec_nodes.backend import Backend, Blueprint, Instance
+from dsec_nodes.network import Border, Gate
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
 from dsec_nodes.sessions import Gateway, Journal, Journals, Session
 from dsec_nodes.supply import CACHE_ENDED, Supply, Unreadable
@@ -52,6 +54,8 @@ class _Resident:
     instance: Instance | None = None
     session: Session | None = None
     """Set while it runs: not before it has started, nor once it is being destroyed."""
+    gate: Gate | None = None
+    """Set once it has been given a network."""
     ending: bool = False
 
 
@@ -71,6 +75,7 @@ class Residents:
     backends: Mapping[str, Backend]
     supply: Supply
     gateway: Gateway
+    border: Border
     outbox: Outbox
     refusal: Callable[[], str | None]
     """Why the node cannot take one more sandbox now, if it cannot."""
@@ -134,9 +139,10 @@ class Residents:
                 self._gone[f"{entry.serial}-{entry.report.attempt}"] = entry.report
         for resident in list(self._held.values()):
             try:
+                await self._reopen_gate(resident)
                 await self._open(resident)
             except (OSError, Error) as error:
-                await self._end(resident, f"its init died while the node agent was away ({error})")
+                await self._end(resident, f"it broke while the node agent was away ({error})")
 
     def obey(self, order: Order) -> None:
         identity, name = order.sandbox, _name(order.sandbox)
@@ -165,6 +171,7 @@ class Residents:
     async def _start(self, resident: _Resident) -> None:
         identity = resident.deed.sandbox
         try:
+            self.border.check(resident.deed.spec.network)
             # Before its turn, so that waiting for one layer holds up no other sandbox.
             layers, mount = await self.supply.files(resident.deed.image.layers)
             resident.deed = replace(resident.deed, mount=mount)
@@ -190,6 +197,8 @@ class Residents:
         if backend is None:
             raise Error(f"node {self.node} has no {deed.spec.backend} backend")
         resident.instance = await backend.start(Blueprint(name, deed.sandbox.id, deed.spec, layers))
+        if deed.spec.network != "none":
+            await self._open_gate(resident, deed.spec.network)
         self.journals.begin(name, msgspec.json.encode(deed))
         await self._open(resident)
         for layer in deed.image.layers:
@@ -208,8 +217,42 @@ class Residents:
             resident.instance,
             Journal(self.journals, _name(deed.sandbox)),
             on_broken=functools.partial(self._begin_to_end, resident),
-            fault_since=functools.partial(self.supply.fault_since, deed.image.layers, deed.mount),
+            fault_since=functools.partial(self._fault_since, resident),
+            set_network=functools.partial(self._set_network, resident),
         )
+
+    def _fault_since(self, resident: _Resident, since: float) -> str | None:
+        # A file's read that an earlier agent began asks about all time, and needs no network.
+        if since and resident.gate is not None and (cause := resident.gate.fault_since(since)):
+            return cause
+        return self.supply.fault_since(resident.deed.image.layers, resident.deed.mount, since)
+
+    async def _set_network(self, resident: _Resident, network: Network) -> None:
+        self.border.check(network)
+        if resident.gate is None:
+            await self._open_gate(resident, network)
+        else:
+            resident.gate.enforce(network)
+
+    async def _open_gate(self, resident: _Resident, network: Network) -> Gate:
+        identity = resident.deed.sandbox
+        assert resident.instance is not None
+        served = resident.session is not None
+        gate = await self.border.open(identity, resident.instance, network)
+        if served and resident.session is None:
+            await self.border.shut(gate)
+            raise SandboxEnded(f"sandbox {identity.id} has ended")
+        resident.gate = gate
+        return gate
+
+    async def _reopen_gate(self, resident: _Resident) -> None:
+        deed = resident.deed
+        changed = Journal(self.journals, _name(deed.sandbox)).network()
+        if changed is not None or deed.spec.network != "none":
+            network = deed.spec.network if changed is None else changed
+            gate = await self._open_gate(resident, network)
+            if network != "none":
+                gate.note_fault("the node agent restarted, which cut the sandbox's network")
 
     def _begin_to_end(self, resident: _Resident, lost: str | None = None) -> None:
         if not resident.ending:
@@ -230,6 +273,8 @@ class Residents:
         if resident.session is not None:
             resident.session.close()
             resident.session = None
+        if resident.gate is not None:
+            await self.border.shut(resident.gate)
         usage, name = Usage(), _name(resident.deed.sandbox)
         if resident.instance is not None:
             try:

@@ -32,6 +32,7 @@ def residents():
         backends={},
         supply=None,
         gateway=None,
+        border=None,
         outbox=Posted(),
         refusal=lambda: None,
         spawn=lambda _: pytest.fail("a sandbox was started"),

@@ -51,6 +51,19 @@ class Container:
             on_failure.pop_all()
         return stream
 
+    @contextmanager
+    def network_namespace(self) -> Iterator[int]:
+        with ExitStack() as stack:
+            for pid in self._residents():
+                with suppress(ProcessLookupError, FileNotFoundError), self._pinned(pid) as pidfd:
+                    if pidfd is not None:
+                        namespace = stack.enter_context(open(f"/proc/{pid}/ns/net", "rb"))
+                        signal.pidfd_send_signal(pidfd, 0)  # it lives, so the pid was still its own
+                        break
+            else:
+                raise ProcessLookupError("the sandbox's init has died")
+            yield namespace.fileno()
+
     def copy_changes(
         self, root: Path, exclusions: upper.Exclusions, check: Callable[[], None]
     ) -> int:

@@ -1,0 +1,68 @@
+"""Telling the log what was stopped, at a rate that no workload can raise."""
+
+import asyncio
+import re
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+from dsec_events.events import Blocked
+from dsec_events.orders import Identity
+
+ROUND_SECONDS = 1.0
+MAX_PER_ROUND = 200
+"""Events of the node."""
+MAX_PER_MINUTE = 60
+"""Events of one sandbox. Past either limit, counts wait and grow."""
+MAX_DETAILS = 16
+"""That wait for one sandbox. Further ones are counted together, as `OTHERS`."""
+MAX_WAITING = 20_000
+"""Sandboxes. What a further one does is not recorded."""
+MAX_DETAIL_LENGTH = 300
+OTHERS = "(others)"
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9 ._:()-]")
+
+
+class Audit:
+    def __init__(self, node: str, record: Callable[[list[Blocked]], Awaitable[None]]) -> None:
+        self._node = node
+        self._record = record
+        self._waiting: dict[Identity, Counter[str]] = {}
+        self._spent: Counter[Identity] = Counter()
+        self._minute_ends = 0.0
+        self._noted = asyncio.Event()
+
+    def note(self, sandbox: Identity, detail: str) -> None:
+        if sandbox in self._waiting or len(self._waiting) < MAX_WAITING:
+            counts = self._waiting.setdefault(sandbox, Counter())
+            detail = _UNSAFE.sub("?", detail[:MAX_DETAIL_LENGTH])
+            counts[detail if detail in counts or len(counts) < MAX_DETAILS else OTHERS] += 1
+            self._noted.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._noted.wait()
+            events = self.due(time.monotonic())
+            if not self._waiting:
+                self._noted.clear()
+            await self._record(events)
+            await asyncio.sleep(ROUND_SECONDS)
+
+    def due(self, now: float) -> list[Blocked]:
+        """Take one round's events, of the sandboxes that have waited longest."""
+        if now >= self._minute_ends:
+            self._spent.clear()
+            self._minute_ends = now + 60
+        events: list[Blocked] = []
+        for sandbox, counts in list(self._waiting.items()):
+            if len(events) + len(counts) > MAX_PER_ROUND:
+                break
+            if self._spent[sandbox] + len(counts) <= MAX_PER_MINUTE:
+                self._spent[sandbox] += len(self._waiting.pop(sandbox))
+                events += (
+                    Blocked(sandbox.project, sandbox.id, self._node, "network", detail, count)
+                    for detail, count in counts.items()
+                )
+        return events

@@ -1,0 +1,233 @@
+"""One sandbox's connections and lookups. While there are none, it has no task and no timer."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address
+from typing import Any
+
+from dsec_events.network import Network
+from dsec_nodes.network import names, relay
+from dsec_nodes.network.charter import CharterFile
+from dsec_nodes.network.claims import Claims
+from dsec_nodes.network.policy import Policy
+from dsec_nodes.network.wiring import Endpoint, Packet, Verdict, Wiring, destination
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 256
+MAX_NODE_CONNECTIONS = 4096
+CONNECT_SECONDS = 30
+HANDSHAKE_SECONDS = 5
+MAX_QUERIES = 128
+"""That wait. A further one is dropped, and its client asks again."""
+MAX_LOOKUPS = 8
+MAX_QUERY_BYTES = 1232
+REMEMBER_ADDRESSES = 1024
+REMEMBER_NAMES = 16
+"""Of each address."""
+
+
+@dataclass
+class Commons:
+    """What a node's gates share."""
+
+    file: CharterFile
+    resolver: names.Resolver = field(default_factory=names.Resolver)
+    connections: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class _Connection:
+    first: Packet
+    looked_up: tuple[str, ...]
+    claims: Claims
+    inner: asyncio.Future[socket.socket] | None = None
+    """Set once the server has answered, and the sandbox's side may come."""
+
+    def __str__(self) -> str:
+        hosts = " ".join(sorted(self.claims.names) or self.looked_up[-1:])
+        return f"{self.first.to.address}:{self.first.to.port}" + (f" ({hosts})" if hosts else "")
+
+
+class Gate:
+    def __init__(
+        self, wiring: Wiring, network: Network, commons: Commons, blocked: Callable[[str], None]
+    ) -> None:
+        self._wiring = wiring
+        self._commons = commons
+        self._blocked = blocked
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: dict[asyncio.Task[None], _Connection] = {}
+        self._opening: dict[tuple[int, Endpoint], _Connection] = {}
+        self._looked_up: dict[IPv4Address, tuple[str, ...]] = {}
+        self._lookups = asyncio.Semaphore(MAX_LOOKUPS)
+        self._fault: tuple[float, str] | None = None
+        self.enforce(network)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(wiring.device.fileno(), self._hear_packet)
+        self._loop.add_reader(wiring.listener.fileno(), self._accept)
+        self._loop.add_reader(wiring.dns.fileno(), self._hear_query)
+
+    def enforce(self, network: Network) -> None:
+        """Take up a policy, under the present charter, and cut what it does not allow."""
+        self.network = network
+        self._policy = Policy.of(network, self._commons.file.charter)
+        for task, connection in self._connections.items():
+            if not task.cancelling() and not self._permits(connection):
+                task.cancel()
+
+    def note_fault(self, cause: str) -> None:
+        self._fault = time.time(), cause
+
+    def fault_since(self, since: float) -> str | None:
+        """How the platform failed this sandbox's network at or after `since`, if it did."""
+        return self._fault[1] if self._fault and self._fault[0] >= since else None
+
+    async def close(self) -> None:
+        for source in (self._wiring.device, self._wiring.listener, self._wiring.dns):
+            self._loop.remove_reader(source.fileno())
+        for task in self._tasks:
+            task.cancel()
+        try:
+            if self._tasks:
+                await asyncio.wait(self._tasks)
+        finally:
+            self._wiring.close()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._finish)
+        return task
+
+    def _finish(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if (connection := self._connections.pop(task, None)) is not None:
+            self._commons.connections -= 1
+            self._settle(connection)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            logger.error("a sandbox's connection or lookup failed", exc_info=error)
+            self.note_fault(f"the node failed to carry a connection or lookup: {error}")
+
+    # Connections
+
+    def _hear_packet(self) -> None:
+        if (packet := self._wiring.receive()) is None:
+            return
+        address, port = packet.to
+        if not packet.opens_connection:
+            if packet.protocol != "tcp":  # else it is a stray of a connection that has ended
+                where = f"{address}:{port}" if packet.protocol == "udp" else address
+                self._blocked(f"{packet.protocol} {where}")
+            self._wiring.answer(packet, Verdict.REFUSE)
+        elif (packet.source_port, packet.to) not in self._opening:
+            connection = _Connection(packet, self._looked_up.get(address, ()), Claims(str(address)))
+            if self._permits(connection) and self._has_room():
+                self._opening[packet.source_port, packet.to] = connection
+                self._connections[self._start(self._carry(connection))] = connection
+                self._commons.connections += 1
+            else:
+                self._wiring.answer(packet, Verdict.REFUSE)
+
+    def _permits(self, connection: _Connection) -> bool:
+        address, port = connection.first.to
+        if self._policy.connects(address, port, connection.looked_up, connection.claims.names):
+            return True
+        self._blocked(str(connection))
+        return False
+
+    def _has_room(self) -> bool:
+        if len(self._connections) >= MAX_CONNECTIONS:
+            self._blocked(f"more than {MAX_CONNECTIONS} connections")
+        elif self._commons.connections >= MAX_NODE_CONNECTIONS:
+            self.note_fault(f"the node was at its limit of {MAX_NODE_CONNECTIONS} connections")
+        else:
+            return True
+        return False
+
+    async def _carry(self, connection: _Connection) -> None:
+        """The server is reached first, so that the sandbox's `connect` tells the truth."""
+
+        def check(chunk: bytes) -> None:
+            if connection.claims.feed(chunk) and not self._permits(connection):
+                raise PermissionError
+
+        address, port = connection.first.to
+        with socket.socket() as outer:
+            relay.prepare(outer)
+            try:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    await self._loop.sock_connect(outer, (str(address), port))
+                connection.inner = self._loop.create_future()
+                self._wiring.answer(connection.first, Verdict.ADMIT)
+                async with asyncio.timeout(HANDSHAKE_SECONDS):
+                    inner = await connection.inner
+            except OSError:
+                return
+            await relay.relay(inner, outer, check)
+
+    def _settle(self, connection: _Connection) -> None:
+        """However its task ended, even before its first step, the sandbox hears of it."""
+        inner, first = connection.inner, connection.first
+        if inner is not None and inner.done() and not inner.cancelled():
+            inner.result().close()
+        else:
+            del self._opening[first.source_port, first.to]
+            self._wiring.answer(first, Verdict.REFUSE)
+
+    def _accept(self) -> None:
+        with suppress(BlockingIOError, ConnectionError, FileNotFoundError):
+            inner, (_, source_port) = self._wiring.listener.accept()
+            try:
+                relay.prepare(inner)
+                self._hand_over(inner, source_port, destination(inner))
+            except OSError:
+                inner.close()
+                raise
+
+    def _hand_over(self, inner: socket.socket, source_port: int, to: Endpoint) -> None:
+        # The kernel changes a source port that two connections share. Then any will do.
+        for key in ((source_port, to), *(key for key in self._opening if key[1] == to)):
+            connection = self._opening.get(key)
+            if connection and connection.inner and not connection.inner.done():
+                del self._opening[key]
+                connection.inner.set_result(inner)
+                return
+        raise ConnectionRefusedError
+
+    # Lookups
+
+    def _hear_query(self) -> None:
+        with suppress(BlockingIOError):
+            query, client = self._wiring.dns.recvfrom(MAX_QUERY_BYTES)
+            if len(self._tasks) - len(self._connections) < MAX_QUERIES:
+                self._start(self._answer(query, client))
+
+    async def _answer(self, query: bytes, client: tuple[str, int]) -> None:
+        if response := await names.answer(query, self._resolves, self._look_up):
+            with suppress(OSError):  # it asks again
+                self._wiring.dns.sendto(response, client)
+
+    def _resolves(self, name: str) -> bool:
+        if not (allowed := self._policy.resolves(name)):
+            self._blocked(f"dns {name}")
+        return allowed
+
+    async def _look_up(self, name: str) -> list[IPv4Address]:
+        async with self._lookups:
+            if not self._resolves(name):  # the policy may have changed meanwhile
+                return []
+            found = await self._commons.resolver.addresses(name, self._commons.file.charter.dns)
+        usable = [address for address in found if not self._policy.excludes(address)]
+        if found and not usable:
+            self._blocked(f"dns {name} ({found[0]} is excluded)")
+        for address in usable:
+            others = [known for known in self._looked_up.pop(address, ()) if known != name]
+            self._looked_up[address] = (*others, name)[-REMEMBER_NAMES:]
+        while len(self._looked_up) > REMEMBER_ADDRESSES:
+            del self._looked_up[next(iter(self._looked_up))]
+        return usable

@@ -1,0 +1,90 @@
+"""A sandbox's DNS. The node passes on no query: it looks up an allowed name itself."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import IPv4Address
+
+import dns.asyncresolver
+import dns.exception
+import dns.message
+import dns.opcode
+import dns.rcode
+import dns.rdatatype
+import dns.resolver
+import dns.rrset
+
+LOOKUP_SECONDS = 10
+MAX_THREADS = 64
+MAX_ADDRESSES = 12
+"""So that an answer fits in 512 bytes, and no client needs TCP."""
+TTL_SECONDS = 5
+
+
+class Resolver:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "dns")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def addresses(self, name: str, servers: Sequence[str]) -> list[IPv4Address]:
+        """Empty if there is no such name. Raises `OSError` if that is not known."""
+        async with asyncio.timeout(LOOKUP_SECONDS):
+            if servers:
+                found = await _ask(servers, name)
+            else:
+                loop = asyncio.get_running_loop()
+                found = await loop.run_in_executor(self._threads, _ask_the_host, name)
+        return [IPv4Address(address) for address in dict.fromkeys(found)][:MAX_ADDRESSES]
+
+
+def _ask_the_host(name: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(name.encode(), None, socket.AF_INET, socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA, socket.EAI_ADDRFAMILY):
+            return []
+        raise
+    return [str(address[0]) for *_, address in found]
+
+
+async def _ask(servers: Sequence[str], name: str) -> list[str]:
+    resolver = dns.asyncresolver.Resolver(configure=False)
+    resolver.nameservers = list(servers)
+    try:
+        return [record.to_text() for record in await resolver.resolve(f"{name}.", "A")]
+    except (dns.resolver.NXDOMAIN, dns.resolver.NoAnswer):
+        return []
+    except dns.exception.DNSException as error:
+        raise OSError(str(error)) from error
+
+
+async def answer(
+    query: bytes,
+    permits: Callable[[str], bool],
+    look_up: Callable[[str], Awaitable[list[IPv4Address]]],
+) -> bytes | None:
+    """A name that is not permitted does not exist, and one that is has only A records."""
+    try:
+        message = dns.message.from_wire(query, question_only=True)
+        response = dns.message.make_response(message, recursion_available=True)
+    except (dns.exception.DNSException, ValueError):
+        return None
+    if message.opcode() != dns.opcode.QUERY or len(message.question) != 1:
+        return None
+    [question] = message.question
+    name = question.name.to_text(omit_final_dot=True).lower()  # with odd bytes escaped
+    if not permits(name):
+        response.set_rcode(dns.rcode.NXDOMAIN)
+    elif question.rdtype == dns.rdatatype.A:
+        try:
+            if found := [str(address) for address in await look_up(name)]:
+                records = dns.rrset.from_text_list(question.name, TTL_SECONDS, "IN", "A", found)
+                response.answer.append(records)
+            else:
+                response.set_rcode(dns.rcode.NXDOMAIN)
+        except OSError:
+            response.set_rcode(dns.rcode.SERVFAIL)
+    return response.to_wire()

@@ -1,0 +1,201 @@
+"""All that the network reads: users' rules, the operator's file, and a workload's bytes."""
+
+import asyncio
+import codecs
+import ssl
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv4Network
+
+import dns.message
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsec_events.network import MAX_RULES, Rule, is_host_name, parse_rule, validate
+from dsec_nodes.network import charter, names
+from dsec_nodes.network.claims import MAX_HEAD_BYTES, UNREADABLE, Claims
+
+HOSTS = st.from_regex(r"([a-z0-9-]{1,9}\.){0,3}[a-z]{2,6}x", fullmatch=True)
+PORTS = st.none() | st.integers(1, 65535)
+CHARTER = '# ü\nallow = ["10.0.0.1:80"]\n\n[services]\npypi = [\n  "pypi.test",\n]\n'
+
+
+def damaged(data):
+    """`data`, with a few stretches replaced."""
+
+    def apply(changes):
+        result = bytearray(data)
+        for at, length, other in changes:
+            result[at : at + length] = other
+        return bytes(result)
+
+    change = st.tuples(st.integers(0, len(data)), st.integers(0, 3), st.binary(max_size=3))
+    return st.lists(change, max_size=4).map(apply)
+
+
+@given(HOSTS | st.ip_addresses(v=4), PORTS)
+def test_a_rule_covers_what_it_names(host, port):
+    rule = parse_rule(f"{host}:{port}".upper() if port else str(host))
+    assert rule.covers(host, port or 1)
+    assert rule.covers(host, (port or 1) % 65535 + 1) == (port is None)
+    assert not rule.covers(f"a{host}")
+
+
+@given(HOSTS)
+def test_a_wildcard_covers_only_names_below_its_suffix(host):
+    rule = parse_rule(f"*.{host}")
+    others = (f"a.b.{host}", host, f"a{host}", f"a.{host}.evil")
+    assert [rule.covers(other) for other in others] == [True, False, False, False]
+
+
+@given(st.text() | st.text("a1*.:/@ \n"))
+def test_any_text_is_a_sound_rule_or_a_named_fault(text):
+    try:
+        target = parse_rule(text).target
+    except ValueError as error:
+        assert repr(text[:300]) in str(error)  # noqa: PT017
+    else:
+        assert isinstance(target, IPv4Network) or is_host_name(target.removeprefix("*."))
+
+
+@pytest.mark.parametrize(
+    ("network", "cause"),
+    [
+        ("all", '"none", "open"'),
+        (("open",), "whole policy"),
+        (("",), "expected HOST"),
+        (("*",), "expected HOST"),
+        (("a.*.org",), "expected HOST"),
+        (("a.org/simple",), "expected HOST"),
+        (("a.org\n",), "expected HOST"),
+        (("a.org:0",), "1 to 65535"),
+        (("a.org:65536",), "1 to 65535"),
+        (("bücher.test",), "xn--"),
+        (("[::1]:80",), "no IPv6"),
+        (("10.0.0.1/8",), "host bits"),
+        (("2130706433",), "4 octets"),
+        (("@",), "service name"),
+        ({"a b": True}, "service name"),
+        (("a",) * (MAX_RULES + 1), "at most"),
+    ],
+)
+def test_a_bad_policy_says_why(network, cause):
+    with pytest.raises(ValueError, match=cause):
+        validate(network)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_charter_reads_the_same_from_any_editor(encoding, newline):
+    assert charter.parse(CHARTER.replace("\n", newline).encode(encoding)) == charter.Charter(
+        services={"pypi": (Rule("pypi.test"),)}, allow=(Rule(IPv4Network("10.0.0.1"), 80),)
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        (b"\nallow = [,]", "line 2"),
+        (b"\n\n# \xfc", "UTF-8.*line 3"),
+        (codecs.BOM_UTF8 + b"# alow\r\nalow = []", "unknown key 'alow'.*line 2"),
+        (b"\nversion = 2", "version 1.*line 2"),
+        (b'dns = [\n"one"]', "'one'.*line 2"),
+        (b'allow = "10.0.0.1"', "list of strings.*line 1"),
+        (b'[services]\na = [\n"ok",\n"http://a"]', "not a URL.*line 4"),
+        (b'[services]\ndeny = ["10.0.0.1"]', "move it above.*line 2"),
+    ],
+)
+def test_a_faulty_charter_names_its_line(content, fault):
+    with pytest.raises(ValueError, match=fault):
+        charter.parse(content)
+
+
+@given(damaged(CHARTER.encode()))
+def test_a_damaged_charter_is_read_or_refused(content):
+    with suppress(ValueError):
+        assert isinstance(charter.parse(content), charter.Charter)
+
+
+def test_a_charter_that_was_never_sound_allows_nothing(tmp_path):
+    (path := tmp_path / "network.toml").write_text("deny = [")
+    file = charter.CharterFile(path)
+    for _ in range(2):
+        assert not file.refresh()
+        assert str(path) in file.fault
+        assert file.charter.deny[0].covers(IPv4Address("198.51.100.1"), 80)
+    path.unlink()
+    assert (file.refresh(), file.fault, file.charter) == (True, None, charter.Charter())
+
+
+def hello(name):
+    outgoing = ssl.MemoryBIO()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname=name).do_handshake()
+    return outgoing.read()
+
+
+def in_records(record, size):
+    pieces = [record[at : at + size] for at in range(5, len(record), size)]
+    return b"".join(record[:3] + len(piece).to_bytes(2) + piece for piece in pieces)
+
+
+def claimed(data, size):
+    claims = Claims("10.0.0.1")
+    for at in range(0, len(data), size):
+        claims.feed(data[at : at + size])
+    return claims.names
+
+
+GET = b"GET / HTTP/1.1\r\nHost: %s\r\n\r\n"
+POST = b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(GET) + GET
+CHUNKED = b"PUT / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n"
+UPGRADE = b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: x\r\nConnection: upgrade\r\n\r\n"
+STREAMS = [
+    (hello("A.test") + b"\x17\x03\x03", {"a.test"}),
+    (in_records(hello("a.test"), 7), {"a.test"}),
+    (GET % b"A.:80" + b"\r\n" + GET % b"b", {"a", "b"}),
+    (POST + GET % b"b", {"a", "b"}),
+    (CHUNKED + GET % b"b", {"a", "b"}),
+    (UPGRADE + GET % b"b", {"a", "b"}),
+    (UPGRADE + b"\x81\x00", {"a"}),
+    (b"G3T / HTTP/1.1\nHost: a\n\n", {"a"}),
+    (b"GET http://b/ HTTP/1.1\r\nHost: a\r\n\r\n", {"a", "b"}),
+    (b"CONNECT b:443 HTTP/1.1\r\nHost: b\r\n\r\n" + hello("c"), {"b", "c"}),
+    (GET % b"10.0.0.1:80", set()),
+    (b"GET / HTTP/1.0\r\n\r\n", set()),
+    (b"SSH-2.0-client\r\n", set()),
+    (GET % b"b@a", {UNREADABLE}),
+    (GET % b"a\r\nHost: b", {UNREADABLE}),
+    (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", {UNREADABLE}),
+]
+
+
+@given(st.integers(1, 600))
+def test_claims_are_found_however_the_bytes_are_cut(size):
+    assert [claimed(data, size) for data, _ in STREAMS] == [hosts for _, hosts in STREAMS]
+
+
+@pytest.mark.parametrize(
+    "data", [b"GET /" + b"a" * MAX_HEAD_BYTES, GET % b"a" * 2000], ids=["endless", "flood"]
+)
+def test_what_is_too_much_to_read_is_not_let_through(data):
+    assert UNREADABLE in claimed(data, len(data))
+
+
+@given(st.one_of([damaged(data) for data, _ in STREAMS]), st.integers(1, 600))
+def test_damaged_streams_claim_only_sound_names(data, size):
+    assert all(name == UNREADABLE or is_host_name(name) for name in claimed(data, size))
+
+
+@given(damaged(dns.message.make_query("a.test", "A", id=1).to_wire()) | st.binary())
+def test_only_a_permitted_name_is_looked_up_whatever_is_sent(query):
+    asked = []
+
+    async def look_up(name):
+        asked.append(name)
+        return [IPv4Address("10.0.0.1")]
+
+    response = asyncio.run(names.answer(query, "a.test".__eq__, look_up))
+    assert asked in ([], ["a.test"])
+    assert response is None or bool(dns.message.from_wire(response).answer) == bool(asked)

@@ -1,0 +1,264 @@
+"""Real sandboxes of a cluster that is on a network of the test's own."""
+
+import os
+import socket
+import ssl
+import urllib.request
+
+import pytest
+
+import dsec
+from dsec_nodes.network.gate import MAX_CONNECTIONS
+from tests.network.conftest import CHARTER
+from tests.network.world import (
+    CDN,
+    ECHO,
+    HTTP,
+    LINK_LOCAL,
+    NODE,
+    NODE_TOO,
+    OTHER,
+    OTHER_RESOLVER,
+    TLS,
+)
+from tests.waiting import until
+
+
+def fetch(sandbox, host, options=""):
+    """What the server says, which is the host that it was asked for; or why there is nothing."""
+    result = sandbox.run(f"wget -qO- {options} http://{host}/", timeout=20)
+    assert result.outcome == "exited"
+    for words, why in {
+        "bad address": "no such name",
+        "Connection refused": "refused",
+        "Connection reset": "reset",
+        "unreachable": "no route",
+    }.items():
+        if words in result.text:
+            return why
+    return result.text.strip()
+
+
+def blocked(client, sandbox):
+    query = "select detail, sum(count)::int as n from guards where sandbox_id = ? group by all"
+    return {row["detail"]: row["n"] for row in client.sql(query, [sandbox.id])}
+
+
+def talk(sandbox, host):
+    """A process that holds a connection to the echo server, once that has spoken."""
+    process = sandbox.start(f"exec nc {host} {ECHO} >/{host}")
+    until(lambda: sandbox.run(f"cat /{host}").text == "hello\n")
+    return process
+
+
+def connections(sandbox):
+    return int(sandbox.run(f"netstat -tn | grep -c ':{ECHO} .*ESTABLISHED'").text)
+
+
+def test_there_is_no_network_until_one_is_asked_for(create):
+    sandbox = create("none")
+    assert (fetch(sandbox, CDN), fetch(sandbox, "pypi.test")) == ("no route", "no such name")
+    assert "eth0" not in sandbox.run("ip link").text
+    sandbox.set_network("open")
+    assert (fetch(sandbox, CDN), fetch(sandbox, "pypi.test")) == (CDN, "pypi.test")
+    sandbox.set_network("none")
+    assert (fetch(sandbox, CDN), fetch(sandbox, "pypi.test")) == ("refused", "no such name")
+
+
+@pytest.mark.parametrize(
+    ("network", "reached"),
+    [
+        ("open", {"pypi.test", "files.pypi.test", "npm.test", "other.test", OTHER}),
+        ([], set()),
+        (["PyPI.test."], {"pypi.test"}),
+        (["*.pypi.test:80", "npm.test:443"], {"files.pypi.test"}),
+        ([OTHER], {OTHER}),
+        (["198.51.100.0/24:80"], {OTHER}),
+        ([f"{OTHER}:443"], set()),
+        (["@npm", OTHER], {"npm.test", OTHER}),
+        ({"pypi": True, "npm": False}, {"pypi.test", "files.pypi.test"}),
+        ({"everything": True, "pypi": False}, {"npm.test", "other.test"}),
+        ({"npm": False}, set()),
+    ],
+)
+def test_a_policy_allows_what_it_names_and_no_more(create, network, reached):
+    sandbox = create(network)
+    hosts = [OTHER, "npm.test", "pypi.test", "files.pypi.test", "other.test"]
+    assert {host for host in hosts if fetch(sandbox, host) == host} == reached
+
+
+def test_a_denied_name_reaches_no_resolver(create, world):
+    def leaks(sandbox, secret):
+        sandbox.run(f"nslookup {secret}.evil.test; nslookup {secret}.evil.test {OTHER_RESOLVER}")
+        return f"dns {secret}.evil.test" in world.heard()
+
+    assert leaks(create("open"), "one")
+    sandbox = create(["pypi.test", OTHER_RESOLVER])
+    assert not leaks(sandbox, "two")
+    assert CDN in sandbox.run(f"nslookup pypi.test {OTHER_RESOLVER}").text
+
+
+def test_one_name_does_not_open_another_on_its_address(create, world):
+    second = r"GET / HTTP/1.1\r\nHost: pypi.test\r\n\r\nGET / HTTP/1.1\r\nHost: %s\r\n\r\n"
+    for network, allowed in (("open", True), ({"pypi": True}, False)):
+        sandbox = create(network)
+        assert fetch(sandbox, "pypi.test") == "pypi.test"
+        said = fetch(sandbox, "pypi.test", "--header 'Host: npm.test'")
+        assert (said == "npm.test") == allowed
+        sandbox.run(f"printf '{second}' {allowed}.test | nc pypi.test {HTTP}")
+        assert (f"http {allowed}.test".lower() in world.heard()) == allowed
+
+
+def test_tls_is_held_to_its_server_name(create):
+    def shakes_hands(sandbox, name):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        outgoing = ssl.MemoryBIO()
+        with pytest.raises(ssl.SSLWantReadError):
+            context.wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname=name).do_handshake()
+        return sandbox.run(f"nc pypi.test {TLS}", stdin=outgoing.read()).stdout.startswith(b"\x16")
+
+    names = ("pypi.test", "npm.test", None)
+    free, held = create("open"), create(["pypi.test"])
+    assert [shakes_hands(free, name) for name in names] == [True, True, True]
+    assert [shakes_hands(held, name) for name in names] == [True, False, False]
+
+
+@pytest.mark.parametrize("network", ["open", ["0.0.0.0/0", "*.test", NODE, LINK_LOCAL]])
+def test_only_the_operator_opens_the_node_and_link_local_addresses(create, charter, network):
+    hosts = [NODE, NODE_TOO, LINK_LOCAL, "node.test", "link-local.test"]
+    charter.write_text(f'allow = ["10.77.0.0/24:{HTTP}", "{LINK_LOCAL}"]')
+    sandbox = create(network)
+    assert [fetch(sandbox, host) for host in hosts] == hosts
+    assert sandbox.run(f"nc {NODE} {ECHO}").stdout == b""
+    charter.unlink()
+    until(lambda: fetch(sandbox, NODE) == "refused")
+    assert [fetch(sandbox, host) for host in hosts] == ["refused"] * 3 + ["no such name"] * 2
+    assert fetch(sandbox, f"[::ffff:{NODE}]") == "refused"
+    assert fetch(sandbox, CDN) == CDN
+
+
+def test_a_name_cannot_be_turned_to_the_node(create):
+    sandbox = create(["rebinding.test"])
+    said = {fetch(sandbox, "rebinding.test") for _ in range(2)}
+    assert said == {"rebinding.test", "no such name"}
+    assert fetch(sandbox, NODE) == "refused"
+
+
+def test_loopback_is_the_sandboxs_own_and_no_other_sandbox_is_in_reach(create):
+    assert urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1/")
+    server, visitor = create("open"), create("open")
+    server.run("mkdir /w; echo mine >/w/index.html; httpd -h /w")
+    address = server.run("ip -4 -o address show eth0").text.split()[3].partition("/")[0]
+    assert (fetch(server, address), fetch(server, CDN)) == ("mine", CDN)
+    assert [fetch(visitor, host) for host in (address, "127.0.0.1", "0.0.0.0")] == ["refused"] * 3
+    assert fetch(visitor, "loopback.test") == "no such name"
+
+
+def test_root_cannot_change_the_wiring(create):
+    sandbox = create([CDN])
+    assert "default dev eth0" in sandbox.run("ip route").text
+    for command in ("ip route del default", "ip link set eth0 down", "ip addr add 10.1.1.1 dev lo"):
+        assert "not permitted" in sandbox.run(command).text
+
+
+def test_bytes_arrive_whole_and_each_side_closes_by_itself(create):
+    sandbox, data = create(["other.test"]), b"\0" + os.urandom(4 << 20)
+    result = sandbox.run(f"nc other.test {ECHO}", stdin=data, max_output=8 << 20)
+    assert result.stdout == b"hello\n" + data + b"bye\n"
+    assert fetch(sandbox, "other.test:81") == "refused"  # by the server
+
+
+def test_a_change_cuts_the_open_connections_that_it_forbids(create):
+    sandbox = create("open")
+    kept, cut = talk(sandbox, "pypi.test"), talk(sandbox, "other.test")
+    sandbox.set_network({"pypi": True})
+    cut.wait()
+    kept.write(b"still here\n")
+    until(lambda: sandbox.read("/pypi.test") == b"hello\nstill here\n")
+    assert sandbox.read("/other.test") == b"hello\n"
+
+
+def test_connections_are_limited_and_come_back(create, client):
+    sandbox = create("open")
+    many = f"for _ in $(seq {MAX_CONNECTIONS}); do sleep 99 | nc {CDN} {ECHO} & done; wait"
+    holder = sandbox.start(many)
+    until(lambda: connections(sandbox) == MAX_CONNECTIONS)
+    assert fetch(sandbox, CDN) == "refused"
+    holder.kill()
+    until(lambda: fetch(sandbox, CDN) == CDN)
+    until(lambda: f"more than {MAX_CONNECTIONS} connections" in blocked(client, sandbox))
+
+
+def test_what_is_stopped_is_counted_in_the_log(create, client):
+    sandbox = create(["pypi.test:80"])
+    assert fetch(sandbox, "pypi.test") == "pypi.test"
+    sandbox.run(f"for _ in $(seq 50); do nc {OTHER} 22; done; nc pypi.test 443")
+    sandbox.run(f"nslookup -type=a npm.test; timeout 1 tftp -g -r x {OTHER}", timeout=10)
+    expected = {f"{OTHER}:22": 50, f"{CDN}:443 (pypi.test)": 1, "dns npm.test": 1}
+    until(lambda: expected.items() <= blocked(client, sandbox).items())
+    until(lambda: f"udp {OTHER}:69" in blocked(client, sandbox))
+    events = client.sql("select 1 from guards where sandbox_id = ?", [sandbox.id])
+    assert len(events) < 20
+
+
+def test_bad_policies_fail_at_once_and_change_nothing(create):
+    with pytest.raises(dsec.InvalidRequest, match=r"no network service 'pipy'.*pypi, npm"):
+        create({"pipy": False})
+    with pytest.raises(dsec.InvalidRequest, match="not a URL"):
+        create(["https://pypi.test"])
+    sandbox = create(["@pypi"])
+    with pytest.raises(dsec.InvalidRequest, match="no network service 'pipy'"):
+        sandbox.set_network(["@pipy"])
+    assert fetch(sandbox, "pypi.test") == "pypi.test"
+
+
+def test_the_operators_file_is_followed_and_a_faulty_one_is_named(create, charter):
+    sandbox = create(["@pypi", OTHER])
+    charter.write_text('dns = []\nallow = ["nonsense"]')
+    with pytest.raises(dsec.InvalidRequest, match=r"network\.toml: .*nonsense.*line 2"):
+        create("open")
+    create("none")
+    assert (fetch(sandbox, "pypi.test"), fetch(sandbox, OTHER)) == ("pypi.test", OTHER)
+    charter.write_text(f'dns = ["{OTHER_RESOLVER}"]\ndeny = ["{OTHER}:80"]\n{CHARTER}')
+    until(lambda: fetch(sandbox, OTHER) == "refused")
+    assert OTHER in sandbox.run("nslookup pypi.test").text
+
+
+def test_a_restart_keeps_the_policy_and_takes_the_blame(create, cluster):
+    sandbox, offline = create("open"), create("none")
+    sandbox.set_network(["pypi.test"])
+    talking, unharmed = talk(sandbox, "pypi.test"), offline.start("cat")
+    cluster.kill("node")
+    with pytest.raises(dsec.Unavailable, match="cut the sandbox's network"):
+        talking.wait()
+    unharmed.kill()
+    assert unharmed.wait().outcome == "signalled"
+    assert (fetch(sandbox, "pypi.test"), fetch(sandbox, OTHER)) == ("pypi.test", "refused")
+
+
+def test_a_build_obeys_its_network(client, tmp_path):
+    def build(host, **options):
+        (tmp_path / "Dockerfile").write_text(f"FROM busybox\nRUN wget -O /got http://{host}/\n")
+        client.build_image(tmp_path, "fetched", **options)
+        with client.create("fetched") as sandbox:
+            return sandbox.read("/got")
+
+    for options in ({}, {"network": {"pypi": True}}):
+        with pytest.raises(dsec.Error, match="bad address"):
+            build("npm.test", **options)
+    assert build("npm.test", network={"npm": True}) == b"npm.test\n"
+
+
+def test_the_node_is_left_as_it_was(client, cluster):
+    def held():
+        folder = f"/proc/{cluster.pid('node')}/fd"
+        return len(os.listdir(folder)), socket.if_nameindex()
+
+    with client.create("busybox") as sandbox:
+        sandbox.run("true")
+    descriptors, links = held()
+    with client.create("busybox", network="open") as sandbox:
+        talk(sandbox, "pypi.test")
+        assert held()[1] == links
+    until(lambda: held()[0] <= descriptors)
