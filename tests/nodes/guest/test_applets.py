@@ -148,3 +148,12 @@ async def test_a_server_that_hangs_up_is_noticed_while_the_client_stays(box):
         polling = box.guest.poll(handle, wait=60)
         progress, _ = await asyncio.gather(polling, box.guest.feed(handle, 0, b"bye\n"))
     assert (progress.stdout.last, progress.exit) == (True, None)
+
+
+async def test_root_cannot_look_into_an_applet(box):
+    await box.start(applets.write("/held-open"))
+    applet = '$(ps -o pid,user,comm | awk \'$2 == "root" && $3 != "ps" { print $1; exit }\')'
+    await box.until(f"grep -q ^dsec-init /proc/{applet}/cmdline")
+    for look in (": </proc/$p/mem", ": </proc/$p/exe", "readlink -v /proc/$p/fd/1"):
+        await box.output(f"p=$$; {look}")
+        assert b"Permission denied" in (await box.run(f"p={applet}; {look}")).stderr

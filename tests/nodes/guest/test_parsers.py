@@ -68,6 +68,15 @@ def test_entries_are_bounded_or_a_violation(output):
         assert sum(32 + len(entry.name) for entry in entries) <= len(output)
 
 
+@seeded
+@given(damaged(wire.REFUSAL.pack(16, 0x5412, 1) * 2) | st.binary())
+def test_refusals_are_short_words_or_a_violation(body):
+    with contextlib.suppress(GuestViolation):
+        for refusal in wire.decode_refusals(body):
+            assert refusal.detail.replace("_", "").isalnum()
+            assert len(refusal.detail) < 40
+
+
 @pytest.mark.parametrize(
     "program",
     [

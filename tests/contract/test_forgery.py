@@ -1,0 +1,112 @@
+"""What is ours in a sandbox is out of its root's reach, and a result's outcome is our word."""
+
+import pytest
+
+import dsec
+
+ACTS = """
+import ctypes, os, resource, subprocess, sys
+libc = ctypes.CDLL(None, use_errno=True)
+def trace(pid):
+    if libc.ptrace(0x4206, pid, 0, 0):  # PTRACE_SEIZE
+        raise OSError
+acts = {
+    "trace": trace,
+    "memory": lambda pid: open(f"/proc/{pid}/mem", "r+b"),
+    "program": lambda pid: open(f"/proc/{pid}/exe", "rb"),
+    "descriptors": lambda pid: os.readlink(f"/proc/{pid}/fd/0"),
+    "limit": lambda pid: resource.prlimit(pid, resource.RLIMIT_NOFILE, (9, 9)),
+    "nice": lambda pid: os.setpriority(os.PRIO_PROCESS, pid, 19),
+    "ionice": lambda pid: subprocess.check_call(["ionice", "-c3", f"-p{pid}"]),
+    "policy": lambda pid: os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0)),
+    "affinity": lambda pid: os.sched_setaffinity(pid, os.sched_getaffinity(0)),
+    "oom": lambda pid: open(f"/proc/{pid}/oom_score_adj", "wb", 0).write(b"1000"),
+}
+for name, act in acts.items():
+    try:
+        act(int(sys.argv[1]))
+        print(name)
+    except (OSError, subprocess.CalledProcessError):
+        pass
+"""
+# A report that the sandbox could not start the command, sent down every pipe within reach.
+FORGER = r"""#!/usr/bin/dash
+for fd in /proc/[0-9]*/fd/*; do printf '\1\1\0\0\0' >"$fd"; done 2>/dev/null
+"""
+TRACER = """
+import ctypes, os, time
+libc = ctypes.CDLL(None)
+open("/ready", "w")
+while not os.path.exists("/go"):
+    time.sleep(0.01)
+for pid in filter(str.isdigit, os.listdir("/proc")):
+    libc.ptrace(0x4206, int(pid), 0, 0x40)  # seize it, and hold it when it exits
+open("/held", "w")
+time.sleep(900)
+"""
+
+
+def test_the_init_is_out_of_reach(debian):
+    def succeeded(pid):
+        return debian.run(["python", "-c", ACTS, pid]).stdout.split()
+
+    assert len(succeeded(debian.run("sleep 900 & echo $!").text.strip())) == 10
+    assert succeeded("1") == []
+    debian.run("for signal in $(seq 64); do kill -$signal 1; done")
+    assert debian.run("echo alive").text == "alive\n"
+
+
+def test_a_command_inherits_nothing_of_ours(debian):
+    assert debian.run(["ls", "/proc/self/fd"]).text.split() == ["0", "1", "2", "3"]
+    assert debian.run("grep -c cgroup /proc/mounts; wc -l </proc/net/unix").text == "0\n1\n"
+
+
+def test_our_program_cannot_be_read_through_a_courier_or_an_applet(debian):
+    script = "for p in $$ $(pgrep -f ^dsec-courier); do head -c4 /proc/$p/exe | wc -c; done"
+    assert debian.shell().run(script).stdout == b"4\n0\n"
+    with pytest.raises(dsec.PermissionDenied):
+        debian.read("/proc/self/exe")
+
+
+@pytest.mark.parametrize("harm", ["kill -9 $pid", "prlimit --pid $pid --fsize=1000"])
+def test_a_harmed_transfer_fails_and_leaves_the_old_file(debian, harm):
+    debian.run(
+        f"while :; do for pid in $(pgrep -f ^dsec-init); do {harm}; done; done &>/dev/null &"
+    )
+    debian.run("echo old >/f")
+    with pytest.raises(dsec.FileError):
+        debian.write("/f", bytes(64 << 20))
+    assert debian.run(["cat", "/f"]).text == "old\n"
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_replaced_shell_chooses_only_its_exit_code_and_output(create, lasting):
+    box = create("python", memory_mb=64)
+
+    def run_with_shell(text, timeout=20):
+        box.write("/usr/bin/bash", FORGER + text, mode=0o755)
+        return (box.shell() if lasting else box).run("false", timeout=timeout)
+
+    result = run_with_shell("echo passed >&2; exit 0")
+    assert (result.outcome, result.exit_code, b"passed" in result.stderr) == ("exited", 0, True)
+    assert run_with_shell("exit 137").outcome == "exited"
+    assert run_with_shell("kill -9 $$").outcome == "signalled"
+    assert run_with_shell("trap '' TERM; sleep 900", timeout=0.3).outcome == "timed_out"
+
+
+def test_a_preloaded_library_reaches_nothing_of_ours(create):
+    box = create("python", env={"LD_PRELOAD": "/also-missing.so"})
+    box.write("/etc/ld.so.preload", "/missing.so\n")
+    assert "/missing.so" in box.run("true").text
+    assert box.read("/etc/ld.so.preload") == b"/missing.so\n"
+    assert box.shell().run("echo out; sleep 900", timeout=0.5).outcome == "timed_out"
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_tracer_cannot_hold_off_a_timeout(debian, lasting):
+    tracer = debian.start(["python", "-c", TRACER])
+    debian.run("until [ -e /ready ]; do sleep .01; done")
+    text = ":>/go; until [ -e /held ]; do :; done; echo held; sleep 900"
+    result = (debian.shell() if lasting else debian).run(text, timeout=1)
+    assert (result.outcome, result.stdout) == ("timed_out", b"held\n")
+    assert tracer.wait().outcome == "signalled"
