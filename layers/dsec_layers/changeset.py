@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsec_events.errors import InvalidRequest
-from dsec_layers.stack import OPAQUE, Found, Stack
+from dsec_layers.stack import MAX_LINKS, OPAQUE, Found, Stack
 from dsec_layers.tree import Tree, is_kept, normalise, refusal
 
-MAX_LINKS = 40
-"""On the way to one entry, as in the kernel."""
 MAX_COPIED_BYTES = 4 << 30
 """Of lower layers' files, which a hard link cannot share with this one."""
 

@@ -9,6 +9,7 @@ REQUIRED_PROGRAMS = {
     "apt-get": "apt",
     "busybox": "busybox-static",
     "bzip2": "bzip2",
+    "git": "git",
     "gzip": "gzip",
     "mkfs.erofs": "erofs-utils",
     "mmdebstrap": "mmdebstrap",

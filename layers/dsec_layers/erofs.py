@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -16,7 +16,8 @@ _EXTENDED = struct.Struct("<HHH2xQI4xIIQI20x")  # the same, and then time and ns
 _XATTR = struct.Struct("<BBH")  # the name's size, its prefix, the value's size
 _XATTRS_HEADER_BYTES = 12
 _XATTR_PREFIXES = {1: b"user.", 4: b"trusted.", 6: b"security."}
-_DIRENT = struct.Struct("<QH2x")  # the inode, and where in the block the name begins
+_DIRENT = struct.Struct("<QHBx")  # the inode, where in the block the name begins, the type
+_FOLDER_TYPE = 2
 _SLOT_BYTES = 32
 _PLAIN, _INLINE_TAIL = 0, 2
 _READ_BYTES = 1 << 20
@@ -24,6 +25,12 @@ _READ_BYTES = 1 << 20
 
 Extents = tuple[tuple[int, int], ...]
 """Where an inode's content lies in the layer, as offsets and sizes."""
+Reader = Callable[[int, int], bytes]
+"""Takes an offset and a size."""
+
+
+def reader_of(file: BinaryIO) -> Reader:
+    return lambda at, size: os.pread(file.fileno(), size, at)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +46,8 @@ class Inode:
 
 
 class Erofs:
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file = file
+    def __init__(self, read: Reader, name: str) -> None:
+        self._reader = read
         self._name = name
         superblock = _SUPERBLOCK.unpack(self._read(_SUPERBLOCK_AT, _SUPERBLOCK.size))
         magic, block_bits, root, seconds, nanoseconds, first_block = superblock
@@ -72,18 +79,22 @@ class Erofs:
 
     def names(self, folder: Extents) -> dict[bytes, int]:
         """A folder's entries, and the numbers of their inodes."""
-        data, found = b"".join(self.content(folder)), {}
+        return {name: number for name, number, _ in self.entries(folder)}
+
+    def entries(self, folder: Extents) -> Iterator[tuple[bytes, int, bool]]:
+        """Each entry's name, the number of its inode, and whether that is a folder."""
+        data = b"".join(self.content(folder))
         for start in range(0, len(data), self._block_bytes):
             block = data[start : start + self._block_bytes]
-            _, names_at = _DIRENT.unpack_from(block)
+            _, names_at, _ = _DIRENT.unpack_from(block)
             entries = list(_DIRENT.iter_unpack(block[:names_at]))
-            ends = [name_at for _, name_at in entries[1:]] + [len(block)]
-            for (number, name_at), end in zip(entries, ends, strict=True):
-                found[block[name_at:end].partition(b"\0")[0]] = number
-        return {name: number for name, number in found.items() if name not in (b".", b"..")}
+            ends = [name_at for _, name_at, _ in entries[1:]] + [len(block)]
+            for (number, name_at, kind), end in zip(entries, ends, strict=True):
+                if (name := block[name_at:end].partition(b"\0")[0]) not in (b".", b".."):
+                    yield name, number, kind == _FOLDER_TYPE
 
     def _read(self, at: int, size: int) -> bytes:
-        data = os.pread(self._file.fileno(), size, at)
+        data = self._reader(at, size)
         if len(data) != size:
             raise self._damaged()
         return data

@@ -8,6 +8,7 @@ from pathlib import Path
 from dsec_events.errors import Unavailable
 from dsec_layers.archive import read_archive
 from dsec_layers.changeset import Changeset
+from dsec_layers.landmarks import record_landmarks
 from dsec_layers.manifest import describe, publish_layer
 from dsec_layers.programs import output_of
 from dsec_layers.stack import open_stack
@@ -66,7 +67,9 @@ def layer_from_folder(store: Store, root: Path, progress: Progress) -> str:
         command = ["mkfs.erofs", "--quiet", *MKFS_OPTIONS, str(image), str(root)]
         output_of(command, timeout=MAX_MKFS_SECONDS, env=_MKFS_ENV)
         progress(f"storing a layer of {image.stat().st_size / 2**20:,.1f} MiB")
-        return publish_layer(store, image, describe(image))
+        manifest = describe(image)
+        record_landmarks(store, manifest.layer, image)  # now, while the layer is on this host
+        return publish_layer(store, image, manifest)
 
 
 def _unpack(tar: Path, diff_id: str | None, tree: Tree, progress: Progress) -> int:

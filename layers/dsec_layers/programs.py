@@ -15,6 +15,7 @@ def running(
     command: Sequence[str],
     *,
     timeout: float,
+    stdin: IO[bytes] | int = subprocess.DEVNULL,
     stdout: IO[bytes] | int = subprocess.PIPE,
     stderr: IO[bytes] | int = subprocess.STDOUT,
     env: Mapping[str, str] | None = None,
@@ -23,9 +24,7 @@ def running(
     """Start a program. The timeout kills it, which also ends a read from its pipes."""
     argv = [require("setpriv"), "--pdeathsig=KILL", require(command[0]), *command[1:]]
     overdue = threading.Event()
-    with subprocess.Popen(
-        argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=env
-    ) as process:
+    with subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, env=env) as process:
 
         def give_up() -> None:
             overdue.set()

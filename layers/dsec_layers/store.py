@@ -3,6 +3,7 @@
     v1/layers/<hex>       the EROFS image whose SHA-256 is <hex>
     v1/manifests/<hex>    that layer's manifest
     v1/prefetch/<hex>     the chunks of it that its first runs read
+    v1/landmarks/<hex>    where in it a git repository may lie
     v1/blobs/<hex>        a step's payload: apart, so that removing a layer never takes one
     v1/scratch/           work in progress
 
@@ -26,7 +27,8 @@ from dsec_layers.scratch import Scratch, descriptor_of
 LAYOUT = "v1"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
-_LAYERS, _MANIFESTS, _PREFETCH, _BLOBS = _PARTS = "layers", "manifests", "prefetch", "blobs"
+_PARTS = "layers", "manifests", "prefetch", "landmarks", "blobs"
+_LAYERS, _MANIFESTS, _PREFETCH, _LANDMARKS, _BLOBS = _PARTS
 
 
 def digest_of(data: bytes) -> str:
@@ -124,9 +126,17 @@ class Store(ABC):
         with self._reading(f"prefetch record of layer {layer}"):
             return self._read(_key(_PREFETCH, layer))
 
+    def put_landmarks(self, layer: str, record: bytes) -> None:
+        with self.writing():
+            self._write(_key(_LANDMARKS, layer), record)
+
+    def landmarks(self, layer: str) -> bytes:
+        with self._reading(f"landmarks of layer {layer}"):
+            return self._read(_key(_LANDMARKS, layer))
+
     def remove_layer(self, layer: str) -> None:
         with self.writing():
-            for part in (_LAYERS, _MANIFESTS, _PREFETCH):
+            for part in (_LAYERS, _MANIFESTS, _PREFETCH, _LANDMARKS):
                 self._delete(_key(part, layer))
 
     # Work in progress

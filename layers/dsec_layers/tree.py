@@ -41,6 +41,7 @@ _STANDARD_LINKS = {
     b"var/lock": "/run/lock",
 }
 _XATTR_RECORD = "SCHILY.xattr."
+_SKIPPED = b"lost+found"  # mkfs.erofs 1.5 silently drops every name that begins so
 
 
 class Tree:
@@ -64,6 +65,11 @@ class Tree:
             # A sandbox gets its own /dev, and to the overlay device 0:0 is a deletion.
             self.devices_left_out += 1
             return
+        # Many root file systems have an empty folder of that name, which nobody will miss.
+        if b"/" + _SKIPPED in b"/" + (path.removesuffix(_SKIPPED) if header.isdir() else path):
+            raise refusal(
+                header.name, "has a name that begins with lost+found, which mkfs.erofs drops"
+            )
         self._make_folder(os.path.dirname(path))
         if header.isdir():
             self._add_folder(path, header)

@@ -13,7 +13,8 @@ from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from dsec_layers.store import Store
 
 MAX_UPLOAD_BYTES = 64 << 30
-MAX_OPEN_UPLOADS = 256
+MAX_OPEN_UPLOADS = 1024
+MAX_PROJECT_UPLOADS = 256
 MAX_IDLE_SECONDS = 600.0
 # `finish` repeats its answer for MAX_IDLE_SECONDS, for this many of the latest uploads.
 MAX_RECEIPTS = 10_000
@@ -146,6 +147,11 @@ class Uploads:
             if len(self._open) >= MAX_OPEN_UPLOADS:
                 raise Unavailable(
                     f"{MAX_OPEN_UPLOADS} uploads are under way, which is the limit; try again soon"
+                )
+            if sum(project == key[0] for project, _ in self._open) >= MAX_PROJECT_UPLOADS:
+                raise Unavailable(
+                    f"this project has {MAX_PROJECT_UPLOADS} uploads under way, which is its "
+                    "limit; try again soon"
                 )
             self._open[key] = _Upload(self._store)
         return self._open[key]

@@ -33,6 +33,8 @@ async def import_image(
     name: str,
     at: str | None,
     progress: layers.Progress,
+    *,
+    scrub: bool = False,
 ) -> ImageInfo:
     request = _naming(name)  # find a bad name now, and not after a long upload
     try:
@@ -51,7 +53,7 @@ async def import_image(
     except OSError as error:
         path = os.fsdecode(error.filename or source)
         raise InvalidRequest(f"cannot import {path}: {error.strerror or error}") from None
-    return await layers.tag(connection, request.name, image)
+    return await layers.tag(connection, request.name, image, scrub=scrub)
 
 
 async def pull_if_missing(

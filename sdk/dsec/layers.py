@@ -1,6 +1,7 @@
 """The calls that import, build and snapshot are made of: pack a layer, find one, name some."""
 
 import asyncio
+import warnings
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
@@ -12,6 +13,22 @@ from dsec_events.requests import ImageInfo, LayerInfo
 from dsec_events.spec import Image
 
 Progress = Callable[[str], None]
+
+CHECK_SECONDS = 1800.0
+"""What the leak check may take, with its wait behind the project's other checks."""
+
+
+class LeakWarning(UserWarning):
+    """An image holds what could give a task's answer away. It has its name all the same."""
+
+    def __init__(self, image: ImageInfo, scrubbed: bool) -> None:
+        super().__init__(image, scrubbed)
+        self.image = image
+        self.scrubbed = scrubbed
+
+    def __str__(self) -> str:
+        hint = "" if self.scrubbed else " To remove that, make the image with scrub=True."
+        return f"{self.image.name} may give answers away. {' '.join(self.image.leaks)}{hint}"
 
 
 async def pack(
@@ -52,8 +69,12 @@ async def find(connection: Connection, key: str) -> LayerInfo | None:
 
 
 async def tag(connection: Connection, name: str, image: Image, *, scrub: bool = False) -> ImageInfo:
+    """Have the image checked for leaks, and named."""
     request = requests.TagImage(name=name, image=image, scrub=scrub)
-    return await connection.call(subjects.IMAGE_TAG, request, ImageInfo)
+    info = await connection.call(subjects.IMAGE_TAG, request, ImageInfo, takes=CHECK_SECONDS)
+    if info.leaks:
+        warnings.warn(LeakWarning(info, scrub), stacklevel=1)
+    return info
 
 
 async def collect(

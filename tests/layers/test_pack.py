@@ -141,3 +141,10 @@ def test_a_full_disk_is_not_the_archives_fault(small_store, tmp_path):
     with pytest.raises(Unavailable, match="is full"):
         layer_from_tar(small_store, tmp_path / "tar", progress=print)
     assert contents(small_store) == []
+
+
+@pytest.mark.parametrize("name", ["lost+found", "a/lost+found/b", "lost+found.txt"])
+def test_a_name_that_mkfs_would_drop_is_refused(store, name):
+    pack(store, tar_of(folder("lost+found")))
+    with pytest.raises(InvalidRequest, match="begins with lost"):
+        pack(store, tar_of(entry(name)))

@@ -91,3 +91,11 @@ def test_a_chunk_that_meets_a_full_disk_leaves_no_trace(small_store):
     with pytest.raises(Unavailable, match="is full"):
         uploads.append(KEY, 3, bytes(2 << 20))
     assert payload(small_store, uploads.finish(KEY, 3)) == b"abc"
+
+
+def test_one_project_cannot_take_every_upload(uploads, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROJECT_UPLOADS", 1)
+    uploads.append(KEY, 0, b"a")
+    with pytest.raises(Unavailable, match="this project has 1 uploads"):
+        uploads.append(("project", "second"), 0, b"a")
+    assert uploads.append(("other", "upload"), 0, b"other bytes") == 11

@@ -1,13 +1,18 @@
+import asyncio
+import threading
+
+import msgspec
 import pytest
 
 from dsec_events import events as ev
 from dsec_events import subjects
 from dsec_events.errors import Unavailable
-from dsec_events.spec import Image
+from dsec_events.spec import Image, Quota
+from dsec_layers import landmarks
 from dsec_layers.manifest import describe, publish_layer
 from dsec_layers.store import digest_of
 from dsec_services import image
-from dsec_services.image import names
+from dsec_services.image import names, turns
 from dsec_services.image.shelf import UNCLAIMED_SECONDS
 
 A, B = "sha256:" + "a" * 64, digest_of(b"b")
@@ -48,6 +53,9 @@ def orphan(world, tmp_path):
     """Layer B is in the store, under a key, and its only name has been removed."""
     (tmp_path / "layer").write_bytes(b"b")
     publish_layer(world.store, tmp_path / "layer", describe(tmp_path / "layer"))
+    world.store.put_landmarks(
+        B, msgspec.json.encode(landmarks.Landmarks(landmarks.VERSION, [], []))
+    )
     world.write(ev.LayerStored("default", B, 1, "key"))
     world.write(ev.ImageTagged("default", "old", Image(layers=(B,))))
     world.write(ev.ImageUntagged("default", "old"))
@@ -122,3 +130,73 @@ async def test_a_layer_that_the_store_has_lost_is_not_found(world, orphan):
 async def test_another_projects_copy_outlives_gc(world, orphan):
     world.write(ev.LayerStored("other", B, 1))
     assert (await collect(world), world.store.has(B)) == ([B], True)
+
+
+async def test_a_repeated_call_to_name_an_image_joins_the_first(world, orphan):
+    answers = [tag_b(world), tag_b(world)]
+    assert len(world.process.work) == 1
+    await finish(world)
+    assert [answer()["name"] for answer in answers] == ["new", "new"]
+    assert [event.name for event in world.events(ev.ImageTagged)].count("new") == 1
+
+
+@pytest.mark.parametrize(("owner", "stays"), [(None, False), ("other", True)])
+async def test_a_layer_over_the_quota_is_refused_and_deleted(world, tmp_path, owner, stays):
+    (tmp_path / "layer").write_bytes(data := bytes(2 << 20))
+    layer = publish_layer(world.store, tmp_path / "layer", describe(tmp_path / "layer"))
+    if owner:
+        world.write(ev.LayerStored(owner, layer, len(data)))
+    world.write(ev.QuotaSet("default", Quota(stored_mb=1)))
+    world.step()
+    world.deliver(subjects.stored(), {"project": "default", "layer": layer}, "reply")
+    await finish(world)
+    assert b'"quota_exceeded"' in world.heard["reply"][0]
+    assert (world.state.layer("default", layer), world.store.has(layer)) == (None, stays)
+
+
+async def test_another_projects_layers_keys_and_names_are_as_if_they_did_not_exist(world, orphan):
+    async def answers_of(project):
+        calls = [
+            (subjects.IMAGE_FIND_LAYER, {"key": "key"}),
+            (subjects.IMAGE_INSPECT, {"name": B}),
+            (subjects.IMAGE_INSPECT, {"name": "new"}),
+            (subjects.IMAGE_INSPECT, {"name": "neww"}),
+            (subjects.IMAGE_REMOVE, {"name": "new"}),
+            (subjects.IMAGE_TAG, {"name": "mine", "image": {"layers": [B]}}),
+            (subjects.IMAGE_PACK, {"upload": "u", "size": 0, "below": [B]}),
+            (subjects.IMAGE_LIST, {}),
+            (subjects.IMAGE_GC, {"dry_run": True}),
+        ]
+        answers = [world.send(call, project, **arguments) for call, arguments in calls]
+        await finish(world)
+        return [answer() for answer in answers]
+
+    tag_b(world)
+    await finish(world)
+    while_it_exists = await answers_of("other")
+    assert [each["error"]["code"] for each in while_it_exists[:-2]] == ["not_found"] * 7
+    assert [each["digest"] for each in (await answers_of("default"))[:1]] == [B]
+    world.ask(subjects.IMAGE_REMOVE, name="mine")
+    world.now += UNCLAIMED_SECONDS + 1
+    assert await collect(world) == [B]
+    assert await answers_of("other") == while_it_exists
+
+
+def test_a_project_with_too_many_imports_leaves_room_for_others(world, monkeypatch):
+    monkeypatch.setattr(turns, "MAX_PROJECT_JOBS", 1)
+    first, second = (world.send(subjects.IMAGE_PACK, upload=id, size=0) for id in "ab")
+    other = world.send(subjects.IMAGE_PACK, "other", upload="a", size=1)
+    assert "this project has 1 imports" in second()["error"]["message"]
+    assert (first(), other(), len(world.process.work)) == (None, None, 2)
+
+
+async def test_a_projects_backlog_does_not_hold_up_another():
+    shared, release = turns.Turns(), threading.Event()
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(2 * turns.MAX_RUNNING):
+            tasks.create_task(shared.run("busy", lambda: release.wait(30)))
+        other = tasks.create_task(shared.run("other", lambda: "done"))
+        try:
+            assert await asyncio.wait_for(other, 10) == "done"
+        finally:
+            release.set()

@@ -10,6 +10,7 @@ import typer
 import dsec
 from dsec_cli import output
 from dsec_cli.commands import options
+from dsec_cli.commands.images import Scrub, telling_leaks
 
 
 def build(
@@ -32,6 +33,8 @@ def build(
     disk_mb: Annotated[int | None, typer.Option(help="Default: up to 65536.")] = None,
     pids: Annotated[int | None, typer.Option(help="Default: 8192.")] = None,
     job: Annotated[str | None, typer.Option(help="Default: build:NAME.")] = None,
+    network: options.Network = None,
+    scrub: Scrub = False,
     json: output.Json = False,
 ) -> None:
     """Build an image from a Dockerfile, each RUN in a sandbox, and print its name.
@@ -40,7 +43,8 @@ def build(
     """
     limits = {"cpus": cpus, "memory_mb": memory_mb, "disk_mb": disk_mb, "pids": pids}
     wishes: dict[str, Any] = {"timeout": timeout, "job": job, **limits}
-    with dsec.Client() as client:
+    wishes["network"] = options.network(network)
+    with telling_leaks(), dsec.Client() as client:
         try:
             image = client.build_image(
                 folder,
@@ -49,6 +53,7 @@ def build(
                 build_args=options.pairs("--build-arg", [*map(_with_value, build_arg or [])]),
                 target=target,
                 no_cache=no_cache,
+                scrub=scrub,
                 progress=_report,
                 **{key: value for key, value in wishes.items() if value is not None},
             )

@@ -1,13 +1,37 @@
 """`image import`, `ls`, `inspect`, `rm` and `gc`."""
 
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 import dsec
+from dsec.layers import LeakWarning
 from dsec.oci import registry
 from dsec_cli import output
+
+Scrub = Annotated[
+    bool, typer.Option("--scrub", help="Remove from git repositories what lies beyond HEAD.")
+]
+
+
+@contextmanager
+def telling_leaks() -> Iterator[None]:
+    """Once the block has made its image, say in our own words what the SDK warned of."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LeakWarning)
+        yield
+    for warning in (each.message for each in caught):
+        if not isinstance(warning, LeakWarning):
+            output.say(f"warning: {warning}")
+            continue
+        for leak in warning.image.leaks:
+            output.say(f"warning: {warning.image.name}: {leak}")
+        if not warning.scrubbed:
+            output.say("an agent could find answers there. To remove them, add --scrub")
 
 
 def import_(
@@ -22,6 +46,7 @@ def import_(
         str | None,
         typer.Option(metavar="PATH", help="Place the content here, as a layer for `--layer`."),
     ] = None,
+    scrub: Scrub = False,
     json: output.Json = False,
 ) -> None:
     """Import an image or a layer, and print its name.
@@ -32,8 +57,8 @@ def import_(
         name = source.removeprefix(registry.PREFIX)
         if os.path.lexists(source) or not registry.is_reference(name):
             raise dsec.InvalidRequest(f"give it a name: dsec image import {source} NAME")
-    with dsec.Client() as client, output.progress() as report:
-        image = client.import_image(source, name, at=at, progress=report)
+    with telling_leaks(), dsec.Client() as client, output.progress() as report:
+        image = client.import_image(source, name, at=at, scrub=scrub, progress=report)
     if json:
         output.print_json(image)
     else:
@@ -60,7 +85,7 @@ def ls(json: output.Json = False) -> None:
 
 
 def inspect(name: str, json: output.Json = False) -> None:
-    """Show an image's layers and the defaults that its commands run with.
+    """Show an image's layers, the defaults that its commands run with, and its leaks.
 
     Example: dsec image inspect busybox
     """
@@ -81,6 +106,7 @@ def inspect(name: str, json: output.Json = False) -> None:
             "workdir": image.workdir,
             "entrypoint": image.entrypoint,
             "cmd": image.cmd,
+            "leaks": " ".join(image.leaks) or None,
         }
     )
 

@@ -50,6 +50,7 @@ async def build_image(
     timeout: float,
     options: SandboxOptions,
     progress: layers.Progress,
+    scrub: bool = False,
 ) -> ImageInfo:
     # What is wrong with the arguments is found now, and not after an hour of building.
     if unknown := sorted(options.keys() - SandboxOptions.__optional_keys__):
@@ -70,9 +71,8 @@ async def build_image(
 
     workshop = Workshop(connection, options, progress, no_cache=no_cache)
     image = (await _Build(dockerfile, context, workshop, timeout, progress).up_to(last)).image
-    return await layers.tag(
-        connection, name, replace(image, layers=await workshop.usable(image.layers))
-    )
+    image = replace(image, layers=await workshop.usable(image.layers))
+    return await layers.tag(connection, name, image, scrub=scrub)
 
 
 @dataclass

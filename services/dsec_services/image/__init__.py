@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 
 from dsec_events import requests, subjects
-from dsec_events.errors import InvalidRequest, NotFound
+from dsec_events.errors import InvalidRequest
 from dsec_events.events import (
     BUILTIN,
     Delayed,
@@ -26,12 +26,10 @@ from dsec_layers.store import Store
 from dsec_services.image import names
 from dsec_services.image.packing import Packer
 from dsec_services.image.shelf import Shelf
+from dsec_services.image.tagging import Tagger
 from dsec_services.service import Ask, Handler, Incoming, Outputs, Service, Work, for_caller
 
 logger = logging.getLogger(__name__)
-
-MAX_IMAGE_BYTES = 50_000
-"""An image travels in every order, fifty to a message."""
 
 
 class Images(Service):
@@ -42,6 +40,7 @@ class Images(Service):
         self._store = store
         self._shelf = Shelf(state, store)
         self._packer = Packer(store, self._shelf)
+        self._tagger = Tagger(state, store, self._shelf)
         self._building: dict[str, list[Request]] = {}  # a built-in image, and who waits for it
 
     def routes(self) -> Mapping[str, Handler]:
@@ -50,7 +49,7 @@ class Images(Service):
             subjects.served(subjects.IMAGE_PACK): self._packer.ask,
             subjects.served(subjects.IMAGE_FIND_LAYER): self._shelf.find,
             subjects.served(subjects.IMAGE_GC): self._shelf.collect,
-            subjects.served(subjects.IMAGE_TAG): self._tag,
+            subjects.served(subjects.IMAGE_TAG): self._tagger.ask,
             subjects.served(subjects.IMAGE_LIST): self._list,
             subjects.served(subjects.IMAGE_INSPECT): self._inspect,
             subjects.served(subjects.IMAGE_REMOVE): self._remove,
@@ -93,7 +92,7 @@ class Images(Service):
         else:
             image = names.stack([tag.image for name in wanted if (tag := tags[name])])
             if len(image.layers) > MAX_LAYERS:
-                yield Rejected(project, request.id, _too_many(image).problem())
+                yield Rejected(project, request.id, names.too_many(len(image.layers)).problem())
             else:
                 yield Resolved(project, request.id, image)
 
@@ -114,24 +113,6 @@ class Images(Service):
             return [Rejected(each.project, each.id, problem) for each in self._building.pop(name)]
         return [*layers, Ask(ImageTagged(BUILTIN, name, image), tagged)]
 
-    def _tag(self, call: Incoming, now: float) -> Outputs:
-        asked = call.parse(requests.TagImage)
-        name = names.canonical(asked.name)
-        if name.startswith("sha256:"):
-            raise InvalidRequest(f"{name} would read as a layer's digest. Choose another name.")
-        if len(call.head) > MAX_IMAGE_BYTES:
-            raise InvalidRequest(f"an image's settings may take {MAX_IMAGE_BYTES:,} bytes of JSON")
-        if len(asked.image.layers) > MAX_LAYERS:
-            raise _too_many(asked.image)
-        self._shelf.require(call.project, asked.image.layers)
-
-        def tagged(verdict: Verdict) -> Outputs:
-            gone = NotFound(f"`gc` has just taken a layer of {name}. Import it again.")
-            info = names.describe(self.state, call.project, name) if verdict.accepted else gone
-            yield call.answer(info)
-
-        yield Ask(ImageTagged(call.project, name, asked.image), tagged)
-
     def _list(self, call: Incoming, now: float) -> Outputs:
         call.parse(requests.Call)
         known = {*self.state.project(call.project).images, *self.state.project(BUILTIN).images}
@@ -147,7 +128,3 @@ class Images(Service):
         if info.builtin:
             raise InvalidRequest(f"{info.name} is built in, and cannot be removed")
         yield Ask(ImageUntagged(call.project, info.name), lambda _: [call.answer(info)])
-
-
-def _too_many(image: Image) -> InvalidRequest:
-    return InvalidRequest(f"a sandbox stacks at most {MAX_LAYERS} layers, not {len(image.layers)}")

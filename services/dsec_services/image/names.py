@@ -5,10 +5,10 @@ import re
 
 from msgspec.structs import asdict
 
-from dsec_events.errors import NotFound
+from dsec_events.errors import InvalidRequest, NotFound
 from dsec_events.events import BUILTIN
 from dsec_events.requests import ImageInfo
-from dsec_events.spec import Image
+from dsec_events.spec import MAX_LAYERS, Image
 from dsec_events.state import State, Tag
 from dsec_layers.builtin import BUILTIN_IMAGES
 
@@ -74,6 +74,10 @@ def stack(images: list[Image]) -> Image:
     )
 
 
+def too_many(layers: int) -> InvalidRequest:
+    return InvalidRequest(f"a sandbox stacks at most {MAX_LAYERS} layers, not {layers}")
+
+
 def describe(state: State, project: str, name: str) -> ImageInfo:
     name = canonical(name)
     tag = lookup(state, project, name)
@@ -89,5 +93,6 @@ def describe(state: State, project: str, name: str) -> ImageInfo:
         builtin=name in BUILTIN_IMAGES and name not in state.project(project).images,
         size=sum(layer.size for each in tag.image.layers if (layer := state.layer(project, each))),
         tagged_at=tag.tagged_at,
+        leaks=tag.leaks,
         **asdict(tag.image),
     )

@@ -1,23 +1,20 @@
 """An uploaded tar file becomes a layer, while its client asks how far that has come."""
 
-import asyncio
 import functools
 import re
 import time
 from dataclasses import dataclass, field
 
 from dsec_events import requests
-from dsec_events.errors import Conflict, Error, Unavailable
+from dsec_events.errors import Conflict, Error
 from dsec_events.requests import LayerInfo, Packing
 from dsec_layers.pack import layer_from_tar
 from dsec_layers.store import Store
 from dsec_layers.uploads import Key, Uploads
 from dsec_services.image.shelf import Shelf
+from dsec_services.image.turns import Turns, require_room
 from dsec_services.service import Incoming, Outputs, Send, Work, for_caller
 
-MAX_PACKING = 2
-MAX_JOBS = 256
-"""How many may be packing, or waiting for their turn."""
 REMEMBER_SECONDS = 600.0
 
 # Such a key names its tar file's digest. We check that, or one image could plant a layer that
@@ -48,7 +45,7 @@ class Packer:
         self._shelf = shelf
         self._uploads = Uploads(store)
         self._jobs: dict[Key, _Job] = {}
-        self._turn = asyncio.Semaphore(MAX_PACKING)
+        self._turns = Turns()
 
     def upload(self, call: Incoming, now: float) -> Outputs:
         chunk = call.parse(requests.Chunk)
@@ -61,8 +58,8 @@ class Packer:
         key = (call.project, request.upload)
         job = self._jobs.get(key)
         if job is None:
-            if sum(each.outcome is None for each in self._jobs.values()) >= MAX_JOBS:
-                raise Unavailable(f"{MAX_JOBS} imports are under way. Try again later.")
+            busy = [project for (project, _), each in self._jobs.items() if each.outcome is None]
+            require_room(call.project, busy, "imports")
             self._shelf.require(call.project, request.below or ())
             job = self._jobs[key] = _Job(request)
             yield Work(functools.partial(self._pack, key, job))
@@ -91,8 +88,7 @@ class Packer:
                 )
 
         try:
-            async with self._turn:
-                layer = await asyncio.to_thread(pack)
+            layer = await self._turns.run(key[0], pack)
         except Exception as error:
             return job.conclude(for_caller(error, "packing a layer"))
         return await self._shelf.add(key[0], layer, job.request.key, job.conclude)

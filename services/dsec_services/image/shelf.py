@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from dsec_events import requests
-from dsec_events.errors import Error, NotFound, Unavailable
+from dsec_events.errors import Error, NotFound, QuotaExceeded, Unavailable
 from dsec_events.events import LayersDropped, LayerStored
-from dsec_events.fold import Verdict
+from dsec_events.fold import SetAside, Verdict
 from dsec_events.orders import Stored
 from dsec_events.requests import Collected, LayerInfo
 from dsec_events.state import State
@@ -31,6 +31,8 @@ class Shelf:
         self._store = store
         self._deleting = asyncio.Lock()
         self._in_flight: Counter[str] = Counter()
+        self.held: Counter[tuple[str, str]] = Counter()
+        """The projects' layers that are about to get a name, and that `gc` leaves alone."""
 
     def require(self, project: str, layers: Iterable[str]) -> None:
         for layer in layers:
@@ -54,9 +56,23 @@ class Shelf:
                 return then(for_caller(error, f"looking for layer {layer}"))
             self._in_flight[layer] += 1
 
-        def logged(_: Verdict) -> Outputs:
+        def logged(verdict: Verdict) -> Outputs:
             self._in_flight -= Counter([layer])
+            if verdict.set_aside is SetAside.OVER_QUOTA:
+                return [Work(refuse)]
             return then(LayerInfo(layer, size))
+
+        async def refuse() -> Outputs:
+            try:
+                await self._delete_unless_owned(layer)
+            except Exception as error:
+                return then(for_caller(error, f"deleting layer {layer}, which is over the quota"))
+            return then(
+                QuotaExceeded(
+                    f"a layer of {size / 2**20:,.1f} MiB is more than the project may still store. "
+                    "Free some with `dsec image rm` and `dsec image gc`, or ask for a larger quota."
+                )
+            )
 
         return [Ask(LayerStored(project, layer, size, key), logged)]
 
@@ -85,6 +101,7 @@ class Shelf:
             layer
             for layer in self._state.unneeded(call.project, used_before)
             if layer not in self._in_flight
+            and (call.project, layer) not in self.held
             and (owned[layer].claimed or now - owned[layer].stored_at > UNCLAIMED_SECONDS)
         ][:MAX_DROPPED]
         collected = Collected([LayerInfo(layer, owned[layer].size) for layer in garbage])
@@ -105,11 +122,14 @@ class Shelf:
 
     async def _delete(self, call: Incoming, collected: Collected) -> Outputs:
         try:
-            for layer in (each.digest for each in collected.layers):
-                async with self._deleting:
-                    owned = any(layer in each.layers for each in self._state.projects.values())
-                    if not owned and layer not in self._in_flight:
-                        await asyncio.to_thread(self._store.remove_layer, layer)
+            for layer in collected.layers:
+                await self._delete_unless_owned(layer.digest)
         except Exception as error:
             return [call.answer(for_caller(error, "deleting layers"))]
         return [call.answer(collected)]
+
+    async def _delete_unless_owned(self, layer: str) -> None:
+        async with self._deleting:
+            owned = any(layer in each.layers for each in self._state.projects.values())
+            if not owned and layer not in self._in_flight:
+                await asyncio.to_thread(self._store.remove_layer, layer)

@@ -1,0 +1,120 @@
+"""An image is checked for leaks, scrubbed if its owner asks, and named."""
+
+import asyncio
+import functools
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from dsec_events.errors import Error, InvalidRequest, NotFound
+from dsec_events.events import ImageTagged
+from dsec_events.fold import Verdict
+from dsec_events.requests import ImageInfo, LayerInfo, TagImage
+from dsec_events.spec import MAX_LAYERS
+from dsec_events.state import State
+from dsec_layers import leaks
+from dsec_layers.store import Store
+from dsec_services.image import names
+from dsec_services.image.shelf import Shelf
+from dsec_services.image.turns import Turns, require_room
+from dsec_services.service import Ask, Incoming, Outputs, Send, Work, for_caller
+
+MAX_IMAGE_BYTES = 50_000
+"""An image travels in every order, fifty to a message."""
+MAX_REPORTS = 1024
+
+_Subject = tuple[str, tuple[str, ...], bool]
+"""What a report is about: the project, the layers, and whether they were to be scrubbed."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    project: str
+    request: TagImage
+    head: bytes
+
+    @property
+    def key(self) -> tuple[str, bytes]:
+        return self.project, self.head
+
+    @property
+    def subject(self) -> _Subject:
+        return self.project, self.request.image.layers, self.request.scrub
+
+    @property
+    def layers(self) -> Counter[tuple[str, str]]:
+        return Counter((self.project, layer) for layer in self.request.image.layers)
+
+
+class Tagger:
+    def __init__(self, state: State, store: Store, shelf: Shelf) -> None:
+        self._state = state
+        self._store = store
+        self._shelf = shelf
+        self._turns = Turns()
+        self._callers: dict[tuple[str, bytes], set[str]] = {}
+        self._reports: OrderedDict[_Subject, leaks.Report] = OrderedDict()
+
+    def ask(self, call: Incoming, now: float) -> Outputs:
+        """A repeat of a call that is under way joins it."""
+        job = _Job(call.project, call.parse(TagImage), call.head)
+        if job.key in self._callers:
+            self._callers[job.key].add(call.reply)
+            return ()
+        if (name := job.request.name).startswith("sha256:"):
+            raise InvalidRequest(f"{name} would read as a layer's digest. Choose another name.")
+        if len(call.head) > MAX_IMAGE_BYTES:
+            raise InvalidRequest(f"an image's settings may take {MAX_IMAGE_BYTES:,} bytes of JSON")
+        if (count := len(job.request.image.layers)) > MAX_LAYERS:
+            raise names.too_many(count)
+        self._shelf.require(job.project, job.request.image.layers)
+        require_room(job.project, [project for project, _ in self._callers], "leak checks")
+        self._callers[job.key] = {call.reply}
+        self._shelf.held += job.layers
+        # A copy of a call may cross its answer. Checked anew, it would undo what came after it.
+        known = self._reports.get(job.subject)
+        if known and (known.layer is None or self._state.layer(job.project, known.layer)):
+            return self._name(job, known)
+        return [Work(functools.partial(self._check, job))]
+
+    async def _check(self, job: _Job) -> Outputs:
+        layers, report = job.request.image.layers, leaks.Report()
+        examine = leaks.scrub if job.request.scrub else leaks.check
+        try:
+            if await asyncio.to_thread(leaks.may_hold_repository, self._store, layers):
+                report = await self._turns.run(job.project, lambda: examine(self._store, layers))
+        except Exception as error:
+            return self._conclude(job, for_caller(error, f"checking {job.request.name} for leaks"))
+        if report.is_complete:
+            self._reports[job.subject] = report
+            if len(self._reports) > MAX_REPORTS:
+                self._reports.popitem(last=False)
+        if report.layer is None:
+            return self._name(job, report)
+
+        def stored(outcome: LayerInfo | Error) -> Outputs:
+            if isinstance(outcome, Error):
+                return self._conclude(job, outcome)
+            return self._name(job, report)
+
+        return await self._shelf.add(job.project, report.layer, None, stored)
+
+    def _name(self, job: _Job, report: leaks.Report) -> Outputs:
+        name, image = names.canonical(job.request.name), job.request.image
+        if report.layer is not None:  # an overlay takes a layer once
+            below = (layer for layer in image.layers if layer != report.layer)
+            image = replace(image, layers=(*below, report.layer))
+        if len(image.layers) > MAX_LAYERS:
+            return self._conclude(job, names.too_many(len(image.layers)))
+
+        def tagged(verdict: Verdict) -> Outputs:
+            gone = NotFound(f"`gc` has just taken a layer of {name}. Import it again.")
+            info = names.describe(self._state, job.project, name) if verdict.accepted else gone
+            return self._conclude(job, info)
+
+        return [Ask(ImageTagged(job.project, name, image, report.leaks), tagged)]
+
+    def _conclude(self, job: _Job, outcome: ImageInfo | Error) -> Outputs:
+        self._shelf.held -= job.layers
+        return [Send(reply, outcome) for reply in self._callers.pop(job.key)]
