@@ -12,7 +12,7 @@ from msgspec import Meta, Struct, field
 from dsec_events.errors import InvalidRequest
 from dsec_events.network import Network
 from dsec_events.requests import Call, Offset
-from dsec_events.spec import Environment, Id, Image, Name, Seconds
+from dsec_events.spec import MAX_GROUP, MAX_LAYERS, Environment, Id, Image, ImageName, Name, Seconds
 from dsec_events.steps import Ending
 from dsec_events.wire import new_id
 
@@ -24,10 +24,13 @@ MAX_EXCLUDED = 256
 WAIT_SECONDS = 4.0
 UNREADABLE_LAYER = "unreadable_layer"
 """The `reason` of an `Unavailable` that is a call's result, so that a repeat would not help."""
+NO_SECRETS = "no_secrets"
+"""The `reason` of a `Conflict` from a sandbox that still lacks the values of its secrets."""
 
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*(?:\x00[89a-f][0-9a-f][^\x00]*)*\Z")]
 """As `escape` writes it."""
 FilePath = Annotated[Text, Meta(min_length=1, max_length=3 * 4095)]
+Patterns = Annotated[tuple[FilePath, ...], Meta(max_length=MAX_EXCLUDED)]
 Side = Annotated[int, Meta(ge=0, le=0xFFFF)]
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -136,7 +139,11 @@ class Snapshot(StepCall, frozen=True, kw_only=True):
     """Store the sandbox's changes as a layer, less those to absolute paths or globs."""
 
     verb = "snapshot"
-    exclude: Annotated[tuple[FilePath, ...], Meta(max_length=MAX_EXCLUDED)] = ()
+    exclude: Patterns = ()
+    include: Patterns | None = None
+    """Given, only the changes to these are stored."""
+    max_bytes: Offset | None = None
+    """Of all changed files together."""
     key: Name | None = None
     """What `dsec.image.find_layer` will find the layer by."""
 
@@ -310,10 +317,36 @@ class Makeup(Struct, frozen=True):
     image: Image
 
 
-BY_VERB: dict[str, type[NodeCall]] = {
+class Outline(NodeCall, frozen=True, kw_only=True):
+    """Ask what images of hidden tests would add to it. Answered with `Outlined`."""
+
+    verb = "outline"
+    layers: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)]
+    shared: Annotated[tuple[FilePath, ...], Meta(max_length=2 * MAX_EXCLUDED)] = ()
+    """Paths that are the agent's too. Without any, no folders are looked for."""
+
+
+class Outlined(Struct, frozen=True):
+    layers: tuple[str, ...]
+    """Those that the sandbox does not have."""
+    sealed: tuple[str, ...]
+    """Their topmost folders that hold a file or are named `test(s)`, and no `shared` path."""
+
+
+class Entrust(Call, frozen=True, kw_only=True):
+    """Give some of a node's sandboxes the values for their `secret_names`. Answered with `Done`."""
+
+    verb: ClassVar[str] = "entrust"
+    sandboxes: Annotated[tuple[Id, ...], Meta(max_length=MAX_GROUP)]
+    secrets: Environment
+
+
+BY_VERB: dict[str, type[NodeCall | Entrust]] = {
     call.verb: call
     for call in (
         *(Run, Write, Unpack, Remove, Feed, Signal, Snapshot, SetNetwork),
-        *(Wait, Put, Output, Resize, Read, Connect, Pull, Push, Close, Stat, Describe),
+        *(Wait, Put, Output, Resize, Read, Connect, Pull, Push, Close, Stat),
+        *(Describe, Outline),
     )
 }
+BY_VERB[Entrust.verb] = Entrust

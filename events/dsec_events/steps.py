@@ -23,6 +23,8 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     size: int
     data: bytes = b""
     blob: str | None = None
+    masked: "Payload | None" = None
+    """If secrets were replaced by `*`: a table by which their values can put them back."""
 
 
 class Action(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
@@ -77,6 +79,8 @@ class Signal(Action, frozen=True, kw_only=True, tag="signal"):
 
 class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
     exclude: tuple[str, ...] = ()
+    include: tuple[str, ...] | None = None
+    max_bytes: int | None = None
     key: str | None = None
 
 

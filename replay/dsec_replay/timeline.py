@@ -153,8 +153,11 @@ def _action(action: AnyAction) -> str:
         case Signal():
             what = "kill" if action.signal is None else f"signal {action.signal} to"
             return f"{what} process {action.process}"
-        case Snapshot(exclude=exclude):
-            return f"changes, except {_cut(shlex.join(exclude))}" if exclude else "all changes"
+        case Snapshot(exclude=exclude, include=include):
+            what = "changes" if include is None else f"changes to {_cut(shlex.join(include))}"
+            if exclude:
+                return f"{what}, except {_cut(shlex.join(exclude))}"
+            return "all changes" if include is None else what
         case SetNetwork():
             return _cut(_network(action.network))
 

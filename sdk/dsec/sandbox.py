@@ -1,17 +1,19 @@
 """One sandbox, as its user holds it."""
 
 import builtins
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Self, Unpack
 
-from dsec import files, snapshots
+from dsec import files, grading, snapshots
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.connection import Connection
 from dsec.creation import Options, Policy
 from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
 from dsec.forward import AsyncForward, Forward
+from dsec.grading import Grade
 from dsec.line import Line, as_bytes
 from dsec.process import AsyncProcess, Command, Process, RunOptions, StartOptions, launch
 from dsec.result import Result
@@ -159,9 +161,47 @@ class AsyncSandbox:
         group = await snapshots.fork(self._connection, self._line, count, exclude, overrides)
         return [AsyncSandbox(self._connection, each.id, each.node) for each in group.sandboxes]
 
-    async def pack_changes(self, *, exclude: Paths = (), key: str | None = None) -> Changes:
-        """A snapshot without a name: its layer, whose digest `create` takes, and the image."""
-        return await snapshots.pack_changes(self._line, exclude=exclude, key=key)
+    async def pack_changes(
+        self, *, exclude: Paths = (), include: Paths | None = None, key: str | None = None
+    ) -> Changes:
+        """A snapshot without a name: its layer, whose digest `create` takes, and the image.
+
+        Given `include`, only the changes to those paths are in it.
+        """
+        return await snapshots.pack_changes(self._line, exclude=exclude, include=include, key=key)
+
+    async def grade(
+        self,
+        command: Command,
+        *,
+        paths: Paths | None = None,
+        sealed: Paths | None = None,
+        reward_file: AnyPath | None = None,
+        fallback: float = 0.0,
+        timeout: float = grading.TIMEOUT_SECONDS,
+        cwd: AnyPath | None = None,
+        max_bytes: int = grading.MAX_FILE_BYTES,
+        **options: Unpack[Options],
+    ) -> Grade:
+        """Run `command` on its files in a fresh sandbox, and record the reward in the log.
+
+        The grader has its changes (all, or those to `paths`) with the hidden tests' `layers` on
+        top, and none of its processes, network or secrets. Changes in the tests' folders, or else
+        in the `sealed` ones, are left out. The reward is 1 for exit code 0 and otherwise 0, or the
+        number in `reward_file`; where the agent's doing leaves none, it is `fallback`. `options`
+        are `create`'s. Given an `id`, calling again returns the same grade.
+        """
+        rubric = grading.Rubric(
+            command=command if isinstance(command, str) else snapshots.listed(command),
+            paths=None if paths is None else snapshots.listed(paths),
+            sealed=None if sealed is None else snapshots.listed(sealed),
+            reward_file=None if reward_file is None else os.fsdecode(reward_file),
+            fallback=fallback,
+            timeout=timeout,
+            cwd=None if cwd is None else os.fsdecode(cwd),
+            max_bytes=max_bytes,
+        )
+        return await grading.Grading(self._connection, self._line, rubric, options).run()
 
 
 def sandboxes(portal: Portal, inner: list[AsyncSandbox]) -> list["Sandbox"]:
@@ -213,4 +253,5 @@ class Sandbox(Face[AsyncSandbox]):
     set_network = blocking(AsyncSandbox.set_network)
     snapshot = blocking(AsyncSandbox.snapshot)
     fork = blocking_as(sandboxes, AsyncSandbox.fork)
+    grade = blocking(AsyncSandbox.grade)
     pack_changes = blocking(AsyncSandbox.pack_changes)

@@ -1,6 +1,7 @@
 """A sandbox's changes as one more layer, and the images and forks that are made with it."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -33,18 +34,33 @@ class Changes:
     """The arguments that the sandbox was created with."""
 
 
+def listed(paths: Paths) -> tuple[str, ...]:
+    if isinstance(paths, Iterable) and not isinstance(paths, str):
+        return tuple(map(os.fsdecode, paths))
+    return (os.fsdecode(paths),)
+
+
 async def pack_changes(
-    line: Line, *, exclude: Paths = (), key: str | None = None, id: str | None = None
+    line: Line,
+    *,
+    exclude: Paths = (),
+    include: Paths | None = None,
+    max_bytes: int | None = None,
+    key: str | None = None,
+    id: str | None = None,
 ) -> Changes:
     """Make a layer of what has changed since the sandbox started.
 
     An empty layer is left out of the image, unless it has a `key`: whoever finds it by that later
     must arrive at the same image. The same `id` gives the same changes again.
     """
-    paths = (
-        [*exclude] if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    call = calls.Snapshot(
+        sandbox=line.sandbox,
+        exclude=tuple(map(remote, listed(exclude))),
+        include=None if include is None else tuple(map(remote, listed(include))),
+        max_bytes=max_bytes,
+        key=key,
     )
-    call = calls.Snapshot(sandbox=line.sandbox, exclude=tuple(map(remote, paths)), key=key)
     makeup, _ = await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup)
     name = hashlib.sha256((id or call.id).encode()).hexdigest()[:24]
     for attempt in range(1, ATTEMPTS + 1):

@@ -47,3 +47,17 @@ def test_links_lead_a_pattern_on_but_its_last_name_is_the_link_itself():
     assert exclusions.enter(b"usr").enter(b"bin").enter(b"x.sh").match
     assert exclusions.enter(b"run").enter(b"key").match
     assert not exclusions.enter(b"run").match
+
+
+@given(
+    st.lists(st.lists(st.sampled_from("ab"), max_size=3), max_size=3),
+    st.lists(st.sampled_from("ab"), max_size=4),
+)
+def test_all_but_the_included_paths_and_the_way_to_them_is_excluded(included, path):
+    here = Exclusions([]).and_all_but("/" + "/".join(each) for each in included)
+    for name in path:
+        here = here.enter(name.encode())
+    inside = any(path[: len(each)] == each for each in included)
+    leads = any(each[: len(path)] == path for each in included)
+    assert here.match == (not inside and not leads)
+    assert here.on_the_way == (not inside)

@@ -10,7 +10,18 @@ from dsec_events.calls import escape
 from dsec_events.errors import Problem
 from dsec_events.requests import History, RecordedEvent
 from dsec_events.spec import Image, Spec, Usage
-from dsec_events.steps import Ending, Feed, Payload, Remove, Run, Signal, Step, Unpack, Write
+from dsec_events.steps import (
+    Ending,
+    Feed,
+    Payload,
+    Remove,
+    Run,
+    SetNetwork,
+    Signal,
+    Step,
+    Unpack,
+    Write,
+)
 from dsec_replay.timeline import timeline
 
 BOX = {"project": "default", "id": "box"}
@@ -73,6 +84,11 @@ def test_events_and_steps_are_merged_by_time():
     [
         (ev.Resolved(**BOX, image=Image(layers=("sha256:" + "a" * 64,))), "layers aaaaaaaaaaaa"),
         (ev.Admitted(**BOX), "within quota"),
+        (
+            ev.Blocked(**BOX, node="n", guard="network", detail="a:1", count=3),
+            "network: a:1, 3 times",
+        ),
+        (ev.Graded(**BOX, grader="g", reward=0.5), "reward 0.5, from g"),
         (ev.Delayed(**BOX, reason="no room"), "waiting: no room"),
         (ev.Rejected(**BOX, problem=PROBLEM), "not_found: no image"),
         (ev.Placed(**REPORT), "on n1, attempt 1"),
@@ -122,3 +138,16 @@ def test_users_text_cannot_steer_a_terminal(text):
     for moment in timeline(History(id="box", events=events, steps=steps)):
         assert r"é\x1b[2J\n\u202e" in moment.detail
         assert not {"Cc", "Cf", "Zl", "Zp"} & set(map(unicodedata.category, moment.detail))
+
+
+@pytest.mark.parametrize(
+    ("policy", "detail"),
+    [
+        ("open", "open"),
+        (("a:1", "b"), "allow a:1, b"),
+        ({"pypi": True, "npm": False}, "allow @pypi"),
+    ],
+)
+def test_a_change_of_network_shows_what_is_allowed(policy, detail):
+    history = History(id="box", events=[], steps=[step(1, 0, SetNetwork(network=policy))])
+    assert timeline(history)[0].detail == f"{detail} -> no result recorded"

@@ -2,7 +2,7 @@ import pytest
 
 from dsec_events import events as ev
 from dsec_events import subjects
-from dsec_services.intake import answers, feed
+from dsec_services.intake import answers, courier, feed
 
 
 def test_a_create_is_answered_only_once_the_sandbox_runs(world, node):
@@ -31,6 +31,7 @@ def test_the_same_id_gets_the_same_answer_and_other_arguments_a_conflict(world, 
         ({"id": "a.b"}, "invalid_request", "1 to 64 letters"),
         ({"id": "a" * 63, "count": 2}, "invalid_request", "leave room"),
         ({"env": {"A": "x" * 60_000, "B": "x" * 60_000}}, "invalid_request", "100,000 bytes"),
+        ({"secrets": {f"S{n}": "" for n in range(65)}}, "invalid_request", "64 secrets"),
         ({"image": "bsae"}, "not_found", "Did you mean base?"),
         ({"layers": ["absent"]}, "not_found", "no image absent"),
         ({"cpus": 9}, "invalid_request", "9 cpus (it has 8)"),
@@ -88,3 +89,26 @@ def test_the_feed_skips_only_a_burst_that_nobody_hears(world, node):
     world.wait(1)
     world.create("heard", count=200)
     assert len(world.heard[started]) == 200
+
+
+def test_a_reward_is_logged_once_however_often_it_is_sent(world, node):
+    world.create("a")
+    word = {"id": "a", "grader": "g", "reward": 0.5}
+    world.send(subjects.REWARD, **word)
+    for _ in ("while it is in flight", "after it has landed"):
+        assert world.ask(subjects.REWARD, **word)()["id"] == "a"
+    assert world.ask(subjects.REWARD, **word | {"reward": 1})()["error"]["code"] == "conflict"
+    assert world.ask(subjects.REWARD, project="other", **word)()["error"]["code"] == "not_found"
+    assert [each.reward for each in world.events(ev.Graded)] == [0.5]
+
+
+def test_a_create_with_secrets_is_not_answered_while_the_node_lacks_them(world, node):
+    entrust = subjects.served(subjects.node_call("n", "entrust"), "default")
+    answer = world.create("a", secrets={"KEY": "the-value"})
+    world.wait(2)
+    assert answer() is None
+    assert len(world.heard[entrust]) > 1
+    assert b"the-value" in world.heard[entrust][0]
+    assert not any(b"the-value" in batch for batch in world.log)
+    world.wait(int(courier.PATIENCE_SECONDS))
+    assert answer()["error"]["code"] == "unavailable"

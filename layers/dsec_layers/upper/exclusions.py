@@ -17,7 +17,9 @@ Names = tuple[str, ...]
 class Exclusions:
     """What is left to match of each pattern at some path. False if nothing there can match."""
 
-    def __init__(self, patterns: Iterable[Names]) -> None:
+    def __init__(self, patterns: Iterable[Names], only: "Exclusions | None" = None) -> None:
+        """Given `only`, all that neither matches it nor leads to a match is excluded too."""
+        self._only = None if only is None or only.match else only
         self._patterns: set[Names] = set()
         for names in patterns:
             self._patterns.add(names)
@@ -29,16 +31,25 @@ class Exclusions:
         """Absolute paths, whose names may be the shell's globs, or `**` for any folders."""
         return cls(map(_names, patterns))
 
+    def and_all_but(self, patterns: Iterable[str]) -> "Exclusions":
+        return Exclusions(self._patterns, Exclusions(_names(each, "include") for each in patterns))
+
     def __bool__(self) -> bool:
-        return bool(self._patterns)
+        return bool(self._patterns) or self.on_the_way
 
     def __or__(self, other: "Exclusions") -> "Exclusions":
-        return Exclusions(self._patterns | other._patterns)
+        """`other` gives only its patterns."""
+        return Exclusions(self._patterns | other._patterns, self._only)
 
     @property
     def match(self) -> bool:
         """This very path is excluded, and with it all that is below."""
-        return () in self._patterns
+        return () in self._patterns or (self._only is not None and not self._only)
+
+    @property
+    def on_the_way(self) -> bool:
+        """This path is not included itself, though some below it may be."""
+        return self._only is not None
 
     def enter(self, name: bytes) -> "Exclusions":
         if not self or self.match:
@@ -47,11 +58,13 @@ class Exclusions:
         deeper = [names for names in self._patterns if names[0] == _ANY_FOLDERS]
         # Equality too, so that a real name with brackets in it needs no quoting.
         deeper += (n[1:] for n in self._patterns if text == n[0] or fnmatchcase(text, n[0]))
-        return Exclusions(deeper)
+        return Exclusions(deeper, None if self._only is None else self._only.enter(name))
 
     def through(self, link_at: Callable[[Names], str | None]) -> "Exclusions":
         """Add where each pattern leads, if a folder in it is a link, as /bin often is."""
-        return self | Exclusions(_resolve(names, link_at) for names in self._patterns)
+        led = {_resolve(names, link_at) for names in self._patterns}
+        only = None if self._only is None else self._only.through(link_at)
+        return Exclusions(self._patterns | led, only)
 
 
 def _resolve(pattern: Names, link_at: Callable[[Names], str | None]) -> Names:
@@ -74,7 +87,7 @@ def _split(path: str) -> Names:
     return tuple(name for name in path.split("/") if name not in ("", "."))
 
 
-def _names(pattern: str) -> Names:
+def _names(pattern: str, verb: str = "exclude") -> Names:
     names = _split(pattern)
     if not pattern.startswith("/"):
         fault = "is not an absolute path; for a name anywhere, begin it with /**/"
@@ -84,4 +97,4 @@ def _names(pattern: str) -> Names:
         fault = f"has over {MAX_PATTERN_NAMES} levels"
     else:
         return names
-    raise InvalidRequest(f"cannot exclude {pattern[:200]!r}, which {fault}")
+    raise InvalidRequest(f"cannot {verb} {pattern[:200]!r}, which {fault}")

@@ -153,7 +153,9 @@ class _Copy:
             child, was = path + b"/" + name, _look_up(image, name)
             below = self._below(own, name, lower)
             shown = own or next(iter(below), None)
-            if shown is not None and shown.is_folder:
+            if excluded.on_the_way:
+                self._lead(child, shown, own, below, was, excluded)
+            elif shown is not None and shown.is_folder:
                 self._folder(child, shown, own, below, was, excluded)
             elif shown is not None and stat.S_IFMT(shown.status.st_mode) in _KEPT:
                 self._file(child, shown)
@@ -170,6 +172,32 @@ class _Copy:
         for part in source.removeprefix(b"/").split(b"/"):
             found = [] if part in (b"", b".", b"..") else _folders(_look_up(found, part))
         return found
+
+    def _lead(
+        self,
+        path: bytes,
+        shown: _File | None,
+        own: _File | None,
+        lower: _Stack,
+        was: _Stack,
+        exclusions: Exclusions,
+    ) -> None:
+        """A path that only leads to what is included stays the folder that the image has there."""
+        model = was[0] if was else shown
+        if model is None or not model.is_folder:
+            return
+        target = self._admit(path)
+        os.mkdir(target)
+        before = self.entries
+        if shown is not None and shown.is_folder:
+            self.fill(path, own, lower, was, exclusions)
+        else:  # it was deleted or replaced, and with it all that was in it
+            self.fill(path, None, [], was, exclusions)
+        if self.entries == before:
+            os.rmdir(target)
+            self.entries -= 1
+        else:
+            self._finish(path, model)
 
     def _folder(
         self,

@@ -61,7 +61,8 @@ class Execution:
                 spawn = Shell(self._guest, handle_of(action.shell, SHELLS)).spawn
             if action.background:
                 wait = 0
-        return await spawn(self._handle, program, stdin=content.data if content else b"", wait=wait)
+        stdin = await self._payloads.read(content, 0, content.size) if content and inline else b""
+        return await spawn(self._handle, program, stdin=stdin, wait=wait)
 
     async def finish(self, progress: Progress, announce: Callable[[], None]) -> Ending:
         """See the process to its end. `announce` is called first, unless it has ended already."""
@@ -147,8 +148,8 @@ class Execution:
             outcome=ending.outcome,
             duration=ending.duration,
             exit_code=ending.exit_code,
-            stdout=await self._payloads.keep(stdout.kept()) if stdout.end else None,
-            stderr=await self._payloads.keep(stderr.kept()) if stderr.end else None,
+            stdout=await self._payloads.keep(stdout.kept(), stdout.cut) if stdout.end else None,
+            stderr=await self._payloads.keep(stderr.kept(), stderr.cut) if stderr.end else None,
             stdout_size=stdout.end,
             stderr_size=stderr.end,
             stdout_cut=stdout.cut,

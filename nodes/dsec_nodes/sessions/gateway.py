@@ -14,12 +14,14 @@ from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
 from dsec_layers.store import Store
+from dsec_layers.uploads import Uploads
 from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestError
 from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import Defaults, printable
+from dsec_nodes.sessions.secrets import Secrets
 from dsec_nodes.sessions.session import Session
 from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
@@ -42,7 +44,12 @@ class Gateway:
     def __init__(self, bus: Bus, node: str, store: Store) -> None:
         self._bus = bus
         self._recorder = Recorder(
-            node, Appender(bus, TRAJECTORIES), Payloads(store), Snapshots(bus, node, store), Tasks()
+            node,
+            bus,
+            Appender(bus, TRAJECTORIES),
+            Payloads(store, Uploads(store)),
+            Snapshots(bus, node, store),
+            Tasks(),
         )
         self._sessions: dict[tuple[str, str], Session] = {}
         self._held_bytes = 0
@@ -99,7 +106,8 @@ class Gateway:
             for step in unsettled:
                 self._recorder.abandon(step)
             raise
-        defaults = Defaults(spec, image)
+        secrets = Secrets(identity.id, spec.secret_names, journal) if spec.secret_names else None
+        defaults = Defaults(spec, image, secrets)
         session = Session(
             identity,
             instance,
@@ -157,7 +165,14 @@ class Gateway:
                 "pass large data in a file or on stdin"
             )
         call = wire.decode_call(head, calls.BY_VERB[verb])
-        session = self._sessions.get((subjects.project_of(message.subject), call.sandbox))
+        project = subjects.project_of(message.subject)
+        if isinstance(call, calls.Entrust):
+            for id in call.sandboxes:
+                if session := self._sessions.get((project, id)):  # else it has ended
+                    session.entrust(call.secrets)
+            return wire.encode(calls.Done())
+        assert isinstance(call, calls.NodeCall)
+        session = self._sessions.get((project, call.sandbox))
         if session is None:
             raise SandboxEnded(f"node {self._recorder.node} does not hold sandbox {call.sandbox}")
         return await session.answer(call, body)

@@ -18,6 +18,7 @@ from dsec_events import wire
 from dsec_events.errors import Conflict, Unavailable
 from dsec_events.network import Network
 from dsec_events.steps import Step
+from dsec_nodes.sessions.vault import Vault
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Journals:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.vault = Vault(path)
         boot = _BOOT_ID.read_text()
         try:
             self._database = _open(path, boot)
@@ -65,6 +67,7 @@ class Journals:
 
     async def delete(self, sandbox: str) -> None:
         """The deed goes last, so that the next agent finds whatever this one did not get to."""
+        self.vault.delete(sandbox)
         some = "select rowid from steps where sandbox = ? limit ?"
         deletion = f"delete from steps where rowid in ({some}) returning 1"
         while True:
@@ -127,6 +130,13 @@ class Journal:
         statement = "replace into networks values (?, ?)"
         self._journals.execute(statement, self._sandbox, wire.encode(network))
 
+    def secrets(self) -> dict[str, str] | None:
+        return self._journals.vault.get(self._sandbox)
+
+    def note_secrets(self, secrets: dict[str, str]) -> None:
+        """Not in the file: its log and its free pages would keep them after the sandbox."""
+        self._journals.vault.put(self._sandbox, secrets)
+
     def settle(self, id: str) -> None:
         """Note that the log has the step's result."""
         self._journals.execute(
@@ -168,5 +178,6 @@ def _is_torn(path: Path, boot: str) -> bool:
 
 
 def discard(path: Path) -> None:
+    Vault(path).discard()
     for file in (Path(f"{path}-wal"), path):
         file.unlink(missing_ok=True)

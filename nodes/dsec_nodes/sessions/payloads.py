@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from dsec_events import calls
 from dsec_events.errors import InvalidRequest, NotFound, UploadLost
-from dsec_events.steps import Payload
+from dsec_events.steps import Ending, Payload
 from dsec_layers.store import Store
 from dsec_layers.uploads import MAX_UPLOAD_BYTES, Uploads
 
@@ -15,9 +15,9 @@ _SWEEP_SECONDS = 60.0
 
 
 class Payloads:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._uploads = Uploads(store)
+    def __init__(self, store: Store, uploads: Uploads) -> None:
+        self.store = store
+        self.uploads = uploads
         self._in_order = asyncio.Lock()  # chunks must not overtake each other in the threads
 
     async def sweep(self) -> NoReturn:
@@ -25,9 +25,9 @@ class Payloads:
         try:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
-                await asyncio.to_thread(self._uploads.expire, time.monotonic())
+                await asyncio.to_thread(self.uploads.expire, time.monotonic())
         finally:
-            self._uploads.close()
+            self.uploads.close()
 
     async def put(self, project: str, call: calls.Put, data: memoryview) -> int:
         if call.offset + len(data) > MAX_UPLOAD_BYTES:
@@ -35,7 +35,7 @@ class Payloads:
         key = (project, call.upload)
         try:
             async with self._in_order:
-                return await asyncio.to_thread(self._uploads.append, key, call.offset, data)
+                return await asyncio.to_thread(self.uploads.append, key, call.offset, data)
         except (NotFound, InvalidRequest) as error:
             raise UploadLost(str(error)) from None
 
@@ -48,23 +48,33 @@ class Payloads:
         if call.upload is None:
             data = bytes(body) or call.input
             return None if data is None else await self.keep(data)
-        key, size = (project, call.upload.id), call.upload.size
         try:
-            return Payload(size, blob=await asyncio.to_thread(self._uploads.finish, key, size))
+            return await self._finish(project, call.upload)
         except (NotFound, InvalidRequest) as error:
             raise UploadLost(str(error)) from None
 
-    async def keep(self, data: bytes) -> Payload:
+    async def keep(self, data: bytes, cut: int | None = None) -> Payload:
+        """`cut` is where bytes were dropped from `data`, if any were."""
         if len(data) <= INLINE_BYTES:
             return Payload(len(data), data)
-        return Payload(len(data), blob=await asyncio.to_thread(self._store.put, data))
+        return Payload(len(data), blob=await asyncio.to_thread(self.store.put, data))
 
     async def read(self, payload: Payload, offset: int, length: int) -> bytes:
         if payload.blob is None:
-            return payload.data[offset : offset + length]
-        return await asyncio.to_thread(self._read, payload.blob, offset, length)
+            return self._read(payload, offset, length)
+        return await asyncio.to_thread(self._read, payload, offset, length)
 
-    def _read(self, blob: str, offset: int, length: int) -> bytes:
-        with self._store.open(blob) as file:
+    async def reveal(self, ending: Ending) -> Ending:
+        """A recorded result, as its caller gets it."""
+        return ending
+
+    async def _finish(self, project: str, upload: calls.Upload) -> Payload:
+        blob = await asyncio.to_thread(self.uploads.finish, (project, upload.id), upload.size)
+        return Payload(upload.size, blob=blob)
+
+    def _read(self, payload: Payload, offset: int, length: int) -> bytes:
+        if payload.blob is None:
+            return payload.data[offset : offset + length]
+        with self.store.open(payload.blob) as file:
             file.seek(offset)
             return file.read(length)

@@ -8,6 +8,7 @@ from dsec_events.calls import unescape
 from dsec_events.spec import Image, Spec
 from dsec_nodes import guest
 from dsec_nodes.guest import Exit, GuestError, Program, applets
+from dsec_nodes.sessions.secrets import Secrets
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LOSSLESS_WINDOW_BYTES = 1 << 20
@@ -32,11 +33,12 @@ def handle_of(name: str, first: int) -> int:
 class Defaults:
     """A sandbox's environment, user and directory: the image's, overridden by `create`'s."""
 
-    __slots__ = ("image", "spec")
+    __slots__ = ("image", "secrets", "spec")
 
-    def __init__(self, spec: Spec, image: Image) -> None:
+    def __init__(self, spec: Spec, image: Image, secrets: Secrets | None = None) -> None:
         self.spec = spec
         self.image = image
+        self.secrets = secrets
 
     def user(self, user: str | None) -> str:
         return user or self.spec.user or self.image.user or ""
@@ -66,12 +68,13 @@ class Defaults:
     def _command(self, run: steps.Run) -> Program:
         command = run.command
         terminal = {"TERM": "xterm"} if run.tty else {}
+        own = self.spec.env if self.secrets is None else self.spec.env | self.secrets.values
         cwd = self.workdir if run.cwd is None else unescape(run.cwd)
         if not cwd.startswith("/"):
             cwd = f"{self.workdir}/{cwd}"
         return Program(
             unescape(command) if isinstance(command, str) else [*map(unescape, command)],
-            env={"PATH": DEFAULT_PATH, **terminal, **self.image.env, **self.spec.env, **run.env},
+            env={"PATH": DEFAULT_PATH, **terminal, **self.image.env, **own, **run.env},
             cwd=cwd,
             make_cwd=cwd == self.workdir,
             user=self.user(run.user),

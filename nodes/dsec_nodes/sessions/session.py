@@ -13,6 +13,7 @@ from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestError
 from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.outline import outline
 from dsec_nodes.sessions.pipes import Pipes
 from dsec_nodes.sessions.programs import Defaults, explain, printable
 from dsec_nodes.sessions.trajectory import Recorder, SetNetwork, Trajectory
@@ -29,7 +30,7 @@ class Session:
         "_identity",
         "_on_broken",
         "_on_closed",
-        "_payloads",
+        "_recorder",
         "idle_since",
         "pipes",
         "trajectory",
@@ -66,7 +67,7 @@ class Session:
         self._identity = identity
         self._guest = guest
         self._defaults = defaults
-        self._payloads = recorder.payloads
+        self._recorder = recorder
         self._on_broken = on_broken
         self._on_closed = on_closed
         self._calls = 0
@@ -93,6 +94,11 @@ class Session:
     def note_activity(self) -> None:
         self.idle_since = None if self._calls or self.trajectory.live else time.monotonic()
 
+    def entrust(self, secrets: dict[str, str]) -> None:
+        if self._defaults.secrets is None:
+            raise InvalidRequest(f"sandbox {self._identity.id} was created without `secret_names`")
+        self._defaults.secrets.accept(secrets)
+
     async def answer(self, call: calls.NodeCall, body: memoryview) -> bytes:
         self._calls += 1
         self.idle_since = None
@@ -106,10 +112,12 @@ class Session:
             self.note_activity()
 
     async def _dispatch(self, call: calls.NodeCall, body: memoryview) -> object:
-        project = self._identity.project
+        project, recorder = self._identity.project, self._recorder
+        if self._defaults.secrets is not None and isinstance(call, calls.StepCall):
+            await self._defaults.secrets.wait(call.wait)
         match call:
             case calls.InputCall():
-                content = await self._payloads.receive(project, call, body)
+                content = await self.trajectory.payloads.receive(project, call, body)
                 return await self.trajectory.take(call.id, _action(call, content), call.wait)
             case calls.StepCall():
                 return await self.trajectory.take(call.id, _action(call, None), call.wait)
@@ -120,7 +128,7 @@ class Session:
             case calls.Resize():
                 await self.trajectory.resize(call)
             case calls.Put():
-                return calls.Taken(await self._payloads.put(project, call, body))
+                return calls.Taken(await recorder.payloads.put(project, call, body))
             case calls.Read():
                 return await self.pipes.read(call)
             case calls.Connect():
@@ -136,6 +144,9 @@ class Session:
             case calls.Describe():
                 spec = asdict(self._defaults.spec) | {"network": self.trajectory.network()}
                 return calls.Makeup(spec, self._defaults.image)
+            case calls.Outline():
+                store = recorder.payloads.store
+                return await outline(recorder.bus, store, project, self._defaults.image, call)
         return calls.Done()
 
 
@@ -156,7 +167,9 @@ def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
         case calls.Signal():
             return steps.Signal(process=call.process, signal=call.signal)
         case calls.Snapshot():
-            return steps.Snapshot(exclude=call.exclude, key=call.key)
+            return steps.Snapshot(
+                exclude=call.exclude, include=call.include, max_bytes=call.max_bytes, key=call.key
+            )
         case calls.SetNetwork():
             return steps.SetNetwork(network=call.network)
     raise TypeError(f"{type(call).__name__} is not a step")

@@ -1,14 +1,16 @@
 """The work of a snapshot step: from a sandbox's changes to a layer that the log knows."""
 
 import asyncio
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from dsec_events import steps, subjects
 from dsec_events.bus import Bus
 from dsec_events.calls import unescape
-from dsec_events.errors import Unavailable
+from dsec_events.errors import FileError, Unavailable
 from dsec_events.orders import Stored
 from dsec_events.requests import LayerInfo
 from dsec_layers.pack import layer_from_folder
@@ -33,9 +35,11 @@ class Snapshots:
 
     async def take(self, project: str, instance: Instance, action: steps.Snapshot) -> steps.Packed:
         exclusions = Exclusions.parse(map(unescape, action.exclude))
+        if action.include is not None:
+            exclusions = exclusions.and_all_but(map(unescape, action.include))
         async with self._turns.setdefault(instance, asyncio.Lock()):
             layer, entries = await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._pack, instance, exclusions
+                self._threads, self._pack, instance, exclusions, action.max_bytes
             )
         news = Stored(project, layer, action.key)
         subject = subjects.stored(self._node)
@@ -47,15 +51,27 @@ class Snapshots:
         self._closing.set()
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
-    def _pack(self, instance: Instance, exclusions: Exclusions) -> tuple[str, int]:
+    def _pack(
+        self, instance: Instance, exclusions: Exclusions, max_bytes: int | None
+    ) -> tuple[str, int]:
         with self._store.scratch() as scratch:
             root = scratch / "root"
             try:
                 entries = instance.copy_changes(root, exclusions, self._check)
             except OSError as error:
                 raise Unavailable(f"cannot copy the sandbox's changes: {error}") from error
+            if max_bytes is not None and (size := _size(root)) > max_bytes:
+                raise FileError(
+                    f"the changed files have {size:,} bytes, over max_bytes, {max_bytes:,}",
+                    reason="EFBIG",
+                )
             return layer_from_folder(self._store, root, lambda _: self._check()), entries
 
     def _check(self) -> None:
         if self._closing.is_set():
             raise Unavailable("the node's agent is stopping")
+
+
+def _size(root: Path) -> int:
+    files = (os.lstat(f"{folder}/{name}") for folder, _, names in os.walk(root) for name in names)
+    return sum({file.st_ino: file.st_size for file in files}.values())

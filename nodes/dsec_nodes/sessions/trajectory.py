@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from dsec_events import calls, steps, wire
+from dsec_events.bus import Bus
 from dsec_events.errors import (
     Conflict,
     Error,
@@ -29,8 +30,10 @@ from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
 from dsec_nodes.sessions.faults import FaultSince, check_layers
 from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.masked import MaskedPayloads
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import Defaults, explain
+from dsec_nodes.sessions.secrets import is_masked
 from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
 
@@ -46,6 +49,7 @@ class Recorder:
     """What the trajectories of one node share."""
 
     node: str
+    bus: Bus
     log: Appender
     payloads: Payloads
     snapshots: Snapshots
@@ -72,6 +76,7 @@ class Trajectory:
         "_recorder",
         "_set_network",
         "live",
+        "payloads",
     )
 
     def __init__(
@@ -89,6 +94,9 @@ class Trajectory:
     ) -> None:
         self.live: dict[str, Execution] = {}
         """The steps whose results the log does not have yet."""
+        self.payloads = recorder.payloads
+        if defaults.secrets is not None:
+            self.payloads = MaskedPayloads(recorder.payloads, defaults.secrets)
         self._identity = identity
         self._instance = instance
         self._guest = guest
@@ -103,7 +111,7 @@ class Trajectory:
 
     def resume(self, step: Step) -> None:
         """Take up a step that an earlier agent left."""
-        self._launch(step, resumed=True)
+        self._launch(step, None)
 
     def close(self) -> None:
         self._closed = True
@@ -116,11 +124,14 @@ class Trajectory:
 
     async def take(self, id: str, action: AnyAction, wait: float) -> calls.StepState:
         """Begin a step, unless its id has been seen, and say how it stands."""
+        recorded = action
+        if (secrets := self._defaults.secrets) is not None:
+            recorded = secrets.mask_action(action)
         self._check_open()
         known = self.live[id].step if id in self.live else self._journal.find(id)
         if known is None:
-            self._begin(id, action)
-        elif known.action != action:
+            self._begin(id, action, recorded)
+        elif known.action != recorded:
             raise Conflict(
                 f"step {known.step} of sandbox {known.sandbox_id} has the id {id!r} and other "
                 "arguments; use a new id"
@@ -132,13 +143,18 @@ class Trajectory:
         return await self.state(id, wait)
 
     async def state(self, id: str, wait: float) -> calls.StepState:
+        step, result = await self._standing(id, wait)
+        return calls.StepState(id, step, result and await self.payloads.reveal(result))
+
+    async def _standing(self, id: str, wait: float) -> tuple[int, Ending | None]:
+        """A step's number, and its result if the log has that."""
         if (execution := self.live.get(id)) is None:
             step = self._find(id)
-            return calls.StepState(id, step.step, step.result)
+            return step.step, step.result
         await _at_most(wait, execution.settled)
         self._check_open()
         result = execution.step.result if execution.settled.is_set() else None
-        return calls.StepState(id, execution.step.step, result)
+        return execution.step.step, result
 
     async def output(self, call: calls.Output) -> bytes:
         if execution := self.live.get(call.id):
@@ -150,7 +166,7 @@ class Trajectory:
                     out, err = progress.stdout, progress.stderr
                     if out.data or err.data or progress.exit is None:
                         return _spans((out.offset, out.data), (err.offset, err.data), last=False)
-        result = (await self.state(call.id, call.wait)).result
+        result = (await self._standing(call.id, call.wait))[1]
         if result is None:
             return _spans((call.stdout, b""), (call.stderr, b""), last=False)
         if result.problem is not None:
@@ -169,7 +185,7 @@ class Trajectory:
         with suppress(UnknownHandle):  # it has ended
             await self._guest.resize(self._find(call.id).step, call.rows, call.columns)
 
-    def _begin(self, id: str, action: AnyAction) -> None:
+    def _begin(self, id: str, action: AnyAction, recorded: AnyAction) -> None:
         sandbox = self._identity
         if self._recorder.log.congested:
             raise Unavailable("the node cannot record steps as fast as they come; try again soon")
@@ -190,23 +206,26 @@ class Trajectory:
             step=self._journal.count + 1,
             id=id,
             started_at=round(time.time(), 6),
-            action=action,
+            action=recorded,
         )
         self._journal.write(step)
-        self._launch(step, resumed=False)
+        self._launch(step, action)
 
-    def _launch(self, step: Step, *, resumed: bool) -> None:
-        execution = self.live[step.id] = Execution(step, self._guest, self._recorder.payloads)
-        self._recorder.tasks.start(self._carry_out(execution, resumed=resumed))
+    def _launch(self, step: Step, asked: AnyAction | None) -> None:
+        """`asked` is the action as the client sent it, which a resumed step no longer has."""
+        execution = self.live[step.id] = Execution(step, self._guest, self.payloads)
+        self._recorder.tasks.start(self._carry_out(execution, asked))
 
-    async def _carry_out(self, execution: Execution, *, resumed: bool) -> None:
+    async def _carry_out(self, execution: Execution, asked: AnyAction | None) -> None:
         try:
-            result = execution.step.result or await self._attempt(execution, resumed=resumed)
+            result = execution.step.result or await self._attempt(execution, asked)
         except (GuestClosed, GuestViolation) as error:
             self._on_violation(error)  # which closes the session, and so records the step
             return
         if self._closed:
             return
+        if (secrets := self._defaults.secrets) is not None:
+            result = secrets.mask_problem(result)
         step = execution.step = replace(execution.step, result=result)
         execution.ended = True
         recorded = self._recorder.log.append(step)
@@ -227,25 +246,26 @@ class Trajectory:
                 del self.live[step.id]
                 self._on_settled()
 
-    async def _attempt(self, execution: Execution, *, resumed: bool) -> Ending:
+    async def _attempt(self, execution: Execution, asked: AnyAction | None) -> Ending:
         step = execution.step
+        action = asked or step.action
         try:
-            if resumed and isinstance(step.action, steps.Feed | steps.Signal | steps.Snapshot):
+            if asked is None and not await self._can_resume(step):
                 doubt = f"the node's agent restarted in step {step.step}, which may have acted"
                 return _failure(step, "unknown", OutcomeUnknown(doubt))
-            if isinstance(step.action, steps.Feed | steps.Signal):
-                await self._control(step.action)
+            if isinstance(action, steps.Feed | steps.Signal):
+                await self._control(action)
                 return Ending(outcome="done", duration=_age(step))
-            if isinstance(step.action, steps.SetNetwork):
-                await self._change_network(step.step, step.action.network)
+            if isinstance(action, steps.SetNetwork):
+                await self._change_network(step.step, action.network)
                 return Ending(outcome="done", duration=_age(step))
             try:
-                if isinstance(step.action, steps.Snapshot):
+                if isinstance(action, steps.Snapshot):
                     self._announce(execution)
                     snapshots = self._recorder.snapshots
-                    layer = await snapshots.take(step.project, self._instance, step.action)
+                    layer = await snapshots.take(step.project, self._instance, action)
                     return Ending(outcome="done", duration=_age(step), layer=layer)
-                progress = await execution.spawn(self._defaults.program(step.action))
+                progress = await execution.spawn(self._defaults.program(action))
                 ending = await execution.finish(progress, lambda: self._announce(execution))
             except Error:
                 check_layers(self._fault_since, step.started_at)
@@ -260,6 +280,13 @@ class Trajectory:
             return _failure(step, "failed", error)
         except OSError as error:
             return _failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
+
+    async def _can_resume(self, step: Step) -> bool:
+        if isinstance(step.action, steps.Feed | steps.Signal | steps.Snapshot):
+            return False
+        if self._defaults.secrets is not None and is_masked(step.action):
+            return step.step in await self._guest.handles()  # the masked text must never run
+        return True
 
     async def _change_network(self, number: int, network: Network) -> None:
         """Changes take effect in the order of their steps, so the history's last one holds."""
@@ -305,7 +332,7 @@ class Trajectory:
         start, at, length = locate(offset, size, kept.size if kept else 0, cut)
         if kept is None or length == 0:
             return start, b""
-        return start, await self._recorder.payloads.read(kept, at, min(length, calls.CHUNK_BYTES))
+        return start, await self.payloads.read(kept, at, min(length, calls.CHUNK_BYTES))
 
     def _find(self, id: str) -> Step:
         self._check_open()

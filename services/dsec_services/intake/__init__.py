@@ -9,7 +9,9 @@ from dsec_events.fold import Verdict
 from dsec_events.lifecycle import TRANSITIONS, Phase
 from dsec_events.state import Request, Sandbox, State
 from dsec_services.intake import answers
+from dsec_services.intake.courier import Courier, Key
 from dsec_services.intake.feed import Feed
+from dsec_services.intake.rewards import Rewards
 from dsec_services.service import Ask, Handler, Incoming, Outputs, Send, Service
 
 MAX_CREATE_BYTES = 100_000
@@ -17,8 +19,7 @@ MAX_STARTING = 100_000
 """How many of a project's sandboxes may be on their way at once."""
 MAX_CALLERS = 16
 """How many of the latest calls about one id are answered. Earlier callers send again."""
-
-Key = tuple[str, str]
+MAX_SECRETS = 64
 
 
 class Callers:
@@ -47,6 +48,8 @@ class Intake(Service):
         self._creating = Callers()
         self._stopping = Callers()
         self._feed = Feed()
+        self._courier = Courier()
+        self._rewards = Rewards(state)
 
     def routes(self) -> Mapping[str, Handler]:
         return {
@@ -54,6 +57,7 @@ class Intake(Service):
             subjects.served("sandbox.*"): self._sandbox_call,
             subjects.served(subjects.STATUS): self._status,
             Feed.BOUNCES: self._feed.bounced,
+            Courier.RECEIPTS: self._receipt,
         }
 
     def landed(self, verdict: Verdict) -> Outputs:
@@ -62,6 +66,7 @@ class Intake(Service):
             key = (event.project, event.id)
             del self._in_flight[key]
             if not verdict.accepted:
+                self._courier.drop(key)
                 taken = Conflict(f"the id {event.id}, or that of one of its members, is taken")
                 yield from self._creating.answer(key, taken)
                 yield from self._stopping.answer(key, taken)
@@ -71,17 +76,32 @@ class Intake(Service):
             return
         yield from self._feed.republish(verdict.event, now)
         if request := verdict.request:
-            yield from self._answer_creators(request)
+            yield from self._answer_creators(request, now)
             yield from self._answer_stoppers(request, verdict.sandboxes)
+
+    def tick(self, now: float) -> Outputs:
+        for key in self._courier.on_the_way():
+            yield from self._go_on(key, now)
+
+    def _receipt(self, receipt: Incoming, now: float) -> Outputs:
+        return self._go_on(key, now) if (key := self._courier.sign(receipt)) else ()
+
+    def _go_on(self, key: Key, now: float) -> Outputs:
+        if request := self.state.project(key[0]).requests.get(key[1]):
+            return self._answer_creators(request, now)
+        self._courier.drop(key)
+        return ()
 
     def _sandbox_call(self, call: Incoming, now: float) -> Outputs:
         match call.subject.split(".", 2)[2]:
             case subjects.CREATE:
-                return self._create(call)
+                return self._create(call, now)
             case subjects.STOP:
                 return self._stop(call)
             case subjects.RENEW:
                 return self._renew(call)
+            case subjects.REWARD:
+                return self._rewards.record(call)
             case subjects.GET:
                 sandbox = answers.find(self.state, call.project, call.parse(requests.Identify).id)
                 return [call.answer(answers.describe(self.state, sandbox))]
@@ -95,7 +115,7 @@ class Intake(Service):
         call.parse(requests.Call)
         yield call.answer(answers.status(self.state, call.project))
 
-    def _create(self, call: Incoming) -> Outputs:
+    def _create(self, call: Incoming, now: float) -> Outputs:
         if len(call.head) > MAX_CREATE_BYTES:
             raise InvalidRequest(
                 f"a create request may have {MAX_CREATE_BYTES:,} bytes, and this has "
@@ -103,6 +123,10 @@ class Intake(Service):
             )
         asked = call.parse(requests.Create)
         event = Requested(call.project, asked.id or wire.new_id(), asked.spec(), asked.count)
+        if len(names := event.spec.secret_names) > MAX_SECRETS:
+            raise InvalidRequest(f"a sandbox may have {MAX_SECRETS} secrets, not {len(names)}")
+        if asked.secrets and len(asked.secrets) < len(names):
+            raise InvalidRequest("`secrets` must have a value for each of `secret_names`")
         if asked.count is not None and len(f"{event.id}-{asked.count - 1}") > 64:
             raise InvalidRequest("a group's `id` must leave room for `-<n>` within 64 characters")
 
@@ -117,9 +141,11 @@ class Intake(Service):
         else:
             self._in_flight[key] = event
             yield event
+        if asked.secrets:
+            self._courier.hold(key, asked.secrets)
         self._creating.add(key, call.reply)
         if logged:
-            yield from self._answer_creators(logged)
+            yield from self._answer_creators(logged, now)
 
     def _stop(self, call: Incoming) -> Outputs:
         """Stop a sandbox or, given a group's id, all of its members."""
@@ -158,8 +184,13 @@ class Intake(Service):
         message = f"sandbox {event.id} has ended: {sandbox.end_reason}"
         return SandboxEnded(message, reason=sandbox.end_reason)
 
-    def _answer_creators(self, request: Request) -> Outputs:
+    def _answer_creators(self, request: Request, now: float) -> Outputs:
         key = (request.project, request.id)
+        if key in self._courier and (request.fulfilled or request.failure):
+            if request.fulfilled and (sends := self._courier.deliver(request, now)) is not None:
+                return sends
+            if refusal := self._courier.drop(key):
+                return self._creating.answer(key, refusal)
         if key not in self._creating:
             return ()
         if request.fulfilled:

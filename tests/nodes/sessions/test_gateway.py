@@ -11,7 +11,7 @@ import pytest
 
 from dsec_events import calls, subjects
 from dsec_events.bus import Bus
-from dsec_events.errors import SandboxEnded, Unavailable
+from dsec_events.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.log import TRAJECTORIES, Stream
 from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
@@ -126,6 +126,23 @@ async def test_a_fault_in_the_layers_voids_steps_and_reads(node):
         with pytest.raises(Unavailable, match="the store is down"):
             await node.ask(call, calls.Piece)
         assert before < asked[-1] < time.time()
+
+
+async def test_network_changes_are_steps_and_only_one_that_worked_counts(node):
+    async def set_network(policy):
+        if policy == "open":
+            raise InvalidRequest("not on this node")
+
+    async def change(policy):
+        state = await node.ask(calls.SetNetwork(sandbox="s", network=policy), calls.StepState)
+        return state.step, state.result.outcome
+
+    session = await node.hold(honest, set_network=set_network)
+    assert [await change(("a.test:80",)), await change("open")] == [(1, "done"), (2, "failed")]
+    session.detach()
+    await node.hold(honest)  # as the next agent
+    makeup = await node.ask(calls.Describe(sandbox="s"), calls.Makeup)
+    assert makeup.spec["network"] == ["a.test:80"]
 
 
 @pytest.mark.parametrize("script", [endless, babbling])

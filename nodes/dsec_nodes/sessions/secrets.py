@@ -1,0 +1,92 @@
+"""A sandbox's secrets: given to its commands, and kept out of its record."""
+
+import asyncio
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dsec_events import steps, wire
+from dsec_events.calls import NO_SECRETS, escape, unescape
+from dsec_events.errors import Conflict, InvalidRequest
+from dsec_events.steps import AnyAction, Ending
+from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.masks import MARK, Mask
+
+
+class Secrets:
+    """Only a sandbox that has `secret_names` has one of these."""
+
+    def __init__(self, sandbox: str, names: tuple[str, ...], journal: Journal) -> None:
+        self.values: dict[str, str] = {}
+        self._sandbox = sandbox
+        self._names = names
+        self._journal = journal
+        self._mask: Mask | None = None
+        self._arrived = asyncio.Event()
+        if (kept := journal.secrets()) is not None:
+            self._adopt(kept)
+
+    @property
+    def mask(self) -> Mask:
+        if self._mask is None:
+            raise Conflict(
+                f"sandbox {self._sandbox} has not been given the values of its secrets "
+                f"({', '.join(self._names)}); send its create again, with its id and `secrets`",
+                reason=NO_SECRETS,
+            )
+        return self._mask
+
+    def accept(self, values: dict[str, str]) -> None:
+        if values.keys() != set(self._names):
+            raise InvalidRequest(
+                f"sandbox {self._sandbox} takes the secrets {', '.join(self._names)}, all at once"
+            )
+        if self._mask is None:
+            self._journal.note_secrets(values)
+            self._adopt(values)
+        elif values != self.values:
+            raise Conflict(f"sandbox {self._sandbox} has other values for its secrets")
+
+    async def wait(self, seconds: float) -> Mask:
+        """The values follow the sandbox's start, so a quick client can be here before them."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._arrived.wait()
+        return self.mask
+
+    def mask_action(self, action: AnyAction) -> AnyAction:
+        """Its text, that is. Its bytes were masked as they came in."""
+        match action:
+            case steps.Run(command=command, cwd=cwd):
+                return replace(
+                    action,
+                    command=self._text(command)
+                    if isinstance(command, str)
+                    else tuple(map(self._text, command)),
+                    env={name: self.mask.text(value) for name, value in action.env.items()},
+                    cwd=cwd and self._text(cwd),
+                )
+            case steps.Write() | steps.Unpack() | steps.Remove():
+                return replace(action, path=self._text(action.path))
+            case steps.Snapshot(include=include):
+                exclude = tuple(map(self._text, action.exclude))
+                include = include and tuple(map(self._text, include))
+                return replace(action, exclude=exclude, include=include)
+        return action
+
+    def mask_problem(self, ending: Ending) -> Ending:
+        if (problem := ending.problem) is None or self._mask is None:
+            return ending
+        return replace(ending, problem=replace(problem, message=self._mask.text(problem.message)))
+
+    def _adopt(self, values: dict[str, str]) -> None:
+        self.values, self._mask = values, Mask(values)
+        self._arrived.set()
+
+    def _text(self, escaped: str) -> str:
+        return escape(self.mask.text(unescape(escaped)))
+
+
+def is_masked(action: AnyAction) -> bool:
+    """Whether the record's text may differ from what the client sent."""
+    return MARK.encode() in wire.encode(action)

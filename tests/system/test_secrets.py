@@ -1,0 +1,96 @@
+"""Secrets reach the sandbox and its caller, and no byte that the cluster keeps."""
+
+import base64
+import json
+
+import pytest
+
+import dsec
+from dsec_events.bus import Bus
+from dsec_nodes.sessions.vault import Vault
+from tests.cluster import Cluster
+
+SECRET = "sk-Zq81mXv0Lr5TnB7wYc3Hd9Jf"
+CONTROL = "pk-Ua62kWe4Gs8PoN1xVb5Ri7Mt"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as own:
+        yield own
+
+
+def holders(folder, text):
+    """The files that have a half of the text, plain or in base64 at any alignment."""
+    halves = [text[:14].encode(), text[-14:].encode()]
+    coded = [base64.b64encode(half[skip:][:12]) for half in halves for skip in range(3)]
+    contents = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return [path for path, data in contents.items() if any(x in data for x in halves + coded)]
+
+
+def test_the_caller_gets_the_truth_and_the_record_a_mask(cluster, client):
+    secret = SECRET.encode()
+    with client.create("busybox", secrets={"KEY": SECRET}) as box:
+        box.run(f"echo {CONTROL}")
+        assert box.run("echo $KEY; echo $KEY >&2", id="echo").text == f"{SECRET}\n" * 2
+        assert box.shell().run("echo $KEY").stdout == secret + b"\n"
+        assert box.run(["echo", SECRET], env={"COPY": SECRET}).stdout == secret + b"\n"
+        assert box.run("cat", stdin=secret).stdout == secret
+
+        flood = (secret + b"\n") * 110_000
+        assert box.run("yes $KEY | head -n 110000", max_output=4 << 20).stdout == flood
+        cut = box.run("printf $KEY; seq 1000; printf $KEY", max_output=40).stdout
+        assert cut == secret[:20] + secret[-20:]
+        for content in (secret, b"." * 70_000 + secret, b"." * ((1 << 20) - 9) + secret * 2):
+            box.write(f"/{SECRET}", content)
+            assert box.read(f"/{SECRET}") == content
+        with pytest.raises(dsec.NotFound, match=r"/no/\[secret KEY\]"):
+            box.remove(f"/no/{SECRET}")
+
+        waiting = box.start(f"read line; echo $line {SECRET}")
+        cluster.kill("node")
+        assert box.run("echo $KEY").stdout == secret + b"\n"
+        assert box.run("echo $KEY; echo $KEY >&2", id="echo").text == f"{SECRET}\n" * 2
+        waiting.write(secret + b"\n")
+        assert waiting.wait().stdout == secret + b" " + secret + b"\n"
+        (journals,) = cluster.home.rglob("journals.sqlite")
+        assert holders(Vault(journals).path, SECRET)
+        assert holders(cluster.home, SECRET) == []
+
+    steps = client.history(box.id).steps
+    assert steps[1].result.stdout.data == b"*" * len(secret) + b"\n"
+    assert steps[3].action.command == ("echo", "[secret KEY]")
+    assert holders(cluster.home, CONTROL)
+    assert holders(cluster.home, SECRET) == []
+    assert not Vault(journals).path.exists()
+
+
+def test_a_group_has_them_and_a_fork_only_if_it_is_given_them(client):
+    group = client.create_many(3, "busybox", secrets={"KEY": SECRET}, id="group")
+    with pytest.raises(dsec.Conflict, match="other values"):
+        client.create_many(3, "busybox", secrets={"KEY": "another"}, id="group")
+    group += group[0].fork(1) + group[0].fork(1, secrets={"KEY": "own"})
+    assert [each.run("printf %s $KEY").text for each in group] == [SECRET] * 3 + ["", "own"]
+    for each in group:
+        each.stop()
+
+
+async def test_a_plain_client_can_give_them_with_the_create_or_straight_to_the_node(cluster):
+    bus = await Bus.connect(cluster.url)
+
+    async def ask(subject, **call):
+        return json.loads((await bus.nats.request(subject, json.dumps(call).encode(), 60)).data)
+
+    async def key_of(box, **more):
+        run = f"dsec.node.{box['node']}.run"
+        return await ask(run, sandbox=box["id"], command="printf %s $KEY", **more)
+
+    early = await ask("dsec.sandbox.create", image="busybox", secrets={"KEY": SECRET})
+    late = await ask("dsec.sandbox.create", image="busybox", secret_names=["KEY"])
+    assert (await key_of(late, wait=0))["error"]["reason"] == "no_secrets"
+    await ask(f"dsec.node.{late['node']}.entrust", sandboxes=[late["id"]], secrets={"KEY": SECRET})
+    for box in (early, late):
+        assert base64.b64decode((await key_of(box))["result"]["stdout"]["data"]) == SECRET.encode()
+        await ask("dsec.sandbox.stop", id=box["id"])
+    await bus.close()
+    assert holders(cluster.home, SECRET) == []
