@@ -236,7 +236,9 @@ class Bus:
     async def _on_error(self, error: Exception) -> None:
         if _is_refusal(error):
             self._refusals += 1
-            self._shut_out = self._refusals >= _REFUSALS
+            if self._refusals >= _REFUSALS:
+                self._shut_out = True
+                self._wake_callers()
         repeated = repr(error) == repr(self._last_error)
         self._last_error = error
         if not repeated:

@@ -78,8 +78,8 @@ class Node:
     def write(self, event):
         self.world.append(self.writer.stamp(event, self.world.now))
 
-    def report(self, kind, id, *details, attempt=1):
-        self.write(kind(PROJECT, id, self.name, attempt, *details))
+    def report(self, kind, id, *details, attempt=1, project=PROJECT):
+        self.write(kind(project, id, self.name, attempt, *details))
 
     def beat(self, **facts):
         usual = {"sandboxes": len(self.held), "cpu_seconds": 0, "memory_mb": 0}
@@ -97,13 +97,14 @@ class Node:
 
     def obey(self):
         for order in self.orders():
-            id, attempt = order.sandbox.id, order.sandbox.attempt
+            id = order.sandbox.id
+            whose = {"attempt": order.sandbox.attempt, "project": order.sandbox.project}
             if order.want == "running":
                 self.held[id] = order.sandbox
-                self.report(ev.Started, id, attempt=attempt)
+                self.report(ev.Started, id, **whose)
             else:
                 self.held.pop(id, None)
-                self.report(ev.Stopped, id, Usage(cpu_seconds=2), attempt=attempt)
+                self.report(ev.Stopped, id, Usage(cpu_seconds=2), **whose)
 
 
 class World:

@@ -19,7 +19,11 @@ _LISTEN = re.compile(
 def parse(text: str) -> tuple[str, int | None]:
     found = _LISTEN.fullmatch(text)
     port = int(found["port"]) if found and found["port"] else None
-    if not found or (found["v6"] and not _is_ipv6(found["v6"])) or (port is not None and not 0 < port < 65536):
+    if (
+        not found
+        or (found["v6"] and not _is_ipv6(found["v6"]))
+        or (port is not None and not 0 < port < 65536)
+    ):
         raise InvalidRequest(f"`{text}` is not HOST, HOST:PORT or [IPV6]:PORT")
     return found["name"] or found["v6"], port
 

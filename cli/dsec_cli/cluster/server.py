@@ -77,7 +77,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
         ],
     }
     # Paths are relative, as the server's parser does not know all of JSON's escapes.
-    settings = {
+    settings: dict[str, object] = {
         "host": config.host,
         "port": config.port,
         "max_payload": wire.MAX_MESSAGE_BYTES,
