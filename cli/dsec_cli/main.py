@@ -16,6 +16,7 @@ from dsec_cli.commands import (
     cluster,
     doctor,
     events,
+    grading,
     images,
     processes,
     projects,
@@ -74,7 +75,7 @@ app = _group("Sandboxes for training and evaluating LLM agents. Start with `dsec
 _add(app, cluster.up, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
 _add(app, processes.run, processes.exec_, processes.shell, failure=OUR_FAULT)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
-_add(app, snapshots.snapshot, snapshots.fork)
+_add(app, snapshots.snapshot, snapshots.fork, grading.grade)
 _add(app, transfers.cp, transfers.forward, queries.history, events.events, queries.sql)
 
 image = _group("Import, build, list, inspect and remove images.")
