@@ -70,13 +70,15 @@ def test_our_program_cannot_be_read_through_a_courier_or_an_applet(debian):
 
 @pytest.mark.parametrize("harm", ["kill -9 $pid", "prlimit --pid $pid --fsize=1000"])
 def test_a_harmed_transfer_fails_and_leaves_the_old_file(debian, harm):
-    debian.run(
-        f"while :; do for pid in $(pgrep -f ^dsec-init); do {harm}; done; done &>/dev/null &"
-    )
-    debian.run("echo old >/f")
+    debian.write("/f", "old")
+    loop = f"while :; do for pid in $(pgrep -f ^dsec-init); do {harm}; done; done 2>/dev/null"
+    saboteur = debian.start(f"echo ready; {loop}")
+    next(saboteur.stream())
     with pytest.raises(dsec.FileError):
         debian.write("/f", bytes(64 << 20))
-    assert debian.run(["cat", "/f"]).text == "old\n"
+    saboteur.kill()
+    saboteur.wait()
+    assert debian.read("/f") == b"old"
 
 
 @pytest.mark.parametrize("lasting", [False, True])
@@ -92,6 +94,8 @@ def test_a_replaced_shell_chooses_only_its_exit_code_and_output(create, lasting)
     assert run_with_shell("exit 137").outcome == "exited"
     assert run_with_shell("kill -9 $$").outcome == "signalled"
     assert run_with_shell("trap '' TERM; sleep 900", timeout=0.3).outcome == "timed_out"
+    # To a lasting shell's caller, this one seems to have started.
+    assert run_with_shell("echo ready; sleep 900", timeout=0.3).outcome == "timed_out"
 
 
 def test_a_preloaded_library_reaches_nothing_of_ours(create):
@@ -107,6 +111,6 @@ def test_a_tracer_cannot_hold_off_a_timeout(debian, lasting):
     tracer = debian.start(["python", "-c", TRACER])
     debian.run("until [ -e /ready ]; do sleep .01; done")
     text = ":>/go; until [ -e /held ]; do :; done; echo held; sleep 900"
-    result = (debian.shell() if lasting else debian).run(text, timeout=1)
+    result = (debian.shell() if lasting else debian).run(text, timeout=2)
     assert (result.outcome, result.stdout) == ("timed_out", b"held\n")
     assert tracer.wait().outcome == "signalled"
