@@ -167,9 +167,13 @@ class Store(ABC):
         try:
             yield
         except FileNotFoundError:
+            self._require_presence()
             raise NotFound(f"the store in {self.address} has no {what}; import it again") from None
         except OSError as error:
             raise Unavailable(f"cannot read from the store in {self.address}: {error}") from error
+
+    def _require_presence(self) -> None:  # noqa: B027  # optional
+        """Raise `Unavailable` if it is the whole store that is missing, and not just a key."""
 
     @abstractmethod
     def _write(self, key: str, data: bytes) -> None: ...
@@ -206,6 +210,9 @@ class FolderStore(Store):
             self._staging = Scratch(self.root / LAYOUT / "scratch") if local else self._scratch
             for part in _PARTS:
                 (self.root / LAYOUT / part).mkdir(exist_ok=True)
+
+    def _require_presence(self) -> None:
+        require_layout(self.root)
 
     def _write(self, key: str, data: bytes) -> None:
         with self._staging.folder() as folder:
@@ -245,6 +252,11 @@ class FolderStore(Store):
 
     def _delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
+
+
+def require_layout(root: Path) -> None:
+    if not (root / LAYOUT).is_dir():
+        raise Unavailable(f"the store in {root} has no folder {LAYOUT}. Is it mounted?")
 
 
 def _key(part: str, digest: str) -> str:

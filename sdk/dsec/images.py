@@ -35,13 +35,14 @@ async def import_image(
     progress: layers.Progress,
     *,
     scrub: bool = False,
+    no_cache: bool = False,
 ) -> ImageInfo:
     request = _naming(name)  # find a bad name now, and not after a long upload
     try:
         with ExitStack() as held:
             local = source if at else await asyncio.to_thread(_rereadable, source, held)
             if at is None and (contents := await _open_image(local, name, held, progress)):
-                image = await upload(connection, contents, progress)
+                image = await upload(connection, contents, progress, no_cache=no_cache)
             else:
                 chunks = _chunks(Path(local))
                 layer = await layers.pack(connection, chunks, at=at, progress=progress)

@@ -1,5 +1,6 @@
 """Versioned layers and `gc`, beside real sandboxes."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -25,6 +26,7 @@ def version(client, tmp_path_factory):
     def version(name, text):
         folder = tmp_path_factory.mktemp("layer")
         (folder / "version").write_text(text)
+        os.utime(folder / "version", (1, 1))  # a layer's digest covers its files' times
         return client.import_image(folder, name, at=f"/{name.partition(':')[0]}").layers[0]
 
     return version

@@ -93,3 +93,12 @@ def test_an_address_is_refused_or_means_what_it_says(rest):
         bucket = Bucket.parse(f"s3://{rest}", KEYS)
         assert str(bucket) == f"s3://{rest}".removesuffix("/")
         assert ".." not in bucket.prefix.split("/")
+
+
+def test_an_unmounted_folder_is_an_outage_and_not_a_lost_layer(tmp_path):
+    store = open_store(tmp_path / "local", SharedFolder(str(tmp_path / "shared")))
+    layer = "sha256:" + "a" * 64
+    assert not store.has(layer)
+    (tmp_path / "shared/v1").rename(tmp_path / "elsewhere")
+    with pytest.raises(Unavailable, match="Is it mounted"):
+        store.has(layer)

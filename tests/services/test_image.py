@@ -200,3 +200,14 @@ async def test_a_projects_backlog_does_not_hold_up_another():
             assert await asyncio.wait_for(other, 10) == "done"
         finally:
             release.set()
+
+
+async def test_a_built_in_image_that_the_store_has_lost_is_made_again(world):
+    world.write(ev.LayerStored(ev.BUILTIN, B, 1))
+    world.write(ev.ImageTagged(ev.BUILTIN, "busybox", Image(layers=(B,))))
+    world.restart()
+    ((seat, work),) = world.process.work
+    world.process.roles.carry_out(seat, await work.run(), world.now)
+    world.settle()
+    world.create("a", "busybox")
+    assert "making the built-in image" in world.info("a")["waiting"]

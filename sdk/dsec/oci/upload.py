@@ -23,7 +23,9 @@ _EMPTY = {_digest(bytes(size)) for size in (0, 1024, 10240)}
 """The tar files with no entries that image builders write."""
 
 
-async def upload(connection: Connection, contents: Contents, progress: layers.Progress) -> Image:
+async def upload(
+    connection: Connection, contents: Contents, progress: layers.Progress, *, no_cache: bool
+) -> Image:
     config = contents.config
     image, diff_ids = config.defaults(), config.rootfs.diff_ids or []
     if config.os not in ("", "linux"):
@@ -46,7 +48,7 @@ async def upload(connection: Connection, contents: Contents, progress: layers.Pr
         # A changeset's layer depends on what lies below it, and the chain id covers that.
         key = f"oci/{diff_id}/{chain_id}"
         chunks = checked(contents.bundle, blob.name, blob.digest)
-        if layer := await layers.find(connection, key):
+        if not no_cache and (layer := await layers.find(connection, key)):
             report("already stored")
             await asyncio.to_thread(deque, chunks, 0)  # a damaged source is refused all the same
         else:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 
 from dsec_events import requests, subjects
-from dsec_events.errors import InvalidRequest
+from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.events import (
     BUILTIN,
     Delayed,
@@ -59,6 +59,8 @@ class Images(Service):
     def recover(self, now: float) -> Outputs:
         for request in self.state.requests():
             yield from self._resolve(request)
+        for name, tag in self.state.project(BUILTIN).images.items():
+            yield Work(functools.partial(self._forget_if_missing, name, tag.image))
 
     def landed(self, verdict: Verdict) -> Outputs:
         if verdict.set_aside is SetAside.NO_LAYER and verdict.request:  # `gc` came between
@@ -95,6 +97,15 @@ class Images(Service):
                 yield Rejected(project, request.id, names.too_many(len(image.layers)).problem())
             else:
                 yield Resolved(project, request.id, image)
+
+    async def _forget_if_missing(self, name: str, image: Image) -> Outputs:
+        """As after a change of store. Nobody could import it again, so it is to be made anew."""
+        try:
+            whole = await asyncio.to_thread(lambda: all(map(self._store.has, image.layers)))
+        except Unavailable as error:
+            logger.warning("cannot check the built-in image %s: %s", name, error)
+            return ()
+        return () if whole else [ImageUntagged(BUILTIN, name)]
 
     async def _build(self, name: str) -> Outputs:
         def build() -> tuple[Image, list[LayerStored]]:
