@@ -20,8 +20,6 @@ def in_turn(state: State, waiting: Mapping[str, int], held: Callable[[str], Hold
 
     `held` gives what a project holds together with those below it.
     """
-    if len(waiting) < 2:
-        return list(waiting)
     limits = cache(state.limits)
     oldest: dict[str, int] = {}
     for name, serial in waiting.items():

@@ -6,6 +6,7 @@ come, so small requests cannot starve a large one.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -92,16 +93,23 @@ class Admission:
 
     def _next(self, ledger: _Ledger, closed: set[str]) -> Request | None:
         """`closed` gathers the projects whose quota someone waits for, with a better claim."""
-        heads = {name: next(iter(queue.values())) for name, queue in self._queues.items()}
-        serials = {name: head.sandboxes[0].serial for name, head in heads.items()}
-        for name in [*self._turns_kept, *in_turn(self._state, serials, ledger.__getitem__)]:
-            if closed.isdisjoint(self._state.line(name)):
-                if (full := ledger.full(head := heads[name])) is None:
+        for name in (*self._turns_kept, *self._in_turn(ledger)):
+            if not closed or closed.isdisjoint(self._state.line(name)):
+                if (full := ledger.full(head := self._head(name))) is None:
                     return head
                 closed.add(full)
                 if len(head.sandboxes) > 1:
                     self._turns_kept[name] = head
         return None
+
+    def _in_turn(self, ledger: _Ledger) -> Iterable[str]:
+        if len(self._queues) < 2:
+            return self._queues
+        serials = {name: self._head(name).sandboxes[0].serial for name in self._queues}
+        return in_turn(self._state, serials, ledger.__getitem__)
+
+    def _head(self, name: str) -> Request:
+        return next(iter(self._queues[name].values()))
 
     def _hopeless(self, request: Request) -> Error | None:
         """Why the request would not fit even if nothing else ran."""
