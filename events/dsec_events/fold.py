@@ -199,7 +199,8 @@ def _check_move(
         case ev.Resolved() if not _claim_layers(state, event.project, event.image, event.at):
             return SetAside.NO_LAYER
         case ev.Admitted():
-            for project in map(state.project, state.line(request.project)):
+            for name in state.line(request.project):
+                project = state.projects[name]
                 if project.held.exceeds(project.quota, request.spec, len(sandboxes)):
                     return SetAside.OVER_QUOTA
     return None

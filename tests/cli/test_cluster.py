@@ -101,14 +101,14 @@ def test_serve_takes_a_role_from_the_supervisor_and_gives_it_back():
         def supervised():
             return [process["role"] for process in cluster.json("status")["processes"]]
 
-        assert supervised() == ["nats", *roles.ROLES]
+        assert supervised() == ["nats", *roles.SERVICES, "node", "projector"]
         taken = ("placement", "node")
         with cluster.spawn(
             "serve", *taken, "--node-name", "second", stderr=subprocess.PIPE, text=True
         ) as alone:
             try:
                 assert any("serving placement" in line for line in alone.stderr)
-                assert set(roles.ROLES) - set(supervised()) == {"placement"}
+                assert set(roles.ROLES) - set(supervised()) == {"placement", "cache"}
                 assert {node.name for node in client.status().nodes} == {"local", "second"}
                 client.create("busybox").stop()
             finally:

@@ -1,7 +1,11 @@
 """TLS, on loopback. The checks of other addresses are made before anything listens."""
 
+import os
+import shutil
+import signal
 import socket
 import subprocess
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,7 +16,7 @@ import dsec
 from dsec_cli.cluster import address
 from dsec_cli.cluster.home import Config, Tls
 from tests.cli.host import assert_nothing_left
-from tests.cluster import Cluster
+from tests.cluster import Cluster, until
 
 
 def certify(folder, name, *options):
@@ -22,17 +26,17 @@ def certify(folder, name, *options):
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
+def certify_server(folder, ca):
+    leaf = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    certify(folder, "server", "-CA", f"{ca}.pem", "-CAkey", f"{ca}.key", *leaf)
+
+
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pki é,")
     for authority in ("ca", "other"):
         certify(folder, authority, "-addext", "keyUsage=critical,keyCertSign")
-    certify(
-        folder,
-        "server",
-        *("-CA", "ca.pem", "-CAkey", "ca.key"),
-        *("-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"),
-    )
+    certify_server(folder, "ca")
     return folder
 
 
@@ -68,6 +72,19 @@ def test_clients_verify_the_server(pki, monkeypatch):
             dsec.Client(url.replace("127.0.0.1", "localhost"))
         with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as plain:
             assert b'"tls_required":true' in plain.makefile("rb").readline()
+
+
+def test_a_renewed_certificate_is_shown_after_sighup(pki, tmp_path):
+    def trusted_by_other():
+        with suppress(dsec.Unavailable), dsec.Client(cluster.url, ca=folder / "other.pem"):
+            return True
+
+    folder = shutil.copytree(pki, tmp_path / "pki")
+    with Cluster(*flags(folder)) as cluster:
+        certify_server(folder, "other")
+        assert not trusted_by_other()
+        os.kill(cluster.pid("nats"), signal.SIGHUP)
+        until(trusted_by_other)
 
 
 def test_a_tls_url_never_falls_back_to_clear_text(cluster):

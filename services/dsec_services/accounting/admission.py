@@ -34,7 +34,7 @@ class _Ledger(dict[str, Holdings]):
     def full(self, request: Request) -> str | None:
         """The nearest project whose quota has no room for the request."""
         for name in self._state.line(request.project):
-            quota = self._state.project(name).quota
+            quota = self._state.projects[name].quota
             if self[name].exceeds(quota, request.spec, len(request.sandboxes)):
                 return name
         return None
@@ -114,8 +114,8 @@ class Admission:
     def _hopeless(self, request: Request) -> Error | None:
         """Why the request would not fit even if nothing else ran."""
         spec, count = request.spec, len(request.sandboxes)
-        for project in map(self._state.project, self._state.line(request.project)):
-            if limit := Holdings().exceeds(project.quota, spec, count):
+        for each in self._state.line(request.project):
+            if limit := Holdings().exceeds(self._state.projects[each].quota, spec, count):
                 return QuotaExceeded(f"the request alone is over the project's quota of {limit}")
         room = 0
         lacking = None

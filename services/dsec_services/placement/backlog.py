@@ -20,13 +20,15 @@ class Backlog:
         self.queues: dict[Lane, OrderedDict[int, Sandbox]] = {}  # none is empty
         self._state = state
         self._fleet = fleet
-        self._in_flight: Counter[str] = Counter()  # by project, with those below it
+        self._in_flight: Counter[str] = Counter()  # by project
 
     def __contains__(self, sandbox: Sandbox) -> bool:
-        return sandbox.serial in self.queues.get(self._lane(sandbox), ())
+        return bool(self.queues) and sandbox.serial in self.queues.get(self._lane(sandbox), ())
 
     def add(self, sandbox: Sandbox) -> None:
-        self.queues.setdefault(self._lane(sandbox), OrderedDict())[sandbox.serial] = sandbox
+        if (lane := self._lane(sandbox)) not in self.queues:
+            self.queues[lane] = OrderedDict()
+        self.queues[lane][sandbox.serial] = sandbox
 
     def discard(self, sandbox: Sandbox) -> None:
         queue = self.queues.get(lane := self._lane(sandbox))
@@ -35,15 +37,16 @@ class Backlog:
 
     def landed(self, event: Placed) -> None:
         self._fleet.in_flight[event.node] -= 1
-        for name in self._state.line(event.project):
-            self._in_flight[name] -= 1
+        self._in_flight[event.project] -= 1
 
     def place(self, now: float) -> Outputs:
         specs = {lane[1]: self._spec(self._head(lane)) for lane in self.queues}
         nodes = {shape: self._fleet.candidates(spec, now) for shape, spec in specs.items()}
         lanes = [lane for lane in self.queues if nodes[lane[1]]]
         wanted = sum(len(self.queues[lane]) for lane in lanes)
-        scarce = len(lanes) > 1 and any(0 < self._fleet.room(n) < wanted for n in nodes.values())
+        scarce = len(lanes) > 1 and any(
+            0 < sum(map(self._fleet.room, names)) < wanted for names in nodes.values()
+        )
         while lanes:
             lane = self._whose_turn(lanes) if scarce else lanes[0]
             queue, candidates = self.queues[lane], nodes[lane[1]]
@@ -51,12 +54,11 @@ class Backlog:
             image = self._state.request_of(sandbox).image
             assert image is not None  # it was resolved before it was admitted
             node = self._fleet.choose(candidates, image)
-            for name in self._state.line(sandbox.project):
-                self._in_flight[name] += 1
+            self._in_flight[sandbox.project] += 1
             if not queue:
                 del self.queues[lane]
                 lanes.remove(lane)
-            if not self._fleet.room([node]):
+            if not self._fleet.room(node):
                 nodes = {shape: [n for n in names if n != node] for shape, names in nodes.items()}
                 lanes = [each for each in lanes if nodes[each[1]]]
             yield Placed(sandbox.project, sandbox.id, node, sandbox.attempt + 1)
@@ -73,7 +75,8 @@ class Backlog:
         return oldest[in_turn(self._state, serials, self._on_nodes)[0]]
 
     def _on_nodes(self, name: str) -> Holdings:
-        return Holdings(sandboxes=self._state.project(name).placed + self._in_flight[name])
+        in_flight = sum(self._in_flight[each] for each in (name, *self._state.below(name)))
+        return Holdings(sandboxes=self._state.project(name).placed + in_flight)
 
     def _head(self, lane: Lane) -> Sandbox:
         return next(iter(self.queues[lane].values()))

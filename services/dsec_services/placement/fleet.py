@@ -54,9 +54,9 @@ class Fleet:
         self.in_flight[name] += 1
         return name
 
-    def room(self, names: list[str]) -> int:
-        """How many more sandboxes these nodes can hold."""
-        return sum(self._state.nodes[name].capacity.sandboxes - self._held(name) for name in names)
+    def room(self, name: str) -> int:
+        """How many more sandboxes the node can hold."""
+        return self._state.nodes[name].capacity.sandboxes - self._held(name)
 
     def explain(self, spec: Spec, now: float) -> str:
         """Why there is no candidate, such as "2 nodes: full; 1 node: not answering"."""
@@ -70,7 +70,7 @@ class Fleet:
             return f"without {lack}"
         if node.lost or heard is None or now - heard.at > HEALTHY_SECONDS:
             return "not answering"
-        if self.room([name]) <= 0:
+        if self.room(name) <= 0:
             return "full"
         if now - self._refused_at.get(name, -REST_SECONDS) < REST_SECONDS:
             return "resting after a refusal"
