@@ -22,7 +22,7 @@ DEFAULT_OUTPUT_BYTES = 1 << 20
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_EXCLUDED = 256
 WAIT_SECONDS = 4.0
-UNREADABLE_LAYER = "unreadable_layer"
+VOID = "void"
 """The `reason` of an `Unavailable` that is a call's result, so that a repeat would not help."""
 NO_SECRETS = "no_secrets"
 """The `reason` of a `Conflict` from a sandbox that still lacks the values of its secrets."""

@@ -260,6 +260,8 @@ class Graded(Note, tag="graded"):
 
     grader: str
     reward: float
+    outcome: str = "scored"
+    """Or why `reward` is the caller's fallback."""
 
 
 AnyEvent = (

@@ -72,6 +72,7 @@ class Reward(Call, frozen=True, kw_only=True):
     id: Id
     grader: Id
     reward: float
+    outcome: Id = "scored"
 
 
 class List(Call, frozen=True, kw_only=True):

@@ -23,11 +23,12 @@ from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
 from dsec_layers.location import Location, open_store
 from dsec_nodes import host
+from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Backend
 from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
-from dsec_nodes.network import Audit, Border
+from dsec_nodes.network import Border
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
 from dsec_nodes.sessions import Gateway, Journals, journal
@@ -103,8 +104,8 @@ class Agent:
         self._capacity = host.capacity(settings.folder, tuple(backends), settings.max_sandboxes)
         self._tasks = asyncio.TaskGroup()
         self._outbox = Outbox(bus, settings.name, self._folder.outbox)
-        self._gateway = Gateway(bus, settings.name, store)
         self._audit = Audit(settings.name, self._outbox.note)
+        self._gateway = Gateway(bus, settings.name, store, self._audit)
         self._border = Border(settings.network, self._audit)
         self._residents = Residents(
             node=settings.name,

@@ -41,7 +41,8 @@ def of_events(state: State, records: Iterable[Record], stored: int) -> Rows:
                 continue
             if isinstance(event, ev.Note):
                 if isinstance(event, ev.Graded):
-                    rewards.append(events[-1] | {"grader": event.grader, "reward": event.reward})
+                    grade = {"grader": event.grader, "reward": event.reward}
+                    rewards.append(events[-1] | grade | {"outcome": event.outcome})
                 elif isinstance(event, ev.Blocked):
                     guards.append(events[-1] | _guard(event))
                 continue

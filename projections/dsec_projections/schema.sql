@@ -45,7 +45,7 @@ CREATE TABLE stored.steps (
 -- Accepted notes again, so that no query has to search all events for them.
 CREATE TABLE stored.rewards (
     settled BIGINT, index INTEGER, "at" DOUBLE, owner VARCHAR, sandbox_id VARCHAR, serial BIGINT,
-    grader VARCHAR, reward DOUBLE
+    grader VARCHAR, reward DOUBLE, outcome VARCHAR
 );
 
 CREATE TABLE stored.guards (

@@ -8,6 +8,7 @@ from dsec.build.failures import BuildFailed
 from dsec.client import AsyncClient, Client
 from dsec.forward import AsyncForward, Forward
 from dsec.grading import Grade
+from dsec.layers import LeakWarning
 from dsec.process import AsyncProcess, Output, OutputDropped, Process
 from dsec.result import Result
 from dsec.sandbox import AsyncSandbox, Sandbox
@@ -56,6 +57,7 @@ __all__ = [
     "ImageInfo",
     "InvalidRequest",
     "IsADirectory",
+    "LeakWarning",
     "NotADirectory",
     "NotFound",
     "OutcomeUnknown",

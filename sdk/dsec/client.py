@@ -136,6 +136,7 @@ class AsyncClient:
         *,
         at: str | None = None,
         scrub: bool = False,
+        no_cache: bool = False,
         progress: Callable[[str], None] = lambda _: None,
     ) -> ImageInfo:
         """Make an image of a folder, tar file, OCI layout, `docker save` file or registry's image.
@@ -143,7 +144,9 @@ class AsyncClient:
         A folder or tar file that is placed `at` a path becomes a layer to stack on an image.
         `scrub` removes what the leak check finds, such as commits beyond a repository's HEAD.
         """
-        return await images.import_image(self._connection, source, name, at, progress, scrub=scrub)
+        return await images.import_image(
+            self._connection, source, name, at, progress, scrub=scrub, no_cache=no_cache
+        )
 
     async def build_image(
         self,

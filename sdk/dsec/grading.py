@@ -189,7 +189,9 @@ class Grading:
         return Grade(reward=fallback, outcome="no_reward", result=result, grader=grader.sandbox)
 
     async def _record(self, grade: Grade) -> Grade:
-        word = requests.Reward(id=self._line.sandbox, grader=grade.grader, reward=grade.reward)
+        word = requests.Reward(
+            id=self._line.sandbox, grader=grade.grader, reward=grade.reward, outcome=grade.outcome
+        )
         await self._connection.call(subjects.REWARD, word, SandboxInfo)
         return grade
 

@@ -67,7 +67,7 @@ class Line:
                         trouble = f"{ended}, but the log does not say so"
                     except Unavailable as busy:
                         # A step's or a pipe's own problem, which stays.
-                        if isinstance(call, calls.Output) or busy.reason == calls.UNREADABLE_LAYER:
+                        if isinstance(call, calls.Output) or busy.reason == calls.VOID:
                             raise
                         trouble = str(busy)
             await self._locate()

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 import uvloop
@@ -21,7 +22,8 @@ from dsec_cli.cluster.roster import Roster
 from dsec_cli.cluster.supervisor import START_SECONDS, STOP_SECONDS, Supervisor, end_orphans, purge
 from dsec_cli.failures import describe
 from dsec_events.errors import Error, Unavailable
-from dsec_layers.location import open_store
+from dsec_layers.location import SharedFolder, open_store
+from dsec_layers.store import require_layout
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def up(
                 address.check(config)
                 if config.store != earlier.store:  # before it is remembered
                     open_store(home.store, config.store).check()
+                elif isinstance(config.store, SharedFolder):  # or we would fill its mount point
+                    require_layout(Path(config.store.path))
                 supervisor = Supervisor(home, config, separate=separate)
                 if detach:
                     _detach(home, supervisor)

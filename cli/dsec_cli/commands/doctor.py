@@ -1,7 +1,10 @@
 """`doctor`."""
 
+import os
 import re
+import shutil
 import subprocess
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 import typer
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
     from dsec_nodes.container import Check
 
 _OLDEST_SERVER = (2, 9)
+_NETWORK_PROGRAMS = {"ip": "iproute2", "nft": "nftables"}
+_DEVICES = {"/dev/net/tun": "tun", "/dev/fuse": "fuse"}
 
 
 def doctor(json: output.Json = False) -> None:
@@ -23,7 +28,9 @@ def doctor(json: output.Json = False) -> None:
     from dsec_layers.checks import REQUIRED_PROGRAMS
     from dsec_nodes.container import checks
 
-    found = [*checks(), _server(), *(_program(*each) for each in REQUIRED_PROGRAMS.items())]
+    programs = REQUIRED_PROGRAMS | _NETWORK_PROGRAMS
+    found = [*checks(), _server(), *starmap(_program, programs.items())]
+    found += starmap(_device, _DEVICES.items())
     if json:
         output.print_json(found)
     else:
@@ -54,11 +61,14 @@ def _server() -> "Check":
 
 
 def _program(name: str, package: str) -> "Check":
-    from dsec_layers.checks import require
     from dsec_nodes.container import Check
 
-    fix = f"apt install {package}"
-    try:
-        return Check(name, True, require(name), fix)
-    except Unavailable:
-        return Check(name, False, "not installed", fix)
+    path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    return Check(name, path is not None, path or "not installed", f"apt install {package}")
+
+
+def _device(path: str, module: str) -> "Check":
+    from dsec_nodes.container import Check
+
+    present = os.path.exists(path)
+    return Check(module, present, path if present else f"no {path}", f"modprobe {module}")

@@ -47,6 +47,9 @@ def import_(
         typer.Option(metavar="PATH", help="Place the content here, as a layer for `--layer`."),
     ] = None,
     scrub: Scrub = False,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Store even the layers that the cluster has.")
+    ] = False,
     json: output.Json = False,
 ) -> None:
     """Import an image or a layer, and print its name.
@@ -58,7 +61,9 @@ def import_(
         if os.path.lexists(source) or not registry.is_reference(name):
             raise dsec.InvalidRequest(f"give it a name: dsec image import {source} NAME")
     with telling_leaks(), dsec.Client() as client, output.progress() as report:
-        image = client.import_image(source, name, at=at, scrub=scrub, progress=report)
+        image = client.import_image(
+            source, name, at=at, scrub=scrub, no_cache=no_cache, progress=report
+        )
     if json:
         output.print_json(image)
     else:

@@ -13,6 +13,7 @@ import dsec
 from dsec.oci import registry
 from dsec_cli import output
 from dsec_cli.commands import options
+from dsec_cli.commands.images import telling_leaks
 from dsec_cli.failures import describe
 from dsec_events import wire
 
@@ -112,7 +113,8 @@ def pull_if_meant(client: dsec.Client, image: str, report: Callable[[str], None]
         client.inspect_image(image)
     except dsec.NotFound as error:
         if error.reason == "absent" or registry.names_registry(image):
-            client.import_image(registry.PREFIX + image, image, progress=report)
+            with telling_leaks():
+                client.import_image(registry.PREFIX + image, image, progress=report)
 
 
 def _abandon(client: dsec.Client, id: str) -> None:

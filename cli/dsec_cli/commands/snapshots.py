@@ -7,6 +7,7 @@ import typer
 import dsec
 from dsec_cli import output
 from dsec_cli.commands import options
+from dsec_cli.commands.images import telling_leaks
 
 Exclude = Annotated[
     list[str] | None,
@@ -29,10 +30,8 @@ def snapshot(
 
     Example: dsec snapshot ID ready:1 --exclude /tmp --exclude '/**/__pycache__'
     """
-    with dsec.Client() as client:
+    with telling_leaks(), dsec.Client() as client:
         image = client.get(id).snapshot(name, exclude=exclude or (), scrub=scrub)
-    for leak in image.leaks:
-        output.say(f"warning: {leak}")
     if json:
         output.print_json(image)
     else:

@@ -8,8 +8,8 @@ from pathlib import Path
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.network import Network
 from dsec_events.orders import Identity
+from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance
-from dsec_nodes.network.audit import Audit
 from dsec_nodes.network.charter import CharterFile
 from dsec_nodes.network.gate import Commons, Gate
 from dsec_nodes.network.policy import Policy
@@ -62,7 +62,9 @@ class Border:
             wiring = await loop.run_in_executor(self._threads, Wiring, instance)
         except OSError as error:
             raise Unavailable(f"cannot give sandbox {sandbox.id} a network: {error}") from error
-        gate = Gate(wiring, network, self._commons, functools.partial(self._audit.note, sandbox))
+        gate = Gate(
+            wiring, network, self._commons, functools.partial(self._audit.note, sandbox, "network")
+        )
         self._gates.add(gate)
         return gate
 

@@ -36,6 +36,8 @@ class Execution:
         """The log has the result."""
         self.ended = step.result is not None
         """The process is gone, so its output must be read from the result."""
+        self.was_refused = False
+        """The init has refused system calls to tell of."""
         self._guest = guest
         self._payloads = payloads
         self._handle = step.step
@@ -73,7 +75,7 @@ class Execution:
             if content is not None and content.blob is not None:
                 await self._send(content, 0, progress.stdin.offset, close=True)
         ending = progress.exit or await self._exit()
-        self.ended = True
+        self.ended, self.was_refused = True, ending.refused
         if not isinstance(self.step.action, steps.Run):
             check_applet(ending)
             return Ending(outcome="done", duration=ending.duration)

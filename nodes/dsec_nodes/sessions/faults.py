@@ -1,17 +1,17 @@
-"""A layer that cannot be read gives the workload I/O errors, which are not its own doing."""
+"""An unreadable layer or a broken network gives the workload errors that are not its own doing."""
 
 from collections.abc import Callable
 
-from dsec_events.calls import UNREADABLE_LAYER
+from dsec_events.calls import VOID
 from dsec_events.errors import Unavailable
 
 FaultSince = Callable[[float], str | None]
-"""Why a read of a sandbox's layers failed at or after this `time.time()`, if one did."""
+"""How the platform failed a sandbox at or after this `time.time()`, if it did."""
 
 
-def check_layers(fault_since: FaultSince, started_at: float) -> None:
+def check_faults(fault_since: FaultSince, started_at: float) -> None:
     if (cause := fault_since(started_at)) is not None:
         raise Unavailable(
-            f"the sandbox's image could not be read, so the result is void: {cause}",
-            reason=UNREADABLE_LAYER,
+            f"the platform failed the sandbox meanwhile, so the result is void: {cause}",
+            reason=VOID,
         )

@@ -15,6 +15,7 @@ from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
 from dsec_layers.store import Store
 from dsec_layers.uploads import Uploads
+from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestError
 from dsec_nodes.sessions.faults import FaultSince
@@ -41,7 +42,7 @@ async def _keep_network(_: Network) -> None:
 
 
 class Gateway:
-    def __init__(self, bus: Bus, node: str, store: Store) -> None:
+    def __init__(self, bus: Bus, node: str, store: Store, audit: Audit) -> None:
         self._bus = bus
         self._recorder = Recorder(
             node,
@@ -50,6 +51,7 @@ class Gateway:
             Payloads(store, Uploads(store)),
             Snapshots(bus, node, store),
             Tasks(),
+            audit,
         )
         self._sessions: dict[tuple[str, str], Session] = {}
         self._held_bytes = 0

@@ -12,7 +12,7 @@ from dsec_events import calls, wire
 from dsec_events.calls import CHUNK_BYTES, Entry, Piece, escape, unescape
 from dsec_events.errors import FileError, InvalidRequest
 from dsec_nodes.guest import Guest, GuestError, GuestViolation, Program, Progress, applets
-from dsec_nodes.sessions.faults import FaultSince, check_layers
+from dsec_nodes.sessions.faults import FaultSince, check_faults
 from dsec_nodes.sessions.programs import PIPES, SHELLS, Defaults, check_applet, handle_of
 from dsec_nodes.sessions.tasks import Tasks
 
@@ -56,7 +56,7 @@ class Pipes:
         if progress.done:  # a repeat of the call would read the file again, which does no harm
             await self.close(call.pipe)
         if progress.exit is not None:
-            check_layers(self._fault_since, since)
+            check_faults(self._fault_since, since)
         return _piece(progress, closed=progress.done)
 
     async def connect(self, call: calls.Connect) -> bytes:
@@ -75,7 +75,7 @@ class Pipes:
             if call.duplex and progress.exit is None:
                 return wire.encode(Piece(last=True))
         if progress.exit is not None and not call.duplex:
-            check_layers(self._fault_since, self._read_since.get(handle, 0))
+            check_faults(self._fault_since, self._read_since.get(handle, 0))
         return _piece(progress)
 
     async def push(self, call: calls.Push, data: memoryview) -> calls.Taken:
@@ -108,11 +108,11 @@ class Pipes:
                     progress = await self._guest.poll(
                         self._held(pipe), len(listing), wait=call.wait
                     )
-            check_layers(self._fault_since, since)
+            check_faults(self._fault_since, since)
             check_applet(progress.exit)
             return calls.Listing(await asyncio.to_thread(_entries, bytes(listing)))
         except TimeoutError:
-            check_layers(self._fault_since, since)
+            check_faults(self._fault_since, since)
             late = f"{path!r} was not listed within {_LISTING_SECONDS:g} s"
             raise FileError(late, reason="ETIMEDOUT") from None
         finally:

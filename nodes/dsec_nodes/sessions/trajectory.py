@@ -24,11 +24,12 @@ from dsec_events.log import Appender
 from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.steps import AnyAction, Ending, Payload, Step
+from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestClosed, GuestError, GuestViolation, UnknownHandle
 from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
-from dsec_nodes.sessions.faults import FaultSince, check_layers
+from dsec_nodes.sessions.faults import FaultSince, check_faults
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.masked import MaskedPayloads
 from dsec_nodes.sessions.payloads import Payloads
@@ -54,6 +55,7 @@ class Recorder:
     payloads: Payloads
     snapshots: Snapshots
     tasks: Tasks
+    audit: Audit
 
     def abandon(self, step: Step) -> None:
         """Record a step whose sandbox ended under it."""
@@ -267,10 +269,13 @@ class Trajectory:
                     return Ending(outcome="done", duration=_age(step), layer=layer)
                 progress = await execution.spawn(self._defaults.program(action))
                 ending = await execution.finish(progress, lambda: self._announce(execution))
+                if execution.was_refused:
+                    for refusal in await self._guest.refusals():
+                        self._recorder.audit.note(self._identity, *refusal)
             except Error:
-                check_layers(self._fault_since, step.started_at)
+                check_faults(self._fault_since, step.started_at)
                 raise
-            check_layers(self._fault_since, step.started_at)
+            check_faults(self._fault_since, step.started_at)
             return ending
         except (GuestClosed, GuestViolation):
             raise

@@ -35,7 +35,7 @@ class Rewards:
             word = self._words[key] = _Word(asked.reward, [call.reply])
             if len(self._words) > REMEMBER_REWARDS:
                 self._words.popitem(last=False)
-            event = Graded(call.project, asked.id, asked.grader, asked.reward)
+            event = Graded(call.project, asked.id, asked.grader, asked.reward, asked.outcome)
             yield Ask(event, lambda verdict: self._landed(word, asked.id, verdict))
         elif word.reward != asked.reward:
             raise Conflict(f"{asked.grader} has already given {asked.id} the reward {word.reward}")

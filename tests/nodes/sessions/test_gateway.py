@@ -17,6 +17,7 @@ from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
 from dsec_events.steps import decode_steps
 from dsec_layers.store import FolderStore
+from dsec_nodes.audit import Audit
 from dsec_nodes.guest.wire import HEADER, HELLO, POLL, VERSION, Op
 from dsec_nodes.sessions import Gateway, Journal, Journals
 
@@ -68,7 +69,8 @@ class Init(asyncio.Protocol):
 async def node(nats_url, tmp_path):
     bus = await Bus.connect(nats_url)
     await (stream := Stream(bus, TRAJECTORIES)).ensure()
-    gateway, ready, broken = Gateway(bus, "n", FolderStore(tmp_path / "store")), asyncio.Event(), []
+    gateway = Gateway(bus, "n", FolderStore(tmp_path / "store"), Audit("n", record=None))
+    ready, broken = asyncio.Event(), []
     journals = Journals(tmp_path / "journals")
     serving = asyncio.create_task(gateway.run(ready.set))
     await ready.wait()

@@ -29,16 +29,17 @@ class Audit:
     def __init__(self, node: str, record: Callable[[list[Blocked]], Awaitable[None]]) -> None:
         self._node = node
         self._record = record
-        self._waiting: dict[Identity, Counter[str]] = {}
+        self._waiting: dict[Identity, Counter[tuple[str, str]]] = {}
         self._spent: Counter[Identity] = Counter()
         self._minute_ends = 0.0
         self._noted = asyncio.Event()
 
-    def note(self, sandbox: Identity, detail: str) -> None:
+    def note(self, sandbox: Identity, guard: str, detail: str, count: int = 1) -> None:
         if sandbox in self._waiting or len(self._waiting) < MAX_WAITING:
             counts = self._waiting.setdefault(sandbox, Counter())
             detail = _UNSAFE.sub("?", detail[:MAX_DETAIL_LENGTH])
-            counts[detail if detail in counts or len(counts) < MAX_DETAILS else OTHERS] += 1
+            has_room = (guard, detail) in counts or len(counts) < MAX_DETAILS
+            counts[guard, detail if has_room else OTHERS] += count
             self._noted.set()
 
     async def run(self) -> NoReturn:
@@ -62,7 +63,7 @@ class Audit:
             if self._spent[sandbox] + len(counts) <= MAX_PER_MINUTE:
                 self._spent[sandbox] += len(self._waiting.pop(sandbox))
                 events += (
-                    Blocked(sandbox.project, sandbox.id, self._node, "network", detail, count)
-                    for detail, count in counts.items()
+                    Blocked(sandbox.project, sandbox.id, self._node, guard, detail, count)
+                    for (guard, detail), count in counts.items()
                 )
         return events
