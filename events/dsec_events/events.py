@@ -104,6 +104,8 @@ class QuotaSet(ProjectEvent, tag="quota_set"):
 class CredentialIssued(ProjectEvent, tag="credential_issued"):
     name: str
     password_hash: str
+    job: str | None = None
+    """If given, it is good for this job's sandboxes only."""
 
 
 class CredentialRevoked(ProjectEvent, tag="credential_revoked"):
@@ -197,6 +199,16 @@ class Renewed(SandboxEvent, tag="renewed"):
     lifetime: float
 
 
+class PauseRequested(SandboxEvent, tag="pause_requested"):
+    """On purpose ("requested", "job", "lease"), or to free memory ("idle", "pressure")."""
+
+    reason: str
+
+
+class ResumeRequested(SandboxEvent, tag="resume_requested"):
+    reason: str
+
+
 class StopRequested(SandboxEvent, tag="stop_requested"):
     """The sandbox is to end. A stop for a missed `deadline` counts only while that one stands."""
 
@@ -214,6 +226,26 @@ class Report(SandboxEvent):
 
 class Started(Report, tag="started"):
     pass
+
+
+class Paused(Report, tag="paused"):
+    """Frozen, as the order of this `generation` wanted. `kept_mb` stayed in memory."""
+
+    generation: int
+    freed_mb: float
+    kept_mb: float
+    shortfall: str | None = None
+    """Why more could not be freed."""
+
+
+class Resumed(Report, tag="resumed"):
+    """It runs: as "ordered", because a "call" woke it, or as it was too "busy" to be paused.
+
+    `generation` is that of the node's latest order.
+    """
+
+    generation: int
+    reason: str
 
 
 class Refused(Report, tag="refused"):
@@ -286,8 +318,12 @@ AnyEvent = (
     | Rejected
     | Placed
     | Renewed
+    | PauseRequested
+    | ResumeRequested
     | StopRequested
     | Started
+    | Paused
+    | Resumed
     | Refused
     | Failed
     | Stopped

@@ -26,10 +26,12 @@ class Order(Struct, frozen=True, omit_defaults=True, gc=False):
 
     sandbox: Identity
     generation: int
-    want: Literal["running", "ended"]
+    want: Literal["running", "paused", "ended"]
     spec: Spec | None = None
     """With `image`, given only while the log has not seen the sandbox start."""
     image: Image | None = None
+    on_purpose: bool = False
+    """A pause that holds even if it is busy, and whose time is not idle time."""
 
 
 class Orders(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +61,15 @@ class Stored(Struct, frozen=True):
     key: str | None = None
 
 
+class Cold(Struct, frozen=True, gc=False):
+    """A sandbox that runs and is idle, and what pausing it could free."""
+
+    sandbox: Identity
+    idle_seconds: float
+    memory_mb: float
+    best_effort: bool
+
+
 class Heartbeat(Struct, frozen=True, kw_only=True):
     node: str
     writer: str
@@ -73,3 +84,8 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     """The layers that it used last."""
     idle: list[Identity] = []
     """The sandboxes that have been idle for longer than their `idle_timeout`."""
+    cold: list[Cold] = []
+    """The best to pause, in order: best-effort ones first, and then the longest idle."""
+    pressure_mb: float = 0.0
+    """How much memory the node wants freed, before it has to refuse or the kernel has to kill."""
+    swap_free_mb: float = 0.0

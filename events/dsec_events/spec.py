@@ -1,6 +1,6 @@
 """What a sandbox is asked to be, and the image that it is made from."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -49,8 +49,11 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     """The node waits for their values, which the log never sees."""
     job: Name | None = None
     labels: Labels = {}
+    qos: Literal["standard", "latency", "best_effort"] = "standard"
     idle_timeout: Seconds | None = 3600.0
     lifetime: Seconds | None = None
+    retention: Seconds | None = 7 * 24 * 3600.0
+    """How long it is kept once it has been paused on purpose."""
     start_timeout: Annotated[float, Meta(gt=0, le=3600)] = 300.0
 
 
@@ -101,6 +104,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     memory_mb: int
     disk_mb: int
     sandboxes: int
+    overcommit: float | None = None
+    """Its running sandboxes may ask for this many times its memory. `None`: only use counts."""
 
     def lacks(self, spec: Spec) -> str | None:
         """Name what keeps this node from ever holding such a sandbox, if anything does."""

@@ -105,6 +105,7 @@ class Layer(Struct, gc=False):
 class Credential(Struct, frozen=True):
     password_hash: str
     issued_at: float
+    job: str | None = None
 
 
 class Project(Struct):

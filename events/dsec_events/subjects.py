@@ -7,7 +7,7 @@ server's word and never the client's. Everything else exists in the platform's a
 
 DEFAULT_PROJECT = "default"
 
-FAMILIES = ("sandbox", "image", "project", "cluster", "query", "node")
+FAMILIES = ("sandbox", "image", "job", "project", "cluster", "query", "node")
 """The families of public subjects that a project's account imports."""
 
 # Calls: what follows `dsec.` for a client, and `api.<project>.` for whoever answers.

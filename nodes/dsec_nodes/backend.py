@@ -31,6 +31,16 @@ class Load:
     memory_mb: float
 
 
+@dataclass(frozen=True, slots=True)
+class Freed:
+    """What a pause took out of memory, and what it left there."""
+
+    freed_mb: float
+    kept_mb: float
+    shortfall: str | None = None
+    """Why it could not free more."""
+
+
 class Instance(Protocol):
     """One started sandbox. It outlives the process that holds this object."""
 
@@ -49,6 +59,18 @@ class Instance(Protocol):
         Returns the number of entries. It blocks, and is never called twice at once. It calls
         `check` often, which may raise; and `destroy` ends it with `SandboxEnded`.
         """
+
+    async def freeze(self) -> None:
+        """Stop every process of the workload, until `thaw`. An agent's restart changes nothing."""
+
+    async def page_out(self) -> Freed:
+        """Push a frozen workload's memory to swap. Cancelling it ends the work soon."""
+
+    async def thaw(self) -> None:
+        """Let the workload run. Harmless if it does."""
+
+    def memory_mb(self) -> float:
+        """What the workload has in memory now."""
 
     async def destroy(self) -> Usage:
         """End every process and free all that the sandbox held. Safe to repeat."""

@@ -13,6 +13,7 @@ from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import PATIENCE_SECONDS, Connection
 from dsec.creation import Options
+from dsec.jobs import AsyncJob, Job
 from dsec.rows import rows_of
 from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
 from dsec_events import requests, subjects
@@ -108,6 +109,10 @@ class AsyncClient:
             found += page.sandboxes
             after = page.after
         return found
+
+    def job(self, name: str) -> AsyncJob:
+        """A handle on all the sandboxes that have this `job`."""
+        return AsyncJob(self._connection, name)
 
     async def status(self) -> Status:
         """The cluster's nodes, and this project's quota and use."""
@@ -271,6 +276,10 @@ class Client(Face[AsyncClient]):
 
     def close(self) -> None:
         self._portal.close(self._inner.close)
+
+    def job(self, name: str) -> Job:
+        """A handle on all the sandboxes that have this `job`."""
+        return Job(self._portal, self._inner.job(name))
 
     create = blocking_as(Sandbox, AsyncClient.create)
     create_many = blocking_as(sandboxes, AsyncClient.create_many)

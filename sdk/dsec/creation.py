@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
     network: Policy
     protect: Sequence[str]
     hide: Sequence[str]
+    qos: str
+    retention: float | None
     idle_timeout: float | None
     lifetime: float | None
     start_timeout: float

@@ -26,6 +26,8 @@ class Settings:
     """The default project's."""
     node_silence_seconds: float = 30.0
     """How long a node may go unheard before its sandboxes are lost."""
+    pause_idle_seconds: float | None = 60.0
+    """How long a sandbox is idle before it is paused, on a node that has swap. `None` is never."""
     shared: Location | None = None
     """With a shared store, `store` holds only work in progress."""
 
