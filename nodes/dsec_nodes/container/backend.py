@@ -28,16 +28,21 @@ class ContainerBackend:
     name = "container"
 
     @classmethod
-    async def open(cls, folder: Path) -> Self:
-        """Take over `folder`, the node's own. Raises `Unavailable` if the host is not fit."""
+    async def open(cls, folder: Path, *, ksm: bool = False) -> Self:
+        """Take over `folder`, the node's own. Raises `Unavailable` if the host is not fit.
+
+        With `ksm`, the memory of new containers is offered to the host's scanner for merging.
+        """
         try:
-            return await asyncio.to_thread(cls, folder)
+            return await asyncio.to_thread(cls, folder, ksm)
         except OSError as error:
             raise Unavailable(f"cannot set up containers in {folder}: {error}") from error
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, ksm: bool) -> None:
         if lacks := [f"{c.name}: {c.detail} ({c.fix})" for c in host.checks() if not c.ok]:
             raise Unavailable(f"this host cannot run containers. {'; '.join(lacks)}")
+        if ksm and not host.merges_memory():
+            raise Unavailable("KSM for containers needs Linux 6.7 with CONFIG_KSM; turn it off")
         folder = folder.resolve()
         self._containers = folder / "containers"
         self._containers.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -53,7 +58,8 @@ class ContainerBackend:
             stack.callback(self._cgroups.close)
             self._layers = Layers()
             stack.callback(self._layers.close)
-            self._launcher = Launcher(isolation.launcher_plan(folder / "launcher", self._cgroups))
+            preparation = isolation.launcher_plan(folder / "launcher", self._cgroups, ksm=ksm)
+            self._launcher = Launcher(preparation)
             stack.callback(self._launcher.close)
             self._destroyers = stack.enter_context(ThreadPoolExecutor(MAX_DESTROYING, "destroy"))
             self._starters = stack.enter_context(ThreadPoolExecutor(MAX_STARTING, "start"))
@@ -61,6 +67,8 @@ class ContainerBackend:
 
     async def start(self, blueprint: Blueprint) -> Instance:
         _validate(blueprint)
+        if blueprint.spec.qos == "best_effort" and not self._cgroups.can_idle():
+            raise Unavailable("this node's kernel has no cpu.idle, so it cannot run best_effort")
         work = self._starters.submit(self._start, blueprint)
         started = asyncio.wrap_future(work)
         try:
@@ -85,10 +93,7 @@ class ContainerBackend:
 
     def _recover(self) -> dict[str, Instance]:
         names = {*os.listdir(self._containers), *self._cgroups.names()}
-        containers = {name: self._container(name) for name in names}
-        for container in containers.values():
-            container.thaw()  # its agent may have died in the middle of a snapshot
-        return {**containers}
+        return {name: self._container(name) for name in names}
 
     def _container(self, name: str) -> Container:
         return Container(name, str(self._containers), self._cgroups, self._destroyers)

@@ -4,7 +4,8 @@ import errno
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _INITS_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") /
 _CPU_PERIOD_US = 100_000  # the kernel's default
 _CORES = os.cpu_count() or 1
 _MIB = 1 << 20
+_LATENCY_WEIGHT = 16  # times a standard sandbox's
 _PREFIX = "sandbox-"  # keeps names apart from the kernel's files
 _V2_LEAF = "dsec-processes"
 _V2_ENABLE = " ".join(f"+{name}" for name in hierarchy.V2_CONTROLLERS)
@@ -36,6 +38,7 @@ class Handover(NamedTuple):
     commands: str
     """The cgroup that holds `work/` and `spare/`."""
     oom_counter: Result
+    freezer: Result
     joins: list[Result]
 
 
@@ -45,6 +48,8 @@ class Cgroups(ABC):
     A sandbox has one memory cgroup, and all inits share another, because the kernel's cost for
     each grows with the number of mounted file systems on the host.
     """
+
+    counts_swap: bool
 
     def __init__(self, folders: dict[str, str]) -> None:
         self.folders = folders
@@ -75,6 +80,27 @@ class Cgroups(ABC):
     @abstractmethod
     def thaw(self, name: str) -> None: ...
 
+    @abstractmethod
+    def is_frozen(self, name: str) -> bool:
+        """Whether it was last told to freeze, by whichever agent."""
+
+    @abstractmethod
+    def swapping(self, name: str) -> AbstractContextManager[tuple[str, str]]:
+        """Let the workload swap. Gives a file, and the text that makes it push all memory out."""
+
+    @abstractmethod
+    def memory_mb(self, name: str) -> float: ...
+
+    def can_idle(self) -> bool:
+        return os.path.exists(f"{self._folder('cpu')}/cpu.idle")
+
+    def of(self, controller: str, name: str) -> str:
+        """The cgroup in which a controller limits a sandbox."""
+        return f"{self._folder(controller)}/{_PREFIX}{name}"
+
+    def _folder(self, controller: str) -> str:
+        return self.folders.get(controller) or self.folders[UNIFIED]
+
     def holds(self, name: str, membership: str) -> bool:
         """Whether a process with this `/proc/PID/cgroup` is in the sandbox's `home`."""
         node = os.path.basename(next(iter(self._distinct)))
@@ -87,7 +113,7 @@ class Cgroups(ABC):
 
     def remove(self, name: str) -> None:
         # By name where they are usual: to list a cgroup is slow, for all the files in it.
-        parent = f"{self.folders.get('pids') or self.folders[UNIFIED]}/{_PREFIX}{name}"
+        parent = self.of("pids", name)
         for usual in ("work/0", "work", "spare"):
             hierarchy.remove(f"{parent}/{usual}")
         for folder in self._distinct:
@@ -108,7 +134,9 @@ class _V1(Cgroups):
         inits = f"{folders['memory']}/inits"
         os.makedirs(inits, exist_ok=True)
         write(f"{inits}/memory.limit_in_bytes", _INITS_MEMORY_BYTES)
-        self._counts_swap = os.path.exists(f"{inits}/memory.memsw.limit_in_bytes")
+        # Beside the sandboxes, as `cpu.idle` only counts between siblings.
+        os.makedirs(f"{folders['cpu']}/inits", exist_ok=True)
+        self.counts_swap = os.path.exists(f"{inits}/memory.memsw.limit_in_bytes")
 
     def home(self, name: str) -> str:
         return f"{self.folders['pids']}/{_PREFIX}{name}"
@@ -121,32 +149,49 @@ class _V1(Cgroups):
         # Through `tasks`, a thread moves itself without the lock that stalls every fork.
         plan.write(f"{pids}/tasks", 0)
         plan.write("/cgroup/memory/inits/tasks", 0)
+        plan.write("/cgroup/cpu/inits/tasks", 0)
         joins = []
         for key in self._distinct.values():
             if key != "pids":
                 plan.mkdir(f"/cgroup/{key}/{_PREFIX}{name}")
                 joins.append(plan.open(f"/cgroup/{key}/{_PREFIX}{name}/tasks", os.O_WRONLY))
         plan.write(f"{memory}/memory.limit_in_bytes", spec.memory_mb * _MIB)
-        if self._counts_swap:
+        if self.counts_swap:
             plan.write(f"{memory}/memory.memsw.limit_in_bytes", spec.memory_mb * _MIB)
         else:
             plan.write(f"{memory}/memory.swappiness", 0)
         plan.write(f"{cpu}/cpu.cfs_quota_us", _cpu_quota_us(spec))
+        _rank(plan, cpu, spec, "cpu.shares", 1024)
         _limit_pids(plan, pids, spec, init_id)
-        return Handover(pids, plan.open(f"{memory}/memory.oom_control", os.O_RDONLY), joins)
+        oom_counter = plan.open(f"{memory}/memory.oom_control", os.O_RDONLY)
+        freezer = plan.open(f"/cgroup/freezer/{_PREFIX}{name}/freezer.self_freezing", os.O_RDONLY)
+        return Handover(pids, oom_counter, freezer, joins)
 
     def freeze(self, name: str) -> bool:
-        state = f"{self.folders['freezer']}/{_PREFIX}{name}/freezer.state"
+        state = f"{self.of('freezer', name)}/freezer.state"
         write(state, "FROZEN")
         return read(state) == "FROZEN\n"
 
     def thaw(self, name: str) -> None:
-        write(f"{self.folders['freezer']}/{_PREFIX}{name}/freezer.state", "THAWED")
+        write(f"{self.of('freezer', name)}/freezer.state", "THAWED")
+
+    def is_frozen(self, name: str) -> bool:
+        return read(f"{self.of('freezer', name)}/freezer.self_freezing") == "1\n"
+
+    @contextmanager
+    def swapping(self, name: str) -> Iterator[tuple[str, str]]:
+        # One limit covers memory and swap together, so this never has to be taken back.
+        if self.counts_swap:
+            write(f"{self.of('memory', name)}/memory.swappiness", 100)
+        yield f"{self.of('memory', name)}/memory.force_empty", "1"
+
+    def memory_mb(self, name: str) -> float:
+        return int(read(f"{self.of('memory', name)}/memory.usage_in_bytes")) / _MIB
 
     def usage(self, name: str) -> Usage:
         return Usage(
-            int(read(f"{self.folders['cpuacct']}/{_PREFIX}{name}/cpuacct.usage")) / 1e9,
-            int(read(f"{self.folders['memory']}/{_PREFIX}{name}/memory.max_usage_in_bytes")) / _MIB,
+            int(read(f"{self.of('cpuacct', name)}/cpuacct.usage")) / 1e9,
+            int(read(f"{self.of('memory', name)}/memory.max_usage_in_bytes")) / _MIB,
         )
 
     def load(self) -> Load:
@@ -171,8 +216,8 @@ class _V2(Cgroups):
         # list, as well as to the target's. An init can reach no target but its own.
         os.chown(f"{self._root}/cgroup.procs", 0, INIT_GROUP)
         os.chmod(f"{self._root}/cgroup.procs", 0o664)
-        self._counts_swap = os.path.exists(f"{self._root}/memory.swap.max")
-        if not self._counts_swap and len(read("/proc/swaps").splitlines()) > 1:
+        self.counts_swap = os.path.exists(f"{self._root}/memory.swap.max")
+        if not self.counts_swap and len(read("/proc/swaps").splitlines()) > 1:
             raise Unavailable(
                 "memory limits would leak into swap, which this kernel does not account for; "
                 "boot with swapaccount=1, or turn swap off"
@@ -193,21 +238,47 @@ class _V2(Cgroups):
     def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
         commands = f"/cgroup/{UNIFIED}/{_PREFIX}{name}"
         plan.write(f"{commands}/memory.max", spec.memory_mb * _MIB)
-        if self._counts_swap:
+        if self.counts_swap:
             plan.write(f"{commands}/memory.swap.max", 0)
         plan.write(f"{commands}/cpu.max", f"{_cpu_quota_us(spec)} {_CPU_PERIOD_US}")
+        _rank(plan, commands, spec, "cpu.weight", 100)
         plan.write(f"{commands}/cgroup.subtree_control", "+pids")
         _limit_pids(plan, commands, spec, init_id)
         for pool in ("work", "spare"):
             plan.write(f"{commands}/{pool}/cgroup.subtree_control", "+pids")
-        return Handover(commands, plan.open(f"{commands}/memory.events", os.O_RDONLY), [])
+        oom_counter = plan.open(f"{commands}/memory.events", os.O_RDONLY)
+        freezer = plan.open(f"{commands}/cgroup.freeze", os.O_RDONLY)
+        return Handover(commands, oom_counter, freezer, [])
 
     def freeze(self, name: str) -> bool:
         write(f"{self._root}/{_PREFIX}{name}/cgroup.freeze", 1)
         return counter(f"{self._root}/{_PREFIX}{name}/cgroup.events", "frozen") == 1
 
     def thaw(self, name: str) -> None:
+        self._stop_swapping(name)  # an agent may have died in `swapping`
         write(f"{self._root}/{_PREFIX}{name}/cgroup.freeze", 0)
+
+    def is_frozen(self, name: str) -> bool:
+        return read(f"{self.of(UNIFIED, name)}/cgroup.freeze") == "1\n"
+
+    @contextmanager
+    def swapping(self, name: str) -> Iterator[tuple[str, str]]:
+        """Swap has a limit of its own here, so a running workload must not be able to add to it."""
+        commands = self.of(UNIFIED, name)
+        limit = read(f"{commands}/memory.max").strip()
+        if self.counts_swap:
+            write(f"{commands}/memory.swap.max", limit)
+        try:
+            yield f"{commands}/memory.reclaim", limit
+        finally:
+            self._stop_swapping(name)
+
+    def _stop_swapping(self, name: str) -> None:
+        if self.counts_swap:
+            write(f"{self.of(UNIFIED, name)}/memory.swap.max", 0)
+
+    def memory_mb(self, name: str) -> float:
+        return int(read(f"{self.of(UNIFIED, name)}/memory.current")) / _MIB
 
     def usage(self, name: str) -> Usage:
         commands = f"{self._root}/{_PREFIX}{name}"
@@ -223,6 +294,13 @@ class _V2(Cgroups):
 
 def _cpu_quota_us(spec: Spec) -> int:
     return round(min(spec.cpus, _CORES) * _CPU_PERIOD_US)
+
+
+def _rank(plan: Plan, cgroup: str, spec: Spec, weight: str, standard: int) -> None:
+    if spec.qos == "best_effort":
+        plan.write(f"{cgroup}/cpu.idle", 1)
+    elif spec.qos == "latency":
+        plan.write(f"{cgroup}/{weight}", standard * _LATENCY_WEIGHT)
 
 
 def _limit_pids(plan: Plan, parent: str, spec: Spec, init_id: int) -> None:

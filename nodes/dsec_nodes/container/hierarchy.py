@@ -23,8 +23,11 @@ def read(path: str) -> str:
 
 
 def write(path: str, value: object) -> None:
-    with open(path, "w") as file:
-        file.write(str(value))
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
 
 
 def counter(path: str, name: str) -> int:

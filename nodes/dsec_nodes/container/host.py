@@ -1,10 +1,12 @@
 """What containers need from the host."""
 
+import ctypes
 import os
 import platform
 import re
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from dsec_events.errors import Unavailable
@@ -44,9 +46,30 @@ def checks() -> list[Check]:
     ]
 
 
+def merges_memory() -> bool:
+    """Whether a process can ask for KSM for all that it starts. Before 6.7, exec forgot it."""
+    return _kernel_version() >= (6, 7) and os.path.isdir("/sys/kernel/mm/ksm")
+
+
+@cache
+def schedules_cores() -> bool:
+    """Whether cores have sibling threads, and the kernel can keep strangers off them."""
+    cookie = ctypes.c_uint64()
+    query = (linux.PR_SCHED_CORE, linux.PR_SCHED_CORE_GET, 0, 0, ctypes.addressof(cookie))
+    try:
+        linux.syscall("prctl", *query)
+    except OSError:
+        return False
+    return True
+
+
+def _kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
 def _kernel() -> Check:
     release, machine = platform.release(), platform.machine()
-    version = tuple(map(int, re.findall(r"\d+", release)[:2]))
+    version = _kernel_version()
     fix = f"use Linux {MIN_KERNEL[0]}.{MIN_KERNEL[1]} or later, on {' or '.join(_MACHINES)}"
     return Check("kernel", version >= MIN_KERNEL and machine in _MACHINES, release, fix)
 

@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -15,7 +16,8 @@ from pathlib import Path
 from dsec_events.errors import FileError, SandboxEnded, Unavailable
 from dsec_events.spec import Usage
 from dsec_layers import upper
-from dsec_nodes.container import changes, hierarchy, rootfs
+from dsec_nodes.backend import Freed
+from dsec_nodes.container import changes, hierarchy, paging, rootfs
 from dsec_nodes.container.cgroups import Cgroups
 
 DESTROY_SECONDS = 60
@@ -33,6 +35,9 @@ class Container:
         self._usage = Usage()
         self._destroying = asyncio.Lock()
         self._ending = False
+        # A pause and a snapshot share the freezer, and the last to let go thaws it.
+        self._freezer = threading.Lock()
+        self._paused = self._copying = False
 
     def listen(self) -> socket.socket:
         """The socket that the init will accept on. Fails if the name is taken."""
@@ -87,26 +92,86 @@ class Container:
                 raise SandboxEnded("the sandbox's init has died")
             return upper.copy_changes(overlay, root, exclusions | _PRIVATE, go_on)
 
-    def thaw(self) -> None:
-        with suppress(FileNotFoundError):  # half made, or destroyed
-            self._cgroups.thaw(self._name)
+    async def freeze(self) -> None:
+        with self._freezer:
+            self._paused = True
+        try:
+            with self._unless_ended():
+                for seconds in self._freezing():
+                    await asyncio.sleep(seconds)
+        except BaseException:
+            await self.thaw()
+            raise
+
+    async def page_out(self) -> Freed:
+        with self._unless_ended():
+            return await paging.page_out(self._cgroups, self._name)
+
+    async def thaw(self) -> None:
+        with self._freezer:
+            self._paused = False
+            self._thaw_unless_held()
+
+    def memory_mb(self) -> float:
+        with suppress(SandboxEnded), self._unless_ended():
+            return self._cgroups.memory_mb(self._name)
+        return 0.0
 
     @contextmanager
     def _frozen(self, go_on: Callable[[], None]) -> Iterator[None]:
-        deadline = time.monotonic() + FREEZE_SECONDS
+        go_on()
+        with self._freezer, self._unless_ended():
+            self._paused |= self._cgroups.is_frozen(self._name)  # by an earlier agent
+            self._copying = True
         try:
-            go_on()
-            while not self._cgroups.freeze(self._name):
-                if time.monotonic() > deadline:
-                    raise Unavailable(
-                        f"a process of the sandbox would not stand still in {FREEZE_SECONDS} s; "
-                        "it may be waiting for a disk or the blob store"
-                    )
-                time.sleep(0.001)
-                go_on()
+            with self._unless_ended():
+                for seconds in self._freezing():
+                    time.sleep(seconds)
+                    go_on()
             yield
         finally:
-            self.thaw()
+            with self._freezer:
+                self._copying = False
+                self._thaw_unless_held()
+
+    def _freezing(self) -> Iterator[float]:
+        """Yields how long to wait, until every process stands still."""
+        began = time.monotonic()
+        still = self._cgroups.freeze(self._name)
+        self._nudge_init()
+        while not still:
+            if (waited := time.monotonic() - began) > FREEZE_SECONDS:
+                raise Unavailable(
+                    f"a process of the sandbox would not stand still in {FREEZE_SECONDS} s; "
+                    "it may be waiting for a disk or the blob store"
+                )
+            yield max(waited / 10, 0.001)
+            if not (self._paused or self._copying):  # a thaw has overtaken us
+                return
+            still = self._cgroups.freeze(self._name)
+
+    def _thaw_unless_held(self) -> None:
+        if not (self._paused or self._copying):
+            with suppress(SandboxEnded), self._unless_ended():
+                self._cgroups.thaw(self._name)
+                self._nudge_init()
+
+    def _nudge_init(self) -> None:
+        """It then reads the freezer's state, and stops or starts its commands' clock."""
+        for pid in self._residents():
+            with suppress(ProcessLookupError, FileNotFoundError), self._pinned(pid) as pidfd:
+                if pidfd is not None:
+                    signal.pidfd_send_signal(pidfd, signal.SIGURG)  # its children ignore this one
+
+    @contextmanager
+    def _unless_ended(self) -> Iterator[None]:
+        """Its cgroups may be gone, or go while one of their files is open."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):
+                raise
+            raise SandboxEnded(f"sandbox {self._name} has ended") from error
 
     async def destroy(self) -> Usage:
         self._ending = True
@@ -128,7 +193,8 @@ class Container:
             os.unlink(f"{self._folder}/{self._name}")
 
     def _try_to_demolish(self) -> bool:
-        self.thaw()  # on v1, SIGKILL does not end a frozen process
+        with suppress(FileNotFoundError):  # half made, or half destroyed
+            self._cgroups.thaw(self._name)  # on v1, SIGKILL does not end a frozen process
         for pid in self._residents():
             self._kill(pid)
         with suppress(FileNotFoundError):  # half made, or measured before its cgroups went

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dsec_nodes.backend import Blueprint
-from dsec_nodes.container import linux, rootfs, seccomp
+from dsec_nodes.container import host, linux, rootfs, seccomp
 from dsec_nodes.container.cgroups import INIT_GROUP, Cgroups
 from dsec_nodes.container.guards import Guards
 from dsec_nodes.container.launcher import INIT
@@ -39,11 +39,13 @@ _SYSCTLS = {
     "net/ipv4/ip_unprivileged_port_start": "0",
     "net/ipv4/ping_group_range": f"0 {IDS - 1}",
 }
+# When the host runs out of memory, the highest goes first, and all before the node.
+_OOM_SCORES = {"best_effort": 1000, "standard": 500, "latency": 250}
 _LISTENER = Passed(1)
 _MAX_INIT_BYTES = 1 << 30
 
 
-def launcher_plan(root: Path, cgroups: Cgroups) -> Plan:
+def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     """Move the launcher into a tree of a dozen mounts, at the empty folder `root`.
 
     Each container starts with a copy of that tree and then takes it down, so on the host's it
@@ -68,6 +70,8 @@ def launcher_plan(root: Path, cgroups: Cgroups) -> Plan:
     plan.pivot(".")
     plan.call("setgroups", 0, 0)
     plan.call("prlimit64", 0, resource.RLIMIT_CORE, (0, 0), 0)
+    if ksm:
+        plan.call("prctl", linux.PR_SET_MEMORY_MERGE, 1, 0, 0, 0)
     # Containers change ids while they are built, and need their capabilities afterwards.
     plan.call("prctl", linux.PR_SET_SECUREBITS, linux.SECBIT_NO_SETUID_FIXUP)
     _filter_syscalls(plan, seccomp.allowlist())
@@ -104,6 +108,8 @@ def container_plan(
     plan = Plan()
     handover = cgroups.limit(plan, blueprint.name, blueprint.spec, init_id)
     plan.call("setsid")
+    if blueprint.spec.qos == "latency" and host.schedules_cores():
+        plan.call("prctl", linux.PR_SCHED_CORE, linux.PR_SCHED_CORE_CREATE, 0, 0, 0)
     rootfs.mount_stage(plan, blueprint)
     users = _make_user_namespace(plan, root_id)
     sysctls = plan.open("proc/sys", os.O_PATH)
@@ -126,9 +132,11 @@ def container_plan(
     _keep_capabilities(plan)
 
     fds: list[Argument] = [null, null, null, _LISTENER, commands, handover.oom_counter, refusals]
-    fds += handover.joins
-    cpus, joins = math.ceil(blueprint.spec.cpus), len(handover.joins)
-    _execute(plan, init, ("dsec-init", "--cpus", str(cpus), "--join", str(joins)), fds)
+    fds += [handover.freezer, *handover.joins]
+    argv = ["dsec-init", "--cpus", str(math.ceil(blueprint.spec.cpus))]
+    argv += ["--join", str(len(handover.joins))]
+    argv += ["--oom-score", str(_OOM_SCORES[blueprint.spec.qos])]
+    _execute(plan, init, argv, fds)
     return plan
 
 

@@ -20,7 +20,7 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* What the launcher hands over. */
-enum { FD_LISTENER = 3, FD_CGROUP = 4, FD_OOM = 5, FD_REFUSALS = 6, FD_FIRST_JOIN = 7 };
+enum { FD_LISTENER = 3, FD_CGROUP, FD_OOM, FD_REFUSALS, FD_FREEZER, FD_FIRST_JOIN };
 
 static inline void close_fd(int *fd) {
     if (*fd >= 0)

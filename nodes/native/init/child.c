@@ -13,11 +13,13 @@
 #define SOFT_FILE_LIMIT 1024
 
 static int cpu_count, join_count;
+static const char *oom_score;
 static int report = -1;
 
-void children_configure(int cpus, int joins) {
+void children_configure(int cpus, int joins, const char *score) {
     cpu_count = cpus;
     join_count = joins;
+    oom_score = score;
 }
 
 void child_fail(enum stage stage, const char *subject) {
@@ -63,7 +65,7 @@ static void enter_limits(const struct child *child) {
         must(write_all(FD_FIRST_JOIN + i, "0", 1), "joining the sandbox's cgroups");
     narrow_affinity();
     /* Only a preference: when the host runs out of memory, the workload goes before the node. */
-    write_setting(AT_FDCWD, "/proc/self/oom_score_adj", "1000");
+    write_setting(AT_FDCWD, "/proc/self/oom_score_adj", oom_score);
 }
 
 static void take_stdio(const struct child *child) {

@@ -1,5 +1,6 @@
 /* PID 1 of a sandbox: it runs commands and moves files for the node. See docs/init.md. */
 #include "child.h"
+#include "clock.h"
 #include "courier.h"
 #include "loop.h"
 #include "refusals.h"
@@ -10,13 +11,14 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
-static int child_signals;
+static int signals;
 
-static void clear_signal(void *subject, short events) {
+static void read_signals(void *subject, short events) {
     (void)subject, (void)events;
     struct signalfd_siginfo signal;
-    while (read(child_signals, &signal, sizeof signal) > 0)
-        continue;
+    while (read(signals, &signal, sizeof signal) > 0)
+        if (signal.ssi_signo == SIGURG)
+            clock_follow_freezer();
 }
 
 /* PID 1 gets no signal that it has not asked for, so the workload can send it none that matters. */
@@ -26,9 +28,10 @@ static bool take_signals(void) {
     sigset_t set;
     sigemptyset(&set);
     sigaddset(&set, SIGCHLD);
-    child_signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+    sigaddset(&set, SIGURG);
+    signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
     sigaddset(&set, SIGPIPE);
-    return child_signals >= 0 && sigprocmask(SIG_SETMASK, &set, NULL) == 0;
+    return signals >= 0 && sigprocmask(SIG_SETMASK, &set, NULL) == 0;
 }
 
 static bool allow_all_files(void) {
@@ -42,11 +45,12 @@ static bool allow_all_files(void) {
 int main(int argc, char **argv) {
     if (argc == 2 && strcmp(argv[0], COURIER_NAME) == 0)
         return courier_main(atoi(argv[1]));
-    if (argc != 5 || strcmp(argv[1], "--cpus") || strcmp(argv[3], "--join") || getpid() != 1) {
-        fputs("usage, as PID 1 of a sandbox: dsec-init --cpus N --join K\n", stderr);
+    if (argc != 7 || strcmp(argv[1], "--cpus") || strcmp(argv[3], "--join") ||
+        strcmp(argv[5], "--oom-score") || getpid() != 1) {
+        fputs("usage, as PID 1 of a sandbox: dsec-init --cpus N --join K --oom-score S\n", stderr);
         return 2;
     }
-    children_configure(atoi(argv[2]), atoi(argv[4]));
+    children_configure(atoi(argv[2]), atoi(argv[4]), argv[6]);
     umask(022);
     cgroups_open();
     if (prctl(PR_SET_DUMPABLE, 0) < 0 || !bound_capabilities() || !take_signals() ||
@@ -55,7 +59,7 @@ int main(int argc, char **argv) {
         return 1;
     }
     for (;;) {
-        loop_watch(child_signals, POLLIN, clear_signal, NULL);
+        loop_watch(signals, POLLIN, read_signals, NULL);
         processes_watch();
         orphans_watch();
         refusals_watch();

@@ -1,6 +1,7 @@
 #include "process.h"
 
 #include "child.h"
+#include "clock.h"
 #include "courier.h"
 #include "loop.h"
 #include "tracer.h"
@@ -124,7 +125,7 @@ enum status process_spawn(const struct request *request) {
     struct process *process = has_room(spawn) ? malloc(sizeof *process) : NULL;
     if (!process)
         return FULL;
-    uint64_t now = now_us();
+    uint64_t now = clock_us();
     *process = (struct process){
         .handle = spawn->handle,
         .user = strdup(request->user),
@@ -189,11 +190,11 @@ static void doom(struct process *process, uint8_t reason) {
     if (!process->pid || is_doomed(process))
         return;
     process->state.flags |= reason;
-    process->untrace_us = now_us() + TRACER_GRACE_US;
+    process->untrace_us = clock_us() + TRACER_GRACE_US;
     if (process->shell) {
         output_cut(&process->streams.out[1]); /* the shell is about to complain of what we do */
         signal_main(process, SIGNAL_ABORT);
-        process->grace_us = now_us() + SHELL_GRACE_US;
+        process->grace_us = clock_us() + SHELL_GRACE_US;
     } else {
         signal_main(process, SIGKILL); /* it may not have joined its cgroup yet */
     }
@@ -236,7 +237,7 @@ static void read_failure(struct process *process) {
 }
 
 static void finish(struct process *process) {
-    process->state.duration_us = now_us() - process->started_us;
+    process->state.duration_us = clock_us() - process->started_us;
     process->state.flags |= STATE_ENDED;
     if (cgroups_oom_kills() > process->oom_kills)
         process->state.flags |= STATE_OOM_KILLED;
@@ -260,7 +261,7 @@ static void finish(struct process *process) {
 /* A shell command's main process is its courier. Returns whether the shell has let go of it. */
 static bool settle_with_shell(struct process *process) {
     struct process *shell = process->shell;
-    if (!shell->pid || (is_doomed(process) && now_us() >= process->grace_us))
+    if (!shell->pid || (is_doomed(process) && clock_us() >= process->grace_us))
         signal_main(process, SIGKILL);
     if (process->pid)
         return false;
@@ -286,7 +287,7 @@ static bool sweep(const struct process *process) {
 
 /* Its main process and its shell may be zombies by now, which no cgroup lists. */
 static void untrace(struct process *process) {
-    process->untrace_us = now_us() + TRACER_GRACE_US;
+    process->untrace_us = clock_us() + TRACER_GRACE_US;
     group_kill_tracers(process->group);
     kill_tracers(process->pid);
     if (process->shell)
@@ -294,9 +295,9 @@ static void untrace(struct process *process) {
 }
 
 static void step(struct process *process) {
-    if (now_us() >= process->deadline_us)
+    if (clock_us() >= process->deadline_us)
         doom(process, STATE_TIMED_OUT);
-    if (is_doomed(process) && now_us() >= process->untrace_us)
+    if (is_doomed(process) && clock_us() >= process->untrace_us)
         untrace(process);
     send_signals(process);
     bool over = process->shell ? settle_with_shell(process) : !process->pid && !process->command;
@@ -349,8 +350,8 @@ void processes_watch(void) {
         if (process->signals)
             loop_watch(process->news, POLLIN, NULL, NULL);
         if (!process_ended(process) && is_doomed(process))
-            loop_wake_at(now_us() + KILL_PERIOD_US);
+            clock_wake_at(clock_us() + KILL_PERIOD_US);
         else if (process->pid)
-            loop_wake_at(process->deadline_us);
+            clock_wake_at(process->deadline_us);
     }
 }

@@ -1,0 +1,83 @@
+"""Pushing a frozen workload's memory out to swap."""
+
+import asyncio
+import os
+import subprocess
+import time
+
+from dsec_nodes.backend import Freed
+from dsec_nodes.container import hierarchy
+from dsec_nodes.container.cgroups import Cgroups
+
+MAX_ROUNDS = 8
+MAX_ROUND_SECONDS = 300
+_SETTLED_MB = 1.0
+_WRITING = ("writeback", "file_writeback")  # as cgroup v1 and v2 name it
+_ANONYMOUS = ("active_anon", "inactive_anon", "unevictable")
+
+
+async def page_out(cgroups: Cgroups, name: str) -> Freed:
+    before = kept = cgroups.memory_mb(name)
+    stalls = 0
+    with cgroups.swapping(name) as (path, order):
+        for _ in range(MAX_ROUNDS):
+            await _write_from_child(path, order)
+            last, kept = kept, cgroups.memory_mb(name)
+            stalls = stalls + 1 if last - kept < _SETTLED_MB else 0
+            if kept < _SETTLED_MB:
+                break
+            # A page that is still being written out is freed only by another round.
+            if not await _await_writes(cgroups, name) and stalls > 1:
+                break
+    return Freed(max(before - kept, 0), kept, _shortfall(cgroups, name))
+
+
+async def _await_writes(cgroups: Cgroups, name: str) -> bool:
+    """Returns whether any were under way."""
+    deadline, waited = time.monotonic() + MAX_ROUND_SECONDS, False
+    while _stat_mb(cgroups, name, _WRITING) >= _SETTLED_MB and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+        waited = True
+    return waited
+
+
+def _stat_mb(cgroups: Cgroups, name: str, kinds: tuple[str, ...]) -> float:
+    rows = map(str.split, hierarchy.read(f"{cgroups.of('memory', name)}/memory.stat").splitlines())
+    return sum(int(size) for kind, size in rows if kind in kinds) / (1 << 20)
+
+
+async def _write_from_child(path: str, text: str) -> None:
+    """The write lasts as long as the work, and only a signal ends it early; so not in a thread.
+
+    It fails whenever something is left. The caller measures what.
+    """
+    with open(path, "wb") as file:
+        child = subprocess.Popen(["/bin/echo", text], stdout=file, stderr=subprocess.DEVNULL)
+    loop, exited = asyncio.get_running_loop(), asyncio.Event()
+    try:
+        with open(os.pidfd_open(child.pid), "rb", buffering=0) as pidfd:
+            loop.add_reader(pidfd.fileno(), exited.set)
+            limit = loop.call_later(MAX_ROUND_SECONDS, child.kill)
+            try:
+                await exited.wait()
+            finally:
+                limit.cancel()
+                loop.remove_reader(pidfd.fileno())
+    finally:
+        if child.poll() is None:
+            child.kill()
+            await asyncio.to_thread(child.wait)
+
+
+def _shortfall(cgroups: Cgroups, name: str) -> str | None:
+    rows = (line.split() for line in hierarchy.read("/proc/meminfo").splitlines())
+    host_kb = {row[0]: int(row[1]) for row in rows}
+    if not host_kb["SwapTotal:"]:
+        return "the host has no swap, so only cached files were freed; give the node a swap file"
+    if not cgroups.counts_swap:
+        return "the kernel does not account for swap, so none is used; boot with swapaccount=1"
+    if (left := _stat_mb(cgroups, name, _ANONYMOUS)) < _SETTLED_MB:
+        return None
+    if host_kb["SwapFree:"] < left * 1024:
+        return "the host's swap is full; add more"
+    return f"the kernel would not swap {left:.0f} MiB; it may be locked, or vm.swappiness may be 0"
