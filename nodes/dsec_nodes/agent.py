@@ -7,12 +7,14 @@ control plane which of them the log still wants, and only then takes calls again
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from dsec_events import subjects, wire
@@ -21,10 +23,12 @@ from dsec_events.errors import Conflict, Unavailable
 from dsec_events.events import NodeJoined
 from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
+from dsec_events.spec import Spec
 from dsec_layers.location import Location, open_store
-from dsec_nodes import host
+from dsec_nodes import host, idleness, ksm, swap
+from dsec_nodes.admission import Admission, Reading
 from dsec_nodes.audit import Audit
-from dsec_nodes.backend import Backend
+from dsec_nodes.backend import Backend, Load
 from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
@@ -38,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 30.0
 """How long an agent waits for placement's answer before it says so, and joins anew."""
+_FRESH_SECONDS = 0.05
+"""How long one measurement of the sandboxes serves a burst of orders."""
 
 _orders = msgspec.json.Decoder(Orders)
 
@@ -52,12 +58,23 @@ class Settings:
     """With a shared store, `store` holds only work in progress, and layers come from the cache."""
     network: Path | None = None
     """The operator's named services and exceptions. The file need not exist."""
+    memory_mb: int | None = None
+    """A budget for its sandboxes, if they are not to have all of the host's memory."""
+    overcommit: float | None = None
+    swap_mb: int = 0
+    """The size of a swap file of its own."""
+    ksm: bool = False
 
 
 async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:
     """Serve until cancelled. The sandboxes go on running."""
     folder = NodeFolder(settings.folder)
-    async with _backends(folder) as backends, contextlib.AsyncExitStack() as stack:
+    async with (
+        _backends(folder, ksm=settings.ksm) as backends,
+        contextlib.AsyncExitStack() as stack,
+    ):
+        await asyncio.to_thread(swap.provide, folder.swap, settings.swap_mb)
+        (ksm.turn_on if settings.ksm else ksm.restore)(folder.ksm)
         journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
         bus = await Bus.connect(url, name=f"dsec node {settings.name}")
         stack.push_async_callback(bus.close)
@@ -68,19 +85,26 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
 
 
 async def purge(folder: Path) -> None:
-    """Destroy every sandbox that a stopped agent left in `folder`, without telling the log."""
+    """Destroy every sandbox that a stopped agent left in `folder`, without telling the log.
+
+    The host gets back its swap and KSM settings.
+    """
     node = NodeFolder(folder)
     async with _backends(node) as backends:
         for backend in backends.values():
             for instance in (await backend.recover()).values():
                 await instance.destroy()
         journal.discard(node.journals)
+        ksm.restore(node.ksm)
+        await asyncio.to_thread(swap.remove, node.swap)
 
 
 @contextlib.asynccontextmanager
-async def _backends(folder: NodeFolder) -> AsyncIterator[Mapping[str, Backend]]:
+async def _backends(
+    folder: NodeFolder, *, ksm: bool = False
+) -> AsyncIterator[Mapping[str, Backend]]:
     with folder.locked():
-        container = await ContainerBackend.open(folder.containers)
+        container = await ContainerBackend.open(folder.containers, ksm=ksm)
         try:
             yield {container.name: container}
         finally:
@@ -101,7 +125,15 @@ class Agent:
         self._name = settings.name
         self._folder = NodeFolder(settings.folder)
         self._backends = backends
-        self._capacity = host.capacity(settings.folder, tuple(backends), settings.max_sandboxes)
+        whole = host.capacity(settings.folder, tuple(backends), settings.max_sandboxes)
+        self._capacity = replace(
+            whole,
+            memory_mb=min(whole.memory_mb, settings.memory_mb or whole.memory_mb),
+            overcommit=settings.overcommit,
+        )
+        self._admission = Admission(self._capacity)
+        self._coldest = idleness.Coldest()
+        self._load, self._measured_at = Load(0.0, 0.0), 0.0
         self._tasks = asyncio.TaskGroup()
         self._outbox = Outbox(bus, settings.name, self._folder.outbox)
         self._audit = Audit(settings.name, self._outbox.note)
@@ -115,6 +147,7 @@ class Agent:
             gateway=self._gateway,
             border=self._border,
             outbox=self._outbox,
+            admission=self._admission,
             refusal=self._refusal,
             spawn=self._tasks.create_task,
         )
@@ -133,7 +166,7 @@ class Agent:
             answer = await self._join()
             self._tasks.create_task(self._audit.run())
             await self._residents.resume(unsent if answer.log == earlier_log else [])
-            self._obey(answer)
+            self._obey(answer, reconciling=True)
 
             serving = asyncio.Event()
             self._tasks.create_task(self._gateway.run(serving.set))
@@ -142,7 +175,7 @@ class Agent:
             ready()
             while True:
                 await self._must_rejoin.wait()
-                self._obey(await self._join())
+                self._obey(await self._join(), reconciling=True)
 
     async def close(self) -> None:
         await self._border.close()
@@ -191,29 +224,59 @@ class Agent:
         elif orders.log == self._log:
             self._obey(orders)
 
-    def _obey(self, orders: Orders) -> None:
+    def _obey(self, orders: Orders, *, reconciling: bool = False) -> None:
         self._log = orders.log
         self._must_rejoin.clear()  # if a request made meanwhile still stands, it is made again
         for order in orders.orders:
-            self._residents.obey(order)
+            self._residents.obey(order, reconciling=reconciling)
 
     async def _beat(self) -> None:
         if not self._bus.connected:  # it would be stale by the time that it was sent
             return
-        loads = [backend.load() for backend in self._backends.values()]
+        self._measure()
+        memory = host.memory()
+        reading = self._reading(memory)
+        pressure_mb = self._admission.pressure_mb(reading)
+        refusing = self._admission.refusal(reading)
+        worth_pausing = pressure_mb or memory.swap_free_mb
         beat = Heartbeat(
             node=self._name,
             writer=self._outbox.writer.name,
             sandboxes=len(self._residents),
-            cpu_seconds=sum(load.cpu_seconds for load in loads),
-            memory_mb=sum(load.memory_mb for load in loads),
-            refusing=host.shortage(self._folder.path),
+            cpu_seconds=self._load.cpu_seconds,
+            memory_mb=self._load.memory_mb,
+            refusing=None if refusing == "full" else refusing,  # placement's count is fresher
             layers=self._residents.recent_layers(),
-            idle=self._residents.idle(),
+            idle=idleness.overdue(self._residents),
+            cold=self._coldest.among(self._residents if worth_pausing else ()),
+            pressure_mb=pressure_mb,
+            swap_free_mb=memory.swap_free_mb,
         )
         await self._bus.publish(subjects.heartbeat(self._name), wire.encode(beat))
 
-    def _refusal(self) -> str | None:
-        if len(self._residents) >= self._capacity.sandboxes:
-            return "full"
-        return host.shortage(self._folder.path)
+    def _refusal(self, spec: Spec) -> str | None:
+        memory = host.memory()
+        # Without a budget the host's own figure decides, which is cheaper to read.
+        budgeted = self._capacity.memory_mb < memory.total_mb
+        if budgeted and time.monotonic() - self._measured_at > _FRESH_SECONDS:
+            self._measure()
+        return self._admission.refusal(self._reading(memory), spec)
+
+    def _measure(self) -> None:
+        loads = [backend.load() for backend in self._backends.values()]
+        self._load = Load(
+            sum(load.cpu_seconds for load in loads), sum(load.memory_mb for load in loads)
+        )
+        self._measured_at = time.monotonic()
+
+    def _reading(self, memory: host.Memory) -> Reading:
+        capped = self._residents if self._capacity.overcommit is not None else ()
+        return Reading(
+            host_mb=memory.total_mb,
+            available_mb=memory.available_mb,
+            stalled_percent=host.stalled_percent(),
+            disk_free_mb=host.disk_free_mb(self._folder.path),
+            used_mb=self._load.memory_mb,
+            asked_mb=sum(each.deed.spec.memory_mb for each in capped if not each.paused),
+            sandboxes=len(self._residents),
+        )

@@ -1,22 +1,26 @@
-"""The machine under the agent: how large it is, and whether it can take one more sandbox."""
+"""The machine under the agent: how large it is, and how much of it is free."""
 
 import os
 import resource
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from dsec_events.spec import Capacity, Spec
 
-MEMORY_RESERVE = 0.05
-"""The part of the host's memory that must be free for a new sandbox to be taken."""
-DISK_RESERVE_MB = 256
+
+class Memory(NamedTuple):
+    total_mb: int
+    available_mb: int
+    swap_mb: int
+    swap_free_mb: int
 
 
 def capacity(folder: Path, backends: tuple[str, ...], max_sandboxes: int) -> Capacity:
     return Capacity(
         backends=backends,
         cpus=len(os.sched_getaffinity(0)),
-        memory_mb=_memory_mb()[0],
+        memory_mb=memory().total_mb,
         # Sandboxes' disks are sparse, so even a small host can give one the default size.
         disk_mb=max(shutil.disk_usage(folder).total >> 20, Spec(image="any").disk_mb),
         sandboxes=max_sandboxes,
@@ -29,21 +33,22 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def shortage(folder: Path) -> str | None:
-    """What the host is running out of, if anything."""
-    total_mb, available_mb = _memory_mb()
-    if available_mb < total_mb * MEMORY_RESERVE:
-        return "short of memory"
-    if shutil.disk_usage(folder).free >> 20 < DISK_RESERVE_MB:
-        return "short of disk space"
-    return None
-
-
-def _memory_mb() -> tuple[int, int]:
-    """In all, and available."""
+def memory() -> Memory:
     with open("/proc/meminfo", "rb", buffering=0) as file:
-        words = file.read(256).split()
-    total, available = (
-        int(words[words.index(key) + 1]) for key in (b"MemTotal:", b"MemAvailable:")
-    )
-    return total >> 10, available >> 10
+        words = file.read(1024).split()
+    keys = b"MemTotal:", b"MemAvailable:", b"SwapTotal:", b"SwapFree:"
+    return Memory(*(int(words[words.index(key) + 1]) >> 10 for key in keys))
+
+
+def stalled_percent() -> float:
+    """How much of the last ten seconds all work waited for memory; 0 on a kernel without PSI."""
+    try:
+        with open("/proc/pressure/memory", "rb", buffering=0) as file:
+            words = file.read(256).split()
+    except OSError:
+        return 0.0
+    return float(words[words.index(b"full") + 1].removeprefix(b"avg10="))
+
+
+def disk_free_mb(folder: Path) -> int:
+    return shutil.disk_usage(folder).free >> 20

@@ -11,13 +11,23 @@ from typing import NoReturn
 import msgspec
 
 from dsec_events.bus import Bus
-from dsec_events.events import Failed, Lost, NodeJoined, Note, Refused, Started, Stopped
+from dsec_events.events import (
+    Failed,
+    Lost,
+    NodeJoined,
+    Note,
+    Paused,
+    Refused,
+    Resumed,
+    Started,
+    Stopped,
+)
 from dsec_events.log import EVENTS, Appender, Writer
 from dsec_events.state import node_role
 
 logger = logging.getLogger(__name__)
 
-AnyReport = Started | Refused | Failed | Stopped | Lost
+AnyReport = Started | Paused | Resumed | Refused | Failed | Stopped | Lost
 
 TRIM_LINES = 1000
 """How many acknowledged lines the file may gather while the node is too busy to drain it."""

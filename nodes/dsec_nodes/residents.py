@@ -3,12 +3,11 @@
 import asyncio
 import functools
 import logging
-import time
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,12 +16,15 @@ from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.events import Failed, Lost, Refused, Started, Stopped
 from dsec_events.network import Network
 from dsec_events.orders import Identity, Order
-from dsec_events.spec import Image, Spec, Usage
+from dsec_events.spec import Spec, Usage
 from dsec_events.state import share
-from dsec_nodes.backend import Backend, Blueprint, Instance
+from dsec_nodes.admission import Admission
+from dsec_nodes.backend import Backend, Blueprint
 from dsec_nodes.network import Border, Gate
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
-from dsec_nodes.sessions import Gateway, Journal, Journals, Session
+from dsec_nodes.pause import Pause, Pausing, Spawn
+from dsec_nodes.resident import Deed, Resident, decode_deed, name_of
+from dsec_nodes.sessions import Gateway, Journal, Journals
 from dsec_nodes.supply import CACHE_ENDED, Supply, Unreadable
 
 logger = logging.getLogger(__name__)
@@ -34,38 +36,6 @@ MAX_STOPPING = 32
 REMEMBER_GONE = 20_000
 """How many ended attempts are remembered, so that a late order cannot start one again."""
 REMEMBER_LAYERS = 128
-MAX_IDLE_REPORTED = 1000
-
-
-class Deed(msgspec.Struct, frozen=True, gc=False):
-    """What is kept on disk once a sandbox has started, for the next agent."""
-
-    sandbox: Identity
-    spec: Spec
-    image: Image
-    mount: str | None = None
-    """The life of the layer cache that it reads from, if it does."""
-
-
-@dataclass(slots=True, eq=False)
-class _Resident:
-    deed: Deed
-    generation: int = 0
-    instance: Instance | None = None
-    session: Session | None = None
-    """Set while it runs: not before it has started, nor once it is being destroyed."""
-    gate: Gate | None = None
-    """Set once it has been given a network."""
-    ending: bool = False
-
-
-def _name(identity: Identity) -> str:
-    return f"{identity.serial}-{identity.attempt}"
-
-
-def _decode_deed(data: bytes) -> Deed:
-    deed = msgspec.json.decode(data, type=Deed)
-    return Deed(deed.sandbox, share(deed.spec), share(deed.image), deed.mount)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -77,36 +47,30 @@ class Residents:
     gateway: Gateway
     border: Border
     outbox: Outbox
-    refusal: Callable[[], str | None]
-    """Why the node cannot take one more sandbox now, if it cannot."""
-    spawn: Callable[[Coroutine[Any, Any, None]], object]
+    admission: Admission
+    refusal: Callable[[Spec], str | None]
+    """Why the node cannot take such a sandbox now, if it cannot."""
+    spawn: Spawn
 
     def __post_init__(self) -> None:
-        self._held: dict[str, _Resident] = {}
+        self._held: dict[str, Resident] = {}
         self._gone: OrderedDict[str, AnyReport] = OrderedDict()
         self._layers: OrderedDict[str, None] = OrderedDict()
         self._starting = asyncio.Semaphore(MAX_STARTING)
         self._stopping = asyncio.Semaphore(MAX_STOPPING)
+        self._pausing = Pausing(self.node, self.outbox, self.spawn)
 
     def __len__(self) -> int:
         return len(self._held)
+
+    def __iter__(self) -> Iterator[Resident]:
+        return iter(self._held.values())
 
     def identities(self) -> list[Identity]:
         return [resident.deed.sandbox for resident in self._held.values()]
 
     def recent_layers(self) -> frozenset[str]:
         return frozenset(self._layers)
-
-    def idle(self) -> list[Identity]:
-        now = time.monotonic()
-        return [
-            resident.deed.sandbox
-            for resident in self._held.values()
-            if resident.session is not None
-            and (since := resident.session.idle_since) is not None
-            and (timeout := resident.deed.spec.idle_timeout) is not None
-            and now - since > timeout
-        ][:MAX_IDLE_REPORTED]
 
     def lose_unreadable(self) -> None:
         """End the sandboxes whose layers went with the cache that served them."""
@@ -125,7 +89,7 @@ class Residents:
         for backend in self.backends.values():
             for name, instance in (await backend.recover()).items():
                 if name in deeds:
-                    self._held[name] = _Resident(_decode_deed(deeds[name]), instance=instance)
+                    self._held[name] = Resident(decode_deed(deeds[name]), instance=instance)
                 else:  # the log never heard that it started, so nobody has used it
                     await instance.destroy()
         for name in deeds.keys() - self._held.keys():
@@ -135,40 +99,52 @@ class Residents:
         """Go on where the earlier agent stopped: send its events, and serve its sandboxes."""
         for entry in unsent:
             self.outbox.post(entry)
-            if not isinstance(entry.report, Started):
+            if isinstance(entry.report, Refused | Failed | Stopped | Lost):
                 self._gone[f"{entry.serial}-{entry.report.attempt}"] = entry.report
         for resident in list(self._held.values()):
             try:
                 await self._reopen_gate(resident)
-                await self._open(resident)
+                await (await self._open(resident)).recover()
             except (OSError, Error) as error:
                 await self._end(resident, f"it broke while the node agent was away ({error})")
 
-    def obey(self, order: Order) -> None:
-        identity, name = order.sandbox, _name(order.sandbox)
+    def obey(self, order: Order, *, reconciling: bool = False) -> None:
+        identity, name = order.sandbox, name_of(order.sandbox)
         resident = self._held.get(name)
         if resident is not None:
             if order.generation < resident.generation:
                 return
-            resident.generation = order.generation
+            renewed, resident.generation = order.generation > resident.generation, order.generation
             if order.want == "ended":
                 self._begin_to_end(resident)
-            elif order.spec is not None and resident.session is not None:
-                self._say_again(identity, self._about(identity, Started))
+            elif resident.pause is None:
+                if renewed:
+                    resident.deferred = order
+            elif not resident.ending:
+                if order.spec is not None:
+                    self._say_again(identity, self._about(identity, Started))
+                if order.spec is None or order.want == "paused" or resident.paused:
+                    resident.pause.obey(order, reconciling=reconciling)
         elif name in self._gone:
             self._say_again(identity, self._gone[name])
         elif order.want == "ended":
             self._part(identity, self._about(identity, Stopped, Usage()))
         elif order.spec is None or order.image is None:
             self._part(identity, self._about(identity, Lost, "its node no longer has it"))
-        elif reason := self.refusal():
+        elif reason := self.refusal(order.spec):
             self._part(identity, self._about(identity, Refused, reason))
         else:
             deed = Deed(identity, share(order.spec), share(order.image))
-            resident = self._held[name] = _Resident(deed, order.generation)
-            self.spawn(self._start(resident))
+            resident = self._held[name] = Resident(deed, order.generation)
+            if order.want == "paused":
+                resident.deferred = order
+            self.admission.begin_start()
+            self.spawn(self._start(resident)).add_done_callback(self._end_start)
 
-    async def _start(self, resident: _Resident) -> None:
+    def _end_start(self, _: object) -> None:
+        self.admission.end_start()
+
+    async def _start(self, resident: Resident) -> None:
         identity = resident.deed.sandbox
         try:
             self.border.check(resident.deed.spec.network)
@@ -190,9 +166,11 @@ class Residents:
             await self._end(resident)
         else:
             self.outbox.post(Entry(identity.serial, self._about(identity, Started)))
+            if resident.pause is not None and resident.deferred is not None:
+                resident.pause.obey(resident.deferred)
 
-    async def _make(self, resident: _Resident, layers: tuple[Path, ...]) -> None:
-        deed, name = resident.deed, _name(resident.deed.sandbox)
+    async def _make(self, resident: Resident, layers: tuple[Path, ...]) -> None:
+        deed, name = resident.deed, name_of(resident.deed.sandbox)
         backend = self.backends.get(deed.spec.backend)
         if backend is None:
             raise Error(f"node {self.node} has no {deed.spec.backend} backend")
@@ -207,34 +185,41 @@ class Residents:
         while len(self._layers) > REMEMBER_LAYERS:
             self._layers.popitem(last=False)
 
-    async def _open(self, resident: _Resident) -> None:
+    async def _open(self, resident: Resident) -> Pause:
         deed = resident.deed
+        journal = Journal(self.journals, name_of(deed.sandbox))
+        on_broken = functools.partial(self._begin_to_end, resident)
         assert resident.instance is not None
-        resident.session = await self.gateway.open(
+        session = resident.session = await self.gateway.open(
             deed.sandbox,
             deed.spec,
             deed.image,
             resident.instance,
-            Journal(self.journals, _name(deed.sandbox)),
-            on_broken=functools.partial(self._begin_to_end, resident),
+            journal,
+            on_broken=on_broken,
             fault_since=functools.partial(self._fault_since, resident),
             set_network=functools.partial(self._set_network, resident),
         )
+        resident.pause = Pause(
+            self._pausing, deed.sandbox, resident.instance, session, journal, on_broken
+        )
+        session.wake = resident.pause.wake
+        return resident.pause
 
-    def _fault_since(self, resident: _Resident, since: float) -> str | None:
+    def _fault_since(self, resident: Resident, since: float) -> str | None:
         # A file's read that an earlier agent began asks about all time, and needs no network.
         if since and resident.gate is not None and (cause := resident.gate.fault_since(since)):
             return cause
         return self.supply.fault_since(resident.deed.image.layers, resident.deed.mount, since)
 
-    async def _set_network(self, resident: _Resident, network: Network) -> None:
+    async def _set_network(self, resident: Resident, network: Network) -> None:
         self.border.check(network)
         if resident.gate is None:
             await self._open_gate(resident, network)
         else:
             resident.gate.enforce(network)
 
-    async def _open_gate(self, resident: _Resident, network: Network) -> Gate:
+    async def _open_gate(self, resident: Resident, network: Network) -> Gate:
         identity = resident.deed.sandbox
         assert resident.instance is not None
         served = resident.session is not None
@@ -245,22 +230,22 @@ class Residents:
         resident.gate = gate
         return gate
 
-    async def _reopen_gate(self, resident: _Resident) -> None:
+    async def _reopen_gate(self, resident: Resident) -> None:
         deed = resident.deed
-        changed = Journal(self.journals, _name(deed.sandbox)).network()
+        changed = Journal(self.journals, name_of(deed.sandbox)).network()
         if changed is not None or deed.spec.network != "none":
             network = deed.spec.network if changed is None else changed
             gate = await self._open_gate(resident, network)
             if network != "none":
                 gate.note_fault("the node agent restarted, which cut the sandbox's network")
 
-    def _begin_to_end(self, resident: _Resident, lost: str | None = None) -> None:
+    def _begin_to_end(self, resident: Resident, lost: str | None = None) -> None:
         if not resident.ending:
             resident.ending = True
             if resident.session is not None:  # else it is starting, and `_start` will end it
                 self.spawn(self._end(resident, lost))
 
-    async def _end(self, resident: _Resident, lost: str | None = None) -> None:
+    async def _end(self, resident: Resident, lost: str | None = None) -> None:
         identity = resident.deed.sandbox
         usage = await self._destroy(resident)
         if lost is None:
@@ -268,14 +253,17 @@ class Residents:
         else:
             self._part(identity, self._about(identity, Lost, lost, usage))
 
-    async def _destroy(self, resident: _Resident) -> Usage:
+    async def _destroy(self, resident: Resident) -> Usage:
         resident.ending = True
         if resident.session is not None:
             resident.session.close()
             resident.session = None
+        if resident.pause is not None:
+            await resident.pause.close()
+            resident.pause = None
         if resident.gate is not None:
             await self.border.shut(resident.gate)
-        usage, name = Usage(), _name(resident.deed.sandbox)
+        usage, name = Usage(), name_of(resident.deed.sandbox)
         if resident.instance is not None:
             try:
                 async with self._stopping:
@@ -294,7 +282,7 @@ class Residents:
 
     def _part(self, identity: Identity, report: AnyReport) -> None:
         """Make an attempt's last report."""
-        self._gone[_name(identity)] = report
+        self._gone[name_of(identity)] = report
         if len(self._gone) > REMEMBER_GONE:
             self._gone.popitem(last=False)
         self.outbox.post(Entry(identity.serial, report))

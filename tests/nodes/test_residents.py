@@ -34,7 +34,8 @@ def residents():
         gateway=None,
         border=None,
         outbox=Posted(),
-        refusal=lambda: None,
+        admission=None,
+        refusal=lambda _: None,
         spawn=lambda _: pytest.fail("a sandbox was started"),
     )
 
@@ -46,9 +47,9 @@ def test_a_stop_that_overtakes_its_start_is_remembered(residents):
 
 
 def test_a_refusal_stands_and_is_repeated_only_once_it_is_no_longer_on_its_way(residents):
-    residents.refusal, residents.outbox.acknowledged = lambda: "full", False
+    residents.refusal, residents.outbox.acknowledged = lambda _: "full", False
     residents.obey(START)
-    residents.refusal = lambda: None
+    residents.refusal = lambda _: None
     residents.obey(START)
     assert residents.outbox.kinds() == [Refused]
     residents.outbox.acknowledged = True

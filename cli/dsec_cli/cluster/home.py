@@ -6,7 +6,7 @@ run/            locks, the server's configuration and the roster of processes
 logs/           a file for each process
 bus/            JetStream's files: the log
 store/          layers and large payloads; with a shared store, only work in progress
-nodes/NAME/     a node's sandboxes, and its cache of a shared store
+nodes/NAME/     a node's sandboxes, its swap file, and its cache of a shared store
 checkpoints/    saved folds; disposable
 projection/     the DuckDB file; disposable
 """
@@ -60,6 +60,11 @@ class Config(Struct, frozen=True, kw_only=True):
     """None for the home's own folder."""
     cache_mb: int = 10_240
     store_patience_seconds: float = 30.0
+    node_memory_mb: int | None = None
+    overcommit: float | None = None
+    swap_mb: int = 0
+    ksm: bool = False
+    pause_idle_seconds: float | None = 60.0
 
     def url(self, user: str, password: str) -> str:
         host = self.advertise or self.host

@@ -75,6 +75,7 @@ def _parts(
             checkpoint=home.checkpoints / f"{'+'.join(services)}.gz",
             quota=config.quota,
             node_silence_seconds=config.node_silence_seconds,
+            pause_idle_seconds=config.pause_idle_seconds,
         )
         parts.append(lambda: serve.serve(url, services, settings, ready))
     if "node" in roles:
@@ -86,6 +87,10 @@ def _parts(
             home.store,
             shared=config.store,
             network=home.root / "network.toml",
+            memory_mb=config.node_memory_mb,
+            overcommit=config.overcommit,
+            swap_mb=config.swap_mb,
+            ksm=config.ksm,
         )
         parts.append(lambda: agent.serve(url, node, ready))
     if "cache" in roles:

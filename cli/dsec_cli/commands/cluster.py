@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -81,6 +82,34 @@ def up(
             min=1, max=3600, help="Seconds that reads wait for a store that is down. Remembered."
         ),
     ] = None,
+    node_memory_mb: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=1 << 40, help="A budget for a node's sandboxes; 0 is the host's. Remembered."
+        ),
+    ] = None,
+    overcommit: Annotated[
+        float | None,
+        typer.Option(
+            help="Running sandboxes may ask for this many times that; 0 lifts it. Remembered."
+        ),
+    ] = None,
+    swap_mb: Annotated[
+        int | None,
+        typer.Option(min=0, max=1 << 40, help="A swap file, until `down`; 0 for none. Remembered."),
+    ] = None,
+    ksm: Annotated[
+        bool | None,
+        typer.Option(
+            "--ksm/--no-ksm", help="Merge equal pages, which is a side channel. Remembered."
+        ),
+    ] = None,
+    pause_idle: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SECONDS|never", help="With swap, pause what is idle for this long. Remembered."
+        ),
+    ] = None,
 ) -> None:
     """Start the cluster in DSEC_HOME, and restart any part of it that dies.
 
@@ -97,6 +126,20 @@ def up(
     }
     if not all(math.isfinite(number or 0) for number in (max_cpus, node_silence)):
         raise InvalidRequest("--max-cpus and --node-silence must be finite numbers")
+    if overcommit and not 1 <= overcommit < math.inf:
+        raise InvalidRequest(f"--overcommit is a factor of 1 or more, or 0; not {overcommit:g}")
+    density: dict[str, object] = {
+        name: value or off
+        for name, value, off in (
+            ("node_memory_mb", node_memory_mb, None),
+            ("overcommit", overcommit, None),
+            ("swap_mb", swap_mb, 0),
+            ("ksm", ksm, False),
+        )
+        if value is not None
+    }
+    if pause_idle is not None:
+        density["pause_idle_seconds"] = _seconds_or_never(pause_idle)
 
     def adjust(config: "Config") -> "Config":
         given = {name: limit or None for name, limit in limits.items() if limit is not None}
@@ -111,6 +154,7 @@ def up(
             store=None if shared == SharedFolder(str(home.store)) else shared,
             cache_mb=cache_mb or config.cache_mb,
             store_patience_seconds=store_patience or config.store_patience_seconds,
+            **density,
         )
 
     def announce() -> None:
@@ -124,6 +168,17 @@ def up(
         output.say(f"already running in {home.root}")
         if adjust(config := home.load()) != config:
             output.say("its settings are unchanged; to change them, run `dsec down` first")
+
+
+def _seconds_or_never(text: str) -> float | None:
+    if text == "never":
+        return None
+    with suppress(ValueError):
+        if 1 <= (seconds := float(text)) <= MAX_SECONDS:
+            return seconds
+    raise InvalidRequest(
+        f"--pause-idle is 1 to {MAX_SECONDS:,.0f} seconds or `never`, not {text!r}"
+    )
 
 
 def down() -> None:

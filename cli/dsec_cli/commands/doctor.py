@@ -4,7 +4,9 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from itertools import starmap
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -26,23 +28,56 @@ def doctor(json: output.Json = False) -> None:
     Example: sudo dsec doctor
     """
     from dsec_layers.checks import REQUIRED_PROGRAMS
-    from dsec_nodes.container import checks
+    from dsec_nodes.container import Check, checks
 
     programs = REQUIRED_PROGRAMS | _NETWORK_PROGRAMS
     found = [*checks(), _server(), *starmap(_program, programs.items())]
     found += starmap(_device, _DEVICES.items())
+    notes = _notes() if sys.platform == "linux" else {}
     if json:
-        output.print_json(found)
+        output.print_json([*found, *(Check(name, True, note, "") for name, note in notes.items())])
     else:
         output.print_table(
             ["CHECK", "STATE", "DETAIL"],
             [
                 (c.name, "ok", c.detail) if c.ok else (c.name, "LACKING", f"{c.detail}: {c.fix}")
                 for c in found
-            ],
+            ]
+            + [(name, "note", note) for name, note in notes.items()],
         )
     if not all(check.ok for check in found):
         raise typer.Exit(1)
+
+
+def _notes() -> dict[str, str]:
+    """What a cluster can do without, and what it then lacks."""
+    from dsec_nodes import host
+    from dsec_nodes.container.host import schedules_cores
+
+    swap_mb = host.memory().swap_mb
+    return {
+        "swap": f"{swap_mb:,} MiB"
+        if swap_mb
+        else "none, so a pause frees no anonymous memory: dsec up --swap-mb N",
+        "cpu.idle": "present" if _has_cpu_idle() else "not found; qos=best_effort needs it",
+        "core scheduling": "present"
+        if schedules_cores()
+        else "absent, so a latency sandbox may share a core with another's thread",
+    }
+
+
+def _has_cpu_idle() -> bool:
+    """Under v2 a cgroup has the file only once its parent hands the controller down."""
+    from dsec_nodes.container import hierarchy
+
+    try:
+        own = hierarchy.own_cgroups()
+    except (OSError, Unavailable):  # which a check has reported
+        return False
+    folder = Path(own.get("cpu") or own[hierarchy.UNIFIED])
+    return any(folder.glob("*/cpu.idle")) or any(
+        (each / "cpu.idle").exists() for each in (folder, *folder.parents)
+    )
 
 
 def _server() -> "Check":

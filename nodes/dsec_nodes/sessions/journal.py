@@ -16,6 +16,7 @@ import msgspec
 
 from dsec_events import wire
 from dsec_events.errors import Conflict, Unavailable
+from dsec_events.events import Paused, Resumed
 from dsec_events.network import Network
 from dsec_events.steps import Step
 from dsec_nodes.sessions.vault import Vault
@@ -36,11 +37,13 @@ _SCHEMA = f"""
         sandbox text, id text, step blob, settled integer, unique (sandbox, id)
     );
     create table if not exists networks (sandbox text primary key, network blob) without rowid;
+    create table if not exists pauses (sandbox text primary key, report blob) without rowid;
     create table if not exists boots (id text primary key) without rowid;
 """
 
 _decode = msgspec.json.Decoder(Step).decode
 _decode_network = msgspec.json.Decoder(Network).decode
+_decode_pause = msgspec.json.Decoder(Paused | Resumed).decode
 
 
 class Journals:
@@ -75,6 +78,7 @@ class Journals:
                 break
             await asyncio.sleep(0)
         self.execute("delete from networks where sandbox = ?", sandbox)
+        self.execute("delete from pauses where sandbox = ?", sandbox)
         self.execute("delete from deeds where sandbox = ?", sandbox)
 
     def execute(self, statement: str, *values: object) -> list[Any]:
@@ -129,6 +133,15 @@ class Journal:
     def note_network(self, network: Network) -> None:
         statement = "replace into networks values (?, ?)"
         self._journals.execute(statement, self._sandbox, wire.encode(network))
+
+    def pause(self) -> Paused | Resumed | None:
+        """What the node last reported of pausing it."""
+        rows = self._journals.execute("select report from pauses where sandbox = ?", self._sandbox)
+        return _decode_pause(rows[0][0]) if rows else None
+
+    def note_pause(self, report: Paused | Resumed) -> None:
+        statement = "replace into pauses values (?, ?)"
+        self._journals.execute(statement, self._sandbox, msgspec.json.encode(report))
 
     def secrets(self) -> dict[str, str] | None:
         return self._journals.vault.get(self._sandbox)

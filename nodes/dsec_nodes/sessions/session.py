@@ -1,7 +1,8 @@
 """The calls on one sandbox."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 from msgspec.structs import asdict
 
@@ -18,6 +19,8 @@ from dsec_nodes.sessions.pipes import Pipes
 from dsec_nodes.sessions.programs import Defaults, explain, printable
 from dsec_nodes.sessions.trajectory import Recorder, SetNetwork, Trajectory
 
+_PipeCall = calls.Read | calls.Connect | calls.Pull | calls.Push | calls.Stat
+
 
 class Session:
     """While idle it has no task, no timer and no open file, only the stream to the init."""
@@ -31,9 +34,11 @@ class Session:
         "_on_broken",
         "_on_closed",
         "_recorder",
+        "_working",
         "idle_since",
         "pipes",
         "trajectory",
+        "wake",
     )
 
     def __init__(
@@ -51,6 +56,8 @@ class Session:
     ) -> None:
         self.idle_since: float | None = time.monotonic()
         """When the last call or step ended. `None` during one, a background process included."""
+        self.wake: Callable[[], Awaitable[None]] = _awake
+        """Awaited before whatever needs the workload to run."""
         self.pipes = Pipes(guest, defaults, recorder.tasks, fault_since)
         self.trajectory = Trajectory(
             identity,
@@ -71,6 +78,7 @@ class Session:
         self._on_broken = on_broken
         self._on_closed = on_closed
         self._calls = 0
+        self._working = 0
         self._closed = False
 
     def close(self) -> None:
@@ -93,6 +101,16 @@ class Session:
 
     def note_activity(self) -> None:
         self.idle_since = None if self._calls or self.trajectory.live else time.monotonic()
+
+    def excuse(self, since: float) -> None:
+        """The time from `since` until now was not idle time."""
+        if self.idle_since is not None:
+            self.idle_since += time.monotonic() - max(since, self.idle_since)
+
+    def settling(self) -> bool:
+        """Whether a freeze now would catch a file call, or a step that has only just been taken."""
+        steps = self.trajectory.live.values()
+        return self._working > 0 or not all(execution.begun.is_set() for execution in steps)
 
     def entrust(self, secrets: dict[str, str]) -> None:
         if self._defaults.secrets is None:
@@ -118,9 +136,9 @@ class Session:
         match call:
             case calls.InputCall():
                 content = await self.trajectory.payloads.receive(project, call, body)
-                return await self.trajectory.take(call.id, _action(call, content), call.wait)
+                return await self._take(call, _action(call, content))
             case calls.StepCall():
-                return await self.trajectory.take(call.id, _action(call, None), call.wait)
+                return await self._take(call, _action(call, None))
             case calls.Wait():
                 return await self.trajectory.state(call.id, call.wait)
             case calls.Output():
@@ -129,6 +147,30 @@ class Session:
                 await self.trajectory.resize(call)
             case calls.Put():
                 return calls.Taken(await recorder.payloads.put(project, call, body))
+            case calls.Pull(duplex=True):  # it only waits for what a port may send
+                return await self.pipes.pull(call)
+            case calls.Read() | calls.Connect() | calls.Pull() | calls.Push() | calls.Stat():
+                with self._at_work():
+                    await self.wake()
+                    return await self._pipe(call, body)
+            case calls.Close():
+                await self.pipes.close(call.pipe)
+            case calls.Describe():
+                spec = asdict(self._defaults.spec) | {"network": self.trajectory.network()}
+                return calls.Makeup(spec, self._defaults.image)
+            case calls.Outline():
+                store = recorder.payloads.store
+                return await outline(recorder.bus, store, project, self._defaults.image, call)
+        return calls.Done()
+
+    async def _take(self, call: calls.StepCall, action: steps.AnyAction) -> calls.StepState:
+        if not self._closed and not self.trajectory.knows(call.id):
+            with self._at_work():
+                await self.wake()
+        return await self.trajectory.take(call.id, action, call.wait)
+
+    async def _pipe(self, call: _PipeCall, body: memoryview) -> object:
+        match call:
             case calls.Read():
                 return await self.pipes.read(call)
             case calls.Connect():
@@ -137,17 +179,20 @@ class Session:
                 return await self.pipes.pull(call)
             case calls.Push():
                 return await self.pipes.push(call, body)
-            case calls.Close():
-                await self.pipes.close(call.pipe)
             case calls.Stat():
                 return await self.pipes.stat(call)
-            case calls.Describe():
-                spec = asdict(self._defaults.spec) | {"network": self.trajectory.network()}
-                return calls.Makeup(spec, self._defaults.image)
-            case calls.Outline():
-                store = recorder.payloads.store
-                return await outline(recorder.bus, store, project, self._defaults.image, call)
-        return calls.Done()
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        self._working += 1
+        try:
+            yield
+        finally:
+            self._working -= 1
+
+
+async def _awake() -> None:
+    """For a sandbox that nothing pauses."""
 
 
 def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:

@@ -124,6 +124,9 @@ class Trajectory:
             execution.settled.set()
         self.live.clear()
 
+    def knows(self, id: str) -> bool:
+        return id in self.live or self._journal.find(id) is not None
+
     async def take(self, id: str, action: AnyAction, wait: float) -> calls.StepState:
         """Begin a step, unless its id has been seen, and say how it stands."""
         recorded = action

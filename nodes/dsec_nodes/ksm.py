@@ -1,0 +1,27 @@
+"""The host's scanner for equal pages. A node that turns it on notes how to put it back."""
+
+from pathlib import Path
+
+from dsec_events.errors import Unavailable
+
+SWITCH = Path("/sys/kernel/mm/ksm/run")
+_ON = "1\n"
+
+
+def turn_on(note: Path) -> None:
+    try:
+        if (found := SWITCH.read_text()) != _ON:
+            note.write_text(found)
+            SWITCH.write_text(_ON)
+    except OSError as error:
+        note.unlink(missing_ok=True)
+        raise Unavailable(
+            f"cannot turn KSM on: {error}. It needs a kernel with CONFIG_KSM, and a writable /sys; "
+            "or do without: --no-ksm"
+        ) from error
+
+
+def restore(note: Path) -> None:
+    if note.exists():
+        SWITCH.write_text(note.read_text() or "0")  # empty after a loss of power
+        note.unlink()

@@ -1,0 +1,52 @@
+"""One sandbox, as the node that holds it knows it."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from dsec_events.orders import Identity, Order
+from dsec_events.spec import Image, Spec
+from dsec_events.state import share
+from dsec_nodes.backend import Instance
+from dsec_nodes.network import Gate
+from dsec_nodes.pause import Pause
+from dsec_nodes.sessions import Session
+
+
+class Deed(msgspec.Struct, frozen=True, gc=False):
+    """What is kept on disk once a sandbox has started, for the next agent."""
+
+    sandbox: Identity
+    spec: Spec
+    image: Image
+    mount: str | None = None
+    """The life of the layer cache that it reads from, if it does."""
+
+
+@dataclass(slots=True, eq=False)
+class Resident:
+    deed: Deed
+    generation: int = 0
+    deferred: Order | None = None
+    """An order to pause or resume that came while it was starting."""
+    instance: Instance | None = None
+    session: Session | None = None
+    """Set while it runs: not before it has started, nor once it is being destroyed."""
+    pause: Pause | None = None
+    """Set once it has started."""
+    gate: Gate | None = None
+    """Set once it has been given a network."""
+    ending: bool = False
+
+    @property
+    def paused(self) -> bool:
+        return self.pause is not None and self.pause.wanted
+
+
+def name_of(identity: Identity) -> str:
+    return f"{identity.serial}-{identity.attempt}"
+
+
+def decode_deed(data: bytes) -> Deed:
+    deed = msgspec.json.decode(data, type=Deed)
+    return Deed(deed.sandbox, share(deed.spec), share(deed.image), deed.mount)
