@@ -6,6 +6,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from dsec_nodes.container.cgroups import open_cgroups
 from dsec_nodes.container.instance import Container
 from dsec_nodes.container.launcher import Launcher
 from dsec_nodes.container.layers import Layers
+from dsec_nodes.container.spares import SpareDisks
 
 MAX_LAYERS = 200  # a plan must fit in one packet
 MAX_STARTING = 8
@@ -58,6 +60,8 @@ class ContainerBackend:
             stack.callback(self._cgroups.close)
             self._layers = Layers()
             stack.callback(self._layers.close)
+            self._disks = SpareDisks(self._containers)
+            stack.callback(self._disks.close)
             preparation = isolation.launcher_plan(folder / "launcher", self._cgroups, ksm=ksm)
             self._launcher = Launcher(preparation)
             stack.callback(self._launcher.close)
@@ -108,14 +112,17 @@ class ContainerBackend:
             with listener, ExitStack() as stack:
                 devices = stack.enter_context(self._layers.hold(layers))
                 guards = rootfs.find_guards(blueprint.spec, map(self._layers.folder, layers))
-                device = stack.enter_context(disk.create(self._containers, blueprint.spec.disk_mb))
+                device = self._disks.take(blueprint.spec.disk_mb, stack)
                 # The child's copy of the disk keeps the device ours even if we die now.
                 fds = [listener.fileno(), device.fd]
                 if (cgroup := self._cgroups.create(blueprint.name)) is not None:
                     stack.callback(os.close, cgroup)
                     fds.append(cgroup)
                 plan = isolation.container_plan(blueprint, self._cgroups, devices, device, guards)
-                self._launcher.run(plan, fds)
+                limit_cpu = partial(self._cgroups.limit_cpu, blueprint.name, blueprint.spec)
+                self._launcher.run(plan, fds, limit_cpu)
+            if self._cgroups.crowded():
+                self._disks.order(blueprint.spec.disk_mb)
         except BaseException:
             container.demolish()
             raise

@@ -14,7 +14,7 @@ import msgspec
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Spec, Usage
 from dsec_nodes.backend import Load
-from dsec_nodes.container import hierarchy
+from dsec_nodes.container import hierarchy, spares
 from dsec_nodes.container.hierarchy import UNIFIED, counter, read, write
 from dsec_nodes.container.plan import Plan, Result
 
@@ -64,6 +64,10 @@ class Cgroups(ABC):
         """Add the steps that make the sandbox's cgroups."""
 
     @abstractmethod
+    def limit_cpu(self, name: str, spec: Spec) -> None:
+        """Set the quota. That visits every cgroup, so it is done beside the plan and not in it."""
+
+    @abstractmethod
     def usage(self, name: str) -> Usage: ...
 
     @abstractmethod
@@ -71,7 +75,7 @@ class Cgroups(ABC):
 
     @abstractmethod
     def create(self, name: str) -> int | None:
-        """Make `home`. Returns a descriptor for it, if the init has to be born there."""
+        """Make the top cgroups. Returns a descriptor for `home`, if the init must be born there."""
 
     @abstractmethod
     def freeze(self, name: str) -> bool:
@@ -90,6 +94,9 @@ class Cgroups(ABC):
 
     @abstractmethod
     def memory_mb(self, name: str) -> float: ...
+
+    def crowded(self) -> bool:
+        return os.stat(self._folder("pids")).st_nlink > spares.CROWD  # a link for each child
 
     def can_idle(self) -> bool:
         return os.path.exists(f"{self._folder('cpu')}/cpu.idle")
@@ -116,8 +123,7 @@ class Cgroups(ABC):
         parent = self.of("pids", name)
         for usual in ("work/0", "work", "spare"):
             hierarchy.remove(f"{parent}/{usual}")
-        for folder in self._distinct:
-            hierarchy.remove(f"{folder}/{_PREFIX}{name}")
+        hierarchy.remove(parent)
 
     def close(self) -> None:
         with suppress(FileNotFoundError):
@@ -131,6 +137,9 @@ class _V1(Cgroups):
 
     def __init__(self, folders: dict[str, str]) -> None:
         super().__init__(folders)
+        self._spares = spares.SpareCgroups(folders["memory"])
+        # Another controller in the same hierarchy would carry its own state over.
+        self._reuses = list(folders.values()).count(folders["memory"]) == 1
         inits = f"{folders['memory']}/inits"
         os.makedirs(inits, exist_ok=True)
         write(f"{inits}/memory.limit_in_bytes", _INITS_MEMORY_BYTES)
@@ -142,7 +151,24 @@ class _V1(Cgroups):
         return f"{self.folders['pids']}/{_PREFIX}{name}"
 
     def create(self, name: str) -> None:
-        os.mkdir(self.home(name))
+        for folder in self._distinct:
+            make = self._spares.make if folder == self.folders["memory"] else os.mkdir
+            make(f"{folder}/{_PREFIX}{name}")
+
+    def remove(self, name: str) -> None:
+        super().remove(name)  # which fails while the sandbox has any process
+        if self._reuses and self.crowded():
+            self._spares.keep(self.of("memory", name))
+        for folder in self._distinct:
+            hierarchy.remove(f"{folder}/{_PREFIX}{name}")
+
+    def close(self) -> None:
+        with suppress(FileNotFoundError):
+            self._spares.clear()
+        super().close()
+
+    def limit_cpu(self, name: str, spec: Spec) -> None:
+        write(f"{self.of('cpu', name)}/cpu.cfs_quota_us", _cpu_quota_us(spec))
 
     def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
         pids, memory, cpu = (f"/cgroup/{key}/{_PREFIX}{name}" for key in ("pids", "memory", "cpu"))
@@ -153,14 +179,12 @@ class _V1(Cgroups):
         joins = []
         for key in self._distinct.values():
             if key != "pids":
-                plan.mkdir(f"/cgroup/{key}/{_PREFIX}{name}")
                 joins.append(plan.open(f"/cgroup/{key}/{_PREFIX}{name}/tasks", os.O_WRONLY))
         plan.write(f"{memory}/memory.limit_in_bytes", spec.memory_mb * _MIB)
         if self.counts_swap:
             plan.write(f"{memory}/memory.memsw.limit_in_bytes", spec.memory_mb * _MIB)
         else:
             plan.write(f"{memory}/memory.swappiness", 0)
-        plan.write(f"{cpu}/cpu.cfs_quota_us", _cpu_quota_us(spec))
         _rank(plan, cpu, spec, "cpu.shares", 1024)
         _limit_pids(plan, pids, spec, init_id)
         oom_counter = plan.open(f"{memory}/memory.oom_control", os.O_RDONLY)
@@ -235,12 +259,14 @@ class _V2(Cgroups):
         os.mkdir(self.home(name))
         return os.open(self.home(name), os.O_RDONLY | os.O_DIRECTORY)
 
+    def limit_cpu(self, name: str, spec: Spec) -> None:
+        write(f"{self.of('cpu', name)}/cpu.max", f"{_cpu_quota_us(spec)} {_CPU_PERIOD_US}")
+
     def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
         commands = f"/cgroup/{UNIFIED}/{_PREFIX}{name}"
         plan.write(f"{commands}/memory.max", spec.memory_mb * _MIB)
         if self.counts_swap:
             plan.write(f"{commands}/memory.swap.max", 0)
-        plan.write(f"{commands}/cpu.max", f"{_cpu_quota_us(spec)} {_CPU_PERIOD_US}")
         _rank(plan, commands, spec, "cpu.weight", 100)
         plan.write(f"{commands}/cgroup.subtree_control", "+pids")
         _limit_pids(plan, commands, spec, init_id)

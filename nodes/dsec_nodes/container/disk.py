@@ -34,11 +34,14 @@ def find_mke2fs() -> str | None:
     return shutil.which("mke2fs") or shutil.which("mke2fs", path="/usr/sbin:/sbin")
 
 
-def create(folder: Path, size_mb: int) -> loop.LoopDevice:
-    """A disk that holds `upper/` and `work/`. Its file has no name, and goes with the device."""
+def require_room(folder: Path) -> None:
     space = os.statvfs(folder)
     if space.f_bavail * space.f_frsize < MIN_HOST_FREE_MB << 20:
         raise Unavailable(f"{folder} has less than {MIN_HOST_FREE_MB} MiB free; make room there")
+
+
+def create(folder: Path, size_mb: int) -> loop.LoopDevice:
+    """A disk that holds `upper/` and `work/`. Its file has no name, and goes with the device."""
     with _formatting:
         template = _template(size_mb)
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file, ExitStack() as on_failure:

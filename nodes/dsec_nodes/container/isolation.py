@@ -114,7 +114,7 @@ def container_plan(
     users = _make_user_namespace(plan, root_id)
     sysctls = plan.open("proc/sys", os.O_PATH)
     init = plan.open("/init", os.O_PATH)
-    # A mount of its own, which the pivot detaches: `..` will lead nowhere from it.
+    # A mount of its own, which is detached with the old root: `..` will lead nowhere from it.
     plan.mkdir("commands")
     plan.bind(handover.commands, "commands")
     commands = plan.open("commands", os.O_RDONLY | os.O_DIRECTORY)
@@ -122,7 +122,7 @@ def container_plan(
     plan.call("setfsgid", root_id)
     plan.call("setfsuid", root_id)
     rootfs.mount_root(plan, blueprint.hostname, layers, disk.path, users, root_id, guards)
-    plan.pivot("root")
+    _enter_root(plan, "root")
     null = plan.open("/dev/null", os.O_RDWR)
 
     plan.call("setresgid", INIT_GROUP, INIT_GROUP, INIT_GROUP)
@@ -136,6 +136,7 @@ def container_plan(
     argv = ["dsec-init", "--cpus", str(math.ceil(blueprint.spec.cpus))]
     argv += ["--join", str(len(handover.joins))]
     argv += ["--oom-score", str(_OOM_SCORES[blueprint.spec.qos])]
+    plan.await_agent()
     _execute(plan, init, argv, fds)
     return plan
 
@@ -143,6 +144,17 @@ def container_plan(
 def disk_number(root_id: int) -> int:
     """The loop device of the container whose root has this id on the host."""
     return (root_id - FIRST_ID) // (IDS + 1)
+
+
+def _enter_root(plan: Plan, root: str) -> None:
+    """As `plan.pivot`, which visits every thread on the host, but without that where possible."""
+    if not host.opens_tree_as_namespace():
+        plan.pivot(root)
+        return
+    flags = linux.OPEN_TREE_NAMESPACE | linux.AT_RECURSIVE
+    namespace = plan.result("open_tree", linux.AT_FDCWD, root, flags)
+    plan.call("umount2", "/", linux.MNT_DETACH)
+    plan.call("setns", namespace, linux.CLONE_NEWNS)
 
 
 def _make_user_namespace(plan: Plan, root_id: int) -> Result:

@@ -5,7 +5,8 @@ import socket
 import struct
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from dsec_events.errors import Unavailable
@@ -26,14 +27,21 @@ class Launcher:
         self._lock = threading.Lock()
         self._start()
 
-    def run(self, plan: Plan, fds: Sequence[int]) -> None:
-        """Run `plan` as PID 1 of new PID and mount namespaces. Returns once it has exec'd."""
+    def run(self, plan: Plan, fds: Sequence[int], meanwhile: Callable[[], None]) -> None:
+        """Run `plan` as PID 1 of new PID and mount namespaces. Returns once it has exec'd.
+
+        The plan does not pass its `await_agent` until `meanwhile` has returned.
+        """
         with self._lock:
             if self._process.poll() is not None:
                 self.close()
                 self._start()
             reports = self._send(plan, fds)
-        _await_success(plan, reports)
+        with reports:
+            meanwhile()
+            with suppress(BrokenPipeError):  # it has failed already, and its report says how
+                reports.send(b"\0", socket.MSG_NOSIGNAL)
+            _await_success(plan, reports)
 
     def close(self) -> None:
         self._socket.close()
@@ -52,7 +60,8 @@ class Launcher:
                 start_new_session=True,
             )
         try:
-            _await_success(self._preparation, self._send(self._preparation, ()))
+            with self._send(self._preparation, ()) as reports:
+                _await_success(self._preparation, reports)
         except BaseException:
             self.close()
             raise
@@ -69,14 +78,15 @@ class Launcher:
 
 
 def _await_success(plan: Plan, reports: socket.socket) -> None:
-    with reports:
-        # Not `settimeout`: a blocking socket can wait for the end of the stream in one call.
-        timeout = struct.pack("ll", TIMEOUT_SECONDS, 0)
-        reports.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
-        try:
-            received = reports.recv(2 * _REPORT.size, socket.MSG_WAITALL)
-        except BlockingIOError:
-            raise TimeoutError(f"the launcher did not answer in {TIMEOUT_SECONDS} s") from None
+    # Not `settimeout`: a blocking socket can wait for the end of the stream in one call.
+    timeout = struct.pack("ll", TIMEOUT_SECONDS, 0)
+    reports.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+    try:
+        received = reports.recv(2 * _REPORT.size, socket.MSG_WAITALL)
+    except ConnectionResetError:  # it ended before `await_agent`, with no report
+        received = b""
+    except BlockingIOError:
+        raise TimeoutError(f"the launcher did not answer in {TIMEOUT_SECONDS} s") from None
     if not received:
         raise Unavailable("the launcher was killed while it was starting a container; try again")
     step, error = _REPORT.unpack(received[-_REPORT.size :])

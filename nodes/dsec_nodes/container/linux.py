@@ -6,6 +6,7 @@ from functools import cache
 
 AT_FDCWD = -100
 AT_EMPTY_PATH = 0x1000
+AT_RECURSIVE = 0x8000
 
 CLONE_NEWNS = 0x20000
 CLONE_NEWUTS = 0x4000000
@@ -31,6 +32,7 @@ MOUNT_ATTR_NOSYMFOLLOW = 0x200000
 MOVE_MOUNT_F_EMPTY_PATH = 4
 MOVE_MOUNT_T_EMPTY_PATH = 0x40
 OPEN_TREE_CLONE = 1
+OPEN_TREE_NAMESPACE = 2
 RESOLVE_NO_SYMLINKS = 4
 FSOPEN_CLOEXEC = FSMOUNT_CLOEXEC = 1
 FSCONFIG_SET_FLAG = 0
@@ -75,7 +77,7 @@ def syscall(name: str, *arguments: int | bytes) -> int:
     return result
 
 
-def mount_detached(kind: str, device: str, attributes: int, *, read_only: bool) -> int:
+def mount_detached(kind: str, device: str, attributes: int, *options: str, read_only: bool) -> int:
     """A mount that is attached nowhere, and ends with the descriptor.
 
     `read_only` is about the file system, and must agree with the device's other mounts.
@@ -83,6 +85,10 @@ def mount_detached(kind: str, device: str, attributes: int, *, read_only: bool) 
     context = syscall("fsopen", kind.encode(), FSOPEN_CLOEXEC)
     try:
         syscall("fsconfig", context, FSCONFIG_SET_STRING, b"source", device.encode(), 0)
+        for option in options:
+            key, _, value = option.encode().partition(b"=")
+            how = FSCONFIG_SET_STRING if value else FSCONFIG_SET_FLAG
+            syscall("fsconfig", context, how, key, value or 0, 0)
         if read_only:
             syscall("fsconfig", context, FSCONFIG_SET_FLAG, b"ro", 0, 0)
         syscall("fsconfig", context, FSCONFIG_CMD_CREATE, 0, 0, 0)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import time
+from contextlib import ExitStack
 
 from dsec_nodes.backend import Freed
 from dsec_nodes.container import hierarchy
@@ -51,22 +52,26 @@ async def _write_from_child(path: str, text: str) -> None:
 
     It fails whenever something is left. The caller measures what.
     """
-    with open(path, "wb") as file:
-        child = subprocess.Popen(["/bin/echo", text], stdout=file, stderr=subprocess.DEVNULL)
+    child = _echo(text, path)
     loop, exited = asyncio.get_running_loop(), asyncio.Event()
     try:
-        with open(os.pidfd_open(child.pid), "rb", buffering=0) as pidfd:
-            loop.add_reader(pidfd.fileno(), exited.set)
-            limit = loop.call_later(MAX_ROUND_SECONDS, child.kill)
-            try:
-                await exited.wait()
-            finally:
-                limit.cancel()
-                loop.remove_reader(pidfd.fileno())
+        with ExitStack() as stack:
+            pidfd = os.pidfd_open(child.pid)
+            stack.callback(os.close, pidfd)
+            loop.add_reader(pidfd, exited.set)
+            stack.callback(loop.remove_reader, pidfd)
+            stack.callback(loop.call_later(MAX_ROUND_SECONDS, child.kill).cancel)
+            await exited.wait()
     finally:
         if child.poll() is None:
             child.kill()
             await asyncio.to_thread(child.wait)
+
+
+def _echo(text: str, path: str) -> subprocess.Popen[bytes]:
+    """`Popen` uses vfork. The event loop's own way would copy the agent's page tables."""
+    with open(path, "wb") as file:
+        return subprocess.Popen(["/bin/echo", text], stdout=file, stderr=subprocess.DEVNULL)
 
 
 def _shortfall(cgroups: Cgroups, name: str) -> str | None:

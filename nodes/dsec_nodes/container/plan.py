@@ -111,6 +111,11 @@ class Plan:
             attributes = (linux.MOUNT_ATTR_RDONLY, 0, 0, 0)
             self.call("mount_setattr", linux.AT_FDCWD, target, 0, attributes, 32)
 
+    def await_agent(self) -> None:
+        """Go on once the agent has done its part (see `Launcher.run`), and fail if it is gone."""
+        self.call("read", Passed(0), bytes(1), 1)
+        self.call("write", Passed(0), b"", 0)
+
     def pivot(self, root: str) -> None:
         """Make `root` the root, and detach every mount outside it."""
         self.call("chdir", root)

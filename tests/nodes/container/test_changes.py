@@ -1,4 +1,4 @@
-"""However a snapshot ends, its container is not left frozen."""
+"""However a snapshot ends, its container is left as it was found."""
 
 import asyncio
 import threading
@@ -38,11 +38,22 @@ async def test_destroy_does_not_wait_for_the_copy(midway, tmp_path):
     await eventually(lambda: not leftovers(tmp_path / "node"))
 
 
-async def test_the_next_agent_thaws(midway, backend):
+async def test_the_next_agent_can_thaw(midway, backend):
     box, _, _ = midway
     command = asyncio.create_task(output(box, "echo thawed"))
     assert not (await asyncio.wait([command], timeout=0.2))[0]
-    await backend.recover()
+    await (await backend.recover())["box-1"].thaw()
+    assert await asyncio.wait_for(command, 20) == "thawed"
+
+
+async def test_a_thaw_waits_for_the_copy(midway):
+    box, copy, go_on = midway
+    await box.freeze()
+    await box.thaw()
+    command = asyncio.create_task(output(box, "echo thawed"))
+    assert not (await asyncio.wait([command], timeout=0.2))[0]
+    go_on.set()
+    await copy
     assert await asyncio.wait_for(command, 20) == "thawed"
 
 

@@ -1,0 +1,81 @@
+"""The short cuts that keep a crowded node quick must change nothing that a sandbox sees."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from dsec_events.errors import Unavailable
+from dsec_nodes.container import ContainerBackend, host, spares
+from tests.nodes.container.shell import (
+    eventually,
+    init_pid,
+    leftovers,
+    loop_devices,
+    node_cgroups,
+    output,
+    run,
+)
+
+ALLOCATE = ["dd", "if=/dev/zero", "of=/dev/null", "bs=48M", "count=1"]
+
+
+async def test_spares_carry_nothing_over_and_go_with_the_backend(blueprint, tmp_path, monkeypatch):
+    monkeypatch.setattr(spares, "CROWD", 0)
+    folder = tmp_path / "node"
+    backend = await ContainerBackend.open(folder)
+
+    def memory_cgroups(name):
+        files = (root / f"sandbox-{name}/memory.limit_in_bytes" for root in node_cgroups(folder))
+        return [file.parent.stat().st_ino for file in files if file.exists()]
+
+    try:
+        # It pays for the layer's cache, which would make its cgroup unfit to keep.
+        await output(await backend.start(blueprint()), "cat /bin/busybox >/dev/null")
+        first = await backend.start(blueprint(memory_mb=32))
+        await output(first, "echo secret >/file")
+        assert (await run(first, ALLOCATE)).outcome == "out_of_memory"
+        used = memory_cgroups("box-2")
+        await first.destroy()
+        await eventually(lambda: backend._disks._ready)
+        spare = backend._disks._ready[0].device.number
+
+        second = await backend.start(blueprint(memory_mb=64))
+        assert memory_cgroups("box-3") == used
+        assert spare not in [disk.device.number for disk in backend._disks._ready]
+        assert (await run(second, "cat /file")).code == 1
+        assert (await second.destroy()).peak_memory_mb < 8
+
+        third = await backend.start(blueprint(memory_mb=64, disk_mb=16))
+        await output(third, ALLOCATE)
+        assert int(await output(third, "stat -f -c %b /")) <= 4096
+    finally:
+        for instance in (await backend.recover()).values():
+            await instance.destroy()
+        await backend.close()
+    await eventually(lambda: not loop_devices(folder))
+    assert not any(path.exists() for path in node_cgroups(folder))
+
+
+async def test_no_sandbox_starts_without_its_cpu_quota(backend, blueprint, tmp_path, monkeypatch):
+    def fail(name, spec):
+        raise OSError("no quota")
+
+    monkeypatch.setattr(backend._cgroups, "limit_cpu", fail)
+    with pytest.raises(Unavailable, match="no quota"):
+        await backend.start(blueprint())
+    await eventually(lambda: not leftovers(tmp_path / "node"))
+
+
+@pytest.mark.parametrize("pivots", [False, True])
+async def test_either_way_into_the_root_leaves_no_way_out(
+    backend, blueprint, tmp_path, monkeypatch, pivots
+):
+    if pivots:
+        monkeypatch.setattr(host, "opens_tree_as_namespace", lambda: False)
+    box = await backend.start(blueprint())
+    await output(box, "mkdir /jail; touch /mark")
+    init = Path(f"/proc/{init_pid(tmp_path / 'node', 'box-1')}")
+    assert "mark" in os.listdir(init / "root/../..")
+    assert os.path.samefile(init / "fd/4/..", init / "fd/4")
+    assert " cgroup" not in (init / "mountinfo").read_text()
