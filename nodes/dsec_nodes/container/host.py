@@ -1,7 +1,6 @@
 """What containers need from the host."""
 
 import ctypes
-import errno
 import os
 import platform
 import re
@@ -62,16 +61,6 @@ def schedules_cores() -> bool:
     except OSError:
         return False
     return True
-
-
-@cache
-def opens_tree_as_namespace() -> bool:
-    """Whether `open_tree` knows OPEN_TREE_NAMESPACE. It checks its flags before its path."""
-    try:
-        linux.syscall("open_tree", linux.AT_FDCWD, b"", linux.OPEN_TREE_NAMESPACE)
-    except OSError as error:
-        return error.errno == errno.ENOENT
-    return False
 
 
 def _kernel_version() -> tuple[int, ...]:

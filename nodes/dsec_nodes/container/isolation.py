@@ -41,6 +41,8 @@ _SYSCTLS = {
 }
 # When the host runs out of memory, the highest goes first, and all before the node.
 _OOM_SCORES = {"best_effort": 1000, "standard": 500, "latency": 250}
+_SCAFFOLD = "scaffold"
+"""One mount with all that building a container needs, so that one call detaches it."""
 _LISTENER = Passed(1)
 _MAX_INIT_BYTES = 1 << 30
 
@@ -57,6 +59,11 @@ def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     plan.call("umask", 0)
     plan.mount("tmpfs", str(root), 0, "mode=755")
     plan.call("chdir", str(root))
+    for name in ("cgroup", "dev", "empty", "init", "stage", "sys"):
+        plan.call("symlinkat", f"{_SCAFFOLD}/{name}", linux.AT_FDCWD, name)
+    plan.mkdir(_SCAFFOLD)
+    plan.mount("tmpfs", _SCAFFOLD, 0, "mode=755")
+    plan.call("chdir", _SCAFFOLD)
     for folder in ("cgroup", "dev", "empty", "stage", "sys", "sys/devices", "sys/devices/system"):
         plan.mkdir(folder)
     for key, folder in cgroups.folders.items():
@@ -66,8 +73,9 @@ def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     plan.mkdir(f".{rootfs.CPU_TOPOLOGY}")
     plan.bind(rootfs.CPU_TOPOLOGY, f".{rootfs.CPU_TOPOLOGY}", read_only=True)
     _copy_init(plan)
-    plan.call("mount_setattr", linux.AT_FDCWD, ".", 0, (linux.MOUNT_ATTR_RDONLY, 0, 0, 0), 32)
-    plan.pivot(".")
+    for mount in (".", ".."):
+        plan.call("mount_setattr", linux.AT_FDCWD, mount, 0, (linux.MOUNT_ATTR_RDONLY, 0, 0, 0), 32)
+    plan.pivot("..")
     plan.call("setgroups", 0, 0)
     plan.call("prlimit64", 0, resource.RLIMIT_CORE, (0, 0), 0)
     if ksm:
@@ -114,7 +122,7 @@ def container_plan(
     users = _make_user_namespace(plan, root_id)
     sysctls = plan.open("proc/sys", os.O_PATH)
     init = plan.open("/init", os.O_PATH)
-    # A mount of its own, which is detached with the old root: `..` will lead nowhere from it.
+    # A mount of its own, which is detached with the scaffold: `..` will lead nowhere from it.
     plan.mkdir("commands")
     plan.bind(handover.commands, "commands")
     commands = plan.open("commands", os.O_RDONLY | os.O_DIRECTORY)
@@ -147,14 +155,15 @@ def disk_number(root_id: int) -> int:
 
 
 def _enter_root(plan: Plan, root: str) -> None:
-    """As `plan.pivot`, which visits every thread on the host, but without that where possible."""
-    if not host.opens_tree_as_namespace():
-        plan.pivot(root)
-        return
-    flags = linux.OPEN_TREE_NAMESPACE | linux.AT_RECURSIVE
-    namespace = plan.result("open_tree", linux.AT_FDCWD, root, flags)
-    plan.call("umount2", "/", linux.MNT_DETACH)
-    plan.call("setns", namespace, linux.CLONE_NEWNS)
+    """What `pivot_root` does, without its visit to every thread on the host.
+
+    `..` leads nowhere from a mount that covers the namespace's root, even for one who has left
+    the chroot. What it covers is, by then, a read-only folder of dangling links.
+    """
+    plan.call("chdir", root)
+    plan.call("mount", ".", "/", 0, linux.MS_MOVE, 0)
+    plan.call("umount2", f"/{_SCAFFOLD}", linux.MNT_DETACH)
+    plan.call("chroot", ".")
 
 
 def _make_user_namespace(plan: Plan, root_id: int) -> Result:

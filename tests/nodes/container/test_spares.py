@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dsec_events.errors import Unavailable
-from dsec_nodes.container import ContainerBackend, host, spares
+from dsec_nodes.container import ContainerBackend, spares
 from tests.nodes.container.shell import (
     eventually,
     init_pid,
@@ -67,15 +67,11 @@ async def test_no_sandbox_starts_without_its_cpu_quota(backend, blueprint, tmp_p
     await eventually(lambda: not leftovers(tmp_path / "node"))
 
 
-@pytest.mark.parametrize("pivots", [False, True])
-async def test_either_way_into_the_root_leaves_no_way_out(
-    backend, blueprint, tmp_path, monkeypatch, pivots
-):
-    if pivots:
-        monkeypatch.setattr(host, "opens_tree_as_namespace", lambda: False)
+async def test_no_way_leads_up_from_the_root(backend, blueprint, tmp_path):
+    """This process has another root, just as a workload that has left its own by `chroot`."""
     box = await backend.start(blueprint())
-    await output(box, "mkdir /jail; touch /mark")
+    await output(box, "touch /mark")
     init = Path(f"/proc/{init_pid(tmp_path / 'node', 'box-1')}")
     assert "mark" in os.listdir(init / "root/../..")
     assert os.path.samefile(init / "fd/4/..", init / "fd/4")
-    assert " cgroup" not in (init / "mountinfo").read_text()
+    assert not os.path.exists(init / "root/../scaffold")
