@@ -26,7 +26,7 @@ _INITS_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") /
 _CPU_PERIOD_US = 100_000  # the kernel's default
 _CORES = os.cpu_count() or 1
 _MIB = 1 << 20
-_LATENCY_WEIGHT = 16  # times a standard sandbox's
+_LATENCY_WEIGHT = 16  # times a standard sandbox's; the inits together have it too
 _PREFIX = "sandbox-"  # keeps names apart from the kernel's files
 _V2_LEAF = "dsec-processes"
 _V2_ENABLE = " ".join(f"+{name}" for name in hierarchy.V2_CONTROLLERS)
@@ -145,6 +145,7 @@ class _V1(Cgroups):
         write(f"{inits}/memory.limit_in_bytes", _INITS_MEMORY_BYTES)
         # Beside the sandboxes, as `cpu.idle` only counts between siblings.
         os.makedirs(f"{folders['cpu']}/inits", exist_ok=True)
+        write(f"{folders['cpu']}/inits/cpu.shares", 1024 * _LATENCY_WEIGHT)
         self.counts_swap = os.path.exists(f"{inits}/memory.memsw.limit_in_bytes")
 
     def home(self, name: str) -> str:
@@ -236,6 +237,7 @@ class _V2(Cgroups):
         write(f"{self._root}/cgroup.subtree_control", _V2_ENABLE)
         os.makedirs(f"{self._root}/inits", exist_ok=True)
         write(f"{self._root}/inits/memory.max", _INITS_MEMORY_BYTES)
+        write(f"{self._root}/inits/cpu.weight", 100 * _LATENCY_WEIGHT)
         # To start a child in another cgroup takes the right to write to their common ancestor's
         # list, as well as to the target's. An init can reach no target but its own.
         os.chown(f"{self._root}/cgroup.procs", 0, INIT_GROUP)
