@@ -20,7 +20,18 @@ from msgspec.structs import asdict
 from dsec_events.events import RULES
 from dsec_events.log import Record, Stream
 from dsec_events.spec import Capacity, Quota
-from dsec_events.state import Credential, Layer, Node, Project, Request, Role, State, Tag, share
+from dsec_events.state import (
+    Credential,
+    Layer,
+    Lease,
+    Node,
+    Project,
+    Request,
+    Role,
+    State,
+    Tag,
+    share,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +49,7 @@ class _Project(Struct):
     above: tuple[str, ...]
     children: dict[str, str]
     credentials: dict[str, Credential]
+    leases: dict[str, Lease]
     removed: bool
 
 

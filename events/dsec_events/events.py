@@ -17,6 +17,9 @@ RULES = 1
 BUILTIN = ""
 """The owner of the built-in images, which every project sees. No project has this name."""
 
+ON_PURPOSE = frozenset({"requested", "job", "lease"})
+"""The reasons for a pause that somebody meant. No idle timer ends such a one."""
+
 
 class UnreadableLog(Error):
     """The log holds what this release does not know, or is not the log that was being read."""
@@ -144,6 +147,30 @@ class ImageUntagged(Event, tag="image_untagged"):
     name: str
 
 
+# Jobs
+
+
+class JobEvent(Event):
+    project: str
+    job: str
+
+
+class LeaseRenewed(JobEvent, tag="lease_renewed"):
+    """The job is to pause unless this happens again within `seconds`."""
+
+    seconds: float
+
+
+class LeaseReleased(JobEvent, tag="lease_released"):
+    pass
+
+
+class LeaseLapsed(JobEvent, tag="lease_lapsed"):
+    """It counts only if the renewal of `renewed_at` is still the latest."""
+
+    renewed_at: float
+
+
 # Requests: each of these moves all of a request's sandboxes together
 
 
@@ -203,10 +230,20 @@ class PauseRequested(SandboxEvent, tag="pause_requested"):
     """On purpose ("requested", "job", "lease"), or to free memory ("idle", "pressure")."""
 
     reason: str
+    call: str | None = None
+    """Names the client's call, which counts once however often it is sent."""
+    renewed_at: float | None = None
+    """A pause for a "lease" counts only while this renewal is the latest."""
 
 
 class ResumeRequested(SandboxEvent, tag="resume_requested"):
+    """A resume for a "lease" undoes only a pause for one."""
+
     reason: str
+    call: str | None = None
+
+
+Wish = PauseRequested | ResumeRequested
 
 
 class StopRequested(SandboxEvent, tag="stop_requested"):
@@ -311,6 +348,9 @@ AnyEvent = (
     | LayersDropped
     | ImageTagged
     | ImageUntagged
+    | LeaseRenewed
+    | LeaseReleased
+    | LeaseLapsed
     | Requested
     | Resolved
     | Admitted

@@ -5,6 +5,7 @@ way in every later release. New behaviour goes behind `state.rules`.
 """
 
 from dsec_events import events as ev
+from dsec_events import pausing
 from dsec_events.errors import Problem, SandboxEnded, SandboxLost
 from dsec_events.lifecycle import TRANSITIONS, Phase
 from dsec_events.spec import Image
@@ -95,6 +96,8 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
             if name not in state.nodes or event.epoch != state.epoch(node_role(name)):
                 return SetAside.OLD_EPOCH
             state.nodes[name].lost = True
+        case ev.JobEvent():
+            return pausing.lease(state, event)
         case ev.ProjectEvent():
             return govern(state, event)
         case ev.LayerStored() | ev.LayersDropped() | ev.ImageTagged() | ev.ImageUntagged():
@@ -194,8 +197,12 @@ def _check_move(
             return SetAside.OLD_ATTEMPT
         case ev.Placed() if event.node not in state.nodes or state.nodes[event.node].lost:
             return SetAside.NODE_LOST
-        case ev.StopRequested() if event.deadline not in (None, sandbox.deadline):
+        case ev.StopRequested() if event.deadline not in (None, sandbox.due_at):
             return SetAside.OLD_DEADLINE
+        case ev.StopRequested(reason="idle_timeout") if sandbox.on_purpose:
+            return SetAside.OLD_DEADLINE
+        case ev.PauseRequested() | ev.ResumeRequested():
+            return pausing.check_wish(state, event, request, sandbox)
         case ev.Resolved() if not _claim_layers(state, event.project, event.image, event.at):
             return SetAside.NO_LAYER
         case ev.Admitted():
@@ -224,6 +231,13 @@ def _move(state: State, event: ev.Event, request: Request, sandbox: Sandbox) -> 
             sandbox.started_at = event.at
             sandbox.deadline = None if lifetime is None else event.at + lifetime
             request.started += 1
+            sandbox.confirmed = sandbox.generation
+            if sandbox.pause_reason is not None:
+                pausing.order(request, sandbox, event.at)
+        case ev.PauseRequested() | ev.ResumeRequested():
+            pausing.wish(event, request, sandbox)
+        case ev.Paused() | ev.Resumed():
+            pausing.confirm(event, sandbox)
         case ev.Refused():
             sandbox.node = None
         case ev.Renewed():
@@ -255,6 +269,7 @@ def _doom(request: Request, sandbox: Sandbox, reason: str, problem: Problem | No
     if sandbox.end_reason is not None:
         return
     sandbox.end_reason, sandbox.problem, sandbox.deadline = reason, problem, None
+    sandbox.pause_reason = sandbox.retained_until = None
     if request.failure is None and not request.fulfilled:
         message = f"sandbox {sandbox.id} ended ({reason}) before its request was fulfilled"
         request.failure = problem or Problem(SandboxEnded.code, message, reason)

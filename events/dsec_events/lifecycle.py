@@ -8,11 +8,15 @@ from dsec_events.events import (
     Event,
     Failed,
     Lost,
+    Paused,
+    PauseRequested,
     Placed,
     Refused,
     Rejected,
     Renewed,
     Resolved,
+    Resumed,
+    ResumeRequested,
     Started,
     Stopped,
     StopRequested,
@@ -27,6 +31,7 @@ class Phase(StrEnum):
     ADMITTED = "admitted"
     PLACED = "placed"
     RUNNING = "running"
+    PAUSED = "paused"
     STOPPING = "stopping"
     ENDED = "ended"
 
@@ -35,29 +40,50 @@ TRANSITIONS: dict[Phase, dict[type[Event], Phase]] = {
     Phase.REQUESTED: {
         Resolved: Phase.RESOLVED,
         Delayed: Phase.REQUESTED,
+        PauseRequested: Phase.REQUESTED,
+        ResumeRequested: Phase.REQUESTED,
         Rejected: Phase.ENDED,
         StopRequested: Phase.ENDED,
     },
     Phase.RESOLVED: {
         Admitted: Phase.ADMITTED,
         Delayed: Phase.RESOLVED,
+        PauseRequested: Phase.RESOLVED,
+        ResumeRequested: Phase.RESOLVED,
         Rejected: Phase.ENDED,
         StopRequested: Phase.ENDED,
     },
     Phase.ADMITTED: {
         Placed: Phase.PLACED,
         Delayed: Phase.ADMITTED,
+        PauseRequested: Phase.ADMITTED,
+        ResumeRequested: Phase.ADMITTED,
         StopRequested: Phase.ENDED,
     },
     Phase.PLACED: {
         Started: Phase.RUNNING,
         Refused: Phase.ADMITTED,
+        PauseRequested: Phase.PLACED,
+        ResumeRequested: Phase.PLACED,
         StopRequested: Phase.STOPPING,
         Failed: Phase.ENDED,
         Lost: Phase.ENDED,
     },
     Phase.RUNNING: {
+        Paused: Phase.PAUSED,
+        Resumed: Phase.RUNNING,
         Renewed: Phase.RUNNING,
+        PauseRequested: Phase.RUNNING,
+        ResumeRequested: Phase.RUNNING,
+        StopRequested: Phase.STOPPING,
+        Lost: Phase.ENDED,
+    },
+    Phase.PAUSED: {
+        Resumed: Phase.RUNNING,
+        Paused: Phase.PAUSED,
+        Renewed: Phase.PAUSED,
+        PauseRequested: Phase.PAUSED,
+        ResumeRequested: Phase.PAUSED,
         StopRequested: Phase.STOPPING,
         Lost: Phase.ENDED,
     },
@@ -70,8 +96,8 @@ TRANSITIONS: dict[Phase, dict[type[Event], Phase]] = {
     Phase.ENDED: {},
 }
 
-HOLDS_QUOTA = frozenset({Phase.ADMITTED, Phase.PLACED, Phase.RUNNING, Phase.STOPPING})
-ON_NODE = frozenset({Phase.PLACED, Phase.RUNNING, Phase.STOPPING})
+ON_NODE = frozenset({Phase.PLACED, Phase.RUNNING, Phase.PAUSED, Phase.STOPPING})
+HOLDS_QUOTA = ON_NODE | {Phase.ADMITTED}
 STARTING = frozenset({Phase.REQUESTED, Phase.RESOLVED, Phase.ADMITTED, Phase.PLACED})
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from dsec_events.errors import Problem
-from dsec_events.network import validate
+from dsec_events.network import Network, validate
 from dsec_events.spec import (
     MAX_GROUP,
     MAX_LAYERS,
@@ -59,6 +59,13 @@ class Identify(Call, frozen=True, kw_only=True):
     id: Id
 
 
+class Change(Identify, frozen=True, kw_only=True):
+    """`dsec.sandbox.pause` and `.resume`: answered with `SandboxInfo`, once it is done."""
+
+    call: Id | None = None
+    """The same in every copy of one call, so that a late copy undoes nothing."""
+
+
 class Renew(Call, frozen=True, kw_only=True):
     """`dsec.sandbox.renew`: answered with `SandboxInfo`."""
 
@@ -97,6 +104,9 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     memory_mb: int
     disk_mb: int
     pids: int
+    qos: str
+    network: Network
+    """The policy that it was created with."""
     job: str | None
     labels: dict[str, str]
     requested_at: float
@@ -105,6 +115,10 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     ended_at: float | None
     waiting: str | None
     """Why it has not started yet."""
+    pause_reason: str | None
+    """Why it is paused, or is about to be."""
+    retained_until: float | None
+    """When it ends, if it stays paused on purpose."""
     end_reason: str | None
     problem: Problem | None
     """What went wrong, if that is why it ended."""

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from dsec_events.errors import Problem
-from dsec_events.events import BUILTIN
+from dsec_events.events import BUILTIN, ON_PURPOSE
 from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, Phase
 from dsec_events.spec import Capacity, Image, Quota, Spec
 
@@ -35,6 +35,24 @@ class Sandbox(Struct, array_like=True, gc=False):
     ended_at: float | None = None
     end_reason: str | None = None
     problem: Problem | None = None
+    confirmed: int = 0
+    """The latest generation that its node has answered."""
+    pause_reason: str | None = None
+    """Why it is paused, or is to be."""
+    retained_until: float | None = None
+    calls: tuple[str, ...] = ()
+    """The latest calls that paused or resumed it."""
+
+    @property
+    def on_purpose(self) -> bool:
+        return self.pause_reason in ON_PURPOSE
+
+    @property
+    def due_at(self) -> float | None:
+        """The earlier of its deadline and the end of its retention."""
+        if self.deadline is None or self.retained_until is None:
+            return self.deadline or self.retained_until
+        return min(self.deadline, self.retained_until)
 
 
 class Request(Struct, array_like=True, gc=False):
@@ -108,6 +126,11 @@ class Credential(Struct, frozen=True):
     job: str | None = None
 
 
+class Lease(Struct, frozen=True):
+    seconds: float
+    renewed_at: float
+
+
 class Project(Struct):
     quota: Quota = Quota()
     images: dict[str, Tag] = {}
@@ -121,6 +144,8 @@ class Project(Struct):
     children: dict[str, str] = {}
     """Ids by name."""
     credentials: dict[str, Credential] = {}
+    leases: dict[str, Lease] = {}
+    """By job."""
     removed: bool = False
     """It stays, emptied, so that no later project gets its id and with it its history."""
     held: Holdings = field(default_factory=Holdings)
@@ -137,6 +162,8 @@ class Node(Struct):
     capacity: Capacity
     lost: bool = False
     sandboxes: dict[int, Sandbox] = {}
+    awake_mb: int = 0
+    """The memory that those which are not paused have asked for."""
 
 
 class Role(Struct):
@@ -253,6 +280,16 @@ class State(Struct):
         for project in self.projects.values():
             yield from (each for each in project.requests.values() if each.ended_at is None)
 
+    def members(self, project: str, job: str) -> list[Sandbox]:
+        """A job's sandboxes that have not ended."""
+        return [
+            sandbox
+            for request in self.project(project).requests.values()
+            if request.ended_at is None and request.spec.job == job
+            for sandbox in request.sandboxes
+            if sandbox.phase is not Phase.ENDED
+        ]
+
     def insert(self, request: Request) -> None:
         project = self.projects.setdefault(request.project, Project())
         project.requests[request.id] = request
@@ -279,6 +316,8 @@ class State(Struct):
                 self.projects[name].held.add(request.spec, sign)
                 self.projects[name].placed += placed
         if sandbox.phase in ON_NODE and sandbox.node is not None:
+            if sandbox.phase is not Phase.PAUSED:
+                self.nodes[sandbox.node].awake_mb += sign * request.spec.memory_mb
             held = self.nodes[sandbox.node].sandboxes
             if sign > 0:
                 held[sandbox.serial] = sandbox

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT = 3
 MEMORY_LIMIT = "1GiB"
 SPILL_LIMIT = "4GiB"
 CURSORS = 12

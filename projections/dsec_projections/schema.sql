@@ -26,11 +26,12 @@ CREATE TABLE stored.requests (
     serial BIGINT, group_id VARCHAR, requested_at DOUBLE, job VARCHAR,
     labels MAP(VARCHAR, VARCHAR), image VARCHAR, layers VARCHAR[], digests VARCHAR[],
     backend VARCHAR, cpus DOUBLE, memory_mb BIGINT, disk_mb BIGINT, pids BIGINT,
-    idle_timeout DOUBLE, lifetime DOUBLE, owner VARCHAR, settled BIGINT
+    qos VARCHAR, retention DOUBLE, idle_timeout DOUBLE, lifetime DOUBLE, owner VARCHAR, settled BIGINT
 );
 
 CREATE TABLE stored.sandboxes (
-    serial BIGINT, request_serial BIGINT, owner VARCHAR, id VARCHAR, state VARCHAR, node VARCHAR,
+    serial BIGINT, request_serial BIGINT, owner VARCHAR, id VARCHAR, state VARCHAR,
+    pause_reason VARCHAR, node VARCHAR,
     attempts INTEGER, started_at DOUBLE, ended_at DOUBLE, end_reason VARCHAR, error_code VARCHAR,
     error_message VARCHAR, cpu_seconds DOUBLE, peak_memory_mb DOUBLE, settled BIGINT
 );

@@ -28,6 +28,8 @@ from dsec_events.steps import (
 TEXT_CHARACTERS = 200
 """A command, path or message is cut to this length. The history itself holds all of it."""
 
+_RESUMED = {"ordered": "as ordered", "call": "woken by a call", "busy": "too busy to be paused"}
+
 
 class Moment(Struct, frozen=True, kw_only=True):
     """An event or a step."""
@@ -103,6 +105,13 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
             return f"on {data['node']}: {_problem(data['problem'])}"
         case "renewed":
             return f"to live {_duration(data['lifetime'])} more"
+        case "pause_requested" | "resume_requested":
+            return f"reason: {_cut(data['reason'])}"
+        case "paused":
+            shortfall = f": {_cut(data['shortfall'])}" if data["shortfall"] else ""
+            return f"freed {data['freed_mb']:.1f} MiB, kept {data['kept_mb']:.1f} MiB{shortfall}"
+        case "resumed":
+            return _RESUMED.get(data["reason"]) or _cut(data["reason"])
         case "stop_requested":
             cause = f" ({_problem(data['problem'])})" if data["problem"] else ""
             return f"reason: {_cut(data['reason'])}{cause}"

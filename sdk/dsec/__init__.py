@@ -8,6 +8,7 @@ from dsec.build.failures import BuildFailed
 from dsec.client import AsyncClient, Client
 from dsec.forward import AsyncForward, Forward
 from dsec.grading import Grade
+from dsec.jobs import AsyncJob, Job
 from dsec.layers import LeakWarning
 from dsec.process import AsyncProcess, Output, OutputDropped, Process
 from dsec.result import Result
@@ -33,13 +34,16 @@ from dsec_events.errors import (
     Unavailable,
     UploadLost,
 )
+from dsec_events.jobs import JobInfo
 from dsec_events.projects import ProjectInfo
 from dsec_events.requests import History, ImageInfo, SandboxInfo, Status
 from dsec_events.spec import Quota
+from dsec_events.steps import Step
 
 __all__ = [
     "AsyncClient",
     "AsyncForward",
+    "AsyncJob",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncShell",
@@ -57,6 +61,8 @@ __all__ = [
     "ImageInfo",
     "InvalidRequest",
     "IsADirectory",
+    "Job",
+    "JobInfo",
     "LeakWarning",
     "NotADirectory",
     "NotFound",
@@ -75,6 +81,7 @@ __all__ = [
     "SandboxLost",
     "Shell",
     "Status",
+    "Step",
     "Unauthorized",
     "Unavailable",
     "UploadLost",

@@ -246,9 +246,7 @@ class AsyncClient:
         await projects.revoke(self._connection, name, project)
 
     def _handle(self, info: SandboxInfo | Member) -> AsyncSandbox:
-        # Until it runs, a sandbox may still move to another node.
-        node = info.node if info.state == "running" else None
-        return AsyncSandbox(self._connection, info.id, node)
+        return AsyncSandbox.of(self._connection, info)
 
 
 class Client(Face[AsyncClient]):

@@ -95,15 +95,17 @@ async def download(
     extraction.finish()
 
 
-async def upload(line: Line, local: Path, path: AnyPath, user: str | None) -> None:
+async def upload(line: Line, local: Path, path: AnyPath, user: str | None, id: str) -> None:
     with _local_errors("read", local):
         mode = (await asyncio.to_thread(local.stat)).st_mode
     target = remote(path)
     if stat.S_ISDIR(mode):
-        unpack = calls.Unpack(sandbox=line.sandbox, path=target, user=user)
+        unpack = calls.Unpack(sandbox=line.sandbox, path=target, user=user, id=id)
         await line.do(unpack, _source(local, _folder_chunks))
     elif stat.S_ISREG(mode):
-        write = calls.Write(sandbox=line.sandbox, path=target, mode=stat.S_IMODE(mode), user=user)
+        write = calls.Write(
+            sandbox=line.sandbox, path=target, mode=stat.S_IMODE(mode), user=user, id=id
+        )
         await line.do(write, _source(local, _file_chunks))
     else:
         raise InvalidRequest(f"cannot upload {local}: it is neither a file nor a folder")

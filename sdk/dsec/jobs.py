@@ -1,14 +1,128 @@
 """A job: all the sandboxes that were created with one `job` name."""
 
-from dsec.blocking import Face
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from dsec.blocking import Face, blocking, blocking_as
 from dsec.connection import Connection
+from dsec.sandbox import AsyncSandbox, sandboxes
+from dsec_events import requests, subjects, wire
+from dsec_events.errors import Unavailable
+from dsec_events.jobs import ChangeJob, JobInfo, NameJob, RenewLease
+
+_RENEWALS_PER_LEASE = 4
+_RESEND_SECONDS = 2.0
+_CHANGE_SECONDS = 3600.0  # tens of thousands of sandboxes may have to be written to swap
 
 
 class AsyncJob:
+    """A handle on a job. A job needs no creating: it is a name that sandboxes share."""
+
     def __init__(self, connection: Connection, name: str) -> None:
         self.name = name
         self._connection = connection
 
+    def __repr__(self) -> str:
+        return f"<AsyncJob {self.name!r}>"
+
+    async def info(self) -> JobInfo:
+        """How many of its sandboxes are in each state, and its lease."""
+        return await self._connection.call(subjects.JOB_GET, NameJob(job=self.name), JobInfo)
+
+    async def sandboxes(self) -> list[AsyncSandbox]:
+        """Its sandboxes that have not ended, oldest first. This wakes none of them."""
+        found: list[AsyncSandbox] = []
+        after: int | None = 0
+        while after is not None:
+            request = requests.List(job=self.name, after=after)
+            page = await self._connection.call(subjects.LIST, request, requests.Page)
+            found += [AsyncSandbox.of(self._connection, info) for info in page.sandboxes]
+            after = page.after
+        return found
+
+    async def pause(self) -> JobInfo:
+        """Pause all of its sandboxes. One that waits to start is paused as soon as it has."""
+        return await self._change(subjects.JOB_PAUSE)
+
+    async def resume(self) -> JobInfo:
+        """Resume all of its sandboxes, whatever they were paused for."""
+        return await self._change(subjects.JOB_RESUME)
+
+    async def stop(self) -> JobInfo:
+        """End all of its sandboxes, and its lease."""
+        return await self._change(subjects.JOB_STOP)
+
+    async def renew(self, seconds: float) -> JobInfo:
+        """Take or renew its lease: unless that is done again within `seconds`, the job pauses.
+
+        What an earlier lapse has paused is resumed.
+        """
+        request = RenewLease(job=self.name, seconds=seconds)
+        resend = min(_RESEND_SECONDS, max(seconds / _RENEWALS_PER_LEASE, 0.05))
+        return await self._connection.call(subjects.JOB_RENEW, request, JobInfo, resend=resend)
+
+    async def release(self) -> JobInfo:
+        """Give up its lease, and leave its sandboxes as they are."""
+        return await self._connection.call(subjects.JOB_RELEASE, NameJob(job=self.name), JobInfo)
+
+    @asynccontextmanager
+    async def lease(self, seconds: float) -> AsyncIterator[None]:
+        """Hold the lease, renewing it in the background.
+
+        A block that ends well releases it. One that raises leaves it to lapse, as a crash would.
+        """
+        await self.renew(seconds)
+        renewing = asyncio.create_task(self._keep(seconds))
+        try:
+            yield
+        finally:
+            renewing.cancel()
+            await asyncio.wait([renewing])
+            if not renewing.cancelled():
+                renewing.result()
+        await self.release()
+
+    async def _keep(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds / _RENEWALS_PER_LEASE)
+            with suppress(Unavailable):  # the next renewal to get through resumes the job
+                await self.renew(seconds)
+
+    async def _change(self, verb: str) -> JobInfo:
+        # A cluster that is away shows here, within the client's patience and not an hour later.
+        await self.info()
+        request = ChangeJob(job=self.name, call=wire.new_id())
+        return await self._connection.call(verb, request, JobInfo, takes=_CHANGE_SECONDS)
+
 
 class Job(Face[AsyncJob]):
-    pass
+    """A handle on a job. A job needs no creating: it is a name that sandboxes share."""
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @contextmanager
+    def lease(self, seconds: float) -> Iterator[None]:
+        """Hold the lease, renewing it in the background.
+
+        A block that ends well releases it. One that raises leaves it to lapse, as a crash would.
+        """
+        held = self._inner.lease(seconds)
+        self._portal.wait(held.__aenter__())
+        try:
+            yield
+        except BaseException:
+            # Only the block's failure crosses over: a KeyboardInterrupt would stop the loop.
+            self._portal.wait(held.__aexit__(Exception, Exception(), None))
+            raise
+        self._portal.wait(held.__aexit__(None, None, None))
+
+    info = blocking(AsyncJob.info)
+    sandboxes = blocking_as(sandboxes, AsyncJob.sandboxes)
+    pause = blocking(AsyncJob.pause)
+    resume = blocking(AsyncJob.resume)
+    stop = blocking(AsyncJob.stop)
+    renew = blocking(AsyncJob.renew)
+    release = blocking(AsyncJob.release)

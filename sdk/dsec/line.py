@@ -139,6 +139,10 @@ class Line:
             self._node = info.node
 
 
+def step_id(given: str | None) -> str:
+    return wire.new_id() if given is None else given
+
+
 def as_bytes(data: bytes | bytearray | memoryview | str) -> bytes:
     if isinstance(data, str):
         return data.encode("utf-8", "surrogateescape")

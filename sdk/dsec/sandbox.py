@@ -14,7 +14,7 @@ from dsec.creation import Options, Policy
 from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
 from dsec.forward import AsyncForward, Forward
 from dsec.grading import Grade
-from dsec.line import Line, as_bytes
+from dsec.line import Line, as_bytes, step_id
 from dsec.process import AsyncProcess, Command, Process, RunOptions, StartOptions, launch
 from dsec.result import Result
 from dsec.shell import AsyncShell, Shell
@@ -22,7 +22,17 @@ from dsec.snapshots import Changes, Paths
 from dsec_events import calls, subjects, wire
 from dsec_events.calls import Entry
 from dsec_events.errors import NotFound
-from dsec_events.requests import Identify, ImageInfo, Renew, SandboxInfo
+from dsec_events.requests import (
+    Change,
+    History,
+    Identify,
+    ImageInfo,
+    Member,
+    Recall,
+    Renew,
+    SandboxInfo,
+)
+from dsec_events.steps import Step
 
 
 class AsyncSandbox:
@@ -32,6 +42,11 @@ class AsyncSandbox:
         self.id = id
         self._connection = connection
         self._line = Line(connection, id, node)
+
+    @classmethod
+    def of(cls, connection: Connection, info: SandboxInfo | Member) -> Self:
+        # Until it has started, a sandbox may still move to another node.
+        return cls(connection, info.id, info.node if info.state in ("running", "paused") else None)
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
@@ -51,6 +66,29 @@ class AsyncSandbox:
         """Let it live for `lifetime` seconds from now, whatever its lifetime was."""
         request = Renew(id=self.id, lifetime=lifetime)
         return await self._connection.call(subjects.RENEW, request, SandboxInfo)
+
+    async def pause(self) -> SandboxInfo:
+        """Freeze it and free its memory. A command or a file call wakes it, with all intact.
+
+        No idle timer ends it meanwhile; only its `retention` or its `lifetime` does.
+        """
+        request = Change(id=self.id, call=wire.new_id())
+        return await self._connection.call(subjects.PAUSE, request, SandboxInfo)
+
+    async def resume(self) -> SandboxInfo:
+        """Let it run again. Resuming one that runs does no harm."""
+        request = Change(id=self.id, call=wire.new_id())
+        return await self._connection.call(subjects.RESUME, request, SandboxInfo)
+
+    async def steps(self) -> builtins.list[Step]:
+        """What has been done in it, in order. One that is under way has no `result` yet."""
+        steps: builtins.list[Step] = []
+        while True:
+            request = Recall(id=self.id, after_step=steps[-1].step if steps else 0)
+            page = await self._connection.call(subjects.HISTORY, request, History)
+            steps += page.steps
+            if not page.more:
+                return steps
 
     async def stop(self) -> SandboxInfo:
         """End it, and return once it has ended. Stopping it again does no harm."""
@@ -96,15 +134,23 @@ class AsyncSandbox:
         return await files.read(self._line, path, user, max_bytes)
 
     async def write(
-        self, path: AnyPath, data: bytes | str, *, mode: int | None = None, user: str | None = None
+        self,
+        path: AnyPath,
+        data: bytes | str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        id: str | None = None,
     ) -> None:
         """Replace a file, whole or not at all, making the folders that lead to it."""
-        call = calls.Write(sandbox=self.id, path=remote(path), mode=mode, user=user)
+        call = calls.Write(sandbox=self.id, path=remote(path), mode=mode, user=user, id=step_id(id))
         await self._line.do(call, as_bytes(data))
 
-    async def upload(self, local: AnyPath, path: AnyPath, *, user: str | None = None) -> None:
+    async def upload(
+        self, local: AnyPath, path: AnyPath, *, user: str | None = None, id: str | None = None
+    ) -> None:
         """Copy a local file or folder to `path`, with its modes and symlinks."""
-        await files.upload(self._line, Path(local), path, user)
+        await files.upload(self._line, Path(local), path, user, step_id(id))
 
     async def download(
         self,
@@ -126,10 +172,17 @@ class AsyncSandbox:
         return (await files.entries(self._line, path, user, children=False))[0]
 
     async def remove(
-        self, path: AnyPath, *, recursive: bool = False, user: str | None = None
+        self,
+        path: AnyPath,
+        *,
+        recursive: bool = False,
+        user: str | None = None,
+        id: str | None = None,
     ) -> None:
         """Remove a file, a symlink or an empty folder; with `recursive`, any folder."""
-        call = calls.Remove(sandbox=self.id, path=remote(path), recursive=recursive, user=user)
+        call = calls.Remove(
+            sandbox=self.id, path=remote(path), recursive=recursive, user=user, id=step_id(id)
+        )
         await self._line.do(call)
 
     def forward(self, port: int, local_port: int = 0, *, host: str = "127.0.0.1") -> AsyncForward:
@@ -239,6 +292,9 @@ class Sandbox(Face[AsyncSandbox]):
 
     info = blocking(AsyncSandbox.info)
     renew = blocking(AsyncSandbox.renew)
+    pause = blocking(AsyncSandbox.pause)
+    resume = blocking(AsyncSandbox.resume)
+    steps = blocking(AsyncSandbox.steps)
     stop = blocking(AsyncSandbox.stop)
     run = blocking(AsyncSandbox.run)
     start = blocking_as(Process, AsyncSandbox.start)

@@ -37,7 +37,9 @@ _MAKERS: dict[str, Callable[[State, Settings], Service]] = {
     Images.role: lambda state, settings: Images(state, open_store(settings.store, settings.shared)),
     Accounting.role: lambda state, settings: Accounting(state, settings.quota),
     Placement.role: lambda state, _: Placement(state, random.Random()),
-    Reclaim.role: lambda state, settings: Reclaim(state, settings.node_silence_seconds),
+    Reclaim.role: lambda state, settings: Reclaim(
+        state, settings.node_silence_seconds, settings.pause_idle_seconds
+    ),
 }
 ROLES = tuple(_MAKERS)
 

@@ -24,6 +24,10 @@ def move(kind, id, node="n", attempt=1, deadline=None):
         ev.Rejected: [PROBLEM],
         ev.Placed: [node, attempt],
         ev.Renewed: [60.0],
+        ev.PauseRequested: ["requested"],
+        ev.ResumeRequested: ["requested"],
+        ev.Paused: [node, attempt, 2, 100.0, 1.0],
+        ev.Resumed: [node, attempt, 2, "call"],
         ev.StopRequested: ["stopped", None, deadline],
         ev.Started: [node, attempt],
         ev.Refused: [node, attempt, "full"],
@@ -76,7 +80,9 @@ def random_log(seed, length=250):
                 chance.choice([None, sandbox.deadline, 1.0]),
             )
         else:
-            spec = Spec(image="i", cpus=chance.choice([0.1, 1.0]), lifetime=9.0)
+            spec = Spec(image="i", cpus=chance.choice([0.1, 1.0]), lifetime=9.0, job="j")
+            lease = log.state.project("p").leases.get("j")
+            renewed_at = lease and lease.renewed_at
             child = chance.choice(["q", "r"])
             event = chance.choice(
                 [
@@ -97,6 +103,10 @@ def random_log(seed, length=250):
                     ev.ImageUntagged("p", "i"),
                     ev.Blocked("p", id, node, "network", "example.org:443"),
                     ev.Graded("p", id, "grader", 1.0),
+                    *[ev.LeaseRenewed("p", "j", 30.0)] * 2,
+                    ev.LeaseReleased("p", "j"),
+                    ev.LeaseLapsed("p", "j", renewed_at or 1.0),
+                    ev.PauseRequested("p", id, chance.choice(["idle", "lease"]), None, renewed_at),
                     ev.RoleClaimed("other", chance.randint(0, 2)),
                     ev.RulesAnnounced(1, "another-log"),
                 ]

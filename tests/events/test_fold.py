@@ -16,7 +16,7 @@ from dsec_events.state import Holdings, State
 from tests.events.logs import MOVES, Log, fold_all, line, move, random_log
 
 SAMPLE = Path(__file__).with_name("rules_1.jsonl")
-WAY = [ev.Resolved, ev.Admitted, ev.Placed, ev.Started, ev.StopRequested, ev.Stopped]
+WAY = [ev.Resolved, ev.Admitted, ev.Placed, ev.Started, ev.Paused, ev.StopRequested, ev.Stopped]
 seeds = st.integers(0, 1 << 32)
 some = settings(max_examples=40)
 
@@ -108,7 +108,7 @@ def test_a_stored_log_gets_the_verdicts_that_it_always_got():
         assert [[each.phase, each.end_reason] for each in verdict.sandboxes] == stored["after"]
         kinds.add(type(event))
         verdicts.add(verdict.set_aside)
-    assert (len(kinds), len(verdicts)) == (29, 14)
+    assert (len(kinds), len(verdicts)) == (36, 14)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from dsec_services.service import Incoming, Work
 PROJECT = "default"
 IMAGE = Image(layers=("sha256:" + "a" * 64,))
 SILENCE_SECONDS = 30
+PAUSE_IDLE_SECONDS = 60
 UNLIMITED = Quota()
 
 
@@ -36,7 +37,7 @@ class Process:
             Images(self.state, world.store),
             Accounting(self.state, world.quota),
             Placement(self.state, random.Random(1)),
-            Reclaim(self.state, SILENCE_SECONDS),
+            Reclaim(self.state, SILENCE_SECONDS, PAUSE_IDLE_SECONDS),
         ]
         self.roles = Roles(self.state, services, self._emit)
         self.read()
@@ -99,7 +100,11 @@ class Node:
         for order in self.orders():
             id = order.sandbox.id
             whose = {"attempt": order.sandbox.attempt, "project": order.sandbox.project}
-            if order.want == "running":
+            if order.want == "paused":
+                self.report(ev.Paused, id, order.generation, 100.0, 1.0, **whose)
+            elif order.want == "running" and order.spec is None:
+                self.report(ev.Resumed, id, order.generation, "ordered", **whose)
+            elif order.want == "running":
                 self.held[id] = order.sandbox
                 self.report(ev.Started, id, **whose)
             else:

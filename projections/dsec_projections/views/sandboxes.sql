@@ -1,8 +1,8 @@
 CREATE OR REPLACE VIEW sandboxes AS
 SELECT
     id, sandbox.serial, sandbox.owner AS project, group_id, job, labels, image, layers, digests, backend,
-    cpus, memory_mb, disk_mb, pids, idle_timeout, lifetime,
-    node, attempts, state, end_reason, error_code, error_message,
+    cpus, memory_mb, disk_mb, pids, qos, idle_timeout, lifetime, retention,
+    node, attempts, state, pause_reason, end_reason, error_code, error_message,
     stored.utc(requested_at) AS requested_at,
     stored.utc(started_at) AS started_at,
     stored.utc(ended_at) AS ended_at,

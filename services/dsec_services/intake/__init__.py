@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import Conflict, Error, InvalidRequest, SandboxEnded, Unavailable
-from dsec_events.events import Renewed, Requested, StopRequested
+from dsec_events.events import PauseRequested, Renewed, Requested, ResumeRequested, StopRequested
 from dsec_events.fold import Verdict
 from dsec_events.lifecycle import TRANSITIONS, Phase
 from dsec_events.state import Request, Sandbox, State
 from dsec_services.intake import answers
+from dsec_services.intake.changes import Changes
 from dsec_services.intake.courier import Courier, Key
 from dsec_services.intake.feed import Feed
 from dsec_services.intake.rewards import Rewards
@@ -50,11 +51,13 @@ class Intake(Service):
         self._feed = Feed()
         self._courier = Courier()
         self._rewards = Rewards(state)
+        self._changes = Changes(state, self._unlogged)
 
     def routes(self) -> Mapping[str, Handler]:
         return {
             # One subscription, so that a stop cannot overtake the create that was sent before it.
             subjects.served("sandbox.*"): self._sandbox_call,
+            subjects.served("job.*"): self._changes.job_call,
             subjects.served(subjects.STATUS): self._status,
             Feed.BOUNCES: self._feed.bounced,
             Courier.RECEIPTS: self._receipt,
@@ -78,10 +81,14 @@ class Intake(Service):
         if request := verdict.request:
             yield from self._answer_creators(request, now)
             yield from self._answer_stoppers(request, verdict.sandboxes)
+            yield from self._changes.react(verdict)
 
     def tick(self, now: float) -> Outputs:
         for key in self._courier.on_the_way():
             yield from self._go_on(key, now)
+
+    def _unlogged(self, project: str) -> list[Requested]:
+        return [event for event in self._in_flight.values() if event.project == project]
 
     def _receipt(self, receipt: Incoming, now: float) -> Outputs:
         return self._go_on(key, now) if (key := self._courier.sign(receipt)) else ()
@@ -98,6 +105,10 @@ class Intake(Service):
                 return self._create(call, now)
             case subjects.STOP:
                 return self._stop(call)
+            case subjects.PAUSE:
+                return self._changes.sandbox_call(call, PauseRequested)
+            case subjects.RESUME:
+                return self._changes.sandbox_call(call, ResumeRequested)
             case subjects.RENEW:
                 return self._renew(call)
             case subjects.REWARD:
@@ -177,12 +188,8 @@ class Intake(Service):
         (sandbox,) = verdict.sandboxes
         if verdict.accepted:
             return answers.describe(self.state, sandbox)
-        if sandbox.end_reason is None:
-            return Conflict(f"sandbox {event.id} has not started, so it has no lifetime yet")
-        if sandbox.problem is not None and sandbox.end_reason == "lost":
-            return sandbox.problem.exception()
-        message = f"sandbox {event.id} has ended: {sandbox.end_reason}"
-        return SandboxEnded(message, reason=sandbox.end_reason)
+        early = Conflict(f"sandbox {event.id} has not started, so it has no lifetime yet")
+        return answers.ending(sandbox) or early
 
     def _answer_creators(self, request: Request, now: float) -> Outputs:
         key = (request.project, request.id)

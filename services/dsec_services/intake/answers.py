@@ -1,14 +1,17 @@
 """The state, as clients are told it."""
 
+from collections import Counter, defaultdict
+
 from dsec_events import requests
-from dsec_events.errors import NotFound
+from dsec_events.errors import Error, NotFound, SandboxEnded
+from dsec_events.jobs import JobInfo
 from dsec_events.lifecycle import STARTING, Phase
 from dsec_events.requests import GroupInfo, Member, NodeInfo, Page, SandboxInfo, Status
 from dsec_events.spec import Quota
 from dsec_events.state import Request, Sandbox, State
 
 PAGE_BYTES = 1 << 20
-_INFO_BYTES = 600  # about what a `SandboxInfo` takes, labels and layers aside
+_INFO_BYTES = 700  # about what a `SandboxInfo` takes, labels, layers and network aside
 
 
 def find(state: State, project: str, id: str) -> Sandbox:
@@ -34,6 +37,8 @@ def describe(state: State, sandbox: Sandbox) -> SandboxInfo:
         memory_mb=spec.memory_mb,
         disk_mb=spec.disk_mb,
         pids=spec.pids,
+        qos=spec.qos,
+        network=spec.network,
         job=spec.job,
         labels=spec.labels,
         requested_at=request.requested_at,
@@ -41,8 +46,42 @@ def describe(state: State, sandbox: Sandbox) -> SandboxInfo:
         deadline=sandbox.deadline,
         ended_at=sandbox.ended_at,
         waiting=request.waiting if sandbox.phase in STARTING else None,
+        pause_reason=sandbox.pause_reason,
+        retained_until=sandbox.retained_until,
         end_reason=sandbox.end_reason,
         problem=sandbox.problem,
+    )
+
+
+def ending(sandbox: Sandbox) -> Error | None:
+    """What to tell a caller who needs it alive, if it is not."""
+    if sandbox.end_reason is None:
+        return None
+    if sandbox.problem is not None and sandbox.end_reason == "lost":
+        return sandbox.problem.exception()
+    message = f"sandbox {sandbox.id} has ended: {sandbox.end_reason}"
+    return SandboxEnded(message, reason=sandbox.end_reason)
+
+
+def job(state: State, project: str, name: str) -> JobInfo:
+    return _job(state, project, name, state.members(project, name))
+
+
+def jobs(state: State, project: str) -> list[JobInfo]:
+    members = defaultdict[str, list[Sandbox]](list, {n: [] for n in state.project(project).leases})
+    for request in state.project(project).requests.values():
+        if request.ended_at is None and request.spec.job is not None:
+            members[request.spec.job] += request.sandboxes
+    return [_job(state, project, name, members[name]) for name in sorted(members)]
+
+
+def _job(state: State, project: str, name: str, members: list[Sandbox]) -> JobInfo:
+    lease = state.project(project).leases.get(name)
+    return JobInfo(
+        name=name,
+        sandboxes=Counter(each.phase.value for each in members if each.phase is not Phase.ENDED),
+        lease_seconds=lease.seconds if lease else None,
+        renewed_at=lease.renewed_at if lease else None,
     )
 
 
@@ -63,7 +102,8 @@ def page(state: State, project: str, query: requests.List) -> Page:
         spec = state.request_of(sandbox).spec
         if query.job in (None, spec.job) and query.labels.items() <= spec.labels.items():
             found.append(describe(state, sandbox))
-            size += _INFO_BYTES + sum(map(len, (*spec.labels, *spec.labels.values(), *spec.layers)))
+            texts = (*spec.labels, *spec.labels.values(), *spec.layers, *spec.network)
+            size += _INFO_BYTES + sum(map(len, texts))
             if size > PAGE_BYTES:
                 return Page(found, after=sandbox.serial)
     return Page(found, after=None)

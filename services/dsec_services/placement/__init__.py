@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from dsec_events import subjects
 from dsec_events.errors import Unavailable
-from dsec_events.events import Delayed, Lost, Placed, Refused, Started, StopRequested
+from dsec_events.events import Delayed, Lost, Placed, Refused, Started, StopRequested, Wish
 from dsec_events.fold import SetAside, Verdict
-from dsec_events.lifecycle import Phase
+from dsec_events.lifecycle import STARTING, Phase
 from dsec_events.orders import Heartbeat, Identity, Reconcile
 from dsec_events.state import Request, Sandbox, State, node_role
 from dsec_services.placement.backlog import Backlog
@@ -59,6 +59,8 @@ class Placement(Service):
         if not verdict.accepted:
             if isinstance(event, Started):
                 self._disown_if_stray(event, verdict.sandboxes[0])
+            return
+        if isinstance(event, Wish) and verdict.sandboxes[0].phase in STARTING:
             return
         if isinstance(event, Lost) and self._is_news_to_its_node(event):
             self._disown_if_stray(event, verdict.sandboxes[0])

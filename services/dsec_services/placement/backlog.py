@@ -1,6 +1,6 @@
 """The admitted sandboxes that have no node yet, and which of them gets the next free place."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 
 from dsec_events.events import Placed
 from dsec_events.spec import Spec
@@ -21,6 +21,7 @@ class Backlog:
         self._state = state
         self._fleet = fleet
         self._in_flight: Counter[str] = Counter()  # by project
+        self._in_flight_mb: deque[int] = deque()  # placements land in the order they were made
 
     def __contains__(self, sandbox: Sandbox) -> bool:
         return bool(self.queues) and sandbox.serial in self.queues.get(self._lane(sandbox), ())
@@ -37,6 +38,7 @@ class Backlog:
 
     def landed(self, event: Placed) -> None:
         self._fleet.in_flight[event.node] -= 1
+        self._fleet.in_flight_mb[event.node] -= self._in_flight_mb.popleft()
         self._in_flight[event.project] -= 1
 
     def place(self, now: float) -> Outputs:
@@ -53,14 +55,16 @@ class Backlog:
             _, sandbox = queue.popitem(last=False)
             image = self._state.request_of(sandbox).image
             assert image is not None  # it was resolved before it was admitted
-            node = self._fleet.choose(candidates, image)
+            node = self._fleet.choose(candidates, specs[lane[1]], image)
+            self._in_flight_mb.append(specs[lane[1]].memory_mb)
             self._in_flight[sandbox.project] += 1
             if not queue:
                 del self.queues[lane]
                 lanes.remove(lane)
-            if not self._fleet.room(node):
-                nodes = {shape: [n for n in names if n != node] for shape, names in nodes.items()}
-                lanes = [each for each in lanes if nodes[each[1]]]
+            for shape, names in nodes.items():
+                if not self._fleet.fits(node, specs[shape]) and node in names:
+                    names.remove(node)
+                    lanes = [each for each in lanes if nodes[each[1]]]
             yield Placed(sandbox.project, sandbox.id, node, sandbox.attempt + 1)
 
     def _whose_turn(self, lanes: list[Lane]) -> Lane:

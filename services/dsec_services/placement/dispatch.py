@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict
 
 from dsec_events import subjects
-from dsec_events.lifecycle import Phase
+from dsec_events.lifecycle import ON_NODE, Phase
 from dsec_events.orders import Identity, Order, Orders, Reconcile
 from dsec_events.state import Sandbox, State
 from dsec_services.service import Outputs, Send
@@ -19,9 +19,10 @@ class Dispatch:
         self._outgoing: dict[str, list[Order]] = defaultdict(list)
 
     def update(self, sandbox: Sandbox, now: float) -> None:
-        """Order what the sandbox's phase calls for, if it calls for anything."""
+        """Order what the log wants of the sandbox, unless its node has answered that already."""
         self._unconfirmed.pop(sandbox.serial, None)
-        if sandbox.phase in (Phase.PLACED, Phase.STOPPING) and sandbox.node is not None:
+        unanswered = sandbox.phase in ON_NODE and sandbox.confirmed < sandbox.generation
+        if unanswered and sandbox.node is not None:
             self._unconfirmed[sandbox.serial] = (now, sandbox)
             self._outgoing[sandbox.node].append(self._order(sandbox))
 
@@ -58,8 +59,11 @@ class Dispatch:
         if sandbox.phase is Phase.PLACED:
             request = self._state.request_of(sandbox)
             return Order(identity, sandbox.generation, "running", request.spec, request.image)
-        want_ended = sandbox.phase is Phase.STOPPING
-        return Order(identity, sandbox.generation, "ended" if want_ended else "running")
+        if sandbox.phase is Phase.STOPPING:
+            return Order(identity, sandbox.generation, "ended")
+        if sandbox.pause_reason is None:
+            return Order(identity, sandbox.generation, "running")
+        return Order(identity, sandbox.generation, "paused", on_purpose=sandbox.on_purpose)
 
 
 def _identity(sandbox: Sandbox) -> Identity:

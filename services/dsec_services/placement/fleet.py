@@ -29,6 +29,7 @@ class Fleet:
     def __init__(self, state: State, chance: random.Random) -> None:
         self.in_flight: Counter[str] = Counter()
         """By node, the placements that the log does not show yet."""
+        self.in_flight_mb: Counter[str] = Counter()
         self._state = state
         self._chance = chance
         self._heard: dict[str, _Heard] = {}
@@ -43,7 +44,7 @@ class Fleet:
     def candidates(self, spec: Spec, now: float) -> list[str]:
         return [name for name in self._state.nodes if self._obstacle(name, spec, now) is None]
 
-    def choose(self, candidates: list[str], image: Image) -> str:
+    def choose(self, candidates: list[str], spec: Spec, image: Image) -> str:
         """Pick one of `candidates`, and count the placement against it."""
 
         def cost(name: str) -> float:
@@ -52,11 +53,20 @@ class Fleet:
 
         name = min(self._chance.sample(candidates, min(CHOICES, len(candidates))), key=cost)
         self.in_flight[name] += 1
+        self.in_flight_mb[name] += spec.memory_mb
         return name
 
     def room(self, name: str) -> int:
         """How many more sandboxes the node can hold."""
         return self._state.nodes[name].capacity.sandboxes - self._held(name)
+
+    def fits(self, name: str, spec: Spec) -> bool:
+        """Whether the node has room for one more, within its overcommit."""
+        node = self._state.nodes[name]
+        ratio = node.capacity.overcommit
+        asked_mb = node.awake_mb + self.in_flight_mb[name] + spec.memory_mb
+        within = ratio is None or asked_mb <= ratio * node.capacity.memory_mb
+        return within and self.room(name) > 0
 
     def explain(self, spec: Spec, now: float) -> str:
         """Why there is no candidate, such as "2 nodes: full; 1 node: not answering"."""
@@ -72,6 +82,8 @@ class Fleet:
             return "not answering"
         if self.room(name) <= 0:
             return "full"
+        if not self.fits(name, spec):
+            return "at its limit of overcommit"
         if now - self._refused_at.get(name, -REST_SECONDS) < REST_SECONDS:
             return "resting after a refusal"
         return heard.beat.refusing

@@ -1,4 +1,7 @@
-"""Reclaim: ends what has run out of time, stood idle, lost its node, or outlived its group."""
+"""Reclaim: ends what has run out of time, stood idle, lost its node, or outlived its group.
+
+It also pauses sandboxes to free memory, and jobs whose leases lapse.
+"""
 
 import heapq
 from collections import Counter
@@ -6,15 +9,17 @@ from collections.abc import Mapping
 
 from dsec_events import subjects
 from dsec_events.errors import Problem, Unavailable
-from dsec_events.events import Lost, NodeJoined, NodeLost, StopRequested
+from dsec_events.events import JobEvent, Lost, NodeJoined, NodeLost, StopRequested
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import STARTING, TRANSITIONS, Phase
 from dsec_events.orders import Heartbeat
 from dsec_events.state import Request, Sandbox, State, node_role
+from dsec_services.reclaim.leases import Leases
+from dsec_services.reclaim.memory import Memory
 from dsec_services.service import Handler, Incoming, Outputs, Service
 
 MAX_TICK_SECONDS = 1.0
-"""A longer gap between ticks was our own absence, and is not held against a node."""
+"""A longer gap between ticks was our own absence, and is not held against a node or a lease."""
 
 
 class Deadlines:
@@ -25,11 +30,11 @@ class Deadlines:
         self._standing: dict[int, tuple[float, Sandbox]] = {}
 
     def update(self, sandbox: Sandbox) -> None:
-        if sandbox.deadline is None:
+        if (due_at := sandbox.due_at) is None:
             self._standing.pop(sandbox.serial, None)
-        elif self._standing.get(sandbox.serial, (None,))[0] != sandbox.deadline:
-            self._standing[sandbox.serial] = (sandbox.deadline, sandbox)
-            heapq.heappush(self._heap, (sandbox.deadline, sandbox.serial))
+        elif self._standing.get(sandbox.serial, (None,))[0] != due_at:
+            self._standing[sandbox.serial] = (due_at, sandbox)
+            heapq.heappush(self._heap, (due_at, sandbox.serial))
             if len(self._heap) > 2 * len(self._standing) + 1000:
                 self._heap = sorted((at, serial) for serial, (at, _) in self._standing.items())
 
@@ -45,10 +50,14 @@ class Deadlines:
 class Reclaim(Service):
     role = "reclaim"
 
-    def __init__(self, state: State, node_silence_seconds: float) -> None:
+    def __init__(
+        self, state: State, node_silence_seconds: float, pause_idle_seconds: float | None
+    ) -> None:
         super().__init__(state)
         self._node_silence_seconds = node_silence_seconds
         self._deadlines = Deadlines()
+        self._leases = Leases(state)
+        self._memory = Memory(state, pause_idle_seconds)
         self._silence: dict[str, float] = {}
         self._ticked_at = 0.0
         self._in_flight: Counter[tuple[str, str]] = Counter()
@@ -59,6 +68,7 @@ class Reclaim(Service):
 
     def recover(self, now: float) -> Outputs:
         self._ticked_at = now
+        self._leases.recover()
         for request in self.state.requests():
             yield from self._watch(request, request.sandboxes)
         for name, node in self.state.nodes.items():
@@ -85,6 +95,8 @@ class Reclaim(Service):
             return self._watch(verdict.request, verdict.sandboxes)
         if isinstance(verdict.event, NodeLost):
             return self._lose_sandboxes(verdict.event.node)
+        if isinstance(verdict.event, JobEvent):
+            self._leases.update(verdict.event)
         if isinstance(verdict.event, NodeJoined):
             self._silence[verdict.event.node] = 0.0
         return ()
@@ -94,6 +106,7 @@ class Reclaim(Service):
             yield self._expire(sandbox)
         passed = min(max(now - self._ticked_at, 0.0), MAX_TICK_SECONDS)
         self._ticked_at = now
+        yield from self._leases.pass_time(passed)
         for name in list(self._silence):
             self._silence[name] += passed
             if self._silence[name] > self._node_silence_seconds:
@@ -108,8 +121,13 @@ class Reclaim(Service):
         for idle in beat.idle:
             sandbox = self.state.nodes[beat.node].sandboxes.get(idle.serial)
             asked = (idle.project, idle.id) in self._in_flight
-            if sandbox and sandbox.phase is Phase.RUNNING and not asked:
+            if (
+                sandbox
+                and sandbox.phase in (Phase.RUNNING, Phase.PAUSED)
+                and not (asked or sandbox.on_purpose)
+            ):
                 yield self._stop(sandbox, "idle_timeout")
+        yield from self._memory.relieve(beat)
 
     def _watch(self, request: Request, changed: tuple[Sandbox, ...]) -> Outputs:
         for sandbox in changed:
@@ -131,7 +149,8 @@ class Reclaim(Service):
 
     def _expire(self, sandbox: Sandbox) -> StopRequested:
         if sandbox.phase not in STARTING:
-            return self._stop(sandbox, "lifetime", deadline=sandbox.deadline)
+            reason = "lifetime" if sandbox.due_at == sandbox.deadline else "retention"
+            return self._stop(sandbox, reason, deadline=sandbox.due_at)
         request = self.state.request_of(sandbox)
         error = Unavailable(
             f"sandbox {sandbox.id} did not start within {request.spec.start_timeout:g} s: "

@@ -1,0 +1,178 @@
+"""Calls that change one sandbox or a whole job, and are answered once the nodes have obeyed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from dsec_events import events as ev
+from dsec_events import requests, subjects, wire
+from dsec_events.errors import Conflict, InvalidRequest, Unavailable
+from dsec_events.fold import Verdict
+from dsec_events.jobs import ChangeJob, Jobs, NameJob, RenewLease
+from dsec_events.lifecycle import STARTING, TRANSITIONS, Phase
+from dsec_events.state import Sandbox, State
+from dsec_services.intake import answers
+from dsec_services.service import Ask, Incoming, Outputs, Send
+
+MAX_CHANGES = 100_000
+MAX_COPIES = 16
+MAX_LEASES = 10_000
+"""For each project."""
+_FIRST_WISH = 2  # the generation after the one that starts a sandbox
+
+_Key = tuple[str, str, str, str]
+"""A call's project, subject, target and token."""
+
+
+@dataclass(slots=True)
+class _Change:
+    key: _Key
+    replies: list[str]
+    answer: Callable[[], object]
+    to_the_end: bool
+    awaited: dict[int, int] = field(default_factory=dict)
+    """By serial, the generation that a sandbox's node has yet to confirm."""
+
+
+class Changes:
+    def __init__(self, state: State, unlogged: Callable[[str], list[ev.Requested]]) -> None:
+        self._state = state
+        self._unlogged = unlogged
+        self._changes: dict[_Key, _Change] = {}
+        self._by_serial: defaultdict[int, list[_Change]] = defaultdict(list)
+
+    def sandbox_call(self, call: Incoming, kind: type[ev.Wish]) -> Outputs:
+        asked = call.parse(requests.Change)
+        sandbox = answers.find(self._state, call.project, asked.id)
+        token = asked.call or wire.new_id()
+        events = [kind(call.project, asked.id, "requested", token)]
+
+        def answer() -> object:
+            return answers.ending(sandbox) or answers.describe(self._state, sandbox)
+
+        return self._begin(call, asked.id, token, events, lambda: [sandbox], answer)
+
+    def job_call(self, call: Incoming, now: float) -> Outputs:
+        state, project = self._state, call.project
+        match verb := call.subject.split(".", 2)[2]:
+            case subjects.JOB_LIST:
+                call.parse(requests.Call)
+                return [call.answer(Jobs(answers.jobs(state, project)))]
+            case subjects.JOB_GET:
+                return [call.answer(answers.job(state, project, call.parse(NameJob).job))]
+            case subjects.JOB_RELEASE:
+                job = call.parse(NameJob).job
+                released = ev.LeaseReleased(project, job)
+                return [Ask(released, lambda _: [call.answer(answers.job(state, project, job))])]
+            case subjects.JOB_RENEW:
+                asked, leases = call.parse(RenewLease), state.project(project).leases
+                if asked.job not in leases and len(leases) >= MAX_LEASES:
+                    raise Conflict(f"a project may have {MAX_LEASES:,} leases. Release some.")
+                renewed = ev.LeaseRenewed(project, asked.job, asked.seconds)
+                return [Ask(renewed, lambda _: self._revive(call, asked.job))]
+            case subjects.JOB_PAUSE | subjects.JOB_RESUME | subjects.JOB_STOP:
+                return self._change_job(call, verb)
+        raise InvalidRequest(f"there is no call {subjects.public(verb)}")
+
+    def react(self, verdict: Verdict) -> Outputs:
+        for sandbox in verdict.sandboxes if self._by_serial else ():
+            for change in self._by_serial.pop(sandbox.serial, ()):
+                if not self._obeyed(change, sandbox, change.awaited[sandbox.serial]):
+                    self._by_serial[sandbox.serial].append(change)
+                    continue
+                del change.awaited[sandbox.serial]
+                yield from self._answer_if_done(change)
+
+    def _change_job(self, call: Incoming, verb: str) -> Outputs:
+        asked, state, project = call.parse(ChangeJob), self._state, call.project
+        token = asked.call or wire.new_id()
+        members = state.members(project, asked.job)
+        ids = [
+            each.id
+            for each in members
+            if ev.StopRequested in TRANSITIONS[each.phase] and token not in each.calls
+        ]
+        known = state.project(project).sandboxes
+        coming = [
+            id
+            for request in self._unlogged(project)
+            if request.spec.job == asked.job
+            for id in request.sandbox_ids()
+            if id not in known  # else it is another request's
+        ]
+        events: list[ev.Event]
+        if verb == subjects.JOB_STOP:
+            events = [ev.StopRequested(project, id, "stopped") for id in ids + coming]
+            events.append(ev.LeaseReleased(project, asked.job))
+        else:
+            kind = ev.PauseRequested if verb == subjects.JOB_PAUSE else ev.ResumeRequested
+            events = [kind(project, id, "job", token) for id in ids + coming]
+
+        def changed() -> list[Sandbox]:
+            logged = state.project(project).sandboxes
+            return members + [logged[id] for id in coming if id in logged]
+
+        def answer() -> object:
+            return answers.job(state, project, asked.job)
+
+        return self._begin(call, asked.job, token, events, changed, answer)
+
+    def _revive(self, call: Incoming, job: str) -> Outputs:
+        """Resume what a lapse has paused. A renewal may have landed in the midst of one."""
+        members = self._state.members(call.project, job)
+        lapsed = [each for each in members if each.pause_reason == "lease"]
+        events = [ev.ResumeRequested(call.project, each.id, "lease") for each in lapsed]
+
+        def waking() -> list[Sandbox]:
+            return [s for s in members if s.confirmed < s.generation and s.phase not in STARTING]
+
+        def answer() -> object:
+            return answers.job(self._state, call.project, job)
+
+        return self._begin(call, job, wire.new_id(), events, waking, answer)
+
+    def _begin(
+        self,
+        call: Incoming,
+        target: str,
+        token: str,
+        events: Sequence[ev.Event],
+        changed: Callable[[], list[Sandbox]],
+        answer: Callable[[], object],
+    ) -> Outputs:
+        """Append `events`, and once they have landed wait for the nodes of those `changed`."""
+        key = (call.project, call.subject, target, token)
+        if first := self._changes.get(key):
+            first.replies = [*first.replies, call.reply][-MAX_COPIES:]
+            return ()
+        if len(self._changes) >= MAX_CHANGES:
+            return [call.answer(Unavailable(f"{MAX_CHANGES:,} calls wait for nodes. Try later."))]
+        stops = call.subject.endswith(subjects.JOB_STOP)
+        change = self._changes[key] = _Change(key, [call.reply], answer, to_the_end=stops)
+        if not events:
+            return self._await(change, changed())
+        return [*events[:-1], Ask(events[-1], lambda _: self._await(change, changed()))]
+
+    def _await(self, change: _Change, sandboxes: list[Sandbox]) -> Outputs:
+        for sandbox in sandboxes:
+            generation = max(sandbox.generation, _FIRST_WISH)
+            if not self._obeyed(change, sandbox, generation):
+                change.awaited[sandbox.serial] = generation
+                self._by_serial[sandbox.serial].append(change)
+        return self._answer_if_done(change)
+
+    def _obeyed(self, change: _Change, sandbox: Sandbox, generation: int) -> bool:
+        if change.to_the_end or sandbox.end_reason is not None:
+            return sandbox.phase is Phase.ENDED
+        if sandbox.phase in STARTING:
+            # One that waits for quota may wait long, and will be paused as soon as it starts.
+            delayed = sandbox.phase is not Phase.PLACED and self._state.request_of(sandbox).waiting
+            return sandbox.pause_reason is None or bool(delayed)
+        return sandbox.confirmed >= min(generation, sandbox.generation)
+
+    def _answer_if_done(self, change: _Change) -> Outputs:
+        if change.awaited:
+            return ()
+        del self._changes[change.key]
+        answer = change.answer()
+        return [Send(reply, answer) for reply in change.replies]
