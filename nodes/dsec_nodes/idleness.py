@@ -11,7 +11,7 @@ from dsec_nodes.resident import Resident
 
 MAX_OVERDUE = 1000
 MAX_COLD = 128
-"""Of each kind: the best-effort ones, and the others, so that neither can hide the other."""
+"""Of each quality of service, so that those which reclaim passes over hide no others."""
 REMEASURE_SECONDS = 30.0
 """For a sandbox that stays idle. What it left running may still grow."""
 
@@ -48,8 +48,8 @@ class Coldest:
         }
         earlier, self._measured = self._measured, {}
         cold = []
-        for best_effort in (True, False):
-            kind = [each for each in idle if (each.deed.spec.qos == "best_effort") == best_effort]
+        for qos in ("best_effort", "standard", "latency"):
+            kind = [each for each in idle if each.deed.spec.qos == qos]
             for resident in heapq.nsmallest(MAX_COLD, kind, key=idle.__getitem__):
                 at, memory_mb = earlier.get(resident, (0.0, 0.0))
                 if at < max(idle[resident], now - REMEASURE_SECONDS):
@@ -58,5 +58,5 @@ class Coldest:
                         at, memory_mb = now, round(resident.instance.memory_mb(), 1)
                 self._measured[resident] = at, memory_mb
                 seconds = round(now - idle[resident], 1)
-                cold.append(Cold(resident.deed.sandbox, seconds, memory_mb, best_effort))
+                cold.append(Cold(resident.deed.sandbox, seconds, memory_mb, qos == "best_effort"))
         return cold

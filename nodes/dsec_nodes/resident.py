@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from dsec_events.orders import Identity, Order
+from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
 from dsec_events.state import share
 from dsec_nodes.backend import Instance
@@ -27,8 +27,6 @@ class Deed(msgspec.Struct, frozen=True, gc=False):
 class Resident:
     deed: Deed
     generation: int = 0
-    deferred: Order | None = None
-    """An order to pause or resume that came while it was starting."""
     instance: Instance | None = None
     session: Session | None = None
     """Set while it runs: not before it has started, nor once it is being destroyed."""

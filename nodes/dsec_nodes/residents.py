@@ -114,17 +114,14 @@ class Residents:
         if resident is not None:
             if order.generation < resident.generation:
                 return
-            renewed, resident.generation = order.generation > resident.generation, order.generation
+            resident.generation = order.generation
             if order.want == "ended":
                 self._begin_to_end(resident)
-            elif resident.pause is None:
-                if renewed:
-                    resident.deferred = order
-            elif not resident.ending:
-                if order.spec is not None:
-                    self._say_again(identity, self._about(identity, Started))
-                if order.spec is None or order.want == "paused" or resident.paused:
+            elif resident.pause is not None and not resident.ending:
+                if order.spec is None:
                     resident.pause.obey(order, reconciling=reconciling)
+                else:
+                    self._say_again(identity, self._about(identity, Started))
         elif name in self._gone:
             self._say_again(identity, self._gone[name])
         elif order.want == "ended":
@@ -136,8 +133,6 @@ class Residents:
         else:
             deed = Deed(identity, share(order.spec), share(order.image))
             resident = self._held[name] = Resident(deed, order.generation)
-            if order.want == "paused":
-                resident.deferred = order
             self.admission.begin_start()
             self.spawn(self._start(resident)).add_done_callback(self._end_start)
 
@@ -166,8 +161,6 @@ class Residents:
             await self._end(resident)
         else:
             self.outbox.post(Entry(identity.serial, self._about(identity, Started)))
-            if resident.pause is not None and resident.deferred is not None:
-                resident.pause.obey(resident.deferred)
 
     async def _make(self, resident: Resident, layers: tuple[Path, ...]) -> None:
         deed, name = resident.deed, name_of(resident.deed.sandbox)

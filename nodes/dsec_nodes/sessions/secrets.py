@@ -56,6 +56,7 @@ class Secrets:
 
     def mask_action(self, action: AnyAction) -> AnyAction:
         """Its text, that is. Its bytes were masked as they came in."""
+        action = replace(action, user=action.user and self._text(action.user))
         match action:
             case steps.Run(command=command, cwd=cwd):
                 return replace(

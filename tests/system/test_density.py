@@ -1,0 +1,95 @@
+"""A node with a small budget and a swap file of its own."""
+
+import pytest
+
+import dsec
+from dsec_nodes import ksm, swap
+from tests.cluster import Cluster, until
+
+HOLD = """
+mkfifo /ask /reply
+awk 'BEGIN { for (i = 0; i < %d * 256; i++) heap[i] = sprintf("%%4000d", i)
+  for (;;) { getline i <"/ask"; close("/ask"); print heap[i] + 0 >"/reply"; close("/reply") } }' &
+"""
+ASK = "echo 77 >/ask; cat /reply"
+
+
+def holding(client, heap_mb, **options):
+    box = client.create("busybox", memory_mb=256, **options)
+    assert box.run(HOLD % heap_mb + ASK).stdout == b"77\n"
+    return box
+
+
+@pytest.fixture(scope="module")
+def tight():
+    flags = "--swap-mb", 512, "--node-memory-mb", 300, "--overcommit", 3, "--pause-idle", "never"
+    with Cluster(*flags) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(tight):
+    with dsec.Client(tight.url) as connected:
+        yield connected
+        for box in connected.list():
+            box.stop()
+
+
+def test_pressure_pauses_the_best_effort_sandbox_and_kills_nothing(client):
+    older, cheap = holding(client, 60), holding(client, 100, qos="best_effort")
+    newest = holding(client, 105)
+    until(lambda: cheap.info().state == "paused")
+    assert [box.info().state for box in (older, newest)] == ["running", "running"]
+    assert [box.run(ASK).stdout for box in (older, cheap, newest)] == [b"77\n"] * 3
+
+
+def test_overcommit_caps_what_running_sandboxes_ask_for(client):
+    boxes = client.create_many(3, "busybox", memory_mb=300)
+    with pytest.raises(dsec.Error, match="overcommit"):
+        client.create("busybox", memory_mb=300, start_timeout=2)
+    boxes[0].pause()
+    assert client.create("busybox", memory_mb=300).run("true").exit_code == 0
+
+
+def test_a_pause_outlives_the_agent(tight, client):
+    paused, woken = holding(client, 20), holding(client, 20)
+    for box in (paused, woken):
+        box.pause()
+    woken.run("true")
+    tight.kill("node")
+    assert woken.run(ASK).stdout == b"77\n"
+    assert paused.info().state == "paused"
+    assert paused.run(ASK).stdout == b"77\n"
+    until(lambda: paused.info().state == "running")
+
+
+def test_idle_sandboxes_are_paused_and_down_restores_the_host_after_a_crash():
+    before = ksm.SWITCH.read_text()
+    with Cluster("--swap-mb", 64, "--ksm", "--pause-idle", 1) as cluster:
+        file = cluster.home / "nodes/local/swap"
+        assert (swap.is_on(file), ksm.SWITCH.read_text()) == (True, "1\n")
+        with dsec.Client(cluster.url) as client:
+            box = holding(client, 10)
+            until(lambda: box.info().state == "paused")
+            assert box.run(ASK).stdout == b"77\n"
+            forgotten = client.create("busybox", idle_timeout=3)
+            until(lambda: forgotten.info().state == "paused")
+            until(lambda: forgotten.info().state == "ended")
+        for role in ("supervisor", "node"):
+            cluster.kill(role)
+        cluster.down()
+        assert (file.exists(), ksm.SWITCH.read_text()) == (False, before)
+
+
+@pytest.mark.parametrize(
+    "flag", [("--pause-idle", "soon"), ("--pause-idle", "nan"), ("--overcommit", "0.5")]
+)
+def test_a_bad_setting_is_named(tight, flag):
+    done = tight.dsec("up", *flag, check=False)
+    assert (done.returncode, flag[0] in done.stderr) == (1, True)
+
+
+def test_a_swap_file_that_cannot_fit_leaves_nothing(tmp_path):
+    with pytest.raises(dsec.Unavailable, match="MiB free"):
+        swap.provide(tmp_path / "swap", 1 << 40)
+    assert list(tmp_path.iterdir()) == []
