@@ -24,6 +24,8 @@ MAX_EXCLUDED = 256
 WAIT_SECONDS = 4.0
 VOID = "void"
 """The `reason` of an `Unavailable` that is a call's result, so that a repeat would not help."""
+UNGUARDABLE = "unguardable"
+"""The `reason` of an `InvalidRequest` for a `protect` or `hide` that the image's links defeat."""
 NO_SECRETS = "no_secrets"
 """The `reason` of a `Conflict` from a sandbox that still lacks the values of its secrets."""
 

@@ -44,7 +44,7 @@ _ARGUMENTS = "dsec.grading"
 _IDLE_SECONDS = 300.0  # ends the grader of a client that has died
 _INHERITED = ("backend", "cpus", "memory_mb", "disk_mb", "pids", "job")
 _NUMBER = re.compile(rb"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-_COMMAND, _NO_REWARD = "grade", "no-reward"  # ids of the grader's steps
+_COMMAND = "grade"  # the id of the grader's step
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -137,6 +137,11 @@ class Grading:
             info = await creation.create(self._connection, arguments, SandboxInfo)
             judged = await self._judge(Line(self._connection, grader, info.node), reward_file)
             return await self._record(judged)
+        except InvalidRequest as refusal:
+            if refusal.reason != calls.UNGUARDABLE:
+                raise
+            await self._try_guards(arguments, (*makeup.image.layers, *tests.layers))
+            return await self._record(_refused(rubric.fallback, grader, str(refusal)))
         except Conflict:
             ours = False  # a call with this id and other arguments is using it
             raise
@@ -144,6 +149,12 @@ class Grading:
             if ours:
                 with suppress(NotFound, Unavailable):  # never made, or its idleness will end it
                     await self._connection.call(subjects.STOP, Identify(id=grader), SandboxInfo)
+
+    async def _try_guards(self, arguments: dict[str, Any], layers: tuple[str, ...]) -> None:
+        """Raise if the guards fail without the agent's files too: the fault is then not its."""
+        control = {**arguments, "id": None, "image": layers[0], "layers": layers[1:]}
+        info = await creation.create(self._connection, control, SandboxInfo)
+        await self._connection.call(subjects.STOP, Identify(id=info.id), SandboxInfo)
 
     async def _outline(self, workdir: str, paths: tuple[str, ...] | None) -> calls.Outlined:
         shared = (workdir, "/tmp", *(paths or ())) if self._rubric.sealed is None else ()
@@ -183,8 +194,6 @@ class Grading:
                 reward = parse_reward(await files.read(grader, reward_file, "0", MAX_REWARD_BYTES))
         if reward is not None:
             return Grade(reward=reward, outcome="scored", result=result, grader=grader.sandbox)
-        # Reads are not recorded, so this step's id is how the history tells the two outcomes apart.
-        await grader.do(calls.Signal(sandbox=grader.sandbox, id=_NO_REWARD, process=_COMMAND))
         fallback = float(rubric.fallback)
         return Grade(reward=fallback, outcome="no_reward", result=result, grader=grader.sandbox)
 
@@ -212,13 +221,12 @@ class Grading:
         for event in history.events:
             if event.kind == "graded" and event.data["grader"].startswith(self._name):
                 grader, reward = event.data["grader"], event.data["reward"]
-                try:
-                    return self._retell(await self._history(grader), reward)
-                except NotFound:
-                    return _refused(reward, grader, "see the snapshot in the sandbox's history")
+                if (outcome := event.data["outcome"]) == "files_refused":
+                    return _refused(reward, grader, "see the sandbox's history, and its grader's")
+                return self._retell(await self._history(grader), reward, outcome)
         return None
 
-    def _retell(self, grader: History, reward: float) -> Grade:
+    def _retell(self, grader: History, reward: float, outcome: str) -> Grade:
         if grader.events[0].data["spec"]["labels"][_ARGUMENTS] != self._arguments:
             raise Conflict(
                 f"sandbox {self._line.sandbox} was graded with the id {self._wishes.id!r} and "
@@ -239,7 +247,6 @@ class Grading:
             step=steps[_COMMAND].step,
             id=_COMMAND,
         )
-        outcome = "no_reward" if _NO_REWARD in steps else "scored"
         return Grade(reward=reward, outcome=outcome, result=result, grader=grader.id)
 
     async def _history(self, id: str, after_step: int = 0) -> History:

@@ -178,3 +178,19 @@ def test_our_own_mistakes_are_errors_and_no_reward(client, agent):
     with pytest.raises(dsec.InvalidRequest, match="finite"):
         agent.grade("true", fallback=float("nan"))
     assert rewards(client, agent) == []
+
+
+def test_the_graders_own_hide_keeps_an_answer_from_the_agents_link(agent):
+    do(agent, "ln -sf /repo/tests/visible src/answer")
+    read = {"command": "cat src/answer", "paths": ["src"]}
+    assert agent.grade(**read).result.text == "original"
+    assert agent.grade(**read, hide=["/repo/tests/visible"]).result.text == ""
+
+
+def test_links_that_defeat_a_guard_are_the_agents_fault_only_if_it_made_them(agent):
+    do(agent, "rm -r src; ln -s src src")
+    for _ in range(2):
+        grade = agent.grade("true", protect=["/repo/src/answer"], fallback=-1, id="loop")
+        assert (grade.reward, grade.outcome) == (-1, "files_refused")
+    with pytest.raises(dsec.InvalidRequest, match="no part of the image"):
+        agent.grade("true", protect=["/proc/x"])

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath as Place
 
+from dsec_events.calls import UNGUARDABLE
 from dsec_events.errors import InvalidRequest
 from dsec_events.spec import Spec
 from dsec_nodes.container import linux
@@ -51,12 +52,14 @@ def resolve(spec: Spec, tree: Tree, skeleton: Collection[Place]) -> Guards:
                 way, end = tree.route(path)
                 _check(verb, way, end)
             except Unreachable as fault:
-                raise InvalidRequest(f"cannot {verb} {path[:200]!r}: it {fault}") from None
+                why = f"cannot {verb} {path[:200]!r}: it {fault}"
+                raise InvalidRequest(why, reason=UNGUARDABLE) from None
             ways.update(way)
             if len(ways) > MAX_MOUNTS:
                 raise InvalidRequest(
                     f"`protect` and `hide` lead through over {MAX_MOUNTS} folders and links; "
-                    "name a few folders in place of many files"
+                    "name a few folders in place of many files",
+                    reason=UNGUARDABLE,
                 )
             if end is not None:
                 ends[verb].add(end)
