@@ -18,6 +18,7 @@ from dsec_cli.commands import (
     events,
     grading,
     images,
+    jobs,
     processes,
     projects,
     queries,
@@ -75,12 +76,17 @@ app = _group("Sandboxes for training and evaluating LLM agents. Start with `dsec
 _add(app, cluster.up, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
 _add(app, processes.run, processes.exec_, processes.shell, failure=OUR_FAULT)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
+_add(app, sandboxes.pause, sandboxes.resume)
 _add(app, snapshots.snapshot, snapshots.fork, grading.grade)
 _add(app, transfers.cp, transfers.forward, queries.history, events.events, queries.sql)
 
 image = _group("Import, build, list, inspect and remove images.")
 _add(image, images.import_, build.build, images.ls, images.inspect, images.rm, images.gc)
 app.add_typer(image, name="image")
+
+job = _group("Pause, resume or stop all of a job's sandboxes, and keep its lease.")
+_add(job, jobs.ls, jobs.pause, jobs.resume, jobs.stop, jobs.renew, jobs.release)
+app.add_typer(job, name="job")
 
 project = _group("Make subprojects, and hand them quotas and credentials.")
 _add(project, projects.create, projects.ls, projects.quota, projects.rm)

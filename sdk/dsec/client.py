@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from dsec import creation, images, layers, projects
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
-from dsec.connection import PATIENCE_SECONDS, Connection
+from dsec.connection import Connection
 from dsec.creation import Options
 from dsec.jobs import AsyncJob, Job
+from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.rows import rows_of
 from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
 from dsec_events import requests, subjects
 from dsec_events.errors import NotFound
+from dsec_events.jobs import JobInfo, Jobs
 from dsec_events.projects import ProjectInfo, Projects
 from dsec_events.requests import (
     GroupInfo,
@@ -35,14 +37,15 @@ class AsyncClient:
 
     While the bus or a service is away, a call waits for up to `patience` seconds before it raises
     `Unavailable`. Closing the client stops no sandbox. A `tls://` server is verified against the
-    PEM file `ca`, else `DSEC_CA`, else the system's roots.
+    PEM file `ca`, else `DSEC_CA`, else the system's roots. `patience` defaults to
+    `DSEC_PATIENCE`, else to 120.
     """
 
     def __init__(
         self,
         url: str | None = None,
         *,
-        patience: float = PATIENCE_SECONDS,
+        patience: float | None = None,
         ca: str | os.PathLike[str] | None = None,
     ) -> None:
         self._connection = Connection(url, patience, ca)
@@ -113,6 +116,14 @@ class AsyncClient:
     def job(self, name: str) -> AsyncJob:
         """A handle on all the sandboxes that have this `job`."""
         return AsyncJob(self._connection, name)
+
+    def rollouts(self, job: str) -> AsyncRollouts:
+        """A handle on the job's rollouts: agent loops that run on the platform."""
+        return AsyncRollouts(self._connection, job)
+
+    async def list_jobs(self) -> builtins.list[JobInfo]:
+        """The jobs that have a sandbox or a lease."""
+        return (await self._connection.call(subjects.JOB_LIST, requests.Call(), Jobs)).jobs
 
     async def status(self) -> Status:
         """The cluster's nodes, and this project's quota and use."""
@@ -237,9 +248,14 @@ class AsyncClient:
         """End a subproject and all below it, with their sandboxes, images and credentials."""
         await projects.remove(self._connection, name)
 
-    async def issue_credential(self, name: str, *, project: str | None = None) -> str:
-        """Make one more credential for this project or a subproject, and return its URL."""
-        return await projects.issue(self._connection, name, project)
+    async def issue_credential(
+        self, name: str, *, project: str | None = None, job: str | None = None
+    ) -> str:
+        """Make one more credential for this project or a subproject, and return its URL.
+
+        Given a `job`, it is good for that job's sandboxes and for nothing else.
+        """
+        return await projects.issue(self._connection, name, project, job)
 
     async def revoke_credential(self, name: str, *, project: str | None = None) -> None:
         """Return once the server has cut off the credential's users. Their sandboxes go on."""
@@ -256,7 +272,7 @@ class Client(Face[AsyncClient]):
         self,
         url: str | None = None,
         *,
-        patience: float = PATIENCE_SECONDS,
+        patience: float | None = None,
         ca: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(Portal(), AsyncClient(url, patience=patience, ca=ca))
@@ -279,11 +295,16 @@ class Client(Face[AsyncClient]):
         """A handle on all the sandboxes that have this `job`."""
         return Job(self._portal, self._inner.job(name))
 
+    def rollouts(self, job: str) -> Rollouts:
+        """A handle on the job's rollouts: agent loops that run on the platform."""
+        return Rollouts(self._portal, self._inner.rollouts(job))
+
     create = blocking_as(Sandbox, AsyncClient.create)
     create_many = blocking_as(sandboxes, AsyncClient.create_many)
     get = blocking_as(Sandbox, AsyncClient.get)
     list = blocking_as(sandboxes, AsyncClient.list)
     list_info = blocking(AsyncClient.list_info)
+    list_jobs = blocking(AsyncClient.list_jobs)
     status = blocking(AsyncClient.status)
     history = blocking(AsyncClient.history)
     sql = blocking(AsyncClient.sql)

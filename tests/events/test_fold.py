@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dsec_events import events as ev
 from dsec_events import fold as folding
 from dsec_events.fold import SetAside, fold
-from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, TRANSITIONS, Phase
+from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, TRANSITIONS, Phase, diagram
 from dsec_events.spec import Spec
 from dsec_events.state import Holdings, State
 from tests.events.logs import MOVES, Log, fold_all, line, move, random_log
@@ -46,6 +46,12 @@ def test_every_event_does_what_the_table_says(phase):
             assert (verdict.set_aside, sandbox.phase) == (None, TRANSITIONS[phase][kind]), kind
         else:
             assert (verdict.set_aside, sandbox) == (SetAside.WRONG_STATE, before), kind
+
+
+def test_the_docs_show_the_table():
+    assert (
+        f"```mermaid\n{diagram()}\n```" in (SAMPLE.parents[2] / "docs/architecture.md").read_text()
+    )
 
 
 @some

@@ -178,14 +178,14 @@ class World:
                 if all(wanted in ("*", ">", token) for wanted, token in pairs):
                     self.process.roles.deliver(seat, handler, incoming, self.now)
 
-    def send(self, call, project=PROJECT, **arguments):
+    def send(self, call, /, project=PROJECT, **arguments):
         """Make a call. What this returns gives its answer, or None while there is none."""
         self._calls += 1
         reply = f"reply.{self._calls}"
         self.deliver(subjects.served(call, project), arguments, reply)
         return lambda: json.loads(self.heard[reply][0]) if self.heard[reply] else None
 
-    def ask(self, call, **arguments):
+    def ask(self, call, /, **arguments):
         answer = self.send(call, **arguments)
         self.settle()
         return answer

@@ -8,6 +8,7 @@ import typer
 from dsec_events.errors import InvalidRequest
 
 SandboxId = Annotated[str, typer.Argument(metavar="ID", show_default=False)]
+SandboxIds = Annotated[list[str], typer.Argument(metavar="ID")]
 Image = Annotated[
     str, typer.Argument(metavar="IMAGE", help="busybox, python, or an imported image.")
 ]
@@ -26,6 +27,10 @@ Pids = Annotated[int | None, typer.Option(help="Processes and threads. Default: 
 Job = Annotated[str | None, typer.Option(help="The job that the sandbox belongs to.")]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Repeats.")]
 Lifetime = Annotated[float | None, typer.Option(help="Seconds until it is stopped.")]
+Qos = Annotated[str | None, typer.Option(help="latency, standard (the default) or best_effort.")]
+Retention = Annotated[
+    float | None, typer.Option(help="Seconds that it is kept once paused. Default: a week.")
+]
 Network = Annotated[
     list[str] | None,
     typer.Option(

@@ -41,6 +41,8 @@ def run(
     hide: options.Hide = None,
     secrets: options.Secrets = None,
     lifetime: options.Lifetime = None,
+    qos: options.Qos = None,
+    retention: options.Retention = None,
 ) -> None:
     """Run one command in a new sandbox, and then stop the sandbox.
 
@@ -70,6 +72,8 @@ def run(
                 hide=hide,
                 secrets=options.secrets(secrets),
                 lifetime=lifetime,
+                qos=qos,
+                retention=retention,
             ) as sandbox,
         ):
             raise typer.Exit(attach(sandbox, command, interactive=interactive, timeout=timeout))

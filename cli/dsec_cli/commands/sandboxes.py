@@ -1,4 +1,4 @@
-"""`create`, `ls`, `stop` and `renew`."""
+"""`create`, `ls`, `pause`, `resume`, `stop` and `renew`."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ from dsec_cli.failures import describe
 from dsec_events import wire
 
 _PROGRESS_SECONDS = 0.5
-_STOPS_AT_ONCE = 32
+_CALLS_AT_ONCE = 32
 _ABANDON_TRIES = 10
 _ABANDON_PAUSE_SECONDS = 0.1
 
@@ -41,6 +41,8 @@ def create(
     hide: options.Hide = None,
     secrets: options.Secrets = None,
     lifetime: options.Lifetime = None,
+    qos: options.Qos = None,
+    retention: options.Retention = None,
     idle_timeout: Annotated[
         float | None, typer.Option(help="Idle seconds until it is stopped. Default: 3600.")
     ] = None,
@@ -76,6 +78,8 @@ def create(
             hide=hide,
             secrets=options.secrets(secrets),
             lifetime=lifetime,
+            qos=qos,
+            retention=retention,
             idle_timeout=idle_timeout,
             start_timeout=start_timeout,
             id=id,
@@ -166,24 +170,44 @@ def ls(
                     info.job,
                     info.node,
                     output.moment(info.requested_at),
-                    info.end_reason or info.waiting or "",
+                    info.end_reason or info.pause_reason or info.waiting or "",
                 )
                 for info in found
             ],
         )
 
 
-def stop(ids: Annotated[list[str], typer.Argument(metavar="ID")]) -> None:
+def pause(ids: options.SandboxIds) -> None:
+    """Freeze sandboxes and free their memory. A command wakes one, with its processes intact.
+
+    Example: dsec pause 3f9c1a7e5b2d8c40
+    """
+    _change_each(ids, dsec.Sandbox.pause)
+
+
+def resume(ids: options.SandboxIds) -> None:
+    """Let paused sandboxes run again.
+
+    Example: dsec resume 3f9c1a7e5b2d8c40
+    """
+    _change_each(ids, dsec.Sandbox.resume)
+
+
+def stop(ids: options.SandboxIds) -> None:
     """End sandboxes, and print the id of each once it has ended.
 
     Example: dsec stop $(dsec ls --quiet --job run-7)
     """
+    _change_each(ids, dsec.Sandbox.stop)
+
+
+def _change_each(ids: list[str], change: Callable[[dsec.Sandbox], dsec.SandboxInfo]) -> None:
     failed = False
-    with ThreadPoolExecutor(_STOPS_AT_ONCE) as pool, dsec.Client() as client:
-        for stopping in [pool.submit(lambda id: client.get(id).stop(), id) for id in ids]:
+    with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool, dsec.Client() as client:
+        for changing in [pool.submit(lambda id: change(client.get(id)), id) for id in ids]:
             try:
-                print(stopping.result().id)
-            except dsec.Error as error:  # one bad id must not leave the others running
+                print(changing.result().id)
+            except dsec.Error as error:  # one bad id must not hold up the others
                 output.say(describe(error))
                 failed = True
     if failed:
