@@ -7,10 +7,10 @@ import pytest
 
 from dsec_events.errors import Unavailable
 from dsec_nodes.container import ContainerBackend, spares
+from dsec_nodes.container.instance import Container
 from tests.nodes.container.shell import (
     eventually,
     init_pid,
-    leftovers,
     loop_devices,
     node_cgroups,
     output,
@@ -62,9 +62,13 @@ async def test_no_sandbox_starts_without_its_cpu_quota(backend, blueprint, tmp_p
         raise OSError("no quota")
 
     monkeypatch.setattr(backend._cgroups, "limit_cpu", fail)
-    with pytest.raises(Unavailable, match="no quota"):
-        await backend.start(blueprint())
-    await eventually(lambda: not leftovers(tmp_path / "node"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Container, "demolish", lambda self: None)  # as if the agent had died
+        with pytest.raises(Unavailable, match="no quota"):
+            await backend.start(blueprint())
+    await eventually(lambda: not loop_devices(tmp_path / "node"))
+    with pytest.raises(ConnectionRefusedError):
+        await (await backend.recover())["box-1"].connect()
 
 
 async def test_no_way_leads_up_from_the_root(backend, blueprint, tmp_path):
