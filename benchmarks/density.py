@@ -57,7 +57,7 @@ class Size:
 
 
 WHOLE = Size(sandboxes=5000, samples=200, idle_seconds=15, rollouts=20, trace_seconds=40)
-SMALL = Size(sandboxes=100, samples=20, idle_seconds=3, rollouts=3, trace_seconds=10)
+SMALL = Size(sandboxes=100, samples=20, idle_seconds=3, rollouts=3, trace_seconds=20)
 
 
 @contextlib.asynccontextmanager
@@ -181,8 +181,7 @@ async def replay(home: Path, size: Size, pause_idle: str) -> tuple[float, float]
             sandbox = await holding(client, ROLLOUT_HEAP_MB)
             turn = functools.partial(ask, sandbox, ROLLOUT_HEAP_MB * 256 // 4)
             while True:
-                turns_ms.extend(await latencies_ms(turn, 1))
-                await asyncio.sleep(waits.uniform(*THINK_SECONDS))
+                turns_ms.extend(await latencies_ms(turn, 1, waits.uniform(*THINK_SECONDS)))
 
         async with asyncio.TaskGroup() as tasks:
             rollouts = [tasks.create_task(rollout(seed)) for seed in range(size.rollouts)]

@@ -56,7 +56,7 @@ async def test_a_call_overtakes_a_page_out_and_spends_its_order_for_every_agent(
     pause = await node.agent()
     async with node.page_outs:
         pause.obey(paused(2))
-        await eventually(node.page_outs.locked)
+        await eventually(lambda: node.page_outs._waiters)
         await pause.wake()
     await node.says((2, "call"))
     pause.obey(paused(2))

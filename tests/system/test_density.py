@@ -53,12 +53,14 @@ def test_overcommit_caps_what_running_sandboxes_ask_for(client):
 
 def test_a_pause_outlives_the_agent(tight, client):
     paused, woken = holding(client, 20), holding(client, 20)
+    sleeper = paused.start("sleep 1")
     for box in (paused, woken):
         box.pause()
     woken.run("true")
     tight.kill("node")
     assert woken.run(ASK).stdout == b"77\n"
-    assert paused.info().state == "paused"
+    woken.run("sleep 1")
+    assert (paused.info().state, sleeper.poll()) == ("paused", None)
     assert paused.run(ASK).stdout == b"77\n"
     until(lambda: paused.info().state == "running")
 
