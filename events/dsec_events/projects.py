@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from dsec_events.requests import Call
-from dsec_events.spec import Quota
+from dsec_events.spec import Name, Quota
 
 MAX_DEPTH = 4
 MAX_PROJECTS = 1000
@@ -18,6 +18,8 @@ MAX_BRANCH = 100
 MAX_CREDENTIALS = 32
 """Of one project."""
 FIRST_CREDENTIAL = "first"
+WORKER_PREFIX = "dsec-rollout-"
+"""Of the ids of rollout workers, which a job's credential can neither take nor touch."""
 
 _WORD = "[A-Za-z0-9][A-Za-z0-9_-]{0,31}"
 Word = Annotated[str, Meta(pattern=rf"^{_WORD}\Z")]
@@ -31,6 +33,11 @@ PasswordHash = Annotated[str, Meta(pattern=rf"^\$2[ab]\$0{BCRYPT_COST}\$[./A-Za-
 def user_of(project: str, credential: str) -> str:
     """The name that a credential logs in with. Neither part can hold a dot."""
     return f"{project}.{credential}"
+
+
+def scoped(call: str, user: str = "*.*") -> str:
+    """Where the server puts the calls of a job's credential, for accounting to check."""
+    return f"scoped.{user}.{call}"
 
 
 class Limits(Call, frozen=True, kw_only=True):
@@ -76,6 +83,8 @@ class IssueCredential(NameProject, frozen=True, kw_only=True):
 
     name: Word
     password_hash: PasswordHash
+    job: Name | None = None
+    """If given, it is good for this job's sandboxes only."""
 
 
 class RevokeCredential(NameProject, frozen=True, kw_only=True):
@@ -90,6 +99,7 @@ class CredentialInfo(Struct, frozen=True):
     name: str
     user: str
     issued_at: float
+    job: str | None = None
 
 
 class ProjectInfo(Struct, frozen=True, kw_only=True):
@@ -117,7 +127,10 @@ class Enforced(Struct, frozen=True):
 
 
 class Roll(Struct, frozen=True):
-    """Who may log in: by project, each user's password hash."""
+    """Who may log in: by account, each user's password hash.
+
+    An account is named by its project's id or, if it is that of a job's credential, by its user.
+    """
 
     version: int
     projects: dict[str, dict[str, str]]

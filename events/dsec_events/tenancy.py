@@ -35,7 +35,7 @@ def govern(state: State, event: ev.ProjectEvent) -> SetAside | None:
                 return SetAside.ID_TAKEN
             if len(project.credentials) >= MAX_CREDENTIALS:
                 return SetAside.OVER_QUOTA
-            project.credentials[event.name] = Credential(event.password_hash, event.at)
+            project.credentials[event.name] = Credential(event.password_hash, event.at, event.job)
         case ev.CredentialRevoked():
             if project.credentials.pop(event.name, None) is None:
                 return SetAside.UNKNOWN

@@ -10,7 +10,10 @@ from dsec_layers import debian
 from dsec_layers.busybox import write_busybox_tar
 from dsec_layers.cache import cached_layer
 from dsec_layers.pack import MKFS_OPTIONS, Progress, layer_from_tar
+from dsec_layers.sdk import write_sdk_tar
 from dsec_layers.store import Store, digest_of
+
+SDK_LAYER = "dsec-sdk"
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -31,13 +34,17 @@ def _python(store: Store, progress: Progress) -> Image:
     return Image(layers=(layer,), env={"PATH": _PATH, "LANG": "C.UTF-8"})
 
 
+def _sdk(store: Store, progress: Progress) -> Image:
+    return Image(layers=(_layer(store, write_sdk_tar, progress),))
+
+
 def _layer(store: Store, write_tar: Callable[[Path], None], progress: Progress) -> str:
     with store.writing(), store.scratch() as scratch:
         write_tar(scratch / "root.tar")
         return layer_from_tar(store, scratch / "root.tar", progress=progress)
 
 
-_BUILDERS = {"busybox": _busybox, "python": _python}
+_BUILDERS = {"busybox": _busybox, "python": _python, SDK_LAYER: _sdk}
 BUILTIN_IMAGES = tuple(_BUILDERS)
 
 

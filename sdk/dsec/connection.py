@@ -7,7 +7,7 @@ from typing import TypeVar
 from dsec.home import cluster_url
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
-from dsec_events.errors import Unavailable
+from dsec_events.errors import InvalidRequest, Unavailable
 
 T = TypeVar("T")
 
@@ -15,13 +15,20 @@ PATIENCE_SECONDS = 120.0
 """How long a call is sent again while the bus or a service is away, by default."""
 
 
+def _default_patience() -> float:
+    text = os.environ.get("DSEC_PATIENCE")
+    if text and not text.isdecimal():
+        raise InvalidRequest(f"DSEC_PATIENCE must be a whole number of seconds, not {text!r}")
+    return float(text) if text else PATIENCE_SECONDS
+
+
 class Connection:
     """Connects on first use. Every call is safe to repeat, and is repeated until answered."""
 
     def __init__(
-        self, url: str | None, patience: float, ca: str | os.PathLike[str] | None = None
+        self, url: str | None, patience: float | None, ca: str | os.PathLike[str] | None = None
     ) -> None:
-        self.patience = patience
+        self.patience = _default_patience() if patience is None else patience
         self._url = url
         self._ca = ca
         self._bus: Bus | None = None

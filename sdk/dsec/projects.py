@@ -1,5 +1,7 @@
 """Subprojects and credentials. A password is made here, and only its hash leaves this process."""
 
+import hashlib
+import hmac
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -44,9 +46,29 @@ async def remove(connection: Connection, path: str) -> None:
     await connection.call(subjects.PROJECT_REMOVE, request, object)
 
 
-async def issue(connection: Connection, name: str, path: str | None) -> str:
-    request = {"project": path, "name": name}
+async def issue(connection: Connection, name: str, path: str | None, job: str | None) -> str:
+    request = {"project": path, "name": name, "job": job}
     return await _with_new_password(connection, subjects.PROJECT_ISSUE, request)
+
+
+async def issue_derived(connection: Connection, prefix: str, job: str) -> str:
+    """Issue a job's credential that follows from the caller's own, and return `USER:PASSWORD`.
+
+    Whoever has the same URL arrives at the same credential, so restarts do not pile them up.
+    """
+    import bcrypt  # few programs need it
+
+    own = urlsplit(connection.url.partition(",")[0]).password or ""
+    password = hmac.new(own.encode(), f"job {job}".encode(), "sha256").hexdigest()
+    public = hashlib.sha256(password.encode()).hexdigest()
+    salt = f"$2b${projects.BCRYPT_COST:02}${public[-21:]}."
+    request = projects.IssueCredential(
+        name=prefix + public[:16],
+        password_hash=bcrypt.hashpw(password.encode(), salt.encode()).decode(),
+        job=job,
+    )
+    issued = await connection.call(subjects.PROJECT_ISSUE, request, CredentialInfo)
+    return f"{issued.user}:{password}"
 
 
 async def revoke(connection: Connection, name: str, path: str | None) -> None:

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from dsec_cli.cluster.home import PLATFORM, Config, Home, write_private
 from dsec_events import subjects, wire
 from dsec_events.errors import Unavailable
-from dsec_events.projects import Roll, user_of
+from dsec_events.network import BUS_FILE
+from dsec_events.projects import Roll, scoped, user_of
 
 MAX_CONNECTIONS = 1024
 """Of one project."""
@@ -73,6 +74,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
         # Only this file can import them, and it gives each project its own subjects alone.
         "exports": [
             {"service": subjects.served(">"), "response_threshold": _LATEST_REPLY},
+            {"service": scoped(">"), "response_threshold": _LATEST_REPLY},
             {"stream": subjects.republished("*")},
         ],
     }
@@ -84,7 +86,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
         "max_pending": 32 * wire.MAX_MESSAGE_BYTES,
         "jetstream": {"store_dir": home.bus.name},
         "accounts": {PLATFORM: platform}
-        | {f"project-{project}": _account(project, each) for project, each in users.items()},
+        | dict(_account(name, each) for name, each in users.items()),
     }
     if config.tls:
         settings["tls"] = {
@@ -93,12 +95,16 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
             "timeout": _HANDSHAKE_SECONDS,
         }
     write_private(home.run / _CONFIG, json.dumps(settings, indent=2).encode())
+    write_private(home.root / BUS_FILE, f"{config.advertise or config.host}:{config.port}".encode())
 
 
-def _account(project: str, passwords: Mapping[str, str]) -> dict[str, object]:
+def _account(name: str, passwords: Mapping[str, str]) -> tuple[str, dict[str, object]]:
+    """That of a job's credential hears no events, and its calls go to be checked."""
+    project, _, credential = name.partition(".")
+    route = scoped if credential else subjects.served
     calls = [
         {
-            "service": {"account": PLATFORM, "subject": subjects.served(f"{family}.>", project)},
+            "service": {"account": PLATFORM, "subject": route(f"{family}.>", name)},
             "to": subjects.public(f"{family}.>"),
         }
         for family in subjects.FAMILIES
@@ -109,12 +115,12 @@ def _account(project: str, passwords: Mapping[str, str]) -> dict[str, object]:
     }
     account: dict[str, object] = {
         "users": [{"user": user, "password": password} for user, password in passwords.items()],
-        "imports": [*calls, events],
+        "imports": calls if credential else [*calls, events],
     }
     if project != subjects.DEFAULT_PROJECT:  # the operator's own
         limits = {"max_connections": MAX_CONNECTIONS, "max_subscriptions": MAX_SUBSCRIPTIONS}
         account["limits"] = limits
-    return account
+    return (f"job-{project}={credential}" if credential else f"project-{project}"), account
 
 
 def _link(home: Home, name: str, target: str) -> str:

@@ -10,7 +10,7 @@ from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import TypeVar
 
-from dsec_events.network import Rule, check_service, parse_rule
+from dsec_events.network import BUS_FILE, BUS_SERVICE, Rule, check_service, parse_rule
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,13 @@ class CharterFile:
         self.charter = _CLOSED if path else Charter()
         self.fault: str | None = None
         self._content: bytes | None = None
+
+    def bus(self) -> tuple[str, int]:
+        """Where the cluster's server listens now. Raises `OSError` if that is not known."""
+        if self.path is None:
+            raise FileNotFoundError(BUS_FILE)
+        host, _, port = (self.path.parent / BUS_FILE).read_text().rpartition(":")
+        return host, int(port)
 
     def refresh(self) -> bool:
         """Read the file again, and say whether the charter has changed."""
@@ -102,6 +109,8 @@ def parse(content: bytes) -> Charter:
         raise fault("services", "services must be a table: put them under [services]")
     for name in services:
         read(name, check_service)
+        if name == BUS_SERVICE:
+            raise fault(name, f"the service {name} is built in; choose another name")
         if name in _KEYS:  # or a `deny` that was added at the end would quietly deny nothing
             raise fault(name, f"{name} is no name for a service; move it above [services]")
     return Charter(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 from typing import Any
 
-from dsec_events.network import Network
+from dsec_events.network import BUS_ENDPOINT, Network
 from dsec_nodes.network import names, relay
 from dsec_nodes.network.charter import CharterFile
 from dsec_nodes.network.claims import Claims
@@ -153,15 +153,17 @@ class Gate:
         """The server is reached first, so that the sandbox's `connect` tells the truth."""
 
         def check(chunk: bytes) -> None:
-            if connection.claims.feed(chunk) and not self._permits(connection):
+            if not to_bus and connection.claims.feed(chunk) and not self._permits(connection):
                 raise PermissionError
 
         address, port = connection.first.to
+        to_bus = (address, port) == BUS_ENDPOINT  # whose CONNECT is not HTTP's
         with socket.socket() as outer:
             relay.prepare(outer)
             try:
+                server = self._commons.file.bus() if to_bus else (str(address), port)
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    await self._loop.sock_connect(outer, (str(address), port))
+                    await self._loop.sock_connect(outer, server)
                 connection.inner = self._loop.create_future()
                 self._wiring.answer(connection.first, Verdict.ADMIT)
                 async with asyncio.timeout(HANDSHAKE_SECONDS):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from typing import Self
 
-from dsec_events.network import Network, Rule, is_host_name, parse
+from dsec_events.network import BUS_ENDPOINT, BUS_SERVICE, Network, Rule, is_host_name, parse
 from dsec_nodes.network.charter import Charter
 
 _SPECIAL = tuple(map(IPv4Network, ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")))
@@ -28,6 +28,7 @@ class Policy:
     exceptions: tuple[Rule, ...]
     unknown: tuple[str, ...]
     """The services that it names and the charter lacks. They stand for nothing."""
+    reaches_bus: bool
 
     @classmethod
     def of(cls, network: Network, charter: Charter) -> Self:
@@ -35,8 +36,9 @@ class Policy:
         forbidden = list(charter.deny)
         for name, wanted in services.items():
             (allowed if wanted else forbidden).extend(charter.services.get(name, ()))
-        unknown = tuple(name for name in services if name not in charter.services)
-        return cls(network == "open", tuple(allowed), tuple(forbidden), charter.allow, unknown)
+        unknown = tuple(name for name in services if name not in (*charter.services, BUS_SERVICE))
+        bus = services.get(BUS_SERVICE, False)
+        return cls(network == "open", tuple(allowed), tuple(forbidden), charter.allow, unknown, bus)
 
     def resolves(self, name: str) -> bool:
         if not is_host_name(name):
@@ -58,6 +60,8 @@ class Policy:
         hosts: tuple[IPv4Address | str, ...] = (address, *claimed)
         if any(_covered(self.forbidden, host, port) for host in hosts):
             return False
+        if (address, port) == BUS_ENDPOINT:
+            return self.reaches_bus
         names = [name for name in looked_up if not _covered(self.forbidden, name, port)]
         if looked_up and not names:
             return False

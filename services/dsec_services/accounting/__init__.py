@@ -11,6 +11,7 @@ from dsec_events.spec import Quota
 from dsec_events.state import State
 from dsec_services.accounting.admission import Admission
 from dsec_services.accounting.directory import Directory
+from dsec_services.accounting.scope import Scopes
 from dsec_services.service import Handler, Incoming, Outputs, Service
 
 METER_SECONDS = 30.0
@@ -35,10 +36,15 @@ class Accounting(Service):
         self._quota = quota
         self._admission = Admission(state)
         self._directory = Directory(state)
+        self._scopes = Scopes(state)
         self._meters: dict[str, _Meter] = {}
 
     def routes(self) -> Mapping[str, Handler]:
-        return {subjects.heartbeat(): self._meter, **self._directory.routes()}
+        return {
+            subjects.heartbeat(): self._meter,
+            **self._directory.routes(),
+            **self._scopes.routes(),
+        }
 
     def recover(self, now: float) -> Outputs:
         yield from self._directory.evict()

@@ -64,14 +64,14 @@ class Directory:
 
     def _roll(self) -> projects.Roll:
         root = subjects.DEFAULT_PROJECT
-        users = {
-            id: {
-                projects.user_of(id, name): credential.password_hash
-                for name, credential in self._state.project(id).credentials.items()
-            }
-            for id in (root, *self._state.below(root))
-        }
-        return projects.Roll(self._state.roll, users)
+        accounts: dict[str, dict[str, str]] = {}
+        for id in (root, *self._state.below(root)):
+            accounts[id] = {}
+            for name, credential in self._state.project(id).credentials.items():
+                user = projects.user_of(id, name)
+                account = id if credential.job is None else user
+                accounts.setdefault(account, {})[user] = credential.password_hash
+        return projects.Roll(self._state.roll, accounts)
 
     def _once_enforced(
         self, call: Incoming, answer: object, also: Callable[[], bool] = lambda: True
@@ -100,7 +100,9 @@ class Directory:
             quota=project.quota,
             held=self._state.holdings(id),
             credentials=[
-                CredentialInfo(name, projects.user_of(id, name), credential.issued_at)
+                CredentialInfo(
+                    name, projects.user_of(id, name), credential.issued_at, credential.job
+                )
                 for name, credential in project.credentials.items()
             ],
         )
@@ -192,7 +194,7 @@ class Directory:
 
         if ours := self._credential(id, asked.name, asked.password_hash):
             return self._once_enforced(call, ours)
-        return [Ask(ev.CredentialIssued(id, asked.name, asked.password_hash), then)]
+        return [Ask(ev.CredentialIssued(id, asked.name, asked.password_hash, asked.job), then)]
 
     def _revoke(self, call: Incoming, now: float) -> Outputs:
         asked = call.parse(projects.RevokeCredential)
@@ -206,7 +208,7 @@ class Directory:
         found = self._state.project(id).credentials.get(name)
         if found is None or found.password_hash != password_hash:
             return None
-        return CredentialInfo(name, projects.user_of(id, name), found.issued_at)
+        return CredentialInfo(name, projects.user_of(id, name), found.issued_at, found.job)
 
 
 def _removed(path: str | None) -> NotFound:

@@ -21,7 +21,7 @@ from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import Phase
 from dsec_events.spec import MAX_LAYERS, Image
 from dsec_events.state import Request, State
-from dsec_layers.builtin import BUILTIN_IMAGES, build_builtin
+from dsec_layers.builtin import BUILTIN_IMAGES, SDK_LAYER, build_builtin
 from dsec_layers.store import Store
 from dsec_services.image import names
 from dsec_services.image.packing import Packer
@@ -60,7 +60,10 @@ class Images(Service):
         for request in self.state.requests():
             yield from self._resolve(request)
         for name, tag in self.state.project(BUILTIN).images.items():
-            yield Work(functools.partial(self._forget_if_missing, name, tag.image))
+            if name == SDK_LAYER:  # a copy of our own code, which may have been upgraded
+                yield ImageUntagged(BUILTIN, name)
+            else:
+                yield Work(functools.partial(self._forget_if_missing, name, tag.image))
 
     def landed(self, verdict: Verdict) -> Outputs:
         if verdict.set_aside is SetAside.NO_LAYER and verdict.request:  # `gc` came between

@@ -1,0 +1,212 @@
+"""The sandbox that one rollout runs in, from its request to its result.
+
+The request holds the command and its input. So a submission is one event in the log, and whoever
+finds the worker can start it: the command has a fixed id, and runs at most once.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from dsec import creation
+from dsec.connection import Connection
+from dsec.line import Line
+from dsec.process import AsyncProcess, launch
+from dsec.result import Result
+from dsec_events import calls, requests, subjects, wire
+from dsec_events.errors import (
+    Conflict,
+    InvalidRequest,
+    NotFound,
+    OutcomeUnknown,
+    SandboxEnded,
+    SandboxLost,
+    Unavailable,
+)
+from dsec_events.network import BUS_ENDPOINT, BUS_SERVICE, Network
+from dsec_events.projects import WORKER_PREFIX
+from dsec_events.requests import History, Identify, SandboxInfo
+from dsec_events.spec import MAX_SECONDS, Seconds
+from dsec_events.steps import Payload
+
+ROLLOUT = "dsec.rollout"
+"""The label that has a worker's rollout id."""
+RECEIPT = "-ack"
+"""What a receipt's id adds to its worker's."""
+
+_SDK_LAYER = "dsec-sdk"
+_TASK = "DSEC_TASK"
+_STEP = "rollout"
+_START_POLL_SECONDS = 0.5
+_NO_IMAGE = f"sha256:{'0' * 64}"
+
+
+class Task(msgspec.Struct, frozen=True):
+    command: str | tuple[str, ...]
+    input: bytes
+    timeout: Seconds | None
+    format: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """How a rollout ended."""
+
+    id: str
+    outcome: str
+    """That of `result`. Without one, what the platform did: `lost`, `stopped`, `void` and so on."""
+    result: Result | None
+    """Of the worker's command. With `None`, do not score the rollout."""
+    worker: str
+    """The id of the sandbox that it ran in."""
+
+
+def prefix_of(job: str) -> str:
+    return f"{WORKER_PREFIX}{_digest(job)[:16]}-"
+
+
+class Worker:
+    def __init__(self, connection: Connection, job: str, rollout: str) -> None:
+        self.id = prefix_of(job) + _digest(rollout)[:24]
+        self._connection = connection
+        self._job = job
+        self._rollout = rollout
+        self._line = Line(connection, self.id, None)
+
+    def request(self, task: Task, image: str, options: Mapping[str, Any]) -> requests.Create:
+        if fixed := {"id", "job", "idle_timeout", "count"} & options.keys():
+            raise InvalidRequest(f"a worker's {min(fixed)} is not for `submit` to set")
+        wishes = creation.parse({"image": image, **options})
+        env = {
+            "DSEC_JOB": self._job,
+            "DSEC_ROLLOUT": self._rollout,
+            "DSEC_PATIENCE": str(MAX_SECONDS),  # its clock runs on while it is paused
+            _TASK: wire.encode(wire.decode_call(wire.encode(task), Task)).decode(),
+        }
+        ours = {
+            "id": self.id,
+            "job": self._job,
+            "idle_timeout": None,
+            "layers": (*wishes.layers, _SDK_LAYER),
+            "network": _with_bus(wishes.network),
+            "labels": wishes.labels | {ROLLOUT: self._rollout},
+            "env": env | wishes.env,
+            "secret_names": ("DSEC_URL",),
+        }
+        return creation.parse({"image": image, **options, **ours})
+
+    async def is_spent(self, request: requests.Create) -> bool:
+        """Whether it has been, and has ended. The log knows that for longer than intake does."""
+        try:
+            first = (await self._history()).events[0].data["spec"]
+        except NotFound:
+            return False
+        if creation.parse(first).spec() != request.spec():
+            raise Conflict(f"rollout {self._rollout} was submitted with other arguments")
+        try:
+            return (await self._line.info()).end_reason is not None
+        except NotFound:
+            return True
+
+    async def begin(self, request: requests.Create, login: str) -> None:
+        url = "nats://{}@{}:{}".format(login, *BUS_ENDPOINT)
+        request = msgspec.structs.replace(request, secrets=request.secrets | {"DSEC_URL": url})
+        await self._connection.call(
+            subjects.CREATE, request, SandboxInfo, takes=request.start_timeout
+        )
+        await self._start(request.env)
+
+    async def finish(self) -> Rollout:
+        """Wait for its end, and start it first if its submitter did not live to."""
+        try:
+            result = await (await self._process()).wait()
+        except (SandboxEnded, SandboxLost, NotFound):
+            return await self._recall()
+        except OutcomeUnknown as error:
+            return self._failed(error.code)
+        except (Unavailable, Conflict) as error:
+            if error.reason not in (calls.VOID, calls.NO_SECRETS):
+                raise
+            return self._failed(error.reason)
+        return Rollout(self._rollout, result.outcome, result, self.id)
+
+    async def acknowledge(self) -> None:
+        """Leave a receipt in the log: a request that can never start, so it needs no quota.
+
+        The worker's own record would not do, as that of a lost one takes no more steps.
+        """
+        await self._history()  # raises if it was never submitted
+        with suppress(NotFound):
+            receipt = {"id": self.id + RECEIPT, "image": _NO_IMAGE}
+            await creation.create(self._connection, receipt, SandboxInfo)
+        await self.stop()
+
+    async def stop(self) -> None:
+        with suppress(NotFound):  # it ended so long ago that it has been forgotten
+            await self._connection.call(subjects.STOP, Identify(id=self.id), SandboxInfo)
+
+    async def _process(self) -> AsyncProcess:
+        info = await self._line.info()
+        while info.started_at is None and info.end_reason is None:  # until its `start_timeout`
+            await asyncio.sleep(_START_POLL_SECONDS)
+            info = await self._line.info()
+        try:
+            call = calls.Wait(sandbox=self.id, id=_STEP, wait=0)
+            return AsyncProcess(self._line, (await self._line.ask(call, calls.StepState))[0])
+        except NotFound:
+            return await self._start((await self._history()).events[0].data["spec"]["env"])
+
+    async def _start(self, env: Mapping[str, str]) -> AsyncProcess:
+        task = msgspec.json.decode(env[_TASK], type=Task)
+        options = {"id": _STEP, "stdin": task.input, "timeout": task.timeout}
+        return await launch(self._line, task.command, options, background=True)
+
+    async def _recall(self) -> Rollout:
+        """The worker is gone, but the log has its result if it finished first with short output."""
+        history = await self._history()
+        for step in history.steps:
+            ending = step.result
+            if step.id != _STEP or not ending or ending.problem or ending.exit_code is None:
+                continue
+            stdout, stderr = ending.stdout or Payload(0), ending.stderr or Payload(0)
+            if not (stdout.blob or stderr.blob):
+                result = Result(
+                    outcome=ending.outcome,
+                    exit_code=ending.exit_code,
+                    stdout=stdout.data,
+                    stderr=stderr.data,
+                    stdout_size=ending.stdout_size,
+                    stderr_size=ending.stderr_size,
+                    duration=ending.duration,
+                    step=step.step,
+                    id=_STEP,
+                )
+                return Rollout(self._rollout, result.outcome, result, self.id)
+        query = requests.Sql(
+            query="select end_reason from sandboxes where id = ?", parameters=[self.id]
+        )
+        table = await self._connection.call(subjects.SQL, query, requests.Table, resend=5)
+        return self._failed(table.rows[0][0])
+
+    def _failed(self, outcome: str) -> Rollout:
+        return Rollout(self._rollout, outcome, None, self.id)
+
+    async def _history(self) -> History:
+        return await self._connection.call(subjects.HISTORY, requests.Recall(id=self.id), History)
+
+
+def _with_bus(network: Network) -> Network:
+    if network == "open":
+        raise InvalidRequest('a worker\'s network cannot be "open": list the hosts that it needs')
+    if isinstance(network, dict):
+        return network | {BUS_SERVICE: True}
+    return (*(() if isinstance(network, str) else network), f"@{BUS_SERVICE}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(wire.encode(text)).hexdigest()

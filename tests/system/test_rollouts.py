@@ -1,0 +1,167 @@
+"""Rollout workers and their credential, on a real cluster."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dsec
+from dsec.worker import Task, Worker
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from tests.cluster import until
+
+EXAMPLE = Path(__file__).parents[2] / "examples/workers.py"
+
+NEIGHBOUR = """
+import json, sys, dsec
+
+other, seen = sys.stdin.read(), {}
+with dsec.Client() as client, client.create("busybox") as own:
+    own.write("/big", b"x" * 3_000_000)
+    with own.fork(1)[0] as fork:
+        seen["fork"] = len(fork.read("/big"))
+    seen["reward"] = own.grade("test -s /big", id="g").reward
+    seen["jobs"] = sorted({each.job for each in client.list_info()})
+    worker = next(each for each in client.list() if each.id != own.id)
+    for name, act in {
+        "get": lambda: client.get(other),
+        "history": lambda: client.history(other),
+        "list": lambda: client.list(job="other"),
+        "create": lambda: client.create("busybox", job="other"),
+        "network": lambda: client.create("busybox", network="open"),
+        "set_network": lambda: own.set_network(["@dsec"]),
+        "sql": lambda: client.sql("select 1"),
+        "projects": client.list_projects,
+        "move": lambda: own.snapshot("python"),
+        "gc": client.collect_layers,
+        "worker": worker.stop,
+    }.items():
+        try:
+            act()
+        except dsec.Error as error:
+            seen[name] = error.code
+print(json.dumps(seen))
+"""
+
+
+@pytest.fixture
+def rollouts(client):
+    handle = client.rollouts(f"job {wire.new_id()}")
+    yield handle
+    handle.close()
+
+
+def test_a_killed_trainer_loses_and_doubles_nothing(cluster, client, tmp_path):
+    job = wire.new_id()
+    command, collected = [sys.executable, EXAMPLE, job, tmp_path], []
+    for last_words in ("submitted 2", "collected", None):
+        with subprocess.Popen(command, env=cluster.env, stdout=subprocess.PIPE, text=True) as run:
+            for line in run.stdout:
+                collected += line.split()[1:] if line.startswith("collected") else []
+                if last_words and line.startswith(last_words):
+                    run.kill()
+        assert run.returncode == (-9 if last_words else 0)
+        assert sum(each.job == job for each in client.get_project().credentials) == bool(last_words)
+    assert len(collected) == len(set(collected))
+    kept = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert kept == {f"seed-{n}": f"{2 * n}\n{4 * n}\n{8 * n}\n" for n in (1, 2, 3)}
+    made = client.sql("select image from sandboxes where job = ? order by 1", [job])
+    assert [row["image"] for row in made] == ["busybox"] * 3 + ["python"] * 3
+    assert client.rollouts(job).list(acknowledged=True) == sorted(kept)
+    assert client.list(job=job) == []
+
+
+def test_a_worker_can_use_its_own_job_and_no_other(client, rollouts):
+    with client.create("busybox", job="other") as other:
+        rollouts.submit("r", ["python3", "-c", NEIGHBOUR], input=other.id)
+        [rollout] = rollouts.results()
+    assert rollout.result.exit_code == 0, rollout.result.text
+    refused = "list create network set_network sql projects move gc worker"
+    assert json.loads(rollout.result.stdout) == {
+        "fork": 3_000_000,
+        "reward": 1,
+        "jobs": [rollouts.job],
+        **dict.fromkeys(["get", "history"], "not_found"),
+        **dict.fromkeys(refused.split(), "unauthorized"),
+    }
+
+
+def test_every_ending_is_a_result_until_it_is_acknowledged(client, rollouts):
+    commands = {"crash": "echo oops; kill -9 $$", "done": "cat", "endless": "sleep 900"}
+    for id, command in commands.items():
+        rollouts.submit(id, command, input="hi", image="busybox")
+    workers = {each.labels["dsec.rollout"]: each.id for each in client.list_info(job=rollouts.job)}
+    client.get(workers["done"]).process("rollout").wait()
+    for id in ("done", "endless"):
+        client.get(workers[id]).stop()
+    for _ in range(2):
+        found = {r.id: (r.outcome, r.result and r.result.text) for r in rollouts.results()}
+        assert found["crash"] == ("signalled", "oops\n")
+        assert (found["done"], found["endless"]) == (("exited", "hi"), ("stopped", None))
+    for id, command in commands.items():
+        rollouts.acknowledge(id)
+        rollouts.submit(id, command, input="hi", image="busybox")
+    assert (list(rollouts.results()), client.list(job=rollouts.job)) == ([], [])
+    with pytest.raises(dsec.Conflict, match="other arguments"):
+        rollouts.submit("done", "true", image="busybox")
+    with pytest.raises(dsec.NotFound, match="no rollout never"):
+        rollouts.acknowledge("never")
+
+
+async def test_a_submit_that_got_no_further_than_its_request_still_runs(cluster, client, rollouts):
+    options = {"secrets": {"DSEC_URL": "unused"}}
+    request = Worker(None, rollouts.job, "r").request(Task("cat", b"hi", None), "busybox", options)
+    bus = await Bus.connect(cluster.url)
+    await bus.publish(subjects.public(subjects.CREATE), wire.encode(request))
+    await bus.close()
+    assert until(rollouts.list) == ["r"]
+    assert [each.result.text for each in rollouts.results()] == ["hi"]
+
+
+async def test_node_calls_and_repeated_keys_stay_within_the_job(client):
+    bus = await Bus.connect(client.issue_credential("one-job", job="mine"))
+    try:
+        with client.create("busybox", job="mine") as own, client.create("busybox") as other:
+            subject = subjects.public(subjects.node_call(own.info().node, "run"))
+
+            async def run(first, second):
+                call = f'{{"sandbox":"{first.id}","sandbox":"{second.id}","command":"touch /x"}}'
+                return json.loads(await bus.exchange(subject, call.encode(), patience=30))
+
+            assert (await run(own, other))["error"]["code"] == "not_found"
+            assert (await run(other, own))["result"]["exit_code"] == 0
+            assert [each.run("test -e /x").exit_code for each in (own, other)] == [0, 1]
+    finally:
+        await bus.close()
+        client.revoke_credential("one-job")
+
+
+def test_pausing_the_job_holds_its_workers_and_collecting_does_not_wake_them(client, rollouts):
+    loop = """
+import os, time, dsec
+with dsec.Client() as client, client.create("busybox") as sandbox:
+    while not os.path.exists("/go"):
+        sandbox.info()
+        time.sleep(0.05)
+    print(sandbox.run("echo on").text, end="")
+"""
+    rollouts.submit("r", ["python3", "-c", loop])
+    until(lambda: len(client.list(job=rollouts.job, state="running")) == 2)
+    worker = client.list(job=rollouts.job)[0]
+    client.job(rollouts.job).pause()
+    assert worker.process("rollout").poll() is None
+    assert {each.state for each in client.list_info(job=rollouts.job)} == {"paused"}
+    client.job(rollouts.job).resume()
+    worker.write("/go", "")
+    assert [each.result.text for each in rollouts.results()] == ["on\n"]
+
+
+def test_only_the_dsec_service_leads_to_the_bus(client):
+    greet = "nc -w 1 169.254.42.22 4222 </dev/null | head -c 4"
+    with client.create("busybox", network=["@dsec"]) as sandbox:
+        assert sandbox.run(greet).stdout == b"INFO"
+        sandbox.set_network([])
+        assert sandbox.run(greet).stdout == b""
