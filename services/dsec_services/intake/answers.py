@@ -7,7 +7,6 @@ from dsec_events.errors import Error, NotFound, SandboxEnded
 from dsec_events.jobs import JobInfo
 from dsec_events.lifecycle import STARTING, Phase
 from dsec_events.requests import GroupInfo, Member, NodeInfo, Page, SandboxInfo, Status
-from dsec_events.spec import Quota
 from dsec_events.state import Request, Sandbox, State
 
 PAGE_BYTES = 1 << 20
@@ -110,8 +109,6 @@ def page(state: State, project: str, query: requests.List) -> Page:
 
 
 def status(state: State, name: str) -> Status:
-    project = state.project(name)
-    held = project.held
     return Status(
         log=state.log,
         nodes=[
@@ -119,7 +116,7 @@ def status(state: State, name: str) -> Status:
             for node_name, node in state.nodes.items()
         ],
         project=name,
-        quota=project.quota,
-        held=Quota(sandboxes=held.sandboxes, cpus=held.millicpus / 1000, memory_mb=held.memory_mb),
-        cpu_seconds=project.cpu_seconds,
+        quota=state.limits(name),
+        held=state.holdings(name),
+        cpu_seconds=state.project(name).cpu_seconds,
     )
