@@ -1,6 +1,7 @@
 """Rollout workers and their credential, on a real cluster."""
 
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from dsec.worker import Task, Worker
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from tests.cluster import until
+from tests.contract.test_faults import END_INIT
 
 EXAMPLE = Path(__file__).parents[2] / "examples/workers.py"
 
@@ -157,6 +159,25 @@ with dsec.Client() as client, client.create("busybox") as sandbox:
     client.job(rollouts.job).resume()
     worker.write("/go", "")
     assert [each.result.text for each in rollouts.results()] == ["on\n"]
+
+
+def test_a_lost_worker_is_a_result_that_can_be_acknowledged(rollouts):
+    marker = str(random.SystemRandom().randrange(10**8, 10**9))
+    rollouts.submit("r", ["sleep", marker], image="busybox")
+    END_INIT["container"](marker)
+    assert [(each.outcome, each.result) for each in rollouts.results()] == [("lost", None)]
+    rollouts.acknowledge("r")
+    assert list(rollouts.results()) == []
+
+
+def test_the_sdk_layer_says_which_python_it_is_for(client):
+    as_another = "cd /usr/lib/python3/dist-packages/msgspec; mv _core.*.so _core.cpython-399.so; cd"
+    with client.create("python", layers=["dsec-sdk"]) as sandbox:
+        assert sandbox.run("python3 -c 'import dsec'").exit_code == 0
+        assert (
+            "for the cluster's Python"
+            in sandbox.run(f"{as_another}; python3 -c 'import dsec'").text
+        )
 
 
 def test_only_the_dsec_service_leads_to_the_bus(client):
