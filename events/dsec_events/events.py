@@ -333,6 +333,10 @@ class Graded(Note, tag="graded"):
     """Or why `reward` is the caller's fallback."""
 
 
+class Acknowledged(Note, tag="acknowledged"):
+    """The trainer has this worker's result. It counts even once the worker has been forgotten."""
+
+
 AnyEvent = (
     RulesAnnounced
     | RoleClaimed
@@ -370,6 +374,7 @@ AnyEvent = (
     | Lost
     | Blocked
     | Graded
+    | Acknowledged
 )
 
 _decoder = msgspec.json.Decoder(AnyEvent)

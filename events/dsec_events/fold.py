@@ -42,7 +42,7 @@ def fold(state: State, event: ev.Event) -> Verdict:
     elif not isinstance(event, ev.RequestEvent | ev.SandboxEvent):
         set_aside = _configure(state, event)
     elif request is None:
-        set_aside = SetAside.UNKNOWN
+        set_aside = None if isinstance(event, ev.Acknowledged) else SetAside.UNKNOWN
     elif isinstance(event, ev.Note):
         pass
     elif (set_aside := _check_move(state, event, request, sandboxes)) is None:

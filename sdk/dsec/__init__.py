@@ -12,9 +12,11 @@ from dsec.jobs import AsyncJob, Job
 from dsec.layers import LeakWarning
 from dsec.process import AsyncProcess, Output, OutputDropped, Process
 from dsec.result import Result
+from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes
+from dsec.worker import Rollout
 from dsec_events.calls import Entry
 from dsec_events.errors import (
     Conflict,
@@ -45,6 +47,7 @@ __all__ = [
     "AsyncForward",
     "AsyncJob",
     "AsyncProcess",
+    "AsyncRollouts",
     "AsyncSandbox",
     "AsyncShell",
     "BuildFailed",
@@ -75,6 +78,8 @@ __all__ = [
     "Quota",
     "QuotaExceeded",
     "Result",
+    "Rollout",
+    "Rollouts",
     "Sandbox",
     "SandboxEnded",
     "SandboxInfo",

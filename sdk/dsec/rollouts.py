@@ -16,7 +16,7 @@ from dsec.connection import Connection
 from dsec.creation import Options
 from dsec.line import as_bytes
 from dsec.process import Command
-from dsec.worker import RECEIPT, ROLLOUT, Rollout, Task, Worker, prefix_of
+from dsec.worker import ROLLOUT, Rollout, Task, Worker, prefix_of
 from dsec_events import requests, subjects
 from dsec_events.errors import InvalidRequest, NotFound
 
@@ -26,10 +26,9 @@ MAX_INPUT_BYTES = 64 << 10
 _CREDENTIAL = "rollouts-"
 _PAGE = 5000
 _LEDGER = f"""
-    with ours as (select * from sandboxes where starts_with(id, ?))
     select id, labels::json ->> '$."{ROLLOUT}"', ended_at is null,
-           id || '{RECEIPT}' in (select id from ours)
-    from ours where not ends_with(id, '{RECEIPT}') and id > ? order by id limit {_PAGE}
+           id in (select sandbox_id from events where kind = 'acknowledged' and accepted)
+    from sandboxes where starts_with(id, ?) and id > ? order by id limit {_PAGE}
 """
 
 

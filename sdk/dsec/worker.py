@@ -36,14 +36,11 @@ from dsec_events.steps import Payload
 
 ROLLOUT = "dsec.rollout"
 """The label that has a worker's rollout id."""
-RECEIPT = "-ack"
-"""What a receipt's id adds to its worker's."""
 
 _SDK_LAYER = "dsec-sdk"
 _TASK = "DSEC_TASK"
 _STEP = "rollout"
 _START_POLL_SECONDS = 0.5
-_NO_IMAGE = f"sha256:{'0' * 64}"
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -136,14 +133,8 @@ class Worker:
         return Rollout(self._rollout, result.outcome, result, self.id)
 
     async def acknowledge(self) -> None:
-        """Leave a receipt in the log: a request that can never start, so it needs no quota.
-
-        The worker's own record would not do, as that of a lost one takes no more steps.
-        """
         await self._history()  # raises if it was never submitted
-        with suppress(NotFound):
-            receipt = {"id": self.id + RECEIPT, "image": _NO_IMAGE}
-            await creation.create(self._connection, receipt, SandboxInfo)
+        await self._connection.call(subjects.ACKNOWLEDGE, Identify(id=self.id), calls.Done)
         await self.stop()
 
     async def stop(self) -> None:

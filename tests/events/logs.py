@@ -103,6 +103,7 @@ def random_log(seed, length=250):
                     ev.ImageUntagged("p", "i"),
                     ev.Blocked("p", id, node, "network", "example.org:443"),
                     ev.Graded("p", id, "grader", 1.0),
+                    ev.Acknowledged("p", id),
                     *[ev.LeaseRenewed("p", "j", 30.0)] * 2,
                     ev.LeaseReleased("p", "j"),
                     ev.LeaseLapsed("p", "j", renewed_at or 1.0),

@@ -114,7 +114,7 @@ def test_a_stored_log_gets_the_verdicts_that_it_always_got():
         assert [[each.phase, each.end_reason] for each in verdict.sandboxes] == stored["after"]
         kinds.add(type(event))
         verdicts.add(verdict.set_aside)
-    assert (len(kinds), len(verdicts)) == (36, 14)
+    assert (len(kinds), len(verdicts)) == (37, 14)
 
 
 @pytest.mark.parametrize(
@@ -128,3 +128,9 @@ def test_a_stored_log_gets_the_verdicts_that_it_always_got():
 def test_a_reader_stops_at_what_it_does_not_know(batch, words):
     with pytest.raises(ev.UnreadableLog, match=f"{words}.*[Uu]pgrade"):
         fold_all(ev.decode_events(batch))
+
+
+def test_only_an_acknowledgement_counts_for_a_forgotten_sandbox():
+    log = Log()
+    assert log.add(ev.Acknowledged("p", "long-gone")).accepted
+    assert not log.add(ev.Graded("p", "long-gone", "grader", 1.0)).accepted

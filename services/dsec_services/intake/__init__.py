@@ -4,7 +4,14 @@ from collections.abc import Mapping
 
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import Conflict, Error, InvalidRequest, SandboxEnded, Unavailable
-from dsec_events.events import PauseRequested, Renewed, Requested, ResumeRequested, StopRequested
+from dsec_events.events import (
+    Acknowledged,
+    PauseRequested,
+    Renewed,
+    Requested,
+    ResumeRequested,
+    StopRequested,
+)
 from dsec_events.fold import Verdict
 from dsec_events.lifecycle import TRANSITIONS, Phase
 from dsec_events.state import Request, Sandbox, State
@@ -113,6 +120,9 @@ class Intake(Service):
                 return self._renew(call)
             case subjects.REWARD:
                 return self._rewards.record(call)
+            case subjects.ACKNOWLEDGE:
+                receipt = Acknowledged(call.project, call.parse(requests.Identify).id)
+                return [Ask(receipt, lambda _: [call.answer({})])]
             case subjects.GET:
                 sandbox = answers.find(self.state, call.project, call.parse(requests.Identify).id)
                 return [call.answer(answers.describe(self.state, sandbox))]
