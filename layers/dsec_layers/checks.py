@@ -13,6 +13,7 @@ REQUIRED_PROGRAMS = {
     "gzip": "gzip",
     "mkfs.erofs": "erofs-utils",
     "mmdebstrap": "mmdebstrap",
+    "mount": "mount",
     "setpriv": "util-linux",
     "unshare": "util-linux",
     "xz": "xz-utils",

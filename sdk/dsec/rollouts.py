@@ -6,6 +6,7 @@ A handle keeps nothing that matters: what was submitted and acknowledged is read
 import asyncio
 import builtins
 import os
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Unpack
@@ -25,6 +26,7 @@ MAX_INPUT_BYTES = 64 << 10
 
 _CREDENTIAL = "rollouts-"
 _PAGE = 5000
+_LOOK_SECONDS = 1.0  # how often `results` looks for rollouts that were submitted meanwhile
 _LEDGER = f"""
     select id, labels::json ->> '$."{ROLLOUT}"', ended_at is null,
            id in (select sandbox_id from events where kind = 'acknowledged' and accepted)
@@ -85,16 +87,27 @@ class AsyncRollouts:
         One that is still not acknowledged afterwards comes again in the next call.
         """
         seen: set[str] = set()
-        while fresh := await self._outstanding() - seen:
-            seen |= fresh
-            waits = [asyncio.create_task(self._worker(id).finish()) for id in sorted(fresh)]
-            try:
-                for finished in asyncio.as_completed(waits):
-                    yield await finished
-            finally:
-                for wait in waits:
-                    wait.cancel()
-                await asyncio.gather(*waits, return_exceptions=True)  # the next call meets them
+        waits: set[asyncio.Task[Rollout]] = set()
+        look_at = 0.0
+        try:
+            while True:
+                if not waits or time.monotonic() >= look_at:
+                    fresh = await self._outstanding() - seen
+                    seen |= fresh
+                    waits |= {asyncio.create_task(self._worker(id).finish()) for id in fresh}
+                    look_at = time.monotonic() + _LOOK_SECONDS
+                if not waits:
+                    return
+                done, _ = await asyncio.wait(
+                    waits, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                for finished in done:
+                    waits.remove(finished)
+                    yield finished.result()
+        finally:
+            for wait in waits:
+                wait.cancel()
+            await asyncio.gather(*waits, return_exceptions=True)  # the next call meets them
 
     async def acknowledge(self, id: str) -> None:
         """Say that the result is safe with you. Its worker ends, and it is never given again."""

@@ -186,3 +186,28 @@ def test_only_the_dsec_service_leads_to_the_bus(client):
         assert sandbox.run(greet).stdout == b"INFO"
         sandbox.set_network([])
         assert sandbox.run(greet).stdout == b""
+
+
+def test_a_jobs_credential_does_not_wake_its_paused_job(client, rollouts):
+    url = client.issue_credential("sleeper", job=rollouts.job)
+    with dsec.Client(url, patience=0.2) as worker, worker.create("busybox") as sandbox:
+        sandbox.pause()
+        assert sandbox.run("true").exit_code == 0  # its own pause is its to end
+        client.job(rollouts.job).pause()
+        with pytest.raises(dsec.Unavailable, match="is paused"):
+            sandbox.run("true")
+        assert sandbox.info().state == "paused"
+        client.job(rollouts.job).resume()
+        assert sandbox.run("true").exit_code == 0
+        with pytest.raises(dsec.InvalidRequest, match="tag twice"):
+            sandbox.snapshot("python:latest:latest")
+    client.revoke_credential("sleeper")
+
+
+def test_a_slow_rollout_holds_back_none_that_is_submitted_later(rollouts):
+    rollouts.submit("slow", "sleep 600")
+    rollouts.submit("first", "true")
+    results = rollouts.results()
+    assert next(results).id == "first"
+    rollouts.submit("later", "true")
+    assert next(results).id == "later"

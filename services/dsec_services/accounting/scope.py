@@ -11,7 +11,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from dsec_events import calls, requests, subjects, wire
-from dsec_events.errors import InvalidRequest, NotFound, Unauthorized
+from dsec_events.errors import InvalidRequest, NotFound, Unauthorized, Unavailable
 from dsec_events.network import BUS_SERVICE, Network, parse
 from dsec_events.projects import WORKER_PREFIX, scoped
 from dsec_events.state import Project, State
@@ -93,11 +93,19 @@ class _Scope:
     def _node_call(self, asked: calls.NodeCall | calls.Entrust) -> object:
         for id in asked.sandboxes if isinstance(asked, calls.Entrust) else (asked.sandbox,):
             self._own(id)
+        if not isinstance(asked, calls.Entrust | calls.Wait | calls.Output):
+            self._let_sleep(asked.sandbox)
         if isinstance(asked, calls.SetNetwork):
             self._network(asked.network)
         if isinstance(asked, calls.Snapshot) and asked.key is not None:
             raise self._refusal("give a layer a key, by which the project's builds would find it")
         return asked
+
+    def _let_sleep(self, id: str) -> None:
+        """A worker's last call must not wake what was paused with it. It is sent again later."""
+        sandbox = self.project.sandboxes.get(id)
+        if sandbox is not None and sandbox.pause_reason in ("job", "lease"):
+            raise Unavailable(f"job {self.job} is paused, and its own credential cannot wake it")
 
     def _tag(self, asked: requests.TagImage) -> requests.TagImage:
         name = asked.name.removesuffix(":latest")

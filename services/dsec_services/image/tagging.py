@@ -64,6 +64,8 @@ class Tagger:
             return ()
         if (name := job.request.name).startswith("sha256:"):
             raise InvalidRequest(f"{name} would read as a layer's digest. Choose another name.")
+        if name.endswith(":latest:latest"):  # one `:latest` is dropped, so it would have a twin
+            raise InvalidRequest(f"{name} has its tag twice. Choose another name.")
         if len(call.head) > MAX_IMAGE_BYTES:
             raise InvalidRequest(f"an image's settings may take {MAX_IMAGE_BYTES:,} bytes of JSON")
         if (count := len(job.request.image.layers)) > MAX_LAYERS:
