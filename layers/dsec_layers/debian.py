@@ -64,7 +64,7 @@ def write_debian_tar(path: Path, suite: str, progress: Progress) -> None:
     command = [
         *(*_ISOLATED, "sh", "-c", _IN_MEMORY, "sh", require("mmdebstrap"), *RECIPE),
         f"--aptopt={settings}",
-        '--customize-hook=rm "$1/etc/apt/apt.conf.d/99mmdebstrap"',  # it holds those settings
+        '--customize-hook=rm -f "$1/etc/apt/apt.conf.d/99mmdebstrap"',  # those settings, if any
         *(suite, "-", *_host_sources(suite)),
     ]
     env = {name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ}
