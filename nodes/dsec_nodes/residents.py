@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=AnyReport)
 
-MAX_STARTING = 8
+MAX_STARTING = 32
 MAX_STOPPING = 32
 REMEMBER_GONE = 20_000
 """How many ended attempts are remembered, so that a late order cannot start one again."""

@@ -20,8 +20,8 @@ from dsec_nodes.container.layers import Layers
 from dsec_nodes.container.spares import SpareDisks
 
 MAX_LAYERS = 200  # a plan must fit in one packet
-MAX_STARTING = 8
-MAX_DESTROYING = 32  # more, because it is mostly waiting
+MAX_STARTING = 32  # far more than cores: a start waits for the kernel, and with 8 they stood idle
+MAX_DESTROYING = 32
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # it has to fit in a socket's address
 _HOSTNAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
