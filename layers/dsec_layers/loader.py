@@ -228,9 +228,9 @@ class Loader:
         streak = layer.streaks[index] = layer.streaks.get(index - 1, 0) + 1
         if len(layer.streaks) > _MAX_STREAMS:
             del layer.streaks[next(iter(layer.streaks))]
-        # Always the next chunk: a library's pages lie together, and the link is idle anyway.
-        ahead = 1 if streak % MAX_FETCH_CHUNKS else min(streak // 2, MAX_AHEAD_CHUNKS)
-        self.spawn(self._guess(layer.manifest, range(index + 1, index + 1 + ahead)))
+        if streak % MAX_FETCH_CHUNKS == 0:
+            ahead = min(streak // 2, MAX_AHEAD_CHUNKS)
+            self.spawn(self._guess(layer.manifest, range(index + 1, index + 1 + ahead)))
 
     async def _prefetch_and_record(self, layer: _Layer) -> None:
         manifest, read = layer.manifest, layer.recording

@@ -84,16 +84,15 @@ async def test_any_ranges_read_at_once_give_the_layers_bytes(store, layer):
 async def test_many_readers_share_one_fetch_and_neighbours_share_a_request(store, layer):
     async with node(store) as loader:
         await asyncio.gather(*(loader.read(layer, 3 * CHUNK + n, 2 * CHUNK) for n in range(1, 50)))
-        await eventually(lambda: 6 in store.fetched())
-    assert sorted(store.fetches, key=min) == [range(3, 6), range(6, 7)]
+    assert store.fetches == [range(3, 6)]
 
 
-async def test_only_a_sequential_reader_is_read_far_ahead_of(store, layer):
+async def test_only_a_sequential_reader_is_read_ahead_of(store, layer):
     async with node(store) as loader:
         for index in [30, 20, 25, *range(8)]:
             await loader.read(layer, index * CHUNK, 1)
         await eventually(lambda: 11 in store.fetched())
-    assert store.fetched() == [*range(12), 20, 21, 25, 26, 30, 31]
+    assert store.fetched() == [*range(12), 20, 25, 30]
 
 
 async def test_the_cache_outlives_its_process_and_a_torn_chunk_is_fetched_again(store, layer):
@@ -135,7 +134,7 @@ async def test_what_a_first_run_read_is_prefetched_on_another_node(store, layer,
     store.fetches.clear()
     async with node(store, "another") as loader:
         assert await loader.size(layer) == len(DATA)
-        await eventually(lambda: store.fetched() == [0, 1, 5, 17])
+        await eventually(lambda: store.fetched() == [0, 5, 17])
 
 
 async def test_corrupt_bytes_are_reported_and_spoil_only_their_chunk(store, layer):
