@@ -16,8 +16,6 @@ from benchmarks.harness import Figures, say
 from tests.network.world import World
 
 CREATES = 100
-IDLE = 300
-SETTLE_SECONDS = 5
 POLICIES = {"none": "none", "network": ["pypi.test"]}
 
 # The same client runs in a sandbox and, to compare, on the node.
@@ -76,20 +74,6 @@ async def creation(client: dsec.AsyncClient) -> Figures:
     return figures
 
 
-async def memory(client: dsec.AsyncClient) -> Figures:
-    """Of the whole host, before and after the same idle sandboxes get a network."""
-    say(f"{IDLE} idle sandboxes")
-    sandboxes = await client.create_many(IDLE, "busybox")
-    await asyncio.sleep(SETTLE_SECONDS)
-    before = harness.unreclaimable_mb()
-    for sandbox in sandboxes:
-        await sandbox.set_network(POLICIES["network"])
-    await asyncio.sleep(SETTLE_SECONDS)
-    added = harness.unreclaimable_mb() - before
-    await asyncio.gather(*(sandbox.stop() for sandbox in sandboxes))
-    return {"idle_kb_added": added * 1024 / IDLE}
-
-
 async def traffic(client: dsec.AsyncClient) -> Figures:
     say("lookups, connections and downloads")
     async with await client.create("python", network=POLICIES["network"]) as sandbox:
@@ -113,7 +97,7 @@ async def measure(folder: Path) -> Figures:
     async def cut_off() -> Figures:
         with harness.cluster(folder / "home") as url:
             async with dsec.AsyncClient(url) as client:
-                return await memory(client) | await creation(client) | await traffic(client)
+                return await creation(client) | await traffic(client)
 
     with World(folder) as world:
         return await asyncio.to_thread(world.on_node, lambda: uvloop.run(cut_off()))
