@@ -14,7 +14,15 @@ from dsec_layers.programs import output_of, running
 
 MAX_BOOTSTRAP_SECONDS = 900.0
 
-_PACKAGES = ("python3", "python-is-python3", "python3-pytest", "git", "adduser", "procps")
+_PACKAGES = (
+    "python3",
+    "python-is-python3",
+    "python3-pytest",
+    "git",
+    "adduser",
+    "procps",
+    "ca-certificates",
+)
 _LEFT_OUT = ("doc", "man", "info", "locale", "lintian")
 RECIPE = (
     "--mode=root",

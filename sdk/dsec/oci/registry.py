@@ -24,7 +24,10 @@ _REFERENCE = re.compile(
     rf"{_WORD}(?:/{_WORD})*(?P<tag>:\w[\w.-]{{0,127}})?(?P<digest>@sha256:[0-9a-f]{{64}})?",
     re.ASCII,
 )
-_ABSENT = re.compile("manifest unknown|name unknown|not found|denied|unauthorized", re.IGNORECASE)
+_ABSENT = re.compile(
+    "manifest unknown|name unknown|not found|denied|unauthorized|authentication required",
+    re.IGNORECASE,
+)
 
 
 def is_reference(text: str) -> bool:
