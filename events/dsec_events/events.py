@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from dsec_events.errors import Error, Problem
-from dsec_events.spec import Capacity, Image, Quota, Spec, Usage
+from dsec_events.spec import Capacity, Image, Quota, Spec, Usage, Vmm
 
 RULES = 1
 """The newest rules that this release can fold."""
@@ -262,7 +262,7 @@ class Report(SandboxEvent):
 
 
 class Started(Report, tag="started"):
-    pass
+    vmm: Vmm | None = None
 
 
 class Paused(Report, tag="paused"):

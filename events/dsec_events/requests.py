@@ -241,6 +241,7 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     entrypoint: tuple[str, ...]
     cmd: tuple[str, ...]
     shell: tuple[str, ...]
+    disk: str | None = None
     leaks: tuple[str, ...] = ()
     """What could give a task's answer away, such as commits beyond a repository's HEAD."""
 

@@ -29,6 +29,13 @@ Environment = Annotated[
 Labels = Annotated[dict[Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 
 
+class Origin(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+    """A machine's memory and disk, which a snapshot step saved on one node, for forks."""
+
+    node: Id
+    key: Id
+
+
 class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=False):
     """The arguments of `create`. The log holds every field, so a default can change safely."""
 
@@ -55,6 +62,8 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     retention: Seconds | None = 7 * 24 * 3600.0
     """How long it is kept once it has been paused on purpose."""
     start_timeout: Annotated[float, Meta(gt=0, le=3600)] = 300.0
+    origin: Origin | None = None
+    """Set by `fork`: it starts as a copy of that machine, on that node."""
 
 
 class Image(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -69,6 +78,17 @@ class Image(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """With `entrypoint`, what `dsec run` runs when it is given no command."""
     shell: tuple[str, ...] = ()
     """What a Dockerfile that builds on this image gives its `RUN` lines to."""
+    disk: Literal["raw", "qcow2"] | None = None
+    """If given, its one layer holds a bootable disk of this format, as the file `/disk`."""
+
+
+class Vmm(Struct, frozen=True, gc=False):
+    """What runs a virtual machine."""
+
+    name: str
+    """Such as "firecracker" or "qemu"."""
+    accelerator: str
+    """Either "kvm", or "tcg" for QEMU's emulation."""
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -106,11 +126,14 @@ class Capacity(Struct, frozen=True, kw_only=True):
     sandboxes: int
     overcommit: float | None = None
     """Its running sandboxes may ask for this many times its memory. `None`: only use counts."""
+    missing: dict[str, str] = {}
+    """For each backend that it cannot run, why not, and what its operator can do."""
 
     def lacks(self, spec: Spec) -> str | None:
         """Name what keeps this node from ever holding such a sandbox, if anything does."""
         if spec.backend not in self.backends:
-            return f"the {spec.backend} backend (it has: {', '.join(self.backends)})"
+            why = self.missing.get(spec.backend) or f"it has: {', '.join(self.backends)}"
+            return f"the {spec.backend} backend ({why})"
         if spec.cpus > self.cpus:
             return f"{spec.cpus:g} cpus (it has {self.cpus:g})"
         if spec.memory_mb > self.memory_mb:

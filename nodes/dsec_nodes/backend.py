@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from dsec_events.spec import Spec, Usage
+from dsec_events.spec import Spec, Usage, Vmm
 from dsec_layers.upper import Exclusions
 
 
@@ -21,6 +21,10 @@ class Blueprint:
     spec: Spec
     layers: tuple[Path, ...]
     """EROFS files, lowest first. A path always holds the same bytes."""
+    project: str = ""
+    """Only its own sandboxes may start from what one of its sandboxes saved."""
+    disk: str | None = None
+    """The format of the bootable disk that the one layer holds, if the image is one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +78,37 @@ class Instance(Protocol):
 
     async def destroy(self) -> Usage:
         """End every process and free all that the sandbox held. Safe to repeat."""
+
+
+@runtime_checkable
+class Machine(Instance, Protocol):
+    """An instance with a kernel of its own.
+
+    Its `freeze` stops the workload only. Its `page_out` ends the monitor, so every stream to the
+    init breaks, and none can be opened until `thaw`. So does `save`, for a moment.
+    """
+
+    @property
+    def vmm(self) -> Vmm: ...
+
+    @property
+    def asleep(self) -> bool:
+        """Whether it is on disk, where only `thaw`, `destroy` and `read_console` reach it."""
+
+    @property
+    def own_disk(self) -> bool:
+        """Whether it booted a user's disk. Its init may then come late, go, or never start."""
+
+    async def save(self, key: str) -> None:
+        """Keep its memory and disk, as they are now, for sandboxes whose `origin` has this key."""
+
+    async def read_console(self, offset: int) -> tuple[int, bytes]:
+        """The serial console's output from `offset` or, if that is gone, from a later one."""
+
+    async def write_console(self, data: bytes) -> None: ...
+
+    async def screenshot(self) -> bytes:
+        """A PNG. Raises `InvalidRequest` if the machine has no screen."""
 
 
 class Backend(Protocol):

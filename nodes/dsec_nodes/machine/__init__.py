@@ -1,0 +1,1 @@
+"""The `microvm` and `vm` backends: a container's plan, carried out under a kernel of its own."""

@@ -1,0 +1,118 @@
+"""What the machine backends ask of a virtual machine monitor."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+TAP = "tap0"
+"""The device in a machine's network namespace that its one network card is plugged into."""
+MAC = "06:00:c0:00:00:02"
+"""Every guest's. No two share a link."""
+
+
+class Port(IntEnum):
+    """The streams to a guest: vsock ports, or the virtio-serial ports `dsec.<number>`."""
+
+    STEWARD = 1
+    INIT = 2
+
+
+class Kernel(Struct, frozen=True):
+    """Paths of what a guest boots. A path always holds the same bytes."""
+
+    image: str
+    """A bzImage, or an ELF file."""
+    elf: str | None
+    """The same kernel, uncompressed, if it could be had."""
+    initramfs: str
+
+
+class BootDisk(Struct, frozen=True):
+    """A user's disk, which is only read, and whose content is not trusted."""
+
+    path: str
+    format: str
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """A machine's parts. Equal ones can be restored from each other's snapshots."""
+
+    cpus: int
+    memory_mb: int
+    disk_mb: int
+    boot: Kernel | BootDisk
+    block_layers: tuple[str, ...] = ()
+    """Files, as read-only virtio-blk devices with the serials `layer0`, `layer1` and on."""
+    pmem_layers: tuple[str, ...] = ()
+    """Files whose sizes are multiples of 2 MiB, as read-only virtio-pmem devices, in order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Housing:
+    """Where one machine's monitor runs. It outlives the monitor, which a pause ends."""
+
+    folder: Path
+    """The machine's own. The monitor's sockets and its jail go here too."""
+    network_namespace: Path
+    """Has `TAP`, which `user` may open."""
+    user: int
+    """The monitor's uid and gid, which nothing else on the host has."""
+    enter: Callable[[int], None]
+    """Put a process under the machine's limits. Its later threads and children follow it."""
+
+    @property
+    def disk(self) -> Path:
+        """The writable disk: raw, with the serial `disk`, or the changes to a `BootDisk`."""
+        return self.folder / "disk"
+
+
+class Monitor(Protocol):
+    """One running monitor. Its process outlives the agent. Its calls raise `OSError` once dead."""
+
+    async def connect(self, port: Port) -> socket.socket:
+        """A non-blocking stream of raw bytes. The guest may not be listening yet."""
+
+    async def save(self, snapshot: Path) -> None:
+        """Halt the guest, and write all but its disk into this new folder. It stays halted."""
+
+    async def proceed(self) -> None:
+        """Let a halted guest run. Harmless if it does."""
+
+    async def squeeze(self, balloon_mb: int) -> None:
+        """Have the guest give up this much memory, as far as it can. 0 gives it all back."""
+
+    async def read_console(self, offset: int) -> tuple[int, bytes]:
+        """The serial console's output from `offset` or, if that is gone, from a later one."""
+
+    async def write_console(self, data: bytes) -> None: ...
+
+    async def screenshot(self) -> bytes:
+        """A PNG. Raises `InvalidRequest` if the machine has no screen."""
+
+    async def kill(self) -> None:
+        """Return once the process is gone. Safe to repeat."""
+
+
+class Vmm(Protocol):
+    """One kind of monitor, set up for this host."""
+
+    name: str
+    """Such as "firecracker" or "qemu"."""
+    max_block_layers: int
+    max_pmem_layers: int
+
+    async def accelerator(self, kernel: Kernel) -> str:
+        """Either "kvm" or "tcg". The first call may cost a trial boot."""
+
+    async def boot(self, housing: Housing, hardware: Hardware) -> Monitor: ...
+
+    async def restore(self, housing: Housing, hardware: Hardware, snapshot: Path) -> Monitor:
+        """Run on from a snapshot, which many may share: it is never changed, and may be deleted."""
+
+    async def find(self, housing: Housing) -> Monitor | None:
+        """The monitor that an earlier agent started there, if it lives."""
