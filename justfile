@@ -20,7 +20,11 @@ demo:
 
 # Run the tests, on real sandboxes; arguments go to pytest
 test *ARGS:
-    @{{ root }} python -m pytest "$@"
+    @{{ root }} python -m pytest -m "not vm" "$@"
+
+# Run the slow tests, which boot virtual machines; arguments go to pytest
+test-vm *ARGS:
+    @{{ root }} python -m pytest -m vm --timeout 1800 "$@"
 
 # Check the style, the types, the import rules and the C
 lint:
