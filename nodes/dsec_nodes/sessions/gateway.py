@@ -18,6 +18,7 @@ from dsec_layers.uploads import Uploads
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest, GuestError
+from dsec_nodes.sessions.berth import Berth, Recorder, SetNetwork
 from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.payloads import Payloads
@@ -26,7 +27,6 @@ from dsec_nodes.sessions.secrets import Secrets
 from dsec_nodes.sessions.session import Session
 from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
-from dsec_nodes.sessions.trajectory import Recorder, SetNetwork
 
 logger = logging.getLogger(__name__)
 
@@ -110,18 +110,10 @@ class Gateway:
             raise
         secrets = Secrets(identity.id, spec.secret_names, journal) if spec.secret_names else None
         defaults = Defaults(spec, image, secrets)
-        session = Session(
-            identity,
-            instance,
-            guest,
-            defaults,
-            journal,
-            self._recorder,
-            fault_since,
-            set_network,
-            on_broken,
-            self._drop,
+        berth = Berth(
+            identity, instance, guest, defaults, journal, self._recorder, fault_since, set_network
         )
+        session = Session(berth, on_broken, self._drop)
         session.pipes.adopt(handles)
         for step in unsettled:
             session.trajectory.resume(step)

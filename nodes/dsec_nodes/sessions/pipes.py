@@ -11,10 +11,10 @@ from dataclasses import replace
 from dsec_events import calls, wire
 from dsec_events.calls import CHUNK_BYTES, Entry, Piece, escape, unescape
 from dsec_events.errors import FileError, InvalidRequest
-from dsec_nodes.guest import Guest, GuestError, GuestViolation, Program, Progress, applets
-from dsec_nodes.sessions.faults import FaultSince, check_faults
-from dsec_nodes.sessions.programs import PIPES, SHELLS, Defaults, check_applet, handle_of
-from dsec_nodes.sessions.tasks import Tasks
+from dsec_nodes.guest import GuestError, GuestViolation, Program, Progress, applets
+from dsec_nodes.sessions.berth import Berth
+from dsec_nodes.sessions.faults import check_faults
+from dsec_nodes.sessions.programs import PIPES, SHELLS, check_applet, handle_of
 
 IDLE_SECONDS = 600.0
 """A pipe that nobody has used for this long is closed."""
@@ -24,15 +24,10 @@ _REFUSAL_SECONDS = 0.25
 
 
 class Pipes:
-    __slots__ = ("_defaults", "_expiry", "_fault_since", "_guest", "_read_since", "_tasks")
+    __slots__ = ("_berth", "_expiry", "_read_since")
 
-    def __init__(
-        self, guest: Guest, defaults: Defaults, tasks: Tasks, fault_since: FaultSince
-    ) -> None:
-        self._guest = guest
-        self._defaults = defaults
-        self._tasks = tasks
-        self._fault_since = fault_since
+    def __init__(self, berth: Berth) -> None:
+        self._berth = berth
         self._read_since: dict[int, float] = {}  # when each pipe from a file was opened
         self._expiry: dict[int, asyncio.TimerHandle] = {}
 
@@ -49,14 +44,16 @@ class Pipes:
         path = unescape(call.path)
         applet = applets.pack(path) if call.archive else applets.read(path)
         # Two chunks of window: the init fills one while the other is on its way.
-        applet = replace(self._defaults.placed(applet, path, call.user), max_output=2 * CHUNK_BYTES)
+        applet = replace(
+            self._berth.defaults.placed(applet, path, call.user), max_output=2 * CHUNK_BYTES
+        )
         asked_at = time.time()
         progress = await self._open(call.pipe, applet, call.wait)
         since = self._read_since.setdefault(handle_of(call.pipe, PIPES), asked_at)
         if progress.done:  # a repeat of the call would read the file again, which does no harm
             await self.close(call.pipe)
         if progress.exit is not None:
-            check_faults(self._fault_since, since)
+            check_faults(self._berth.fault_since, since)
         return _piece(progress, closed=progress.done)
 
     async def connect(self, call: calls.Connect) -> bytes:
@@ -65,21 +62,21 @@ class Pipes:
     async def pull(self, call: calls.Pull) -> bytes:
         # The offset on stderr is never reached, so only the pipe's own bytes end the wait.
         handle = self._held(call.pipe)
-        progress = await self._guest.poll(handle, call.offset, (1 << 63) - 1, wait=call.wait)
+        progress = await self._berth.guest.poll(handle, call.offset, (1 << 63) - 1, wait=call.wait)
         if progress.stdout.last and progress.exit is None:
             if call.duplex and progress.stdout.size:
                 return wire.encode(Piece(last=True), progress.stdout.data)
             # Only the exit tells the end of a file from a failure, or silence from a refusal.
             wait = _REFUSAL_SECONDS if call.duplex else call.wait
-            progress = await self._guest.poll(handle, call.offset, wait=wait, until_end=True)
+            progress = await self._berth.guest.poll(handle, call.offset, wait=wait, until_end=True)
             if call.duplex and progress.exit is None:
                 return wire.encode(Piece(last=True))
         if progress.exit is not None and not call.duplex:
-            check_faults(self._fault_since, self._read_since.get(handle, 0))
+            check_faults(self._berth.fault_since, self._read_since.get(handle, 0))
         return _piece(progress)
 
     async def push(self, call: calls.Push, data: memoryview) -> calls.Taken:
-        fed = await self._guest.feed(
+        fed = await self._berth.guest.feed(
             self._held(call.pipe), call.offset, bytes(data), close=call.close, wait=call.wait
         )
         return calls.Taken(fed.offset, fed.closed)
@@ -90,7 +87,7 @@ class Pipes:
     async def stat(self, call: calls.Stat) -> calls.Listing:
         path, pipe = unescape(call.path), wire.new_id()
         applet = applets.list_folder(path) if call.children else applets.stat(path)
-        applet = self._defaults.placed(applet, path, call.user)
+        applet = self._berth.defaults.placed(applet, path, call.user)
         listing, since = bytearray(), time.time()
         try:
             async with asyncio.timeout(_LISTING_SECONDS):
@@ -105,14 +102,14 @@ class Pipes:
                         )
                     if progress.exit is not None and progress.stdout.last:
                         break
-                    progress = await self._guest.poll(
+                    progress = await self._berth.guest.poll(
                         self._held(pipe), len(listing), wait=call.wait
                     )
-            check_faults(self._fault_since, since)
+            check_faults(self._berth.fault_since, since)
             check_applet(progress.exit)
             return calls.Listing(await asyncio.to_thread(_entries, bytes(listing)))
         except TimeoutError:
-            check_faults(self._fault_since, since)
+            check_faults(self._berth.fault_since, since)
             late = f"{path!r} was not listed within {_LISTING_SECONDS:g} s"
             raise FileError(late, reason="ETIMEDOUT") from None
         finally:
@@ -120,7 +117,7 @@ class Pipes:
 
     async def _open(self, pipe: str, applet: Program, wait: float) -> Progress:
         handle = handle_of(pipe, PIPES)
-        progress = await self._guest.spawn(handle, applet, wait=wait)
+        progress = await self._berth.guest.spawn(handle, applet, wait=wait)
         self._touch(handle)
         return progress
 
@@ -134,7 +131,7 @@ class Pipes:
         if timer := self._expiry.get(handle):
             timer.cancel()
         self._expiry[handle] = asyncio.get_running_loop().call_later(
-            IDLE_SECONDS, lambda: self._tasks.start(self._release(handle))
+            IDLE_SECONDS, lambda: self._berth.recorder.tasks.start(self._release(handle))
         )
 
     async def _release(self, handle: int) -> None:
@@ -142,7 +139,7 @@ class Pipes:
         if timer := self._expiry.pop(handle, None):
             timer.cancel()
         with suppress(GuestError):  # the session hears of a broken init by itself
-            await self._guest.release(handle)
+            await self._berth.guest.release(handle)
 
 
 def _piece(progress: Progress, *, closed: bool = False) -> bytes:

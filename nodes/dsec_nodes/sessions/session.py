@@ -10,14 +10,12 @@ from dsec_events import calls, steps, wire
 from dsec_events.errors import InvalidRequest
 from dsec_events.orders import Identity
 from dsec_events.steps import Payload
-from dsec_nodes.backend import Instance
-from dsec_nodes.guest import Guest, GuestError
-from dsec_nodes.sessions.faults import FaultSince
-from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.guest import GuestError
+from dsec_nodes.sessions.berth import Berth
 from dsec_nodes.sessions.outline import outline
 from dsec_nodes.sessions.pipes import Pipes
-from dsec_nodes.sessions.programs import Defaults, explain, printable
-from dsec_nodes.sessions.trajectory import Recorder, SetNetwork, Trajectory
+from dsec_nodes.sessions.programs import explain, printable
+from dsec_nodes.sessions.trajectory import Trajectory
 
 _PipeCall = calls.Read | calls.Connect | calls.Pull | calls.Push | calls.Stat
 
@@ -26,14 +24,11 @@ class Session:
     """While idle it has no task, no timer and no open file, only the stream to the init."""
 
     __slots__ = (
+        "_berth",
         "_calls",
         "_closed",
-        "_defaults",
-        "_guest",
-        "_identity",
         "_on_broken",
         "_on_closed",
-        "_recorder",
         "_working",
         "idle_since",
         "pipes",
@@ -43,14 +38,7 @@ class Session:
 
     def __init__(
         self,
-        identity: Identity,
-        instance: Instance,
-        guest: Guest,
-        defaults: Defaults,
-        journal: Journal,
-        recorder: Recorder,
-        fault_since: FaultSince,
-        set_network: SetNetwork,
+        berth: Berth,
         on_broken: Callable[[str], None],
         on_closed: Callable[["Session", Identity], None],
     ) -> None:
@@ -58,23 +46,9 @@ class Session:
         """When the last call or step ended. `None` during one, a background process included."""
         self.wake: Callable[[], Awaitable[None]] = _awake
         """Awaited before whatever needs the workload to run."""
-        self.pipes = Pipes(guest, defaults, recorder.tasks, fault_since)
-        self.trajectory = Trajectory(
-            identity,
-            instance,
-            guest,
-            defaults,
-            journal,
-            recorder,
-            fault_since,
-            set_network,
-            self.note_activity,
-            self.broken,
-        )
-        self._identity = identity
-        self._guest = guest
-        self._defaults = defaults
-        self._recorder = recorder
+        self.pipes = Pipes(berth)
+        self.trajectory = Trajectory(berth, self.note_activity, self.broken)
+        self._berth = berth
         self._on_broken = on_broken
         self._on_closed = on_closed
         self._calls = 0
@@ -86,12 +60,12 @@ class Session:
         if not self._closed:
             self.detach()
             self.trajectory.close()
-            self._on_closed(self, self._identity)
+            self._on_closed(self, self._berth.identity)
 
     def detach(self) -> None:
         """Let go of a sandbox that lives on. The next agent takes up its steps."""
         self._closed = True
-        self._guest.close()
+        self._berth.guest.close()
         self.pipes.forget()
 
     def broken(self, error: GuestError) -> None:
@@ -113,9 +87,11 @@ class Session:
         return self._working > 0 or not all(execution.begun.is_set() for execution in steps)
 
     def entrust(self, secrets: dict[str, str]) -> None:
-        if self._defaults.secrets is None:
-            raise InvalidRequest(f"sandbox {self._identity.id} was created without `secret_names`")
-        self._defaults.secrets.accept(secrets)
+        if self._berth.defaults.secrets is None:
+            raise InvalidRequest(
+                f"sandbox {self._berth.identity.id} was created without `secret_names`"
+            )
+        self._berth.defaults.secrets.accept(secrets)
 
     async def answer(self, call: calls.NodeCall, body: memoryview) -> bytes:
         self._calls += 1
@@ -130,9 +106,9 @@ class Session:
             self.note_activity()
 
     async def _dispatch(self, call: calls.NodeCall, body: memoryview) -> object:
-        project, recorder = self._identity.project, self._recorder
-        if self._defaults.secrets is not None and isinstance(call, calls.StepCall):
-            await self._defaults.secrets.wait(call.wait)
+        project, recorder = self._berth.identity.project, self._berth.recorder
+        if self._berth.defaults.secrets is not None and isinstance(call, calls.StepCall):
+            await self._berth.defaults.secrets.wait(call.wait)
         match call:
             case calls.InputCall():
                 content = await self.trajectory.payloads.receive(project, call, body)
@@ -156,11 +132,11 @@ class Session:
             case calls.Close():
                 await self.pipes.close(call.pipe)
             case calls.Describe():
-                spec = asdict(self._defaults.spec) | {"network": self.trajectory.network()}
-                return calls.Makeup(spec, self._defaults.image)
+                spec = asdict(self._berth.defaults.spec) | {"network": self.trajectory.network()}
+                return calls.Makeup(spec, self._berth.defaults.image)
             case calls.Outline():
                 store = recorder.payloads.store
-                return await outline(recorder.bus, store, project, self._defaults.image, call)
+                return await outline(recorder.bus, store, project, self._berth.defaults.image, call)
         return calls.Done()
 
     async def _take(self, call: calls.StepCall, action: steps.AnyAction) -> calls.StepState:

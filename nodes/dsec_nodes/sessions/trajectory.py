@@ -2,14 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from dsec_events import calls, steps, wire
-from dsec_events.bus import Bus
 from dsec_events.errors import (
     Conflict,
     Error,
@@ -20,93 +18,36 @@ from dsec_events.errors import (
     SandboxEnded,
     Unavailable,
 )
-from dsec_events.log import Appender
 from dsec_events.network import Network
-from dsec_events.orders import Identity
 from dsec_events.steps import AnyAction, Ending, Payload, Step
-from dsec_nodes.audit import Audit
-from dsec_nodes.backend import Instance
-from dsec_nodes.guest import Guest, GuestClosed, GuestError, GuestViolation, UnknownHandle
+from dsec_nodes.guest import GuestClosed, GuestError, GuestViolation, UnknownHandle
+from dsec_nodes.sessions.berth import Berth, age, failure
 from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
-from dsec_nodes.sessions.faults import FaultSince, check_faults
-from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.faults import check_faults
 from dsec_nodes.sessions.masked import MaskedPayloads
-from dsec_nodes.sessions.payloads import Payloads
-from dsec_nodes.sessions.programs import Defaults, explain
+from dsec_nodes.sessions.programs import explain
 from dsec_nodes.sessions.secrets import is_masked
-from dsec_nodes.sessions.snapshots import Snapshots
-from dsec_nodes.sessions.tasks import Tasks
 
 MAX_STEPS = 1_000_000
 MAX_STEPS_AT_ONCE = 512
 
-SetNetwork = Callable[[Network], Awaitable[None]]
-"""Puts a policy in force, or raises an `Error`. It is repeated if the agent restarts in it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Recorder:
-    """What the trajectories of one node share."""
-
-    node: str
-    bus: Bus
-    log: Appender
-    payloads: Payloads
-    snapshots: Snapshots
-    tasks: Tasks
-    audit: Audit
-
-    def abandon(self, step: Step) -> None:
-        """Record a step whose sandbox ended under it."""
-        ended = SandboxEnded(f"sandbox {step.sandbox_id} ended during step {step.step}")
-        result = step.result or _failure(step, "interrupted", ended)
-        self.log.append(replace(step, result=result))
-
 
 class Trajectory:
-    __slots__ = (
-        "_closed",
-        "_defaults",
-        "_fault_since",
-        "_guest",
-        "_identity",
-        "_instance",
-        "_journal",
-        "_on_settled",
-        "_on_violation",
-        "_recorder",
-        "_set_network",
-        "live",
-        "payloads",
-    )
+    __slots__ = ("_berth", "_closed", "_on_settled", "_on_violation", "live", "payloads")
 
     def __init__(
         self,
-        identity: Identity,
-        instance: Instance,
-        guest: Guest,
-        defaults: Defaults,
-        journal: Journal,
-        recorder: Recorder,
-        fault_since: FaultSince,
-        set_network: SetNetwork,
+        berth: Berth,
         on_settled: Callable[[], None],
         on_violation: Callable[[GuestError], None],
     ) -> None:
         self.live: dict[str, Execution] = {}
         """The steps whose results the log does not have yet."""
-        self.payloads = recorder.payloads
-        if defaults.secrets is not None:
-            self.payloads = MaskedPayloads(recorder.payloads, defaults.secrets)
-        self._identity = identity
-        self._instance = instance
-        self._guest = guest
-        self._defaults = defaults
-        self._journal = journal
-        self._recorder = recorder
-        self._fault_since = fault_since
-        self._set_network = set_network
+        self.payloads = berth.recorder.payloads
+        if berth.defaults.secrets is not None:
+            self.payloads = MaskedPayloads(self.payloads, berth.defaults.secrets)
+        self._berth = berth
         self._on_settled = on_settled
         self._on_violation = on_violation
         self._closed = False
@@ -119,21 +60,21 @@ class Trajectory:
         self._closed = True
         for execution in self.live.values():
             if execution.step.result is None:
-                self._recorder.abandon(execution.step)
+                self._berth.recorder.abandon(execution.step)
             execution.begun.set()
             execution.settled.set()
         self.live.clear()
 
     def knows(self, id: str) -> bool:
-        return id in self.live or self._journal.find(id) is not None
+        return id in self.live or self._berth.journal.find(id) is not None
 
     async def take(self, id: str, action: AnyAction, wait: float) -> calls.StepState:
         """Begin a step, unless its id has been seen, and say how it stands."""
         recorded = action
-        if (secrets := self._defaults.secrets) is not None:
+        if (secrets := self._berth.defaults.secrets) is not None:
             recorded = secrets.mask_action(action)
         self._check_open()
-        known = self.live[id].step if id in self.live else self._journal.find(id)
+        known = self.live[id].step if id in self.live else self._berth.journal.find(id)
         if known is None:
             self._begin(id, action, recorded)
         elif known.action != recorded:
@@ -183,18 +124,18 @@ class Trajectory:
 
     def network(self) -> Network:
         """The policy that is in force."""
-        changed = self._journal.network()
-        return self._defaults.spec.network if changed is None else changed
+        changed = self._berth.journal.network()
+        return self._berth.defaults.spec.network if changed is None else changed
 
     async def resize(self, call: calls.Resize) -> None:
         with suppress(UnknownHandle):  # it has ended
-            await self._guest.resize(self._find(call.id).step, call.rows, call.columns)
+            await self._berth.guest.resize(self._find(call.id).step, call.rows, call.columns)
 
     def _begin(self, id: str, action: AnyAction, recorded: AnyAction) -> None:
-        sandbox = self._identity
-        if self._recorder.log.congested:
+        sandbox = self._berth.identity
+        if self._berth.recorder.log.congested:
             raise Unavailable("the node cannot record steps as fast as they come; try again soon")
-        if self._journal.count >= MAX_STEPS:
+        if self._berth.journal.count >= MAX_STEPS:
             raise QuotaExceeded(f"sandbox {sandbox.id} has had its {MAX_STEPS:,} steps")
         if len(self.live) >= MAX_STEPS_AT_ONCE and not isinstance(action, steps.Signal):
             raise QuotaExceeded(
@@ -207,19 +148,19 @@ class Trajectory:
             project=sandbox.project,
             sandbox_id=sandbox.id,
             serial=sandbox.serial,
-            node=self._recorder.node,
-            step=self._journal.count + 1,
+            node=self._berth.recorder.node,
+            step=self._berth.journal.count + 1,
             id=id,
             started_at=round(time.time(), 6),
             action=recorded,
         )
-        self._journal.write(step)
+        self._berth.journal.write(step)
         self._launch(step, action)
 
     def _launch(self, step: Step, asked: AnyAction | None) -> None:
         """`asked` is the action as the client sent it, which a resumed step no longer has."""
-        execution = self.live[step.id] = Execution(step, self._guest, self.payloads)
-        self._recorder.tasks.start(self._carry_out(execution, asked))
+        execution = self.live[step.id] = Execution(step, self._berth.guest, self.payloads)
+        self._berth.recorder.tasks.start(self._carry_out(execution, asked))
 
     async def _carry_out(self, execution: Execution, asked: AnyAction | None) -> None:
         try:
@@ -229,25 +170,25 @@ class Trajectory:
             return
         if self._closed:
             return
-        if (secrets := self._defaults.secrets) is not None:
+        if (secrets := self._berth.defaults.secrets) is not None:
             result = secrets.mask_problem(result)
         step = execution.step = replace(execution.step, result=result)
         execution.ended = True
-        recorded = self._recorder.log.append(step)
+        recorded = self._berth.recorder.log.append(step)
         try:
-            self._journal.write(step)
+            self._berth.journal.write(step)
             journaled = True
         except Unavailable:
             journaled = False  # the step stays in memory, and its process in the init
         if journaled:
             with suppress(GuestError):  # the session hears of a broken init by itself
-                await self._guest.release(step.step)
+                await self._berth.guest.release(step.step)
         await recorded.wait()
         execution.begun.set()
         execution.settled.set()
         if journaled and not self._closed:
             with suppress(Unavailable):  # as above, the step stays in memory
-                self._journal.settle(step.id)
+                self._berth.journal.settle(step.id)
                 del self.live[step.id]
                 self._on_settled()
 
@@ -257,43 +198,43 @@ class Trajectory:
         try:
             if asked is None and not await self._can_resume(step):
                 doubt = f"the node's agent restarted in step {step.step}, which may have acted"
-                return _failure(step, "unknown", OutcomeUnknown(doubt))
+                return failure(step, "unknown", OutcomeUnknown(doubt))
             if isinstance(action, steps.Feed | steps.Signal):
                 await self._control(action)
-                return Ending(outcome="done", duration=_age(step))
+                return Ending(outcome="done", duration=age(step))
             if isinstance(action, steps.SetNetwork):
                 await self._change_network(step.step, action.network)
-                return Ending(outcome="done", duration=_age(step))
+                return Ending(outcome="done", duration=age(step))
             try:
                 if isinstance(action, steps.Snapshot):
                     self._announce(execution)
-                    snapshots = self._recorder.snapshots
-                    layer = await snapshots.take(step.project, self._instance, action)
-                    return Ending(outcome="done", duration=_age(step), layer=layer)
-                progress = await execution.spawn(self._defaults.program(action))
+                    snapshots = self._berth.recorder.snapshots
+                    layer = await snapshots.take(step.project, self._berth.instance, action)
+                    return Ending(outcome="done", duration=age(step), layer=layer)
+                progress = await execution.spawn(self._berth.defaults.program(action))
                 ending = await execution.finish(progress, lambda: self._announce(execution))
                 if execution.was_refused:
-                    for refusal in await self._guest.refusals():
-                        self._recorder.audit.note(self._identity, *refusal)
+                    for refusal in await self._berth.guest.refusals():
+                        self._berth.recorder.audit.note(self._berth.identity, *refusal)
             except Error:
-                check_faults(self._fault_since, step.started_at)
+                check_faults(self._berth.fault_since, step.started_at)
                 raise
-            check_faults(self._fault_since, step.started_at)
+            check_faults(self._berth.fault_since, step.started_at)
             return ending
         except (GuestClosed, GuestViolation):
             raise
         except GuestError as error:
-            return _failure(step, "failed", explain(error, step.sandbox_id))
+            return failure(step, "failed", explain(error, step.sandbox_id))
         except Error as error:
-            return _failure(step, "failed", error)
+            return failure(step, "failed", error)
         except OSError as error:
-            return _failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
+            return failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
 
     async def _can_resume(self, step: Step) -> bool:
         if isinstance(step.action, steps.Feed | steps.Signal | steps.Snapshot):
             return False
-        if self._defaults.secrets is not None and is_masked(step.action):
-            return step.step in await self._guest.handles()  # the masked text must never run
+        if self._berth.defaults.secrets is not None and is_masked(step.action):
+            return step.step in await self._berth.guest.handles()  # the masked text must never run
         return True
 
     async def _change_network(self, number: int, network: Network) -> None:
@@ -303,18 +244,18 @@ class Trajectory:
                 await other.settled.wait()
         self._check_open()
         try:
-            await self._set_network(network)
+            await self._berth.set_network(network)
         except OSError as error:
             raise Unavailable(f"the node could not change the network: {error}") from error
         self._check_open()
-        self._journal.note_network(network)
+        self._berth.journal.note_network(network)
 
     async def _control(self, action: steps.Feed | steps.Signal) -> None:
         """Act on another step's process. Once that has ended, only a kill has anything to do."""
         if (target := self.live.get(action.process)) is not None:
             await self._control_live(target, action)
         if isinstance(action, steps.Signal) and action.signal is None:
-            await self._guest.sweep(self._find(action.process).step)
+            await self._berth.guest.sweep(self._find(action.process).step)
 
     async def _control_live(self, target: Execution, action: steps.Feed | steps.Signal) -> None:
         await target.begun.wait()
@@ -322,9 +263,9 @@ class Trajectory:
             if isinstance(action, steps.Feed):
                 await target.feed(action.content, close=action.close)
             elif action.signal is not None:
-                await self._guest.signal(target.step.step, action.signal)
+                await self._berth.guest.signal(target.step.step, action.signal)
             else:
-                await self._guest.kill(target.step.step)
+                await self._berth.guest.kill(target.step.step)
                 await target.settled.wait()
 
     def _announce(self, execution: Execution) -> None:
@@ -332,7 +273,7 @@ class Trajectory:
             await recorded.wait()
             execution.begun.set()
 
-        self._recorder.tasks.start(confirm(self._recorder.log.append(execution.step)))
+        self._berth.recorder.tasks.start(confirm(self._berth.recorder.log.append(execution.step)))
 
     async def _kept(
         self, offset: int, kept: Payload | None, size: int, cut: int | None
@@ -344,14 +285,14 @@ class Trajectory:
 
     def _find(self, id: str) -> Step:
         self._check_open()
-        step = self.live[id].step if id in self.live else self._journal.find(id)
+        step = self.live[id].step if id in self.live else self._berth.journal.find(id)
         if step is None:
-            raise NotFound(f"sandbox {self._identity.id} has had no step with the id {id!r}")
+            raise NotFound(f"sandbox {self._berth.identity.id} has had no step with the id {id!r}")
         return step
 
     def _check_open(self) -> None:
         if self._closed:
-            raise SandboxEnded(f"sandbox {self._identity.id} has ended")
+            raise SandboxEnded(f"sandbox {self._berth.identity.id} has ended")
 
 
 async def _at_most(seconds: float, event: asyncio.Event) -> None:
@@ -369,11 +310,3 @@ def _check_command(step: Step) -> None:
 def _spans(stdout: tuple[int, bytes], stderr: tuple[int, bytes], *, last: bool) -> bytes:
     out, err = (calls.Span(offset, len(data)) for offset, data in (stdout, stderr))
     return wire.encode(calls.Spans(out, err, last), stdout[1] + stderr[1])
-
-
-def _age(step: Step) -> float:
-    return round(max(time.time() - step.started_at, 0), 6)
-
-
-def _failure(step: Step, outcome: str, error: Error) -> Ending:
-    return Ending(outcome=outcome, duration=_age(step), problem=error.problem())

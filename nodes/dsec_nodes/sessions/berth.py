@@ -1,0 +1,67 @@
+"""What the parts of a session work with: their node's, and their sandbox's."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from dsec_events.bus import Bus
+from dsec_events.errors import Error, SandboxEnded
+from dsec_events.log import Appender
+from dsec_events.network import Network
+from dsec_events.orders import Identity
+from dsec_events.steps import Ending, Step
+from dsec_nodes.audit import Audit
+from dsec_nodes.backend import Instance
+from dsec_nodes.guest import Guest
+from dsec_nodes.sessions.faults import FaultSince
+from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.payloads import Payloads
+from dsec_nodes.sessions.programs import Defaults
+from dsec_nodes.sessions.snapshots import Snapshots
+from dsec_nodes.sessions.tasks import Tasks
+
+SetNetwork = Callable[[Network], Awaitable[None]]
+"""Puts a policy in force, or raises an `Error`. It is repeated if the agent restarts in it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    """What the trajectories of one node share."""
+
+    node: str
+    bus: Bus
+    log: Appender
+    payloads: Payloads
+    snapshots: Snapshots
+    tasks: Tasks
+    audit: Audit
+
+    def abandon(self, step: Step) -> None:
+        """Record a step whose sandbox ended under it."""
+        ended = SandboxEnded(f"sandbox {step.sandbox_id} ended during step {step.step}")
+        result = step.result or failure(step, "interrupted", ended)
+        self.log.append(replace(step, result=result))
+
+
+@dataclass(frozen=True, slots=True)
+class Berth:
+    """One sandbox, and all the ways in which its node reaches it."""
+
+    identity: Identity
+    instance: Instance
+    guest: Guest
+    defaults: Defaults
+    journal: Journal
+    recorder: Recorder
+    fault_since: FaultSince
+    set_network: SetNetwork
+
+
+def age(step: Step) -> float:
+    return round(max(time.time() - step.started_at, 0), 6)
+
+
+def failure(step: Step, outcome: str, error: Error) -> Ending:
+    return Ending(outcome=outcome, duration=age(step), problem=error.problem())
