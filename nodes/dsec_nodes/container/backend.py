@@ -6,6 +6,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -17,6 +18,7 @@ from dsec_nodes.container.cgroups import open_cgroups
 from dsec_nodes.container.instance import Container
 from dsec_nodes.container.launcher import Launcher
 from dsec_nodes.container.layers import Layers
+from dsec_nodes.container.mould import Mould
 from dsec_nodes.container.spares import SpareDisks
 
 MAX_LAYERS = 200  # a plan must fit in one packet
@@ -70,9 +72,7 @@ class ContainerBackend:
             self._resources = stack.pop_all()
 
     async def start(self, blueprint: Blueprint) -> Instance:
-        _validate(blueprint)
-        if blueprint.spec.qos == "best_effort" and not self._cgroups.can_idle():
-            raise Unavailable("this node's kernel has no cpu.idle, so it cannot run best_effort")
+        self._check(blueprint)
         work = self._starters.submit(self._start, blueprint)
         started = asyncio.wrap_future(work)
         try:
@@ -86,6 +86,12 @@ class ContainerBackend:
         except OSError as error:
             raise Unavailable(f"cannot start container {blueprint.name}: {error}") from error
 
+    def mould(self, blueprint: Blueprint) -> Mould:
+        """Blocks. What it makes is counted by `load`, and found by `recover`, like any container."""
+        self._check(blueprint)
+        blueprint = replace(blueprint, layers=_distinct(blueprint.layers))
+        return Mould(blueprint, self._cgroups, self._layers, self._launcher, self._container)
+
     async def recover(self) -> dict[str, Instance]:
         return await asyncio.to_thread(self._recover)
 
@@ -94,6 +100,11 @@ class ContainerBackend:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._resources.close)
+
+    def _check(self, blueprint: Blueprint) -> None:
+        _validate(blueprint)
+        if blueprint.spec.qos == "best_effort" and not self._cgroups.can_idle():
+            raise Unavailable("this node's kernel has no cpu.idle, so it cannot run best_effort")
 
     def _recover(self) -> dict[str, Instance]:
         names = {*os.listdir(self._containers), *self._cgroups.names()}
@@ -106,8 +117,7 @@ class ContainerBackend:
         container = self._container(blueprint.name)
         # First, and outside the clean-up: if the name is taken, what has it is not ours to end.
         listener = container.listen()
-        # An overlay refuses a layer twice, and a layer's upper copy covers all of its lower one.
-        layers = list(dict.fromkeys(reversed(blueprint.layers)))[::-1]
+        layers = _distinct(blueprint.layers)
         try:
             with listener, ExitStack() as stack:
                 devices = stack.enter_context(self._layers.hold(layers))
@@ -129,7 +139,16 @@ class ContainerBackend:
         return container
 
 
+def _distinct(layers: tuple[Path, ...]) -> tuple[Path, ...]:
+    """An overlay refuses a layer twice, and a layer's upper copy covers all of its lower one."""
+    return tuple(dict.fromkeys(reversed(layers)))[::-1]
+
+
 def _validate(blueprint: Blueprint) -> None:
+    if blueprint.disk is not None:
+        raise InvalidRequest(
+            f"image {blueprint.spec.image} is a bootable disk, which only the vm backend runs"
+        )
     if not _NAME.fullmatch(blueprint.name):
         raise InvalidRequest(f"container name {blueprint.name!r} must match {_NAME.pattern}")
     if not _HOSTNAME.fullmatch(blueprint.hostname):

@@ -42,8 +42,7 @@ def require_room(folder: Path) -> None:
 
 def create(folder: Path, size_mb: int) -> loop.LoopDevice:
     """A disk that holds `upper/` and `work/`. Its file has no name, and goes with the device."""
-    with _formatting:
-        template = _template(size_mb)
+    template = fresh_blocks(size_mb)
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file, ExitStack() as on_failure:
         file.truncate(size_mb << 20)
         # While the file is empty, because attaching flushes it to the host's disk.
@@ -54,9 +53,14 @@ def create(folder: Path, size_mb: int) -> loop.LoopDevice:
     return device
 
 
+def fresh_blocks(size_mb: int) -> list[tuple[int, bytearray]]:
+    """The few runs of blocks in a fresh file system that are not zero, by offset."""
+    with _formatting:
+        return _template(size_mb)
+
+
 @lru_cache(maxsize=32)
 def _template(size_mb: int) -> list[tuple[int, bytearray]]:
-    """The few runs of blocks in a fresh file system that are not zero, by offset."""
     with tempfile.TemporaryDirectory() as content, open(os.memfd_create("disk"), "rb") as image:
         for name in ("upper", "work"):
             Path(content, name).mkdir()

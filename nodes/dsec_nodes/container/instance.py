@@ -117,6 +117,10 @@ class Container:
             return self._cgroups.memory_mb(self._name)
         return 0.0
 
+    def usage(self) -> Usage:
+        with self._unless_ended():
+            return self._cgroups.usage(self._name)
+
     @contextmanager
     def _frozen(self, go_on: Callable[[], None]) -> Iterator[None]:
         go_on()

@@ -44,6 +44,7 @@ _OOM_SCORES = {"best_effort": 1000, "standard": 500, "latency": 250}
 _SCAFFOLD = "scaffold"
 """One mount with all that building a container needs, so that one call detaches it."""
 _LISTENER = Passed(1)
+_DISK = Passed(2)
 _MAX_INIT_BYTES = 1 << 30
 
 
@@ -103,10 +104,13 @@ def container_plan(
     layers: Sequence[str],
     disk: LoopDevice,
     guards: Guards | None,
+    *,
+    in_memory: bool = False,
 ) -> Plan:
     """All mounts are made with the host's privileges, in a mount namespace that the host owns.
 
     Root in the container therefore cannot undo or add one, whatever capabilities it has.
+    With `in_memory`, its files are in a tmpfs, and `disk` only claims its ids.
     """
     # A loop device belongs to one sandbox on the whole host for exactly as long as it lives, so
     # its number hands out ids with no registry. The init's comes just after the mapped ones.
@@ -118,7 +122,7 @@ def container_plan(
     plan.call("setsid")
     if blueprint.spec.qos == "latency" and host.schedules_cores():
         plan.call("prctl", linux.PR_SCHED_CORE, linux.PR_SCHED_CORE_CREATE, 0, 0, 0)
-    rootfs.mount_stage(plan, blueprint)
+    rootfs.mount_stage(plan, blueprint, in_memory=in_memory)
     users = _make_user_namespace(plan, root_id)
     sysctls = plan.open("proc/sys", os.O_PATH)
     init = plan.open("/init", os.O_PATH)
@@ -129,7 +133,8 @@ def container_plan(
 
     plan.call("setfsgid", root_id)
     plan.call("setfsuid", root_id)
-    rootfs.mount_root(plan, blueprint.hostname, layers, disk.path, users, root_id, guards)
+    device = None if in_memory else disk.path
+    rootfs.mount_root(plan, blueprint.hostname, layers, device, users, root_id, guards)
     _enter_root(plan, "root")
     null = plan.open("/dev/null", os.O_RDWR)
 
@@ -141,6 +146,8 @@ def container_plan(
 
     fds: list[Argument] = [null, null, null, _LISTENER, commands, handover.oom_counter, refusals]
     fds += [handover.freezer, *handover.joins]
+    if in_memory:  # no mount keeps the device, so the init does
+        fds.append(_DISK)
     argv = ["dsec-init", "--cpus", str(math.ceil(blueprint.spec.cpus))]
     argv += ["--join", str(len(handover.joins))]
     argv += ["--oom-score", str(_OOM_SCORES[blueprint.spec.qos])]

@@ -27,16 +27,19 @@ class Launcher:
         self._lock = threading.Lock()
         self._start()
 
-    def run(self, plan: Plan, fds: Sequence[int], meanwhile: Callable[[], None]) -> None:
+    def run(
+        self, plan: Plan, fds: Sequence[int], meanwhile: Callable[[], None], encoded: bytes = b""
+    ) -> None:
         """Run `plan` as PID 1 of new PID and mount namespaces. Returns once it has exec'd.
 
-        The plan does not pass its `await_agent` until `meanwhile` has returned.
+        The plan does not pass its `await_agent` until `meanwhile` has returned. One that is run
+        often can come `encoded` already.
         """
         with self._lock:
             if self._process.poll() is not None:
                 self.close()
                 self._start()
-            reports = self._send(plan, fds)
+            reports = self._send(encoded or plan.encode(), fds)
         with reports:
             meanwhile()
             with suppress(BrokenPipeError):  # it has failed already, and its report says how
@@ -60,17 +63,17 @@ class Launcher:
                 start_new_session=True,
             )
         try:
-            with self._send(self._preparation, ()) as reports:
+            with self._send(self._preparation.encode(), ()) as reports:
                 _await_success(self._preparation, reports)
         except BaseException:
             self.close()
             raise
 
-    def _send(self, plan: Plan, fds: Sequence[int]) -> socket.socket:
+    def _send(self, plan: bytes, fds: Sequence[int]) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                socket.send_fds(self._socket, [plan.encode()], [theirs.fileno(), *fds])
+                socket.send_fds(self._socket, [plan], [theirs.fileno(), *fds])
             except BaseException:
                 ours.close()
                 raise

@@ -66,10 +66,12 @@ def find_guards(spec: Spec, layers: Iterable[Path]) -> Guards | None:
     return guards.resolve(spec, Tree([*layers][::-1], _SKELETON_KINDS), _SKELETON_KINDS)
 
 
-def mount_stage(plan: Plan, blueprint: Blueprint) -> None:
+def mount_stage(plan: Plan, blueprint: Blueprint, *, in_memory: bool = False) -> None:
     """Enter the tmpfs that also holds /dev and /dev/shm, and mount the new /proc in it."""
     # Half of the memory, so that a full /dev/shm leaves room for the command that empties it.
     size_kb = blueprint.spec.memory_mb * 512
+    if in_memory:  # it is the disk too
+        size_kb = min(size_kb, blueprint.spec.disk_mb * 1024)
     plan.mount("tmpfs", "/stage", MS_NOSUID, f"size={size_kb}k,nr_inodes={size_kb // 4 + 1024}")
     plan.call("chdir", "/stage")
     plan.mkdir("proc")
@@ -80,7 +82,7 @@ def mount_root(
     plan: Plan,
     hostname: str,
     layers: Sequence[str],
-    device: str,
+    device: str | None,
     users: Result,
     root_id: int,
     guarded: Guards | None,
@@ -91,7 +93,11 @@ def mount_root(
     for layer, name in zip(layers, names, strict=True):
         _mount_layer(plan, layer, name, users)
     plan.mkdir("disk")
-    plan.mount("ext4", "disk", MS_NODEV | MS_NOATIME, disk.MOUNT_OPTIONS, device)
+    if device is None:
+        plan.mkdir("disk/upper")
+        plan.mkdir("disk/work")
+    else:
+        plan.mount("ext4", "disk", MS_NODEV | MS_NOATIME, disk.MOUNT_OPTIONS, device)
     plan.chown("disk/upper", root_id)
     _make_skeleton(plan, hostname)
     if guarded:

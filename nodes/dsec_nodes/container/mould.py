@@ -1,0 +1,62 @@
+"""One plan, from which like containers are made one after another, each with its files in memory."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from dsec_nodes.backend import Blueprint
+from dsec_nodes.container import isolation, loop, rootfs
+from dsec_nodes.container.cgroups import Cgroups
+from dsec_nodes.container.instance import Container
+from dsec_nodes.container.launcher import Launcher
+from dsec_nodes.container.layers import Layers
+
+
+class Mould:
+    """Blocks. Its containers all have one name and one range of ids, so only one lives at a time."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        cgroups: Cgroups,
+        layers: Layers,
+        launcher: Launcher,
+        container: Callable[[str], Container],
+    ) -> None:
+        self._blueprint = blueprint
+        self._cgroups = cgroups
+        self._launcher = launcher
+        self._container = container
+        with ExitStack() as stack:
+            devices = stack.enter_context(layers.hold(blueprint.layers))
+            guards = rootfs.find_guards(blueprint.spec, map(layers.folder, blueprint.layers))
+            # A device with nothing on it: its number claims the ids, as a disk's does.
+            with open(os.memfd_create("ids"), "rb") as nothing:
+                self._claim = stack.enter_context(loop.attach(nothing.fileno(), loop.READ_ONLY))
+            self._plan = isolation.container_plan(
+                blueprint, cgroups, devices, self._claim, guards, in_memory=True
+            )
+            self._encoded = self._plan.encode()
+            self._resources = stack.pop_all()
+
+    def cast(self) -> Container:
+        """Make a container. The one before it must have been demolished."""
+        name, spec = self._blueprint.name, self._blueprint.spec
+        container = self._container(name)
+        listener = container.listen()
+        try:
+            with listener, ExitStack() as stack:
+                fds = [listener.fileno(), self._claim.fd]
+                if (cgroup := self._cgroups.create(name)) is not None:
+                    stack.callback(os.close, cgroup)
+                    fds.append(cgroup)
+                limit_cpu = partial(self._cgroups.limit_cpu, name, spec)
+                self._launcher.run(self._plan, fds, limit_cpu, self._encoded)
+        except BaseException:
+            container.demolish()
+            raise
+        return container
+
+    def close(self) -> None:
+        self._resources.close()
