@@ -58,7 +58,8 @@ def mounted(point: Path) -> Iterator[int]:
     """Gives the device. Once that is closed, however it happens, every read fails."""
     device = os.open(DEVICE, os.O_RDWR | os.O_NONBLOCK)
     try:
-        options = f"fd={device},rootmode={stat.S_IFDIR:o},user_id=0,group_id=0".encode()
+        # A monitor opens layers under its own uid. The folder above `point` keeps others out.
+        options = f"fd={device},rootmode={stat.S_IFDIR:o},user_id=0,group_id=0,allow_other".encode()
         flags = _MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
         linux.syscall("mount", b"dsec", bytes(point), b"fuse.dsec", flags, options)
         yield device
@@ -144,7 +145,7 @@ class Server:
     def _attributes(self, node: int) -> bytes:
         if node == _ROOT:
             return _ATTRIBUTES.pack(node, 0, 0, stat.S_IFDIR | 0o500, 2)
-        return _ATTRIBUTES.pack(node, self._known[node][1], 0, stat.S_IFREG | 0o400, 1)
+        return _ATTRIBUTES.pack(node, self._known[node][1], 0, stat.S_IFREG | 0o444, 1)
 
     async def _reply_when_done(self, unique: int, work: Coroutine[Any, Any, bytes]) -> None:
         try:
