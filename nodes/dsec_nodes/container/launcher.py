@@ -27,6 +27,10 @@ class Launcher:
         self._lock = threading.Lock()
         self._start()
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def run(
         self, plan: Plan, fds: Sequence[int], meanwhile: Callable[[], None], encoded: bytes = b""
     ) -> None:

@@ -106,6 +106,10 @@ class Vmm(Protocol):
     max_block_layers: int
     max_pmem_layers: int
 
+    @property
+    def version(self) -> str:
+        """Snapshots are restored only by the version that saved them."""
+
     async def accelerator(self, kernel: Kernel) -> str:
         """Either "kvm" or "tcg". The first call may cost a trial boot."""
 

@@ -5,7 +5,7 @@
 #include <sched.h>
 #include <unistd.h>
 
-enum { MAX_STEPS = 4096, MAX_ARGUMENTS = 6, MAX_VECTOR_WORDS = 64 };
+enum { MAX_STEPS = 4096, MAX_ARGUMENTS = 6, MAX_VECTOR_WORDS = 256 };
 
 struct run {
     const struct plan *plan;

@@ -1,0 +1,73 @@
+"""Whether this host has QEMU, and whether KVM works under it."""
+
+import hashlib
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from dsec_nodes.machine.console import SCRIBE
+from dsec_nodes.machine.vmm import Kernel
+
+PROGRAM = Path("/usr/bin/qemu-system-x86_64")
+TRIAL_SECONDS = 6
+VERDICTS = Path("/run/dsec")
+
+
+def missing() -> str | None:
+    """Why this host cannot run QEMU, if it cannot."""
+    if platform.machine() != "x86_64":
+        return f"virtual machines need an x86_64 host, and this one is {platform.machine()}"
+    if not PROGRAM.exists():
+        return f"{PROGRAM} is missing: apt install qemu-system-x86"
+    if not os.path.exists("/dev/net/tun"):
+        return "/dev/net/tun is missing: modprobe tun"
+    if not SCRIBE.exists():
+        return f"{SCRIBE} is missing: install gcc and libc6-dev, then dsec again"
+    return None
+
+
+def version() -> str:
+    """Changes with the program. Asking the program itself would cost 30 ms."""
+    found = PROGRAM.stat()
+    return f"{found.st_size}-{int(found.st_mtime)}"
+
+
+@cache
+def tsc_khz() -> int:
+    """The rate of the host's time stamp counter, of which BogoMIPS is twice. `cpu MHz` varies."""
+    with open("/proc/cpuinfo") as cpus:
+        bogomips = next(line for line in cpus if line.startswith("bogomips"))
+    return round(float(bogomips.partition(":")[2]) * 500)
+
+
+def choose_accelerator(kernel: Kernel) -> str:
+    """Blocks for a trial, once for each boot of the host, QEMU and kernel."""
+    if not os.path.exists("/dev/kvm"):
+        return "tcg"
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    key = f"{boot} {version()} {os.path.getsize(kernel.image)}"
+    verdict = VERDICTS / f"accelerator-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    with suppress(OSError):
+        return os.readlink(verdict)
+    accelerator = "kvm" if boots(kernel, "kvm", TRIAL_SECONDS) else "tcg"
+    with suppress(OSError):  # another node was first, or /run is read-only
+        VERDICTS.mkdir(mode=0o700, exist_ok=True)
+        verdict.symlink_to(accelerator)  # a link appears whole
+    return accelerator
+
+
+def boots(kernel: Kernel, accelerator: str, timeout: float) -> bool:
+    """Whether the kernel gets as far as looking for a root. Under some nested KVMs it hangs."""
+    command = [str(PROGRAM), "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]
+    command += ["-M", "q35", "-accel", accelerator, "-cpu", "max", "-m", "256", "-serial", "stdio"]
+    command += ["-kernel", kernel.image, "-append", "console=ttyS0 quiet panic=-1"]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return b"Unable to mount root" in done.stdout

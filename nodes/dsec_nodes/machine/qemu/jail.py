@@ -1,0 +1,80 @@
+"""The plans that confine a monitor. It sees /usr, a few devices, its own files and no process."""
+
+import os
+import resource
+import stat
+
+from dsec_nodes.container import linux
+from dsec_nodes.container.plan import Argument, Passed, Plan
+from dsec_nodes.machine import console
+from dsec_nodes.machine.qemu.command import DISK, RAM, SCREEN, SOCKETS, Command
+from dsec_nodes.machine.qemu.host import PROGRAM
+from dsec_nodes.machine.vmm import Housing
+
+MAX_SCREEN_MB = 16
+_SYSTEM = ("/usr", "/lib", "/lib64")
+_DEVICES = {"null": (1, 3), "urandom": (1, 9), "kvm": (10, 232), "net/tun": (10, 200)}
+_PR_SET_NO_NEW_PRIVS = 38
+
+
+def launcher_plan(housing: Housing) -> Plan:
+    plan = Plan()
+    plan.call("setns", plan.open(str(housing.network_namespace), os.O_RDONLY), linux.CLONE_NEWNET)
+    plan.call("unshare", linux.CLONE_NEWIPC)
+    plan.call("setgroups", 0, 0)
+    plan.call("prlimit64", 0, resource.RLIMIT_CORE, (0, 0), 0)
+    plan.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    return plan
+
+
+def monitor_plan(housing: Housing, command: Command, memory_mb: int) -> Plan:
+    """It is passed the console's output, then a bound socket for each of `SOCKETS`."""
+    plan = Plan()
+    listeners = [Passed(number) for number, _ in enumerate(SOCKETS, 2)]
+    for listener in listeners:
+        plan.call("listen", listener, 1)  # so that whoever connects learns this process's id
+    keyboard = plan.open(str(console.make_keyboard(housing.folder)), os.O_RDWR)
+    _build_root(plan, housing, command, memory_mb)
+    plan.pivot(".")
+
+    # QEMU's own complaints join the console: that log is bounded, and a user can read it.
+    fds: list[Argument] = [keyboard, Passed(1), Passed(1), *listeners]
+    for number, fd in enumerate(fds):
+        plan.call("dup3", fd, number, 0)
+    plan.call("close_range", len(fds), 0xFFFFFFFF, linux.CLOSE_RANGE_CLOEXEC)
+    plan.call("setsid")
+    plan.call("setresgid", housing.user, housing.user, housing.user)
+    plan.call("setresuid", housing.user, housing.user, housing.user)
+    plan.call("execve", str(PROGRAM), (*command.argv, 0), (0,))
+    return plan
+
+
+def _build_root(plan: Plan, housing: Housing, command: Command, memory_mb: int) -> None:
+    """Only root may add or rename a file there, so the agent can trust what a name leads to."""
+    root = housing.folder / "jail"
+    root.mkdir(exist_ok=True)
+    plan.call("mount", 0, "/", 0, linux.MS_REC | linux.MS_PRIVATE, 0)
+    plan.call("umask", 0)
+    options = f"mode=755,size={memory_mb + MAX_SCREEN_MB + 2}m"
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        options += ",huge=within_size"
+    plan.mount("tmpfs", str(root), linux.MS_NOSUID | linux.MS_NOEXEC, options)
+    plan.call("chdir", str(root))
+    for folder in _SYSTEM:
+        if os.path.islink(folder):
+            plan.call("symlinkat", os.readlink(folder), linux.AT_FDCWD, f".{folder}")
+        elif os.path.isdir(folder):
+            plan.mkdir(f".{folder}")
+            plan.bind(folder, f".{folder}", read_only=True)
+    plan.mkdir("dev")
+    plan.mkdir("dev/net")
+    for name, numbers in _DEVICES.items():
+        mode = stat.S_IFCHR | 0o666
+        plan.call("mknodat", linux.AT_FDCWD, f"dev/{name}", mode, os.makedev(*numbers))
+    for name in (RAM, SCREEN, DISK, *command.files):
+        plan.call("mknodat", linux.AT_FDCWD, name, stat.S_IFREG | 0o600, 0)
+        plan.chown(name, housing.user)
+    plan.call("truncate", RAM, memory_mb << 20)
+    plan.bind(str(housing.disk), DISK)
+    for name, path in command.files.items():
+        plan.bind(os.path.abspath(path), name, read_only=True)

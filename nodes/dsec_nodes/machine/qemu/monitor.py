@@ -1,0 +1,193 @@
+"""One running QEMU, through its control socket."""
+
+import asyncio
+import errno
+import logging
+import os
+import signal
+import socket
+import struct
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from qemu.qmp import EventListener, ExecuteError, QMPClient, QMPError
+
+from dsec_events.errors import InvalidRequest
+from dsec_nodes.machine import console
+from dsec_nodes.machine.qemu import memory
+from dsec_nodes.machine.qemu.command import QMP, RAM, SCREEN
+from dsec_nodes.machine.qemu.jail import MAX_SCREEN_MB
+from dsec_nodes.machine.vmm import Port
+
+DEVICES = "devices"
+"""A snapshot's file with all but the guest's memory, which is in `RAM` beside it."""
+MAX_DEVICES_BYTES = 64 << 20
+ANSWER_SECONDS = 60
+_CREDENTIALS = struct.Struct("iII")
+# Memory that is a shared file, which is the guest's own and pmem, stays out of the stream.
+_CAPABILITIES = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
+
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # it logs each error that it raises too
+
+
+@contextmanager
+def address(folder: Path, name: str) -> Iterator[str]:
+    """A path to `name` that fits in a socket's address, however long the folder's is."""
+    fd = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/{name}"
+    finally:
+        os.close(fd)
+
+
+def _dial(folder: Path, name: str) -> socket.socket:
+    stream = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        with address(folder, name) as path:
+            stream.connect(path)
+    except BaseException:
+        stream.close()
+        raise
+    return stream
+
+
+class _Session:
+    """Lasts for one operation, so that a guest's events never pile up in the agent."""
+
+    def __init__(self, stream: socket.socket) -> None:
+        self.stream = stream
+        self.client = QMPClient()
+
+    async def execute(self, command: str, **arguments: object) -> Any:
+        return await self.client.execute(command, arguments)
+
+    @asynccontextmanager
+    async def migration(self, command: str) -> AsyncIterator[socket.socket]:
+        """Yields our end of the stream, and waits for QEMU's verdict afterwards."""
+        await self.execute("migrate-set-capabilities", capabilities=_CAPABILITIES)
+        ours, theirs = socket.socketpair()
+        with ours, self.client.listen(events := EventListener("MIGRATION")):
+            with theirs:
+                socket.send_fds(self.stream, [b" "], [theirs.fileno()])
+            await self.execute("getfd", fdname="migration")
+            await self.execute(command, uri="fd:migration")
+            ours.setblocking(False)
+            yield ours
+            status = None
+            while status != "completed":
+                event: Any = await events.get()
+                if (status := event["data"]["status"]) in ("failed", "cancelled"):
+                    raise OSError(errno.EIO, f"QEMU's `{command}` has {status}")
+
+
+class QemuMonitor:
+    """Raises `OSError` if no QEMU listens in the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._turn = asyncio.Lock()  # QEMU serves one client at a time
+        with _dial(folder, QMP) as stream:
+            peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        self._pid = _CREDENTIALS.unpack(peer)[0]
+        self._process = open(os.pidfd_open(self._pid), "rb", buffering=0)  # noqa: SIM115
+
+    async def connect(self, port: Port) -> socket.socket:
+        return _dial(self._folder, f"port{port}")
+
+    async def save(self, snapshot: Path) -> None:
+        loop = asyncio.get_running_loop()
+        async with self._session() as session:
+            await session.execute("stop")
+            await session.execute("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+            async with session.migration("migrate") as stream:
+                state = bytearray()
+                while chunk := await loop.sock_recv(stream, 1 << 20):
+                    state += chunk
+                    if len(state) > MAX_DEVICES_BYTES:
+                        raise OSError(errno.EFBIG, "QEMU's devices have too much state")
+        await asyncio.to_thread(self._write_snapshot, snapshot, state)
+
+    async def await_ready(self) -> None:
+        async with self._session():
+            pass
+
+    async def take_in(self, devices: bytes) -> None:
+        """Give a QEMU that waits for them its devices' state, and let the guest run."""
+        async with self._session() as session:
+            async with session.migration("migrate-incoming") as stream:
+                await asyncio.get_running_loop().sock_sendall(stream, devices)
+                stream.shutdown(socket.SHUT_WR)
+                await asyncio.get_running_loop().sock_recv(stream, 1)  # it hangs up, or dies
+            await session.execute("cont")
+
+    async def proceed(self) -> None:
+        async with self._session() as session:
+            await session.execute("cont")
+
+    async def squeeze(self, balloon_mb: int) -> None:
+        async with self._session() as session:
+            size = (await session.execute("query-memory-size-summary"))["base-memory"]
+            await session.execute("balloon", value=max(size - (balloon_mb << 20), 1 << 20))
+
+    async def read_console(self, offset: int) -> tuple[int, bytes]:
+        return console.read_log(self._folder, offset)
+
+    async def write_console(self, data: bytes) -> None:
+        await console.type_in(self._folder, data)
+
+    async def screenshot(self) -> bytes:
+        async with self._session() as session:
+            try:
+                await session.execute("screendump", filename=f"/{SCREEN}", format="png")
+            except ExecuteError as error:
+                raise InvalidRequest(
+                    f'this machine has no screen to show ({error}); use the backend "vm"'
+                ) from None
+            with open(self.open_in_jail(SCREEN, os.O_RDONLY), "rb") as screen:  # noqa: ASYNC230
+                return screen.read(MAX_SCREEN_MB << 20)
+
+    async def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._process.fileno(), signal.SIGKILL)
+        loop, gone = asyncio.get_running_loop(), asyncio.Event()
+        with open(os.dup(self._process.fileno()), "rb") as own:  # noqa: ASYNC230
+            loop.add_reader(own.fileno(), gone.set)
+            try:
+                await gone.wait()
+            finally:
+                loop.remove_reader(own.fileno())
+
+    def open_in_jail(self, name: str, flags: int) -> int:
+        fd = os.open(f"/proc/{self._pid}/root/{name}", flags | os.O_NOFOLLOW)
+        try:
+            signal.pidfd_send_signal(self._process.fileno(), 0)  # so the pid was still its own
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
+    def _write_snapshot(self, snapshot: Path, devices: bytearray) -> None:
+        snapshot.mkdir(mode=0o700)
+        (snapshot / DEVICES).write_bytes(devices)
+        with (
+            open(self.open_in_jail(RAM, os.O_RDONLY), "rb") as ram,
+            open(snapshot / RAM, "wb") as copy,
+        ):
+            memory.save(ram.fileno(), copy.fileno())
+
+    @asynccontextmanager
+    async def _session(self) -> AsyncIterator[_Session]:
+        async with self._turn:
+            with _dial(self._folder, QMP) as stream:
+                session = _Session(stream)
+                try:
+                    async with asyncio.timeout(ANSWER_SECONDS):
+                        await session.client.connect(stream.dup())
+                        yield session
+                except (QMPError, EOFError) as error:
+                    raise OSError(errno.EIO, f"QEMU failed: {error}") from error
+                finally:
+                    with suppress(QMPError, EOFError, OSError):  # raised above, if it mattered
+                        await session.client.disconnect()

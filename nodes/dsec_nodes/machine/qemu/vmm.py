@@ -1,0 +1,109 @@
+"""Starting QEMU in a housing, from nothing or from a snapshot."""
+
+import asyncio
+import os
+import socket
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_nodes.container.launcher import Launcher
+from dsec_nodes.machine import console
+from dsec_nodes.machine.qemu import host, jail, memory, overlay
+from dsec_nodes.machine.qemu.command import RAM, SOCKETS, Board, compose
+from dsec_nodes.machine.qemu.monitor import DEVICES, QemuMonitor, address
+from dsec_nodes.machine.vmm import BootDisk, Hardware, Housing, Kernel
+
+
+class Qemu:
+    name = "qemu"
+    max_block_layers = 8
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._accelerator: str | None = None
+        self._trial = asyncio.Lock()
+        self.max_pmem_layers = 8 if board == "q35" else 0
+
+    @property
+    def version(self) -> str:
+        return f"{self._board}-{host.version()}"
+
+    async def accelerator(self, kernel: Kernel) -> str:
+        async with self._trial:
+            if self._accelerator is None:
+                self._accelerator = await asyncio.to_thread(host.choose_accelerator, kernel)
+        return self._accelerator
+
+    async def boot(self, housing: Housing, hardware: Hardware) -> QemuMonitor:
+        if isinstance(hardware.boot, BootDisk):
+            if self._board != "q35":
+                raise InvalidRequest('only the backend "vm" boots a disk')
+            size = await asyncio.to_thread(overlay.check, hardware.boot)
+            overlay.create(housing, size, hardware.disk_mb)
+        return await self._start(housing, hardware, None)
+
+    async def restore(self, housing: Housing, hardware: Hardware, snapshot: Path) -> QemuMonitor:
+        return await self._start(housing, hardware, snapshot)
+
+    async def find(self, housing: Housing) -> QemuMonitor | None:
+        try:
+            return QemuMonitor(housing.folder)
+        except (FileNotFoundError, ConnectionRefusedError, ProcessLookupError):
+            return None
+
+    async def _start(
+        self, housing: Housing, hardware: Hardware, snapshot: Path | None
+    ) -> QemuMonitor:
+        if isinstance(hardware.boot, Kernel):
+            await self.accelerator(hardware.boot)
+        launch = asyncio.create_task(asyncio.to_thread(self._launch, housing, hardware, snapshot))
+        try:
+            monitor, devices = await asyncio.shield(launch)
+            await (monitor.take_in(devices) if snapshot else monitor.await_ready())
+        except BaseException as error:
+            await asyncio.wait([launch])
+            if found := await self.find(housing):
+                await found.kill()
+            if not isinstance(error, OSError):
+                raise
+            words = console.last_words(housing.folder)
+            raise Unavailable(f"QEMU did not start: {error}. Its last words: {words!r}") from error
+        return monitor
+
+    def _launch(
+        self, housing: Housing, hardware: Hardware, snapshot: Path | None
+    ) -> tuple[QemuMonitor, bytes]:
+        """Returns the snapshot's devices too. Its memory is copied while QEMU sets itself up."""
+        accelerator = self._accelerator or "tcg"
+        command = compose(self._board, accelerator, hardware, incoming=snapshot is not None)
+        with ExitStack() as stack:
+            launcher = stack.enter_context(closing(Launcher(jail.launcher_plan(housing))))
+            housing.enter(launcher.pid)
+            with ExitStack() as passed:
+                reader, writer = os.pipe()
+                passed.callback(os.close, reader)
+                passed.callback(os.close, writer)
+                sockets = [passed.enter_context(_bind(housing.folder, name)) for name in SOCKETS]
+                plan = jail.monitor_plan(housing, command, hardware.memory_mb)
+                launcher.run(plan, [writer, *(each.fileno() for each in sockets)], lambda: None)
+                launcher.run(console.scribe_plan(housing), [reader], lambda: None)
+            monitor = QemuMonitor(housing.folder)
+            if snapshot is None:
+                return monitor, b""
+            saved = stack.enter_context(open(snapshot / RAM, "rb"))
+            ram = stack.enter_context(open(monitor.open_in_jail(RAM, os.O_WRONLY), "wb"))
+            memory.load(saved.fileno(), ram.fileno(), launcher)
+            return monitor, (snapshot / DEVICES).read_bytes()
+
+
+def _bind(folder: Path, name: str) -> socket.socket:
+    (folder / name).unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with address(folder, name) as path:
+            listener.bind(path)
+    except BaseException:
+        listener.close()
+        raise
+    return listener
