@@ -13,7 +13,10 @@ from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import Connection
 from dsec.creation import Options
+from dsec.functions import FunctionOptions, Functions
 from dsec.jobs import AsyncJob, Job
+from dsec.process import Command
+from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.rows import rows_of
 from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
@@ -49,6 +52,7 @@ class AsyncClient:
         ca: str | os.PathLike[str] | None = None,
     ) -> None:
         self._connection = Connection(url, patience, ca)
+        self._functions = Functions(self._connection)
 
     def __repr__(self) -> str:
         return "<AsyncClient>"
@@ -61,6 +65,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        await self._functions.close()
         await self._connection.close()
 
     async def create(self, image: str, **options: Unpack[Options]) -> AsyncSandbox:
@@ -79,6 +84,17 @@ class AsyncClient:
         arguments = {"image": image, "count": count, **options}
         group = await creation.create(self._connection, arguments, GroupInfo)
         return [self._handle(member) for member in group.sandboxes]
+
+    async def call(
+        self, image: str, command: Command, **options: Unpack[FunctionOptions]
+    ) -> Result:
+        """Run one command where nothing has run before, and keep nothing but its result.
+
+        `files` maps paths to content, which is written first. Afterwards, those of the paths in
+        `outputs` that it left are in `result.files`, and the others in `result.missing`. It runs
+        at most once for its `id`. The other options are those of `run` and of `create`.
+        """
+        return await self._functions.call(image, command, options)
 
     async def get(self, id: str) -> AsyncSandbox:
         """A handle on a sandbox that exists, or that ended in the last hour."""
@@ -151,6 +167,7 @@ class AsyncClient:
         name: str,
         *,
         at: str | None = None,
+        disk: bool = False,
         scrub: bool = False,
         no_cache: bool = False,
         progress: Callable[[str], None] = lambda _: None,
@@ -158,10 +175,11 @@ class AsyncClient:
         """Make an image of a folder, tar file, OCI layout, `docker save` file or registry's image.
 
         A folder or tar file that is placed `at` a path becomes a layer to stack on an image.
+        With `disk`, the source is a bootable disk, raw or qcow2, for the backend "vm".
         `scrub` removes what the leak check finds, such as commits beyond a repository's HEAD.
         """
         return await images.import_image(
-            self._connection, source, name, at, progress, scrub=scrub, no_cache=no_cache
+            self._connection, source, name, at, progress, scrub=scrub, no_cache=no_cache, disk=disk
         )
 
     async def build_image(
@@ -301,6 +319,7 @@ class Client(Face[AsyncClient]):
 
     create = blocking_as(Sandbox, AsyncClient.create)
     create_many = blocking_as(sandboxes, AsyncClient.create_many)
+    call = blocking(AsyncClient.call)
     get = blocking_as(Sandbox, AsyncClient.get)
     list = blocking_as(sandboxes, AsyncClient.list)
     list_info = blocking(AsyncClient.list_info)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from dsec import layers
+from dsec import disks, layers
 from dsec.connection import Connection
 from dsec.oci import registry
 from dsec.oci.bundle import Folder, open_bundle
@@ -36,17 +36,16 @@ async def import_image(
     *,
     scrub: bool = False,
     no_cache: bool = False,
+    disk: bool = False,
 ) -> ImageInfo:
     request = _naming(name)  # find a bad name now, and not after a long upload
     try:
-        with ExitStack() as held:
-            local = source if at else await asyncio.to_thread(_rereadable, source, held)
-            if at is None and (contents := await _open_image(local, name, held, progress)):
-                image = await upload(connection, contents, progress, no_cache=no_cache)
-            else:
-                chunks = _chunks(Path(local))
-                layer = await layers.pack(connection, chunks, at=at, progress=progress)
-                image = Image(layers=(layer.digest,))
+        if disk:
+            if at is not None or scrub:
+                raise InvalidRequest("a disk is taken whole, so `at` and `scrub` do not apply")
+            image = await disks.upload(connection, Path(source), progress)
+        else:
+            image = await _upload(connection, source, name, at, progress, no_cache)
     except InvalidRequest as error:
         raise InvalidRequest(f"cannot import {os.fsdecode(source)}: {error}") from None
     except FileNotFoundError as error:
@@ -55,6 +54,22 @@ async def import_image(
         path = os.fsdecode(error.filename or source)
         raise InvalidRequest(f"cannot import {path}: {error.strerror or error}") from None
     return await layers.tag(connection, request.name, image, scrub=scrub)
+
+
+async def _upload(
+    connection: Connection,
+    source: Source,
+    name: str,
+    at: str | None,
+    progress: layers.Progress,
+    no_cache: bool,
+) -> Image:
+    with ExitStack() as held:
+        local = source if at else await asyncio.to_thread(_rereadable, source, held)
+        if at is None and (contents := await _open_image(local, name, held, progress)):
+            return await upload(connection, contents, progress, no_cache=no_cache)
+        layer = await layers.pack(connection, _chunks(Path(local)), at=at, progress=progress)
+        return Image(layers=(layer.digest,))
 
 
 async def pull_if_missing(

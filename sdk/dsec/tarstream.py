@@ -3,7 +3,7 @@
 import io
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 CHUNK_BYTES = 1 << 20
@@ -15,8 +15,13 @@ def tar_chunks(folder: Path) -> Iterator[bytes]:
     What belongs to the folder's owner becomes root's: a checkout of yours is root's in a sandbox,
     while a root file system keeps its users.
     """
+    yield from in_chunks(_pieces(folder.resolve()))
+
+
+def in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """An archive's entries, and then its end mark."""
     chunk = bytearray()
-    for piece in _pieces(folder.resolve()):
+    for piece in pieces:
         chunk += piece
         if len(chunk) >= CHUNK_BYTES:
             yield bytes(chunk)

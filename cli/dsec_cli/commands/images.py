@@ -46,6 +46,9 @@ def import_(
         str | None,
         typer.Option(metavar="PATH", help="Place the content here, as a layer for `--layer`."),
     ] = None,
+    disk: Annotated[
+        bool, typer.Option("--disk", help="It is a bootable disk, raw or qcow2, for `vm`.")
+    ] = False,
     scrub: Scrub = False,
     no_cache: Annotated[
         bool, typer.Option("--no-cache", help="Store even the layers that the cluster has.")
@@ -58,11 +61,11 @@ def import_(
     """
     if name is None:
         name = source.removeprefix(registry.PREFIX)
-        if os.path.lexists(source) or not registry.is_reference(name):
+        if disk or os.path.lexists(source) or not registry.is_reference(name):
             raise dsec.InvalidRequest(f"give it a name: dsec image import {source} NAME")
     with telling_leaks(), dsec.Client() as client, output.progress() as report:
         image = client.import_image(
-            source, name, at=at, scrub=scrub, no_cache=no_cache, progress=report
+            source, name, at=at, disk=disk, scrub=scrub, no_cache=no_cache, progress=report
         )
     if json:
         output.print_json(image)
@@ -106,6 +109,7 @@ def inspect(name: str, json: output.Json = False) -> None:
             "size": output.mebibytes(image.size),
             "made": output.moment(image.tagged_at),
             "layers": " ".join(image.layers),
+            "disk": image.disk,
             "env": image.env,
             "user": image.user,
             "workdir": image.workdir,

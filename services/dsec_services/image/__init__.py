@@ -95,8 +95,11 @@ class Images(Service):
             self._building.setdefault(name, []).append(request)
             yield Delayed(project, request.id, f"making the built-in image {name} (first use only)")
         else:
-            image = names.stack([tag.image for name in wanted if (tag := tags[name])])
-            if len(image.layers) > MAX_LAYERS:
+            images = {name: tag.image for name, tag in tags.items() if tag}
+            image = names.stack([images[name] for name in wanted])
+            if misuse := names.misuse_of_disk(request.spec, images):
+                yield Rejected(project, request.id, misuse.problem())
+            elif len(image.layers) > MAX_LAYERS:
                 yield Rejected(project, request.id, names.too_many(len(image.layers)).problem())
             else:
                 yield Resolved(project, request.id, image)

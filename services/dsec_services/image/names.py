@@ -2,13 +2,14 @@
 
 import difflib
 import re
+from collections.abc import Mapping
 
 from msgspec.structs import asdict
 
 from dsec_events.errors import InvalidRequest, NotFound
 from dsec_events.events import BUILTIN
 from dsec_events.requests import ImageInfo
-from dsec_events.spec import MAX_LAYERS, Image
+from dsec_events.spec import MAX_LAYERS, Image, Spec
 from dsec_events.state import State, Tag
 from dsec_layers.builtin import BUILTIN_IMAGES
 
@@ -71,7 +72,20 @@ def stack(images: list[Image]) -> Image:
         entrypoint=program.entrypoint,
         cmd=program.cmd,
         shell=next((image.shell for image in reversed(images) if image.shell), ()),
+        disk=images[0].disk,
     )
+
+
+def misuse_of_disk(spec: Spec, images: Mapping[str, Image]) -> InvalidRequest | None:
+    """`images` has what each of the request's names means."""
+    name = next((name for name, image in images.items() if image.disk), None)
+    if name is not None and spec.layers:
+        return InvalidRequest(f"{name} is a bootable disk: it is no layer, and takes none")
+    if name is not None and spec.backend != "vm":
+        return InvalidRequest(
+            f'{name} is a bootable disk, which needs the backend "vm", not "{spec.backend}"'
+        )
+    return None
 
 
 def too_many(layers: int) -> InvalidRequest:

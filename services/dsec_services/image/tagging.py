@@ -70,6 +70,8 @@ class Tagger:
             raise InvalidRequest(f"an image's settings may take {MAX_IMAGE_BYTES:,} bytes of JSON")
         if (count := len(job.request.image.layers)) > MAX_LAYERS:
             raise names.too_many(count)
+        if job.request.image.disk and (count != 1 or job.request.scrub):
+            raise InvalidRequest("a bootable disk is exactly one layer, and cannot be scrubbed")
         self._shelf.require(job.project, job.request.image.layers)
         require_room(job.project, [project for project, _ in self._callers], "leak checks")
         self._callers[job.key] = {call.reply}

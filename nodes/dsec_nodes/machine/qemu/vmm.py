@@ -39,8 +39,7 @@ class Qemu:
         if isinstance(hardware.boot, BootDisk):
             if self._board != "q35":
                 raise InvalidRequest('only the backend "vm" boots a disk')
-            size = await asyncio.to_thread(overlay.check, hardware.boot)
-            overlay.create(housing, size, hardware.disk_mb)
+            await asyncio.to_thread(overlay.create, housing, hardware.boot, hardware.disk_mb)
         return await self._start(housing, hardware, None)
 
     async def restore(self, housing: Housing, hardware: Hardware, snapshot: Path) -> QemuMonitor:
