@@ -15,7 +15,7 @@ from dsec_cli import output
 from dsec_events import wire
 from dsec_events.calls import CHUNK_BYTES
 
-_ENDINGS = {"timed_out": "the command timed out", "out_of_memory": "the command ran out of memory"}
+ENDINGS = {"timed_out": "the command timed out", "out_of_memory": "the command ran out of memory"}
 
 
 def attach(
@@ -34,8 +34,8 @@ def attach(
         with suppress(dsec.NotFound, dsec.SandboxEnded):
             sandbox.process(id).kill()
         raise
-    if result.outcome in _ENDINGS:
-        output.say(_ENDINGS[result.outcome])
+    if result.outcome in ENDINGS:
+        output.say(ENDINGS[result.outcome])
     return result.exit_code
 
 

@@ -16,6 +16,7 @@ from dsec_cli.commands import (
     cluster,
     doctor,
     events,
+    functions,
     grading,
     images,
     jobs,
@@ -74,7 +75,7 @@ def _reporting(command: Callable[..., None], failure: int) -> Callable[..., None
 
 app = _group("Sandboxes for training and evaluating LLM agents. Start with `dsec up --detach`.")
 _add(app, cluster.up, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
-_add(app, processes.run, processes.exec_, processes.shell, failure=OUR_FAULT)
+_add(app, processes.run, processes.exec_, processes.shell, functions.call, failure=OUR_FAULT)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
 _add(app, sandboxes.pause, sandboxes.resume)
 _add(app, snapshots.snapshot, snapshots.fork, grading.grade)

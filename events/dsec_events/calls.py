@@ -20,7 +20,11 @@ CHUNK_BYTES = 1 << 20
 """The most of one stream that a message's body holds."""
 DEFAULT_OUTPUT_BYTES = 1 << 20
 MAX_OUTPUT_BYTES = 64 << 20
+MAX_FILES = 64
+MAX_OUTPUTS = 32
+DEFAULT_FILES_BYTES = 16 << 20
 MAX_EXCLUDED = 256
+MAX_CONSOLE_INPUT_BYTES = 64 << 10
 WAIT_SECONDS = 4.0
 VOID = "void"
 """The `reason` of an `Unavailable` that is a call's result, so that a repeat would not help."""
@@ -101,6 +105,13 @@ class Run(InputCall, frozen=True, kw_only=True):
     rows: Side = 24
     columns: Side = 80
     lossless: bool = False
+    files: Annotated[dict[FilePath, bytes | Upload], Meta(max_length=MAX_FILES)] = field(
+        default_factory=dict
+    )
+    """On the function backend: written before the command, while `outputs` are read after it."""
+    outputs: Annotated[tuple[FilePath, ...], Meta(max_length=MAX_OUTPUTS)] = ()
+    max_files_bytes: Annotated[int, Meta(ge=0, le=MAX_OUTPUT_BYTES)] = DEFAULT_FILES_BYTES
+    """Of all `outputs` together."""
 
 
 class Write(InputCall, frozen=True, kw_only=True):
@@ -148,6 +159,8 @@ class Snapshot(StepCall, frozen=True, kw_only=True):
     """Of all changed files together."""
     key: Name | None = None
     """What `dsec.image.find_layer` will find the layer by."""
+    memory: bool = False
+    """Save a machine's memory too, at the same moment. The result then has an `origin`."""
 
 
 class SetNetwork(StepCall, frozen=True, kw_only=True):
@@ -155,6 +168,12 @@ class SetNetwork(StepCall, frozen=True, kw_only=True):
 
     verb = "set_network"
     network: Network
+
+
+class WriteConsole(InputCall, frozen=True, kw_only=True):
+    """Type the input on a machine's serial console."""
+
+    verb = "write_console"
 
 
 class Wait(NodeCall, frozen=True, kw_only=True):
@@ -207,6 +226,15 @@ class Spans(Struct, frozen=True):
     stdout: Span
     stderr: Span
     last: bool
+
+
+class Collect(NodeCall, frozen=True, kw_only=True):
+    """Read on in one of a function's `outputs` that is in a `blob`. Answered with `Piece`."""
+
+    verb = "collect"
+    id: Id
+    path: FilePath
+    offset: Offset = 0
 
 
 class Resize(NodeCall, frozen=True, kw_only=True):
@@ -317,6 +345,21 @@ class Makeup(Struct, frozen=True):
     spec: dict[str, Any]
     """Every argument of its `create`, also those that the client lacks. `network` is as of now."""
     image: Image
+    base: tuple[str, ...] | None = None
+    """Of a fork that has its parent's memory: the layers that its changes go on."""
+
+
+class ReadConsole(NodeCall, frozen=True, kw_only=True):
+    """Read a machine's serial console from `offset`. Answered with a `Span`, and its bytes."""
+
+    verb = "read_console"
+    offset: Offset = 0
+
+
+class Screenshot(NodeCall, frozen=True, kw_only=True):
+    """Answered with `Done`, and a PNG of a machine's screen."""
+
+    verb = "screenshot"
 
 
 class Outline(NodeCall, frozen=True, kw_only=True):
@@ -347,8 +390,9 @@ BY_VERB: dict[str, type[NodeCall | Entrust]] = {
     call.verb: call
     for call in (
         *(Run, Write, Unpack, Remove, Feed, Signal, Snapshot, SetNetwork),
-        *(Wait, Put, Output, Resize, Read, Connect, Pull, Push, Close, Stat),
+        *(Wait, Put, Output, Collect, Resize, Read, Connect, Pull, Push, Close, Stat),
         *(Describe, Outline),
+        *(ReadConsole, WriteConsole, Screenshot),
     )
 }
 BY_VERB[Entrust.verb] = Entrust

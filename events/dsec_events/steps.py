@@ -11,6 +11,7 @@ from msgspec import Struct
 from dsec_events.errors import Problem
 from dsec_events.events import UnreadableLog
 from dsec_events.network import Network
+from dsec_events.spec import Origin
 
 FORKED_FROM = "dsec.forked_from"
 FORKED_AT_STEP = "dsec.forked_at_step"
@@ -45,6 +46,10 @@ class Run(Action, frozen=True, kw_only=True, tag="run"):
     rows: int = 24
     columns: int = 80
     lossless: bool = False
+    files: dict[str, Payload] = {}
+    """On the function backend: written before the command, while `outputs` are read after it."""
+    outputs: tuple[str, ...] = ()
+    max_files_bytes: int = 0
 
 
 class Write(Action, frozen=True, kw_only=True, tag="write"):
@@ -82,13 +87,18 @@ class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
     include: tuple[str, ...] | None = None
     max_bytes: int | None = None
     key: str | None = None
+    memory: bool = False
+
+
+class WriteConsole(Action, frozen=True, kw_only=True, tag="write_console"):
+    content: Payload
 
 
 class SetNetwork(Action, frozen=True, kw_only=True, tag="set_network"):
     network: Network
 
 
-AnyAction = Run | Write | Unpack | Remove | Feed | Signal | Snapshot | SetNetwork
+AnyAction = Run | Write | Unpack | Remove | Feed | Signal | Snapshot | SetNetwork | WriteConsole
 
 
 class Packed(Struct, frozen=True):
@@ -115,6 +125,14 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where in `stdout` the head ends and the tail begins, if it was cut."""
     stderr_cut: int | None = None
     layer: Packed | None = None
+    origin: Origin | None = None
+    """Of a snapshot with `memory`: what `create` takes to make a running copy."""
+    files: dict[str, Payload] = {}
+    """A function's `outputs`."""
+    missing: dict[str, str] = {}
+    """Its other `outputs`, each with the name of the errno that says why."""
+    cpu_seconds: float | None = None
+    """Of all processes of a function's call."""
     problem: Problem | None = None
 
 

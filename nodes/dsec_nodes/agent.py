@@ -32,6 +32,7 @@ from dsec_nodes.backend import Backend, Load
 from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
+from dsec_nodes.function import FunctionBackend
 from dsec_nodes.network import Border
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
@@ -105,9 +106,11 @@ async def _backends(
 ) -> AsyncIterator[Mapping[str, Backend]]:
     with folder.locked():
         container = await ContainerBackend.open(folder.containers, ksm=ksm)
+        function = FunctionBackend(folder.functions, container)
         try:
-            yield {container.name: container}
+            yield {container.name: container, function.name: function}
         finally:
+            await function.close()
             await container.close()
 
 

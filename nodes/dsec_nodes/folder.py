@@ -23,6 +23,7 @@ class NodeFolder:
         self.outbox = path / "outbox.jsonl"
         self.journals = path / "journals.sqlite"
         self.containers = path / "containers"
+        self.functions = path / "functions"
         self.swap = path / "swap"
         self.ksm = path / "ksm-before"
         self._label = path / "node.json"

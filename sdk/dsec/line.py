@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ _SILENCE_SECONDS = 1.0  # past a call's own wait
 # and bulk data are not sent again so early: their copies would add up.
 _FIRST_RESEND_SECONDS = 0.4
 _SMALL_CALL_BYTES = 64 << 10
+_INLINE_FILES_BYTES = 2 << 20
 
 
 class Line:
@@ -92,6 +93,22 @@ class Line:
             try:
                 return await self.begin(replace(call, upload=await self._upload(content)))
             except UploadLost as error:  # the agent restarted, or the bus dropped a chunk
+                lost = error
+        raise lost
+
+    async def begin_with_files(
+        self, call: calls.Run, stdin: bytes | None, files: Mapping[str, bytes]
+    ) -> StepState:
+        """The smallest files travel in the call, and the others ahead of it."""
+        for _ in range(UPLOAD_ATTEMPTS):
+            sent: dict[str, bytes | calls.Upload] = {**files}
+            room = _INLINE_FILES_BYTES
+            try:
+                for path in sorted(files, key=lambda path: len(files[path])):
+                    if (room := room - len(files[path])) < 0:
+                        sent[path] = await self._upload(_in_chunks(files[path]))
+                return await self.begin(replace(call, files=sent), stdin)
+            except UploadLost as error:
                 lost = error
         raise lost
 

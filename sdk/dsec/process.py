@@ -9,8 +9,9 @@ from dsec.blocking import Face, blocking
 from dsec.line import Line, as_bytes
 from dsec.result import Result
 from dsec_events import calls
-from dsec_events.calls import StepState, escape
+from dsec_events.calls import StepState, escape, unescape
 from dsec_events.errors import Error, InvalidRequest
+from dsec_events.steps import Payload
 
 Command = str | Sequence[str | os.PathLike[str]]
 Stream = Literal["stdout", "stderr"]
@@ -41,6 +42,14 @@ class RunOptions(ShellOptions, total=False):
     env: Mapping[str, str] | None
     cwd: str | os.PathLike[str] | None
     user: str | None
+
+
+class CallOptions(RunOptions, total=False):
+    """The keyword arguments of `run` on the function backend."""
+
+    files: Mapping[str, bytes | str] | None
+    outputs: Sequence[str] | None
+    max_files_bytes: int
 
 
 class StartOptions(RunOptions, total=False):
@@ -95,7 +104,19 @@ class AsyncProcess:
             duration=ending.duration,
             step=self.step,
             id=self.id,
+            files={unescape(at): await self._collect(at, it) for at, it in ending.files.items()},
+            missing={unescape(path): why for path, why in ending.missing.items()},
+            cpu_seconds=ending.cpu_seconds,
         )
+
+    async def _collect(self, path: str, file: Payload) -> bytes:
+        content = bytearray(file.data)
+        while len(content) < file.size:
+            call = calls.Collect(
+                sandbox=self._line.sandbox, id=self.id, path=path, offset=len(content)
+            )
+            content += (await self._line.ask(call, calls.Piece))[1]
+        return bytes(content)
 
     async def poll(self) -> Result | None:
         """Its result if it has ended, else `None`."""
@@ -163,23 +184,36 @@ class AsyncProcess:
         await self._line.ask(call, calls.Done)
 
 
-async def launch(
-    line: Line, command: Command, options: Mapping[str, Any], **fixed: Any
-) -> AsyncProcess:
-    """Have a command begun. An option that is `None` has its default."""
+def prepare(
+    sandbox: str, command: Command, options: Mapping[str, Any], **fixed: Any
+) -> tuple[calls.Run, bytes | None, dict[str, bytes]]:
+    """A command's call, stdin and files. An option that is `None` has its default."""
     given = {name: value for name, value in options.items() if value is not None}
     stdin = as_bytes(given.pop("stdin")) if "stdin" in given else None
     if fixed.get("background") and not given.get("lossless"):
         given.setdefault("max_output", BACKGROUND_OUTPUT_BYTES)
     if "cwd" in given:
         given["cwd"] = escape(os.fsdecode(given["cwd"]))
+    files = {escape(os.fsdecode(at)): as_bytes(it) for at, it in given.pop("files", {}).items()}
+    if isinstance(given.get("outputs"), str):
+        raise InvalidRequest("`outputs` takes a list of paths, and not one string")
+    if "outputs" in given:
+        given["outputs"] = tuple(escape(os.fsdecode(path)) for path in given["outputs"])
     if "env" in given:
         given["env"] = dict(given["env"])
     if isinstance(command, str):
         given["command"] = escape(command)
     else:
         given["command"] = tuple(escape(os.fsdecode(word)) for word in command)
-    state = await line.begin(calls.Run(sandbox=line.sandbox, **given, **fixed), stdin)
+    return calls.Run(sandbox=sandbox, **given, **fixed), stdin, files
+
+
+async def launch(
+    line: Line, command: Command, options: Mapping[str, Any], **fixed: Any
+) -> AsyncProcess:
+    """Have a command begun."""
+    call, stdin, files = prepare(line.sandbox, command, options, **fixed)
+    state = await (line.begin_with_files(call, stdin, files) if files else line.begin(call, stdin))
     if state.result is not None and state.result.problem is not None:
         raise state.result.problem.exception()
     return AsyncProcess(line, state)

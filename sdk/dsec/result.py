@@ -20,6 +20,12 @@ class Result:
     duration: float
     step: int
     id: str = field(repr=False)
+    files: dict[str, bytes] = field(default_factory=dict, repr=False, hash=False)
+    """A function's `outputs`, by the paths that were asked for."""
+    missing: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """Its other `outputs`, each with why: `ENOENT`, `EISDIR`, `EFBIG` (past the limit), ..."""
+    cpu_seconds: float | None = field(default=None, repr=False)
+    """What a function's call used. Other backends count for the whole sandbox only."""
 
     @property
     def text(self) -> str:

@@ -49,7 +49,7 @@ def run(
     Example: dsec run busybox -- sh -c 'echo $((6*7))'
     """
     if command:
-        _check_whole(command)
+        check_whole(command)
     with dsec.Client() as client:
         command = command or _default_command(client, image)
         with (
@@ -92,7 +92,7 @@ def exec_(
 
     Example: dsec exec -i 3f9c1a7e5b2d8c40 -- patch -p1 < fix.patch
     """
-    _check_whole(command)
+    check_whole(command)
     with dsec.Client() as client:
         code = attach(
             client.get(id),
@@ -145,7 +145,7 @@ def _default_command(client: dsec.Client, image: str) -> list[str]:
     raise dsec.InvalidRequest(f"{image} has no ENTRYPOINT or CMD. Give a command after `--`.")
 
 
-def _check_whole(command: list[str]) -> None:
+def check_whole(command: list[str]) -> None:
     """Without `--`, the `-i` of `grep -i x` would silently be taken for ours."""
     if sys.argv[-len(command) :] != command:
         raise dsec.InvalidRequest("put dsec's options first, and then `--` before the command")

@@ -11,6 +11,7 @@ CREATE OR REPLACE VIEW commands AS
 SELECT
     sandbox_id, serial, owner AS project, node, step, id, command,
     outcome, exit_code, stored.utc(started_at) AS started_at, duration,
+    (record ->> '$.result.cpu_seconds')::DOUBLE AS cpu_seconds,
     record ->> '$.action.cwd' AS cwd,
     record ->> '$.action.user' AS "user",
     record ->> '$.action.shell' AS shell,

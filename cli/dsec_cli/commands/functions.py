@@ -1,0 +1,105 @@
+"""`call`. It exits with its command's code."""
+
+import sys
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+
+import typer
+
+import dsec
+from dsec_cli import output
+from dsec_cli.attach import ENDINGS
+from dsec_cli.commands import options
+from dsec_cli.commands.processes import check_whole
+from dsec_cli.commands.sandboxes import pull_if_meant
+
+Files = Annotated[
+    list[str] | None,
+    typer.Option("--file", "-f", metavar="[PATH=]LOCAL", help="Put a local file there. Repeats."),
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option("--output", "-o", metavar="PATH[=LOCAL]", help="Bring a file back. Repeats."),
+]
+
+
+def call(
+    image: options.Image,
+    command: options.Command,
+    files: Files = None,
+    outputs: Outputs = None,
+    interactive: options.Interactive = False,
+    timeout: options.Timeout = None,
+    layers: options.Layers = None,
+    cpus: options.Cpus = None,
+    memory_mb: options.Memory = None,
+    disk_mb: options.Disk = None,
+    pids: options.Pids = None,
+    env: options.Env = None,
+    user: options.User = None,
+    workdir: options.Workdir = None,
+    job: options.Job = None,
+    labels: options.Labels = None,
+    protect: options.Protect = None,
+    hide: options.Hide = None,
+    secrets: options.Secrets = None,
+    qos: options.Qos = None,
+    id: Annotated[str | None, typer.Option(help="A call with this id runs only once.")] = None,
+    json: output.Json = False,
+) -> None:
+    """Run one command on the function backend, with files in and files out.
+
+    A file that is given no PATH or no LOCAL keeps its name, in the working directory.
+
+    Example: dsec call python -f solve.py -o answer.txt -- python3 solve.py
+    """
+    check_whole(command)
+    wanted = dict(each.partition("=")[::2] for each in outputs or [])
+    sent = (each.split("=", 1) if "=" in each else ("", each) for each in files or [])
+    wishes: dict[str, Any] = {
+        "files": {path or Path(local).name: Path(local).read_bytes() for path, local in sent},
+        "outputs": [*wanted],
+        "stdin": sys.stdin.buffer.read() if interactive else None,
+        "env": options.pairs("--env", env),
+        "labels": options.pairs("--label", labels),
+        "secrets": options.secrets(secrets),
+        "timeout": timeout,
+        "user": user,
+        "cwd": workdir,
+        "id": id,
+        "job": job,
+        "qos": qos,
+        "cpus": cpus,
+        "memory_mb": memory_mb,
+        "disk_mb": disk_mb,
+        "pids": pids,
+        "layers": layers,
+        "protect": protect,
+        "hide": hide,
+    }
+    with dsec.Client() as client:
+        with output.progress() as report:
+            pull_if_meant(client, image, report)
+        result = client.call(image, command, **wishes)
+    if json:
+        output.print_json(result)
+    else:
+        _show(result)
+    for path, content in result.files.items():
+        Path(wanted[path] or PurePosixPath(path).name).write_bytes(content)
+    if result.missing and result.exit_code == 0:
+        raise dsec.FileError(f"the command succeeded, but left no {', '.join(result.missing)}")
+    raise typer.Exit(result.exit_code)
+
+
+def _show(result: dsec.Result) -> None:
+    sys.stdout.buffer.write(result.stdout)
+    sys.stdout.flush()
+    sys.stderr.buffer.write(result.stderr)
+    sys.stderr.flush()
+    if result.truncated:
+        output.say("the output was cut to its head and tail; write it to a file, and use --output")
+    if result.outcome in ENDINGS:
+        output.say(ENDINGS[result.outcome])
+    for path, reason in result.missing.items():
+        output.say(f"cannot bring back {path}: {reason}")

@@ -1,0 +1,85 @@
+"""The function backend. Its cells are containers, so an earlier agent's end as strays do."""
+
+import asyncio
+import itertools
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from dsec_events import wire
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_nodes.backend import Blueprint, Instance, Load
+from dsec_nodes.container import ContainerBackend
+from dsec_nodes.container.mould import Mould
+from dsec_nodes.function.instance import StatelessSandbox
+from dsec_nodes.function.pool import UNUSED_SECONDS, Pool
+
+HOSTNAME = "function"
+MAX_NODE_WARM = 512
+"""Past this many waiting cells, a node makes one only for a call that waits for it."""
+MAX_MAKING = 16
+_SHAPE = ("cpus", "memory_mb", "disk_mb", "pids", "protect", "hide", "qos")
+"""What a cell is made from, beside its layers. The rest of a spec comes with each command."""
+_DRAIN_SECONDS = 1.0
+
+
+class FunctionBackend:
+    name = "function"
+
+    def __init__(self, folder: Path, containers: ContainerBackend) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder = folder
+        self._containers = containers
+        self._pools: dict[tuple[object, ...], Pool] = {}
+        self._threads = ThreadPoolExecutor(MAX_MAKING, "cell")
+        self._life = wire.new_id()  # a cell of an earlier agent may have withstood its end
+        self._numbers = itertools.count()
+        self._draining = asyncio.create_task(self._drain())
+
+    async def start(self, blueprint: Blueprint) -> Instance:
+        if blueprint.spec.network != "none":
+            raise InvalidRequest("a function has no network; use the container backend for one")
+        await self._pool(blueprint).prove()
+        record = self._folder / blueprint.name
+        try:
+            return StatelessSandbox.begin(record, blueprint, self._pool)
+        except OSError as error:
+            raise Unavailable(f"cannot write {record}: {error}") from error
+
+    async def recover(self) -> dict[str, Instance]:
+        names = os.listdir(self._folder)
+        return {name: StatelessSandbox.find(self._folder / name, self._pool) for name in names}
+
+    def load(self) -> Load:
+        return Load(0.0, 0.0)  # the container backend counts the cells
+
+    async def close(self) -> None:
+        self._draining.cancel()
+        await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+        self._threads.shutdown()
+
+    def _pool(self, blueprint: Blueprint) -> Pool:
+        shape = (getattr(blueprint.spec, name) for name in _SHAPE)
+        key = (blueprint.project, blueprint.layers, *shape)
+        if key not in self._pools:
+            self._pools[key] = Pool(partial(self._mould, blueprint), self._threads, self._has_room)
+        return self._pools[key]
+
+    def _mould(self, blueprint: Blueprint) -> Mould:
+        name = f"cell-{self._life}-{next(self._numbers)}"
+        return self._containers.mould(replace(blueprint, name=name, hostname=HOSTNAME))
+
+    def _has_room(self) -> bool:
+        return sum(len(pool.warm) for pool in self._pools.values()) < MAX_NODE_WARM
+
+    async def _drain(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_DRAIN_SECONDS)
+            for key, pool in list(self._pools.items()):
+                pool.drain(time.monotonic() - UNUSED_SECONDS)
+                if pool.empty:
+                    del self._pools[key]

@@ -1,0 +1,149 @@
+"""A function's sandbox: the right to one cell at a time, and the sum of what its cells used."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, Self
+
+import msgspec
+
+from dsec_events.errors import InvalidRequest, SandboxEnded, Unavailable
+from dsec_events.spec import Spec, Usage
+from dsec_layers.upper import Exclusions
+from dsec_nodes.backend import Blueprint, Freed
+from dsec_nodes.function.pool import Cell, Pool
+from dsec_nodes.guest import Guest
+
+FORMAT = 1
+_HEAD = struct.Struct("<Idd")
+"""A record begins with its format and the usage so far, which every call writes over."""
+
+
+class _Recipe(msgspec.Struct):
+    """The rest of a record."""
+
+    project: str
+    spec: Spec
+    layers: list[str]
+
+
+@dataclass(slots=True)
+class Visit:
+    guest: Guest
+    usage: Usage
+    """Known once the visit is over."""
+
+
+class StatelessSandbox:
+    def __init__(
+        self,
+        record: Path,
+        blueprint: Blueprint | None,
+        pool: Callable[[Blueprint], Pool],
+        usage: Usage,
+    ) -> None:
+        self._record = record
+        self._blueprint = blueprint
+        self._pool = pool
+        self._usage = usage
+        self._turn = asyncio.Lock()
+        self._awake = asyncio.Event()
+        self._awake.set()
+        self._cell: Cell | None = None
+        self._pausing = (
+            asyncio.Lock()
+        )  # the mould's next cell has this one's name
+        self._ended = False
+
+    @classmethod
+    def begin(cls, record: Path, blueprint: Blueprint, pool: Callable[[Blueprint], Pool]) -> Self:
+        recipe = _Recipe(blueprint.project, blueprint.spec, [*map(str, blueprint.layers)])
+        record.write_bytes(_HEAD.pack(FORMAT, 0, 0) + msgspec.json.encode(recipe))
+        return cls(record, blueprint, pool, Usage())
+
+    @classmethod
+    def find(cls, record: Path, pool: Callable[[Blueprint], Pool]) -> Self:
+        data = record.read_bytes()
+        with suppress(struct.error, msgspec.DecodeError):
+            found, *usage = _HEAD.unpack_from(data)
+            if found > FORMAT:
+                raise Unavailable(f"{record} was written by a newer dsec; upgrade this node")
+            recipe = msgspec.json.decode(data[_HEAD.size :], type=_Recipe)
+            layers = tuple(map(Path, recipe.layers))
+            blueprint = Blueprint(record.name, record.name, recipe.spec, layers, recipe.project)
+            return cls(record, blueprint, pool, Usage(*usage))
+        return cls(record, None, pool, Usage())  # half written, so it never started
+
+    @asynccontextmanager
+    async def visit(self) -> AsyncIterator[Visit]:
+        """Wait for the calls that came earlier, and then have a fresh cell."""
+        async with self._turn, self._pool(self._unless_ended()).lend() as cell:
+            await self._awake.wait()
+            self._unless_ended()
+            self._cell = cell
+            visit = Visit(cell.guest, Usage())
+            try:
+                yield visit
+            finally:
+                self._cell = None
+                async with self._pausing:
+                    visit.usage = cell.container.usage()
+                    self._count(visit.usage)
+
+    async def connect(self) -> socket.socket:
+        _refuse("an init of its own")
+
+    def network_namespace(self) -> AbstractContextManager[int]:
+        _refuse("a network")
+
+    def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
+        _refuse("files to keep")
+
+    async def freeze(self) -> None:
+        self._awake.clear()
+        async with self._pausing:
+            if self._cell is not None:
+                await self._cell.container.freeze()
+
+    async def page_out(self) -> Freed:
+        async with self._pausing:
+            return await self._cell.container.page_out() if self._cell else Freed(0.0, 0.0)
+
+    async def thaw(self) -> None:
+        if self._blueprint is None:
+            raise Unavailable(f"its record, {self._record}, is damaged")
+        self._awake.set()
+        if self._cell is not None:
+            await self._cell.container.thaw()
+
+    def memory_mb(self) -> float:
+        return self._cell.container.memory_mb() if self._cell else 0.0
+
+    async def destroy(self) -> Usage:
+        self._ended = True
+        self._awake.set()
+        if self._cell is not None:
+            self._cell.guest.close()  # which ends its call, and so the cell
+        async with self._turn:
+            self._record.unlink(missing_ok=True)
+        return self._usage
+
+    def _unless_ended(self) -> Blueprint:
+        if self._ended or self._blueprint is None:
+            raise SandboxEnded("the function's sandbox has ended")
+        return self._blueprint
+
+    def _count(self, used: Usage) -> None:
+        cpu_seconds = self._usage.cpu_seconds + used.cpu_seconds
+        self._usage = Usage(cpu_seconds, max(self._usage.peak_memory_mb, used.peak_memory_mb))
+        # Only a later agent would miss it, so a full disk does not fail the call.
+        with suppress(OSError), self._record.open("r+b", buffering=0) as file:
+            file.write(_HEAD.pack(FORMAT, cpu_seconds, self._usage.peak_memory_mb))
+
+
+def _refuse(what: str) -> NoReturn:
+    raise InvalidRequest(f"a function's sandbox is stateless, and does not have {what}")

@@ -1,0 +1,167 @@
+"""`client.call`: one stateless run, on a function's sandbox that the client keeps out of sight."""
+
+import asyncio
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from dsec import creation
+from dsec.connection import Connection
+from dsec.lanes import MAX_LANES, Lane, Lanes
+from dsec.line import Line
+from dsec.process import AsyncProcess, CallOptions, Command, prepare
+from dsec.result import Result
+from dsec.sandbox import AsyncSandbox
+from dsec_events import calls, wire
+from dsec_events.errors import (
+    Conflict,
+    FileError,
+    InvalidRequest,
+    NotFound,
+    SandboxEnded,
+    Unavailable,
+)
+from dsec_events.requests import SandboxInfo
+from dsec_events.steps import Step
+
+IDLE_TIMEOUT_SECONDS = 60.0
+"""After which the cluster ends the sandboxes of a client that died."""
+MAX_SHAPES = 32
+"""Past this many, the sandboxes of the longest unused shape are stopped at once."""
+CLOSE_SECONDS = 5.0
+ARGUMENTS_LABEL = "dsec.call"
+_TIDY_SECONDS = 1.0
+_FIXED = {"backend": "function", "idle_timeout": IDLE_TIMEOUT_SECONDS}
+
+
+class FunctionOptions(CallOptions, total=False):
+    """The keyword arguments of `call`: those of `run`, and these of `create`."""
+
+    layers: Sequence[str]
+    cpus: float
+    memory_mb: int
+    disk_mb: int
+    pids: int
+    secrets: Mapping[str, str]
+    job: str | None
+    labels: Mapping[str, str]
+    protect: Sequence[str]
+    hide: Sequence[str]
+    qos: str
+    start_timeout: float
+
+
+class Functions:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._shapes: dict[bytes, Lanes] = {}  # the longest unused first
+        self._tidying: asyncio.Task[None] | None = None
+
+    async def call(self, image: str, command: Command, options: Mapping[str, Any]) -> Result:
+        if unknown := sorted(options.keys() - FunctionOptions.__optional_keys__):
+            raise InvalidRequest(f"a call has no option `{unknown[0]}`")
+        given = {name: value for name, value in options.items() if value is not None}
+        run = {name: given.pop(name) for name in CallOptions.__optional_keys__ & given.keys()}
+        shape = {"image": image, **given, **_FIXED}
+        if "id" in run:
+            return await self._once(shape, command, run)
+        run["id"] = wire.new_id()
+        lanes = self._lanes(shape)
+        for _ in range(2 * MAX_LANES):  # all that it keeps may have been stopped together
+            if result := await _attempt(lanes, await lanes.take(), command, run):
+                return result
+        raise Unavailable("the call has not run: each of its sandboxes was stopped before it could")
+
+    async def close(self) -> None:
+        if self._tidying is not None:
+            self._tidying.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CLOSE_SECONDS):
+                await asyncio.gather(*(lanes.close() for lanes in self._shapes.values()))
+
+    def _lanes(self, shape: Mapping[str, Any]) -> Lanes:
+        request = creation.parse(shape)
+        key = wire.encode(request)
+        lanes = self._shapes.pop(key, None)
+        if lanes is None:
+            lanes = Lanes(self._connection, msgspec.to_builtins(request))
+            for unused in list(self._shapes.values())[: 1 - MAX_SHAPES]:
+                unused.tidy(0)
+        self._shapes[key] = lanes
+        if self._tidying is None or self._tidying.done():
+            self._tidying = asyncio.create_task(self._tidy())
+        return lanes
+
+    async def _tidy(self) -> None:
+        while self._shapes:
+            await asyncio.sleep(_TIDY_SECONDS)
+            for key, lanes in list(self._shapes.items()):
+                lanes.tidy()
+                if lanes.empty:
+                    del self._shapes[key]
+
+    async def _once(self, shape: dict[str, Any], command: Command, run: dict[str, Any]) -> Result:
+        """A call with an id has a sandbox to itself, which any client finds by that id."""
+        call, stdin, files = prepare("any", command, run)
+        asked = msgspec.msgpack.encode((call, stdin, files), order="sorted")
+        id = f"call-{hashlib.sha256(call.id.encode()).hexdigest()[:32]}"
+        # Other arguments then make it another `create`. Secrets must not be guessed from the log.
+        digest = "" if shape.get("secrets") else hashlib.sha256(asked).hexdigest()
+        labels = {**shape.get("labels", {}), ARGUMENTS_LABEL: digest}
+        try:
+            info = await creation.create(
+                self._connection, shape | {"id": id, "labels": labels}, SandboxInfo
+            )
+            sandbox = AsyncSandbox.of(self._connection, info)
+            result = await sandbox.run(command, **run)
+        except Conflict as error:
+            raise Conflict(f"the call {call.id!r} was made with other arguments: {error}") from None
+        except SandboxEnded:
+            if step := await _find(AsyncSandbox(self._connection, id, None), call.id):
+                return await _recall(Line(self._connection, id, None), step)
+            raise
+        except (InvalidRequest, NotFound, FileError):  # else it may still run, for a repeat to find
+            with suppress(NotFound):
+                await AsyncSandbox(self._connection, id, None).stop()
+            raise
+        await sandbox.stop()
+        return result
+
+
+async def _attempt(
+    lanes: Lanes, lane: Lane, command: Command, run: Mapping[str, Any]
+) -> Result | None:
+    """`None`, if the sandbox had ended before the call reached it."""
+    reusable = False
+    try:
+        result = await lane.sandbox.run(command, **run)
+        reusable = True
+        return result
+    except (InvalidRequest, NotFound, FileError):
+        reusable = True
+        raise
+    except SandboxEnded:
+        if any(step.id == run["id"] for step in await lane.sandbox.steps()):
+            raise
+        return None
+    finally:
+        (lanes.give_back if reusable else lanes.retire)(lane)  # which ends a cancelled call
+
+
+async def _find(sandbox: AsyncSandbox, id: str) -> Step | None:
+    return next((step for step in await sandbox.steps() if step.id == id and step.result), None)
+
+
+async def _recall(line: Line, step: Step) -> Result:
+    """The result of a call whose sandbox has ended, from the history."""
+    assert step.result is not None
+    kept = (step.result.stdout, step.result.stderr, *step.result.files.values())
+    if any(each and (each.blob or each.masked) for each in kept):
+        raise Conflict(
+            f"the call {step.id!r} has run already, and its output is too large to give again, "
+            f"or holds a secret; `dsec history {step.sandbox_id}` has the rest of its result"
+        )
+    return await AsyncProcess(line, calls.StepState(step.id, step.step, step.result)).wait()
