@@ -41,9 +41,8 @@ def cached_layer(
     progress: Progress,
 ) -> str:
     """Give `store` the layer that `make` publishes, calling it only if the cache lacks it."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = home / "dsec" / "layers-v1" / name
-    with _turn(folder, progress):
+    folder = cache_folder("layers-v1") / name
+    with turn(folder, progress):
         layer = _usable_layer(folder, recipe)
         if layer is None:
             layer = _refill(folder, recipe, make)
@@ -52,8 +51,13 @@ def cached_layer(
         return _copy(layer, FolderStore(folder), store)
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsec" / name
+
+
 @contextmanager
-def _turn(folder: Path, progress: Progress) -> Iterator[None]:
+def turn(folder: Path, progress: Progress) -> Iterator[None]:
+    """Be the one process on the host that works on this entry of a cache."""
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = folder.with_name(f"{folder.name}.lock").open("a")

@@ -5,10 +5,13 @@ import shutil
 from dsec_events.errors import Unavailable
 
 REQUIRED_PROGRAMS = {
+    "apt-cache": "apt",
     "apt-config": "apt",
     "apt-get": "apt",
     "busybox": "busybox-static",
     "bzip2": "bzip2",
+    "dpkg-deb": "dpkg",
+    "env": "coreutils",
     "git": "git",
     "gzip": "gzip",
     "mkfs.erofs": "erofs-utils",

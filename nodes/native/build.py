@@ -11,7 +11,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent
 BINARIES = SOURCES.parent / "dsec_nodes" / "bin"
-PROGRAMS = ("launcher", "init", "scribe")
+PROGRAMS = ("launcher", "init", "scribe", "steward")
 # Static, because the init runs in images that have no C library.
 FLAGS = ("-static", "-O2", "-Wall", "-Wextra")
 # Fewer pages and mappings, which the init pays for in each fork.

@@ -266,17 +266,10 @@ class _V2(Cgroups):
 
     def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> Handover:
         commands = f"/cgroup/{UNIFIED}/{_PREFIX}{name}"
-        plan.write(f"{commands}/memory.max", spec.memory_mb * _MIB)
         if self.counts_swap:
             plan.write(f"{commands}/memory.swap.max", 0)
         _rank(plan, commands, spec, "cpu.weight", 100)
-        plan.write(f"{commands}/cgroup.subtree_control", "+pids")
-        _limit_pids(plan, commands, spec, init_id)
-        for pool in ("work", "spare"):
-            plan.write(f"{commands}/{pool}/cgroup.subtree_control", "+pids")
-        oom_counter = plan.open(f"{commands}/memory.events", os.O_RDONLY)
-        freezer = plan.open(f"{commands}/cgroup.freeze", os.O_RDONLY)
-        return Handover(commands, oom_counter, freezer, [])
+        return limit_on_v2(plan, commands, spec, init_id)
 
     def freeze(self, name: str) -> bool:
         write(f"{self._root}/{_PREFIX}{name}/cgroup.freeze", 1)
@@ -318,6 +311,18 @@ class _V2(Cgroups):
         cold = counter(f"{self._root}/memory.stat", "inactive_file")
         cpu_seconds = counter(f"{self._root}/cpu.stat", "usage_usec") / 1e6
         return Load(cpu_seconds, max(used - cold, 0) / _MIB)
+
+
+def limit_on_v2(plan: Plan, commands: str, spec: Spec, init_id: int) -> Handover:
+    """The limits on memory and processes, which are the same on a host and in a guest."""
+    plan.write(f"{commands}/memory.max", spec.memory_mb * _MIB)
+    plan.write(f"{commands}/cgroup.subtree_control", "+pids")
+    _limit_pids(plan, commands, spec, init_id)
+    for pool in ("work", "spare"):
+        plan.write(f"{commands}/{pool}/cgroup.subtree_control", "+pids")
+    oom_counter = plan.open(f"{commands}/memory.events", os.O_RDONLY)
+    freezer = plan.open(f"{commands}/cgroup.freeze", os.O_RDONLY)
+    return Handover(commands, oom_counter, freezer, [])
 
 
 def _cpu_quota_us(spec: Spec) -> int:

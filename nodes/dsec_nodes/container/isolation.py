@@ -5,12 +5,14 @@ import os
 import resource
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from dsec_events.spec import Spec
 from dsec_nodes.backend import Blueprint
 from dsec_nodes.container import host, linux, rootfs, seccomp
-from dsec_nodes.container.cgroups import INIT_GROUP, Cgroups
+from dsec_nodes.container.cgroups import INIT_GROUP, Cgroups, Handover
 from dsec_nodes.container.guards import Guards
 from dsec_nodes.container.launcher import INIT
 from dsec_nodes.container.loop import LoopDevice
@@ -34,18 +36,21 @@ _CAPABILITIES = {
     "AUDIT_WRITE": 29,
     "SETFCAP": 31,
 }
-_SYSCTLS = {
-    "user/max_user_namespaces": "0",
-    "net/ipv4/ip_unprivileged_port_start": "0",
-    "net/ipv4/ping_group_range": f"0 {IDS - 1}",
-}
 # When the host runs out of memory, the highest goes first, and all before the node.
 _OOM_SCORES = {"best_effort": 1000, "standard": 500, "latency": 250}
 _SCAFFOLD = "scaffold"
 """One mount with all that building a container needs, so that one call detaches it."""
-_LISTENER = Passed(1)
+LISTENER = Passed(1)
 _DISK = Passed(2)
 _MAX_INIT_BYTES = 1 << 30
+
+
+class Launch(NamedTuple):
+    """The init, and what it is started with."""
+
+    program: Argument
+    argv: list[str]
+    fds: list[Argument]
 
 
 def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
@@ -55,6 +60,13 @@ def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     would pay for every mount that the host has.
     """
     plan = Plan()
+    build_scaffold(plan, root, cgroups.folders, INIT, ksm=ksm)
+    return plan
+
+
+def build_scaffold(
+    plan: Plan, root: Path, cgroups: Mapping[str, str], init: Path, *, ksm: bool = False
+) -> None:
     plan.call("unshare", linux.CLONE_NEWNS)
     plan.call("mount", 0, "/", 0, linux.MS_REC | linux.MS_PRIVATE, 0)
     plan.call("umask", 0)
@@ -67,13 +79,13 @@ def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     plan.call("chdir", _SCAFFOLD)
     for folder in ("cgroup", "dev", "empty", "stage", "sys", "sys/devices", "sys/devices/system"):
         plan.mkdir(folder)
-    for key, folder in cgroups.folders.items():
+    for key, folder in cgroups.items():
         plan.mkdir(f"cgroup/{key}")
         plan.bind(folder, f"cgroup/{key}")
     plan.bind("/dev", "dev")
     plan.mkdir(f".{rootfs.CPU_TOPOLOGY}")
     plan.bind(rootfs.CPU_TOPOLOGY, f".{rootfs.CPU_TOPOLOGY}", read_only=True)
-    _copy_init(plan)
+    _copy_init(plan, init)
     for mount in (".", ".."):
         plan.call("mount_setattr", linux.AT_FDCWD, mount, 0, (linux.MOUNT_ATTR_RDONLY, 0, 0, 0), 32)
     plan.pivot("..")
@@ -84,12 +96,11 @@ def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     # Containers change ids while they are built, and need their capabilities afterwards.
     plan.call("prctl", linux.PR_SET_SECUREBITS, linux.SECBIT_NO_SETUID_FIXUP)
     _filter_syscalls(plan, seccomp.allowlist())
-    return plan
 
 
-def _copy_init(plan: Plan) -> None:
+def _copy_init(plan: Plan, init: Path) -> None:
     """A workload can reach the file through a courier's `/proc/PID/exe`, but may not read it."""
-    source = plan.open(str(INIT), os.O_RDONLY)
+    source = plan.open(str(init), os.O_RDONLY)
     copy = plan.open("init", os.O_WRONLY | os.O_CREAT)
     plan.call("sendfile", copy, source, 0, _MAX_INIT_BYTES)
     plan.call("fchown", copy, 0, INIT_GROUP)
@@ -123,6 +134,27 @@ def container_plan(
     if blueprint.spec.qos == "latency" and host.schedules_cores():
         plan.call("prctl", linux.PR_SCHED_CORE, linux.PR_SCHED_CORE_CREATE, 0, 0, 0)
     rootfs.mount_stage(plan, blueprint, in_memory=in_memory)
+    device = None if in_memory else disk.path
+    launch = enclose(plan, blueprint, rootfs.this_host(), handover, layers, device, root_id, guards)
+    if in_memory:  # no mount keeps the device, so the init does
+        launch.fds.append(_DISK)
+    plan.await_agent()
+    execute(plan, *launch)
+    return plan
+
+
+def enclose(
+    plan: Plan,
+    blueprint: Blueprint,
+    site: rootfs.Site,
+    handover: Handover,
+    layers: Sequence[str],
+    device: str | None,
+    root_id: int,
+    guards: Guards | None,
+) -> Launch:
+    """The steps from a mounted stage to the init's exec, for a container and a guest alike."""
+    init_id = root_id + IDS
     users = _make_user_namespace(plan, root_id)
     sysctls = plan.open("proc/sys", os.O_PATH)
     init = plan.open("/init", os.O_PATH)
@@ -133,27 +165,24 @@ def container_plan(
 
     plan.call("setfsgid", root_id)
     plan.call("setfsuid", root_id)
-    device = None if in_memory else disk.path
-    rootfs.mount_root(plan, blueprint.hostname, layers, device, users, root_id, guards)
+    rootfs.mount_root(plan, blueprint.hostname, layers, device, users, root_id, guards, site)
     _enter_root(plan, "root")
     null = plan.open("/dev/null", os.O_RDWR)
 
     plan.call("setresgid", INIT_GROUP, INIT_GROUP, INIT_GROUP)
     plan.call("setresuid", init_id, init_id, init_id)
-    _enter_namespaces(plan, users, sysctls, blueprint.hostname)
+    _enter_namespaces(plan, users, sysctls, blueprint.hostname, site)
     refusals = _filter_syscalls(plan, seccomp.seal(), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER)
     _keep_capabilities(plan)
 
-    fds: list[Argument] = [null, null, null, _LISTENER, commands, handover.oom_counter, refusals]
+    fds: list[Argument] = [null, null, null, LISTENER, commands, handover.oom_counter, refusals]
     fds += [handover.freezer, *handover.joins]
-    if in_memory:  # no mount keeps the device, so the init does
-        fds.append(_DISK)
-    argv = ["dsec-init", "--cpus", str(math.ceil(blueprint.spec.cpus))]
-    argv += ["--join", str(len(handover.joins))]
-    argv += ["--oom-score", str(_OOM_SCORES[blueprint.spec.qos])]
-    plan.await_agent()
-    _execute(plan, init, argv, fds)
-    return plan
+    return Launch(init, init_arguments(blueprint.spec, len(handover.joins)), fds)
+
+
+def init_arguments(spec: Spec, joins: int) -> list[str]:
+    argv = ["dsec-init", "--cpus", str(math.ceil(spec.cpus)), "--join", str(joins)]
+    return [*argv, "--oom-score", str(_OOM_SCORES[spec.qos])]
 
 
 def disk_number(root_id: int) -> int:
@@ -182,13 +211,23 @@ def _make_user_namespace(plan: Plan, root_id: int) -> Result:
     return users
 
 
-def _enter_namespaces(plan: Plan, users: Result, sysctls: Result, hostname: str) -> None:
+def _enter_namespaces(
+    plan: Plan, users: Result, sysctls: Result, hostname: str, site: rootfs.Site
+) -> None:
     """Each command makes its own cgroup namespace, once it is in its cgroup."""
     plan.call("setns", users, linux.CLONE_NEWUSER)
-    plan.call("unshare", linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
+    network = linux.CLONE_NEWNET if site.own_network else 0
+    plan.call("unshare", network | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
     plan.call("sethostname", hostname, len(hostname.encode()))
-    for name, value in _SYSCTLS.items():
-        plan.write(name, value, at=sysctls)
+    plan.write("user/max_user_namespaces", 0, at=sysctls)
+    if site.own_network:
+        open_loopback(plan, sysctls)
+
+
+def open_loopback(plan: Plan, sysctls: Result, root_id: int = 0) -> None:
+    """Let all of a sandbox's users ping and take low ports. `root_id` is as the caller sees it."""
+    plan.write("net/ipv4/ip_unprivileged_port_start", 0, at=sysctls)
+    plan.write("net/ipv4/ping_group_range", f"{root_id} {root_id + IDS - 1}", at=sysctls)
     any_socket = plan.result("socket", socket.AF_INET, socket.SOCK_DGRAM)
     plan.call("ioctl", any_socket, linux.SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", linux.IFF_UP))
 
@@ -208,7 +247,7 @@ def _keep_capabilities(plan: Plan) -> None:
         plan.call("prctl", linux.PR_CAP_AMBIENT, linux.PR_CAP_AMBIENT_RAISE, bit)
 
 
-def _execute(plan: Plan, program: Result, argv: Sequence[str], fds: Sequence[Argument]) -> None:
+def execute(plan: Plan, program: Argument, argv: Sequence[str], fds: Sequence[Argument]) -> None:
     for number, fd in enumerate(fds):
         plan.call("dup3", fd, number, 0)
     plan.call("close_range", len(fds), 0xFFFFFFFF, linux.CLOSE_RANGE_CLOEXEC)

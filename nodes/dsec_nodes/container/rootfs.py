@@ -6,9 +6,10 @@ the topmost read-only layer, and so covers any file or symlink of that name belo
 
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from dsec_events.spec import Spec
 from dsec_nodes.backend import Blueprint
@@ -59,6 +60,37 @@ _OVERLAY = "upperdir=disk/upper,workdir=disk/work,volatile,redirect_dir=on,xino=
 _OVERLAY += ",index=off,metacopy=off"
 
 
+class Site(NamedTuple):
+    """What depends on the kernel that a container is made in: the host's, or a guest's."""
+
+    resolver: str
+    proc_masks: Sequence[tuple[str, bool]]
+    own_network: bool
+    """Whether it gets a network namespace. In a guest, it has the one with the network card."""
+
+
+@cache
+def this_host() -> Site:
+    present = set(os.listdir("/proc")).intersection(_PROC_MASKED.split())
+    modes = {name: os.stat(f"/proc/{name}").st_mode for name in present}
+    return Site(RESOLVER, proc_masks(modes), own_network=True)
+
+
+def proc_masks(modes: Mapping[str, int]) -> list[tuple[str, bool]]:
+    """Of these entries of /proc, the names that need a mask, and whether each is a folder.
+
+    A mount costs time in every start, and a file that only the host's root may open needs none.
+    """
+    exposed = (name for name in _PROC_MASKED.split() if modes.get(name, 0) & stat.S_IRWXO)
+    return [(name, stat.S_ISDIR(modes[name])) for name in exposed]
+
+
+def name_files(hostname: str) -> dict[str, str]:
+    """The files in /etc that hold the host name."""
+    hosts = f"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n"
+    return {"hosts": hosts, "hostname": f"{hostname}\n"}
+
+
 def find_guards(spec: Spec, layers: Iterable[Path]) -> Guards | None:
     """`layers` are folders, lowest first. They are read only if the sandbox has guards."""
     if not spec.protect and not spec.hide:
@@ -86,6 +118,7 @@ def mount_root(
     users: Result,
     root_id: int,
     guarded: Guards | None,
+    site: Site,
 ) -> None:
     """`layers` are block devices, lowest first; `users` is the namespace that they map into."""
     # By their devices' names, which a snapshot reads back from the overlay's options.
@@ -99,7 +132,7 @@ def mount_root(
     else:
         plan.mount("ext4", "disk", MS_NODEV | MS_NOATIME, disk.MOUNT_OPTIONS, device)
     plan.chown("disk/upper", root_id)
-    _make_skeleton(plan, hostname)
+    _make_skeleton(plan, hostname, site.resolver)
     if guarded:
         guards.add_missing(plan, guarded, root_id)
     lower = ":".join(["skeleton", *reversed(names)])
@@ -109,7 +142,7 @@ def mount_root(
         guards.mount(plan, guarded)
     plan.bind(CPU_TOPOLOGY, f"root{CPU_TOPOLOGY}")
     _mount_dev(plan, root_id)
-    _mount_proc(plan)
+    _mount_proc(plan, site.proc_masks)
 
 
 def _mount_layer(plan: Plan, device: str, target: str, users: Result) -> None:
@@ -127,14 +160,13 @@ def _mount_layer(plan: Plan, device: str, target: str, users: Result) -> None:
     plan.call("close", mount)
 
 
-def _make_skeleton(plan: Plan, hostname: str) -> None:
+def _make_skeleton(plan: Plan, hostname: str, resolver: str) -> None:
     for folder in (*_SKELETON, CPU_TOPOLOGY):
         plan.mkdir(f"skeleton{folder}")
     plan.mkdir("skeleton/tmp", 0o1777)
-    hosts = f"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n"
-    plan.write("skeleton/etc/hosts", hosts, os.O_CREAT)
-    plan.write("skeleton/etc/hostname", f"{hostname}\n", os.O_CREAT)
-    plan.write("skeleton/etc/resolv.conf", f"nameserver {RESOLVER}\n", os.O_CREAT)
+    for name, text in name_files(hostname).items():
+        plan.write(f"skeleton/etc/{name}", text, os.O_CREAT)
+    plan.write("skeleton/etc/resolv.conf", f"nameserver {resolver}\n", os.O_CREAT)
 
 
 def _mount_dev(plan: Plan, root_id: int) -> None:
@@ -150,21 +182,10 @@ def _mount_dev(plan: Plan, root_id: int) -> None:
     plan.mount("devpts", "root/dev/pts", MS_NOSUID | MS_NOEXEC, options)
 
 
-def _mount_proc(plan: Plan) -> None:
+def _mount_proc(plan: Plan, masks: Sequence[tuple[str, bool]]) -> None:
     plan.bind("proc", "root/proc")
     # Hides the init. `hidepid` would also hide other users' processes from root's `ps`.
     plan.bind("/empty", "root/proc/1")
-    for name, is_folder in _exposed_in_proc():
+    for name, is_folder in masks:
         plan.bind("/empty" if is_folder else "dev/null", f"root/proc/{name}")
     plan.bind("proc/sys", "root/proc/sys", read_only=True)
-
-
-@cache
-def _exposed_in_proc() -> list[tuple[str, bool]]:
-    """The names that need a mask, and whether each is a folder.
-
-    A mount costs time in every start, and a file that only the host's root may open needs none.
-    """
-    present = set(os.listdir("/proc")).intersection(_PROC_MASKED.split())
-    modes = {name: os.stat(f"/proc/{name}").st_mode for name in sorted(present)}
-    return [(name, stat.S_ISDIR(mode)) for name, mode in modes.items() if mode & stat.S_IRWXO]

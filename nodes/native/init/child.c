@@ -14,12 +14,14 @@
 
 static int cpu_count, join_count;
 static const char *oom_score;
+static bool confined;
 static int report = -1;
 
-void children_configure(int cpus, int joins, const char *score) {
+void children_configure(int cpus, int joins, const char *score, bool confine) {
     cpu_count = cpus;
     join_count = joins;
     oom_score = score;
+    confined = confine;
 }
 
 void child_fail(enum stage stage, const char *subject) {
@@ -78,7 +80,7 @@ static void take_stdio(const struct child *child) {
 
 /* Before any path of the workload's is opened: /proc/self/fd/N would lead out of the sandbox. */
 static void leave_init(void) {
-    must(unshare(CLONE_NEWCGROUP) == 0, "unshare");
+    must(!confined || unshare(CLONE_NEWCGROUP) == 0, "unshare");
     must(dup3(report, FD_LISTENER, O_CLOEXEC) >= 0, "dup3");
     report = FD_LISTENER;
     closefrom(report + 1);

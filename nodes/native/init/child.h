@@ -11,7 +11,7 @@ struct child {
     bool joined;
 };
 
-void children_configure(int cpus, int joins, const char *oom_score);
+void children_configure(int cpus, int joins, const char *oom_score, bool confined);
 _Noreturn void child_run(const struct child *child);
 
 /* In a child: report errno and what it was about, to the init and on stderr, and exit. */

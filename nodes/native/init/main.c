@@ -42,19 +42,23 @@ static bool allow_all_files(void) {
     return setrlimit(RLIMIT_NOFILE, &files) == 0;
 }
 
+static bool adopt_orphans(void) { return prctl(PR_SET_CHILD_SUBREAPER, 1) == 0; }
+
 int main(int argc, char **argv) {
     if (argc == 2 && strcmp(argv[0], COURIER_NAME) == 0)
         return courier_main(atoi(argv[1]));
-    if (argc != 7 || strcmp(argv[1], "--cpus") || strcmp(argv[3], "--join") ||
-        strcmp(argv[5], "--oom-score") || getpid() != 1) {
+    /* In a user's own guest, commands are ordinary processes, and their root is the real one. */
+    bool confined = !(argc == 8 && strcmp(argv[7], "--unconfined") == 0);
+    if ((confined && (argc != 7 || getpid() != 1)) || strcmp(argv[1], "--cpus") ||
+        strcmp(argv[3], "--join") || strcmp(argv[5], "--oom-score")) {
         fputs("usage, as PID 1 of a sandbox: dsec-init --cpus N --join K --oom-score S\n", stderr);
         return 2;
     }
-    children_configure(atoi(argv[2]), atoi(argv[4]), argv[6]);
+    children_configure(atoi(argv[2]), atoi(argv[4]), argv[6], confined);
     umask(022);
     cgroups_open();
-    if (prctl(PR_SET_DUMPABLE, 0) < 0 || !bound_capabilities() || !take_signals() ||
-        !allow_all_files() || !server_open()) {
+    if (prctl(PR_SET_DUMPABLE, 0) < 0 || !(confined ? bound_capabilities() : adopt_orphans()) ||
+        !take_signals() || !allow_all_files() || !server_open()) {
         perror("dsec-init: cannot start");
         return 1;
     }

@@ -1,0 +1,178 @@
+"""What guests boot: the distribution's kernel or an operator's own, and an initramfs for it.
+
+    XDG_CACHE_HOME/dsec/kernels-v1/<kernel>/     vmlinuz, vmlinux, modules/, <programs>.cpio
+    XDG_CACHE_HOME/dsec/kernels-v1/latest        the package that was last used
+
+A name stands for its content, so a path always holds the same bytes.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from dsec_events.errors import Unavailable
+from dsec_layers.cache import cache_folder, turn
+from dsec_layers.programs import output_of, running
+from dsec_nodes.container.launcher import BINARIES, INIT
+from dsec_nodes.machine import initramfs
+from dsec_nodes.machine.vmm import Kernel
+
+STEWARD = BINARIES / "dsec-steward"
+PACKAGE = "linux-image-cloud-amd64"
+ARGUMENTS = (
+    "rdinit=/dsec-steward quiet panic=-1 cryptomgr.notests no_timer_check audit=0"
+    " i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+    # Zeroing on allocation would touch, and so cost the host, pages that the guest never uses.
+    " init_on_alloc=0"
+)
+"""What the steward needs, and what shortens a boot. A monitor adds its console and its clock."""
+MAX_DOWNLOAD_SECONDS = 600.0
+
+_ELF = b"\x7fELF"
+_BZIMAGE = struct.Struct("<497xB16x4s66xII")  # setup sectors, magic, the payload's offset and size
+_UNPACKERS = {b"\x02\x21": "lz4", b"\x28\xb5": "zstd", b"\xfd\x37": "xz", b"\x1f\x8b": "gzip"}
+
+
+def allowance_mb(memory_mb: int) -> int:
+    """What a guest needs beyond its workload's memory, for its kernel, steward and init."""
+    return 128 + memory_mb // 48  # the kernel keeps 64 bytes about each page, and page tables
+
+
+def missing(own: Path | None = None) -> str | None:
+    """Why `provide` cannot succeed on this host, as far as that shows without trying."""
+    if platform.machine() != "x86_64":
+        return f"virtual machines need an x86_64 host, and this one is {platform.machine()}"
+    if not (STEWARD.exists() and INIT.exists()):
+        return f"{STEWARD} was not built; apt install gcc libc6-dev, and reinstall dsec"
+    if own is not None:
+        return None if own.is_file() else f"the guest kernel {own} is not a file"
+    with suppress(OSError):
+        if platform.freedesktop_os_release().get("ID") == "debian":
+            return None
+    return "the guest kernel comes from Debian's package, and this host is not Debian; supply one"
+
+
+def provide(own: Path | None = None, modules: Path | None = None) -> Kernel:
+    """Blocks. `modules` is the folder with those of `own`, which may have them all built in."""
+    if why := missing(own):
+        raise Unavailable(why)
+    if modules is not None and (own is None or not modules.is_dir()):
+        raise Unavailable(f"{modules} must be a folder of modules, given with their kernel")
+    cache = cache_folder("kernels-v1")
+    try:
+        with turn(cache / "kernel", lambda _: None):
+            folder = _packaged(cache) if own is None else _supplied(cache, own, modules)
+            programs = _digest(STEWARD, INIT, Path(initramfs.__file__))
+            archive = _once(
+                folder / f"{programs}.cpio",
+                partial(initramfs.write, programs=(STEWARD, INIT), modules=folder / "modules"),
+            )
+    except OSError as error:
+        raise Unavailable(f"cannot make the guest kernel in {cache}: {error}") from error
+    elf = folder / "vmlinux"
+    return Kernel(str(folder / "vmlinuz"), str(elf) if elf.exists() else None, str(archive))
+
+
+def elf_of(image: bytes) -> bytes | None:
+    """The kernel inside a bzImage, unless this host lacks the program that unpacks it."""
+    if image.startswith(_ELF):
+        return image
+    sectors, magic, offset, size = _BZIMAGE.unpack_from(image.ljust(_BZIMAGE.size, b"\0"))
+    if magic != b"HdrS":
+        raise Unavailable("the guest kernel is neither a bzImage nor an ELF file")
+    payload = image[((sectors or 4) + 1) * 512 + offset :][:size]
+    program = _UNPACKERS.get(payload[:2])
+    if program is None or not shutil.which(program):
+        return None
+    if program != "gzip":  # whose own format ends in the size that the build adds to the others
+        payload = payload[:-4]
+    with running([program, "-dc"], timeout=120, stdin=subprocess.PIPE) as unpacker:
+        elf, _ = unpacker.communicate(payload)
+    if unpacker.returncode or not elf.startswith(_ELF):
+        raise Unavailable(f"the guest kernel is damaged: {program} cannot unpack it")
+    return elf
+
+
+def _packaged(cache: Path) -> Path:
+    """The newest that apt knows of. If that cannot be had, the last one that could."""
+    latest = cache / "latest"
+    try:
+        package = _newest_package()
+        folder = _once(cache / package.replace("=", "_"), partial(_download, package))
+    except Unavailable:
+        if not latest.exists():
+            raise
+        return latest.resolve()
+    latest.unlink(missing_ok=True)
+    latest.symlink_to(folder.name)
+    return folder
+
+
+def _newest_package() -> str:
+    """As `name=version`. The package that we ask for only depends on the one with the files."""
+    with suppress(Unavailable):
+        record = output_of(["apt-cache", "show", "--no-all-versions", PACKAGE], timeout=60)
+        if found := re.search(r"^Depends:.*?(linux-image-[\w.+-]+) \(= ([^)]+)\)", record, re.M):
+            return f"{found[1]}={found[2]}"
+    raise Unavailable(f"apt does not know {PACKAGE}, the guest kernel; run `apt-get update`")
+
+
+def _download(package: str, folder: Path) -> None:
+    scratch = folder.parent
+    fetch = ["env", f"--chdir={scratch}", "apt-get", "-o", "APT::Sandbox::User=root", "download"]
+    try:
+        output_of([*fetch, package], timeout=MAX_DOWNLOAD_SECONDS)
+    except Unavailable as error:
+        raise Unavailable(f"cannot download {package}; run `apt-get update`. {error}") from error
+    tree = scratch / "package"
+    output_of(["dpkg-deb", "--extract", str(next(scratch.glob("*.deb"))), str(tree)], timeout=300)
+    image = next(tree.glob("boot/vmlinuz-*"), None)
+    if image is None:
+        raise Unavailable(f"{package} holds no kernel; supply one")
+    _unpack(image, tree, folder)
+
+
+def _supplied(cache: Path, image: Path, modules: Path | None) -> Path:
+    name = _digest(image, *(initramfs.needed_modules(modules).values() if modules else ()))
+    return _once(cache / f"own-{name}", partial(_unpack, image, modules))
+
+
+def _unpack(image: Path, modules: Path | None, folder: Path) -> None:
+    (folder / "modules").mkdir(parents=True)
+    content = image.read_bytes()
+    (folder / "vmlinuz").write_bytes(content)
+    if elf := elf_of(content):
+        (folder / "vmlinux").write_bytes(elf)
+    for name, path in initramfs.needed_modules(modules).items() if modules else ():
+        (folder / "modules" / f"{name}.ko").write_bytes(initramfs.read_module(path))
+
+
+def _once(path: Path, make: Callable[[Path], None]) -> Path:
+    """`make` gets a path in an empty folder. What it puts there appears whole, for all to read."""
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as scratch:
+            draft = Path(scratch, "draft")
+            make(draft)
+            for part in (draft, *draft.rglob("*")):
+                part.chmod(0o755 if part.is_dir() else 0o644)
+                fd = os.open(part, os.O_RDONLY)
+                try:
+                    os.fsync(fd)
+                finally:
+                    os.close(fd)
+            draft.rename(path)
+    return path
+
+
+def _digest(*files: Path) -> str:
+    digests = (hashlib.sha256(file.read_bytes()).digest() for file in files)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]

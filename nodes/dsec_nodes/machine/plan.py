@@ -1,0 +1,242 @@
+"""The plans that a steward runs. The workload's is a container's, made in the guest's kernel."""
+
+import ipaddress
+import os
+import resource
+import signal
+import socket
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from dsec_events.spec import Spec
+from dsec_nodes.backend import Blueprint
+from dsec_nodes.container import cgroups, isolation, linux, rootfs
+from dsec_nodes.container.guards import Guards
+from dsec_nodes.container.hierarchy import UNIFIED
+from dsec_nodes.container.linux import AT_FDCWD
+from dsec_nodes.container.plan import Argument, Passed, Plan
+
+ADDRESS = ipaddress.IPv4Interface("192.0.0.2/29")
+GATEWAY = ipaddress.IPv4Address("192.0.0.1")
+"""The host's end of the guest's link, and its resolver."""
+ROOT_ID = isolation.FIRST_ID
+"""What the workload's root is to the guest's kernel, and on its disk."""
+WORKLOAD = "/run/dsec/workload"
+"""A link to the cgroup of all commands."""
+
+_CGROUPS = "/sys/fs/cgroup"
+_AGENT_CGROUPS = "/run/dsec/cgroup"
+_INIT = "/run/dsec/init"  # the steward's link to its folder in /proc
+_INIT_PROGRAM = Passed(2)
+_STAGE_FD = 8  # the init keeps it for `renaming`, and no command inherits it
+_DISK = "/dev/disk"
+_CARD = b"eth0"
+_CPU_PERIOD_US = 100_000
+_MAX_FILES = 1 << 20
+# A small guest's own ceilings would come before the sandbox's limits.
+_SYSCTLS = {
+    "kernel/threads-max": 1 << 22,
+    "kernel/pid_max": 1 << 22,
+    "fs/file-max": 1 << 30,
+    "vm/overcommit_memory": 1,
+}
+_LOOP_CONFIG = struct.Struct("=I4x24xQQ12xI240x")  # fd; offset, size limit and flags
+_LOOP_CONFIGURE, _LOOP_CTL_ADD, _LOOP_READ_ONLY_DIRECT = 0x4C0A, 0x4C80, 1 | 16
+_LOOP_BACKING_FD = 3
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+_SIOCADDRT, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x890B, 0x8916, 0x891C
+_RTF_UP_GATEWAY = 3
+_MS_RDONLY = 1
+_CLOCK_REALTIME = 0
+
+
+class Seat(NamedTuple):
+    """Where a guest finds a layer: a device of its `Hardware`, or with a size, a part of one."""
+
+    kind: Literal["block", "pmem"]
+    index: int  # type: ignore[assignment]  # it hides a tuple's method
+    offset: int = 0
+    size: int = 0
+
+    @property
+    def link(self) -> str:
+        """Short, because an overlay's options must name all layers in one page."""
+        return f"/dev/{self.kind[0]}{self.index}" + (f"-{self.offset >> 9:x}" if self.size else "")
+
+
+def preparation(disk: str, devices: Mapping[Seat, str]) -> Plan:
+    """All that does not depend on the sandbox. `devices` are names in /dev."""
+    plan = Plan()
+    _allow(plan, resource.RLIMIT_NOFILE, _MAX_FILES)
+    sysctls = plan.open("/proc/sys", os.O_PATH)
+    for name, value in _SYSCTLS.items():
+        plan.write(name, value, at=sysctls)
+    isolation.open_loopback(plan, sysctls, ROOT_ID)
+    _share_cgroups(plan)
+    for folder in ("/scaffold", "/layers", "/disk"):
+        plan.mkdir(folder)
+    plan.call("symlinkat", disk, AT_FDCWD, _DISK)
+    for number, (seat, device) in enumerate(devices.items(), start=1):
+        source = _attach_loop(plan, number, seat, device) if seat.size else device
+        plan.call("symlinkat", source, AT_FDCWD, seat.link)
+        # The workload's mount will share this one's file system, with its cache and its options.
+        plan.mkdir(f"/layers/{number}")
+        dax = "dax=always" if seat.kind == "pmem" and not seat.size else ""
+        plan.mount("erofs", f"/layers/{number}", _MS_RDONLY, dax, seat.link)
+    return plan
+
+
+def _share_cgroups(plan: Plan) -> None:
+    plan.write(f"{_CGROUPS}/cgroup.subtree_control", "+pids +memory +cpu")
+    plan.mkdir(f"{_CGROUPS}/init")
+    plan.write(f"{_CGROUPS}/init/cpu.weight", 1600)
+    plan.mkdir(f"{_CGROUPS}/workload")
+    plan.call("symlinkat", f"{_CGROUPS}/workload", AT_FDCWD, WORKLOAD)
+    # To start a child in another cgroup takes the right to write to their common ancestor's list.
+    plan.call("fchownat", AT_FDCWD, f"{_CGROUPS}/cgroup.procs", 0, cgroups.INIT_GROUP, 0)
+    plan.call("fchmodat", AT_FDCWD, f"{_CGROUPS}/cgroup.procs", 0o664)
+
+
+def _attach_loop(plan: Plan, number: int, seat: Seat, device: str) -> str:
+    plan.call("ioctl", plan.open("/dev/loop-control", os.O_RDWR), _LOOP_CTL_ADD, number)
+    plan.call("dup3", plan.open(f"/dev/{device}", os.O_RDONLY), _LOOP_BACKING_FD, 0)
+    config = _LOOP_CONFIG.pack(_LOOP_BACKING_FD, seat.offset, seat.size, _LOOP_READ_ONLY_DIRECT)
+    plan.call("ioctl", plan.open(f"/dev/loop{number}", os.O_RDONLY), _LOOP_CONFIGURE, config)
+    return f"loop{number}"
+
+
+def networking(*, has_ipv6: bool) -> Plan:
+    """The workload shares this namespace, but its user namespace does not own it."""
+
+    def address(ip: ipaddress.IPv4Address) -> bytes:
+        return struct.pack("H2x4s8x", socket.AF_INET, ip.packed)
+
+    plan = Plan()
+    if has_ipv6:
+        plan.write(f"/proc/sys/net/ipv6/conf/{_CARD.decode()}/disable_ipv6", 1)
+    any_socket = plan.result("socket", socket.AF_INET, socket.SOCK_DGRAM)
+    for request, value in (
+        (_SIOCSIFADDR, address(ADDRESS.ip)),
+        (_SIOCSIFNETMASK, address(ADDRESS.netmask)),
+        (linux.SIOCSIFFLAGS, struct.pack("H", linux.IFF_UP)),
+    ):
+        plan.call("ioctl", any_socket, request, struct.pack("16s24s", _CARD, value))
+    anywhere = address(ipaddress.IPv4Address(0))
+    route = struct.pack("8x16s16s16sH62x", anywhere, address(GATEWAY), anywhere, _RTF_UP_GATEWAY)
+    plan.call("ioctl", any_socket, _SIOCADDRT, route)
+    return plan
+
+
+def refreshment() -> Plan:
+    """The host's time, and randomness that no other copy of the guest has."""
+    plan = Plan()
+    plan.call("clock_settime", _CLOCK_REALTIME, divmod(time.time_ns(), 10**9))
+    random = plan.open("/dev/urandom", os.O_WRONLY)
+    plan.call("ioctl", random, _RNDADDENTROPY, struct.pack("ii", 8 * 64, 64) + os.urandom(64))
+    plan.call("ioctl", random, _RNDRESEEDCRNG)
+    return plan
+
+
+def workload(
+    blueprint: Blueprint, seats: Sequence[Seat], guards: Guards | None, proc: Mapping[str, int]
+) -> Plan:
+    """`proc` has the modes of what is in the guest's /proc."""
+    spec, plan = blueprint.spec, Plan()
+    _give_up_rank(plan)
+    _allow(plan, resource.RLIMIT_NOFILE, _MAX_FILES)
+    _allow(plan, resource.RLIMIT_NPROC, resource.RLIM_INFINITY)
+    if spec.cpus % 1:  # whole ones are all that the guest has
+        plan.write(f"{WORKLOAD}/cpu.max", f"{round(spec.cpus * _CPU_PERIOD_US)} {_CPU_PERIOD_US}")
+    isolation.build_scaffold(plan, Path("/scaffold"), {UNIFIED: _CGROUPS}, Path("/dsec-init"))
+    commands = f"/cgroup/{UNIFIED}/workload"
+    handover = cgroups.limit_on_v2(plan, commands, spec, ROOT_ID + isolation.IDS)
+    plan.call("setsid")
+    rootfs.mount_stage(plan, blueprint)
+    stage = plan.open(".", os.O_PATH)
+    site = rootfs.Site(str(GATEWAY), rootfs.proc_masks(proc), own_network=False)
+    layers = [seat.link for seat in seats]
+    launch = isolation.enclose(plan, blueprint, site, handover, layers, _DISK, ROOT_ID, guards)
+    assert len(launch.fds) == _STAGE_FD
+    isolation.execute(plan, launch.program, launch.argv, [*launch.fds, stage])
+    return plan
+
+
+def agent_cgroups() -> list[Plan]:
+    """For a user's own guest. Each may fail: it was done before, or the init can do without."""
+    mount, folders, controller = Plan(), Plan(), Plan()
+    mount.mkdir(_AGENT_CGROUPS)
+    mount.mount("cgroup2", _AGENT_CGROUPS, 0, "")
+    mount.call("symlinkat", f"{_AGENT_CGROUPS}/dsec", AT_FDCWD, WORKLOAD)
+    for folder in ("dsec", "dsec/work", "dsec/spare"):
+        folders.mkdir(f"{_AGENT_CGROUPS}/{folder}")
+    for folder in (_AGENT_CGROUPS, WORKLOAD):
+        controller.write(f"{folder}/cgroup.subtree_control", "+pids")
+    return [mount, folders, controller]
+
+
+def agent(spec: Spec) -> Plan:
+    """The init as an ordinary process of a user's own guest, which is itself the only limit."""
+    plan = Plan()
+    _give_up_rank(plan)
+    plan.call("setsid")
+    plan.call("chdir", "/")
+    null = plan.open("/dev/null", os.O_RDWR)
+    commands = plan.open(WORKLOAD, os.O_RDONLY | os.O_DIRECTORY)
+    no_refusals = plan.result("eventfd2", 0, 0)
+    freezer = plan.open("cgroup.freeze", os.O_RDONLY, commands)
+    fds: list[Argument] = [null, null, null, isolation.LISTENER, commands]
+    fds += [null, no_refusals, freezer]  # with no limit on memory, there are no kills to count
+    argv = [*isolation.init_arguments(spec, joins=0), "--unconfined"]
+    isolation.execute(plan, _INIT_PROGRAM, argv, fds)
+    return plan
+
+
+def _give_up_rank(plan: Plan) -> None:
+    """The steward's. Commands would inherit it, and the right to return to it."""
+    plan.call("setpriority", os.PRIO_PROCESS, 0, 0)
+    plan.write("/proc/self/oom_score_adj", 0)
+
+
+def _allow(plan: Plan, limit: int, value: int) -> None:
+    plan.call("prlimit64", 0, limit, (value, value), 0)
+
+
+def freezing(frozen: bool) -> Plan:
+    """At the signal, the init looks at the freezer, and stops or starts its commands' clock."""
+    plan = Plan()
+    plan.write(f"{WORKLOAD}/cgroup.freeze", int(frozen))
+    plan.call("pidfd_send_signal", plan.open(_INIT, os.O_RDONLY), signal.SIGURG, 0, 0)
+    return plan
+
+
+def renaming(hostname: str) -> Plan:
+    """The files are the skeleton's, so no path of the workload's is followed, and no guard is met.
+
+    A workload that has changed one keeps its own copy.
+    """
+    plan = Plan()
+    for name, text in rootfs.name_files(hostname).items():
+        plan.write(f"{_INIT}/fd/{_STAGE_FD}/skeleton/etc/{name}", text, os.O_TRUNC)
+    plan.call("setns", plan.open(f"{_INIT}/ns/uts", os.O_RDONLY), linux.CLONE_NEWUTS)
+    plan.call("sethostname", hostname, len(hostname.encode()))
+    return plan
+
+
+def cache_dropping() -> Plan:
+    plan = Plan()
+    plan.call("sync")
+    plan.write("/proc/sys/vm/drop_caches", 3)
+    return plan
+
+
+def export() -> Plan:
+    """Enter the overlay's upper folder. This mount shares the workload's, and so has its writes."""
+    plan = Plan()
+    _allow(plan, resource.RLIMIT_NOFILE, _MAX_FILES)
+    plan.call("unshare", linux.CLONE_NEWNS)
+    plan.mount("ext4", "/disk", linux.MS_NODEV | linux.MS_NOATIME, "", _DISK)
+    plan.call("chdir", "/disk/upper")
+    return plan

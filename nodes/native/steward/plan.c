@@ -1,0 +1,2 @@
+/* A guest's sandbox is built by the same code as a container. */
+#include "../launcher/plan.c"
