@@ -83,6 +83,7 @@ _add(app, transfers.cp, transfers.forward, queries.history, events.events, queri
 
 image = _group("Import, build, list, inspect and remove images.")
 _add(image, images.import_, build.build, images.ls, images.inspect, images.rm, images.gc)
+_add(image, images.agent)
 app.add_typer(image, name="image")
 
 job = _group("Pause, resume or stop all of a job's sandboxes, and keep its lease.")

@@ -1,9 +1,11 @@
-"""`image import`, `ls`, `inspect`, `rm` and `gc`."""
+"""`image import`, `agent`, `ls`, `inspect`, `rm` and `gc`."""
 
 import os
+import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -71,6 +73,22 @@ def import_(
         output.print_json(image)
     else:
         print(image.name)
+
+
+def agent(folder: Annotated[Path, typer.Argument(help="It is made if need be.")]) -> None:
+    """Copy out the two programs that give a disk of your own commands and files.
+
+    Example: dsec image agent ./rootfs/usr/local/bin
+    """
+    from dsec_nodes.container.launcher import INIT
+    from dsec_nodes.machine.kernel import STEWARD
+
+    if not STEWARD.exists():
+        raise dsec.Unavailable("this dsec has no programs for guests; use one on x86_64 Linux")
+    folder.mkdir(parents=True, exist_ok=True)
+    for program in (STEWARD, INIT):
+        print(shutil.copy(program, folder))
+    output.say(f"have the guest run `{STEWARD.name} --agent` as root when it boots")
 
 
 def ls(json: output.Json = False) -> None:
