@@ -58,7 +58,7 @@ def _relay(process: dsec.Process, interactive: bool, tty: bool) -> dsec.Result:
 
     with ExitStack() as stack:
         if tty:
-            stack.enter_context(_raw_terminal())
+            stack.enter_context(raw_terminal())
             beside(_resizer())
         if interactive:
             beside(_feed)
@@ -95,7 +95,7 @@ def _size() -> tuple[int, int]:
 
 
 @contextmanager
-def _raw_terminal() -> Iterator[None]:
+def raw_terminal() -> Iterator[None]:
     """Pass every key on, Ctrl-C included: the sandbox's terminal gives it its meaning."""
     import termios
     import tty

@@ -20,6 +20,7 @@ from dsec_cli.commands import (
     grading,
     images,
     jobs,
+    machines,
     processes,
     projects,
     queries,
@@ -77,7 +78,7 @@ app = _group("Sandboxes for training and evaluating LLM agents. Start with `dsec
 _add(app, cluster.up, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
 _add(app, processes.run, processes.exec_, processes.shell, functions.call, failure=OUR_FAULT)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
-_add(app, sandboxes.pause, sandboxes.resume)
+_add(app, sandboxes.pause, sandboxes.resume, machines.console, machines.screenshot)
 _add(app, snapshots.snapshot, snapshots.fork, grading.grade)
 _add(app, transfers.cp, transfers.forward, queries.history, events.events, queries.sql)
 

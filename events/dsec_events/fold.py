@@ -228,7 +228,7 @@ def _move(state: State, event: ev.Event, request: Request, sandbox: Sandbox) -> 
             sandbox.node, sandbox.attempt, sandbox.generation = event.node, event.attempt, 1
         case ev.Started():
             lifetime = request.spec.lifetime
-            sandbox.started_at = event.at
+            sandbox.started_at, sandbox.vmm = event.at, event.vmm
             sandbox.deadline = None if lifetime is None else event.at + lifetime
             request.started += 1
             sandbox.confirmed = sandbox.generation

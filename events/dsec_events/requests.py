@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 from dsec_events.errors import Problem
 from dsec_events.network import Network, validate
 from dsec_events.spec import (
+    BACKENDS,
     MAX_GROUP,
     MAX_LAYERS,
     AbsolutePath,
@@ -25,6 +26,7 @@ from dsec_events.spec import (
     Quota,
     Seconds,
     Spec,
+    Vmm,
 )
 from dsec_events.steps import Step
 
@@ -45,6 +47,8 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         # Not in `Spec`: a stored log must stay readable when the rules get stricter.
         validate(self.network)
+        if self.backend not in BACKENDS:
+            raise ValueError(f"there is no backend {self.backend!r}; use {', '.join(BACKENDS)}")
 
     def spec(self) -> Spec:
         """What the log keeps: of the secrets, only their names."""
@@ -122,6 +126,8 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     end_reason: str | None
     problem: Problem | None
     """What went wrong, if that is why it ended."""
+    vmm: Vmm | None = None
+    """What runs a `microvm` or a `vm`, once it has started."""
 
 
 class Member(Struct, frozen=True, gc=False):

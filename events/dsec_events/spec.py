@@ -9,6 +9,11 @@ from dsec_events.network import Network
 MAX_GROUP = 32_000
 MAX_LAYERS = 200
 MAX_SECONDS = 366 * 24 * 3600
+BACKENDS = ("function", "container", "microvm", "vm")
+MACHINES = ("microvm", "vm")
+"""The backends whose sandboxes have a kernel of their own."""
+FIXED_IN_A_FORK = ("backend", "cpus", "memory_mb", "disk_mb", "pids", "protect", "hide")
+"""What a fork cannot change if it is to keep its parent's memory."""
 
 # `\Z`, because `$` would let a trailing newline through.
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]

@@ -12,7 +12,7 @@ from msgspec.structs import astuple
 from dsec_events.errors import Problem
 from dsec_events.events import BUILTIN, ON_PURPOSE
 from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, Phase
-from dsec_events.spec import Capacity, Image, Quota, Spec
+from dsec_events.spec import Capacity, Image, Quota, Spec, Vmm
 
 # Sandboxes and requests number in the hundreds of thousands. They form no cycles, so they stay
 # out of the garbage collector's sight (`gc=False`), which keeps its pauses short.
@@ -42,6 +42,7 @@ class Sandbox(Struct, array_like=True, gc=False):
     retained_until: float | None = None
     calls: tuple[str, ...] = ()
     """The latest calls that paused or resumed it."""
+    vmm: Vmm | None = None
 
     @property
     def on_purpose(self) -> bool:

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from dsec_events.errors import Error, Unavailable
 from dsec_events.events import Paused, Resumed
 from dsec_events.orders import Identity, Order
-from dsec_nodes.backend import Freed, Instance
+from dsec_nodes.backend import Freed
 from dsec_nodes.outbox import Entry, Outbox
 from dsec_nodes.sessions import Journal, Session
+from dsec_nodes.sessions.tether import Pausable
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Pause:
 
     pausing: Pausing
     sandbox: Identity
-    instance: Instance
+    instance: Pausable
     session: Session
     journal: Journal
     on_broken: Callable[[str], None]

@@ -16,15 +16,16 @@ from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.events import Failed, Lost, Refused, Started, Stopped
 from dsec_events.network import Network
 from dsec_events.orders import Identity, Order
-from dsec_events.spec import Spec, Usage
+from dsec_events.spec import MACHINES, Spec, Usage
 from dsec_events.state import share
 from dsec_nodes.admission import Admission
-from dsec_nodes.backend import Backend, Blueprint
+from dsec_nodes.backend import Backend, Blueprint, Machine
 from dsec_nodes.network import Border, Gate
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
 from dsec_nodes.pause import Pause, Pausing, Spawn
 from dsec_nodes.resident import Deed, Resident, decode_deed, name_of
 from dsec_nodes.sessions import Gateway, Journal, Journals
+from dsec_nodes.sessions.lineage import Bequest
 from dsec_nodes.supply import CACHE_ENDED, Supply, Unreadable
 
 logger = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ class Residents:
                 if order.spec is None:
                     resident.pause.obey(order, reconciling=reconciling)
                 else:
-                    self._say_again(identity, self._about(identity, Started))
+                    self._say_again(identity, self._started(resident))
         elif name in self._gone:
             self._say_again(identity, self._gone[name])
         elif order.want == "ended":
@@ -144,11 +145,13 @@ class Residents:
         try:
             self.border.check(resident.deed.spec.network)
             # Before its turn, so that waiting for one layer holds up no other sandbox.
-            layers, mount = await self.supply.files(resident.deed.image.layers)
+            bequest = self._bequest(resident.deed)
+            beneath = (bequest and bequest.lineage.base) or resident.deed.image.layers
+            layers, mount = await self.supply.files(beneath)
             resident.deed = replace(resident.deed, mount=mount)
             async with self._starting:
                 if not resident.ending:
-                    await self._make(resident, layers)
+                    await self._make(resident, layers, bequest)
         except (OSError, Error) as error:
             logger.warning("could not start sandbox %s: %s", identity.id, error)
             await self._destroy(resident)
@@ -160,25 +163,43 @@ class Residents:
         if resident.ending:
             await self._end(resident)
         else:
-            self.outbox.post(Entry(identity.serial, self._about(identity, Started)))
+            self.outbox.post(Entry(identity.serial, self._started(resident)))
 
-    async def _make(self, resident: Resident, layers: tuple[Path, ...]) -> None:
+    def _started(self, resident: Resident) -> Started:
+        instance, is_machine = resident.instance, resident.deed.spec.backend in MACHINES
+        vmm = instance.vmm if is_machine and isinstance(instance, Machine) else None
+        return self._about(resident.deed.sandbox, Started, vmm)
+
+    def _bequest(self, deed: Deed) -> Bequest | None:
+        if deed.spec.origin is None:
+            return None
+        bequest = self.journals.bequest(deed.sandbox.project, deed.spec.origin)
+        bequest.check(deed.spec, deed.image)
+        return bequest
+
+    async def _make(
+        self, resident: Resident, layers: tuple[Path, ...], bequest: Bequest | None
+    ) -> None:
         deed, name = resident.deed, name_of(resident.deed.sandbox)
         backend = self.backends.get(deed.spec.backend)
         if backend is None:
             raise Error(f"node {self.node} has no {deed.spec.backend} backend")
-        resident.instance = await backend.start(Blueprint(name, deed.sandbox.id, deed.spec, layers))
+        sandbox, spec = deed.sandbox, deed.spec
+        blueprint = Blueprint(name, sandbox.id, spec, layers, sandbox.project, deed.image.disk)
+        resident.instance = await backend.start(blueprint)
         if deed.spec.network != "none":
             await self._open_gate(resident, deed.spec.network)
         self.journals.begin(name, msgspec.json.encode(deed))
-        await self._open(resident)
+        if bequest is not None and spec.origin is not None:
+            Journal(self.journals, name).inherit(sandbox, spec.origin, bequest)
+        await self._open(resident, fresh_fork=bequest is not None)
         for layer in deed.image.layers:
             self._layers[layer] = None
             self._layers.move_to_end(layer)
         while len(self._layers) > REMEMBER_LAYERS:
             self._layers.popitem(last=False)
 
-    async def _open(self, resident: Resident) -> Pause:
+    async def _open(self, resident: Resident, *, fresh_fork: bool = False) -> Pause:
         deed = resident.deed
         journal = Journal(self.journals, name_of(deed.sandbox))
         on_broken = functools.partial(self._begin_to_end, resident)
@@ -192,9 +213,10 @@ class Residents:
             on_broken=on_broken,
             fault_since=functools.partial(self._fault_since, resident),
             set_network=functools.partial(self._set_network, resident),
+            fresh_fork=fresh_fork,
         )
         resident.pause = Pause(
-            self._pausing, deed.sandbox, resident.instance, session, journal, on_broken
+            self._pausing, deed.sandbox, session.workload, session, journal, on_broken
         )
         session.wake = resident.pause.wake
         return resident.pause

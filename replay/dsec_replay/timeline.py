@@ -23,6 +23,7 @@ from dsec_events.steps import (
     Snapshot,
     Unpack,
     Write,
+    WriteConsole,
 )
 
 TEXT_CHARACTERS = 200
@@ -97,6 +98,8 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
             return _problem(data["problem"])
         case "placed":
             return f"on {data['node']}, attempt {data['attempt']}"
+        case "started" if vmm := data.get("vmm"):
+            return f"on {data['node']}, in {vmm['name']} with {vmm['accelerator']}"
         case "started":
             return f"on {data['node']}"
         case "refused":
@@ -162,6 +165,10 @@ def _action(action: AnyAction) -> str:
         case Signal():
             what = "kill" if action.signal is None else f"signal {action.signal} to"
             return f"{what} process {action.process}"
+        case WriteConsole():
+            return f"{action.content.size:,} bytes"
+        case Snapshot(memory=True):
+            return "all changes, and memory"
         case Snapshot(exclude=exclude, include=include):
             what = "changes" if include is None else f"changes to {_cut(shlex.join(include))}"
             if exclude:

@@ -6,6 +6,7 @@ with dsec.Client() as client, client.create("python") as sandbox:
 
 from dsec.build.failures import BuildFailed
 from dsec.client import AsyncClient, Client
+from dsec.console import AsyncConsole, Console
 from dsec.forward import AsyncForward, Forward
 from dsec.grading import Grade
 from dsec.jobs import AsyncJob, Job
@@ -39,11 +40,12 @@ from dsec_events.errors import (
 from dsec_events.jobs import JobInfo
 from dsec_events.projects import ProjectInfo
 from dsec_events.requests import History, ImageInfo, SandboxInfo, Status
-from dsec_events.spec import Quota
+from dsec_events.spec import Quota, Vmm
 from dsec_events.steps import Step
 
 __all__ = [
     "AsyncClient",
+    "AsyncConsole",
     "AsyncForward",
     "AsyncJob",
     "AsyncProcess",
@@ -54,6 +56,7 @@ __all__ = [
     "Changes",
     "Client",
     "Conflict",
+    "Console",
     "DiskFull",
     "Entry",
     "Error",
@@ -90,4 +93,5 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "UploadLost",
+    "Vmm",
 ]

@@ -10,12 +10,13 @@ from typing import Self, Unpack
 from dsec import files, grading, snapshots
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.connection import Connection
+from dsec.console import AsyncConsole, Console
 from dsec.creation import Options, Policy
 from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
 from dsec.forward import AsyncForward, Forward
 from dsec.grading import Grade
 from dsec.line import Line, as_bytes, step_id
-from dsec.process import AsyncProcess, Command, Process, RunOptions, StartOptions, launch
+from dsec.process import AsyncProcess, CallOptions, Command, Process, StartOptions, launch
 from dsec.result import Result
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes, Paths
@@ -94,12 +95,13 @@ class AsyncSandbox:
         """End it, and return once it has ended. Stopping it again does no harm."""
         return await self._connection.call(subjects.STOP, Identify(id=self.id), SandboxInfo)
 
-    async def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:
+    async def run(self, command: Command, **options: Unpack[CallOptions]) -> Result:
         """Run a command to its end. A string goes to bash, or else to sh; a list is an argv.
 
         Its stdin is empty unless given. A `timeout` ends it and all that it started. Of a stream
         longer than `max_output` (1 MiB), the head and the tail are kept. It runs at most once for
-        its `id`: calling again gives the first run's result.
+        its `id`: calling again gives the first run's result. On the function backend it is a
+        call, and takes `files` and `outputs`.
         """
         return await (await launch(self._line, command, options)).wait()
 
@@ -189,6 +191,14 @@ class AsyncSandbox:
         """Lead a local port (by default a free one) to a TCP port on the sandbox's loopback."""
         return AsyncForward(self._line, port, host, local_port)
 
+    def console(self) -> AsyncConsole:
+        """The serial console of a `microvm` or a `vm`."""
+        return AsyncConsole(self._line)
+
+    async def screenshot(self) -> bytes:
+        """The screen of a `vm`, as a PNG."""
+        return bytes((await self._line.ask(calls.Screenshot(sandbox=self.id), calls.Done))[1])
+
     async def set_network(self, policy: Policy) -> None:
         """Replace its network policy, which takes the forms of `create`'s `network`."""
         network = dict(policy) if isinstance(policy, Mapping) else policy
@@ -204,14 +214,23 @@ class AsyncSandbox:
         return await snapshots.snapshot(self._connection, self._line, name, exclude, scrub=scrub)
 
     async def fork(
-        self, count: int, *, exclude: Paths = (), **overrides: Unpack[Options]
+        self,
+        count: int,
+        *,
+        exclude: Paths = (),
+        memory: bool | None = None,
+        **overrides: Unpack[Options],
     ) -> builtins.list["AsyncSandbox"]:
-        """Make `count` sandboxes that have its files and settings, but none of its processes.
+        """Make `count` sandboxes that have its files and settings, and a machine's memory.
 
+        In forks of a `microvm` or a `vm` its processes run on, unless `memory` is false or an
+        argument cannot apply to a running copy; with `memory=True`, that is an error.
         `env`, `labels` and `layers` add to its own, and other options replace them. Given an `id`,
-        calling again returns the same forks. They have only the `secrets` that are given here.
+        calling again returns the same forks. New commands get only the `secrets` given here.
         """
-        group = await snapshots.fork(self._connection, self._line, count, exclude, overrides)
+        group = await snapshots.fork(
+            self._connection, self._line, count, exclude, overrides, memory=memory
+        )
         return [AsyncSandbox(self._connection, each.id, each.node) for each in group.sandboxes]
 
     async def pack_changes(
@@ -290,6 +309,10 @@ class Sandbox(Face[AsyncSandbox]):
         forward = self._inner.forward(port, local_port, host=host)
         return Forward(self._portal, self._portal.wait(forward.__aenter__()))
 
+    def console(self) -> Console:
+        """The serial console of a `microvm` or a `vm`."""
+        return Console(self._portal, self._inner.console())
+
     info = blocking(AsyncSandbox.info)
     renew = blocking(AsyncSandbox.renew)
     pause = blocking(AsyncSandbox.pause)
@@ -306,6 +329,7 @@ class Sandbox(Face[AsyncSandbox]):
     list = blocking(AsyncSandbox.list)
     stat = blocking(AsyncSandbox.stat)
     remove = blocking(AsyncSandbox.remove)
+    screenshot = blocking(AsyncSandbox.screenshot)
     set_network = blocking(AsyncSandbox.set_network)
     snapshot = blocking(AsyncSandbox.snapshot)
     fork = blocking_as(sandboxes, AsyncSandbox.fork)

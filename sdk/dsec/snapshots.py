@@ -14,8 +14,8 @@ from dsec.files import AnyPath, remote
 from dsec.line import Line
 from dsec_events import calls, wire
 from dsec_events.errors import InvalidRequest, OutcomeUnknown
-from dsec_events.requests import GroupInfo, ImageInfo, LayerInfo, NameImage
-from dsec_events.spec import MAX_LAYERS, Image
+from dsec_events.requests import Create, GroupInfo, ImageInfo, LayerInfo, NameImage
+from dsec_events.spec import FIXED_IN_A_FORK, MACHINES, MAX_LAYERS, Image, Origin
 from dsec_events.steps import FORKED_AT_STEP, FORKED_FROM
 
 ATTEMPTS = 3
@@ -32,6 +32,8 @@ class Changes:
     step: int
     spec: dict[str, Any]
     """The arguments that the sandbox was created with."""
+    origin: Origin | None = None
+    """Where its memory is, if that was saved too."""
 
 
 def listed(paths: Paths) -> tuple[str, ...]:
@@ -48,6 +50,7 @@ async def pack_changes(
     max_bytes: int | None = None,
     key: str | None = None,
     id: str | None = None,
+    memory: bool = False,
 ) -> Changes:
     """Make a layer of what has changed since the sandbox started.
 
@@ -60,21 +63,24 @@ async def pack_changes(
         include=None if include is None else tuple(map(remote, listed(include))),
         max_bytes=max_bytes,
         key=key,
+        memory=memory,
     )
     makeup, _ = await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup)
     name = hashlib.sha256((id or call.id).encode()).hexdigest()[:24]
     for attempt in range(1, ATTEMPTS + 1):
         state = await line.begin(replace(call, id=f"snapshot-{name}-{attempt}"))
         try:
-            packed = (await line.conclude(state)).layer
+            ending = await line.conclude(state)
             break
         except OutcomeUnknown:
             if attempt == ATTEMPTS:
                 raise
+    packed = ending.layer
     assert packed is not None
 
     spec, image = makeup.spec, makeup.image
-    stack = image.layers
+    # A running copy's changes include its parent's, so they take the place of that layer.
+    stack = image.layers if makeup.base is None else makeup.base
     if packed.entries or key is not None or not stack:
         stack = (*(layer for layer in stack if layer != packed.digest), packed.digest)
     if len(stack) > MAX_LAYERS:
@@ -89,7 +95,7 @@ async def pack_changes(
         user=spec["user"] or image.user,
         workdir=spec["workdir"] or image.workdir,
     )
-    return Changes(LayerInfo(packed.digest, packed.size), image, state.step, spec)
+    return Changes(LayerInfo(packed.digest, packed.size), image, state.step, spec, ending.origin)
 
 
 async def snapshot(
@@ -101,16 +107,29 @@ async def snapshot(
 
 
 async def fork(
-    connection: Connection, line: Line, count: int, exclude: Paths, overrides: creation.Options
+    connection: Connection,
+    line: Line,
+    count: int,
+    exclude: Paths,
+    overrides: creation.Options,
+    *,
+    memory: bool | None,
 ) -> GroupInfo:
     if "image" in overrides:
         raise InvalidRequest("a fork's image is its parent's; `layers` adds to it")
     if count is None:
         raise InvalidRequest("`fork` takes the number of sandboxes to make")
     wishes = creation.parse({"image": "parent", "count": count, **overrides})  # as above
-    changes = await pack_changes(line, exclude=exclude, id=wishes.id)
+    exclude = listed(exclude)
+    if memory is not False:
+        spec = (await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup))[0].spec
+        obstacle = _obstacle(spec, exclude, overrides, wishes)
+        if memory and obstacle:
+            raise InvalidRequest(f"forks of {line.sandbox} cannot keep its memory: {obstacle}")
+        memory = obstacle is None
+    changes = await pack_changes(line, exclude=exclude, id=wishes.id, memory=memory)
     image = changes.image
-    origin = {FORKED_FROM: line.sandbox, FORKED_AT_STEP: str(changes.step)}
+    descent = {FORKED_FROM: line.sandbox, FORKED_AT_STEP: str(changes.step)}
     arguments = {
         **changes.spec,
         "user": image.user,
@@ -121,6 +140,23 @@ async def fork(
         "image": image.layers[0],
         "layers": image.layers[1:] + wishes.layers,
         "env": image.env | wishes.env,
-        "labels": changes.spec["labels"] | wishes.labels | origin,
+        "labels": changes.spec["labels"] | wishes.labels | descent,
+        "origin": changes.origin,
     }
     return await creation.create(connection, arguments, GroupInfo)
+
+
+def _obstacle(
+    spec: dict[str, Any], exclude: Paths, overrides: creation.Options, wishes: Create
+) -> str | None:
+    """Why such forks cannot be running copies, if they cannot."""
+    if spec["backend"] not in MACHINES:
+        return f"it is a {spec['backend']}, and only a microvm or a vm can be copied as it runs"
+    parent = creation.parse(spec)
+    changed = [
+        name
+        for name in FIXED_IN_A_FORK
+        if name in overrides and getattr(wishes, name) != getattr(parent, name)
+    ]
+    changed += ["exclude"] * bool(exclude) + ["layers"] * bool(wishes.layers)
+    return f"`{changed[0]}` cannot apply to a running copy" if changed else None

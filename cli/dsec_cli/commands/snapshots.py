@@ -42,6 +42,10 @@ def fork(
     id: options.SandboxId,
     count: Annotated[int, typer.Argument(help="How many forks to make.")] = 1,
     exclude: Exclude = None,
+    memory: Annotated[
+        bool | None,
+        typer.Option(help="Keep its memory and processes. Default: where that can be done."),
+    ] = None,
     layers: options.Layers = None,
     env: options.Env = None,
     job: options.Job = None,
@@ -51,7 +55,7 @@ def fork(
     secrets: options.Secrets = None,
     json: output.Json = False,
 ) -> None:
-    """Make sandboxes with another's files and settings, but not its processes. Print their ids.
+    """Make sandboxes with another's files and settings, and a machine's memory. Print their ids.
 
     Example: dsec fork ID 16
     """
@@ -66,7 +70,7 @@ def fork(
     }
     given = {name: value for name, value in wishes.items() if value is not None}
     with dsec.Client() as client:
-        forks = client.get(id).fork(count, exclude=exclude or (), **given)
+        forks = client.get(id).fork(count, exclude=exclude or (), memory=memory, **given)
         if json:
             output.print_json([each.info() for each in forks])
         else:

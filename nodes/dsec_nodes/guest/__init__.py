@@ -4,14 +4,17 @@ from dsec_nodes.guest import applets
 from dsec_nodes.guest.client import Guest
 from dsec_nodes.guest.errors import (
     BadProgram,
+    GuestAbsent,
     GuestClosed,
     GuestError,
     GuestFull,
+    GuestGone,
     GuestViolation,
     NoShell,
     ShellBusy,
     UnknownHandle,
 )
+from dsec_nodes.guest.lasting import LastingChannel
 from dsec_nodes.guest.process import Chunk, Exit, Failure, Fed, Kind, Program, Progress, Stage
 from dsec_nodes.guest.refusals import Refusal
 from dsec_nodes.guest.shell import Shell
@@ -23,11 +26,14 @@ __all__ = [
     "Failure",
     "Fed",
     "Guest",
+    "GuestAbsent",
     "GuestClosed",
     "GuestError",
     "GuestFull",
+    "GuestGone",
     "GuestViolation",
     "Kind",
+    "LastingChannel",
     "NoShell",
     "Program",
     "Progress",

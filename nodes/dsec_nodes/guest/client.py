@@ -18,6 +18,7 @@ from dsec_nodes.guest.errors import (
     ShellBusy,
     UnknownHandle,
 )
+from dsec_nodes.guest.lasting import LastingChannel
 from dsec_nodes.guest.process import Fed, Program, Progress
 from dsec_nodes.guest.refusals import Refusal
 from dsec_nodes.guest.wire import MAX_FEED, MAX_POLL, MAX_WAIT_SECONDS, Op, Status
@@ -46,7 +47,7 @@ class Guest:
 
     __slots__ = ("_channel",)
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel | LastingChannel) -> None:
         self._channel = channel
 
     @classmethod
@@ -70,6 +71,17 @@ class Guest:
             raise channel.error
         channel.on_close = on_close
         return guest
+
+    @classmethod
+    def absent(cls) -> Self:
+        """For a sandbox that has no init of its own: it is closed from the start."""
+        channel = Channel()
+        channel.error = GuestClosed("the sandbox has no init")
+        return cls(channel)
+
+    @property
+    def closed(self) -> bool:
+        return self._channel.error is not None
 
     def close(self) -> None:
         """Hang up. Processes keep running."""

@@ -13,6 +13,14 @@ class GuestViolation(GuestError):
     """The init broke the protocol or stalled. It can no longer be trusted."""
 
 
+class GuestAbsent(GuestError):
+    """A user's own guest has not started the init. The request had no effect."""
+
+
+class GuestGone(GuestError):
+    """The init of a user's own guest went away before it answered. Another may come."""
+
+
 class GuestFull(GuestError):
     """The init holds all that it may. Release a process and try again."""
 

@@ -17,10 +17,12 @@ from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest
 from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.lineage import Lineage
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import Defaults
 from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
+from dsec_nodes.sessions.tether import Tether
 
 SetNetwork = Callable[[Network], Awaitable[None]]
 """Puts a policy in force, or raises an `Error`. It is repeated if the agent restarts in it."""
@@ -57,6 +59,9 @@ class Berth:
     recorder: Recorder
     fault_since: FaultSince
     set_network: SetNetwork
+    tether: Tether | None
+    """Only a machine has one."""
+    lineage: Lineage
 
 
 def age(step: Step) -> float:

@@ -26,9 +26,9 @@ _MAX_FINAL_POLLS = 1024
 
 
 class Execution:
-    """Follows a step's process in the init, whose handle is the step's number."""
+    """Follows a step's process in the init."""
 
-    def __init__(self, step: Step, guest: Guest, payloads: Payloads) -> None:
+    def __init__(self, step: Step, handle: int, guest: Guest, payloads: Payloads) -> None:
         self.step = step
         self.begun = asyncio.Event()
         """The log has the step, with or without its result."""
@@ -40,7 +40,7 @@ class Execution:
         """The init has refused system calls to tell of."""
         self._guest = guest
         self._payloads = payloads
-        self._handle = step.step
+        self._handle = handle
         self._stdin = asyncio.Lock()
         limit = 0
         if isinstance(run := step.action, steps.Run):

@@ -12,21 +12,24 @@ from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.log import TRAJECTORIES, Appender
 from dsec_events.network import Network
 from dsec_events.orders import Identity
-from dsec_events.spec import Image, Spec
+from dsec_events.spec import MACHINES, Image, Spec
 from dsec_layers.store import Store
 from dsec_layers.uploads import Uploads
 from dsec_nodes.audit import Audit
-from dsec_nodes.backend import Instance
+from dsec_nodes.backend import Instance, Machine
+from dsec_nodes.function.instance import StatelessSandbox
 from dsec_nodes.guest import Guest, GuestError
 from dsec_nodes.sessions.berth import Berth, Recorder, SetNetwork
 from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
+from dsec_nodes.sessions.lineage import AFRESH
 from dsec_nodes.sessions.payloads import Payloads
-from dsec_nodes.sessions.programs import Defaults, printable
+from dsec_nodes.sessions.programs import SHELLS, Defaults, printable
 from dsec_nodes.sessions.secrets import Secrets
 from dsec_nodes.sessions.session import Session
 from dsec_nodes.sessions.snapshots import Snapshots
 from dsec_nodes.sessions.tasks import Tasks
+from dsec_nodes.sessions.tether import Tether
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +87,8 @@ class Gateway:
         on_broken: Callable[[str], None],
         fault_since: FaultSince = lambda _: None,
         set_network: SetNetwork = _keep_network,
+        *,
+        fresh_fork: bool = False,
     ) -> Session:
         """Serve a sandbox, taking up the steps that `journal` shows to be under way.
 
@@ -91,6 +96,10 @@ class Gateway:
         for whose time `fault_since` gives a cause ends in `Unavailable`.
         """
         unsettled = journal.recover()
+        lineage = AFRESH if spec.origin is None else journal.lineage()
+        tether = (
+            Tether(instance) if spec.backend in MACHINES and isinstance(instance, Machine) else None
+        )
         session: Session | None = None
         early: list[GuestError] = []
 
@@ -101,20 +110,36 @@ class Gateway:
                 session.broken(error)
 
         try:
-            guest, handles = await _greet(instance, broken)
+            guest, handles = await (tether.greet(broken) if tether else _greet(instance, broken))
+            if tether is not None and fresh_fork:
+                strays = {each for each in handles if each < SHELLS} - {*lineage.inherited}
+                await tether.take_over(guest, strays)
+                handles = []
             if early:
                 raise Unavailable(f"the sandbox's init hung up: {printable(early[0])}")
         except (OSError, Unavailable):
             for step in unsettled:
                 self._recorder.abandon(step)
             raise
-        secrets = Secrets(identity.id, spec.secret_names, journal) if spec.secret_names else None
+        has_secrets = spec.secret_names or (spec.origin and journal.inherited_secrets())
+        secrets = Secrets(identity.id, spec.secret_names, journal) if has_secrets else None
         defaults = Defaults(spec, image, secrets)
         berth = Berth(
-            identity, instance, guest, defaults, journal, self._recorder, fault_since, set_network
+            identity,
+            instance,
+            guest,
+            defaults,
+            journal,
+            self._recorder,
+            fault_since,
+            set_network,
+            tether,
+            lineage,
         )
         session = Session(berth, on_broken, self._drop)
         session.pipes.adopt(handles)
+        if tether is not None and tether.machine.asleep:
+            self._recorder.tasks.start(session.pipes.adopt_on_waking())
         for step in unsettled:
             session.trajectory.resume(step)
         session.note_activity()
@@ -176,6 +201,8 @@ async def _greet(
     instance: Instance, on_close: Callable[[GuestError], None]
 ) -> tuple[Guest, list[int]]:
     """Connect to the init, and ask what it holds."""
+    if isinstance(instance, StatelessSandbox):
+        return Guest.absent(), []
     try:
         guest = await Guest.attach(await instance.connect(), on_close)
         try:

@@ -8,17 +8,23 @@ not the kernel, with which the sandboxes end too.
 import asyncio
 import logging
 import sqlite3
+import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from dsec_events import wire
-from dsec_events.errors import Conflict, Unavailable
+from dsec_events.errors import Conflict, InvalidRequest, Unavailable
 from dsec_events.events import Paused, Resumed
 from dsec_events.network import Network
+from dsec_events.orders import Identity
+from dsec_events.spec import Origin
 from dsec_events.steps import Step
+from dsec_nodes.sessions.lineage import AFRESH, BEQUEST_SECONDS, Bequest, Lineage
 from dsec_nodes.sessions.vault import Vault
 
 logger = logging.getLogger(__name__)
@@ -38,6 +44,8 @@ _SCHEMA = f"""
     );
     create table if not exists networks (sandbox text primary key, network blob) without rowid;
     create table if not exists pauses (sandbox text primary key, report blob) without rowid;
+    create table if not exists lineages (sandbox text primary key, lineage blob) without rowid;
+    create table if not exists bequests (key text primary key, expires real, bequest blob);
     create table if not exists boots (id text primary key) without rowid;
 """
 
@@ -58,6 +66,7 @@ class Journals:
         except sqlite3.Error as error:
             raise Unavailable(f"the node cannot open {path}: {error}") from error
         self.execute("insert or ignore into boots values (?)", boot)
+        self.expire_bequests()
 
     def close(self) -> None:
         self._database.close()
@@ -71,6 +80,7 @@ class Journals:
     async def delete(self, sandbox: str) -> None:
         """The deed goes last, so that the next agent finds whatever this one did not get to."""
         self.vault.delete(sandbox)
+        self.vault.delete(_inherited(sandbox))
         some = "select rowid from steps where sandbox = ? limit ?"
         deletion = f"delete from steps where rowid in ({some}) returning 1"
         while True:
@@ -79,7 +89,23 @@ class Journals:
             await asyncio.sleep(0)
         self.execute("delete from networks where sandbox = ?", sandbox)
         self.execute("delete from pauses where sandbox = ?", sandbox)
+        self.execute("delete from lineages where sandbox = ?", sandbox)
         self.execute("delete from deeds where sandbox = ?", sandbox)
+
+    def bequest(self, project: str, origin: Origin) -> Bequest:
+        query = "select bequest from bequests where key = ?"
+        for (row,) in self.execute(query, origin.key):
+            if (bequest := msgspec.json.decode(row, type=Bequest)).project == project:
+                return bequest
+        raise InvalidRequest(
+            f"node {origin.node} has no memory that this project saved as {origin.key}. It is "
+            f"kept for {BEQUEST_SECONDS:g} s; fork again"
+        )
+
+    def expire_bequests(self) -> None:
+        deletion = "delete from bequests where expires < ? returning key"
+        for (key,) in self.execute(deletion, time.time()):
+            self.vault.delete(_bequeathed(key))
 
     def execute(self, statement: str, *values: object) -> list[Any]:
         try:
@@ -150,11 +176,47 @@ class Journal:
         """Not in the file: its log and its free pages would keep them after the sandbox."""
         self._journals.vault.put(self._sandbox, secrets)
 
+    def lineage(self) -> Lineage:
+        query = "select lineage from lineages where sandbox = ?"
+        rows = self._journals.execute(query, self._sandbox)
+        return msgspec.json.decode(rows[0][0], type=Lineage) if rows else AFRESH
+
+    def inherited_secrets(self) -> list[tuple[str, str]]:
+        kept = self._journals.vault.get(_inherited(self._sandbox)) or {}
+        return [(name.partition("=")[2], value) for name, value in kept.items()]
+
+    def bequeath(self, key: str, bequest: Bequest, secrets: Sequence[tuple[str, str]]) -> None:
+        """Leave this to the forks whose `origin` has that key. It outlasts the sandbox."""
+        statement, expires = "insert into bequests values (?, ?, ?)", time.time() + BEQUEST_SECONDS
+        self._journals.execute(statement, key, expires, msgspec.json.encode(bequest))
+        if secrets:  # numbered, as a sandbox and its parent may use one name
+            numbered = {f"{n}={name}": value for n, (name, value) in enumerate(secrets)}
+            self._journals.vault.put(_bequeathed(key), numbered)
+        asyncio.get_running_loop().call_later(BEQUEST_SECONDS + 1, self._journals.expire_bequests)
+
+    def inherit(self, sandbox: Identity, origin: Origin, bequest: Bequest) -> None:
+        """Begin as a fork, whose first steps are the commands that its parent was running."""
+        if secrets := self._journals.vault.get(_bequeathed(origin.key)):
+            self._journals.vault.put(_inherited(self._sandbox), secrets)
+        statement = "replace into lineages values (?, ?)"
+        self._journals.execute(statement, self._sandbox, msgspec.json.encode(bequest.lineage))
+        ours = {"sandbox_id": sandbox.id, "serial": sandbox.serial}
+        for number, step in enumerate(bequest.steps, start=1):
+            self.write(replace(step, **ours, step=number, started_at=round(time.time(), 6)))
+
     def settle(self, id: str) -> None:
         """Note that the log has the step's result."""
         self._journals.execute(
             "update steps set settled = true where sandbox = ? and id = ?", self._sandbox, id
         )
+
+
+def _inherited(sandbox: str) -> str:
+    return f"inherited-{sandbox}"
+
+
+def _bequeathed(key: str) -> str:
+    return f"bequeathed-{key}"
 
 
 def _open(path: Path, boot: str) -> sqlite3.Connection:

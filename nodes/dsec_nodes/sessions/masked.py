@@ -43,7 +43,8 @@ class MaskedPayloads(Payloads):
 
     async def reveal(self, ending: Ending) -> Ending:
         stdout, stderr = await self._reveal(ending.stdout), await self._reveal(ending.stderr)
-        return replace(ending, stdout=stdout, stderr=stderr)
+        files = {path: await self._reveal(each) for path, each in ending.files.items()}
+        return replace(ending, stdout=stdout, stderr=stderr, files=files)
 
     async def _reveal(self, payload: Payload | None) -> Payload | None:
         if payload is None or payload.blob is not None:

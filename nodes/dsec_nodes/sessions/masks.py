@@ -19,12 +19,16 @@ RUN = struct.Struct("<QII")
 
 
 class Mask:
-    def __init__(self, secrets: Mapping[str, str]) -> None:
+    def __init__(
+        self, secrets: Mapping[str, str], inherited: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        self.secrets = (*inherited, *sorted(secrets.items()))
+        """A parent's come first, so that its tables hold in a fork."""
         self._names: dict[bytes, str] = {}
         self._origins: dict[bytes, int] = {}
         self._joined = b""
-        for name in sorted(secrets):
-            if len(value := secrets[name].encode()) >= MIN_MASKED_BYTES:
+        for name, text in self.secrets:
+            if len(value := text.encode()) >= MIN_MASKED_BYTES:
                 self._names[value], self._origins[value] = name, len(self._joined)
             self._joined += value
         values = sorted(self._names, key=len, reverse=True)  # of two that begin alike, the longer

@@ -48,8 +48,11 @@ class Payloads:
         if call.upload is None:
             data = bytes(body) or call.input
             return None if data is None else await self.keep(data)
+        return await self.claim(project, call.upload)
+
+    async def claim(self, project: str, upload: calls.Upload) -> Payload:
         try:
-            return await self._finish(project, call.upload)
+            return await self._finish(project, upload)
         except (NotFound, InvalidRequest) as error:
             raise UploadLost(str(error)) from None
 

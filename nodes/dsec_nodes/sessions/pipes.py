@@ -36,6 +36,10 @@ class Pipes:
             if PIPES <= handle < SHELLS:
                 self._touch(handle)
 
+    async def adopt_on_waking(self) -> None:
+        with suppress(GuestError):  # the session hears of a broken init by itself
+            self.adopt(await self._berth.guest.handles())
+
     def forget(self) -> None:
         while self._expiry:
             self._expiry.popitem()[1].cancel()

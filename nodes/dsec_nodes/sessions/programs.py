@@ -13,13 +13,15 @@ from dsec_nodes.sessions.secrets import Secrets
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LOSSLESS_WINDOW_BYTES = 1 << 20
 
-# A step's handle in the init is its number. Pipes and shells have a range each, above those.
+# A step's handle in the init follows from its number. Pipes and shells have a range each, above.
 PIPES = 1 << 62
 SHELLS = 2 << 62
 
 _REFUSALS: dict[type[GuestError], type[errors.Error]] = {
     guest.BadProgram: errors.InvalidRequest,
     guest.ShellBusy: errors.Conflict,
+    guest.GuestAbsent: errors.Conflict,
+    guest.GuestGone: errors.OutcomeUnknown,
     guest.GuestFull: errors.QuotaExceeded,
     guest.UnknownHandle: errors.NotFound,
 }

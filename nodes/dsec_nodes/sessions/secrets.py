@@ -14,7 +14,10 @@ from dsec_nodes.sessions.masks import MARK, Mask
 
 
 class Secrets:
-    """Only a sandbox that has `secret_names` has one of these."""
+    """Only for a sandbox that has `secret_names`, or the memory of one that had.
+
+    The values in that memory are masked too, but no new command is given them.
+    """
 
     def __init__(self, sandbox: str, names: tuple[str, ...], journal: Journal) -> None:
         self.values: dict[str, str] = {}
@@ -23,8 +26,8 @@ class Secrets:
         self._journal = journal
         self._mask: Mask | None = None
         self._arrived = asyncio.Event()
-        if (kept := journal.secrets()) is not None:
-            self._adopt(kept)
+        if (kept := journal.secrets()) is not None or not names:
+            self._adopt(kept or {})
 
     @property
     def mask(self) -> Mask:
@@ -59,6 +62,8 @@ class Secrets:
         action = replace(action, user=action.user and self._text(action.user))
         match action:
             case steps.Run(command=command, cwd=cwd):
+                if any(self._text(path) != path for path in (*action.files, *action.outputs)):
+                    raise InvalidRequest("a path in `files` or `outputs` holds a secret; rename it")
                 return replace(
                     action,
                     command=self._text(command)
@@ -81,7 +86,7 @@ class Secrets:
         return replace(ending, problem=replace(problem, message=self._mask.text(problem.message)))
 
     def _adopt(self, values: dict[str, str]) -> None:
-        self.values, self._mask = values, Mask(values)
+        self.values, self._mask = values, Mask(values, self._journal.inherited_secrets())
         self._arrived.set()
 
     def _text(self, escaped: str) -> str:

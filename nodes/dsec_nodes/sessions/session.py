@@ -1,20 +1,23 @@
 """The calls on one sandbox."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import asdict
 
 from dsec_events import calls, steps, wire
-from dsec_events.errors import InvalidRequest
+from dsec_events.errors import Error, InvalidRequest
 from dsec_events.orders import Identity
 from dsec_events.steps import Payload
 from dsec_nodes.guest import GuestError
+from dsec_nodes.sessions import console, function
 from dsec_nodes.sessions.berth import Berth
 from dsec_nodes.sessions.outline import outline
 from dsec_nodes.sessions.pipes import Pipes
 from dsec_nodes.sessions.programs import explain, printable
+from dsec_nodes.sessions.tether import Pausable, Tether
 from dsec_nodes.sessions.trajectory import Trajectory
 
 _PipeCall = calls.Read | calls.Connect | calls.Pull | calls.Push | calls.Stat
@@ -67,6 +70,13 @@ class Session:
         self._closed = True
         self._berth.guest.close()
         self.pipes.forget()
+        if self._berth.tether is not None:
+            self._berth.tether.close()
+
+    @property
+    def workload(self) -> Pausable:
+        """What a pause acts on."""
+        return self._berth.tether or self._berth.instance
 
     def broken(self, error: GuestError) -> None:
         if not self._closed:
@@ -97,7 +107,10 @@ class Session:
         self._calls += 1
         self.idle_since = None
         try:
-            reply = await self._dispatch(call, body)
+            if (tether := self._berth.tether) is None:
+                reply = await self._dispatch(call, body)
+            else:
+                reply = await self._dispatch_in_time(tether, call, body)
             return reply if isinstance(reply, bytes) else wire.encode(reply)
         except GuestError as error:
             raise explain(error, call.sandbox) from None
@@ -105,11 +118,44 @@ class Session:
             self._calls -= 1
             self.note_activity()
 
+    async def _dispatch_in_time(
+        self, tether: Tether, call: calls.NodeCall, body: memoryview
+    ) -> object:
+        """A call that wakes nothing gets no news from a machine that sleeps, and says so."""
+        match call:
+            case calls.Output():
+                nothing: object = calls.Spans(
+                    calls.Span(call.stdout, 0), calls.Span(call.stderr, 0), last=False
+                )
+            case calls.Pull(duplex=True):
+                nothing = calls.Piece(last=False)
+            case calls.Resize() | calls.Close():
+                nothing = calls.Done()
+            case calls.Run(background=True) if execution := self.trajectory.live.get(call.id):
+                nothing = calls.StepState(call.id, execution.step.step, None)
+            case _:
+                return await self._dispatch(call, body)
+        work = asyncio.create_task(self._dispatch(call, body))
+        if isinstance(nothing, calls.Done):  # it is not called off, and acts after the thaw
+            self._berth.recorder.tasks.start(_see_through(work))
+            return work.result() if await tether.in_time(work, 0) else nothing
+        try:
+            return work.result() if await tether.in_time(work, call.wait) else nothing
+        finally:
+            work.cancel()
+
     async def _dispatch(self, call: calls.NodeCall, body: memoryview) -> object:
         project, recorder = self._berth.identity.project, self._berth.recorder
+        function.check_call(self._berth, call)
         if self._berth.defaults.secrets is not None and isinstance(call, calls.StepCall):
             await self._berth.defaults.secrets.wait(call.wait)
         match call:
+            case calls.Run():
+                stdin = await self.trajectory.payloads.receive(project, call, body)
+                files = await function.receive_files(self.trajectory.payloads, project, call)
+                return await self._take(call, _run(call, stdin, files))
+            case calls.Collect():
+                return await function.collect(self.trajectory.payloads, self._berth.journal, call)
             case calls.InputCall():
                 content = await self.trajectory.payloads.receive(project, call, body)
                 return await self._take(call, _action(call, content))
@@ -133,7 +179,14 @@ class Session:
                 await self.pipes.close(call.pipe)
             case calls.Describe():
                 spec = asdict(self._berth.defaults.spec) | {"network": self.trajectory.network()}
-                return calls.Makeup(spec, self._berth.defaults.image)
+                return calls.Makeup(spec, self._berth.defaults.image, self._berth.lineage.base)
+            case calls.ReadConsole():
+                return await console.read(self._berth, call)
+            case calls.Screenshot():
+                console.tether_of(self._berth, "screen")
+                with self._at_work():
+                    await self.wake()
+                    return await console.screenshot(self._berth)
             case calls.Outline():
                 store = recorder.payloads.store
                 return await outline(recorder.bus, store, project, self._berth.defaults.image, call)
@@ -167,14 +220,17 @@ class Session:
             self._working -= 1
 
 
+async def _see_through(work: Awaitable[object]) -> None:
+    with suppress(Error, GuestError):  # its caller hears of it, if it still waits
+        await work
+
+
 async def _awake() -> None:
     """For a sandbox that nothing pauses."""
 
 
 def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
     """What the log keeps of a call, and what a repeat of it must agree with."""
-    if isinstance(call, calls.Run):
-        return _run(call, content)
     content = content or Payload(0)
     match call:
         case calls.Write():
@@ -189,14 +245,20 @@ def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
             return steps.Signal(process=call.process, signal=call.signal)
         case calls.Snapshot():
             return steps.Snapshot(
-                exclude=call.exclude, include=call.include, max_bytes=call.max_bytes, key=call.key
+                exclude=call.exclude,
+                include=call.include,
+                max_bytes=call.max_bytes,
+                key=call.key,
+                memory=call.memory,
             )
+        case calls.WriteConsole():
+            return steps.WriteConsole(content=content)
         case calls.SetNetwork():
             return steps.SetNetwork(network=call.network)
     raise TypeError(f"{type(call).__name__} is not a step")
 
 
-def _run(call: calls.Run, stdin: Payload | None) -> steps.Run:
+def _run(call: calls.Run, stdin: Payload | None, files: dict[str, Payload]) -> steps.Run:
     if call.shell is not None and (call.tty or not isinstance(call.command, str)):
         raise InvalidRequest("a lasting shell takes its command as a string, and has no terminal")
     if call.lossless and not call.background:
@@ -215,4 +277,7 @@ def _run(call: calls.Run, stdin: Payload | None) -> steps.Run:
         rows=call.rows,
         columns=call.columns,
         lossless=call.lossless,
+        files=files,
+        outputs=call.outputs,
+        max_files_bytes=call.max_files_bytes if call.outputs else 0,
     )

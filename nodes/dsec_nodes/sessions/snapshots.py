@@ -3,7 +3,9 @@
 import asyncio
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -23,6 +25,9 @@ MAX_AT_ONCE = 4
 PATIENCE_SECONDS = 120.0
 """For the image service."""
 
+Moment = Callable[[], AbstractContextManager[None]]
+"""Entered in a thread, around the copying of the changes."""
+
 
 class Snapshots:
     def __init__(self, bus: Bus, node: str, store: Store) -> None:
@@ -33,13 +38,15 @@ class Snapshots:
         self._turns: WeakValueDictionary[Instance, asyncio.Lock] = WeakValueDictionary()
         self._closing = threading.Event()
 
-    async def take(self, project: str, instance: Instance, action: steps.Snapshot) -> steps.Packed:
+    async def take(
+        self, project: str, instance: Instance, action: steps.Snapshot, moment: Moment = nullcontext
+    ) -> steps.Packed:
         exclusions = Exclusions.parse(map(unescape, action.exclude))
         if action.include is not None:
             exclusions = exclusions.and_all_but(map(unescape, action.include))
         async with self._turns.setdefault(instance, asyncio.Lock()):
             layer, entries = await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._pack, instance, exclusions, action.max_bytes
+                self._threads, self._pack, instance, exclusions, action.max_bytes, moment
             )
         news = Stored(project, layer, action.key)
         subject = subjects.stored(self._node)
@@ -52,12 +59,13 @@ class Snapshots:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
     def _pack(
-        self, instance: Instance, exclusions: Exclusions, max_bytes: int | None
+        self, instance: Instance, exclusions: Exclusions, max_bytes: int | None, moment: Moment
     ) -> tuple[str, int]:
         with self._store.scratch() as scratch:
             root = scratch / "root"
             try:
-                entries = instance.copy_changes(root, exclusions, self._check)
+                with moment():
+                    entries = instance.copy_changes(root, exclusions, self._check)
             except OSError as error:
                 raise Unavailable(f"cannot copy the sandbox's changes: {error}") from error
             if max_bytes is not None and (size := _size(root)) > max_bytes:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -20,7 +21,10 @@ from dsec_events.errors import (
 )
 from dsec_events.network import Network
 from dsec_events.steps import AnyAction, Ending, Payload, Step
-from dsec_nodes.guest import GuestClosed, GuestError, GuestViolation, UnknownHandle
+from dsec_nodes.function.instance import StatelessSandbox
+from dsec_nodes.guest import GuestClosed, GuestError, GuestGone, GuestViolation, UnknownHandle
+from dsec_nodes.guest.wire import MAX_WAIT_SECONDS
+from dsec_nodes.sessions import console, forks, function
 from dsec_nodes.sessions.berth import Berth, age, failure
 from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
@@ -129,7 +133,9 @@ class Trajectory:
 
     async def resize(self, call: calls.Resize) -> None:
         with suppress(UnknownHandle):  # it has ended
-            await self._berth.guest.resize(self._find(call.id).step, call.rows, call.columns)
+            await self._berth.guest.resize(
+                self._handle(self._find(call.id)), call.rows, call.columns
+            )
 
     def _begin(self, id: str, action: AnyAction, recorded: AnyAction) -> None:
         sandbox = self._berth.identity
@@ -144,6 +150,10 @@ class Trajectory:
             )
         if isinstance(action, steps.Feed | steps.Signal):
             _check_command(self._find(action.process))
+        elif isinstance(action, steps.Snapshot):
+            forks.check(self._berth, action)
+        elif isinstance(action, steps.WriteConsole):
+            console.check_input(self._berth, action.content.size)
         step = Step(
             project=sandbox.project,
             sandbox_id=sandbox.id,
@@ -159,7 +169,9 @@ class Trajectory:
 
     def _launch(self, step: Step, asked: AnyAction | None) -> None:
         """`asked` is the action as the client sent it, which a resumed step no longer has."""
-        execution = self.live[step.id] = Execution(step, self._berth.guest, self.payloads)
+        execution = self.live[step.id] = Execution(
+            step, self._handle(step), self._berth.guest, self.payloads
+        )
         self._berth.recorder.tasks.start(self._carry_out(execution, asked))
 
     async def _carry_out(self, execution: Execution, asked: AnyAction | None) -> None:
@@ -180,9 +192,10 @@ class Trajectory:
             journaled = True
         except Unavailable:
             journaled = False  # the step stays in memory, and its process in the init
-        if journaled:
-            with suppress(GuestError):  # the session hears of a broken init by itself
-                await self._berth.guest.release(step.step)
+        if journaled and self._berth.tether is None:
+            await self._release(step)
+        elif journaled:  # the result must not wait for a machine that sleeps, or has no agent
+            self._berth.recorder.tasks.start(self._release(step))
         await recorded.wait()
         execution.begun.set()
         execution.settled.set()
@@ -191,6 +204,10 @@ class Trajectory:
                 self._berth.journal.settle(step.id)
                 del self.live[step.id]
                 self._on_settled()
+
+    async def _release(self, step: Step) -> None:
+        with suppress(GuestError):  # the session hears of a broken init by itself
+            await self._berth.guest.release(self._handle(step))
 
     async def _attempt(self, execution: Execution, asked: AnyAction | None) -> Ending:
         step = execution.step
@@ -202,15 +219,23 @@ class Trajectory:
             if isinstance(action, steps.Feed | steps.Signal):
                 await self._control(action)
                 return Ending(outcome="done", duration=age(step))
+            if isinstance(action, steps.WriteConsole):
+                typed = await self.payloads.read(action.content, 0, action.content.size)
+                await console.write(self._berth, typed)
+                return Ending(outcome="done", duration=age(step))
             if isinstance(action, steps.SetNetwork):
                 await self._change_network(step.step, action.network)
                 return Ending(outcome="done", duration=age(step))
             try:
                 if isinstance(action, steps.Snapshot):
                     self._announce(execution)
-                    snapshots = self._berth.recorder.snapshots
-                    layer = await snapshots.take(step.project, self._berth.instance, action)
-                    return Ending(outcome="done", duration=age(step), layer=layer)
+                    return await forks.snapshot(self._berth, step, action, self.live)
+                if isinstance(self._berth.instance, StatelessSandbox):
+                    execution.ended = True  # its output is read from the result alone
+                    announce = partial(self._announce, execution)
+                    return await function.perform(
+                        self._berth, self.payloads, step, action, announce
+                    )
                 progress = await execution.spawn(self._berth.defaults.program(action))
                 ending = await execution.finish(progress, lambda: self._announce(execution))
                 if execution.was_refused:
@@ -224,17 +249,26 @@ class Trajectory:
         except (GuestClosed, GuestViolation):
             raise
         except GuestError as error:
-            return failure(step, "failed", explain(error, step.sandbox_id))
+            outcome = "interrupted" if isinstance(error, GuestGone) else "failed"
+            return failure(step, outcome, explain(error, step.sandbox_id))
         except Error as error:
             return failure(step, "failed", error)
         except OSError as error:
             return failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
 
     async def _can_resume(self, step: Step) -> bool:
-        if isinstance(step.action, steps.Feed | steps.Signal | steps.Snapshot):
+        if isinstance(self._berth.instance, StatelessSandbox):  # its cell has been ended
             return False
-        if self._berth.defaults.secrets is not None and is_masked(step.action):
-            return step.step in await self._berth.guest.handles()  # the masked text must never run
+        if isinstance(step.action, steps.Feed | steps.Signal | steps.Snapshot | steps.WriteConsole):
+            return False
+        if isinstance(step.action, steps.SetNetwork):
+            return True
+        secrets, tether = self._berth.defaults.secrets, self._berth.tether
+        if secrets is not None:
+            await secrets.wait(MAX_WAIT_SECONDS)  # a fork has steps before it has its own secrets
+        # Masked text must never run. Nor must a command again, in a guest that has rebooted.
+        if (secrets and is_masked(step.action)) or (tether and tether.machine.own_disk):
+            return self._handle(step) in await self._berth.guest.handles()
         return True
 
     async def _change_network(self, number: int, network: Network) -> None:
@@ -255,7 +289,7 @@ class Trajectory:
         if (target := self.live.get(action.process)) is not None:
             await self._control_live(target, action)
         if isinstance(action, steps.Signal) and action.signal is None:
-            await self._berth.guest.sweep(self._find(action.process).step)
+            await self._berth.guest.sweep(self._handle(self._find(action.process)))
 
     async def _control_live(self, target: Execution, action: steps.Feed | steps.Signal) -> None:
         await target.begun.wait()
@@ -263,9 +297,9 @@ class Trajectory:
             if isinstance(action, steps.Feed):
                 await target.feed(action.content, close=action.close)
             elif action.signal is not None:
-                await self._berth.guest.signal(target.step.step, action.signal)
+                await self._berth.guest.signal(self._handle(target.step), action.signal)
             else:
-                await self._berth.guest.kill(target.step.step)
+                await self._berth.guest.kill(self._handle(target.step))
                 await target.settled.wait()
 
     def _announce(self, execution: Execution) -> None:
@@ -282,6 +316,9 @@ class Trajectory:
         if kept is None or length == 0:
             return start, b""
         return start, await self.payloads.read(kept, at, min(length, calls.CHUNK_BYTES))
+
+    def _handle(self, step: Step) -> int:
+        return self._berth.lineage.handle(step.step)
 
     def _find(self, id: str) -> Step:
         self._check_open()

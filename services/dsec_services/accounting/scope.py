@@ -93,7 +93,7 @@ class _Scope:
     def _node_call(self, asked: calls.NodeCall | calls.Entrust) -> object:
         for id in asked.sandboxes if isinstance(asked, calls.Entrust) else (asked.sandbox,):
             self._own(id)
-        if not isinstance(asked, calls.Entrust | calls.Wait | calls.Output):
+        if not isinstance(asked, calls.Entrust | calls.Wait | calls.Output | calls.ReadConsole):
             self._let_sleep(asked.sandbox)
         if isinstance(asked, calls.SetNetwork):
             self._network(asked.network)

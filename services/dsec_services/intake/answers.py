@@ -49,6 +49,7 @@ def describe(state: State, sandbox: Sandbox) -> SandboxInfo:
         retained_until=sandbox.retained_until,
         end_reason=sandbox.end_reason,
         problem=sandbox.problem,
+        vmm=sandbox.vmm,
     )
 
 

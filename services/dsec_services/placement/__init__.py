@@ -75,6 +75,7 @@ class Placement(Service):
 
     def settle(self, now: float) -> Outputs:
         if self._backlog.queues:
+            yield from self._backlog.give_up_stranded()
             yield from self._backlog.place(now)
         while self._arrivals:
             _, sandbox = self._arrivals.popitem()

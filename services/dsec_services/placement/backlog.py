@@ -2,14 +2,15 @@
 
 from collections import Counter, OrderedDict, deque
 
-from dsec_events.events import Placed
+from dsec_events.errors import Unavailable
+from dsec_events.events import Placed, StopRequested
 from dsec_events.spec import Spec
 from dsec_events.state import Holdings, Sandbox, State
 from dsec_services.fairness import in_turn
 from dsec_services.placement.fleet import Fleet
 from dsec_services.service import Outputs
 
-Shape = tuple[str, float, int, int]
+Shape = tuple[str, float, int, int, str | None]
 """All of a spec that decides which nodes can take it."""
 Lane = tuple[str, Shape]
 """A project has a queue for each shape, so that one which fits nowhere holds up no other."""
@@ -40,6 +41,15 @@ class Backlog:
         self._fleet.in_flight[event.node] -= 1
         self._fleet.in_flight_mb[event.node] -= self._in_flight_mb.popleft()
         self._in_flight[event.project] -= 1
+
+    def give_up_stranded(self) -> Outputs:
+        """A fork can start only on the node that saved its parent's memory."""
+        for lane in list(self.queues):
+            home, nodes = lane[1][-1], self._state.nodes
+            if home is not None and (home not in nodes or nodes[home].lost):
+                why = f"node {home}, which has the memory that it was to start from, is lost"
+                for each in self.queues.pop(lane).values():
+                    yield StopRequested(each.project, each.id, "failed", Unavailable(why).problem())
 
     def place(self, now: float) -> Outputs:
         specs = {lane[1]: self._spec(self._head(lane)) for lane in self.queues}
@@ -90,4 +100,5 @@ class Backlog:
 
     def _lane(self, sandbox: Sandbox) -> Lane:
         spec = self._spec(sandbox)
-        return sandbox.project, (spec.backend, spec.cpus, spec.memory_mb, spec.disk_mb)
+        home = spec.origin.node if spec.origin else None
+        return sandbox.project, (spec.backend, spec.cpus, spec.memory_mb, spec.disk_mb, home)

@@ -76,6 +76,8 @@ class Fleet:
 
     def _obstacle(self, name: str, spec: Spec, now: float) -> str | None:
         node, heard = self._state.nodes[name], self._heard.get(name)
+        if spec.origin is not None and spec.origin.node != name:
+            return "without its parent's memory"
         if lack := node.capacity.lacks(spec):
             return f"without {lack}"
         if node.lost or heard is None or now - heard.at > HEALTHY_SECONDS:

@@ -1,0 +1,136 @@
+"""A session's hold on a machine, whose stream to the init breaks whenever it goes to disk."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Protocol, TypeVar
+
+from dsec_events.errors import Error, SandboxEnded, Unavailable
+from dsec_nodes.backend import Freed, Machine
+from dsec_nodes.guest import Guest, GuestClosed, GuestError, LastingChannel
+from dsec_nodes.sessions.programs import printable
+
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.25
+"""How often a call that is past its wait looks whether the machine has gone to sleep."""
+
+
+class Pausable(Protocol):
+    """The part of an `Instance` that a pause needs."""
+
+    async def freeze(self) -> None: ...
+
+    async def page_out(self) -> Freed: ...
+
+    async def thaw(self) -> None: ...
+
+    def memory_mb(self) -> float: ...
+
+
+class Tether:
+    """A pause goes through it, and so takes turns with all that needs the monitor."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.channel = LastingChannel(machine.connect, visiting=machine.own_disk)
+        self._turn = asyncio.Lock()
+        self._running = asyncio.Event()
+        if not machine.asleep:
+            self._running.set()
+
+    def close(self) -> None:
+        """Follows the channel's end."""
+        self._running.set()
+
+    async def greet(self, on_close: Callable[[GuestError], None]) -> tuple[Guest, list[int]]:
+        """Ask what the init holds, unless that would wake the machine or wait for its agent."""
+        guest, handles = Guest(self.channel), []
+        try:
+            if not self.machine.asleep:
+                await self.channel.resume()
+                handles = [] if self.machine.own_disk else await guest.handles()
+        except GuestError as error:
+            guest.close()
+            raise _silent(error) from None
+        self.channel.on_close = on_close
+        return guest, handles
+
+    async def take_over(self, guest: Guest, strays: set[int]) -> None:
+        """Let a new fork run, less what was its parent's alone. It was saved frozen."""
+        try:
+            for handle in strays:
+                await guest.release(handle)
+        except GuestError as error:
+            raise _silent(error) from None
+        await self.thaw()
+
+    async def _attach(self) -> None:
+        try:
+            await self.channel.resume()
+        except GuestError as error:
+            raise _silent(error) from None
+
+    async def freeze(self) -> None:
+        async with self._turn:
+            self._running.clear()
+            if not self.machine.asleep:
+                await self.machine.freeze()
+
+    async def page_out(self) -> Freed:
+        async with self._turn:
+            await self.channel.suspend()
+            return await self.machine.page_out()
+
+    async def thaw(self) -> None:
+        async with self._turn:
+            await self.machine.thaw()
+            await self._attach()
+            self._running.set()
+
+    def memory_mb(self) -> float:
+        return self.machine.memory_mb()
+
+    @asynccontextmanager
+    async def kept_awake(self) -> AsyncIterator[Machine]:
+        """Wait for the end of a pause, and hold up the next."""
+        while True:
+            await self._running.wait()
+            async with self._turn:
+                if self.channel.error is not None:
+                    raise SandboxEnded("the sandbox has ended")
+                if self._running.is_set():
+                    yield self.machine
+                    return
+
+    @contextmanager
+    def standing_still(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """For a thread, while it is `kept_awake`. Its steward may be too busy to pass on calls."""
+        try:
+            asyncio.run_coroutine_threadsafe(self._stand_still(), loop).result()
+            yield
+        finally:
+            asyncio.run_coroutine_threadsafe(self._go_on(), loop).result()
+
+    async def in_time(self, work: "asyncio.Future[T]", wait: float) -> bool:
+        """Wait for `work`. Past `wait`, give up if the init cannot be reached."""
+        while not (await asyncio.wait([work], timeout=wait or _LOOK_SECONDS))[0]:
+            if self.channel.suspended:
+                return False
+            wait = 0
+        return True
+
+    async def _stand_still(self) -> None:
+        await self.machine.freeze()
+        await self.channel.suspend()
+
+    async def _go_on(self) -> None:
+        try:
+            await self.machine.thaw()
+            await self._attach()
+        except (OSError, Error) as error:
+            self.channel.fail(GuestClosed(f"it did not go on after its snapshot ({error})"))
+
+
+def _silent(error: GuestError) -> Unavailable:
+    return Unavailable(f"the sandbox's init does not answer: {printable(error)}")
