@@ -1,0 +1,76 @@
+"""A real Firecracker, driven as the backend drives it."""
+
+import asyncio
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dsec_events.spec import Spec
+from dsec_nodes.machine import kernel
+from dsec_nodes.machine.firecracker import Firecracker
+from dsec_nodes.machine.firecracker.jail import Jail
+from dsec_nodes.machine.housing import Housings
+from dsec_nodes.machine.plan import Seat
+from dsec_nodes.machine.steward import Steward
+from dsec_nodes.machine.vmm import Hardware
+from tests.nodes.container.shell import eventually
+
+
+@pytest.fixture
+def house(tmp_path):
+    housings = Housings(tmp_path / "node")
+
+    def make(name):
+        housing = housings.create(name, Spec(image="any"), 256)
+        housing.disk.write_bytes(bytes(1 << 20))
+        return housing
+
+    yield make
+    for name in housings.names():
+        housings.destroy(name)
+    housings.close()
+
+
+def status(housing):
+    lines = Path(f"/proc/{Jail.find(housing).pid}/status").read_text().splitlines()
+    return {name.rstrip(":"): values for name, *values in map(str.split, lines)}
+
+
+async def test_a_jailed_monitor_and_its_clones(house, busybox_layer, tmp_path):
+    assert os.statvfs(tmp_path).f_flag & os.ST_NODEV
+    firecracker, boot = Firecracker(tmp_path / "vmm"), kernel.provide()
+    assert await firecracker.accelerator(boot) == "kvm"
+    assert (firecracker.version, firecracker.max_pmem_layers) == ("1.12.1", 0)
+
+    layers = (str(busybox_layer),) * firecracker.max_block_layers
+    hardware = Hardware(cpus=1, memory_mb=256, disk_mb=1, boot=boot, block_layers=layers)
+    monitor = await firecracker.boot(first := house("first"), hardware)
+    steward = await Steward.attach(monitor.connect)
+    await steward.prepare([Seat("block", number) for number in range(len(layers))])
+    assert status(first)["Uid"] == [str(first.user)] * 4
+    assert status(first)["Seccomp"] == ["2"]
+    assert "jail" not in Path("/proc/self/mountinfo").read_text()
+    await monitor.write_console(b"typed")
+    await eventually(lambda: b"typed" in (first.folder / "console").read_bytes())  # its echo
+
+    await monitor.save(snapshot := tmp_path / "snapshot")
+    steward.close()
+    await monitor.proceed()
+    (await Steward.attach(monitor.connect)).close()
+    await monitor.kill()
+    saved = (snapshot / "memory").read_bytes()
+    assert (snapshot / "memory").stat().st_blocks * 512 < len(saved) * 0.7
+
+    await firecracker.restore(second := house("second"), hardware, snapshot)
+    clone = await Firecracker(tmp_path / "vmm").find(second)
+    steward = await Steward.attach(clone.connect)
+    await clone.squeeze(64)
+    while b"\nballoon_inflate 16384\n" not in await steward._read("/proc/vmstat"):
+        await asyncio.sleep(0.1)
+    assert (snapshot / "memory").read_bytes() == saved
+    shutil.rmtree(snapshot)
+    await steward.refresh()
+    await clone.save(snapshot)
+    steward.close()
