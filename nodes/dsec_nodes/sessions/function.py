@@ -128,7 +128,7 @@ class _Call:
 
     async def _do(self, handle: int, action: steps.Run | steps.Write) -> Ending:
         step = replace(self._step, step=handle, action=action)
-        execution = Execution(step, self._guest, self._payloads)
+        execution = Execution(step, step.step, self._guest, self._payloads)
         progress = await execution.spawn(self._berth.defaults.program(action))
         ending = await execution.finish(progress, self._announce)
         if execution.was_refused:
