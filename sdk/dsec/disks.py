@@ -21,7 +21,7 @@ _BLANK = bytes(CLUSTER_BYTES)
 
 
 async def upload(connection: Connection, path: Path, progress: layers.Progress) -> Image:
-    if path.is_dir() or path.is_fifo():
+    if path.is_dir() or path.is_fifo():  # noqa: ASYNC240
         raise InvalidRequest("a disk must be a raw or qcow2 file")
     with path.open("rb") as file:
         format, tar = await asyncio.to_thread(as_tar, file)

@@ -3,6 +3,9 @@
 The default route leads to a TUN device that only the node reads, so a connection's first packet
 waits there for a verdict. The node sends that packet again, marked, and the kernel then either
 refuses the connection or hands it to the node's listener. No later packet passes the device.
+
+A machine's namespace is one step outside its guest, whose packets come in by `TAP` and are
+forwarded to the same device. That guest's kernel is not trusted, so it may send any frame.
 """
 
 import fcntl
@@ -14,11 +17,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
 from ipaddress import IPv4Address
+from pathlib import Path
 from typing import NamedTuple
 
 from dsec_events.errors import Unavailable
 from dsec_nodes.backend import Instance
 from dsec_nodes.container import linux
+from dsec_nodes.machine.housing import GATEWAY
+from dsec_nodes.machine.vmm import TAP
 
 PROGRAM_SECONDS = 30
 MTU = 65_520
@@ -28,12 +34,12 @@ _DEVICE = "eth0"
 _TUNSETIFF, _TUNSETPERSIST, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x400454CB, 0x1, 0x1000
 _SO_ORIGINAL_DST = 80
 _SYN, _ACK = 0x02, 0x10
-_PROTOCOLS: dict[int, str] = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
+_PROTOCOLS = {1: "icmp", 6: "tcp", 17: "udp"}
 
 # Every sandbox has the same address, from a block that is never routed (RFC 7335).
+_ADDRESS = "192.0.0.2"
 _LINKS = f"""
     link set {_DEVICE} mtu {MTU} addrgenmode none
-    address replace 192.0.0.2/32 dev {_DEVICE}
     link set {_DEVICE} up
     route replace default dev {_DEVICE}
 """
@@ -46,7 +52,7 @@ class Verdict(IntEnum):
     REFUSE = 2
 
 
-def _ruleset(relay_port: int, dns_port: int) -> str:
+def _ruleset(host: str, relay_port: int, dns_port: int) -> str:
     """The first packet is not tracked, so that its marked copy can still be redirected."""
     return f"""
         flush ruleset
@@ -59,9 +65,33 @@ def _ruleset(relay_port: int, dns_port: int) -> str:
             }}
             chain divert {{
                 type nat hook output priority -100
-                meta mark {Verdict.ADMIT} meta l4proto tcp redirect to :{relay_port}
+                meta mark {Verdict.ADMIT} meta l4proto tcp dnat to {host}:{relay_port}
                 ip daddr 127.0.0.11 udp dport 53 redirect to :{dns_port}
                 oifname "{_DEVICE}" udp dport 53 redirect to :{dns_port}
+            }}
+        }}
+    """
+
+
+def _guest_ruleset(dns_port: int) -> str:
+    """A guest reaches the node's listeners only where a rule has sent it there."""
+    return f"""
+        table ip guest {{
+            chain hold {{
+                type filter hook prerouting priority raw
+                iifname "{TAP}" ip saddr != {_ADDRESS} drop
+                iifname "{TAP}" tcp flags & (syn | ack) == syn notrack
+            }}
+            chain divert {{
+                type nat hook prerouting priority -100
+                iifname "{TAP}" udp dport 53 dnat to {GATEWAY}:{dns_port}
+            }}
+            chain screen {{
+                type filter hook input priority filter
+                iifname != "{TAP}" accept
+                ct status dnat accept
+                meta l4proto tcp reject with tcp reset
+                reject
             }}
         }}
     """
@@ -97,20 +127,28 @@ class Wiring:
             fcntl.ioctl(self.device, _TUNSETIFF, request)
             # Without an agent, new connections then wait for the next one.
             fcntl.ioctl(self.device, _TUNSETPERSIST, 1)
-            self.listener = stack.enter_context(
-                socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
-            )
+            has_guest = any(name == TAP for _, name in socket.if_nameindex())
+            host = GATEWAY if has_guest else "127.0.0.1"
+            self.listener = stack.enter_context(socket.create_server((host, 0), backlog=BACKLOG))
             self.dns = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
-            self.dns.bind(("127.0.0.1", 0))
+            self.dns.bind((host, 0))
             self._sender = stack.enter_context(
                 socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_RAW)
             )
             os.set_blocking(self.device.fileno(), False)
             for each in (self.listener, self.dns, self._sender):
                 each.setblocking(False)
-            ports = self.listener.getsockname()[1], self.dns.getsockname()[1]
-            _run("nftables", ["nft", "-f", "-"], _ruleset(*ports))
-            _run("iproute2", ["ip", "-batch", "-"], _LINKS)
+            relay_port, dns_port = self.listener.getsockname()[1], self.dns.getsockname()[1]
+            rules, links = _ruleset(host, relay_port, dns_port), _LINKS
+            if has_guest:
+                rules += _guest_ruleset(dns_port)
+                Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+                with suppress(FileNotFoundError):  # the host has no IPv6
+                    Path(f"/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6").write_text("1")
+            else:
+                links += f"address replace {_ADDRESS}/32 dev {_DEVICE}"
+            _run("nftables", ["nft", "-f", "-"], rules)
+            _run("iproute2", ["ip", "-batch", "-"], links)
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -120,7 +158,7 @@ class Wiring:
         data = self.device.read(MTU)
         if not data or data[0] >> 4 != 4:
             return None
-        protocol = _PROTOCOLS.get(data[9], "icmp")  # it has no raw sockets to send others with
+        protocol = _PROTOCOLS.get(data[9], f"protocol {data[9]}")
         source, port = struct.unpack_from("!HH", _payload(data))
         return Packet(data, protocol, source, Endpoint(IPv4Address(data[16:20]), port))
 

@@ -45,6 +45,10 @@ class Workshop:
     async def base(self, reference: str) -> Image:
         """The image that FROM or `--from` names."""
         found = await images.pull_if_missing(self._connection, reference, self._now_and_then())
+        if found.disk:
+            raise InvalidRequest(
+                f"{reference} is a bootable disk, whose files a build cannot reach"
+            )
         return found.image()
 
     async def step(

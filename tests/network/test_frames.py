@@ -1,0 +1,112 @@
+"""A guest's kernel can send any frame. Here the test holds its end of a real housing's link."""
+
+import fcntl
+import select
+import socket
+import struct
+from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from dsec_events.spec import Spec
+from dsec_nodes.machine.housing import GATEWAY, GATEWAY_MAC, Housings
+from dsec_nodes.machine.vmm import MAC, TAP
+from dsec_nodes.network.wiring import Verdict, Wiring, _inside, _run
+from tests.network.world import CDN
+
+GUEST = "192.0.0.2"
+TUNSETIFF, IFF_TAP_NO_PI = 0x400454CA, 0x1002
+SYN, RST, ACK = 2, 4, 16
+
+
+@pytest.fixture
+def machine(tmp_path):
+    housings = Housings(tmp_path)
+    housing = housings.create("m", Spec(image="any"), 64)
+
+    @contextmanager
+    def network_namespace():
+        with housing.network_namespace.open() as namespace:
+            yield namespace.fileno()
+
+    made = SimpleNamespace(network_namespace=network_namespace)
+    with ExitStack() as stack:
+        stack.callback(housings.close)
+        stack.callback(housings.destroy, "m")
+        with _inside(made):
+            made.card = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
+            fcntl.ioctl(made.card, TUNSETIFF, struct.pack("16sH22x", TAP.encode(), IFF_TAP_NO_PI))
+            _run("iproute2", ["ip", "-batch", "-"], f"neigh add {GUEST} lladdr {MAC} dev {TAP}")
+        yield made
+
+
+def checksum(data):
+    total = sum(struct.unpack(f"!{len(data) // 2}H", data)) % 0xFFFF
+    return struct.pack("!H", 0xFFFF - total)
+
+
+def send(machine, kind, packet):
+    machine.card.write(bytes.fromhex(f"{GATEWAY_MAC}{MAC}{kind}".replace(":", "")) + packet)
+
+
+def send_syn(machine, source, to, port):
+    addresses = socket.inet_aton(source) + socket.inet_aton(to)
+    tcp = struct.pack("!HHIIBBH", 40000, port, 1, 0, 5 << 4, SYN, 1000)
+    tcp += checksum(addresses + struct.pack("!HH", 6, 20) + tcp) + bytes(2)
+    head = struct.pack("!BxHHHBB", 0x45, 40, 1, 0, 64, 6)
+    send(machine, "0800", head + checksum(head + addresses) + addresses + tcp)
+
+
+def ready(source):
+    assert select.select([source], [], [], 30)[0], "nothing came"
+
+
+def reply(machine):
+    """The source and the flags of the next TCP segment that comes to the guest."""
+    while True:
+        ready(machine.card)
+        frame = machine.card.read(2000)
+        if frame[12:14] == b"\x08\0" and frame[23] == 6:
+            return socket.inet_ntoa(frame[26:30]), frame[47]
+
+
+def test_only_the_guests_own_address_is_heard(machine):
+    with closing(Wiring(machine)) as wiring:
+        for port, source in enumerate(("192.0.0.3", "198.51.100.9", GUEST), 1):
+            send_syn(machine, source, CDN, port)
+        ready(wiring.device)
+        assert wiring.receive().to.port == 3
+
+
+@pytest.mark.parametrize(
+    ("verdict", "flags"), [(Verdict.ADMIT, SYN | ACK), (Verdict.REFUSE, RST | ACK)]
+)
+def test_the_listener_is_reached_only_by_a_verdict(machine, verdict, flags):
+    with closing(Wiring(machine)) as wiring:
+        send_syn(machine, GUEST, *wiring.listener.getsockname())
+        assert reply(machine) == (GATEWAY, RST | ACK)
+        send_syn(machine, GUEST, CDN, 80)
+        ready(wiring.device)
+        wiring.answer(wiring.receive(), verdict)
+        assert reply(machine) == (CDN, flags)
+
+
+def test_ipv6_is_not_heard(machine):
+    def heard():
+        addresses = b"".join(socket.inet_pton(socket.AF_INET6, a) for a in ("fe80::2", "ff02::1"))
+        udp = struct.pack("!HHH", 1, listener.getsockname()[1], 8)
+        udp += checksum(addresses + struct.pack("!HH", 8, 17) + udp)
+        send(machine, "86dd", struct.pack("!IHBB", 6 << 28, 8, 17, 64) + addresses + udp)
+        try:  # the write has delivered it, or never will
+            return listener.recv(1, socket.MSG_DONTWAIT) == b""
+        except BlockingIOError:
+            return False
+
+    with _inside(machine):
+        listener = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
+    with listener:
+        listener.bind(("::", 0))
+        assert heard()
+        with closing(Wiring(machine)):
+            assert not heard()
