@@ -127,8 +127,8 @@ class _Call:
         return posixpath.join(self._run.cwd or "", path)
 
     async def _do(self, handle: int, action: steps.Run | steps.Write) -> Ending:
-        step = replace(self._step, step=handle, action=action)
-        execution = Execution(step, step.step, self._guest, self._payloads)
+        step = replace(self._step, action=action)
+        execution = Execution(step, handle, self._guest, self._payloads)
         progress = await execution.spawn(self._berth.defaults.program(action))
         ending = await execution.finish(progress, self._announce)
         if execution.was_refused:
