@@ -36,6 +36,7 @@ def test_the_same_id_gets_the_same_answer_and_other_arguments_a_conflict(world, 
         ({"layers": ["absent"]}, "not_found", "no image absent"),
         ({"cpus": 9}, "invalid_request", "9 cpus (it has 8)"),
         ({"backend": "vm"}, "invalid_request", "the vm backend"),
+        ({"backend": "jail"}, "invalid_request", "function, container, microvm, vm"),
         ({"count": 1001}, "invalid_request", "1,000 such sandboxes at most"),
     ],
 )

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from dsec_events import events as ev
 from dsec_events import subjects
 from dsec_events.orders import Identity, Reconcile
+from dsec_events.spec import Vmm
 from dsec_services import placement
 from tests.services.world import IMAGE
 
@@ -89,3 +90,30 @@ def test_a_node_that_keeps_more_than_the_log_gave_it_must_reconcile(world, node)
     assert not node.mail()
     world.wait(1)
     assert [message.rejoin for message in node.mail()] == [True]
+
+
+def test_a_backend_that_no_node_has_is_refused_with_the_nodes_reason(world, node):
+    node.capacity = replace(node.capacity, missing={"vm": "install QEMU"})
+    node.join()
+    world.settle()
+    assert "install QEMU" in world.create("a", backend="vm")()["error"]["message"]
+
+
+def test_info_names_the_monitor_that_the_node_reported(world, node):
+    node.obeying = False
+    world.create("a")
+    node.report(ev.Started, "a", Vmm("qemu", "tcg"))
+    world.settle()
+    assert world.info("a")["vmm"] == {"name": "qemu", "accelerator": "tcg"}
+
+
+def test_a_running_copy_goes_only_to_its_origin_and_fails_once_that_is_lost(world):
+    home, other = world.add_node("home", sandboxes=9), world.add_node("other")
+    origin = {"node": "home", "key": "k"}
+    world.create("g", count=9, origin=origin)
+    waiting = world.create("a", origin=origin)
+    assert (len(home.held), len(other.held), waiting()) == (9, 0, None)
+    home.beating = False
+    world.wait(40)
+    for answer in (waiting, world.create("b", origin=origin)):
+        assert "node home, which has the memory" in answer()["error"]["message"]

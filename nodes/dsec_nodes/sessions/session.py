@@ -140,7 +140,8 @@ class Session:
             self._berth.recorder.tasks.start(_see_through(work))
             return work.result() if await tether.in_time(work, 0) else nothing
         try:
-            return work.result() if await tether.in_time(work, call.wait) else nothing
+            wait = 0 if isinstance(call, calls.Run) else call.wait
+            return work.result() if await tether.in_time(work, wait) else nothing
         finally:
             work.cancel()
 
