@@ -345,8 +345,6 @@ class Makeup(Struct, frozen=True):
     spec: dict[str, Any]
     """Every argument of its `create`, also those that the client lacks. `network` is as of now."""
     image: Image
-    base: tuple[str, ...] | None = None
-    """Of a fork that has its parent's memory: the layers that its changes go on."""
 
 
 class ReadConsole(NodeCall, frozen=True, kw_only=True):

@@ -25,6 +25,9 @@ class Blueprint:
     """Only its own sandboxes may start from what one of its sandboxes saved."""
     disk: str | None = None
     """The format of the bootable disk that the one layer holds, if the image is one."""
+    image: tuple[Path, ...] = ()
+    """With an `origin`, `layers` are its parent's. These have that one's changes too, and its own
+    changes are counted from them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The sandboxes that a node holds, each brought to what its latest order wants."""
 
 import asyncio
+import dataclasses
 import functools
 import logging
 from collections import OrderedDict
@@ -146,8 +147,7 @@ class Residents:
             self.border.check(resident.deed.spec.network)
             # Before its turn, so that waiting for one layer holds up no other sandbox.
             bequest = self._bequest(resident.deed)
-            beneath = (bequest and bequest.lineage.base) or resident.deed.image.layers
-            layers, mount = await self.supply.files(beneath)
+            layers, mount = await self.supply.files(resident.deed.image.layers)
             resident.deed = replace(resident.deed, mount=mount)
             async with self._starting:
                 if not resident.ending:
@@ -186,6 +186,10 @@ class Residents:
             raise Error(f"node {self.node} has no {deed.spec.backend} backend")
         sandbox, spec = deed.sandbox, deed.spec
         blueprint = Blueprint(name, sandbox.id, spec, layers, sandbox.project, deed.image.disk)
+        if bequest is not None:
+            files = dict(zip(deed.image.layers, layers, strict=True))
+            beneath = tuple(files[each] for each in bequest.lineage.base)
+            blueprint = dataclasses.replace(blueprint, layers=beneath, image=layers)
         resident.instance = await backend.start(blueprint)
         if deed.spec.network != "none":
             await self._open_gate(resident, deed.spec.network)

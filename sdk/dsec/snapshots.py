@@ -79,8 +79,7 @@ async def pack_changes(
     assert packed is not None
 
     spec, image = makeup.spec, makeup.image
-    # A running copy's changes include its parent's, so they take the place of that layer.
-    stack = image.layers if makeup.base is None else makeup.base
+    stack = image.layers
     if packed.entries or key is not None or not stack:
         stack = (*(layer for layer in stack if layer != packed.digest), packed.digest)
     if len(stack) > MAX_LAYERS:

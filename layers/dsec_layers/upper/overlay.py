@@ -42,6 +42,11 @@ class Overlay:
     """Those of `upper`."""
     provided: Collection[bytes] = ()
     """Folders that every sandbox has, whether its image does or not."""
+    image: Sequence[Path] = ()
+    """Given, the changes are from these folders instead, topmost first.
+
+    A running copy of a machine has its parent's changes in `upper`, and in its image as a layer.
+    """
 
 
 class _File(NamedTuple):
@@ -111,13 +116,14 @@ def copy_changes(
     root.mkdir()
     for acl in set(ACLS).intersection(os.listxattr(root)):  # inherited from the host
         os.removexattr(root, acl)
-    upper, *image = (
+    upper, *lower = (
         _File(bytes(path), path.stat(), overlay.ids if path is overlay.upper else Ids())
         for path in (overlay.upper, *overlay.layers)
     )
-    copy = _Copy(bytes(root), image, overlay.provided, check)
+    image = [_File(bytes(path), path.stat(), Ids()) for path in overlay.image] or lower
+    copy = _Copy(bytes(root), lower, overlay.provided, check, copied=image != lower)
     # Only the image's links: with its own, a workload could choose what is left out.
-    copy.fill(b"", upper, image, image, exclusions.through(partial(_link_at, image)))
+    copy.fill(b"", upper, lower, image, exclusions.through(partial(_link_at, image)))
     os.chown(root, 0, 0)
     os.chmod(root, 0o755)
     os.utime(root, (0, 0))
@@ -127,15 +133,23 @@ def copy_changes(
 class _Copy:
     """At each path the sandbox has `upper`, if anything, on `lower`; and the image has `image`.
 
-    The last two differ in and below a folder that was renamed or made anew.
+    The last two differ in and below a folder that was renamed or made anew, and wherever the
+    parent of a sandbox that was `copied` had changed something.
     """
 
     def __init__(
-        self, root: bytes, image: _Stack, provided: Collection[bytes], check: Callable[[], None]
+        self,
+        root: bytes,
+        layers: _Stack,
+        provided: Collection[bytes],
+        check: Callable[[], None],
+        *,
+        copied: bool,
     ) -> None:
         self.entries = 0
         self._root = root
-        self._image = image
+        self._layers = layers
+        self._copied = copied
         self._provided = provided
         self._check = check
         self._linked: dict[tuple[int, int], bytes] = {}
@@ -153,12 +167,15 @@ class _Copy:
             child, was = path + b"/" + name, _look_up(image, name)
             below = self._below(own, name, lower)
             shown = own or next(iter(below), None)
+            if self._copied and own is None and below == was:
+                continue
             if excluded.on_the_way:
                 self._lead(child, shown, own, below, was, excluded)
             elif shown is not None and shown.is_folder:
                 self._folder(child, shown, own, below, was, excluded)
             elif shown is not None and stat.S_IFMT(shown.status.st_mode) in _KEPT:
-                self._file(child, shown)
+                if not (self._copied and was and self._same(shown, was[0])):
+                    self._file(child, shown)
             elif was:  # it was deleted, or a socket has taken its place
                 self._whiteout(child)
 
@@ -168,7 +185,7 @@ class _Copy:
         if not own.is_folder or own.note(_OPAQUE) == b"y":
             return []
         source = own.note(_REDIRECT) or name
-        found = self._image if source.startswith(b"/") else lower
+        found = self._layers if source.startswith(b"/") else lower
         for part in source.removeprefix(b"/").split(b"/"):
             found = [] if part in (b"", b".", b"..") else _folders(_look_up(found, part))
         return found
@@ -214,7 +231,7 @@ class _Copy:
         os.mkdir(target)
         image, before = _folders(was), self.entries
         # An opaque folder would hide what is excluded too. Then each name gets a whiteout instead.
-        replaced = bool(image) and lower != image and not exclusions
+        replaced = bool(image) and lower != image and not (exclusions or self._copied)
         if replaced:
             os.setxattr(target, _OPAQUE, b"y")
         self.fill(path, own, lower, [] if replaced else image, exclusions)
@@ -224,6 +241,24 @@ class _Copy:
             self.entries -= 1
         else:
             self._finish(path, shown)  # last, or its entries would inherit its ACL
+
+    def _same(self, file: _File, other: _File) -> bool:
+        """A file with several names never is, as they must all be in one layer."""
+        one, two = (
+            (each.status.st_nlink, each.status.st_size, each.status.st_mtime_ns, each.attributes())
+            for each in (file, other)
+        )
+        if one != two or file.status.st_nlink > 1:
+            return False
+        if stat.S_ISLNK(file.status.st_mode):
+            return os.readlink(file.path) == os.readlink(other.path)
+        if stat.S_ISREG(file.status.st_mode):
+            with open(file.path, "rb") as ours, open(other.path, "rb") as theirs:
+                while data := ours.read(_COPY_BYTES):
+                    self._check()
+                    if data != theirs.read(_COPY_BYTES):
+                        return False
+        return True
 
     def _file(self, path: bytes, file: _File) -> None:
         target, status = self._admit(path), file.status

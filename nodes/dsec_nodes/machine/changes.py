@@ -28,6 +28,7 @@ from dsec_nodes.machine.steward import Steward
 
 MAX_NAMES = 2 * MAX_ENTRIES
 """In the upper folder. What a snapshot excludes counts too."""
+MAX_LEVELS = 4 * MAX_DEPTH
 MAX_RECORD_BYTES = 256 << 10
 MAX_XATTR_BYTES = 64 << 10
 """Of one file. Its disk has room for a block of them."""
@@ -57,10 +58,12 @@ def copy_changes(
     root: Path,
     exclusions: upper.Exclusions,
     check: Callable[[], None],
+    image: Sequence[Path] = (),
 ) -> int:
     """As `Instance.copy_changes`, for a frozen workload, from a thread other than that of `loop`.
 
-    `layers` are folders on the host, lowest first. Raises `OSError` if the guest goes away.
+    `layers` are folders on the host, lowest first, and so is `image`, if the `Blueprint` has one.
+    Raises `OSError` if the guest goes away.
     """
 
     async def begin() -> bytes:
@@ -84,7 +87,7 @@ def copy_changes(
     with tempfile.TemporaryDirectory(dir=root.parent, prefix="upper-") as scratch:
         folder = unpack(parts(), Path(scratch), disk_mb)
         overlay = upper.Overlay(
-            folder, layers[::-1], upper.Ids(ROOT_ID, isolation.IDS), rootfs.PROVIDED
+            folder, layers[::-1], upper.Ids(ROOT_ID, isolation.IDS), rootfs.PROVIDED, image[::-1]
         )
         return upper.copy_changes(overlay, root, exclusions | _PRIVATE, check)
 
@@ -206,8 +209,8 @@ class _Tree:
         mtime_ns = min(max(seconds, 0), MAX_MTIME) * 10**9 + ns % 10**9
         self._last = _Entry(name, kind | mode & 0o7777, (uid, gid), size, mtime_ns, first)
         if kind == stat.S_IFDIR:
-            if len(self._folders) > MAX_DEPTH:
-                raise OSError(errno.ENAMETOOLONG, f"it is over {MAX_DEPTH} levels deep; remove it")
+            if len(self._folders) > MAX_LEVELS:
+                raise OSError(errno.ENAMETOOLONG, f"it is over {MAX_LEVELS} levels deep; remove it")
             os.mkdir(path, 0o700)
             self._enter(name)
             self._folders.append(self._last)

@@ -62,7 +62,7 @@ async def snapshot(
     if not saved:
         return Ending(outcome="done", duration=age(step), layer=layer)
     secrets = berth.defaults.secrets.mask.secrets if berth.defaults.secrets else ()
-    berth.journal.bequeath(origin.key, replace(saved[0], layer=layer.digest), secrets)
+    berth.journal.bequeath(origin.key, replace(saved[0], changes=layer.digest), secrets)
     return Ending(outcome="done", duration=age(step), layer=layer, origin=origin)
 
 
@@ -75,10 +75,14 @@ def _bequest(berth: Berth, snapshot: Step, live: Mapping[str, Execution]) -> Beq
     ]
     ours = berth.lineage
     lineage = Lineage(
-        base=berth.defaults.image.layers if ours.base is None else ours.base,
+        base=ours.base or berth.defaults.image.layers,
         inherited=tuple(ours.handle(step.step) for step in running),
         spent=ours.handle(berth.journal.count),
     )
     return Bequest(
-        project=snapshot.project, spec=berth.defaults.spec, lineage=lineage, steps=tuple(running)
+        project=snapshot.project,
+        spec=berth.defaults.spec,
+        lineage=lineage,
+        steps=tuple(running),
+        layers=frozenset(berth.defaults.image.layers),
     )

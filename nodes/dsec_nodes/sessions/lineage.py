@@ -13,7 +13,7 @@ BEQUEST_SECONDS = 3600.0
 class Lineage(Struct, frozen=True, gc=False):
     """As it stands, that of a sandbox that started afresh."""
 
-    base: tuple[str, ...] | None = None
+    base: tuple[str, ...] = ()
     """The layers that really lie under it. Its image has its parent's changes too."""
     inherited: tuple[int, ...] = ()
     """The handles of its first steps, which are the commands that its parent was running."""
@@ -35,13 +35,15 @@ class Bequest(Struct, frozen=True, kw_only=True):
     spec: Spec
     lineage: Lineage
     steps: tuple[Step, ...]
-    layer: str = ""
-    """Its changes at that moment."""
+    layers: frozenset[str]
+    """Those of its image."""
+    changes: str = ""
+    """The layer of that moment, which a fork's image lacks only if it is empty."""
 
     def check(self, spec: Spec, image: Image) -> None:
         """The log must not say of a copy what is not so."""
         for name in FIXED_IN_A_FORK:
             if getattr(spec, name) != getattr(self.spec, name):
                 raise InvalidRequest(f"a sandbox with an `origin` must have its parent's `{name}`")
-        if set(image.layers) - {self.layer} != set(self.lineage.base or ()) - {self.layer}:
+        if not self.layers <= set(image.layers) <= self.layers | {self.changes}:
             raise InvalidRequest("a sandbox with an `origin` must have the layers of its snapshot")

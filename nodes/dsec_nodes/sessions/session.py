@@ -180,7 +180,7 @@ class Session:
                 await self.pipes.close(call.pipe)
             case calls.Describe():
                 spec = asdict(self._berth.defaults.spec) | {"network": self.trajectory.network()}
-                return calls.Makeup(spec, self._berth.defaults.image, self._berth.lineage.base)
+                return calls.Makeup(spec, self._berth.defaults.image)
             case calls.ReadConsole():
                 return await console.read(self._berth, call)
             case calls.Screenshot():
