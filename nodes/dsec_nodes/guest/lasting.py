@@ -1,6 +1,7 @@
 """A channel that outlasts its streams: a machine has none while it is on disk or being saved."""
 
 import asyncio
+import math
 import socket
 from collections.abc import Awaitable, Callable
 
@@ -14,6 +15,8 @@ SLOWNESS_SECONDS = 150.0
 AGENT_SECONDS = 90.0
 """How long a request waits for a user's own guest to start the init. A client waits 120."""
 _RETRY_SECONDS = 0.25
+_TRY_SECONDS = 1.0
+_LATE_COPY_SECONDS = 2.0
 _UNREPEATABLE = (Op.SIGNAL, Op.REFUSALS)
 
 
@@ -33,6 +36,7 @@ class LastingChannel:
         self._greeted = False
         self._awake = asyncio.Event()
         self._seeking = asyncio.Lock()
+        self._give_up_at = -math.inf
         self._requests = 0
         self._unrepeatable: set[asyncio.Future[tuple[int, bytes]]] = set()
 
@@ -44,6 +48,7 @@ class LastingChannel:
         """Hang up, once all is answered that could not be sent again."""
         if self.error is None:
             self._awake.clear()
+        self._give_up_at = -math.inf
         if self._unrepeatable:
             await asyncio.wait(self._unrepeatable)
         self._hang_up(_Suspended())
@@ -96,8 +101,12 @@ class LastingChannel:
                 await self._seek()
 
     async def _seek(self) -> None:
+        """All share one deadline, as a client hears only the answer to its call's latest copy."""
+        now = asyncio.get_running_loop().time()
+        if now > self._give_up_at + _LATE_COPY_SECONDS:
+            self._give_up_at = now + AGENT_SECONDS
         try:
-            async with asyncio.timeout(AGENT_SECONDS), self._seeking:
+            async with asyncio.timeout_at(max(self._give_up_at, now + _TRY_SECONDS)), self._seeking:
                 while not (self._greeted or self.suspended or self.error):
                     try:
                         await self._greet()
@@ -107,6 +116,8 @@ class LastingChannel:
                     except (OSError, GuestError):
                         await asyncio.sleep(_RETRY_SECONDS)
         except TimeoutError:
+            if self.suspended:
+                return
             raise GuestAbsent(
                 f"no agent answered in {AGENT_SECONDS:g} s. Commands and files need the guest to "
                 "start dsec's agent: install it in the disk image, as docs/machines.md says. "
@@ -127,7 +138,7 @@ class LastingChannel:
         except BaseException:
             self._hang_up(_Suspended())
             raise
-        self._greeted, stream.on_close = True, self._broken
+        self._greeted, stream.on_close, self._give_up_at = True, self._broken, -math.inf
 
     def _broken(self, error: GuestError) -> None:
         if self._visiting:

@@ -221,6 +221,7 @@ async def test_a_users_own_guest_may_have_no_agent_and_may_reboot(node, monkeypa
     box = await node.hold()
     with monkeypatch.context() as impatient:
         impatient.setattr(lasting, "AGENT_SECONDS", 0.05)
+        impatient.setattr(lasting, "_TRY_SECONDS", 0)
         with pytest.raises(Conflict, match="install it in the disk image"):
             await box.run("true")
     await box.do(calls.WriteConsole, input=b"root\n")
