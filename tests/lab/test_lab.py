@@ -20,3 +20,8 @@ def test_containers_on_cgroup_v2(tmp_path):
 @pytest.mark.vm
 def test_firecracker_under_its_jailer(tmp_path):
     assert run_in_lab(tmp_path, *LEAN, "tests/lab/inside/monitor.py", seconds=600)
+
+
+@pytest.mark.vm
+def test_firecracker_through_the_sdk(tmp_path):
+    assert run_in_lab(tmp_path, "--noconftest", "tests/lab/inside/sdk.py", seconds=1500)

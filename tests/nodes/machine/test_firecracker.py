@@ -134,11 +134,11 @@ async def test_a_hung_trial_stands_until_the_host_boots(install, hardware, tmp_p
     advice = "did not answer in 0.1 s.*`dsec up --microvm qemu`"
     with pytest.raises(Unavailable, match=advice):
         await install(boots=False).accelerator(hardware.boot)
-    (tmp_path / "jailer").write_text("#!/bin/sh\necho tried again")
+    (tmp_path / "jailer").write_text("#!/bin/sh\nexit 1")
     with pytest.raises(Unavailable, match=advice):
         await Firecracker(tmp_path / "vmm").accelerator(hardware.boot)
     monkeypatch.setattr(vmm, "host_boot", lambda: "another")
-    with pytest.raises(Unavailable, match="tried again"):
+    with pytest.raises(Unavailable, match="Firecracker has exited"):
         await Firecracker(tmp_path / "vmm").accelerator(hardware.boot)
 
 

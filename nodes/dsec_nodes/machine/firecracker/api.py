@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Annotated, Literal, TypeVar
 
 import h11
@@ -145,19 +146,24 @@ class Api:
     ) -> bytes:
         content = b"" if body is None else msgspec.json.encode(body)
         try:
-            async with asyncio.timeout(seconds):
+            async with within(seconds, f"Firecracker did not answer {method} {path}"):
                 with await self._dial() as stream:
                     status, reply = await _exchange(stream, method, path, content)
-        except TimeoutError:
-            raise TimeoutError(
-                f"Firecracker did not answer {method} {path} in {seconds:g} s"
-            ) from None
         except h11.RemoteProtocolError as error:
             raise Fault(f"Firecracker broke off its answer to {method} {path}: {error}") from None
         if status not in (200, 204):
             reason = _decode(reply, _Error).fault_message[:1000]
             raise Fault(f"Firecracker refused {method} {path}: {reason}")
         return reply
+
+
+@asynccontextmanager
+async def within(seconds: float, complaint: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise TimeoutError(f"{complaint} in {seconds:g} s") from None
 
 
 async def _exchange(

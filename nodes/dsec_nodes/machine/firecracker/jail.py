@@ -31,6 +31,7 @@ KILL_SECONDS = 60
 _ID = "dsec"
 _RECORD = "firecracker.process"
 _CREDENTIALS = struct.Struct("3i")
+_START_TIME = 19  # among the fields that follow the name in /proc/PID/stat
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +115,7 @@ class Jail:
         except ProcessLookupError:
             return
         try:
-            with suppress(ProcessLookupError, FileNotFoundError):
+            with suppress(ProcessLookupError):
                 if _birth(self.pid) == self.birth:
                     signal.pidfd_send_signal(handle, signal.SIGKILL)
                     loop.add_reader(handle, ended.set)
@@ -125,16 +126,16 @@ class Jail:
 
     @contextmanager
     def _root(self) -> Iterator[int]:
-        with ExitStack() as stack:
-            try:
-                root = os.open(f"/proc/{self.pid}/root", os.O_PATH)
-                stack.callback(os.close, root)
-                ours = _birth(self.pid) == self.birth
-            except FileNotFoundError:
-                ours = False
-            if not ours:
-                raise ProcessLookupError(errno.ESRCH, "Firecracker has exited")
+        try:
+            root = os.open(f"/proc/{self.pid}/root", os.O_PATH)
+        except FileNotFoundError:
+            raise _exited() from None
+        try:
+            if _birth(self.pid) != self.birth:
+                raise _exited()
             yield root
+        finally:
+            os.close(root)
 
 
 def host_boot() -> str:
@@ -142,8 +143,15 @@ def host_boot() -> str:
 
 
 def _birth(pid: int) -> str:
-    ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
-    return f"{host_boot()}+{int(ticks)}"
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        raise _exited() from None
+    return f"{host_boot()}+{int(fields[_START_TIME])}"
+
+
+def _exited() -> ProcessLookupError:
+    return ProcessLookupError(errno.ESRCH, "Firecracker has exited")
 
 
 def _launcher_plan(housing: Housing) -> Plan:
@@ -172,8 +180,9 @@ def _jailer_plan(programs: Programs, housing: Housing, files: Furnishing) -> Pla
 
     # Firecracker's own complaints join the console: that log is bounded, and a user can read it.
     keyboard = plan.open(str(console.make_keyboard(housing.folder)), os.O_RDWR)
-    for number, fd in enumerate((keyboard, Passed(1), Passed(1))):
-        plan.call("dup3", fd, number, 0)
+    plan.call("dup3", keyboard, 0, 0)
+    plan.call("dup3", Passed(1), 1, 0)
+    plan.call("dup3", Passed(1), 2, 0)
     plan.call("close_range", 3, 0xFFFFFFFF, linux.CLOSE_RANGE_CLOEXEC)
     plan.call("setsid")
     arguments = (

@@ -33,20 +33,19 @@ class FirecrackerMonitor:
 
     async def await_api(self) -> str:
         """Returns Firecracker's version, once the jailer has handed over to it."""
-        async with asyncio.timeout(api.TIMEOUT_SECONDS):
+        async with api.within(api.TIMEOUT_SECONDS, "the jailer did not start Firecracker"):
             while True:
                 with suppress(FileNotFoundError, ConnectionRefusedError):
                     return await self.api.version()
                 await asyncio.sleep(0.005)
 
     async def connect(self, port: Port) -> socket.socket:
-        async with asyncio.timeout(ANSWER_SECONDS):
-            return await self._connect(port)
+        return await self._connect(port, ANSWER_SECONDS)
 
-    async def knock(self) -> None:
+    async def knock(self, seconds: float = ANSWER_SECONDS) -> None:
         """Return once the guest's vsock driver has turned a connection away."""
         with suppress(ConnectionRefusedError):
-            (await self._connect(_UNUSED_PORT)).close()
+            (await self._connect(_UNUSED_PORT, seconds)).close()
 
     async def save(self, snapshot: Path) -> None:
         await self.api.set_state("Paused")
@@ -63,9 +62,8 @@ class FirecrackerMonitor:
         await self.api.set_state("Resumed")
         # A snapshot leaves word for the guest to drop its streams. It would also drop, in silence,
         # one that came at the same moment. It has read that word by the time of a second answer.
-        async with asyncio.timeout(ANSWER_SECONDS):
-            await self.knock()
-            await self.knock()
+        await self.knock()
+        await self.knock()
 
     async def squeeze(self, balloon_mb: int) -> None:
         await self.api.set_balloon(balloon_mb)
@@ -82,21 +80,16 @@ class FirecrackerMonitor:
     async def kill(self) -> None:
         await self._jail.kill()
 
-    async def _connect(self, port: int) -> socket.socket:
+    async def _connect(self, port: int, seconds: float) -> socket.socket:
         """Firecracker says nothing until the guest has loaded its driver."""
-        loop, stream = asyncio.get_running_loop(), await self._jail.dial(VSOCK)
+        stream = await self._jail.dial(VSOCK)
         try:
-            await loop.sock_sendall(stream, b"CONNECT %d\n" % port)
-            greeting = b""
-            # A byte at a time, because what follows is the guest's.
-            while len(greeting) < _MAX_GREETING_BYTES and (byte := await loop.sock_recv(stream, 1)):
-                greeting += byte
-                if greeting.startswith(b"OK ") and byte == b"\n":
-                    return stream
-            raise ConnectionRefusedError(errno.ECONNREFUSED, f"the guest has no port {port:d}")
+            async with api.within(seconds, "the guest did not answer"):
+                await _ask_for(port, stream)
         except BaseException:
             stream.close()
             raise
+        return stream
 
     def _publish(self, snapshot: Path) -> None:
         """A copy, which no monitor can write to, and in which unused memory takes no room."""
@@ -105,3 +98,14 @@ class FirecrackerMonitor:
             files = str(self._folder / draft), str(snapshot / name)
             output_of(["cp", "--sparse=always", "--", *files], timeout=api.SNAPSHOT_SECONDS)
             (snapshot / name).chmod(0o444)
+
+
+async def _ask_for(port: int, stream: socket.socket) -> None:
+    """Reads a byte at a time, because what follows the greeting is the guest's."""
+    loop, greeting = asyncio.get_running_loop(), b""
+    await loop.sock_sendall(stream, b"CONNECT %d\n" % port)
+    while len(greeting) < _MAX_GREETING_BYTES and (byte := await loop.sock_recv(stream, 1)):
+        greeting += byte
+        if greeting.startswith(b"OK ") and byte == b"\n":
+            return
+    raise ConnectionRefusedError(errno.ECONNREFUSED, f"the guest does not listen on port {port:d}")

@@ -69,7 +69,7 @@ class Firecracker:
         if verdict.failure:
             self._trial = None
             raise Unavailable(
-                f"KVM does not work here: in a trial boot under Firecracker, {verdict.failure}. "
+                f"Firecracker and KVM do not work here: in a trial, {verdict.failure}. "
                 f"Mend that and delete {self._record}, {_INSTEAD}"
             )
         self.version = verdict.version
@@ -128,10 +128,7 @@ async def _try_to_boot(housing: Housing, kernel: Kernel) -> str:
         for part in parts.bare(hardware):
             await monitor.api.put(part)
         await monitor.api.start()
-        try:
-            await asyncio.wait_for(monitor.knock(), TRIAL_SECONDS)
-        except TimeoutError:
-            raise TimeoutError(f"the guest did not answer in {TRIAL_SECONDS} s") from None
+        await monitor.knock(TRIAL_SECONDS)
         version = await monitor.api.version()  # its death would have ended the knock too
         await monitor.kill()
     return version
@@ -166,4 +163,6 @@ async def _starting(housing: Housing, files: Furnishing) -> AsyncIterator[Firecr
         if not isinstance(error, OSError):
             raise
         words = console.last_words(housing.folder)
-        raise Unavailable(f"the guest did not start: {error}. Its last words: {words!r}") from error
+        raise Unavailable(
+            f"the microvm did not start: {error}. Its last words: {words!r}"
+        ) from error
