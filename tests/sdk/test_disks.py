@@ -107,15 +107,15 @@ def test_an_own_disk_has_a_console_and_commands_once_it_starts_the_agent(client,
     with client.create("own", backend="vm", memory_mb=256, disk_mb=64) as sandbox:
 
         def shows(text):
-            until(lambda: text in sandbox.read_console().data, 120)
+            until(lambda: text in sandbox.console().read().data, 120)
 
         shows(b"shell is ready")
-        sandbox.write_console(b"kept=$((6 * 7)); echo one $kept\n")
+        sandbox.console().write(b"kept=$((6 * 7)); echo one $kept\n")
         shows(b"one 42")
         assert sandbox.screenshot().startswith(b"\x89PNG")
         sandbox.pause()
         sandbox.resume()
-        sandbox.write_console(b"echo two $kept; /agent --agent &\n")
+        sandbox.console().write(b"echo two $kept; /agent --agent &\n")
         shows(b"two 42")
 
         assert "rdinit" in sandbox.run("cat /proc/cmdline").text

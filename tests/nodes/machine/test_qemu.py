@@ -84,7 +84,7 @@ async def gone(vmm, housing):
 def process_of(housing):
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            if process.stat().st_uid == housing.user and (process / "exe").samefile(host.PROGRAM):
+            if process.stat().st_uid == housing.user and b"qemu" in (process / "comm").read_bytes():
                 return process
         except OSError:  # it has ended
             continue
