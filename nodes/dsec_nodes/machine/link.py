@@ -14,7 +14,7 @@ from enum import IntEnum
 from typing import cast
 
 VERSION = 1
-MAGIC = b"\xff\0dsec\0steward\0\xfe"
+MAGIC = b"\xff\0dsec\0steward\xfe\0"
 NONCE_BYTES = 16
 MAX_ANSWER = 1 << 20
 MAX_STALE_BYTES = 16 << 20
@@ -44,6 +44,7 @@ class Link(asyncio.Protocol):
         self._nonce = os.urandom(NONCE_BYTES)
         self._buffer = bytearray()
         self._stale_bytes = 0
+        self._in_step = False
         self._last_id = 0
         self._pending: dict[int, asyncio.Future[tuple[int, bytes]]] = {}
         self._sequels: dict[int, Callable[[], None]] = {}
@@ -57,8 +58,7 @@ class Link(asyncio.Protocol):
         self, op: Op, body: bytes = b"", sequel: Callable[[], None] | None = None
     ) -> asyncio.Future[tuple[int, bytes]]:
         """Gives an errno and a body. `sequel` is called at a second answer, or the link's end."""
-        if self.error is not None:
-            raise OSError(*self.error.args)
+        self.check()
         number = self._last_id = (self._last_id + 1) & 0xFFFFFFFF
         answer = self._pending[number] = asyncio.get_running_loop().create_future()
         if sequel is not None:
@@ -66,6 +66,10 @@ class Link(asyncio.Protocol):
         header = HEADER.pack(self._nonce, number, op, len(body))
         self._transport.write(MAGIC + header + body + header[:_TAG_BYTES])
         return answer
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise OSError(*self.error.args)
 
     def fail(self, error: OSError) -> None:
         if self.error is not None:
@@ -104,9 +108,12 @@ class Link(asyncio.Protocol):
             else:
                 self._stale_bytes += end
             del buffer[:end]
+            self._in_step = True
 
     def _skip_to_nonce(self) -> bool:
         start = self._buffer.find(self._nonce)
+        if self._in_step and MAGIC in (self._buffer[:start] if start >= 0 else self._buffer):
+            self.fail(OSError(errno.ECONNRESET, "the guest's steward has started anew"))
         stale = start if start >= 0 else max(len(self._buffer) - NONCE_BYTES, 0)
         del self._buffer[:stale]
         self._stale_bytes += stale

@@ -2,12 +2,13 @@
 
 import ipaddress
 import os
+import re
 import resource
 import signal
 import socket
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,7 @@ _DISK = "/dev/disk"
 _CARD = b"eth0"
 _CPU_PERIOD_US = 100_000
 _MAX_FILES = 1 << 20
+_LAYERS_PER_PLAN = 64
 # A small guest's own ceilings would come before the sandbox's limits.
 _SYSCTLS = {
     "kernel/threads-max": 1 << 22,
@@ -67,10 +69,9 @@ class Seat(NamedTuple):
         return f"/dev/{self.kind[0]}{self.index}" + (f"-{self.offset >> 9:x}" if self.size else "")
 
 
-def preparation(disk: str, devices: Mapping[Seat, str]) -> Plan:
-    """All that does not depend on the sandbox. `devices` are names in /dev."""
+def preparation(disk: str) -> Plan:
+    """What does not depend on the sandbox. `disk` is a name in /dev."""
     plan = Plan()
-    _allow(plan, resource.RLIMIT_NOFILE, _MAX_FILES)
     sysctls = plan.open("/proc/sys", os.O_PATH)
     for name, value in _SYSCTLS.items():
         plan.write(name, value, at=sysctls)
@@ -79,6 +80,12 @@ def preparation(disk: str, devices: Mapping[Seat, str]) -> Plan:
     for folder in ("/scaffold", "/layers", "/disk"):
         plan.mkdir(folder)
     plan.call("symlinkat", disk, AT_FDCWD, _DISK)
+    return plan
+
+
+def layer_mounts(devices: Mapping[Seat, str]) -> Iterator[Plan]:
+    """`devices` are names in /dev."""
+    plan = Plan()
     for number, (seat, device) in enumerate(devices.items(), start=1):
         source = _attach_loop(plan, number, seat, device) if seat.size else device
         plan.call("symlinkat", source, AT_FDCWD, seat.link)
@@ -86,7 +93,9 @@ def preparation(disk: str, devices: Mapping[Seat, str]) -> Plan:
         plan.mkdir(f"/layers/{number}")
         dax = "dax=always" if seat.kind == "pmem" and not seat.size else ""
         plan.mount("erofs", f"/layers/{number}", _MS_RDONLY, dax, seat.link)
-    return plan
+        if number % _LAYERS_PER_PLAN == 0 or number == len(devices):
+            yield plan
+            plan = Plan()
 
 
 def _share_cgroups(plan: Plan) -> None:
@@ -164,17 +173,23 @@ def workload(
     return plan
 
 
-def agent_cgroups() -> list[Plan]:
+def agent_cgroups(mounts: bytes) -> list[Plan]:
     """For a user's own guest. Each may fail: it was done before, or the init can do without."""
-    mount, folders, controller = Plan(), Plan(), Plan()
-    mount.mkdir(_AGENT_CGROUPS)
-    mount.mount("cgroup2", _AGENT_CGROUPS, 0, "")
-    mount.call("symlinkat", f"{_AGENT_CGROUPS}/dsec", AT_FDCWD, WORKLOAD)
+    mount, folders, link = Plan(), Plan(), Plan()
+    # To mount it again would reset the options that the guest chose.
+    if found := re.search(rb"^\S+ (/[\w/.-]{1,200}) cgroup2 rw", mounts, re.MULTILINE):
+        root, plans = found[1].decode(), [folders, link]
+    else:
+        root, plans = _AGENT_CGROUPS, [mount, folders, link]
+        mount.mkdir(root)
+        mount.mount("cgroup2", root, 0, "")
     for folder in ("dsec", "dsec/work", "dsec/spare"):
-        folders.mkdir(f"{_AGENT_CGROUPS}/{folder}")
-    for folder in (_AGENT_CGROUPS, WORKLOAD):
-        controller.write(f"{folder}/cgroup.subtree_control", "+pids")
-    return [mount, folders, controller]
+        folders.mkdir(f"{root}/{folder}")
+    link.call("symlinkat", f"{root}/dsec", AT_FDCWD, WORKLOAD)
+    for folder, controller in ((root, "+pids"), (WORKLOAD, "+pids"), (root, "+memory")):
+        plans.append(Plan())
+        plans[-1].write(f"{folder}/cgroup.subtree_control", controller)
+    return plans
 
 
 def agent(spec: Spec) -> Plan:

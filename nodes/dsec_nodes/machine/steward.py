@@ -8,7 +8,6 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Self
 
 from dsec_events.spec import Spec, Usage
@@ -74,7 +73,7 @@ class Steward:
     def close(self) -> None:
         """Hang up, on the init too. The guest runs on."""
         self._link.fail(OSError(errno.ENOTCONN, "the connection to the guest's steward is closed"))
-        self._end_init_stream(self._init_stream)
+        self._end_init_stream()
 
     async def prepare(self, seats: Sequence[Seat]) -> None:
         """Mount the layers and set up the network, once after a boot. The disk is not read."""
@@ -87,7 +86,9 @@ class Steward:
                 devices[seat] = blocks[seat.index]
             else:
                 raise failure(errno.ENODEV, f"search for block device layer{seat.index}")
-        await self._run(plans.preparation(disk, devices))
+        await self._run(plans.preparation(disk))
+        for plan in plans.layer_mounts(devices):
+            await self._run(plan)
         if "eth0" in await self._list("/sys/class/net"):
             await self._run(plans.networking(has_ipv6="ipv6" in await self._list("/proc/sys/net")))
 
@@ -106,7 +107,7 @@ class Steward:
         """Start the init in a user's own guest, unless it runs."""
         if _init_lives(await self._ask(Op.HELLO)):
             return
-        for plan in plans.agent_cgroups():
+        for plan in plans.agent_cgroups(await self._read("/proc/self/mounts")):
             with suppress(OSError):
                 await self._run(plan)
         try:
@@ -118,14 +119,14 @@ class Steward:
     async def open_init(self) -> socket.socket:
         """A stream for `Guest.attach`. The init's end ends it, as do the next one and `close`."""
         async with self._opening:
-            self._end_init_stream(self._init_stream)  # a serial port takes one at a time
+            self._end_init_stream()  # a serial port takes one at a time
+            nonce = os.urandom(NONCE_BYTES)
+            await self._ask(Op.RELAY, nonce, self._end_init_stream)
             with ExitStack() as on_failure:
                 stream = on_failure.enter_context(await self._connect(Port.INIT))
-                ours = self._init_stream = stream.dup()
-                end = partial(self._end_init_stream, ours)
-                on_failure.callback(end)
-                nonce = os.urandom(NONCE_BYTES)
-                await self._ask(Op.RELAY, nonce, end)
+                self._init_stream = stream.dup()
+                on_failure.callback(self._end_init_stream)
+                self._link.check()  # or nothing would ever end it
                 async with asyncio.timeout(ANSWER_SECONDS):
                     await _exchange(stream, nonce)
                 on_failure.pop_all()
@@ -155,10 +156,10 @@ class Steward:
     async def usage(self) -> Usage:
         """The workload's alone, by the guest's own word."""
         cpu_us = await self._count("cpu.stat", "usage_usec ")
-        return Usage(cpu_us / 1e6, await self._count("memory.peak") / _MIB)
+        return Usage(cpu_us / 1e6, await self._megabytes("memory.peak"))
 
     async def memory_mb(self) -> float:
-        return await self._count("memory.current") / _MIB
+        return await self._megabytes("memory.current")
 
     async def drop_caches(self) -> None:
         """Write out what is dirty, and free what can be read again, so that a snapshot is small."""
@@ -194,6 +195,11 @@ class Steward:
                     await asyncio.sleep(_RECONNECT_SECONDS)
                 return name
         raise failure(errno.ENODEV, f"search for {name}; does its kernel have virtio_pmem?")
+
+    async def _megabytes(self, file: str) -> float:
+        with suppress(FileNotFoundError):  # a user's own guest need not count memory
+            return await self._count(file) / _MIB
+        return 0.0
 
     async def _count(self, file: str, key: str = "") -> int:
         text = await self._read(f"{WORKLOAD}/{file}")
@@ -234,8 +240,9 @@ class Steward:
             raise failure(status, what or f"{op.name.lower()} of its init")
         return answer
 
-    def _end_init_stream(self, stream: socket.socket | None) -> None:
+    def _end_init_stream(self) -> None:
         """Through our copy of the descriptor, so that whoever has the other sees it end."""
+        stream, self._init_stream = self._init_stream, None
         if stream is not None:
             with stream, suppress(OSError):
                 stream.shutdown(socket.SHUT_RDWR)

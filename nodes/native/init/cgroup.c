@@ -81,10 +81,12 @@ static struct group *make_group(struct pool *pool) {
     struct group *group = calloc(1, sizeof *group);
     if (!group)
         return NULL;
-    snprintf(group->path, sizeof group->path, "%s/%u", pool->name, pool->count++);
+    int made;
+    do /* in a user's own guest, an earlier init may have left groups */
+        snprintf(group->path, sizeof group->path, "%s/%u", pool->name, pool->count++);
+    while ((made = mkdirat(FD_CGROUP, group->path, 0755)) < 0 && errno == EEXIST);
     /* Any uid may enter, for lasting shells. Only the init's children can name the file. */
-    if (mkdirat(FD_CGROUP, group->path, 0755) < 0 ||
-        (!v2 && fchmodat(FD_CGROUP, entrance_of(group), 0666, 0) < 0)) {
+    if (made < 0 || (!v2 && fchmodat(FD_CGROUP, entrance_of(group), 0666, 0) < 0)) {
         free(group);
         return NULL;
     }

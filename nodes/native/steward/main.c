@@ -210,6 +210,8 @@ int main(int argc, char **argv) {
     int signals = take_signals();
     init_port = port_open(PORT_INIT, !is_agent);
     host = port_open(PORT_STEWARD, !is_agent);
+    if (is_agent) /* a serial port's stream outlives us, and even a reboot */
+        write_all(host.stream, MAGIC, sizeof MAGIC);
     for (struct request request;;)
         if (request_next(&host, &request, signals))
             serve(&request);

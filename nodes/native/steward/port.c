@@ -3,8 +3,6 @@
 #include <glob.h>
 #include <linux/vm_sockets.h>
 
-/* A virtio-serial port says that the host is away, but cannot be polled for its return. */
-#define ABSENCE_MS 10
 #define DEVICE_MS 10
 #define MAX_DEVICE_MS 1000
 

@@ -42,6 +42,8 @@ static bool advance(struct flow *flow, short events) {
     return true;
 }
 
+static bool has_ended(int stream) { return poll(&(struct pollfd){stream, POLLRDHUP, 0}, 1, 0) > 0; }
+
 void relay(struct port *port, const char *nonce, int init) {
     static struct flow in, out;
     await_nonce(port, nonce);
@@ -52,8 +54,13 @@ void relay(struct port *port, const char *nonce, int init) {
     for (;;) {
         struct pollfd fds[] = {next_wish(&in), next_wish(&out)};
         poll(fds, COUNT(fds), -1);
-        if ((fds[0].revents && !advance(&in, fds[0].revents)) ||
-            (fds[1].revents && !advance(&out, fds[1].revents)))
-            _exit(0);
+        for (size_t i = 0; i < COUNT(fds); i++) {
+            if (!fds[i].revents || advance(i ? &out : &in, fds[i].revents))
+                continue;
+            /* A serial port's news of the last connection's end may come after our nonce. */
+            if (port->listener >= 0 || has_ended(init))
+                _exit(0);
+            poll(NULL, 0, ABSENCE_MS);
+        }
     }
 }

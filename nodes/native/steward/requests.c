@@ -1,9 +1,6 @@
 /* A connection may end in the middle of a request, and a serial port does not show where the next
- * one begins. So a request counts only if it ends in its own tag, and MAGIC always starts anew. No
- * text that a user gives can hold MAGIC, because of its NULs. */
+ * one begins. So a request counts only if it ends in its own tag, and MAGIC always starts anew. */
 #include "steward.h"
-
-static const char MAGIC[16] = "\xff\0dsec\0steward\0\xfe";
 
 static char buffer[sizeof MAGIC + sizeof(struct header) + MAX_PLAN_BYTES + sizeof(struct tag)];
 static size_t start, end;

@@ -23,13 +23,17 @@ enum op {
     OP_MORE,   /* answers with the next part of that description, or with nothing at its end */
 };
 
+/* No text that a user gives can hold this, because of its NULs, the last included. */
+#define MAGIC "\xff\0dsec\0steward\xfe"
+
 /* The host's name for one request. The nonce is new with each of its connections. */
 struct PACKED tag {
     char nonce[NONCE_BYTES];
     uint32_t id;
 };
 
-/* A request is MAGIC, a header, a body, and the tag again. An answer is a header and a body. */
+/* A request is MAGIC, a header, a body, and the tag again. An answer is a header and a body.
+ * MAGIC between answers says that the steward has started anew. */
 struct PACKED header {
     struct tag tag;
     uint32_t code; /* an op, or in an answer an errno */
@@ -47,6 +51,9 @@ void boot(void);
 struct port {
     int listener, stream;
 };
+
+/* A virtio-serial port says that the host is away, but cannot be polled for its return. */
+enum { ABSENCE_MS = 10 };
 
 /* Waits until the device is there. */
 struct port port_open(enum port_number number, bool may_use_vsock);

@@ -1,0 +1,102 @@
+"""Making what a guest boots. The tests of the steward boot it."""
+
+import gzip
+import lzma
+import random
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dsec_events.errors import Unavailable
+from dsec_nodes.machine import kernel
+
+ELF = b"\x7fELF" + bytes(range(256))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def bzimage(payload):
+    header = struct.pack("<497xB16x4s66xII", 1, b"HdrS", 7, len(payload))
+    return header.ljust(1024 + 7, b"\0") + payload + b"the rest"
+
+
+def packed(program):
+    done = subprocess.run(program.split(), input=ELF, capture_output=True, check=True)
+    return done.stdout + (b"" if program == "gzip" else struct.pack("<I", len(ELF)))
+
+
+def files_in(archive):
+    data, files, at = Path(archive).read_bytes(), {}, 0
+    while at < len(data):
+        size, name_size = (int(data[at + n : at + n + 8], 16) for n in (54, 94))
+        name = data[at + 110 : at + 109 + name_size].decode()
+        at += (110 + name_size + 3) & ~3
+        files[name] = data[at : at + size]
+        at += (size + 3) & ~3
+    return files
+
+
+@pytest.mark.parametrize("program", ["gzip", "xz", "zstd", "lz4 -l"])
+def test_the_elf_comes_out_of_a_bzimage(program):
+    assert kernel.elf_of(bzimage(packed(program))) == ELF
+
+
+def test_a_damaged_image_is_refused_or_booted_as_it_is():
+    rng, whole = random.Random(1), bzimage(packed("xz"))
+    results = set()
+    for _ in range(60):
+        image = bytearray(whole[: rng.choice((len(whole), rng.randrange(1, len(whole))))])
+        image[rng.randrange(len(image))] = rng.randrange(256)
+        try:
+            results.add(kernel.elf_of(bytes(image)))
+        except Unavailable:
+            results.add("refused")
+    assert results == {ELF, None, "refused"}
+
+
+def test_an_own_kernel_gets_only_the_modules_that_it_needs_in_order(tmp_path):
+    def module(depends):
+        return ELF + b"\0depends=%b\0" % depends
+
+    image, modules = tmp_path / "vmlinuz", tmp_path / "modules/kernel"
+    image.write_bytes(bzimage(packed("gzip")))
+    modules.mkdir(parents=True)
+    (modules / "virtio_net.ko.xz").write_bytes(lzma.compress(module(b"net-failover,builtin")))
+    (modules / "net-failover.ko.gz").write_bytes(gzip.compress(module(b"")))
+    (modules / "sound.ko").write_bytes(module(b""))
+    made = kernel.provide(image, modules.parent)
+    files = files_in(made.initramfs)
+    assert Path(made.elf).read_bytes() == ELF
+    assert files["modules/0x0001"] == b"net_failover.ko \nvirtio_net.ko \n"
+    assert files["modules/net_failover.ko"] == module(b"")
+    assert "modules/sound.ko" not in files
+    assert files["dsec-steward"] == kernel.STEWARD.read_bytes()
+    assert kernel.provide(image, modules.parent) == made
+    assert kernel.provide(image).initramfs != made.initramfs
+
+
+def test_a_rebuilt_steward_gives_a_new_initramfs(tmp_path, monkeypatch):
+    image, steward = tmp_path / "vmlinux", tmp_path / "dsec-steward"
+    image.write_bytes(ELF)
+    before = kernel.provide(image)
+    steward.write_bytes(b"newer")
+    monkeypatch.setattr(kernel, "STEWARD", steward)
+    after = kernel.provide(image)
+    assert after.image == before.image
+    assert files_in(after.initramfs)["dsec-steward"] == b"newer"
+    assert files_in(before.initramfs)["dsec-steward"] != b"newer"
+
+
+def test_what_is_wrong_is_named(tmp_path):
+    image = tmp_path / "vmlinuz"
+    assert str(image) in kernel.missing(image)
+    image.write_text("no kernel")
+    with pytest.raises(Unavailable, match="neither a bzImage nor an ELF"):
+        kernel.provide(image)
+    with pytest.raises(Unavailable, match="folder of modules"):
+        kernel.provide(image, tmp_path / "absent")

@@ -1,0 +1,206 @@
+"""The steward, in real guests under emulation."""
+
+import asyncio
+import os
+import random
+import shutil
+import stat
+import time
+from pathlib import Path
+
+import pytest
+
+from dsec_layers.upper import Exclusions
+from dsec_nodes.container import rootfs
+from dsec_nodes.container.layers import Layers
+from dsec_nodes.guest import Guest, GuestClosed, Program
+from dsec_nodes.machine import changes, initramfs, kernel, link
+from dsec_nodes.machine import plan as plans
+from dsec_nodes.machine.plan import Seat
+from dsec_nodes.machine.vmm import Port
+from tests.nodes.container.shell import eventually, output, run
+from tests.nodes.machine.bare import DISK_MB, booted
+
+ONE_LAYER = [Seat("block", 0)]
+
+
+@pytest.fixture
+def folder_of(busybox_layer):
+    layers = Layers()
+    with layers.hold([busybox_layer]):
+        yield layers.folder(busybox_layer)
+    layers.close()
+
+
+@pytest.fixture
+async def guest(tmp_path, busybox_layer, blueprint, folder_of):
+    box = blueprint(memory_mb=64, pids=64, protect=("/etc",), hide=("/root",))
+    async with booted(tmp_path, blocks=[busybox_layer]) as guest:
+        await guest.steward.prepare(ONE_LAYER)
+        await guest.steward.start(box, ONE_LAYER, rootfs.find_guards(box.spec, [folder_of]))
+        yield guest
+
+
+async def test_a_guest_is_a_sandbox_whose_changes_can_be_copied(guest, tmp_path, folder_of):
+    steward = guest.steward
+    assert await output(guest, "hostname; ip route | head -1 | xargs; cat /etc/resolv.conf") == (
+        "box-1\ndefault via 192.0.0.1 dev eth0\nnameserver 192.0.0.1"
+    )
+    for act in ("ip link set eth0 down", "touch /etc/new", "touch /root/new"):
+        assert (await run(guest, act)).code != 0
+    await output(
+        guest,
+        "mkdir /d; cd /d; echo one >a; ln a b; ln -s /etc/shadow s; mkfifo p; chown 7:8 a; "
+        "chmod 4750 a; echo x | dd of=sparse bs=1M seek=500; rm /bin/vi",
+    )
+    await steward.freeze()
+    await steward.rename("fork")
+    root, loop = tmp_path / "root", asyncio.get_running_loop()
+    copy = (steward, loop, [folder_of], DISK_MB, root, Exclusions([]), lambda: None)
+    assert await asyncio.to_thread(changes.copy_changes, *copy) == 8
+    assert await steward.is_frozen()
+    await steward.thaw()
+
+    a = (root / "d/a").stat()
+    assert (a.st_uid, a.st_gid, stat.S_IMODE(a.st_mode), a.st_nlink) == (7, 8, 0o4750, 2)
+    assert (root / "d/b").read_text() == "one\n"
+    assert (root / "d/s").readlink() == Path("/etc/shadow")
+    assert (root / "d/p").is_fifo()
+    assert (root / "d/sparse").stat().st_size == (500 << 20) + 2
+    assert (root / "bin/vi").is_char_device()
+    assert (
+        await output(guest, "hostname; cat /etc/hostname; hostname -i") == "fork\nfork\n127.0.1.1"
+    )
+    assert (await steward.usage()).cpu_seconds > 0
+
+
+@pytest.mark.vm
+async def test_a_new_connection_gets_past_the_remains_of_any_other(guest):
+    rng, loop = random.Random(1), asyncio.get_running_loop()
+    body = plans.renaming("half-sent").encode()
+    header = link.HEADER.pack(bytes(16), 1, link.Op.RUN, len(body))
+    whole = link.MAGIC + header + body + header[:20]
+    cuts = [1, 16, 30, 44, *range(len(whole) - 24, len(whole)), *rng.sample(range(len(whole)), 10)]
+    for cut in cuts:
+        with await guest.connect() as init:
+            await loop.sock_sendall(init, rng.randbytes(rng.randrange(1, 12)))  # of a header
+            guest.steward.close()
+        with await guest.port(Port.STEWARD) as stale:
+            await loop.sock_sendall(stale, rng.randbytes(rng.randrange(5000)) + whole[:cut])
+        await guest.attach()
+        assert await output(guest, "hostname") == "box-1"
+
+
+@pytest.mark.vm
+async def test_a_stream_can_be_replaced_in_the_middle_of_an_answer(guest):
+    first = await Guest.attach(await guest.connect())
+    await first.spawn(1 << 40, Program("head -c 900000 /dev/urandom", env={}), wait=30)
+    for _ in range(5):
+        polls = [asyncio.create_task(first.poll(1 << 40)) for _ in range(20)]
+        await polls[0]
+        first = await Guest.attach(await guest.connect())
+        await asyncio.gather(*polls, return_exceptions=True)
+    assert (await first.poll(1 << 40)).exit.exit_code == 0
+    first.close()
+
+
+@pytest.mark.vm
+async def test_the_stream_ends_with_the_init(guest):
+    init = await Guest.attach(await guest.connect())
+    await init.spawn(1 << 40, Program("sleep 1000", env={}))
+    waiting = asyncio.create_task(init.poll(1 << 40, wait=20))
+    kill = plans.Plan()
+    kill.write("/sys/fs/cgroup/init/cgroup.kill", 1)
+    await guest.steward._run(kill)
+    with pytest.raises(GuestClosed):
+        await waiting
+    with pytest.raises(ConnectionRefusedError):
+        await guest.connect()
+
+
+@pytest.mark.vm
+async def test_the_workload_meets_its_own_limits_and_not_the_guests(guest):
+    assert (await run(guest, "tail /dev/zero")).outcome == "out_of_memory"
+    assert "can't fork" in (await run(guest, "while :; do sleep 100 & done")).text
+    await run(guest, "kill -9 -1 1")
+    assert (await run(guest, "echo -1000 >/proc/self/oom_score_adj")).code != 0
+    assert await output(guest, "cut -d' ' -f19 /proc/self/stat") == "0"  # not the steward's rank
+    assert 60 < (await guest.steward.usage()).peak_memory_mb < 66
+
+
+@pytest.mark.vm
+async def test_a_freeze_stops_the_commands_clock(guest):
+    init = await Guest.attach(await guest.connect())
+    await init.spawn(1 << 40, Program("cat", env={}, timeout=2, open_stdin=True))
+    await guest.steward.freeze()
+    assert (await init.poll(1 << 40, wait=3, until_end=True)).exit is None
+    await guest.steward.thaw()
+    assert (await init.poll(1 << 40, wait=20, until_end=True)).exit.outcome == "timed_out"
+    init.close()
+
+
+@pytest.mark.vm
+async def test_refresh_sets_the_clock(guest):
+    past = plans.Plan()
+    past.call("clock_settime", 0, (10**9, 0))
+    await guest.steward._run(past)
+    assert await output(guest, "date +%Y") == "2001"
+    before = int(time.time())
+    await guest.steward.refresh()
+    await guest.steward.drop_caches()
+    assert int(await output(guest, "date +%s")) >= before
+
+
+@pytest.mark.vm
+async def test_layers_come_by_pmem_by_serial_and_from_a_bundle(
+    tmp_path, busybox_layer, make_layer, blueprint
+):
+    def layer(number):
+        folder = tmp_path / f"layer{number}"
+        folder.mkdir()
+        for name in ("top", f"own{number}"):
+            (folder / name).write_text(f"{number}\n")
+        return make_layer(folder)
+
+    pmem, bundle, seats = tmp_path / "pmem", tmp_path / "bundle", [Seat("pmem", 0)]
+    shutil.copy(busybox_layer, pmem)
+    os.truncate(pmem, 4 << 20)
+    with bundle.open("wb") as file:
+        for number in range(198):
+            seats.append(Seat("block", 1, file.tell(), file.write(layer(number).read_bytes())))
+    seats.append(Seat("block", 0))
+    async with booted(tmp_path, blocks=[layer(198), bundle], pmems=[pmem]) as guest:
+        await guest.steward.prepare(seats)
+        await guest.steward.start(blueprint(memory_mb=64), seats, None)
+        assert await output(guest, "cat /top; cat /own* | sort -u | wc -l") == "198\n199"
+        assert b"dax=always" in await guest.steward._read("/proc/mounts")
+
+
+OWN_INIT = b"""#!/busybox sh
+/busybox mkdir /bin /proc /sys /tmp; /busybox --install -s /bin
+mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
+cd /modules; cat always 0x0003 | while read module; do insmod $module 2>/dev/null; done
+while :; do /dsec-steward --agent; done
+"""
+
+
+@pytest.mark.vm
+async def test_as_an_agent_it_gives_the_guests_real_root(tmp_path, blueprint):
+    programs = {"own": OWN_INIT, "busybox": Path(shutil.which("busybox")).read_bytes()}
+    more = (initramfs._entry(name, stat.S_IFREG | 0o755, data) for name, data in programs.items())
+    archive = tmp_path / "initramfs"
+    archive.write_bytes(Path(kernel.provide().initramfs).read_bytes() + b"".join(more))
+    async with booted(tmp_path, initramfs=archive, arguments="rdinit=/own") as guest:
+        for _ in range(2):
+            await guest.steward.start_agent(blueprint().spec)
+        assert await output(guest, "mount -t tmpfs t /tmp && cat /proc/1/comm") == "own"
+        await guest.steward.freeze()
+        await guest.steward.thaw()
+        assert (await guest.steward.usage()).cpu_seconds > 0
+
+        with pytest.raises(GuestClosed):
+            await run(guest, "echo kept >/tmp/file; kill $(pidof dsec-steward); sleep 100")
+        await eventually(lambda: guest.steward.closed)
+        await guest.attach()
+        await guest.steward.start_agent(blueprint().spec)
+        assert await output(guest, "cat /tmp/file") == "kept"
