@@ -1,6 +1,7 @@
 """A machine's serial console: a log that outlives its monitors, and a pipe for what is typed."""
 
 import asyncio
+import fcntl
 import os
 import sys
 from contextlib import suppress
@@ -26,7 +27,12 @@ def scribe_plan(housing: Housing) -> Plan:
     plan.call("dup3", Passed(1), 0, 0)
     plan.call("dup3", plan.open(str(housing.folder / _LOG), os.O_WRONLY | os.O_CREAT), 1, 0)
     plan.call("dup3", 1, 2, 0)
+    plan.call("flock", 1, fcntl.LOCK_SH)  # for `settle`
     program = plan.open(str(SCRIBE), os.O_PATH)
+    # Or its copy of the host's mounts would keep them all for as long as the machine runs.
+    plan.call("mount", 0, "/", 0, linux.MS_REC | linux.MS_PRIVATE, 0)
+    plan.mount("tmpfs", str(housing.folder), 0, "mode=555")
+    plan.pivot(str(housing.folder))
     plan.call("close_range", 3, 0xFFFFFFFF, linux.CLOSE_RANGE_CLOEXEC)
     plan.call("setresgid", housing.user, housing.user, housing.user)
     plan.call("setresuid", housing.user, housing.user, housing.user)
@@ -43,6 +49,16 @@ def read_log(folder: Path, offset: int) -> tuple[int, bytes]:
         overtaken = min(max(log.seek(0, os.SEEK_END) - KEPT_BYTES - start, 0), len(data))
         return start + overtaken, data[overtaken:]
     return 0, b""
+
+
+async def settle(folder: Path) -> None:
+    """Wait, for a second at most, until all that a dead monitor printed is in the log."""
+    with suppress(FileNotFoundError), open(folder / _LOG, "rb") as log:  # noqa: ASYNC230
+        for _ in range(100):
+            with suppress(BlockingIOError):
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            await asyncio.sleep(0.01)
 
 
 def last_words(folder: Path) -> str:

@@ -143,7 +143,7 @@ async def test_a_monitor_is_confined_and_found_again(house, tmp_path):
     await monitor.kill()
     assert await gone(Qemu("q35"), housing)
     for call in (monitor.proceed, partial(monitor.connect, Port.INIT), monitor.screenshot):
-        with pytest.raises(ConnectionRefusedError):
+        with pytest.raises(ProcessLookupError):
             await call()
 
 
@@ -201,6 +201,7 @@ async def test_a_guest_has_its_devices_and_ends_with_a_panic(house, hardware, tm
 
     await monitor.write_console(b"exit\n")
     await until(partial(gone, vmm, housing))
+    await console.settle(housing.folder)
     assert b"Kernel panic" in console.read_log(housing.folder, 0)[1]
 
 

@@ -9,7 +9,7 @@ from dsec_nodes.container.plan import Argument, Passed, Plan
 from dsec_nodes.machine import console
 from dsec_nodes.machine.qemu.command import DISK, RAM, SCREEN, SOCKETS, Command
 from dsec_nodes.machine.qemu.host import PROGRAM
-from dsec_nodes.machine.vmm import Housing
+from dsec_nodes.machine.vmm import Hardware, Housing
 
 MAX_SCREEN_MB = 16
 _SYSTEM = ("/usr", "/lib", "/lib64")
@@ -27,15 +27,17 @@ def launcher_plan(housing: Housing) -> Plan:
     return plan
 
 
-def monitor_plan(housing: Housing, command: Command, memory_mb: int) -> Plan:
+def monitor_plan(housing: Housing, command: Command, hardware: Hardware) -> Plan:
     """It is passed the console's output, then a bound socket for each of `SOCKETS`."""
     plan = Plan()
     listeners = [Passed(number) for number, _ in enumerate(SOCKETS, 2)]
     for listener in listeners:
         plan.call("listen", listener, 1)  # so that whoever connects learns this process's id
     keyboard = plan.open(str(console.make_keyboard(housing.folder)), os.O_RDWR)
-    _build_root(plan, housing, command, memory_mb)
+    _build_root(plan, housing, command, hardware.memory_mb)
     plan.pivot(".")
+    largest = max(hardware.disk_mb, hardware.memory_mb, MAX_SCREEN_MB) << 20
+    plan.call("prlimit64", 0, resource.RLIMIT_FSIZE, (largest, largest), 0)
 
     # QEMU's own complaints join the console: that log is bounded, and a user can read it.
     fds: list[Argument] = [keyboard, Passed(1), Passed(1), *listeners]

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import struct
+import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -17,14 +18,15 @@ from qemu.qmp import EventListener, ExecuteError, QMPClient, QMPError
 from dsec_events.errors import InvalidRequest
 from dsec_nodes.machine import console
 from dsec_nodes.machine.qemu import memory
-from dsec_nodes.machine.qemu.command import QMP, RAM, SCREEN
+from dsec_nodes.machine.qemu.command import DISK, QMP, RAM, SCREEN
 from dsec_nodes.machine.qemu.jail import MAX_SCREEN_MB
-from dsec_nodes.machine.vmm import Port
+from dsec_nodes.machine.vmm import Housing, Port
 
 DEVICES = "devices"
 """A snapshot's file with all but the guest's memory, which is in `RAM` beside it."""
 MAX_DEVICES_BYTES = 64 << 20
 ANSWER_SECONDS = 60
+_PID = "qemu.pid"
 _CREDENTIALS = struct.Struct("iII")
 # Memory that is a shared file, which is the guest's own and pmem, stays out of the stream.
 _CAPABILITIES = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
@@ -47,8 +49,10 @@ def _dial(folder: Path, name: str) -> socket.socket:
     try:
         with address(folder, name) as path:
             stream.connect(path)
-    except BaseException:
+    except OSError as error:
         stream.close()
+        if isinstance(error, ConnectionRefusedError):  # it listens for as long as it lives
+            raise ProcessLookupError(errno.ESRCH, "QEMU has ended") from None
         raise
     return stream
 
@@ -82,16 +86,25 @@ class _Session:
                     raise OSError(errno.EIO, f"QEMU's `{command}` has {status}")
 
 
-class QemuMonitor:
-    """Raises `OSError` if no QEMU listens in the folder."""
+def record_pid(folder: Path) -> None:
+    """Ask the control socket, which can tell only while no other client waits at it."""
+    with _dial(folder, QMP) as stream:
+        peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    (folder / f"{_PID}.new").write_text(str(_CREDENTIALS.unpack(peer)[0]))
+    (folder / f"{_PID}.new").rename(folder / _PID)
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+
+class QemuMonitor:
+    """Raises `FileNotFoundError` or `ProcessLookupError` if no QEMU runs in the housing."""
+
+    def __init__(self, housing: Housing) -> None:
+        self._folder = housing.folder
         self._turn = asyncio.Lock()  # QEMU serves one client at a time
-        with _dial(folder, QMP) as stream:
-            peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self._pid = _CREDENTIALS.unpack(peer)[0]
-        self._process = open(os.pidfd_open(self._pid), "rb", buffering=0)  # noqa: SIM115
+        self._pid = int((housing.folder / _PID).read_text())
+        self._process = os.pidfd_open(self._pid)
+        weakref.finalize(self, os.close, self._process)
+        if not housing.disk.samefile(f"/proc/{self._pid}/root/{DISK}"):
+            raise ProcessLookupError(errno.ESRCH, "QEMU has ended, and another process has its id")
 
     async def connect(self, port: Port) -> socket.socket:
         return _dial(self._folder, f"port{port}")
@@ -150,9 +163,9 @@ class QemuMonitor:
 
     async def kill(self) -> None:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._process.fileno(), signal.SIGKILL)
+            signal.pidfd_send_signal(self._process, signal.SIGKILL)
         loop, gone = asyncio.get_running_loop(), asyncio.Event()
-        with open(os.dup(self._process.fileno()), "rb") as own:  # noqa: ASYNC230
+        with open(os.dup(self._process), "rb") as own:  # noqa: ASYNC230
             loop.add_reader(own.fileno(), gone.set)
             try:
                 await gone.wait()
@@ -162,7 +175,7 @@ class QemuMonitor:
     def open_in_jail(self, name: str, flags: int) -> int:
         fd = os.open(f"/proc/{self._pid}/root/{name}", flags | os.O_NOFOLLOW)
         try:
-            signal.pidfd_send_signal(self._process.fileno(), 0)  # so the pid was still its own
+            signal.pidfd_send_signal(self._process, 0)  # so the pid was still its own
         except OSError:
             os.close(fd)
             raise

@@ -11,7 +11,7 @@ from dsec_nodes.container.launcher import Launcher
 from dsec_nodes.machine import console
 from dsec_nodes.machine.qemu import host, jail, memory, overlay
 from dsec_nodes.machine.qemu.command import RAM, SOCKETS, Board, compose
-from dsec_nodes.machine.qemu.monitor import DEVICES, QemuMonitor, address
+from dsec_nodes.machine.qemu.monitor import DEVICES, QemuMonitor, address, record_pid
 from dsec_nodes.machine.vmm import BootDisk, Hardware, Housing, Kernel
 
 
@@ -47,8 +47,8 @@ class Qemu:
 
     async def find(self, housing: Housing) -> QemuMonitor | None:
         try:
-            return QemuMonitor(housing.folder)
-        except (FileNotFoundError, ConnectionRefusedError, ProcessLookupError):
+            return QemuMonitor(housing)
+        except (FileNotFoundError, PermissionError, ProcessLookupError):
             return None
 
     async def _start(
@@ -66,6 +66,7 @@ class Qemu:
                 await found.kill()
             if not isinstance(error, OSError):
                 raise
+            await console.settle(housing.folder)
             words = console.last_words(housing.folder)
             raise Unavailable(f"QEMU did not start: {error}. Its last words: {words!r}") from error
         return monitor
@@ -84,10 +85,11 @@ class Qemu:
                 passed.callback(os.close, reader)
                 passed.callback(os.close, writer)
                 sockets = [passed.enter_context(_bind(housing.folder, name)) for name in SOCKETS]
-                plan = jail.monitor_plan(housing, command, hardware.memory_mb)
+                plan = jail.monitor_plan(housing, command, hardware)
                 launcher.run(plan, [writer, *(each.fileno() for each in sockets)], lambda: None)
                 launcher.run(console.scribe_plan(housing), [reader], lambda: None)
-            monitor = QemuMonitor(housing.folder)
+            record_pid(housing.folder)
+            monitor = QemuMonitor(housing)
             if snapshot is None:
                 return monitor, b""
             saved = stack.enter_context(open(snapshot / RAM, "rb"))
