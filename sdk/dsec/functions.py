@@ -69,8 +69,8 @@ class Functions:
         if "id" in run:
             return await self._once(shape, command, run)
         run["id"] = wire.new_id()
-        lanes = self._lanes(shape)
         for _ in range(2 * MAX_LANES):  # all that it keeps may have been stopped together
+            lanes = self._lanes(shape)
             if result := await _attempt(lanes, await lanes.take(), command, run):
                 return result
         raise Unavailable("the call has not run: each of its sandboxes was stopped before it could")

@@ -60,7 +60,7 @@ class Lanes:
             await self._look_up_names()
         if self._free:
             return self._free.pop()
-        turn = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[Lane] = asyncio.get_running_loop().create_future()
         self._waiting.append(turn)
         self._grow()
         try:

@@ -271,6 +271,26 @@ def test_a_call_is_paused_and_ended_with_its_sandbox(client, box):
     assert client.call("busybox", "echo next").text == "next\n"
 
 
+async def test_a_cancelled_call_and_an_unused_sandbox_are_stopped(cluster):
+    async with dsec.AsyncClient(cluster.url) as client:
+
+        async def live():
+            return await client.list(job="fn-cancel")
+
+        slow = client.call("busybox", "sleep 900", stdin=bytes(MIB), job="fn-cancel")
+        running = asyncio.create_task(slow)
+        while not ((found := await live()) and await found[0].steps()):
+            assert not running.done()
+        await client.call("busybox", "true", job="fn-cancel")
+        assert len(await live()) == 2
+        running.cancel()
+        for each in client._functions._shapes.values():
+            each.tidy(unused_for=0)
+        async with asyncio.timeout(30):
+            while await live():
+                pass
+
+
 def test_a_restart_repeats_no_call_and_leaves_no_cell():
     with Cluster() as own, dsec.Client(own.url) as client, ThreadPoolExecutor() as threads:
         box = client.create("busybox", backend="function")

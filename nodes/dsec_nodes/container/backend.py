@@ -87,7 +87,7 @@ class ContainerBackend:
             raise Unavailable(f"cannot start container {blueprint.name}: {error}") from error
 
     def mould(self, blueprint: Blueprint) -> Mould:
-        """Blocks. What it makes is counted by `load`, and found by `recover`, like any container."""
+        """Blocks. What it makes is counted by `load` and found by `recover`, like the rest."""
         self._check(blueprint)
         blueprint = replace(blueprint, layers=_distinct(blueprint.layers))
         return Mould(blueprint, self._cgroups, self._layers, self._launcher, self._container)
@@ -102,7 +102,7 @@ class ContainerBackend:
         await asyncio.to_thread(self._resources.close)
 
     def _check(self, blueprint: Blueprint) -> None:
-        _validate(blueprint)
+        validate(blueprint)
         if blueprint.spec.qos == "best_effort" and not self._cgroups.can_idle():
             raise Unavailable("this node's kernel has no cpu.idle, so it cannot run best_effort")
 
@@ -144,16 +144,16 @@ def _distinct(layers: tuple[Path, ...]) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(reversed(layers)))[::-1]
 
 
-def _validate(blueprint: Blueprint) -> None:
+def validate(blueprint: Blueprint) -> None:
     if blueprint.disk is not None:
         raise InvalidRequest(
             f"image {blueprint.spec.image} is a bootable disk, which only the vm backend runs"
         )
     if not _NAME.fullmatch(blueprint.name):
-        raise InvalidRequest(f"container name {blueprint.name!r} must match {_NAME.pattern}")
+        raise InvalidRequest(f"sandbox name {blueprint.name!r} must match {_NAME.pattern}")
     if not _HOSTNAME.fullmatch(blueprint.hostname):
         raise InvalidRequest(f"host name {blueprint.hostname!r} must match {_HOSTNAME.pattern}")
     if (count := len(blueprint.layers)) > MAX_LAYERS:
-        raise InvalidRequest(f"a container stacks at most {MAX_LAYERS} layers, not {count}")
+        raise InvalidRequest(f"a sandbox stacks at most {MAX_LAYERS} layers, not {count}")
     if (size := blueprint.spec.disk_mb) > disk.MAX_DISK_MB:
-        raise InvalidRequest(f"a container's disk_mb is at most {disk.MAX_DISK_MB}, not {size}")
+        raise InvalidRequest(f"a sandbox's disk_mb is at most {disk.MAX_DISK_MB}, not {size}")

@@ -1,4 +1,4 @@
-"""One plan, from which like containers are made one after another, each with its files in memory."""
+"""One plan, from which like containers are made in turn, each with its files in memory."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from dsec_nodes.container.layers import Layers
 
 
 class Mould:
-    """Blocks. Its containers all have one name and one range of ids, so only one lives at a time."""
+    """Blocks. Its containers share one name and one range of ids, so only one lives at a time."""
 
     def __init__(
         self,

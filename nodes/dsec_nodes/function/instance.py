@@ -54,9 +54,7 @@ class StatelessSandbox:
         self._awake = asyncio.Event()
         self._awake.set()
         self._cell: Cell | None = None
-        self._pausing = (
-            asyncio.Lock()
-        )  # the mould's next cell has this one's name
+        self._pausing = asyncio.Lock()  # the mould's next cell has this one's name
         self._ended = False
 
     @classmethod

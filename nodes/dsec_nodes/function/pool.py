@@ -88,7 +88,7 @@ class Pool:
             cell = self.warm.pop()
             self._fill()
             return cell
-        turn = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[Cell] = asyncio.get_running_loop().create_future()
         self._waiting.append(turn)
         self._fill()
         try:
@@ -156,7 +156,7 @@ class Pool:
     def _offer(self, cell: Cell) -> None:
         if turn := self._next():
             turn.set_result(cell)
-        elif self._closed:
+        elif self._closed or not self._has_room():
             self._start(cell, again=False)
         else:
             self.warm.append(cell)

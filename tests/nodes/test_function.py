@@ -1,0 +1,96 @@
+"""The pools of cells, on real containers."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_nodes import function
+from dsec_nodes.function.pool import SPARE
+from dsec_nodes.guest import Program
+from tests.waiting import eventually
+
+
+@pytest.fixture
+async def functions(backend, tmp_path):
+    functions = function.FunctionBackend(tmp_path / "functions", backend)
+    yield functions
+    await functions.close()
+    assert not await backend.recover()
+
+
+def warm(functions):
+    return [cell for pool in functions._pools.values() for cell in pool.warm]
+
+
+async def call(sandbox, script):
+    async with sandbox.visit() as visit:
+        return (await visit.guest.spawn(1, Program(script), wait=20)).stdout.data
+
+
+async def test_like_sandboxes_share_a_pool_that_refills_and_drains(
+    backend, functions, blueprint, monkeypatch
+):
+    first, second = [await functions.start(blueprint(env={"N": n})) for n in "12"]
+    ready = await eventually(lambda: len(warm(functions)) == SPARE + 1 and warm(functions))
+    for sandbox in (first, second):
+        assert await call(sandbox, "ls /mark; touch /mark; echo ran") == b"ran\n"
+    await eventually(lambda: len(warm(functions)) == SPARE + 1)
+    assert {cell.mould for cell in warm(functions)} == {cell.mould for cell in ready}
+    assert warm(functions) != ready
+
+    monkeypatch.setattr(function.backend, "UNUSED_SECONDS", 0)
+    await eventually(lambda: not functions._pools)
+    assert not await backend.recover()
+    assert await call(first, "echo again") == b"again\n"
+
+
+async def test_calls_at_once_have_ids_of_their_own(functions, blueprint):
+    sandboxes = [await functions.start(blueprint()) for _ in range(4)]
+    together = asyncio.Barrier(len(sandboxes))
+
+    async def ids(sandbox):
+        async with sandbox.visit() as visit:
+            await together.wait()
+            program = Program("cat /proc/self/uid_map")
+            return (await visit.guest.spawn(1, program, wait=20)).stdout.data
+
+    assert len(set(await asyncio.gather(*map(ids, sandboxes)))) == len(sandboxes)
+
+
+async def test_a_full_node_makes_cells_only_for_calls(functions, blueprint, monkeypatch):
+    monkeypatch.setattr(function.backend, "MAX_NODE_WARM", 0)
+    sandbox = await functions.start(blueprint())
+    assert [await call(sandbox, "echo a") for _ in range(3)] == [b"a\n"] * 3
+    await eventually(lambda: not functions._pools)
+
+
+async def test_a_cell_that_died_waiting_is_passed_over(functions, blueprint):
+    sandbox = await functions.start(blueprint())
+    await eventually(lambda: len(warm(functions)) == SPARE + 1)
+    for cell in (doomed := warm(functions)):
+        os.kill(int(cell.container._residents()[0]), signal.SIGKILL)
+    await eventually(lambda: all(cell.guest.closed for cell in doomed))
+    assert await call(sandbox, "echo alive") == b"alive\n"
+
+
+async def test_a_bad_layer_fails_the_start(functions, blueprint, tmp_path):
+    (tmp_path / "bad").write_bytes(bytes(8192))
+    with pytest.raises(InvalidRequest, match="EROFS"):
+        await functions.start(blueprint(layers=[tmp_path / "bad"]))
+    assert not await functions.recover()
+
+
+async def test_a_record_that_was_cut_anywhere_is_found_and_removed(functions, blueprint, tmp_path):
+    await functions.start(blueprint())
+    [record] = (tmp_path / "functions").iterdir()
+    whole = record.read_bytes()
+    for length in range(len(whole)):
+        record.write_bytes(whole[:length])
+        [found] = (await functions.recover()).values()
+        with pytest.raises(Unavailable, match="damaged"):
+            await found.thaw()
+        await found.destroy()
+        assert not record.exists()
