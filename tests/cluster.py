@@ -18,6 +18,8 @@ from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Roster
 
 DSEC = str(Path(sys.executable).with_name("dsec"))
+ALL_BACKENDS = ("--microvm", "qemu")
+"""Flags for a cluster that offers every backend, with or without KVM."""
 
 
 def until(condition, seconds=30):
@@ -109,7 +111,7 @@ class Cluster:
 @pytest.fixture(scope="session")
 def cluster():
     """The cluster that tests share. One that kills or reconfigures parts makes its own."""
-    with Cluster() as shared:
+    with Cluster(*ALL_BACKENDS) as shared:
         yield shared
 
 

@@ -17,6 +17,10 @@ from dsec_layers.tree import MAX_MTIME, Tree
 
 MAX_MKFS_SECONDS = 3600.0
 PROGRESS_SECONDS = 1.0
+MAPPABLE_BYTES = 2 << 20
+"""A virtual machine can map a layer as memory only if its size is a multiple of this."""
+MIN_PADDED_BYTES = 16 << 20
+"""A smaller layer is not worth its padding."""
 
 Progress = Callable[[str], None]
 
@@ -66,6 +70,8 @@ def layer_from_folder(store: Store, root: Path, progress: Progress) -> str:
         image = scratch / "layer"
         command = ["mkfs.erofs", "--quiet", *MKFS_OPTIONS, str(image), str(root)]
         output_of(command, timeout=MAX_MKFS_SECONDS, env=_MKFS_ENV)
+        if (size := image.stat().st_size) >= MIN_PADDED_BYTES:
+            os.truncate(image, size + -size % MAPPABLE_BYTES)
         progress(f"storing a layer of {image.stat().st_size / 2**20:,.1f} MiB")
         manifest = describe(image)
         record_landmarks(store, manifest.layer, image)  # now, while the layer is on this host

@@ -9,7 +9,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,7 +23,7 @@ from dsec_events.errors import Conflict, Unavailable
 from dsec_events.events import NodeJoined
 from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
-from dsec_events.spec import Spec
+from dsec_events.spec import MACHINES, Spec
 from dsec_layers.location import Location, open_store
 from dsec_nodes import host, idleness, ksm, swap
 from dsec_nodes.admission import Admission, Reading
@@ -33,6 +33,8 @@ from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
 from dsec_nodes.function import FunctionBackend
+from dsec_nodes.machine import offer, yard
+from dsec_nodes.machine.options import Options
 from dsec_nodes.network import Border
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
@@ -65,6 +67,7 @@ class Settings:
     swap_mb: int = 0
     """The size of a swap file of its own."""
     ksm: bool = False
+    machines: Options = field(default_factory=Options)
 
 
 async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:
@@ -72,6 +75,7 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
     folder = NodeFolder(settings.folder)
     async with (
         _backends(folder, ksm=settings.ksm) as backends,
+        _machines(folder, settings) as (machines, missing),
         contextlib.AsyncExitStack() as stack,
     ):
         await asyncio.to_thread(swap.provide, folder.swap, settings.swap_mb)
@@ -80,7 +84,7 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
         bus = await Bus.connect(url, name=f"dsec node {settings.name}")
         stack.push_async_callback(bus.close)
         host.raise_file_limit()  # only now, so that sandboxes do not inherit it
-        agent = Agent(bus, settings, backends, journals)
+        agent = Agent(bus, settings, {**backends, **machines}, journals, missing)
         stack.push_async_callback(agent.close)
         await agent.run(ready)
 
@@ -95,6 +99,8 @@ async def purge(folder: Path) -> None:
         for backend in backends.values():
             for instance in (await backend.recover()).values():
                 await instance.destroy()
+        for name in MACHINES:
+            await asyncio.to_thread(yard.purge, node.machines / name)
         journal.discard(node.journals)
         ksm.restore(node.ksm)
         await asyncio.to_thread(swap.remove, node.swap)
@@ -114,9 +120,33 @@ async def _backends(
             await container.close()
 
 
+@contextlib.asynccontextmanager
+async def _machines(
+    folder: NodeFolder, settings: Settings
+) -> AsyncIterator[tuple[Mapping[str, Backend], dict[str, str]]]:
+    """The machine backends that this host can run, and why it cannot run the others."""
+    # The files of a shared store's cache cannot be mapped.
+    options = replace(settings.machines, pmem=False) if settings.shared else settings.machines
+    missing = offer.missing(options)
+    backends = {}
+    async with contextlib.AsyncExitStack() as stack:
+        for name in MACHINES:
+            if name in missing:
+                await asyncio.to_thread(yard.purge, folder.machines / name)
+            else:
+                backends[name] = offer.open_backend(name, folder.machines / name, options)
+                stack.push_async_callback(backends[name].close)
+        yield backends, missing
+
+
 class Agent:
     def __init__(
-        self, bus: Bus, settings: Settings, backends: Mapping[str, Backend], journals: Journals
+        self,
+        bus: Bus,
+        settings: Settings,
+        backends: Mapping[str, Backend],
+        journals: Journals,
+        missing: dict[str, str],
     ) -> None:
         store = open_store(settings.store, settings.shared)
         self._supply: Supply = (
@@ -133,6 +163,7 @@ class Agent:
             whole,
             memory_mb=min(whole.memory_mb, settings.memory_mb or whole.memory_mb),
             overcommit=settings.overcommit,
+            missing=missing,
         )
         self._admission = Admission(self._capacity)
         self._coldest = idleness.Coldest()

@@ -24,6 +24,7 @@ class NodeFolder:
         self.journals = path / "journals.sqlite"
         self.containers = path / "containers"
         self.functions = path / "functions"
+        self.machines = path / "machines"
         self.swap = path / "swap"
         self.ksm = path / "ksm-before"
         self._label = path / "node.json"

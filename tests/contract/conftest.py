@@ -4,7 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
-BACKENDS = ["container"]
+from dsec_events.spec import MACHINES
+
+BACKENDS = ["container", *(pytest.param(name, marks=pytest.mark.vm) for name in MACHINES)]
 
 
 @pytest.fixture(params=BACKENDS)

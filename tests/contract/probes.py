@@ -1,5 +1,7 @@
 """Ways to look at a sandbox and at the cluster from outside."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 from tests.cluster import until
@@ -30,3 +32,24 @@ def read_until(stream, wanted):
 def peak_mb(pid):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def residents(cluster):
+    """The names of the host's processes in the cgroups of the cluster's machines, by pid."""
+    cgroups = {
+        Path(folder).name
+        for record in cluster.home.glob("nodes/*/machines/*/cgroups.json")
+        for folder in json.loads(record.read_text())["folders"].values()
+    }
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            membership = (process / "cgroup").read_text()
+            if any(f"/{name}/" in membership for name in cgroups):
+                found[int(process.name)] = (process / "comm").read_text().strip()
+    return found
+
+
+def monitor_of(cluster):
+    """The pid of the monitor of the cluster's only machine, if it runs."""
+    return next((pid for pid, name in residents(cluster).items() if "qemu" in name), None)

@@ -11,13 +11,13 @@ import pytest
 
 import dsec
 from dsec.line import Line
-from tests.cluster import Cluster, until
-from tests.contract.probes import await_file, when
+from tests.cluster import ALL_BACKENDS, Cluster, until
+from tests.contract.probes import await_file, monitor_of, when
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster() as own:
+    with Cluster(*ALL_BACKENDS) as own:
         yield own
 
 
@@ -88,15 +88,13 @@ def init_of(marker):
     return None
 
 
-END_INIT = {"container": lambda marker: os.kill(until(lambda: init_of(marker)), signal.SIGKILL)}
-
-
-def test_a_dead_init_is_a_lost_sandbox(client, box, backend):
+def test_a_dead_init_is_a_lost_sandbox(cluster, client, box, backend):
     marker = str(random.SystemRandom().randrange(10**8, 10**9))
     process = box.start(["sleep", marker])
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(process.wait)
-        END_INIT[backend](marker)
+        victim = until(lambda: init_of(marker) if backend == "container" else monitor_of(cluster))
+        os.kill(victim, signal.SIGKILL)
         assert isinstance(waiting.exception(), dsec.SandboxLost)
     with pytest.raises(dsec.SandboxLost) as lost:
         box.run("true")
@@ -106,7 +104,7 @@ def test_a_dead_init_is_a_lost_sandbox(client, box, backend):
 
 
 def test_a_call_on_a_silent_node_ends_in_a_lost_sandbox(backend):
-    with Cluster("--node-silence", "3") as own, dsec.Client(own.url) as client:
+    with Cluster("--node-silence", "3", *ALL_BACKENDS) as own, dsec.Client(own.url) as client:
         process = client.create("busybox", backend=backend).start("sleep 600")
         os.kill(node := own.pid("node"), signal.SIGSTOP)
         try:

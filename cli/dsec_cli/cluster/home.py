@@ -6,7 +6,7 @@ run/            locks, the server's configuration and the roster of processes
 logs/           a file for each process
 bus/            JetStream's files: the log
 store/          layers and large payloads; with a shared store, only work in progress
-nodes/NAME/     a node's sandboxes, its swap file, and its cache of a shared store
+nodes/NAME/     a node's sandboxes, guest kernel, templates, swap file, and cache of a shared store
 checkpoints/    saved folds; disposable
 projection/     the DuckDB file; disposable
 """
@@ -26,6 +26,7 @@ from dsec_events.errors import Unavailable
 from dsec_events.spec import Quota
 from dsec_events.subjects import DEFAULT_PROJECT
 from dsec_layers.location import Location
+from dsec_nodes.machine.options import Options
 
 FORMAT = 1
 PLATFORM = "platform"
@@ -65,6 +66,7 @@ class Config(Struct, frozen=True, kw_only=True):
     swap_mb: int = 0
     ksm: bool = False
     pause_idle_seconds: float | None = 60.0
+    machines: Options = field(default_factory=Options)
 
     def url(self, user: str, password: str) -> str:
         host = self.advertise or self.host

@@ -91,6 +91,7 @@ def _parts(
             overcommit=config.overcommit,
             swap_mb=config.swap_mb,
             ksm=config.ksm,
+            machines=config.machines,
         )
         parts.append(lambda: agent.serve(url, node, ready))
     if "cache" in roles:

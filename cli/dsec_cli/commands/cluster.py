@@ -110,6 +110,30 @@ def up(
             metavar="SECONDS|never", help="With swap, pause what is idle for this long. Remembered."
         ),
     ] = None,
+    microvm: Annotated[
+        str | None,
+        typer.Option(metavar="firecracker|qemu", help="What runs the microvm backend. Remembered."),
+    ] = None,
+    kernel: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|default", help="The kernel that guests boot. Remembered."),
+    ] = None,
+    kernel_modules: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Its /lib/modules/VERSION, if it needs any. Remembered."
+        ),
+    ] = None,
+    pmem: Annotated[
+        bool | None,
+        typer.Option("--pmem/--no-pmem", help="Let guests map large layers. Remembered."),
+    ] = None,
+    templates: Annotated[
+        bool | None,
+        typer.Option(
+            "--templates/--no-templates", help="Start guests from a saved boot. Remembered."
+        ),
+    ] = None,
 ) -> None:
     """Start the cluster in DSEC_HOME, and restart any part of it that dies.
 
@@ -140,6 +164,11 @@ def up(
     }
     if pause_idle is not None:
         density["pause_idle_seconds"] = _seconds_or_never(pause_idle)
+    if microvm not in (None, "firecracker", "qemu"):
+        raise InvalidRequest(f"--microvm is `firecracker` or `qemu`, not {microvm!r}")
+    switches = {"microvm": microvm, "pmem": pmem, "templates": templates}
+    machines: dict[str, object] = {key: on for key, on in switches.items() if on is not None}
+    machines |= _guest_kernel(kernel, kernel_modules)
 
     def adjust(config: "Config") -> "Config":
         given = {name: limit or None for name, limit in limits.items() if limit is not None}
@@ -154,6 +183,7 @@ def up(
             store=None if shared == SharedFolder(str(home.store)) else shared,
             cache_mb=cache_mb or config.cache_mb,
             store_patience_seconds=store_patience or config.store_patience_seconds,
+            machines=replace(config.machines, **machines),
             **density,
         )
 
@@ -168,6 +198,21 @@ def up(
         output.say(f"already running in {home.root}")
         if adjust(config := home.load()) != config:
             output.say("its settings are unchanged; to change them, run `dsec down` first")
+
+
+def _guest_kernel(kernel: str | None, modules: Path | None) -> dict[str, str | None]:
+    if modules is not None and kernel in (None, "default"):
+        raise InvalidRequest("--kernel-modules goes with --kernel FILE")
+    if kernel is None:
+        return {}
+    if kernel == "default":
+        return {"kernel": None, "kernel_modules": None}
+    if not os.path.isfile(kernel):
+        raise InvalidRequest(f"--kernel {kernel} is not a file")
+    if modules is not None and not modules.is_dir():
+        raise InvalidRequest(f"--kernel-modules {modules} is not a folder")
+    folder = None if modules is None else os.path.abspath(modules)
+    return {"kernel": os.path.abspath(kernel), "kernel_modules": folder}
 
 
 def _seconds_or_never(text: str) -> float | None:

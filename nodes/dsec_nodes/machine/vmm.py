@@ -22,7 +22,7 @@ class Port(IntEnum):
     INIT = 2
 
 
-class Kernel(Struct, frozen=True):
+class Kernel(Struct, frozen=True, tag="kernel"):
     """Paths of what a guest boots. A path always holds the same bytes."""
 
     image: str
@@ -32,7 +32,7 @@ class Kernel(Struct, frozen=True):
     initramfs: str
 
 
-class BootDisk(Struct, frozen=True):
+class BootDisk(Struct, frozen=True, tag="disk"):
     """A user's disk, which is only read, and whose content is not trusted."""
 
     path: str

@@ -1,0 +1,298 @@
+"""The `microvm` and `vm` backends, which differ only in their monitor."""
+
+import asyncio
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from dsec_events import spec
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.spec import FIXED_IN_A_FORK, Origin, Spec
+from dsec_nodes.backend import Blueprint, Instance, Load
+from dsec_nodes.container import disk, rootfs
+from dsec_nodes.container.backend import validate
+from dsec_nodes.machine import devices, kernel
+from dsec_nodes.machine.instance import VirtualMachine
+from dsec_nodes.machine.options import Options
+from dsec_nodes.machine.plan import Seat
+from dsec_nodes.machine.shelf import key_of
+from dsec_nodes.machine.vmm import BootDisk, Hardware, Housing, Kernel, Vmm
+from dsec_nodes.machine.yard import SNAPSHOT, VERSION, Record, Yard, to_the_end
+
+logger = logging.getLogger(__name__)
+
+MAX_BOOTING = os.cpu_count() or 1
+"""A boot keeps a core busy."""
+TEMPLATE_SECONDS = 30.0
+"""A guest that is silent for this long after a restore has a broken template."""
+_TIDY_SECONDS = 60.0
+_PAGES_PER_DESCRIPTOR_PAGE = 64  # a guest's kernel keeps 64 bytes about each page of pmem too
+
+
+class MachineBackend:
+    """It touches the host only once it has a machine to start, or finds one."""
+
+    def __init__(self, name: str, folder: Path, vmm: Vmm, options: Options) -> None:
+        self.name = name
+        self._folder = folder.resolve()
+        self._vmm = vmm
+        self._options = options
+        self._yard: Yard | None = None
+        self._kernel: Kernel | None = None
+        self._tidying: asyncio.Task[NoReturn] | None = None
+        self._opening = asyncio.Lock()
+        self._booting = asyncio.Semaphore(MAX_BOOTING)
+
+    async def start(self, blueprint: Blueprint) -> Instance:
+        if blueprint.disk is not None:
+            _validate_own_disk(blueprint)
+        validate(dataclasses.replace(blueprint, disk=None))
+        try:
+            yard = await self._open()
+            disk.require_room(self._folder)
+            if blueprint.spec.qos == "best_effort" and not yard.housings.cgroups.can_idle():
+                raise Unavailable(
+                    "this node's kernel has no cpu.idle, so it cannot run best_effort"
+                )
+            boot = await self._provide_kernel()
+            vmm = spec.Vmm(self._vmm.name, await self._vmm.accelerator(boot))
+            if blueprint.disk is not None:
+                return await self._start_own_disk(yard, blueprint, vmm, blueprint.disk)
+            if blueprint.spec.origin is not None:
+                return await self._start_fork(yard, blueprint, blueprint.spec.origin)
+            return await self._start_layered(yard, blueprint, vmm, boot)
+        except OSError as error:
+            raise Unavailable(f"cannot start {self.name} {blueprint.name}: {error}") from error
+
+    async def recover(self) -> dict[str, Instance]:
+        """What is half made, or has lost its housing, is cleared away at once."""
+        found: dict[str, Instance] = {}
+        if not (self._folder / "housings").exists():
+            return found
+        yard = await self._open()
+        for name in yard.housings.names():
+            housing, record = yard.housings.find(name), Record.read(yard.housings.folder(name))
+            if housing is None or record is None:
+                await asyncio.to_thread(yard.demolish, name)
+                continue
+            devices.hide_boot_disk(housing.folder)
+            found[name] = machine = VirtualMachine(name, yard, housing, record)
+            if machine.asleep:  # the agent may have died just before or after its monitor's life
+                await asyncio.to_thread(yard.housings.evict, name)
+            elif isinstance(record.hardware.boot, Kernel):
+                continue
+            with suppress(Unavailable):  # its thaw will say so
+                await self._vmm.accelerator(await self._provide_kernel())
+        return found
+
+    def load(self) -> Load:
+        return self._yard.housings.cgroups.load() if self._yard else Load(0.0, 0.0)
+
+    async def close(self) -> None:
+        if self._tidying is not None:
+            self._tidying.cancel()
+            await asyncio.wait([self._tidying])
+        if self._yard is not None:
+            await asyncio.to_thread(self._yard.close)
+
+    async def _open(self) -> Yard:
+        if self._yard is None:
+            async with self._opening:
+                if self._yard is None:
+                    self._yard = await asyncio.to_thread(Yard, self._folder, self._vmm)
+                    self._tidying = asyncio.create_task(_keep_tidy(self._yard))
+        return self._yard
+
+    async def _provide_kernel(self) -> Kernel:
+        async with self._opening:
+            if self._kernel is None:
+                paths = self._options.kernel, self._options.kernel_modules
+                own, modules = (Path(path) if path else None for path in paths)
+                self._kernel = await asyncio.to_thread(kernel.provide, own, modules)
+        return self._kernel
+
+    async def _start_layered(
+        self, yard: Yard, blueprint: Blueprint, vmm: spec.Vmm, boot: Kernel
+    ) -> VirtualMachine:
+        asked, layers = blueprint.spec, _distinct(blueprint)
+        async with yard.holding(layers):
+            folders = [yard.layers.folder(Path(layer)) for layer in layers]
+            guards = await asyncio.to_thread(rootfs.find_guards, asked, folders)
+        layout = devices.arrange(
+            await asyncio.to_thread(lambda: {layer: os.path.getsize(layer) for layer in layers}),
+            self._vmm.max_pmem_layers if self._options.pmem else 0,
+            self._vmm.max_block_layers,
+        )
+        extra_mb = kernel.allowance_mb(asked.memory_mb)
+        extra_mb += layout.pmem_mb // _PAGES_PER_DESCRIPTOR_PAGE
+        hardware = Hardware(
+            cpus=math.ceil(asked.cpus),
+            memory_mb=_even(asked.memory_mb + extra_mb),
+            disk_mb=asked.disk_mb,
+            boot=boot,
+            block_layers=(*layout.blocks, yard.bundle(layout.bundled))
+            if layout.bundled
+            else layout.blocks,
+            pmem_layers=layout.pmem,
+        )
+        record = Record(
+            project=blueprint.project,
+            spec=asked,
+            vmm=vmm,
+            hardware=hardware,
+            layers=layers,
+            bundled=layout.bundled,
+        )
+        async with _making(yard, blueprint.name, record) as (machine, housing):
+            await to_the_end(asyncio.to_thread(devices.write_disk, housing, asked.disk_mb))
+            if self._options.templates:
+                key = key_of(VERSION, vmm, self._vmm.version, hardware, layout.seats)
+                await self._prepare_by_template(yard, machine, layout.seats, key)
+            else:
+                await self._boot(machine, layout.seats)
+            await (await machine.steward()).start(blueprint, layout.seats, guards)
+        return machine
+
+    async def _prepare_by_template(
+        self, yard: Yard, machine: VirtualMachine, seats: tuple[Seat, ...], key: str
+    ) -> None:
+        with yard.templates.borrow(key) as template:
+            async with yard.templates.making(key):
+                if key not in yard.templates:
+                    await self._boot(machine, seats)
+                    try:
+                        async with yard.templates.draft(key) as draft:
+                            await to_the_end(machine.write_snapshot(draft))
+                            await asyncio.to_thread(_flush, draft)
+                    except OSError as error:
+                        logger.warning("could not keep template %s: %s", key, error)
+                    return
+            try:
+                await machine.launch(template / SNAPSHOT)
+                await machine.steward(TEMPLATE_SECONDS)
+                return
+            except (OSError, Unavailable) as error:
+                logger.warning("dropping template %s, which did not start: %s", key, error)
+                await yard.templates.drop(key)
+        await self._boot(machine, seats)
+
+    async def _boot(self, machine: VirtualMachine, seats: tuple[Seat, ...]) -> None:
+        async with self._booting:
+            await machine.launch(None)
+            await (await machine.steward()).prepare(seats)
+
+    async def _start_fork(self, yard: Yard, blueprint: Blueprint, origin: Origin) -> VirtualMachine:
+        """Its workload stays frozen, as it was saved, until its session has taken it over."""
+        with yard.saved.borrow(key_of(blueprint.project, origin.key)) as saved:
+            if (parent := Record.read(saved)) is None:
+                raise InvalidRequest(
+                    f"this node has no memory that this project saved as {origin.key}, or no "
+                    "longer; fork the parent again"
+                )
+            for name in FIXED_IN_A_FORK:
+                if getattr(blueprint.spec, name) != getattr(parent.spec, name):
+                    raise InvalidRequest(f"a fork with memory must have its parent's `{name}`")
+            record = replace(parent, spec=blueprint.spec, image=tuple(map(str, blueprint.image)))
+            async with _making(yard, blueprint.name, record) as (machine, housing):
+                paths = saved / "disk", housing.disk
+                await to_the_end(asyncio.to_thread(devices.copy_disk, *paths, housing.user))
+                await machine.launch(saved / SNAPSHOT)
+                await (await machine.steward()).rename(blueprint.hostname)
+        return machine
+
+    async def _start_own_disk(
+        self, yard: Yard, blueprint: Blueprint, vmm: spec.Vmm, disk_format: str
+    ) -> VirtualMachine:
+        asked = blueprint.spec
+        hardware = Hardware(
+            cpus=math.ceil(asked.cpus),
+            memory_mb=_even(asked.memory_mb),
+            disk_mb=asked.disk_mb,
+            boot=BootDisk(
+                str(yard.housings.folder(blueprint.name) / devices.BOOT_DISK), disk_format
+            ),
+        )
+        layers = _distinct(blueprint)
+        record = Record(
+            project=blueprint.project, spec=asked, vmm=vmm, hardware=hardware, layers=layers
+        )
+        async with _making(yard, blueprint.name, record) as (machine, _):
+            await machine.launch(None)
+        return machine
+
+
+@asynccontextmanager
+async def _making(
+    yard: Yard, name: str, record: Record
+) -> AsyncIterator[tuple[VirtualMachine, Housing]]:
+    """A housed machine, which is on record if the block ends well, and gone if not."""
+    guest_mb = record.hardware.memory_mb
+    try:
+        housing = await to_the_end(
+            asyncio.to_thread(yard.housings.create, name, record.spec, guest_mb)
+        )
+    except asyncio.CancelledError:
+        await asyncio.to_thread(yard.demolish, name)
+        raise
+    machine = VirtualMachine(name, yard, housing, record)
+    try:
+        yield machine, housing
+        record.write(housing.folder)
+    except BaseException:
+        await to_the_end(machine.destroy())
+        raise
+
+
+def _validate_own_disk(blueprint: Blueprint) -> None:
+    asked = blueprint.spec
+    if asked.backend != "vm":
+        raise InvalidRequest(f"{asked.image} is a bootable disk, which only the vm backend runs")
+    unmet = {
+        "layers": len(blueprint.layers) != 1,
+        "`protect`": bool(asked.protect),
+        "`hide`": bool(asked.hide),
+        "a limit on `pids`": asked.pids != Spec(image=asked.image).pids,
+        "a fraction of `cpus`": bool(asked.cpus % 1),
+        "an `origin`": asked.origin is not None,
+    }
+    for what in (what for what, is_asked in unmet.items() if is_asked):
+        raise InvalidRequest(
+            f"{asked.image} boots its own disk and kernel, so it cannot have {what}"
+        )
+
+
+def _distinct(blueprint: Blueprint) -> tuple[str, ...]:
+    """An overlay refuses a layer twice, and a layer's upper copy covers all of its lower one."""
+    return tuple(dict.fromkeys(map(str, reversed(blueprint.layers))))[::-1]
+
+
+def _even(memory_mb: int) -> int:
+    """Whole huge pages."""
+    return memory_mb + memory_mb % 2
+
+
+def _flush(folder: Path) -> None:
+    """A template outlasts a crash of the host, and a hole in its memory could go unnoticed."""
+    for path in folder.rglob("*"):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+async def _keep_tidy(yard: Yard) -> NoReturn:
+    while True:
+        for shelf in (yard.saved, yard.templates, yard.bundles):
+            try:
+                await shelf.trim()
+            except OSError as error:
+                logger.warning("could not clear away old snapshots: %s", error)
+        await asyncio.sleep(_TIDY_SECONDS)

@@ -1,0 +1,286 @@
+"""One machine. It is asleep exactly while its folder has a whole snapshot, whatever else runs."""
+
+import asyncio
+import errno
+import shutil
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+
+from dsec_events import spec
+from dsec_events.errors import FileError, InvalidRequest, SandboxEnded
+from dsec_events.spec import Usage
+from dsec_layers.upper import Exclusions
+from dsec_nodes.backend import Freed
+from dsec_nodes.container.instance import MAX_FROZEN_SECONDS
+from dsec_nodes.machine import changes, console, devices
+from dsec_nodes.machine.shelf import key_of
+from dsec_nodes.machine.steward import ANSWER_SECONDS, Steward
+from dsec_nodes.machine.vmm import BootDisk, Housing, Monitor, Port
+from dsec_nodes.machine.yard import SNAPSHOT, Record, Yard, to_the_end
+
+AGENT_SECONDS = 5.0
+"""How long one try waits for a user's own guest, which may have no agent at all."""
+MIN_SQUEEZE_MB = 128
+"""Less is written to disk sooner than the balloon takes it."""
+MAX_SQUEEZE_SECONDS = 5.0
+_SQUEEZE_POLL_SECONDS = 0.25
+_SCRAP = "scrap"
+
+
+class VirtualMachine:
+    def __init__(self, name: str, yard: Yard, housing: Housing, record: Record) -> None:
+        self._name = name
+        self._yard = yard
+        self._housing = housing
+        self._record = record
+        self._snapshot = housing.folder / SNAPSHOT
+        self._loop = asyncio.get_running_loop()
+        self._monitor: Monitor | None = None
+        self._steward: Steward | None = None
+        self._turn = asyncio.Lock()  # of what starts, halts or ends the monitor
+        self._attaching = asyncio.Lock()
+        self._usage: Usage | None = None
+        self._ending = False
+
+    @property
+    def vmm(self) -> spec.Vmm:
+        return self._record.vmm
+
+    @property
+    def asleep(self) -> bool:
+        return self._snapshot.exists()
+
+    @property
+    def own_disk(self) -> bool:
+        return isinstance(self._record.hardware.boot, BootDisk)
+
+    async def launch(self, snapshot: Path | None) -> None:
+        """Boot, or run on from a snapshot, in place of any monitor that is there."""
+        await self._end_monitor()
+        self._monitor = await self._yard.launch(self._housing, self._record, snapshot)
+
+    async def steward(self, timeout: float = ANSWER_SECONDS) -> Steward:
+        """Each new connection sets the clock and the randomness: the guest may have been halted."""
+        async with self._attaching:
+            if self._steward is None or self._steward.closed:
+                steward = await Steward.attach(self._dial, timeout)
+                try:
+                    await steward.refresh()
+                except BaseException:
+                    steward.close()
+                    raise
+                self._steward = steward
+            return self._steward
+
+    async def write_snapshot(self, folder: Path, *, with_disk: bool = False) -> None:
+        """The guest is halted meanwhile."""
+        monitor = await self._running()
+        self._hang_up()
+        try:
+            await monitor.save(folder / SNAPSHOT)
+            if with_disk:
+                await asyncio.to_thread(devices.copy_disk, self._housing.disk, folder / "disk")
+        finally:
+            await monitor.proceed()
+
+    async def connect(self) -> socket.socket:
+        if not self.own_disk:
+            return await (await self.steward()).open_init()
+        try:
+            steward = await self.steward(AGENT_SECONDS)
+            async with asyncio.timeout(AGENT_SECONDS * 3):
+                await steward.start_agent(self._record.spec)
+                return await steward.open_init()
+        except OSError as error:
+            self._hang_up()  # the guest may have rebooted
+            self._require_monitor()
+            raise ConnectionError(f"the guest's agent is not there: {error}") from error
+
+    @contextmanager
+    def network_namespace(self) -> Iterator[int]:
+        with open(self._housing.network_namespace, "rb") as namespace:
+            if self._yard.housings.find(self._name) is None:  # the pid may be another's
+                raise ProcessLookupError(errno.ESRCH, "the machine's network is gone")
+            yield namespace.fileno()
+
+    def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
+        deadline = time.monotonic() + MAX_FROZEN_SECONDS
+
+        def go_on() -> None:
+            check()
+            if self._ending:
+                raise SandboxEnded("the sandbox ended during its snapshot")
+            if time.monotonic() > deadline:
+                late = f"the changes were not read in {MAX_FROZEN_SECONDS} s; exclude some"
+                raise FileError(late, reason="ETIMEDOUT")
+
+        go_on()
+        loop, stack = self._loop, AsyncExitStack()
+        layers = [Path(layer) for layer in self._record.layers]
+        image = [Path(layer) for layer in self._record.image]
+        try:
+            entering = stack.enter_async_context(self._frozen())
+            steward = asyncio.run_coroutine_threadsafe(entering, loop).result()
+            with self._yard.layers.hold([*{*layers, *image}]):
+                folders = [self._yard.layers.folder(layer) for layer in layers]
+                pinned = [self._yard.layers.folder(layer) for layer in image]
+                size_mb = self._record.spec.disk_mb
+                return changes.copy_changes(
+                    steward, loop, folders, size_mb, root, exclusions, go_on, pinned
+                )
+        except OSError:
+            go_on()
+            raise
+        finally:
+            asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+
+    async def save(self, key: str) -> None:
+        """The workload is saved frozen, so that no copy runs before it has its own randomness."""
+        async with (
+            self._frozen(),
+            self._turn,
+            self._yard.saved.draft(key_of(self._record.project, key)) as draft,
+        ):
+            await to_the_end(self.write_snapshot(draft, with_disk=True))
+            self._record.write(draft)
+
+    async def freeze(self) -> None:
+        """A user's own guest has no freezer of ours. It stands still from `page_out` on."""
+        if not (self.asleep or self.own_disk):
+            await (await self.steward()).freeze()
+
+    async def page_out(self) -> Freed:
+        before_mb = self.memory_mb()
+        async with self._turn:
+            if not self.asleep:
+                if not self.own_disk:
+                    await self._shrink()
+                await to_the_end(self._fall_asleep())
+        kept_mb = self.memory_mb()
+        return Freed(max(before_mb - kept_mb, 0.0), kept_mb)
+
+    async def thaw(self) -> None:
+        await self._wake()
+        if not self.own_disk:
+            await (await self.steward()).thaw()
+
+    def memory_mb(self) -> float:
+        with suppress(OSError):  # it has ended
+            return self._yard.housings.cgroups.memory_mb(self._name)
+        return 0.0
+
+    async def read_console(self, offset: int) -> tuple[int, bytes]:
+        start, data = console.read_log(self._housing.folder, offset)
+        if not (data or self._turn.locked() or self.asleep):
+            self._require_monitor()
+        return start, data
+
+    async def write_console(self, data: bytes) -> None:
+        await (await self._running()).write_console(data)
+
+    async def screenshot(self) -> bytes:
+        return await (await self._running()).screenshot()
+
+    async def destroy(self) -> Usage:
+        self._ending = True
+        self._hang_up()
+        async with self._turn:
+            if self._usage is None:
+                await self._end_monitor()
+                self._usage = await asyncio.to_thread(self._yard.demolish, self._name)
+        return self._usage
+
+    @asynccontextmanager
+    async def _frozen(self) -> AsyncIterator[Steward]:
+        """One that was asleep wakes for this, and its workload stays frozen."""
+        if self.own_disk:
+            raise InvalidRequest("a machine that boots its own disk has no snapshots and no forks")
+        await self._wake()
+        steward = await self.steward()
+        was_frozen = await steward.is_frozen()
+        try:
+            await steward.freeze()
+            yield steward
+        finally:
+            if not (was_frozen or self._ending):
+                await self.thaw()
+
+    async def _shrink(self) -> None:
+        """What the workload once used and has freed is still the host's to write down."""
+        steward, monitor = await self.steward(), await self._running()
+        await steward.drop_caches()
+        peak_mb = min((await steward.usage()).peak_memory_mb, self._record.spec.memory_mb)
+        if (spare_mb := int(peak_mb - await steward.memory_mb())) < MIN_SQUEEZE_MB:
+            return
+        try:
+            await monitor.squeeze(spare_mb)
+            for _ in range(round(MAX_SQUEEZE_SECONDS / _SQUEEZE_POLL_SECONDS)):
+                held_mb = self.memory_mb()
+                await asyncio.sleep(_SQUEEZE_POLL_SECONDS)
+                if self.memory_mb() > held_mb - 1:
+                    break
+        finally:
+            await to_the_end(monitor.squeeze(0))
+
+    async def _fall_asleep(self) -> None:
+        monitor, draft = await self._running(), self._housing.folder / _SCRAP
+        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+        self._hang_up()
+        try:
+            await monitor.save(draft)
+            draft.rename(self._snapshot)
+        except BaseException:
+            await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+            await monitor.proceed()
+            raise
+        await self._end_monitor()
+
+    async def _wake(self) -> None:
+        """Until the snapshot is gone the workload is frozen, so the disk still agrees with it."""
+        async with self._turn:
+            if self._ending:
+                raise SandboxEnded(f"sandbox {self._name} has ended")
+            if self.asleep:
+                await to_the_end(self.launch(self._snapshot))
+                scrap = self._snapshot.rename(self._housing.folder / _SCRAP)
+                await asyncio.to_thread(shutil.rmtree, scrap)
+            await self._running()
+
+    async def _running(self) -> Monitor:
+        if self.asleep:
+            raise OSError(errno.EHOSTDOWN, "the machine is paused")
+        self._require_monitor()
+        if self._monitor is None:  # an earlier agent's, which may have died in a pause or a save
+            if (monitor := await self._yard.vmm.find(self._housing)) is None:
+                raise self._dead()
+            await monitor.proceed()
+            with suppress(OSError):  # a user's own guest need not have a balloon
+                await monitor.squeeze(0)
+            self._monitor = monitor
+        return self._monitor
+
+    async def _dial(self, port: Port) -> socket.socket:
+        return await (await self._running()).connect(port)
+
+    def _require_monitor(self) -> None:
+        if self._ending or not (self.asleep or self._yard.housings.occupied(self._name)):
+            raise self._dead()
+
+    def _dead(self) -> ProcessLookupError:
+        words = console.last_words(self._housing.folder)
+        why = f"; its console's last words were {words!r}" if words else ""
+        return ProcessLookupError(errno.ESRCH, f"the machine's monitor has ended{why}")
+
+    def _hang_up(self) -> None:
+        if self._steward is not None:
+            self._steward.close()
+
+    async def _end_monitor(self) -> None:
+        self._hang_up()
+        monitor, self._monitor = self._monitor, None
+        if monitor is not None:
+            await monitor.kill()
+        await asyncio.to_thread(self._yard.housings.evict, self._name)

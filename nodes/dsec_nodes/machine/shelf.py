@@ -1,0 +1,98 @@
+"""A bounded set of folders on disk, each whole or absent: templates, bundles, saved machines."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import msgspec
+
+_SCRAP = "."
+
+
+class Bounds(NamedTuple):
+    count: int
+    size_mb: int
+    seconds: float
+    """Since an entry's last use."""
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
+
+
+class Shelf:
+    """The least recently used go first, but never one that is borrowed."""
+
+    def __init__(self, folder: Path, bounds: Bounds) -> None:
+        """Blocks."""
+        self._folder = folder
+        self._bounds = bounds
+        self._borrowed: Counter[str] = Counter()
+        self._makers: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for scrap in folder.glob(f"{_SCRAP}*"):
+            shutil.rmtree(scrap)
+
+    def __contains__(self, key: str) -> bool:
+        return (self._folder / key).exists()
+
+    def path(self, key: str) -> Path:
+        return self._folder / key
+
+    @contextmanager
+    def borrow(self, key: str) -> Iterator[Path]:
+        """The entry, which need not exist yet. It stays until the block ends, unless dropped."""
+        self._borrowed[key] += 1
+        try:
+            yield self.path(key)
+        finally:
+            self._borrowed -= Counter([key])
+            if key in self:
+                os.utime(self.path(key))
+
+    def making(self, key: str) -> asyncio.Lock:
+        """Held by whoever makes an entry, so that others wait and do not make it too."""
+        return self._makers.setdefault(key, asyncio.Lock())
+
+    @asynccontextmanager
+    async def draft(self, key: str) -> AsyncIterator[Path]:
+        """An empty folder, which becomes the entry if the block ends well and there is none."""
+        draft = Path(tempfile.mkdtemp(prefix=_SCRAP, dir=self._folder))
+        try:
+            yield draft
+            if key not in self:
+                os.rename(draft, self.path(key))
+        finally:
+            await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+        with self.borrow(key):
+            await self.trim()
+
+    async def drop(self, key: str) -> None:
+        if key in self:
+            scrap = tempfile.mkdtemp(prefix=_SCRAP, dir=self._folder)
+            self.path(key).rename(scrap)
+            await asyncio.to_thread(shutil.rmtree, scrap, ignore_errors=True)
+
+    async def trim(self) -> None:
+        entries = [each for each in self._folder.iterdir() if not each.name.startswith(_SCRAP)]
+        sized = sorted((each.stat().st_mtime, _size_mb(each), each.name) for each in entries)
+        count, size_mb = len(sized), sum(size for _, size, _ in sized)
+        for used_at, size, key in sized:
+            crowded = count > self._bounds.count or size_mb > self._bounds.size_mb
+            stale = time.time() - used_at > self._bounds.seconds
+            if (crowded or stale) and key not in self._borrowed:
+                await self.drop(key)
+                count, size_mb = count - 1, size_mb - size
+
+
+def _size_mb(folder: Path) -> float:
+    return sum(file.lstat().st_blocks for file in folder.rglob("*")) / 2048

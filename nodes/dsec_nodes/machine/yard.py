@@ -1,0 +1,136 @@
+"""What one backend's machines share, and the record that each keeps of itself.
+
+housings/NAME/   a machine's record, disk, console, sockets, and its snapshot while it sleeps
+templates/KEY/   a guest that has booted and mounted its layers
+bundles/KEY/     small layers, joined in one file
+saved/KEY/       a machine's record, disk and snapshot, for its forks
+"""
+
+import asyncio
+import os
+import shutil
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+
+from dsec_events import spec
+from dsec_events.errors import Unavailable
+from dsec_nodes.container.layers import Layers
+from dsec_nodes.machine import devices
+from dsec_nodes.machine.housing import Housings
+from dsec_nodes.machine.shelf import Bounds, Shelf, key_of
+from dsec_nodes.machine.vmm import BootDisk, Hardware, Housing, Monitor, Vmm
+
+T = TypeVar("T")
+
+VERSION = 1
+SNAPSHOT = "snapshot"
+TEMPLATES = Bounds(count=32, size_mb=8 << 10, seconds=7 * 24 * 3600)
+BUNDLES = Bounds(count=64, size_mb=8 << 10, seconds=7 * 24 * 3600)
+MAX_SAVED = 256
+SAVED_SECONDS = 3900
+"""A little more than a session promises."""
+_RECORD = "machine.json"
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """Written once a machine has started. A housing without one was left half made."""
+
+    version: int = VERSION
+    project: str
+    spec: spec.Spec
+    vmm: spec.Vmm
+    hardware: Hardware
+    layers: tuple[str, ...]
+    """Lowest first, each once."""
+    bundled: tuple[str, ...] = ()
+    image: tuple[str, ...] = ()
+    """Of a fork: the layers that its changes are counted from."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        try:
+            record = msgspec.json.decode((folder / _RECORD).read_bytes(), type=cls)
+        except (FileNotFoundError, msgspec.DecodeError):  # the host crashed as it was written
+            return None
+        if record.version != VERSION:
+            raise Unavailable(f"{folder} was written by a newer dsec; upgrade this node")
+        return record
+
+    def write(self, folder: Path) -> None:
+        draft = folder / f"{_RECORD}.new"
+        draft.write_bytes(msgspec.json.encode(self))
+        draft.replace(folder / _RECORD)
+
+
+class Yard:
+    def __init__(self, folder: Path, vmm: Vmm) -> None:
+        """Blocks."""
+        self.vmm = vmm
+        self.housings = Housings(folder)
+        self.layers = Layers()
+        self.templates = Shelf(folder / "templates", TEMPLATES)
+        self.bundles = Shelf(folder / "bundles", BUNDLES)
+        quarter_mb = shutil.disk_usage(folder).total >> 22
+        self.saved = Shelf(folder / "saved", Bounds(MAX_SAVED, quarter_mb, SAVED_SECONDS))
+
+    def bundle(self, layers: tuple[str, ...]) -> str:
+        return str(self.bundles.path(key_of(layers)) / devices.BUNDLE)
+
+    async def launch(self, housing: Housing, record: Record, snapshot: Path | None) -> Monitor:
+        """Start a monitor. It keeps its files open, so they need to exist only now."""
+        async with AsyncExitStack() as stack:
+            if record.bundled:
+                stack.enter_context(self.bundles.borrow(key := key_of(record.bundled)))
+                async with self.bundles.making(key):
+                    if key not in self.bundles:
+                        async with self.bundles.draft(key) as draft:
+                            await asyncio.to_thread(devices.write_bundle, record.bundled, draft)
+            if isinstance(record.hardware.boot, BootDisk):
+                (device,) = await stack.enter_async_context(self.holding(record.layers))
+                stack.enter_context(devices.showing_boot_disk(housing, device))
+            if snapshot is None:
+                return await self.vmm.boot(housing, record.hardware)
+            return await self.vmm.restore(housing, record.hardware, snapshot)
+
+    @asynccontextmanager
+    async def holding(self, layers: tuple[str, ...]) -> AsyncIterator[list[str]]:
+        """`Layers.hold`, off the loop."""
+        async with AsyncExitStack() as stack:
+            hold = self.layers.hold([Path(layer) for layer in layers])
+            yield await to_the_end(asyncio.to_thread(stack.enter_context, hold))
+
+    def demolish(self, name: str) -> spec.Usage:
+        """Blocks."""
+        devices.hide_boot_disk(self.housings.folder(name))
+        return self.housings.destroy(name)
+
+    def close(self) -> None:
+        self.layers.close()
+        self.housings.close()
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """For what must not be left half done. A cancellation takes effect once it is over."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.exception()  # the cancellation is what the caller has to know
+        raise
+
+
+def purge(folder: Path) -> None:
+    """Blocks. End every machine that a backend left in `folder`. Templates stay."""
+    if os.path.isdir(folder / "housings"):
+        housings = Housings(folder)
+        for name in housings.names():
+            devices.hide_boot_disk(housings.folder(name))
+            housings.destroy(name)
+        housings.close()
+        shutil.rmtree(folder / "saved", ignore_errors=True)
