@@ -43,8 +43,8 @@ _UNPACKERS = {b"\x02\x21": "lz4", b"\x28\xb5": "zstd", b"\xfd\x37": "xz", b"\x1f
 
 
 def allowance_mb(memory_mb: int) -> int:
-    """What a guest needs beyond its workload's memory, for its kernel, steward and init."""
-    return 128 + memory_mb // 48  # the kernel keeps 64 bytes about each page, and page tables
+    """What a guest needs beyond its workload's memory, for its kernel and for held output."""
+    return 192 + memory_mb // 48  # the kernel keeps 64 bytes about each page, and page tables
 
 
 def missing(own: Path | None = None) -> str | None:

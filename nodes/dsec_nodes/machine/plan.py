@@ -33,6 +33,7 @@ _AGENT_CGROUPS = "/run/dsec/cgroup"
 _INIT = "/run/dsec/init"  # the steward's link to its folder in /proc
 _INIT_PROGRAM = Passed(2)
 _STAGE_FD = 8  # the init keeps it for `renaming`, and no command inherits it
+_HOLD = ("--hold-mb", "80")  # of output, which must fit in `kernel.allowance_mb`
 _DISK = "/dev/disk"
 _CARD = b"eth0"
 _CPU_PERIOD_US = 100_000
@@ -169,7 +170,7 @@ def workload(
     layers = [seat.link for seat in seats]
     launch = isolation.enclose(plan, blueprint, site, handover, layers, _DISK, ROOT_ID, guards)
     assert len(launch.fds) == _STAGE_FD
-    isolation.execute(plan, launch.program, launch.argv, [*launch.fds, stage])
+    isolation.execute(plan, launch.program, [*launch.argv, *_HOLD], [*launch.fds, stage])
     return plan
 
 
@@ -204,7 +205,7 @@ def agent(spec: Spec) -> Plan:
     freezer = plan.open("cgroup.freeze", os.O_RDONLY, commands)
     fds: list[Argument] = [null, null, null, isolation.LISTENER, commands]
     fds += [null, no_refusals, freezer]  # with no limit on memory, there are no kills to count
-    argv = [*isolation.init_arguments(spec, joins=0), "--unconfined"]
+    argv = [*isolation.init_arguments(spec, joins=0), *_HOLD, "--unconfined"]
     isolation.execute(plan, _INIT_PROGRAM, argv, fds)
     return plan
 

@@ -12,6 +12,8 @@
 #include <sys/signalfd.h>
 
 static int signals;
+/* In a user's own guest, commands are ordinary processes, and their root is the real one. */
+static bool confined = true;
 
 static void read_signals(void *subject, short events) {
     (void)subject, (void)events;
@@ -44,17 +46,29 @@ static bool allow_all_files(void) {
 
 static bool adopt_orphans(void) { return prctl(PR_SET_CHILD_SUBREAPER, 1) == 0; }
 
+static bool take_options(int argc, char **argv) {
+    if (argc < 7 || strcmp(argv[1], "--cpus") || strcmp(argv[3], "--join") ||
+        strcmp(argv[5], "--oom-score"))
+        return false;
+    for (char **option = argv + 7; *option; option++) {
+        if (strcmp(*option, "--unconfined") == 0)
+            confined = false;
+        else if (strcmp(*option, "--hold-mb") == 0 && option[1])
+            processes_hold(atoi(*++option) * (uint64_t)MIB);
+        else
+            return false;
+    }
+    children_configure(atoi(argv[2]), atoi(argv[4]), argv[6], confined);
+    return !confined || getpid() == 1;
+}
+
 int main(int argc, char **argv) {
     if (argc == 2 && strcmp(argv[0], COURIER_NAME) == 0)
         return courier_main(atoi(argv[1]));
-    /* In a user's own guest, commands are ordinary processes, and their root is the real one. */
-    bool confined = !(argc == 8 && strcmp(argv[7], "--unconfined") == 0);
-    if ((confined && (argc != 7 || getpid() != 1)) || strcmp(argv[1], "--cpus") ||
-        strcmp(argv[3], "--join") || strcmp(argv[5], "--oom-score")) {
+    if (!take_options(argc, argv)) {
         fputs("usage, as PID 1 of a sandbox: dsec-init --cpus N --join K --oom-score S\n", stderr);
         return 2;
     }
-    children_configure(atoi(argv[2]), atoi(argv[4]), argv[6], confined);
     umask(022);
     cgroups_open();
     if (prctl(PR_SET_DUMPABLE, 0) < 0 || !(confined ? bound_capabilities() : adopt_orphans()) ||

@@ -16,6 +16,9 @@
 #define MAX_APPLET_STOPS 1000
 
 struct process *processes;
+static uint64_t ration_bytes = MAX_HELD_BYTES;
+
+void processes_hold(uint64_t bytes) { ration_bytes = bytes; }
 
 static bool is_doomed(const struct process *process) {
     return process->state.flags & (STATE_TIMED_OUT | STATE_KILLED);
@@ -49,7 +52,7 @@ static void ration(void) {
         held += ring_held(&streams->in.ring) + ring_held(&streams->out[0].ring) +
                 ring_held(&streams->out[1].ring);
     }
-    if (held < MAX_HELD_BYTES)
+    if (held < ration_bytes)
         return;
     for (struct process *process = processes; process; process = process->next)
         for (int i = 0; i < 2; i++)

@@ -48,4 +48,6 @@ void process_release(struct process *process);
 
 /* Reap, enforce timeouts, press kills home, and record endings. */
 void processes_step(void);
+/* Let heads and tails stop growing sooner than usual, where the init has little memory. */
+void processes_hold(uint64_t bytes);
 void processes_watch(void);

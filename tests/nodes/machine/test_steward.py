@@ -129,6 +129,17 @@ async def test_the_workload_meets_its_own_limits_and_not_the_guests(guest):
 
 
 @pytest.mark.vm
+async def test_output_that_the_init_holds_cannot_exhaust_the_guest(guest):
+    init = await Guest.attach(await guest.connect())
+    flood = Program("dd if=/dev/zero bs=1M count=64", env={}, max_output=64 << 20)
+    for handle in range(1, 6):
+        assert (await init.spawn(handle, flood, wait=60, limit=1)).exit.exit_code == 0
+    hog = Program("dd if=/dev/zero of=/dev/null bs=56M count=1", env={})
+    assert (await init.spawn(6, hog, wait=60)).exit.exit_code == 0
+    init.close()
+
+
+@pytest.mark.vm
 async def test_a_freeze_stops_the_commands_clock(guest):
     init = await Guest.attach(await guest.connect())
     await init.spawn(1 << 40, Program("cat", env={}, timeout=2, open_stdin=True))
