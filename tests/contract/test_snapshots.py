@@ -53,10 +53,12 @@ def digests(client, box):
 
 @pytest.fixture
 def fork():
+    """Of files alone, which is all that a container has. `test_forks` has those with memory."""
     with ExitStack() as stack:
 
         def make(parent, count=None, **options):
-            forks = [stack.enter_context(each) for each in parent.fork(count or 1, **options)]
+            forks = parent.fork(count or 1, memory=False, **options)
+            forks = [stack.enter_context(each) for each in forks]
             return forks if count else forks[0]
 
         yield make
@@ -173,7 +175,7 @@ def test_forks_have_the_parents_settings_and_go_their_own_ways(client, create, f
 def test_forking_again_with_an_id_gives_the_same_forks(box, fork):
     first = fork(box, 2, id=(id := new_id()))
     sh(box, "touch /later")
-    assert [each.id for each in box.fork(2, id=id)] == [each.id for each in first]
+    assert [each.id for each in box.fork(2, id=id, memory=False)] == [each.id for each in first]
 
 
 def test_an_unchanged_sandbox_adds_no_layer(client, box, fork):

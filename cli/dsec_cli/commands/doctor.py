@@ -63,6 +63,27 @@ def _notes() -> dict[str, str]:
         "core scheduling": "present"
         if schedules_cores()
         else "absent, so a latency sandbox may share a core with another's thread",
+        **_machines(),
+    }
+
+
+def _machines() -> dict[str, str]:
+    """By the choices that `dsec up` remembers, if there is a home that we may read."""
+    from dsec.home import home
+    from dsec_cli.cluster.home import Home
+    from dsec_events.spec import MACHINES
+    from dsec_nodes.machine import offer
+    from dsec_nodes.machine.options import Options
+
+    try:
+        options = Home(home()).load().machines
+    except (OSError, Unavailable):
+        options = Options()
+    missing = offer.missing(options)
+    return {
+        f"{name} backend": missing.get(name)
+        or f"by {offer.monitor_of(name, options)}; its first start tries whether KVM works"
+        for name in MACHINES
     }
 
 
