@@ -320,6 +320,9 @@ def limit_on_v2(plan: Plan, commands: str, spec: Spec, init_id: int) -> Handover
     _limit_pids(plan, commands, spec, init_id)
     for pool in ("work", "spare"):
         plan.write(f"{commands}/{pool}/cgroup.subtree_control", "+pids")
+    # To move a lasting shell takes the right to write to the list of the groups' common ancestor.
+    for ancestor in (commands, f"{commands}/work", f"{commands}/spare"):
+        plan.chown(f"{ancestor}/cgroup.procs", init_id)
     oom_counter = plan.open(f"{commands}/memory.events", os.O_RDONLY)
     freezer = plan.open(f"{commands}/cgroup.freeze", os.O_RDONLY)
     return Handover(commands, oom_counter, freezer, [])

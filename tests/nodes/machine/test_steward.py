@@ -13,7 +13,7 @@ import pytest
 from dsec_layers.upper import Exclusions
 from dsec_nodes.container import rootfs
 from dsec_nodes.container.layers import Layers
-from dsec_nodes.guest import Guest, GuestClosed, Program
+from dsec_nodes.guest import Guest, GuestClosed, Program, Shell
 from dsec_nodes.machine import changes, initramfs, kernel, link
 from dsec_nodes.machine import plan as plans
 from dsec_nodes.machine.plan import Seat
@@ -136,6 +136,16 @@ async def test_output_that_the_init_holds_cannot_exhaust_the_guest(guest):
         assert (await init.spawn(handle, flood, wait=60, limit=1)).exit.exit_code == 0
     hog = Program("dd if=/dev/zero of=/dev/null bs=56M count=1", env={})
     assert (await init.spawn(6, hog, wait=60)).exit.exit_code == 0
+    init.close()
+
+
+@pytest.mark.vm
+async def test_a_lasting_shell_can_leave_its_orphans_behind(guest):
+    """On cgroup v2, which judges that move by other rules than v1."""
+    init = await Guest.attach(await guest.connect())
+    shell = Shell(init, 1)
+    await shell.spawn(2, Program("v=kept; sleep 900 &", env={}), wait=60)
+    assert (await shell.spawn(3, Program("echo $v", env={}), wait=60)).stdout.data == b"kept\n"
     init.close()
 
 
