@@ -90,6 +90,13 @@ class Execution:
             self._capture(progress)  # the init forgets what has been read
         return progress
 
+    async def peek(self, limit: int) -> Progress:
+        """The start of what the init holds, of which it forgets nothing."""
+        progress = await self._guest.poll(self._handle, until_end=True, limit=limit)
+        if isinstance(run := self.step.action, steps.Run) and run.lossless:
+            self._capture(progress)  # its reader may pass these bytes without a `read`
+        return progress
+
     async def feed(self, content: Payload, *, close: bool) -> None:
         """Add to the process's input. What it no longer takes is dropped, as by a pipe."""
         async with self._stdin:

@@ -51,6 +51,8 @@ class Session:
         """Awaited before whatever needs the workload to run."""
         self.pipes = Pipes(berth)
         self.trajectory = Trajectory(berth, self.note_activity, self.broken)
+        if berth.tether is not None:
+            berth.tether.steps = self.trajectory.live
         self._berth = berth
         self._on_broken = on_broken
         self._on_closed = on_closed
@@ -123,6 +125,8 @@ class Session:
     ) -> object:
         """A call that wakes nothing gets no news from a machine that sleeps, and says so."""
         match call:
+            case calls.Output() if kept := tether.kept_output(call):
+                return kept
             case calls.Output():
                 nothing: object = calls.Spans(
                     calls.Span(call.stdout, 0), calls.Span(call.stderr, 0), last=False

@@ -1,17 +1,23 @@
 """A session's hold on a machine, whose stream to the init breaks whenever it goes to disk."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Protocol, TypeVar
 
+from dsec_events import calls, wire
 from dsec_events.errors import Error, SandboxEnded, Unavailable
+from dsec_events.steps import Run
 from dsec_nodes.backend import Freed, Machine
-from dsec_nodes.guest import Guest, GuestClosed, GuestError, LastingChannel
+from dsec_nodes.guest import Chunk, Guest, GuestClosed, GuestError, LastingChannel, Progress
+from dsec_nodes.sessions.execution import Execution
 from dsec_nodes.sessions.programs import printable
 
 T = TypeVar("T")
 
+KEPT_OUTPUT_BYTES = 2 << 20
+"""Of all of a machine's running commands, for those who read them while it sleeps."""
+_KEEPING_SECONDS = 10.0
 _LOOK_SECONDS = 0.25
 """How often a call that is past its wait looks whether the machine has gone to sleep."""
 
@@ -34,6 +40,9 @@ class Tether:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.channel = LastingChannel(machine.connect, visiting=machine.own_disk)
+        self.steps: Mapping[str, Execution] = {}
+        """The session's live ones."""
+        self._output: dict[str, Progress] = {}
         self._turn = asyncio.Lock()
         self._running = asyncio.Event()
         if not machine.asleep:
@@ -79,6 +88,8 @@ class Tether:
 
     async def page_out(self) -> Freed:
         async with self._turn:
+            if not self.channel.suspended:
+                await self._keep_output()
             await self.channel.suspend()
             return await self.machine.page_out()
 
@@ -86,7 +97,19 @@ class Tether:
         async with self._turn:
             await self.machine.thaw()
             await self._attach()
+            self._output.clear()
             self._running.set()
+
+    def kept_output(self, call: calls.Output) -> bytes | None:
+        """The answer to `call`, if the command had written more before the machine slept."""
+        if (kept := self._output.get(call.id)) is None:
+            return None
+        (out, stdout), (err, stderr) = (
+            _from(kept.stdout, call.stdout),
+            _from(kept.stderr, call.stderr),
+        )
+        spans = calls.Spans(calls.Span(out, len(stdout)), calls.Span(err, len(stderr)), last=False)
+        return wire.encode(spans, stdout + stderr) if stdout or stderr else None
 
     def memory_mb(self) -> float:
         return self.machine.memory_mb()
@@ -120,6 +143,19 @@ class Tether:
             wait = 0
         return True
 
+    async def _keep_output(self) -> None:
+        commands = {
+            id: each
+            for id, each in self.steps.items()
+            if isinstance(each.step.action, Run) and each.begun.is_set() and not each.ended
+        }
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_KEEPING_SECONDS):
+                for id, execution in commands.items():
+                    with suppress(GuestError):  # it has just ended
+                        share = KEPT_OUTPUT_BYTES // (2 * len(commands))
+                        self._output[id] = await execution.peek(share)
+
     async def _stand_still(self) -> None:
         await self.machine.freeze()
         await self.channel.suspend()
@@ -130,6 +166,11 @@ class Tether:
             await self._attach()
         except (OSError, Error) as error:
             self.channel.fail(GuestClosed(f"it did not go on after its snapshot ({error})"))
+
+
+def _from(chunk: Chunk, offset: int) -> tuple[int, bytes]:
+    start = max(offset, chunk.offset)
+    return start, chunk.data[start - chunk.offset :]
 
 
 def _silent(error: GuestError) -> Unavailable:

@@ -147,6 +147,20 @@ async def test_work_goes_on_after_a_sleep_in_which_calls_are_answered(node, monk
     assert node.broken == []
 
 
+@pytest.mark.parametrize("lossless", [False, True])
+async def test_what_was_written_before_a_sleep_can_be_read_in_it(node, lossless):
+    box = await node.hold()
+    await box.run("echo one; touch /said; cat", background=True, lossless=lossless, id="c")
+    await box.run("until test -e /said; do :; done")
+    await box.sleep()
+    spans, data = await box.ask(calls.Output, calls.Spans, id="c", stdout=1)
+    assert (spans.stdout.offset, data, node.machine.asleep) == (1, b"ne\n", True)
+    await box.do(calls.Feed, process="c", input=b"two")
+    assert (await box.ask(calls.Output, calls.Spans, id="c", stdout=4))[1] == b"two"
+    await box.do(calls.Feed, process="c", close=True)
+    assert (await box.do(calls.Wait, id="c")).stdout.data == b"one\ntwo"
+
+
 async def test_a_signal_on_its_way_into_a_sleep_is_sent_once(node):
     box = await node.hold()
     await box.run("sleep 100", background=True, id="c")
