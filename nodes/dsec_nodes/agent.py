@@ -34,6 +34,7 @@ from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
 from dsec_nodes.function import FunctionBackend
 from dsec_nodes.machine import offer, yard
+from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
 from dsec_nodes.network import Border
 from dsec_nodes.outbox import Outbox
@@ -221,7 +222,20 @@ class Agent:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._residents.lose_unreadable()
             self._border.refresh()
+            self._withdraw_unfit()
             await self._beat()
+
+    def _withdraw_unfit(self) -> None:
+        """Stop offering a backend whose trial has failed, so that requests learn why at once."""
+        for name in self._capacity.backends:
+            if isinstance(backend := self._backends[name], MachineBackend) and backend.unfit:
+                self._capacity = replace(
+                    self._capacity,
+                    backends=tuple(each for each in self._capacity.backends if each != name),
+                    missing={**self._capacity.missing, name: backend.unfit},
+                )
+                self._log = None
+                self._must_rejoin.set()
 
     async def _join(self) -> Orders:
         """Take the node's role in the log, and learn what the node should hold."""

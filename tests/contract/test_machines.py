@@ -62,6 +62,19 @@ def test_a_request_that_no_node_can_run_says_why(tmp_path):
         assert f"{kernel} is not a file" in own.dsec("doctor").stdout
 
 
+@pytest.mark.vm
+def test_a_firecracker_that_does_not_work_is_not_replaced_in_silence(tmp_path, monkeypatch):
+    for name in ("firecracker", "jailer"):
+        (tmp_path / name).symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with Cluster() as own, dsec.Client(own.url) as client:
+        with pytest.raises((dsec.Unavailable, dsec.InvalidRequest)):  # which starts the trial
+            client.create("busybox", backend="microvm", start_timeout=3)
+        until(lambda: "microvm" in own.json("status")["nodes"][0]["capacity"]["missing"], 90)
+        with pytest.raises(dsec.InvalidRequest, match="--microvm qemu"):
+            client.create("busybox", backend="microvm")
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

@@ -41,6 +41,8 @@ class MachineBackend:
 
     def __init__(self, name: str, folder: Path, vmm: Vmm, options: Options) -> None:
         self.name = name
+        self.unfit: str | None = None
+        """Why its monitor does not work on this host, once a trial has shown that."""
         self._folder = folder.resolve()
         self._vmm = vmm
         self._options = options
@@ -62,7 +64,7 @@ class MachineBackend:
                     "this node's kernel has no cpu.idle, so it cannot run best_effort"
                 )
             boot = await self._provide_kernel()
-            vmm = spec.Vmm(self._vmm.name, await self._vmm.accelerator(boot))
+            vmm = await self._try_monitor(boot)
             if blueprint.disk is not None:
                 return await self._start_own_disk(yard, blueprint, vmm, blueprint.disk)
             if blueprint.spec.origin is not None:
@@ -86,9 +88,8 @@ class MachineBackend:
             found[name] = machine = VirtualMachine(name, yard, housing, record)
             if machine.asleep:  # the agent may have died just before or after its monitor's life
                 await asyncio.to_thread(yard.housings.evict, name)
-            elif isinstance(record.hardware.boot, Kernel):
-                continue
-            with suppress(Unavailable):  # its thaw will say so
+        if found:
+            with suppress(Unavailable):  # a restore needs the verdict, and will say what it lacks
                 await self._vmm.accelerator(await self._provide_kernel())
         return found
 
@@ -117,6 +118,13 @@ class MachineBackend:
                 own, modules = (Path(path) if path else None for path in paths)
                 self._kernel = await asyncio.to_thread(kernel.provide, own, modules)
         return self._kernel
+
+    async def _try_monitor(self, boot: Kernel) -> spec.Vmm:
+        try:
+            return spec.Vmm(self._vmm.name, await self._vmm.accelerator(boot))
+        except Unavailable as error:
+            self.unfit = f"{error}; then restart the node"
+            raise
 
     async def _start_layered(
         self, yard: Yard, blueprint: Blueprint, vmm: spec.Vmm, boot: Kernel
