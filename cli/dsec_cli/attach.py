@@ -39,6 +39,17 @@ def attach(
     return result.exit_code
 
 
+def show(result: dsec.Result) -> None:
+    """Write the output of a command that has ended, as a function's comes only then."""
+    for stream, data in ((sys.stdout, result.stdout), (sys.stderr, result.stderr)):
+        stream.buffer.write(data)
+        stream.flush()
+    if result.truncated:
+        output.say("the output was cut; write it to a file, and use `dsec call --output`")
+    if result.outcome in ENDINGS:
+        output.say(ENDINGS[result.outcome])
+
+
 def _relay(process: dsec.Process, interactive: bool, tty: bool) -> dsec.Result:
     failures: list[Exception] = []
 

@@ -10,7 +10,7 @@ import msgspec
 
 from dsec import creation
 from dsec.connection import Connection
-from dsec.lanes import MAX_LANES, Lane, Lanes
+from dsec.lanes import CLOSED, MAX_LANES, Lane, Lanes, create_among
 from dsec.line import Line
 from dsec.process import AsyncProcess, CallOptions, Command, prepare
 from dsec.result import Result
@@ -24,7 +24,6 @@ from dsec_events.errors import (
     SandboxEnded,
     Unavailable,
 )
-from dsec_events.requests import SandboxInfo
 from dsec_events.steps import Step
 
 IDLE_TIMEOUT_SECONDS = 60.0
@@ -59,8 +58,11 @@ class Functions:
         self._connection = connection
         self._shapes: dict[bytes, Lanes] = {}  # the longest unused first
         self._tidying: asyncio.Task[None] | None = None
+        self._closed = False
 
     async def call(self, image: str, command: Command, options: Mapping[str, Any]) -> Result:
+        if "network" in options:
+            raise InvalidRequest("a call has no `network`; use the container backend for one")
         if unknown := sorted(options.keys() - FunctionOptions.__optional_keys__):
             raise InvalidRequest(f"a call has no option `{unknown[0]}`")
         given = {name: value for name, value in options.items() if value is not None}
@@ -76,6 +78,7 @@ class Functions:
         raise Unavailable("the call has not run: each of its sandboxes was stopped before it could")
 
     async def close(self) -> None:
+        self._closed = True
         if self._tidying is not None:
             self._tidying.cancel()
         with suppress(TimeoutError):
@@ -83,17 +86,22 @@ class Functions:
                 await asyncio.gather(*(lanes.close() for lanes in self._shapes.values()))
 
     def _lanes(self, shape: Mapping[str, Any]) -> Lanes:
+        if self._closed:
+            raise Unavailable(CLOSED)
         request = creation.parse(shape)
         key = wire.encode(request)
         lanes = self._shapes.pop(key, None)
         if lanes is None:
-            lanes = Lanes(self._connection, msgspec.to_builtins(request))
+            lanes = Lanes(self._connection, msgspec.to_builtins(request), self._holders)
             for unused in list(self._shapes.values())[: 1 - MAX_SHAPES]:
                 unused.tidy(0)
         self._shapes[key] = lanes
         if self._tidying is None or self._tidying.done():
             self._tidying = asyncio.create_task(self._tidy())
         return lanes
+
+    def _holders(self) -> list[Lanes]:
+        return [lanes for lanes in self._shapes.values() if lanes.holding]
 
     async def _tidy(self) -> None:
         while self._shapes:
@@ -112,9 +120,8 @@ class Functions:
         digest = "" if shape.get("secrets") else hashlib.sha256(asked).hexdigest()
         labels = {**shape.get("labels", {}), ARGUMENTS_LABEL: digest}
         try:
-            info = await creation.create(
-                self._connection, shape | {"id": id, "labels": labels}, SandboxInfo
-            )
+            arguments = shape | {"id": id, "labels": labels}
+            info = await create_among(self._holders, self._connection, arguments)
             sandbox = AsyncSandbox.of(self._connection, info)
             result = await sandbox.run(command, **run)
         except Conflict as error:

@@ -95,6 +95,8 @@ class Grading:
             raise InvalidRequest(f"the `fallback` must be a finite number, not {rubric.fallback}")
         if rubric.timeout is None or not rubric.timeout > 0:
             raise InvalidRequest("a grader needs a `timeout`: the agent's code may never return")
+        if rubric.reward_file is not None and options.get("backend") == "function":
+            raise InvalidRequest("a `reward_file` needs a grader with state, which no function has")
         self._connection, self._line = connection, line
         self._rubric, self._options = rubric, options
         self._wishes = creation.parse({"image": "parent", **options})

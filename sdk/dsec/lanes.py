@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from dsec import creation
 from dsec.connection import Connection
 from dsec.sandbox import AsyncSandbox
-from dsec_events import requests, subjects
+from dsec_events import requests, subjects, wire
 from dsec_events.errors import Error, NotFound, Unavailable
 from dsec_events.requests import ImageInfo, SandboxInfo
 
@@ -19,12 +19,16 @@ MAX_LANES = 64
 MAX_CREATING = 4
 """So that a client at its quota does not fill the project's queue."""
 UNUSED_SECONDS = 5.0
-MAX_AGE_SECONDS = 600.0
-"""Its node keeps a row for each of a sandbox's calls until it ends."""
+MAX_AGE_SECONDS = 60.0
+"""Then its quota goes to whoever has waited longest, well within their `start_timeout`."""
 NAME_SECONDS = 1.0
 """How long an image's name is taken to mean what it meant."""
+CLOSED = "this client is closed. Make a new one."
+_FIRST_ASK_SECONDS = 0.05
+_LAST_ASK_SECONDS = 1.0
 
 _Meaning = list[ImageInfo | None]
+_Rivals = Callable[[], Sequence["Lanes"]]
 
 
 @dataclass(slots=True, eq=False)
@@ -37,15 +41,20 @@ class Lane:
 
 
 class Lanes:
-    def __init__(self, connection: Connection, arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self, connection: Connection, arguments: Mapping[str, Any], rivals: _Rivals
+    ) -> None:
         self._connection = connection
         self._arguments = arguments
+        self._rivals = rivals
         self._all: set[Lane] = set()
         self._free: deque[Lane] = deque()  # the longest unused first
         self._waiting: deque[asyncio.Future[Lane]] = deque()
         self._creating: set[asyncio.Task[None]] = set()
         self._work: set[asyncio.Task[None]] = set()
         self._refused = False  # since the last `tidy`
+        self._owing = False  # the next lane that comes back, to another shape
+        self._closed = False
         self._meaning: _Meaning = []
         self._looking = asyncio.Lock()
         self._looked_at = -NAME_SECONDS
@@ -54,10 +63,16 @@ class Lanes:
     def empty(self) -> bool:
         return not (self._all or self._waiting or self._work or self._looking.locked())
 
+    @property
+    def holding(self) -> bool:
+        return bool(self._all)
+
     async def take(self) -> Lane:
         """A lane for one call, to `give_back` or `retire`."""
         if time.monotonic() - self._looked_at >= NAME_SECONDS:
             await self._look_up_names()
+        if self._closed:
+            raise Unavailable(CLOSED)
         if self._free:
             return self._free.pop()
         turn: asyncio.Future[Lane] = asyncio.get_running_loop().create_future()
@@ -74,7 +89,8 @@ class Lanes:
 
     def give_back(self, lane: Lane) -> None:
         lane.used_at = time.monotonic()
-        if lane.meaning != self._meaning or lane.used_at - lane.made_at > MAX_AGE_SECONDS:
+        old = lane.used_at - lane.made_at > MAX_AGE_SECONDS
+        if old or self._owing or lane.meaning != self._meaning:
             self.retire(lane)
         elif turn := self._next():
             turn.set_result(lane)
@@ -84,8 +100,15 @@ class Lanes:
     def retire(self, lane: Lane) -> None:
         if lane in self._all:
             self._all.remove(lane)
+            self._owing = False
             self._start(_stop(lane.sandbox))
             self._grow()
+
+    def give_way(self) -> None:
+        """Free some quota: that of the unused lanes, or else of the next whose call ends."""
+        self._owing = self.holding
+        while self._free:
+            self.retire(self._free.pop())
 
     def tidy(self, unused_for: float = UNUSED_SECONDS) -> None:
         """Stop what no call has needed, and try again to get what the waiting ones do."""
@@ -98,11 +121,13 @@ class Lanes:
         self._grow()
 
     async def close(self) -> None:
-        self._fail(Unavailable("this client is closed. Make a new one."))
+        self._closed = True
+        self._fail(Unavailable(CLOSED))
         self.tidy(0)
         for lane in list(self._all):
             self.retire(lane)
-        await asyncio.gather(*self._work, return_exceptions=True)
+        while self._work:
+            await asyncio.wait(self._work)
 
     async def _look_up_names(self) -> None:
         async with self._looking:
@@ -130,9 +155,16 @@ class Lanes:
                 task.add_done_callback(self._created)
 
     async def _create(self) -> None:
-        meaning = self._meaning
+        meaning, id = self._meaning, wire.new_id()
         try:
-            info = await creation.create(self._connection, self._arguments, SandboxInfo)
+            info = await create_among(
+                lambda: () if self._all else self._rivals(),
+                self._connection,
+                {**self._arguments, "id": id},
+            )
+        except asyncio.CancelledError:
+            self._start(_stop(AsyncSandbox(self._connection, id, None)))
+            raise
         except Error as error:
             self._refused = True
             if not self._all:  # else the calls take turns on those that there are
@@ -160,6 +192,28 @@ class Lanes:
         self._work.add(task := asyncio.create_task(work))
         task.add_done_callback(self._work.discard)
         return task
+
+
+async def create_among(
+    rivals: _Rivals, connection: Connection, arguments: Mapping[str, Any]
+) -> SandboxInfo:
+    """Make the sandbox with this `id`. While it waits for quota or room, the `rivals` give way."""
+
+    async def press() -> None:
+        sandbox, seconds = AsyncSandbox(connection, arguments["id"], None), _FIRST_ASK_SECONDS
+        while True:
+            await asyncio.sleep(seconds)
+            seconds = min(2 * seconds, _LAST_ASK_SECONDS)
+            with suppress(Error):  # if it matters, `create` raises it too
+                if rivals() and (await sandbox.info()).waiting:
+                    for rival in rivals():
+                        rival.give_way()
+
+    pressing = asyncio.create_task(press())
+    try:
+        return await creation.create(connection, arguments, SandboxInfo)
+    finally:
+        pressing.cancel()
 
 
 async def _stop(sandbox: AsyncSandbox) -> None:

@@ -194,7 +194,7 @@ def prepare(
         given.setdefault("max_output", BACKGROUND_OUTPUT_BYTES)
     if "cwd" in given:
         given["cwd"] = escape(os.fsdecode(given["cwd"]))
-    files = {escape(os.fsdecode(at)): as_bytes(it) for at, it in given.pop("files", {}).items()}
+    files = _contents(given.pop("files", {}))
     if isinstance(given.get("outputs"), str):
         raise InvalidRequest("`outputs` takes a list of paths, and not one string")
     if "outputs" in given:
@@ -206,6 +206,13 @@ def prepare(
     else:
         given["command"] = tuple(escape(os.fsdecode(word)) for word in command)
     return calls.Run(sandbox=sandbox, **given, **fixed), stdin, files
+
+
+def _contents(files: Mapping[Any, Any]) -> dict[str, bytes]:
+    try:
+        return {escape(os.fsdecode(path)): as_bytes(content) for path, content in files.items()}
+    except (AttributeError, TypeError) as error:
+        raise InvalidRequest(f"`files` maps each path to its bytes or text: {error}") from None
 
 
 async def launch(

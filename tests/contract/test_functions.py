@@ -10,7 +10,7 @@ import nats
 import pytest
 
 import dsec
-from dsec import lanes
+from dsec import functions, lanes
 from tests.cluster import Cluster, until
 
 # Collected here again, they run with this module's `backend`.
@@ -202,6 +202,9 @@ def test_what_needs_state_or_a_network_is_refused(client, box):
     ("options", "named"),
     [
         ({"backend": "container"}, "backend"),
+        ({"network": "open"}, "container backend"),
+        ({"files": ["a"]}, "files"),
+        ({"files": {"a": 1}}, "files"),
         ({"memory_mb": 1}, "memory_mb"),
         ({"outputs": "out"}, "list"),
         ({"outputs": ["a"] * 33}, "outputs"),
@@ -237,6 +240,46 @@ def test_calls_take_turns_within_a_quota(client):
             results = list(threads.map(lambda _: caller.call("busybox", "true"), range(12)))
         assert sorted(result.step for result in results) == list(range(1, 13))
     client.remove_project("fn-one")
+
+
+async def test_shapes_give_way_to_each_other_at_a_quota(client, monkeypatch):
+    monkeypatch.setattr(functions, "_TIDY_SECONDS", 900)  # so that none is stopped for its idleness
+    async with dsec.AsyncClient(client.create_project("fn-shapes", sandboxes=1)) as caller:
+
+        async def call(**options):
+            return (await caller.call("busybox", "echo a", start_timeout=20, **options)).text
+
+        async def keep_busy():
+            while not done:
+                assert await call() == "a\n"
+
+        assert [await call(pids=64), await call(id="own"), await call()] == ["a\n"] * 3
+        done, busy = False, asyncio.gather(keep_busy(), keep_busy())
+        assert await call(pids=64) == "a\n"
+        done = True
+        await busy
+    assert client.get_project("fn-shapes").held.sandboxes == 0
+    client.remove_project("fn-shapes")
+
+
+def test_a_jobs_credential_calls_in_its_job_only(client):
+    data = random.Random(1).randbytes(100_000)
+    with dsec.Client(client.issue_credential("fn-worker", job="fn-worker")) as worker:
+        assert worker.call("busybox", "true", files={"a": data}, outputs=["a"]).files == {"a": data}
+        assert len(client.list(job="fn-worker")) == 1
+        with pytest.raises(dsec.Unauthorized, match="job"):
+            worker.call("busybox", "true", job="other")
+    client.revoke_credential("fn-worker")
+
+
+def test_a_function_grades_by_exit_code_and_is_not_graded(client, box):
+    with client.create("busybox") as agent:
+        agent.write("/answer", "42")
+        assert agent.grade("grep 42 /answer", backend="function").reward == 1
+        with pytest.raises(dsec.InvalidRequest, match="reward_file"):
+            agent.grade("true", backend="function", reward_file="/reward")
+    with pytest.raises(dsec.InvalidRequest, match="no `grade`"):
+        box.grade("true")
 
 
 def test_an_id_runs_once_for_any_client(cluster, client):
@@ -334,3 +377,10 @@ def test_the_command_line(cluster, tmp_path):
     assert (done.returncode, done.stdout) == (3, "file stdin")
     assert (tmp_path / "back").read_text() == "file stdin"
     assert "gone: ENOENT" in done.stderr
+
+
+def test_dsec_run_takes_the_backend(cluster):
+    command = ("sh", "-c", "cat; head -c 2000000 /dev/zero; exit 3")
+    flags = ("-i", "--backend", "function")
+    done = cluster.dsec("run", *flags, "busybox", "--", *command, input="in", check=False)
+    assert (done.returncode, done.stdout) == (3, "in" + "\0" * 2_000_000)

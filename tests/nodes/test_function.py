@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -65,6 +66,15 @@ async def test_a_full_node_makes_cells_only_for_calls(functions, blueprint, monk
     sandbox = await functions.start(blueprint())
     assert [await call(sandbox, "echo a") for _ in range(3)] == [b"a\n"] * 3
     await eventually(lambda: not functions._pools)
+
+
+async def test_a_project_leaves_room_for_the_cells_of_others(functions, blueprint, monkeypatch):
+    monkeypatch.setattr(function.backend, "MAX_NODE_WARM", 4)
+    for project, pids in (("greedy", 61), ("greedy", 62), ("greedy", 63), ("other", 64)):
+        await functions.start(replace(blueprint(pids=pids), project=project))
+    await eventually(lambda: not any(pool._work for pool in functions._pools.values()))
+    owners = [key[0] for key, pool in functions._pools.items() for _ in pool.warm]
+    assert owners == ["greedy", "greedy", "other"]
 
 
 async def test_a_cell_that_died_waiting_is_passed_over(functions, blueprint):

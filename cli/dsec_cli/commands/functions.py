@@ -8,7 +8,7 @@ import typer
 
 import dsec
 from dsec_cli import output
-from dsec_cli.attach import ENDINGS
+from dsec_cli.attach import show
 from dsec_cli.commands import options
 from dsec_cli.commands.processes import check_whole
 from dsec_cli.commands.sandboxes import pull_if_meant
@@ -84,22 +84,11 @@ def call(
     if json:
         output.print_json(result)
     else:
-        _show(result)
+        show(result)
+        for path, reason in result.missing.items():
+            output.say(f"cannot bring back {path}: {reason}")
     for path, content in result.files.items():
         Path(wanted[path] or PurePosixPath(path).name).write_bytes(content)
     if result.missing and result.exit_code == 0:
         raise dsec.FileError(f"the command succeeded, but left no {', '.join(result.missing)}")
     raise typer.Exit(result.exit_code)
-
-
-def _show(result: dsec.Result) -> None:
-    sys.stdout.buffer.write(result.stdout)
-    sys.stdout.flush()
-    sys.stderr.buffer.write(result.stderr)
-    sys.stderr.flush()
-    if result.truncated:
-        output.say("the output was cut to its head and tail; write it to a file, and use --output")
-    if result.outcome in ENDINGS:
-        output.say(ENDINGS[result.outcome])
-    for path, reason in result.missing.items():
-        output.say(f"cannot bring back {path}: {reason}")

@@ -19,7 +19,9 @@ Command = Annotated[
 Layers = Annotated[
     list[str] | None, typer.Option("--layer", "-l", metavar="NAME", help="Stack a layer. Repeats.")
 ]
-Backend = Annotated[str | None, typer.Option(help="container (the default), microvm or vm.")]
+Backend = Annotated[
+    str | None, typer.Option(help="container (the default), function, microvm or vm.")
+]
 Cpus = Annotated[float | None, typer.Option(help="Default: 1.")]
 Memory = Annotated[int | None, typer.Option(help="Default: 1024.")]
 Disk = Annotated[int | None, typer.Option(help="Default: 10240.")]

@@ -2,15 +2,16 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import dsec
 from dsec_cli import output
-from dsec_cli.attach import attach
+from dsec_cli.attach import attach, show
 from dsec_cli.commands import options
 from dsec_cli.commands.sandboxes import launch, pull_if_meant
+from dsec_events.calls import MAX_OUTPUT_BYTES
 
 _SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
 
@@ -76,7 +77,7 @@ def run(
                 retention=retention,
             ) as sandbox,
         ):
-            raise typer.Exit(attach(sandbox, command, interactive=interactive, timeout=timeout))
+            raise typer.Exit(_perform(sandbox, command, interactive, timeout=timeout))
 
 
 def exec_(
@@ -94,10 +95,10 @@ def exec_(
     """
     check_whole(command)
     with dsec.Client() as client:
-        code = attach(
+        code = _perform(
             client.get(id),
             command,
-            interactive=interactive,
+            interactive,
             timeout=timeout,
             env=options.pairs("--env", env),
             user=user,
@@ -129,6 +130,14 @@ def shell(
             cwd=workdir,
         )
     raise typer.Exit(code)
+
+
+def _perform(sandbox: dsec.Sandbox, command: list[str], interactive: bool, **options: Any) -> int:
+    if sandbox.info().backend != "function":
+        return attach(sandbox, command, interactive=interactive, **options)
+    stdin = sys.stdin.buffer.read() if interactive else None
+    show(result := sandbox.run(command, stdin=stdin, max_output=MAX_OUTPUT_BYTES, **options))
+    return result.exit_code
 
 
 def _default_command(client: dsec.Client, image: str) -> list[str]:

@@ -20,7 +20,7 @@ from dsec_nodes.function.pool import UNUSED_SECONDS, Pool
 
 HOSTNAME = "function"
 MAX_NODE_WARM = 512
-"""Past this many waiting cells, a node makes one only for a call that waits for it."""
+"""Waiting cells. A project with no room among them gets a cell only for a call that waits."""
 MAX_MAKING = 16
 _SHAPE = ("cpus", "memory_mb", "disk_mb", "pids", "protect", "hide", "qos")
 """What a cell is made from, beside its layers. The rest of a spec comes with each command."""
@@ -66,15 +66,21 @@ class FunctionBackend:
         shape = (getattr(blueprint.spec, name) for name in _SHAPE)
         key = (blueprint.project, blueprint.layers, *shape)
         if key not in self._pools:
-            self._pools[key] = Pool(partial(self._mould, blueprint), self._threads, self._has_room)
+            has_room = partial(self._has_room, blueprint.project)
+            self._pools[key] = Pool(partial(self._mould, blueprint), self._threads, has_room)
         return self._pools[key]
 
     def _mould(self, blueprint: Blueprint) -> Mould:
         name = f"cell-{self._life}-{next(self._numbers)}"
         return self._containers.mould(replace(blueprint, name=name, hostname=HOSTNAME))
 
-    def _has_room(self) -> bool:
-        return sum(len(pool.warm) for pool in self._pools.values()) < MAX_NODE_WARM
+    def _has_room(self, project: str) -> bool:
+        """A project holds no more places than are still free, so it always leaves some."""
+        free, held = MAX_NODE_WARM, 0
+        for key, pool in self._pools.items():
+            free -= len(pool.warm)
+            held += len(pool.warm) if key[0] == project else 0
+        return held < free
 
     async def _drain(self) -> NoReturn:
         while True:

@@ -27,6 +27,8 @@ READ_SECONDS = 60.0
 """For one file that is asked for."""
 
 _STATELESS = (calls.Wait, calls.Output, calls.Collect, calls.Put, calls.Describe)
+_KNOWN_AS = {calls.Outline.verb: "grade"}
+"""What users know a call by, where its own verb would tell them nothing."""
 
 
 def check_call(berth: Berth, call: calls.NodeCall) -> None:
@@ -42,7 +44,7 @@ def check_call(berth: Berth, call: calls.NodeCall) -> None:
     if isinstance(call, calls.Run):
         asked = [name for name in ("shell", "background", "tty") if getattr(call, name)]
     else:
-        asked = [] if isinstance(call, _STATELESS) else [call.verb]
+        asked = [] if isinstance(call, _STATELESS) else [_KNOWN_AS.get(call.verb, call.verb)]
     if asked:
         raise InvalidRequest(
             f"sandbox {sandbox} is a function's, which is stateless and has no `{asked[0]}`; "
