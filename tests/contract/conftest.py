@@ -15,6 +15,12 @@ def backend(request):
 
 
 @pytest.fixture
+def slowness(backend):
+    """What to multiply a timeout by: a machine may be emulated."""
+    return 10 if backend in MACHINES else 1
+
+
+@pytest.fixture
 def create(client, backend):
     with ExitStack() as stack:
 

@@ -43,11 +43,13 @@ def test_bytes_are_the_same_in_the_result_the_stream_and_the_log(client, box):
     assert client.history(box.id).steps[0].result.stdout.data == b"x\xff\0y"
 
 
-def test_a_flood_keeps_its_head_and_tail_in_bounded_memory(cluster, create):
+def test_a_flood_keeps_its_head_and_tail_in_bounded_memory(cluster, create, backend):
+    flood_mb = 2048 if backend == "container" else 256  # which is more than the guest's memory too
     box = create("python", memory_mb=32)
     before = peak_mb(cluster.pid("node"))
-    result = box.run("echo START; head -c 2G /dev/zero; echo END")
-    assert (result.exit_code, result.truncated, result.stdout_size) == (0, True, 2048 * MIB + 10)
+    result = box.run(f"echo START; head -c {flood_mb}M /dev/zero; echo END")
+    assert (result.exit_code, result.truncated) == (0, True)
+    assert result.stdout_size == flood_mb * MIB + 10
     assert result.stdout == b"START\n" + bytes(MIB - 10) + b"END\n"
     assert peak_mb(cluster.pid("node")) - before < 64
 

@@ -100,8 +100,8 @@ def test_abuse_ends_in_a_result_and_spares_the_neighbours(create, abuse):
     assert box.run("echo alive").text == "alive\n"
 
 
-def test_the_next_command_works_while_a_fork_bomb_lives_on(create):
+def test_the_next_command_works_while_a_fork_bomb_lives_on(create, slowness):
     box = create("python", cpus=0.5, pids=64, memory_mb=256)
     box.run(["python3", "-c", BOMB])
-    until(lambda: "full" in [entry.name for entry in box.list("/")])
-    assert box.run("echo alive | cat", timeout=30).text == "alive\n"
+    until(lambda: "full" in [entry.name for entry in box.list("/")], 30 * slowness)
+    assert box.run("echo alive | cat", timeout=30 * slowness).text == "alive\n"

@@ -38,13 +38,13 @@ SU = "useradd -m agent; su - agent -c 'script -qc \"echo worked\" /dev/null'"
 
 
 @pytest.fixture
-def work(create):
+def work(create, slowness):
     box = create("python", protect=["/bin/bash", "/etc/ld.so.preload"], hide=["/opt"])
 
     def run(script, files=()):
         for source, target in files:
             box.upload(source, target)
-        result = box.run(f"set -e; {script.strip()}", timeout=120)
+        result = box.run(f"set -e; {script.strip()}", timeout=120 * slowness)
         assert (result.exit_code, result.stdout.split()[-1:]) == (0, [b"worked"]), result.text
 
     return run
