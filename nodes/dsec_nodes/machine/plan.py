@@ -104,6 +104,8 @@ def _share_cgroups(plan: Plan) -> None:
     plan.mkdir(f"{_CGROUPS}/init")
     plan.write(f"{_CGROUPS}/init/cpu.weight", 1600)
     plan.mkdir(f"{_CGROUPS}/workload")
+    # A command that starts beside a fork bomb then has half of the CPU, and not one task's share.
+    plan.write(f"{_CGROUPS}/workload/cgroup.subtree_control", "+cpu")
     plan.call("symlinkat", f"{_CGROUPS}/workload", AT_FDCWD, WORKLOAD)
     # To start a child in another cgroup takes the right to write to their common ancestor's list.
     plan.call("fchownat", AT_FDCWD, f"{_CGROUPS}/cgroup.procs", 0, cgroups.INIT_GROUP, 0)
