@@ -9,6 +9,19 @@ LEAN = ("--noconftest", "-p", "tests.nodes.conftest")
 NEEDS_A_COMPILER = "test_the_filter_refuses_calls_that_need_no_privilege"
 
 
+@pytest.mark.timeout(900)
+def test_in_short_containers_on_cgroup_v2_and_firecracker(tmp_path):
+    tests = [
+        f"{CONTAINERS}/test_isolation.py::test_every_namespace_is_its_own",
+        f"{CONTAINERS}/test_limits.py::test_memory",
+        f"{CONTAINERS}/test_limits.py::test_pids",
+        f"{CONTAINERS}/test_density.py::test_a_pause_frees_memory_and_keeps_its_content_and_limit",
+        f"{CONTAINERS}/test_lifecycle.py::test_destroy_leaves_nothing_and_can_be_repeated",
+        "tests/lab/inside/backend.py",
+    ]
+    assert len(run_in_lab(tmp_path, *LEAN, *tests, seconds=600)) == len(tests)
+
+
 @pytest.mark.vm
 def test_containers_on_cgroup_v2(tmp_path):
     parts = ("changes", "density", "isolation", "layers", "lifecycle", "limits", "spares")

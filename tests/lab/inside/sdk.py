@@ -9,10 +9,7 @@ import pytest
 
 import dsec
 from tests.cluster import Cluster, until
-
-# Its pid and its count are in memory alone.
-COUNTER = "n=0; while read -r _ </dev/shm/ask; do echo $$ $((n += 1)) >/dev/shm/answer; done"
-ASK = "echo >/dev/shm/ask; cat /dev/shm/answer"
+from tests.lab.inside import ASK, COUNTER, firecrackers
 
 
 @pytest.fixture
@@ -20,11 +17,6 @@ def cluster():
     with Cluster() as cluster:
         yield cluster
         shutil.copytree(cluster.home / "logs", "/results/logs")
-
-
-def firecrackers():
-    with os.popen("pidof firecracker") as listing:
-        return listing.read().split()
 
 
 def test_create_run_files_pause_resume_fork_and_stop(cluster):
@@ -35,8 +27,7 @@ def test_create_run_files_pause_resume_fork_and_stop(cluster):
         assert (result.exit_code, result.stdout, result.stderr) == (3, b"out\n", b"err\n")
         data = os.urandom((1 << 20) + 1)
         box.write("/data", data)
-        box.run("mkfifo /dev/shm/ask /dev/shm/answer")
-        box.start(COUNTER)
+        box.run(COUNTER)
         pid, count = box.run(ASK).text.split()
         assert count == "1"
 
