@@ -308,6 +308,8 @@ class Stat(NodeCall, frozen=True, kw_only=True):
     """Describe a path, or with `children` what that folder holds. Answered with `Listing`."""
 
     verb = "stat"
+    id: Id = field(default_factory=new_id)
+    """The same in every copy of one call, so that they share a slow listing."""
     path: FilePath
     children: bool = False
     user: Name | None = None

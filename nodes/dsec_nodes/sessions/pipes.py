@@ -24,10 +24,11 @@ _REFUSAL_SECONDS = 0.25
 
 
 class Pipes:
-    __slots__ = ("_berth", "_expiry", "_read_since")
+    __slots__ = ("_berth", "_expiry", "_listings", "_read_since")
 
     def __init__(self, berth: Berth) -> None:
         self._berth = berth
+        self._listings: dict[calls.Stat, asyncio.Task[calls.Listing]] | None = None
         self._read_since: dict[int, float] = {}  # when each pipe from a file was opened
         self._expiry: dict[int, asyncio.TimerHandle] = {}
 
@@ -89,6 +90,18 @@ class Pipes:
         await self._release(handle_of(pipe, PIPES))
 
     async def stat(self, call: calls.Stat) -> calls.Listing:
+        """A client hears only the answer to its latest copy, so that one must not start afresh."""
+        listings = self._listings = self._listings or {}
+        if call in listings:
+            return await listings[call]
+        listings[call] = asyncio.create_task(self._list(call))
+        try:
+            return await listings[call]
+        finally:
+            del listings[call]
+            self._listings = listings or None
+
+    async def _list(self, call: calls.Stat) -> calls.Listing:
         path, pipe = unescape(call.path), wire.new_id()
         applet = applets.list_folder(path) if call.children else applets.stat(path)
         applet = self._berth.defaults.placed(applet, path, call.user)
