@@ -133,6 +133,11 @@ async def _machines(
     async with contextlib.AsyncExitStack() as stack:
         for name in MACHINES:
             if name in missing:
+                if await asyncio.to_thread(yard.inhabited, folder.machines / name):
+                    raise Unavailable(
+                        f"this node holds {name} sandboxes, but {missing[name]}. "
+                        "Mend that, or end them with `dsec down`"
+                    )
                 await asyncio.to_thread(yard.purge, folder.machines / name)
             else:
                 backends[name] = offer.open_backend(name, folder.machines / name, options)

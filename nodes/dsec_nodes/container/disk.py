@@ -34,10 +34,10 @@ def find_mke2fs() -> str | None:
     return shutil.which("mke2fs") or shutil.which("mke2fs", path="/usr/sbin:/sbin")
 
 
-def require_room(folder: Path) -> None:
-    space = os.statvfs(folder)
-    if space.f_bavail * space.f_frsize < MIN_HOST_FREE_MB << 20:
-        raise Unavailable(f"{folder} has less than {MIN_HOST_FREE_MB} MiB free; make room there")
+def require_room(folder: Path, extra_mb: int = 0) -> None:
+    space, needed_mb = os.statvfs(folder), MIN_HOST_FREE_MB + extra_mb
+    if space.f_bavail * space.f_frsize < needed_mb << 20:
+        raise Unavailable(f"{folder} has less than {needed_mb} MiB free; make room there")
 
 
 def create(folder: Path, size_mb: int) -> loop.LoopDevice:

@@ -84,6 +84,11 @@ class MachineBackend:
             if housing is None or record is None:
                 await asyncio.to_thread(yard.demolish, name)
                 continue
+            if record.vmm.name != self._vmm.name:
+                raise Unavailable(
+                    f"{self.name} {name} runs on {record.vmm.name}; start the node with "
+                    f"`--microvm {record.vmm.name}`, or end its sandboxes with `dsec down`"
+                )
             devices.hide_boot_disk(housing.folder)
             found[name] = machine = VirtualMachine(name, yard, housing, record)
             if machine.asleep:  # the agent may have died just before or after its monitor's life
@@ -179,7 +184,7 @@ class MachineBackend:
                         async with yard.templates.draft(key) as draft:
                             await to_the_end(machine.write_snapshot(draft))
                             await asyncio.to_thread(_flush, draft)
-                    except OSError as error:
+                    except (OSError, Unavailable) as error:
                         logger.warning("could not keep template %s: %s", key, error)
                     return
             try:
@@ -210,6 +215,7 @@ class MachineBackend:
             record = replace(parent, spec=blueprint.spec, image=tuple(map(str, blueprint.image)))
             async with _making(yard, blueprint.name, record) as (machine, housing):
                 paths = saved / "disk", housing.disk
+                disk.require_room(housing.folder, paths[0].stat().st_blocks >> 11)
                 await to_the_end(asyncio.to_thread(devices.copy_disk, *paths, housing.user))
                 await machine.launch(saved / SNAPSHOT)
                 await (await machine.steward()).rename(blueprint.hostname)

@@ -14,6 +14,7 @@ from dsec_events.errors import FileError, InvalidRequest, SandboxEnded
 from dsec_events.spec import Usage
 from dsec_layers.upper import Exclusions
 from dsec_nodes.backend import Freed
+from dsec_nodes.container import disk
 from dsec_nodes.container.instance import MAX_FROZEN_SECONDS
 from dsec_nodes.machine import changes, console, devices
 from dsec_nodes.machine.shelf import key_of
@@ -59,6 +60,7 @@ class VirtualMachine:
 
     async def launch(self, snapshot: Path | None) -> None:
         """Boot, or run on from a snapshot, in place of any monitor that is there."""
+        self._require_keeper()
         await self._end_monitor()
         self._monitor = await self._yard.launch(self._housing, self._record, snapshot)
 
@@ -77,6 +79,7 @@ class VirtualMachine:
 
     async def write_snapshot(self, folder: Path, *, with_disk: bool = False) -> None:
         """The guest is halted meanwhile."""
+        self._require_room(with_disk=with_disk)
         monitor = await self._running()
         self._hang_up()
         try:
@@ -102,8 +105,7 @@ class VirtualMachine:
     @contextmanager
     def network_namespace(self) -> Iterator[int]:
         with open(self._housing.network_namespace, "rb") as namespace:
-            if self._yard.housings.find(self._name) is None:  # the pid may be another's
-                raise ProcessLookupError(errno.ESRCH, "the machine's network is gone")
+            self._require_keeper()
             yield namespace.fileno()
 
     def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
@@ -149,13 +151,18 @@ class VirtualMachine:
 
     async def freeze(self) -> None:
         """A user's own guest has no freezer of ours. It stands still from `page_out` on."""
-        if not (self.asleep or self.own_disk):
+        if self.asleep:
+            return
+        if self.own_disk:
+            self._require_room()  # or it would count as paused, and run on
+        else:
             await (await self.steward()).freeze()
 
     async def page_out(self) -> Freed:
         before_mb = self.memory_mb()
         async with self._turn:
             if not self.asleep:
+                self._require_room()
                 if not self.own_disk:
                     await self._shrink()
                 await to_the_end(self._fall_asleep())
@@ -264,6 +271,16 @@ class VirtualMachine:
 
     async def _dial(self, port: Port) -> socket.socket:
         return await (await self._running()).connect(port)
+
+    def _require_room(self, *, with_disk: bool = False) -> None:
+        """On a full disk, this guest and its neighbours would lose what they write."""
+        disk_mb = self._housing.disk.stat().st_blocks >> 11 if with_disk else 0
+        disk.require_room(self._housing.folder, self._record.hardware.memory_mb + disk_mb)
+
+    def _require_keeper(self) -> None:
+        """A dead one's pid, and so its namespace and its uid, may be another's."""
+        if self._yard.housings.find(self._name) is None:
+            raise ProcessLookupError(errno.ESRCH, "the machine's network is gone")
 
     def _require_monitor(self) -> None:
         if self._ending or not (self.asleep or self._yard.housings.occupied(self._name)):

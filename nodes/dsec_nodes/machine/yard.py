@@ -10,7 +10,7 @@ import asyncio
 import os
 import shutil
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -123,6 +123,14 @@ async def to_the_end(work: Awaitable[T]) -> T:
         if not task.cancelled():
             task.exception()  # the cancellation is what the caller has to know
         raise
+
+
+def inhabited(folder: Path) -> bool:
+    """Blocks. Whether a backend left machines in `folder` that could still run."""
+    if not os.path.isdir(folder / "housings"):
+        return False
+    with closing(Housings(folder)) as housings:
+        return any(housings.find(name) for name in housings.names())
 
 
 def purge(folder: Path) -> None:

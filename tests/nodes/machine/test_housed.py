@@ -1,0 +1,70 @@
+"""What guards a machine before any monitor is asked. These have a real housing, and no guest."""
+
+import shutil
+
+import pytest
+
+from dsec_events.errors import Unavailable
+from dsec_events.spec import Spec, Vmm
+from dsec_nodes import agent
+from dsec_nodes.folder import NodeFolder
+from dsec_nodes.machine.backend import MachineBackend
+from dsec_nodes.machine.firecracker import Firecracker
+from dsec_nodes.machine.instance import VirtualMachine
+from dsec_nodes.machine.options import Options
+from dsec_nodes.machine.qemu import Qemu
+from dsec_nodes.machine.vmm import Hardware, Kernel
+from dsec_nodes.machine.yard import Record, Yard
+
+NAME = "housed"
+
+
+@pytest.fixture
+def yard(tmp_path):
+    yard = Yard(NodeFolder(tmp_path).machines / "microvm", Qemu("microvm"))
+    yield yard
+    yard.demolish(NAME)
+    yard.close()
+
+
+@pytest.fixture
+async def machine(yard, tmp_path):
+    """Its memory is larger than the host's disk."""
+    spec, memory_mb = Spec(image="any"), shutil.disk_usage(tmp_path).total >> 20
+    hardware = Hardware(cpus=1, memory_mb=memory_mb, disk_mb=1, boot=Kernel("", None, ""))
+    record = Record(project="p", spec=spec, vmm=Vmm("qemu", "tcg"), hardware=hardware, layers=())
+    housing = yard.housings.create(NAME, spec, 64)
+    housing.disk.touch()
+    record.write(housing.folder)
+    return VirtualMachine(NAME, yard, housing, record)
+
+
+async def test_no_snapshot_begins_without_room(machine, tmp_path):
+    with pytest.raises(Unavailable, match="make room"):
+        await machine.page_out()
+    with pytest.raises(Unavailable, match="make room"):
+        await machine.write_snapshot(tmp_path, with_disk=True)
+
+
+async def test_no_monitor_starts_once_the_keeper_is_dead(machine, yard):
+    yard.demolish(NAME)
+    with pytest.raises(ProcessLookupError, match="network is gone"):
+        await machine.launch(None)
+
+
+async def test_a_missing_kernel_costs_no_machine(machine, yard, tmp_path):
+    options = Options(microvm="qemu", kernel=str(tmp_path / "moved"))
+    settings = agent.Settings(name="node", folder=tmp_path, store=tmp_path, machines=options)
+    with pytest.raises(Unavailable, match=r"holds microvm sandboxes.*moved"):
+        async with agent._machines(NodeFolder(tmp_path), settings):
+            pass
+    assert yard.housings.find(NAME)
+
+
+async def test_another_monitor_takes_over_no_machine(machine, yard, tmp_path):
+    folder = NodeFolder(tmp_path).machines / "microvm"
+    backend = MachineBackend("microvm", folder, Firecracker(folder / "firecracker"), Options())
+    with pytest.raises(Unavailable, match="--microvm qemu"):
+        await backend.recover()
+    await backend.close()
+    assert yard.housings.find(NAME)
