@@ -120,7 +120,7 @@ class Pipes:
                     if progress.exit is not None and progress.stdout.last:
                         break
                     progress = await self._berth.guest.poll(
-                        self._held(pipe), len(listing), wait=call.wait
+                        self._held(pipe), len(listing), wait=call.wait, until_end=True
                     )
             check_faults(self._berth.fault_since, since)
             check_applet(progress.exit)
