@@ -90,6 +90,7 @@ def _add_kernel(command: Command, kernel: Kernel, accelerator: str) -> None:
     arguments = f"{ARGUMENTS} console=ttyS0 reboot=t"
     if accelerator == "tcg":  # its counter is the host's, and a guest that times it may hang
         arguments += f" tsc_early_khz={tsc_khz()} tsc=reliable"
+        arguments += " mitigations=off"  # they steer a real processor, and only slow this one
     _add(command, kernel="/kernel", initrd="/initramfs", append=arguments)
     _add(command, action="reboot=shutdown")
 
