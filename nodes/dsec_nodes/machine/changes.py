@@ -7,6 +7,7 @@ names in new folders, so no link is followed, and the only device that it can ma
 import asyncio
 import errno
 import os
+import shutil
 import stat
 import struct
 import tempfile
@@ -22,7 +23,7 @@ from dsec_layers import upper
 from dsec_layers.archive import MAX_ENTRIES
 from dsec_layers.tree import MAX_DEPTH, MAX_MTIME
 from dsec_layers.upper.attributes import ACLS
-from dsec_nodes.container import isolation, rootfs
+from dsec_nodes.container import disk, isolation, rootfs
 from dsec_nodes.machine.plan import ROOT_ID
 from dsec_nodes.machine.steward import Steward
 
@@ -154,6 +155,7 @@ class _Tree:
         self._file: int | None = None
         self._names = 0
         self._budget_bytes = budget_bytes
+        self._room_bytes = shutil.disk_usage(scratch).free - (disk.MIN_HOST_FREE_MB << 20)
 
     @property
     def place(self) -> str:
@@ -278,3 +280,6 @@ class _Tree:
         self._budget_bytes -= size
         if self._budget_bytes < 0:
             raise _malformed("has more than its disk can hold")
+        self._room_bytes -= size
+        if self._room_bytes < 0:  # on a full disk, other sandboxes would lose what they write
+            raise OSError(errno.ENOSPC, "the node's disk has no room for its changes")

@@ -9,6 +9,7 @@ import stat
 import pytest
 
 from dsec_events.errors import FileError
+from dsec_nodes.container import disk
 from dsec_nodes.machine import link
 from dsec_nodes.machine.changes import ENTRY, RECORD, Kind, unpack
 
@@ -153,6 +154,12 @@ def test_it_holds_no_more_than_the_disk(scratch):
     assert (unpack(scattered(250), scratch(), 1) / "a").stat().st_size == 1 << 30
     with pytest.raises(FileError, match="more than its disk"):
         unpack(scattered(260), scratch(), 1)
+
+
+def test_it_leaves_room_on_the_nodes_disk(scratch, monkeypatch):
+    monkeypatch.setattr(disk, "MIN_HOST_FREE_MB", 1 << 40)
+    with pytest.raises(FileError, match="no room"):
+        unpack(iter(tree(entry(b"a", FILE))), scratch(), 1)
 
 
 @pytest.fixture

@@ -90,8 +90,9 @@ def record_pid(folder: Path) -> None:
     """Ask the control socket, which can tell only while no other client waits at it."""
     with _dial(folder, QMP) as stream:
         peer = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    (folder / f"{_PID}.new").write_text(str(_CREDENTIALS.unpack(peer)[0]))
-    (folder / f"{_PID}.new").rename(folder / _PID)
+    (folder / _PID).unlink(missing_ok=True)
+    # A link appears whole, and takes no block: a machine must wake on a full disk too.
+    (folder / _PID).symlink_to(str(_CREDENTIALS.unpack(peer)[0]))
 
 
 class QemuMonitor:
@@ -100,7 +101,7 @@ class QemuMonitor:
     def __init__(self, housing: Housing) -> None:
         self._folder = housing.folder
         self._turn = asyncio.Lock()  # QEMU serves one client at a time
-        self._pid = int((housing.folder / _PID).read_text())
+        self._pid = int(os.readlink(housing.folder / _PID))
         self._process = os.pidfd_open(self._pid)
         weakref.finalize(self, os.close, self._process)
         if not housing.disk.samefile(f"/proc/{self._pid}/root/{DISK}"):
@@ -168,7 +169,7 @@ class QemuMonitor:
         with open(os.dup(self._process), "rb") as own:  # noqa: ASYNC230
             loop.add_reader(own.fileno(), gone.set)
             try:
-                await gone.wait()
+                await asyncio.wait_for(gone.wait(), ANSWER_SECONDS)
             finally:
                 loop.remove_reader(own.fileno())
 
