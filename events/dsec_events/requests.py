@@ -30,6 +30,8 @@ from dsec_events.spec import (
 )
 from dsec_events.steps import Step
 
+PART_BYTES = 2 << 20
+
 Offset = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
@@ -278,6 +280,31 @@ class Recall(Call, frozen=True, kw_only=True):
 
     id: Id
     after_step: Offset = 0
+
+
+class ReadPayload(Call, frozen=True, kw_only=True):
+    """`dsec.query.payload`: read a blob that this step names. Answered with `Part`."""
+
+    id: Id
+    serial: Offset
+    step: Offset
+    blob: Digest
+    offset: Offset = 0
+
+
+class ReadLayer(Call, frozen=True, kw_only=True):
+    """`dsec.image.download`: read a layer as an OCI changeset. Answered with `Part`."""
+
+    layer: Digest
+    below: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LAYERS)] = ()
+    """The layers that it lies on, which hold what is in a folder that it renamed."""
+    offset: Offset = 0
+
+
+class Part(Struct, frozen=True):
+    """Up to `PART_BYTES` from the offset on, in the message's body."""
+
+    more: bool
 
 
 class RecordedEvent(Struct, frozen=True, kw_only=True):

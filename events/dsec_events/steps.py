@@ -5,6 +5,8 @@ recorded twice: without its result and then with it. Records may repeat: (`seria
 a step, and its first result stands. Paths and commands are written as `calls.escape` writes them.
 """
 
+from collections.abc import Iterator
+
 import msgspec
 from msgspec import Struct
 
@@ -147,6 +149,16 @@ class Step(Struct, frozen=True, kw_only=True):
     started_at: float
     action: AnyAction
     result: Ending | None = None
+
+
+def payloads_of(part: Step | Action | Ending) -> Iterator[Payload]:
+    """All that a step was given or gave back, without the tables that unmask secrets."""
+    for value in msgspec.structs.astuple(part):
+        for each in value.values() if isinstance(value, dict) else (value,):
+            if isinstance(each, Payload):
+                yield each
+            elif isinstance(each, Action | Ending):
+                yield from payloads_of(each)
 
 
 _decoder = msgspec.json.Decoder(Step)

@@ -22,7 +22,14 @@ _RETURN = "returned."
 """Goes before the caller's reply subject, which the server lets no client give as its own."""
 
 _ABOUT_A_SANDBOX: dict[
-    str, type[requests.Identify | requests.Renew | requests.Reward | requests.Recall]
+    str,
+    type[
+        requests.Identify
+        | requests.Renew
+        | requests.Reward
+        | requests.Recall
+        | requests.ReadPayload
+    ],
 ] = {
     subjects.GET: requests.Identify,
     subjects.STOP: requests.Identify,
@@ -31,6 +38,7 @@ _ABOUT_A_SANDBOX: dict[
     subjects.RENEW: requests.Renew,
     subjects.REWARD: requests.Reward,
     subjects.HISTORY: requests.Recall,
+    subjects.PAYLOAD: requests.ReadPayload,
 }
 
 

@@ -1,0 +1,99 @@
+"""Answers `dsec.query.payload`: a part of a large payload, for the project whose step names it."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import BinaryIO
+
+import msgspec
+from duckdb import DuckDBPyConnection as Cursor
+from nats.aio.msg import Msg
+
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Error, NotFound, Unavailable
+from dsec_events.requests import PART_BYTES, Part, ReadPayload
+from dsec_events.steps import Step, payloads_of
+from dsec_projections.database import Database
+
+logger = logging.getLogger(__name__)
+
+RUNNING = 4
+WAITING = 256
+"""How many of one project's calls may be unanswered. One more is refused."""
+
+OpenBlob = Callable[[str], BinaryIO]
+
+_STEP = (
+    "SELECT record FROM stored.steps WHERE serial = ? AND step = ? AND owner = ? AND sandbox_id = ?"
+)
+
+
+class Payloads:
+    def __init__(
+        self,
+        bus: Bus,
+        database: Database,
+        open_blob: OpenBlob,
+        catch_up: Callable[[], Awaitable[None]],
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self._bus = bus
+        self._database = database
+        self._open_blob = open_blob
+        self._catch_up = catch_up
+        self._tasks = tasks
+        self._turns = asyncio.Semaphore(RUNNING)
+        self._unanswered: Counter[str] = Counter()
+
+    async def listen(self) -> None:
+        await self._bus.subscribe(subjects.served(subjects.PAYLOAD), self._on_call)
+
+    async def _on_call(self, message: Msg) -> None:
+        if not message.reply:
+            return
+        project = subjects.project_of(message.subject)
+        if self._unanswered[project] >= WAITING:
+            busy = Unavailable("too many payloads are being read already. Try again later.")
+            await self._bus.publish(message.reply, wire.encode(busy))
+        else:
+            self._unanswered[project] += 1
+            self._tasks.create_task(self._serve(project, message))
+
+    async def _serve(self, project: str, message: Msg) -> None:
+        try:
+            reply = await self._part(project, wire.decode_call(message.data, ReadPayload))
+        except Error as error:
+            reply = wire.encode(error)
+        except Exception as error:  # one call's failure must not stop the projector
+            logger.exception("could not read a payload")
+            reply = wire.encode(Error(f"the projector could not read a payload: {error!r:.1000}"))
+        self._unanswered[project] -= 1
+        await self._bus.publish(message.reply, reply)
+
+    async def _part(self, project: str, call: ReadPayload) -> bytes:
+        if not await self._is_named(project, call):
+            await self._catch_up()
+            if not await self._is_named(project, call):
+                raise NotFound(f"step {call.step} of {call.id} has no payload {call.blob}")
+        async with self._turns:
+            return await asyncio.to_thread(self._read, call)
+
+    async def _is_named(self, project: str, call: ReadPayload) -> bool:
+        async with self._turns:
+            return await self._database.run(partial(_names, project, call))
+
+    def _read(self, call: ReadPayload) -> bytes:
+        with self._open_blob(call.blob) as file:
+            size = file.seek(0, 2)
+            file.seek(min(call.offset, size))
+            return wire.encode(Part(more=call.offset + PART_BYTES < size), file.read(PART_BYTES))
+
+
+def _names(project: str, call: ReadPayload, cursor: Cursor) -> bool:
+    """By the step's structure: a command's text may hold any digest."""
+    found = cursor.execute(_STEP, [call.serial, call.step, project, call.id]).fetchall()
+    steps = (msgspec.json.decode(record, type=Step) for (record,) in found)
+    return any(each.blob == call.blob for step in steps for each in payloads_of(step))

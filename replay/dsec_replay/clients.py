@@ -1,0 +1,39 @@
+"""Each function is written once, for `AsyncClient`, and serves the blocking `Client` too."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+
+from dsec import AsyncClient, Client
+from dsec.connection import Connection
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Either(Protocol[P, R_co]):
+    @overload
+    def __call__(self, client: Client, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    @overload
+    def __call__(
+        self, client: AsyncClient, /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, R_co]: ...
+
+
+def either(function: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, R]]) -> Either[P, R]:
+    """Given a `Client`, the function blocks. Given an `AsyncClient`, it is awaited."""
+
+    @functools.wraps(function)
+    def call(client: Client | AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> object:
+        if isinstance(client, Client):
+            return client._portal.wait(function(client._inner, *args, **kwargs))
+        return function(client, *args, **kwargs)
+
+    return cast(Either[P, R], call)
+
+
+def connection_of(client: AsyncClient) -> Connection:
+    """For the bus calls that the client has no method for."""
+    return client._connection

@@ -1,0 +1,120 @@
+"""Reads an export file, which nobody vouches for. It is a zip file with these members:
+
+    manifest.json       the format's name and version, and each layer's digest with its tar's
+    history.json        the sandbox's events and steps
+    blobs/<hex>         a payload whose SHA-256 is <hex>
+    layers/<hex>.tar    that layer as an OCI changeset, never as bytes that a kernel would mount
+
+Nothing is extracted, so no name in it ever becomes a path.
+"""
+
+import hashlib
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from dsec_events.calls import CHUNK_BYTES
+from dsec_events.errors import InvalidRequest, NotFound
+from dsec_events.requests import History
+from dsec_events.spec import Digest
+
+FORMAT = "dsec-export"
+VERSION = 1
+MANIFEST, HISTORY = "manifest.json", "history.json"
+MAX_MANIFEST_BYTES = 1 << 20
+MAX_HISTORY_BYTES = 1 << 30
+
+# What zipfile and msgspec let out for bytes that make no sense.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    msgspec.DecodeError,
+    ValueError,
+    EOFError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+)
+
+
+class _Versioned(msgspec.Struct):
+    format: str
+    version: int
+
+
+class Manifest(_Versioned):
+    layers: dict[Digest, Digest]
+
+
+def blob_member(blob: str) -> str:
+    return f"blobs/{blob.removeprefix('sha256:')}"
+
+
+def layer_member(layer: str) -> str:
+    return f"layers/{layer.removeprefix('sha256:')}.tar"
+
+
+class ExportFile:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._name = os.fsdecode(path)
+        if not os.path.isfile(path):
+            raise NotFound(f"there is no file {self._name}")
+        if not os.access(path, os.R_OK):
+            raise InvalidRequest(f"cannot read {self._name}: permission denied")
+        with self._reading():
+            self._zip = zipfile.ZipFile(path)
+            manifest = b"".join(self._member(MANIFEST, MAX_MANIFEST_BYTES))
+            found = msgspec.json.decode(manifest, type=_Versioned)
+            if found.format != FORMAT:
+                raise ValueError("its manifest is another program's")
+            if found.version != VERSION:
+                raise InvalidRequest(
+                    f"{self._name} is an export of version {found.version}, and this dsec reads "
+                    f"only version {VERSION}. Upgrade it."
+                )
+            self.layers = msgspec.json.decode(manifest, type=Manifest).layers
+            """The layers that it carries, each with the digest of its tar."""
+            history = b"".join(self._member(HISTORY, MAX_HISTORY_BYTES))
+            self.history = msgspec.json.decode(history, type=History)
+
+    def blob(self, blob: str, size: int) -> Iterator[bytes]:
+        return self._member(blob_member(blob), size, blob)
+
+    def layer(self, layer: str) -> Iterator[bytes]:
+        """The cluster that takes it limits its size."""
+        return self._member(layer_member(layer), None, self.layers[layer])
+
+    def _member(self, name: str, limit: int | None, digest: str | None = None) -> Iterator[bytes]:
+        with self._reading():
+            try:
+                member = self._zip.getinfo(name)
+            except KeyError:
+                raise ValueError(f"it lacks {name!r}") from None
+            if limit is not None and member.file_size > limit:
+                raise ValueError(f"{name!r} has over {limit:,} bytes")
+            # zipfile bounds what one read unpacks for these two methods alone.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError(f"{name!r} is compressed in an unknown way")
+            hashed = hashlib.sha256()
+            with self._zip.open(member) as file:
+                while chunk := file.read(CHUNK_BYTES):
+                    hashed.update(chunk)
+                    yield chunk
+            if digest not in (None, f"sha256:{hashed.hexdigest()}"):
+                raise ValueError(f"{name!r} does not have its digest")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            raise InvalidRequest(
+                f"{self._name} is cut off, damaged or no export of dsec "
+                f"({str(error)[:200] or 'it ends early'}). Copy or export it again."
+            ) from None
