@@ -56,9 +56,15 @@ def test_the_init_is_out_of_reach(debian):
     assert debian.run("echo alive").text == "alive\n"
 
 
-def test_a_command_inherits_nothing_of_ours(debian):
+def test_a_command_inherits_nothing_of_ours(debian, backend):
     assert debian.run(["ls", "/proc/self/fd"]).text.split() == ["0", "1", "2", "3"]
-    assert debian.run("grep -c cgroup /proc/mounts; wc -l </proc/net/unix").text == "0\n1\n"
+    assert debian.run("grep -c cgroup /proc/mounts").text == "0\n"
+    sockets = [line.split() for line in debian.read("/proc/net/unix").decode().splitlines()[1:]]
+    # A machine's workload shares the network with its steward, whose sockets it cannot reach.
+    assert backend != "container" or not sockets
+    for address in (words[7] for words in sockets if len(words) > 7):
+        assert not address.startswith("@")
+        assert debian.run(["test", "-e", address]).exit_code == 1
 
 
 def test_our_program_cannot_be_read_through_a_courier_or_an_applet(debian):

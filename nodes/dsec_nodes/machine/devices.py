@@ -75,7 +75,7 @@ def write_disk(housing: Housing, size_mb: int) -> None:
 
 def copy_disk(source: Path, target: Path, owner: int = 0) -> None:
     """With its holes, and sharing its blocks where the file system can."""
-    command = ["cp", "--reflink=auto", "--sparse=auto", "--", source, target]
+    command = ["cp", "--reflink=auto", "--sparse=auto", "--", str(source), str(target)]
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise Unavailable(f"cannot copy a machine's disk: {done.stderr.strip()}")
     os.chown(target, owner, owner)

@@ -246,13 +246,20 @@ class VirtualMachine:
         await self._end_monitor()
 
     async def _wake(self) -> None:
-        """Until the snapshot is gone the workload is frozen, so the disk still agrees with it."""
+        """A snapshot must never outlast a write to the disk, whenever the agent dies.
+
+        Our own guests wake frozen, so theirs can stay until they run. A user's writes at once.
+        """
         async with self._turn:
             if self._ending:
                 raise SandboxEnded(f"sandbox {self._name} has ended")
             if self.asleep:
-                await to_the_end(self.launch(self._snapshot))
-                scrap = self._snapshot.rename(self._housing.folder / _SCRAP)
+                scrap = self._housing.folder / _SCRAP
+                if self.own_disk:
+                    await to_the_end(self.launch(self._snapshot.rename(scrap)))
+                else:
+                    await to_the_end(self.launch(self._snapshot))
+                    self._snapshot.rename(scrap)
                 await asyncio.to_thread(shutil.rmtree, scrap)
             await self._running()
 

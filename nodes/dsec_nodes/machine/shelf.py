@@ -19,7 +19,7 @@ _SCRAP = "."
 
 
 class Bounds(NamedTuple):
-    count: int
+    entries: int
     size_mb: int
     seconds: float
     """Since an entry's last use."""
@@ -87,7 +87,7 @@ class Shelf:
         sized = sorted((each.stat().st_mtime, _size_mb(each), each.name) for each in entries)
         count, size_mb = len(sized), sum(size for _, size, _ in sized)
         for used_at, size, key in sized:
-            crowded = count > self._bounds.count or size_mb > self._bounds.size_mb
+            crowded = count > self._bounds.entries or size_mb > self._bounds.size_mb
             stale = time.time() - used_at > self._bounds.seconds
             if (crowded or stale) and key not in self._borrowed:
                 await self.drop(key)

@@ -18,6 +18,7 @@ import msgspec
 
 from dsec_events import spec
 from dsec_events.errors import Unavailable
+from dsec_events.spec import Spec
 from dsec_nodes.container.layers import Layers
 from dsec_nodes.machine import devices
 from dsec_nodes.machine.housing import Housings
@@ -28,8 +29,8 @@ T = TypeVar("T")
 
 VERSION = 1
 SNAPSHOT = "snapshot"
-TEMPLATES = Bounds(count=32, size_mb=8 << 10, seconds=7 * 24 * 3600)
-BUNDLES = Bounds(count=64, size_mb=8 << 10, seconds=7 * 24 * 3600)
+TEMPLATES = Bounds(entries=32, size_mb=8 << 10, seconds=7 * 24 * 3600)
+BUNDLES = Bounds(entries=64, size_mb=8 << 10, seconds=7 * 24 * 3600)
 MAX_SAVED = 256
 SAVED_SECONDS = 3900
 """A little more than a session promises."""
@@ -41,8 +42,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
     version: int = VERSION
     project: str
-    spec: spec.Spec
     vmm: spec.Vmm
+    spec: Spec
     hardware: Hardware
     layers: tuple[str, ...]
     """Lowest first, each once."""

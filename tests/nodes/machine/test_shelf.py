@@ -13,7 +13,7 @@ async def put(shelf, key, size=1, used_at=None):
 
 
 async def test_the_least_recently_used_goes_unless_it_is_borrowed(tmp_path):
-    shelf = Shelf(tmp_path, Bounds(count=3, size_mb=9, seconds=1e12))
+    shelf = Shelf(tmp_path, Bounds(entries=3, size_mb=9, seconds=1e12))
     for used_at, key in enumerate("abc"):
         await put(shelf, key, used_at=used_at)
     with shelf.borrow("a"):
@@ -23,7 +23,7 @@ async def test_the_least_recently_used_goes_unless_it_is_borrowed(tmp_path):
 
 
 async def test_size_and_age_are_bounded(tmp_path):
-    shelf = Shelf(tmp_path, Bounds(count=9, size_mb=1, seconds=3600))
+    shelf = Shelf(tmp_path, Bounds(entries=9, size_mb=1, seconds=3600))
     await put(shelf, "old", used_at=0)
     await put(shelf, "first", 600 << 10)
     assert os.listdir(tmp_path) == ["first"]
