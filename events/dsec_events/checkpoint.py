@@ -63,7 +63,7 @@ class _Header(Struct, kw_only=True):
     message_sha256: str
     serial: int
     roles: dict[str, Role]
-    nodes: dict[str, tuple[Capacity, bool]]
+    nodes: dict[str, tuple[Capacity, bool, float, float | None]]
     projects: dict[str, _Project]
     roll: int
     ended: list[tuple[str, str]]
@@ -79,7 +79,10 @@ def save(path: Path, state: State, last: Record) -> None:
         message_sha256=hashlib.sha256(last.data).hexdigest(),
         serial=state.serial,
         roles=state.roles,
-        nodes={name: (node.capacity, node.lost) for name, node in state.nodes.items()},
+        nodes={
+            name: (node.capacity, node.lost, node.joined_at, node.lost_at)
+            for name, node in state.nodes.items()
+        },
         projects={
             name: _Project(*(getattr(project, field) for field in _Project.__struct_fields__))
             for name, project in state.projects.items()

@@ -72,12 +72,44 @@ class NodeLost(Event, tag="node_lost"):
 
 
 class NodeMetered(Event, tag="node_metered"):
-    """What a node's sandboxes used, on average, over the last `seconds`."""
+    """What a node's sandboxes used and asked for, on average, over the last `seconds`."""
 
     node: str
     seconds: float
     cpus: float
     memory_mb: float
+    sandboxes: float = 0.0
+    paused: float = 0.0
+    asked_cpus: float = 0.0
+    asked_memory_mb: float = 0.0
+    """Like `asked_cpus`, by those that were not paused."""
+
+
+Reading = tuple[int, float, float, float, float, float]
+"""A sandbox's serial, and then the fields of its `Usage`. Readings outnumber all events."""
+
+
+class Metered(Event, tag="metered"):
+    """What some of a project's live sandboxes on one node have used since they started."""
+
+    project: str
+    node: str
+    readings: tuple[Reading, ...]
+
+
+class LayerLoaded(Event, tag="layer_loaded"):
+    """What a node's cache has done for a layer since the last such event."""
+
+    project: str | None
+    """Whose sandboxes had the layer there, if they were all one project's."""
+    node: str
+    layer: str
+    fetched_bytes: int
+    fetches: int
+    fetch_seconds: float
+    hits: int
+    misses: int
+    wait_seconds: float
 
 
 # Projects and their images
@@ -343,6 +375,8 @@ AnyEvent = (
     | NodeJoined
     | NodeLost
     | NodeMetered
+    | Metered
+    | LayerLoaded
     | ProjectCreated
     | ProjectRemoved
     | QuotaSet

@@ -5,7 +5,7 @@ way in every later release. New behaviour goes behind `state.rules`.
 """
 
 from dsec_events import events as ev
-from dsec_events import pausing
+from dsec_events import metering, pausing
 from dsec_events.errors import Problem, SandboxEnded, SandboxLost
 from dsec_events.lifecycle import TRANSITIONS, Phase
 from dsec_events.spec import Image
@@ -91,11 +91,13 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
         case ev.NodeJoined(node=name):
             _hand_over(state, node_role(name), event)
             node = state.nodes.setdefault(name, Node(event.capacity))
-            node.capacity, node.lost = event.capacity, False
+            node.capacity, node.lost, node.joined_at = event.capacity, False, event.at
         case ev.NodeLost(node=name):
             if name not in state.nodes or event.epoch != state.epoch(node_role(name)):
                 return SetAside.OLD_EPOCH
-            state.nodes[name].lost = True
+            state.nodes[name].lost, state.nodes[name].lost_at = True, event.at
+        case ev.Metered():
+            metering.read(state, event)
         case ev.JobEvent():
             return pausing.lease(state, event)
         case ev.ProjectEvent():
@@ -253,7 +255,7 @@ def _move(state: State, event: ev.Event, request: Request, sandbox: Sandbox) -> 
             message = f"sandbox {sandbox.id} was lost: {event.reason}"
             _doom(request, sandbox, "lost", Problem(SandboxLost.code, message, event.reason))
     if isinstance(event, ev.Stopped | ev.Lost):
-        state.projects[request.project].cpu_seconds += event.usage.cpu_seconds
+        metering.close(state, event, sandbox)
     state.count(request, sandbox, +1)
 
     if sandbox.phase is Phase.ENDED:

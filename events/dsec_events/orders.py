@@ -89,3 +89,7 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     pressure_mb: float = 0.0
     """How much memory the node wants freed, before it has to refuse or the kernel has to kill."""
     swap_free_mb: float = 0.0
+    paused: int = 0
+    asked_cpus: float = 0.0
+    asked_memory_mb: int = 0
+    """Like `asked_cpus`, by the sandboxes that are not paused."""

@@ -97,10 +97,14 @@ class Vmm(Struct, frozen=True, gc=False):
 
 
 class Usage(Struct, frozen=True, gc=False):
-    """What a sandbox's workload has used so far, by the kernel's counters."""
+    """What a sandbox's workload has used so far. The kernel counts the first two."""
 
     cpu_seconds: float = 0.0
     peak_memory_mb: float = 0.0
+    memory_mb_seconds: float = 0.0
+    """While it was not paused, from the node's samples."""
+    paused_seconds: float = 0.0
+    paused_memory_mb_seconds: float = 0.0
 
 
 class Quota(Struct, frozen=True, kw_only=True):

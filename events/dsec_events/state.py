@@ -12,7 +12,7 @@ from msgspec.structs import astuple
 from dsec_events.errors import Problem
 from dsec_events.events import BUILTIN, ON_PURPOSE
 from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, Phase
-from dsec_events.spec import Capacity, Image, Quota, Spec, Vmm
+from dsec_events.spec import Capacity, Image, Quota, Spec, Usage, Vmm
 
 # Sandboxes and requests number in the hundreds of thousands. They form no cycles, so they stay
 # out of the garbage collector's sight (`gc=False`), which keeps its pauses short.
@@ -43,6 +43,9 @@ class Sandbox(Struct, array_like=True, gc=False):
     calls: tuple[str, ...] = ()
     """The latest calls that paused or resumed it."""
     vmm: Vmm | None = None
+    usage: Usage | None = None
+    """Its node's latest reading, which was taken at `metered_at`."""
+    metered_at: float | None = None
 
     @property
     def on_purpose(self) -> bool:
@@ -162,6 +165,9 @@ class Project(Struct):
 class Node(Struct):
     capacity: Capacity
     lost: bool = False
+    joined_at: float = 0.0
+    """The last time. An agent joins anew whenever it restarts."""
+    lost_at: float | None = None
     sandboxes: dict[int, Sandbox] = {}
     awake_mb: int = 0
     """The memory that those which are not paused have asked for."""

@@ -96,7 +96,11 @@ def random_log(seed, length=250):
                     ev.LayerStored(child, "a layer", 1),
                     ev.NodeJoined(node, CAPACITY),
                     ev.NodeLost(node, chance.randint(1, 3)),
-                    ev.NodeMetered(node, 30.0, 0.5, 100.0),
+                    ev.NodeMetered(node, 30.0, 0.5, 100.0, 2.0, 1.0, 1.0, 1024.0),
+                    ev.Metered(
+                        "p", node, tuple((s.serial, 1.0, 9.0, 50.0, 2.0, 1.0) for s in live)
+                    ),
+                    ev.LayerLoaded(chance.choice(["p", None]), node, "a", 9, 1, 0.1, 5, 1, 0.1),
                     ev.ImageTagged("p", "i", IMAGE),
                     *[ev.LayerStored("p", IMAGE.layers[0], 4096, "key")] * 2,
                     ev.LayersDropped("p", IMAGE.layers, log.now),
