@@ -136,6 +136,8 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cpu_seconds: float | None = None
     """Of all processes of a function's call."""
     problem: Problem | None = None
+    ended_at: float | None = None
+    """When the node learnt of it: after whatever caused it, and before any caller knew."""
 
 
 class Step(Struct, frozen=True, kw_only=True):

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from dsec_events import calls
 from dsec_events.calls import CHUNK_BYTES
+from dsec_events.masks import RUN, Mask
 from dsec_events.steps import Ending, Payload
-from dsec_nodes.sessions.masks import RUN, Mask
 from dsec_nodes.sessions.payloads import INLINE_BYTES, Payloads
 from dsec_nodes.sessions.secrets import Secrets
 

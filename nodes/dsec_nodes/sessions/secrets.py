@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from dsec_events import steps, wire
 from dsec_events.calls import NO_SECRETS, escape, unescape
 from dsec_events.errors import Conflict, InvalidRequest
+from dsec_events.masks import MARK, Mask
 from dsec_events.steps import AnyAction, Ending
 from dsec_nodes.sessions.journal import Journal
-from dsec_nodes.sessions.masks import MARK, Mask
 
 
 class Secrets:

@@ -184,6 +184,7 @@ class Trajectory:
             return
         if (secrets := self._berth.defaults.secrets) is not None:
             result = secrets.mask_problem(result)
+        result = replace(result, ended_at=result.ended_at or round(time.time(), 6))
         step = execution.step = replace(execution.step, result=result)
         execution.ended = True
         recorded = self._berth.recorder.log.append(step)
