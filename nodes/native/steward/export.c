@@ -7,7 +7,8 @@
 #include <sys/xattr.h>
 
 #define DATA_BYTES (256 * KIB)
-#define MAX_DEPTH 1024 /* more than a layer can hold; the host says so in better words */
+/* Deeper folders seem empty. No layer can hold them, so the host refuses or excludes them. */
+#define MAX_DEPTH 256
 
 enum record_kind {
     ENTRY,   /* a `struct entry`, and its name */
@@ -86,8 +87,11 @@ static bool was_sent(const struct stat *file) {
 static void put_entry(const char *name, int depth);
 
 static void put_folder(const char *name, int depth) {
-    errno = ENAMETOOLONG;
-    must(depth < MAX_DEPTH && chdir(name) == 0, name);
+    if (depth >= MAX_DEPTH) {
+        put(LEAVE, 0, "", 0);
+        return;
+    }
+    must(chdir(name) == 0, name);
     DIR *folder = opendir(".");
     must(folder, name);
     for (struct dirent *child; errno = 0, (child = readdir(folder));)
