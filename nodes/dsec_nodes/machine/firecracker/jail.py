@@ -74,14 +74,16 @@ class Jail:
             _, [(_, _, sender)], _, _ = ours.recvmsg(1, socket.CMSG_SPACE(_CREDENTIALS.size))
         pid, _, _ = _CREDENTIALS.unpack(sender)
         jail = cls(pid, _birth(pid))
-        (housing.folder / _RECORD).write_text(f"{pid} {jail.birth}")
+        (housing.folder / _RECORD).unlink(missing_ok=True)
+        # A short link appears whole, and takes no block: a machine must wake on a full disk too.
+        (housing.folder / _RECORD).symlink_to(f"{pid} {jail.birth}")
         return jail
 
     @classmethod
     def find(cls, housing: Housing) -> Self | None:
         try:
-            pid, birth = (housing.folder / _RECORD).read_text().split()
-        except (FileNotFoundError, ValueError):  # an agent died before or while writing it
+            pid, birth = os.readlink(housing.folder / _RECORD).split()
+        except FileNotFoundError:  # an agent died before it made one
             return None
         jail = cls(int(pid), birth)
         return jail if jail.alive else None
