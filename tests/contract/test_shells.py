@@ -85,10 +85,10 @@ def test_a_trap_on_err_fires_once(debian):
     assert debian.shell().run("trap 'echo err' ERR; false").text == "err\n"
 
 
-def test_a_trap_on_sigint_does_not_outwit_a_timeout(box, slowness):
+def test_a_trap_on_sigint_does_not_outwit_a_timeout(box):
     shell = box.shell()
     shell.run("trap 'echo caught' INT")
-    result = shell.run("sleep 9; echo done >/tmp/after", timeout=0.3 * slowness)
+    result = shell.run("sleep 9; echo done >/tmp/after", timeout=0.3)
     assert (result.outcome, result.text) == ("timed_out", "")
     assert shell.run("test -e /tmp/after").exit_code == 1
     assert "echo caught" in shell.run("trap").text

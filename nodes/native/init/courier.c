@@ -7,6 +7,8 @@
 #include <sys/signalfd.h>
 
 #define RETRY_MS 20
+/* An emulated shell needs this long to set a trap on SIGINT aside, which a sooner one would run. */
+#define QUIET_ROUNDS 16
 /* Longer text goes bare: bash takes quadratic time over a word with many quotes in it. */
 #define MAX_WRAPPED (64 * KIB)
 /* The shell traps it, and interrupts itself. SIGINT from outside would not do: a shell goes on
@@ -75,7 +77,7 @@ static void interrupt(pid_t shell) {
         ask('i');
         if (await('i', -1, RETRY_MS) >= 0)
             break;
-        if (round % 2 == 0)
+        if (round >= QUIET_ROUNDS && round % 2 == 0)
             kill(shell, SIGINT); /* for builtins that block, and run no trap meanwhile */
     }
     /* A signal may still be pending. Let it hit one of these, and not the next command. */
