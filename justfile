@@ -20,9 +20,13 @@ demo:
 
 # Run the tests, on real sandboxes; arguments go to pytest
 test *ARGS:
-    @{{ root }} python -m pytest -m "not vm" "$@"
+    @{{ root }} python -m pytest -m "not slow and not vm" "$@"
 
-# Run the slow tests, which boot virtual machines; arguments go to pytest
+# Run the long forms of the fault tests and others; arguments go to pytest
+test-slow *ARGS:
+    @{{ root }} python -m pytest -m "slow and not vm" --timeout 1800 "$@"
+
+# Run the tests that boot virtual machines; arguments go to pytest
 test-vm *ARGS:
     @{{ root }} python -m pytest -m vm --timeout 1800 "$@"
 
