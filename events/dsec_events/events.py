@@ -223,6 +223,8 @@ class Requested(RequestEvent, tag="requested"):
 
 class Resolved(RequestEvent, tag="resolved"):
     image: Image
+    parts: tuple[Image, ...] = ()
+    """If it asked for `layers`: what each of its names meant, so that a replay can swap one."""
 
 
 class Admitted(RequestEvent, tag="admitted"):

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
+
+from msgspec import Struct
 
 from dsec_events.errors import Error, NotFound, Unavailable
 from dsec_layers import prefetch
@@ -43,6 +45,18 @@ class Witness(Protocol):
         """A reader is about to get an error."""
 
 
+class Tally(Struct):
+    """What reading one layer has cost. Fetches overlap, and so do waits."""
+
+    fetched_bytes: int = 0
+    fetches: int = 0
+    fetch_seconds: float = 0.0
+    hits: int = 0
+    misses: int = 0
+    """Reads that had to wait for the store, which took them `wait_seconds`."""
+    wait_seconds: float = 0.0
+
+
 @dataclass(eq=False)
 class _Layer:
     manifest: Manifest
@@ -62,6 +76,8 @@ class Loader:
     spawn: Callable[[Coroutine[Any, Any, None]], object]
 
     def __post_init__(self) -> None:
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        """By layer. Whoever reports one removes it."""
         self._layers: OrderedDict[str, _Layer] = OrderedDict()
         self._in_memory: OrderedDict[str, bytes] = OrderedDict()
         # A failure is a result here, as a guess that fails has nobody to raise it to.
@@ -113,6 +129,7 @@ class Loader:
         if offset >= end:
             return b""
         indexes = range(offset // step, -(-end // step))
+        began, hit = time.monotonic(), all(self._holds(manifest.chunks[i]) for i in indexes)
         parts = [self._chunk(manifest, index, indexes.stop) for index in indexes]
         for index in indexes:
             self._notice(layer, index)
@@ -122,6 +139,12 @@ class Loader:
             if isinstance(chunk, Error):
                 raise chunk
             pieces.append(memoryview(chunk)[max(offset - index * step, 0) : end - index * step])
+        tally = self.tallies[digest]
+        if hit:
+            tally.hits += 1
+        else:
+            tally.misses += 1
+            tally.wait_seconds += time.monotonic() - began
         return b"".join(pieces)
 
     async def _open(self, digest: str) -> _Layer:
@@ -164,8 +187,11 @@ class Loader:
         if run:
             yield run
 
+    def _holds(self, chunk: str) -> bool:
+        return chunk in self._in_memory or chunk in self.chunks
+
     def _has(self, chunk: str) -> bool:
-        return chunk in self._in_memory or chunk in self._coming or chunk in self.chunks
+        return chunk in self._coming or self._holds(chunk)
 
     def _expect(self, manifest: Manifest, run: list[int]) -> list[int]:
         for chunk in {manifest.chunks[index] for index in run}:
@@ -191,10 +217,15 @@ class Loader:
         """One request for neighbouring chunks. Readers do not wait for the disk."""
         digests = [manifest.chunks[index] for index in run]
         async with self._fetches:
+            began = time.monotonic()
             try:
                 outcomes = await self._ask_store(lambda: _download(self.store, manifest, run))
             except Error as error:
                 outcomes = [error] * len(run)
+            tally = self.tallies[manifest.layer]
+            tally.fetches += 1
+            tally.fetch_seconds += time.monotonic() - began
+            tally.fetched_bytes += sum(len(each) for each in outcomes if isinstance(each, bytes))
             for digest, outcome in zip(digests, outcomes, strict=True):
                 self._deliver(digest, outcome)
 

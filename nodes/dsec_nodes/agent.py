@@ -33,9 +33,11 @@ from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
 from dsec_nodes.function import FunctionBackend
+from dsec_nodes.loads import Loads
 from dsec_nodes.machine import offer, yard
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
+from dsec_nodes.meters import Meters
 from dsec_nodes.network import Border
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
@@ -179,6 +181,8 @@ class Agent:
         self._audit = Audit(settings.name, self._outbox.note)
         self._gateway = Gateway(bus, settings.name, store, self._audit)
         self._border = Border(settings.network, self._audit)
+        self._meters = Meters(settings.name, self._folder.meters)
+        self._loads = Loads(settings.name, CacheFolder(settings.folder).parcel)
         self._residents = Residents(
             node=settings.name,
             journals=journals,
@@ -188,6 +192,8 @@ class Agent:
             border=self._border,
             outbox=self._outbox,
             admission=self._admission,
+            meters=self._meters,
+            on_ended=self._loads.ended,
             refusal=self._refusal,
             spawn=self._tasks.create_task,
         )
@@ -207,6 +213,9 @@ class Agent:
             self._tasks.create_task(self._audit.run())
             await self._residents.resume(unsent if answer.log == earlier_log else [])
             self._obey(answer, reconciling=True)
+            self._tasks.create_task(self._meters.keep_sampling())
+            self._tasks.create_task(self._meters.keep_reporting(self._outbox.note))
+            self._tasks.create_task(self._loads.keep_reporting(self._residents, self._outbox.note))
 
             serving = asyncio.Event()
             self._tasks.create_task(self._gateway.run(serving.set))
@@ -292,6 +301,7 @@ class Agent:
         pressure_mb = self._admission.pressure_mb(reading)
         refusing = self._admission.refusal(reading)
         worth_pausing = pressure_mb or memory.swap_free_mb
+        awake = [each.deed.spec for each in self._residents if not each.paused]
         beat = Heartbeat(
             node=self._name,
             writer=self._outbox.writer.name,
@@ -304,6 +314,9 @@ class Agent:
             cold=self._coldest.among(self._residents if worth_pausing else ()),
             pressure_mb=pressure_mb,
             swap_free_mb=memory.swap_free_mb,
+            paused=len(self._residents) - len(awake),
+            asked_cpus=sum(spec.cpus for spec in awake),
+            asked_memory_mb=sum(spec.memory_mb for spec in awake),
         )
         await self._bus.publish(subjects.heartbeat(self._name), wire.encode(beat))
 

@@ -79,6 +79,9 @@ class Instance(Protocol):
     def memory_mb(self) -> float:
         """What the workload has in memory now."""
 
+    def usage(self) -> Usage:
+        """What it has used so far. Memory-seconds are left to the node's samples, if 0."""
+
     async def destroy(self) -> Usage:
         """End every process and free all that the sandbox held. Safe to repeat."""
 

@@ -22,6 +22,7 @@ class NodeFolder:
         self.path = path
         self.outbox = path / "outbox.jsonl"
         self.journals = path / "journals.sqlite"
+        self.meters = path / "meters.msgpack"
         self.containers = path / "containers"
         self.functions = path / "functions"
         self.machines = path / "machines"

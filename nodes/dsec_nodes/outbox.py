@@ -12,10 +12,10 @@ import msgspec
 
 from dsec_events.bus import Bus
 from dsec_events.events import (
+    Event,
     Failed,
     Lost,
     NodeJoined,
-    Note,
     Paused,
     Refused,
     Resumed,
@@ -79,8 +79,8 @@ class Outbox:
         self._serials[entry.serial] += 1
         self._posted.set()
 
-    async def note(self, notes: Iterable[Note]) -> None:
-        """Wait until the log has them. No state depends on a note, so none is kept on disk."""
+    async def note(self, notes: Iterable[Event]) -> None:
+        """Wait until the log has them. No decision depends on one, so none is kept on disk."""
         now = time.time()
         for batch in [self._appender.append(self.writer.stamp(note, now)) for note in notes]:
             await batch.wait()

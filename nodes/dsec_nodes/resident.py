@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
@@ -21,6 +22,8 @@ class Deed(msgspec.Struct, frozen=True, gc=False):
     image: Image
     mount: str | None = None
     """The life of the layer cache that it reads from, if it does."""
+    began: float = 0.0
+    """When its backend had made it, by the host's monotonic clock."""
 
 
 @dataclass(slots=True, eq=False)
@@ -47,4 +50,4 @@ def name_of(identity: Identity) -> str:
 
 def decode_deed(data: bytes) -> Deed:
     deed = msgspec.json.decode(data, type=Deed)
-    return Deed(deed.sandbox, share(deed.spec), share(deed.image), deed.mount)
+    return replace(deed, spec=share(deed.spec), image=share(deed.image))

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import logging
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from dsec_events.spec import MACHINES, Spec, Usage
 from dsec_events.state import share
 from dsec_nodes.admission import Admission
 from dsec_nodes.backend import Backend, Blueprint, Machine
+from dsec_nodes.meters import Meters
 from dsec_nodes.network import Border, Gate
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
 from dsec_nodes.pause import Pause, Pausing, Spawn
@@ -50,6 +52,8 @@ class Residents:
     border: Border
     outbox: Outbox
     admission: Admission
+    meters: Meters
+    on_ended: Callable[[Deed], None]
     refusal: Callable[[Spec], str | None]
     """Why the node cannot take such a sandbox now, if it cannot."""
     spawn: Spawn
@@ -122,6 +126,7 @@ class Residents:
             elif resident.pause is not None and not resident.ending:
                 if order.spec is None:
                     resident.pause.obey(order, reconciling=reconciling)
+                    self.meters.stir(resident)
                 else:
                     self._say_again(identity, self._started(resident))
         elif name in self._gone:
@@ -191,6 +196,7 @@ class Residents:
             beneath = tuple(files[each] for each in bequest.lineage.base)
             blueprint = dataclasses.replace(blueprint, layers=beneath, image=layers)
         resident.instance = await backend.start(blueprint)
+        deed = resident.deed = replace(deed, began=time.monotonic())
         if deed.spec.network != "none":
             await self._open_gate(resident, deed.spec.network)
         self.journals.begin(name, msgspec.json.encode(deed))
@@ -223,6 +229,8 @@ class Residents:
             self._pausing, deed.sandbox, session.workload, session, journal, on_broken
         )
         session.wake = resident.pause.wake
+        session.stir = functools.partial(self.meters.stir, resident)
+        self.meters.open(resident)
         return resident.pause
 
     def _fault_since(self, resident: Resident, since: float) -> str | None:
@@ -294,7 +302,8 @@ class Residents:
         except Unavailable as error:
             logger.warning("the journal of %s is left for the next agent: %s", name, error)
         del self._held[name]
-        return usage
+        self.on_ended(resident.deed)
+        return self.meters.close(resident, usage)
 
     def _about(self, identity: Identity, kind: Callable[..., R], *details: object) -> R:
         return kind(identity.project, identity.id, self.node, identity.attempt, *details)

@@ -35,6 +35,8 @@ def residents():
         border=None,
         outbox=Posted(),
         admission=None,
+        meters=None,
+        on_ended=None,
         refusal=lambda _: None,
         spawn=lambda _: pytest.fail("a sandbox was started"),
     )

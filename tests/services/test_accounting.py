@@ -60,8 +60,9 @@ def test_use_is_metered_and_an_empty_cluster_writes_nothing(world, node):
     assert len(world.log) == length
     for second in range(1, 31):
         world.now += 1
-        node.beat(cpu_seconds=second / 2, memory_mb=100)
+        asked = {"asked_cpus": 3, "asked_memory_mb": 600, "paused": 1} if second <= 10 else {}
+        node.beat(cpu_seconds=second / 2, memory_mb=100, **asked)
     world.settle()
-    assert [(e.seconds, e.cpus, e.memory_mb) for e in world.events(ev.NodeMetered)] == [
-        (30, 0.5, 100)
-    ]
+    (metered,) = world.events(ev.NodeMetered)
+    assert (metered.seconds, metered.cpus, metered.memory_mb) == (30, 0.5, 100)
+    assert (metered.asked_cpus, metered.asked_memory_mb, metered.paused) == (1, 200, 0.333)

@@ -15,6 +15,7 @@ class CacheFolder:
         self.path = node / "cache"
         self.chunks = self.path / "chunks-v1"
         self.bulletin = self.path / "bulletin.json"
+        self.parcel = self.path / "parcel.json"
         self.mounts = self.path / "mounts"
 
     @contextmanager

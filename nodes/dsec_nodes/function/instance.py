@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 import msgspec
+from msgspec.structs import astuple
 
 from dsec_events.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.spec import Spec, Usage
@@ -19,7 +21,7 @@ from dsec_nodes.function.pool import Cell, Pool
 from dsec_nodes.guest import Guest
 
 FORMAT = 1
-_HEAD = struct.Struct("<Idd")
+_HEAD = struct.Struct("<Iddd")
 """A record begins with its format and the usage so far, which every call writes over."""
 
 
@@ -54,13 +56,14 @@ class StatelessSandbox:
         self._awake = asyncio.Event()
         self._awake.set()
         self._cell: Cell | None = None
+        self._ran_seconds, self._running_since = 0.0, 0.0  # of the call, without its pauses
         self._pausing = asyncio.Lock()  # the mould's next cell has this one's name
         self._ended = False
 
     @classmethod
     def begin(cls, record: Path, blueprint: Blueprint, pool: Callable[[Blueprint], Pool]) -> Self:
         recipe = _Recipe(blueprint.project, blueprint.spec, [*map(str, blueprint.layers)])
-        record.write_bytes(_HEAD.pack(FORMAT, 0, 0) + msgspec.json.encode(recipe))
+        record.write_bytes(_HEAD.pack(FORMAT, 0, 0, 0) + msgspec.json.encode(recipe))
         return cls(record, blueprint, pool, Usage())
 
     @classmethod
@@ -82,7 +85,7 @@ class StatelessSandbox:
         async with self._turn, self._pool(self._unless_ended()).lend() as cell:
             await self._awake.wait()
             self._unless_ended()
-            self._cell = cell
+            self._cell, self._ran_seconds, self._running_since = cell, 0.0, time.monotonic()
             visit = Visit(cell.guest, Usage())
             try:
                 yield visit
@@ -102,6 +105,7 @@ class StatelessSandbox:
         _refuse("files to keep")
 
     async def freeze(self) -> None:
+        self._ran_seconds = self._call_seconds()
         self._awake.clear()
         async with self._pausing:
             if self._cell is not None:
@@ -114,16 +118,19 @@ class StatelessSandbox:
     async def thaw(self) -> None:
         if self._blueprint is None:
             raise Unavailable(f"its record, {self._record}, is damaged")
-        self._awake.set()
+        self._wake()
         if self._cell is not None:
             await self._cell.container.thaw()
 
     def memory_mb(self) -> float:
         return self._cell.container.memory_mb() if self._cell else 0.0
 
+    def usage(self) -> Usage:
+        return self._with_call(self._cell.container.usage()) if self._cell else self._usage
+
     async def destroy(self) -> Usage:
         self._ended = True
-        self._awake.set()
+        self._wake()
         if self._cell is not None:
             self._cell.guest.close()  # which ends its call, and so the cell
         async with self._turn:
@@ -135,12 +142,27 @@ class StatelessSandbox:
             raise SandboxEnded("the function's sandbox has ended")
         return self._blueprint
 
+    def _wake(self) -> None:
+        self._ran_seconds, self._running_since = self._call_seconds(), time.monotonic()
+        self._awake.set()
+
+    def _call_seconds(self) -> float:
+        running = time.monotonic() - self._running_since if self._awake.is_set() else 0.0
+        return self._ran_seconds + running
+
+    def _with_call(self, used: Usage) -> Usage:
+        """Most calls are too short to be sampled, so each counts its peak for as long as it ran."""
+        return Usage(
+            self._usage.cpu_seconds + used.cpu_seconds,
+            max(self._usage.peak_memory_mb, used.peak_memory_mb),
+            self._usage.memory_mb_seconds + used.peak_memory_mb * self._call_seconds(),
+        )
+
     def _count(self, used: Usage) -> None:
-        cpu_seconds = self._usage.cpu_seconds + used.cpu_seconds
-        self._usage = Usage(cpu_seconds, max(self._usage.peak_memory_mb, used.peak_memory_mb))
+        self._usage = self._with_call(used)
         # Only a later agent would miss it, so a full disk does not fail the call.
         with suppress(OSError), self._record.open("r+b", buffering=0) as file:
-            file.write(_HEAD.pack(FORMAT, cpu_seconds, self._usage.peak_memory_mb))
+            file.write(_HEAD.pack(FORMAT, *astuple(self._usage)[:3]))
 
 
 def _refuse(what: str) -> NoReturn:

@@ -179,6 +179,9 @@ class VirtualMachine:
             return self._yard.housings.cgroups.memory_mb(self._name)
         return 0.0
 
+    def usage(self) -> Usage:
+        return self._yard.housings.cgroups.usage(self._name)
+
     async def read_console(self, offset: int) -> tuple[int, bytes]:
         start, data = console.read_log(self._housing.folder, offset)
         if not (data or self._turn.locked() or self.asleep):

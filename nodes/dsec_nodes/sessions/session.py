@@ -35,6 +35,7 @@ class Session:
         "_working",
         "idle_since",
         "pipes",
+        "stir",
         "trajectory",
         "wake",
     )
@@ -49,6 +50,8 @@ class Session:
         """When the last call or step ended. `None` during one, a background process included."""
         self.wake: Callable[[], Awaitable[None]] = _awake
         """Awaited before whatever needs the workload to run."""
+        self.stir: Callable[[], None] = lambda: None
+        """Called when a call or a step begins or ends."""
         self.pipes = Pipes(berth)
         self.trajectory = Trajectory(berth, self.note_activity, self.broken)
         if berth.tether is not None:
@@ -87,6 +90,7 @@ class Session:
 
     def note_activity(self) -> None:
         self.idle_since = None if self._calls or self.trajectory.live else time.monotonic()
+        self.stir()
 
     def excuse(self, since: float) -> None:
         """The time from `since` until now was not idle time."""
@@ -107,7 +111,7 @@ class Session:
 
     async def answer(self, call: calls.NodeCall, body: memoryview) -> bytes:
         self._calls += 1
-        self.idle_since = None
+        self.note_activity()
         try:
             if (tether := self._berth.tether) is None:
                 reply = await self._dispatch(call, body)

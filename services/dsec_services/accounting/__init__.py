@@ -1,31 +1,17 @@
 """Accounting: keeps the projects, admits requests within their quotas, and meters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from dsec_events import subjects
-from dsec_events.events import Admitted, NodeMetered, ProjectRemoved, QuotaSet, Resolved
+from dsec_events.events import Admitted, ProjectRemoved, QuotaSet, Resolved
 from dsec_events.fold import SetAside, Verdict
-from dsec_events.orders import Heartbeat
 from dsec_events.spec import Quota
 from dsec_events.state import State
 from dsec_services.accounting.admission import Admission
 from dsec_services.accounting.directory import Directory
+from dsec_services.accounting.gauges import Gauges
 from dsec_services.accounting.scope import Scopes
-from dsec_services.service import Handler, Incoming, Outputs, Service
-
-METER_SECONDS = 30.0
-
-
-@dataclass
-class _Meter:
-    """One node's use since `since`, added up from its heartbeats."""
-
-    since: float
-    last_at: float
-    last: Heartbeat
-    cpu_seconds: float = 0.0
-    memory_mb_seconds: float = 0.0
+from dsec_services.service import Handler, Outputs, Service
 
 
 class Accounting(Service):
@@ -37,11 +23,11 @@ class Accounting(Service):
         self._admission = Admission(state)
         self._directory = Directory(state)
         self._scopes = Scopes(state)
-        self._meters: dict[str, _Meter] = {}
+        self._gauges = Gauges()
 
     def routes(self) -> Mapping[str, Handler]:
         return {
-            subjects.heartbeat(): self._meter,
+            subjects.heartbeat(): self._gauges.hear,
             **self._directory.routes(),
             **self._scopes.routes(),
         }
@@ -77,18 +63,3 @@ class Accounting(Service):
     def settle(self, now: float) -> Outputs:
         yield from self._admission.admit()
         yield from self._directory.settle(now)
-
-    def _meter(self, call: Incoming, now: float) -> Outputs:
-        beat = call.parse(Heartbeat)
-        meter = self._meters.get(beat.node)
-        if meter is None or meter.last.writer != beat.writer or now - meter.last_at > METER_SECONDS:
-            self._meters[beat.node] = _Meter(now, now, beat)
-            return
-        meter.cpu_seconds += max(0.0, beat.cpu_seconds - meter.last.cpu_seconds)
-        meter.memory_mb_seconds += beat.memory_mb * (now - meter.last_at)
-        meter.last_at, meter.last = now, beat
-        if (seconds := now - meter.since) >= METER_SECONDS:
-            self._meters[beat.node] = _Meter(now, now, beat)
-            if meter.cpu_seconds or beat.sandboxes:  # an empty cluster's log does not grow
-                cpus, memory_mb = meter.cpu_seconds / seconds, meter.memory_mb_seconds / seconds
-                yield NodeMetered(beat.node, round(seconds, 3), round(cpus, 3), round(memory_mb, 1))

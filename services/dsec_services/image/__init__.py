@@ -96,13 +96,14 @@ class Images(Service):
             yield Delayed(project, request.id, f"making the built-in image {name} (first use only)")
         else:
             images = {name: tag.image for name, tag in tags.items() if tag}
-            image = names.stack([images[name] for name in wanted])
+            parts = [images[name] for name in wanted]
+            image = names.stack(parts)
             if misuse := names.misuse_of_disk(request.spec, images):
                 yield Rejected(project, request.id, misuse.problem())
             elif len(image.layers) > MAX_LAYERS:
                 yield Rejected(project, request.id, names.too_many(len(image.layers)).problem())
             else:
-                yield Resolved(project, request.id, image)
+                yield Resolved(project, request.id, image, tuple(parts) if parts[1:] else ())
 
     async def _forget_if_missing(self, name: str, image: Image) -> Outputs:
         """As after a change of store. Nobody could import it again, so it is to be made anew."""

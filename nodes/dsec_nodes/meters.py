@@ -1,0 +1,192 @@
+"""What each sandbox uses. The kernel adds up CPU time but not memory, so that is sampled.
+
+A sample holds until the next. They come fast after a call begins or ends, when memory is most
+likely to change, and ever more slowly from then on.
+"""
+
+import asyncio
+import heapq
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NoReturn, cast
+
+import msgspec
+from msgspec.structs import astuple
+
+from dsec_events.errors import Error
+from dsec_events.events import Metered, Reading
+from dsec_events.spec import Usage
+from dsec_nodes.resident import Resident, name_of
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+MAX_PER_TICK = 100
+"""Samples. The others wait their turn, so a busy node's are further apart and cost no more."""
+BUSY_SECONDS = 1.0
+IDLE_SECONDS = 15.0
+"""The longest gaps between samples, with and without a call under way."""
+BACKOFF = 0.25
+"""Until then, a gap is this part of the time since a call began or ended."""
+ROUND_SECONDS = 10.0
+READING_SECONDS = 300.0
+"""The log hears of a live sandbox once it is a round old, and then at least this often."""
+MAX_PER_ROUND = 500
+"""Readings, which is enough for 14,500 sandboxes."""
+
+
+class Meter(msgspec.Struct, array_like=True, gc=False):
+    """Totals up to the moment `at`. So an old copy counts nothing twice when it is carried on."""
+
+    began: float
+    at: float
+    reading_due: float
+    memory_mb: float | None = None
+    paused: bool = False
+    cpu_seconds: float = 0.0
+    peak_memory_mb: float = 0.0
+    memory_mb_seconds: float = 0.0
+    paused_seconds: float = 0.0
+    paused_memory_mb_seconds: float = 0.0
+    stirred_at: float = 0.0
+    sample_due: float = 0.0
+
+    def sample(self, now: float, memory_mb: float, paused: bool) -> None:
+        """The first sample also stands for the time before it."""
+        seconds = max(now - self.at, 0.0)
+        held = memory_mb if self.memory_mb is None else self.memory_mb
+        if self.paused:
+            self.paused_seconds += seconds
+            self.paused_memory_mb_seconds += held * seconds
+        else:
+            self.memory_mb_seconds += held * seconds
+        self.at, self.memory_mb, self.paused = now, memory_mb, paused
+
+    def total(self, now: float, counted: Usage) -> Usage:
+        """Join the samples to what the backend has counted, which is nothing if it is broken."""
+        self.cpu_seconds = max(self.cpu_seconds, counted.cpu_seconds)
+        self.peak_memory_mb = max(self.peak_memory_mb, counted.peak_memory_mb)
+        held = self.peak_memory_mb if self.memory_mb is None else self.memory_mb
+        self.sample(now, held, self.paused)
+        return Usage(
+            round(self.cpu_seconds, 6),
+            round(self.peak_memory_mb, 3),
+            round(counted.memory_mb_seconds or self.memory_mb_seconds, 4),
+            round(self.paused_seconds, 3),
+            round(self.paused_memory_mb_seconds, 3),
+        )
+
+
+class _Saved(msgspec.Struct, kw_only=True):
+    version: Literal[1] = 1
+    meters: dict[str, Meter]
+
+
+class Meters:
+    """The clock is the host's and not the process's, so the next agent carries on from the file."""
+
+    def __init__(self, node: str, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._node = node
+        self._path = path
+        self._clock = clock
+        self._inherited = _load(path)
+        self._meters: dict[Resident, Meter] = {}
+        self._queue: list[tuple[float, int, Resident]] = []
+        self._order = itertools.count()
+
+    def open(self, resident: Resident) -> None:
+        began = resident.deed.began
+        meter = self._inherited.pop(name_of(resident.deed.sandbox), None)
+        if meter is None or meter.began != began:
+            meter = Meter(began, began, began + ROUND_SECONDS)
+        now = self._clock()
+        meter.stirred_at = now - BUSY_SECONDS / BACKOFF  # nothing runs until a call comes
+        self._meters[resident] = meter
+        self._schedule(resident, meter, now)
+
+    def close(self, resident: Resident, counted: Usage) -> Usage:
+        meter = self._meters.pop(resident, None)
+        return counted if meter is None else meter.total(self._clock(), counted)
+
+    def stir(self, resident: Resident) -> None:
+        """A call has begun or ended, or a pause has."""
+        if (meter := self._meters.get(resident)) is None:
+            return
+        meter.stirred_at = now = self._clock()
+        # A sample from this tick stays: it makes up for the short calls that no tick falls in.
+        if now - meter.at > TICK_SECONDS or meter.paused != resident.paused:
+            self._sample(resident, meter, now)
+        if meter.sample_due > now:
+            self._schedule(resident, meter, now)
+
+    def tick(self) -> None:
+        now, room = self._clock(), MAX_PER_TICK
+        while room and self._queue and self._queue[0][0] <= now:
+            due, _, resident = heapq.heappop(self._queue)
+            meter = self._meters.get(resident)
+            if meter is None or meter.sample_due != due:
+                continue
+            room -= 1
+            self._sample(resident, meter, now)
+            busy = resident.session is not None and resident.session.idle_since is None
+            longest = BUSY_SECONDS if busy and not meter.paused else IDLE_SECONDS
+            gap = min((now - meter.stirred_at) * BACKOFF, longest)
+            self._schedule(resident, meter, now + max(gap, TICK_SECONDS / 2))
+
+    def round(self) -> list[Metered]:
+        """Take the readings that are due, and save all meters."""
+        now = self._clock()
+        due = [each for each in self._meters.items() if each[1].reading_due <= now]
+        readings: defaultdict[str, list[Reading]] = defaultdict(list)
+        for resident, meter in heapq.nsmallest(MAX_PER_ROUND, due, lambda e: e[1].reading_due):
+            meter.reading_due = now + READING_SECONDS - ROUND_SECONDS
+            assert resident.instance is not None
+            with suppress(OSError, Error):  # it is ending, and its last report has its usage
+                usage, sandbox = meter.total(now, resident.instance.usage()), resident.deed.sandbox
+                readings[sandbox.project].append(cast(Reading, (sandbox.serial, *astuple(usage))))
+        if self._meters:
+            self._save()
+        return [Metered(project, self._node, tuple(some)) for project, some in readings.items()]
+
+    async def keep_sampling(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self.tick()
+
+    async def keep_reporting(self, record: Callable[[list[Metered]], Awaitable[None]]) -> NoReturn:
+        while True:
+            await asyncio.sleep(ROUND_SECONDS)
+            await record(self.round())
+
+    def _sample(self, resident: Resident, meter: Meter, now: float) -> None:
+        if resident.pause is not None and resident.instance is not None:  # else it is ending
+            with suppress(OSError):
+                meter.sample(now, resident.instance.memory_mb(), resident.paused)
+
+    def _schedule(self, resident: Resident, meter: Meter, due: float) -> None:
+        meter.sample_due = due
+        heapq.heappush(self._queue, (due, next(self._order), resident))
+
+    def _save(self) -> None:
+        meters = {name_of(each.deed.sandbox): meter for each, meter in self._meters.items()}
+        draft = self._path.with_suffix(".draft")
+        try:
+            draft.write_bytes(msgspec.msgpack.encode(_Saved(meters=meters)))
+            draft.replace(self._path)
+        except OSError as error:  # the next agent carries on from an older copy
+            logger.warning("could not save the meters to %s: %s", self._path, error)
+
+
+def _load(path: Path) -> dict[str, Meter]:
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=_Saved).meters
+    except FileNotFoundError:
+        return {}
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        logger.warning("estimating past memory use, as %s cannot be read: %s", path, error)
+        return {}

@@ -1,0 +1,50 @@
+"""Each node's heartbeats, averaged into one event for every `METER_SECONDS` that it is in use."""
+
+from dataclasses import dataclass, field
+
+from dsec_events.events import NodeMetered
+from dsec_events.orders import Heartbeat
+from dsec_services.service import Incoming, Outputs
+
+METER_SECONDS = 30.0
+
+_LEVELS = ("memory_mb", "sandboxes", "paused", "asked_cpus", "asked_memory_mb")
+"""The fields of a heartbeat that are averaged, in the order of the event's."""
+
+
+@dataclass
+class _Gauge:
+    since: float
+    last_at: float
+    last: Heartbeat
+    cpu_seconds: float = 0.0
+    sums: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_LEVELS, 0.0))
+
+    def add(self, beat: Heartbeat, now: float) -> None:
+        self.cpu_seconds += max(0.0, beat.cpu_seconds - self.last.cpu_seconds)
+        for name in _LEVELS:
+            self.sums[name] += getattr(beat, name) * (now - self.last_at)
+        self.last_at, self.last = now, beat
+
+    def report(self) -> Outputs:
+        if self.cpu_seconds or self.sums["sandboxes"]:  # an empty cluster's log does not grow
+            seconds = self.last_at - self.since
+            levels = [round(self.sums[name] / seconds, 3) for name in _LEVELS]
+            cpus = round(self.cpu_seconds / seconds, 3)
+            yield NodeMetered(self.last.node, round(seconds, 3), cpus, *levels)
+
+
+class Gauges:
+    def __init__(self) -> None:
+        self._gauges: dict[str, _Gauge] = {}
+
+    def hear(self, call: Incoming, now: float) -> Outputs:
+        """A node's new agent carries on the interval. A long silence voids it."""
+        beat = call.parse(Heartbeat)
+        gauge = self._gauges.get(beat.node)
+        if gauge is not None and now - gauge.last_at <= METER_SECONDS:
+            gauge.add(beat, now)
+            if now - gauge.since < METER_SECONDS:
+                return
+            yield from gauge.report()
+        self._gauges[beat.node] = _Gauge(now, now, beat)
