@@ -13,9 +13,9 @@ from dsec_layers.tree import Tree, is_kept, normalise, refusal
 MAX_COPIED_BYTES = 4 << 30
 """Of lower layers' files, which a hard link cannot share with this one."""
 
-_WHITEOUT = b".wh."
+WHITEOUT = b".wh."
 _RESERVED = b".wh..wh."
-_OPAQUE_MARK = b".wh..wh..opq"
+OPAQUE_MARK = b".wh..wh..opq"
 
 
 class Changeset(Tree):
@@ -31,13 +31,13 @@ class Changeset(Tree):
     def add(self, header: tarfile.TarInfo, content: Iterator[bytes]) -> None:
         path = self._resolve(header.name)
         folder, name = os.path.split(path)
-        if name == _OPAQUE_MARK:
+        if name == OPAQUE_MARK:
             self._make_folder(folder)
             self._emptied.add(folder)
         elif b"/" + _RESERVED in b"/" + path:
             return  # AUFS's bookkeeping, which old images carry
-        elif name.startswith(_WHITEOUT):
-            if (name := name.removeprefix(_WHITEOUT)) in (b"", b".", b".."):
+        elif name.startswith(WHITEOUT):
+            if (name := name.removeprefix(WHITEOUT)) in (b"", b".", b".."):
                 raise refusal(header.name, "is a whiteout that names no file")
             self._deleted.add(os.path.join(folder, name))
         else:

@@ -81,7 +81,7 @@ class _Layer:
             else:
                 onward.append(redirect)
             hides = hides or inode.xattrs.get(OPAQUE) == b"y"
-        if _is_whiteout(inode):
+        if is_whiteout(inode):
             return None, None
         return inode, onward if stat.S_ISDIR(inode.mode) and not hides else None
 
@@ -127,7 +127,7 @@ class Stack:
                     if name not in merged:
                         merged[name] = Found(layer.image, layer.image.inode(number))
         return {
-            name: merged[name] for name in sorted(merged) if not _is_whiteout(merged[name].inode)
+            name: merged[name] for name in sorted(merged) if not is_whiteout(merged[name].inode)
         }
 
     def resolve(self, path: bytes) -> bytes | None:
@@ -163,7 +163,7 @@ class Stack:
                 yield layer, inode
 
 
-def _is_whiteout(inode: Inode) -> bool:
+def is_whiteout(inode: Inode) -> bool:
     return stat.S_ISCHR(inode.mode) and inode.device == 0
 
 

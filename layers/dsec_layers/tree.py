@@ -40,7 +40,7 @@ _STANDARD_LINKS = {
     b"var/run": "/run",
     b"var/lock": "/run/lock",
 }
-_XATTR_RECORD = "SCHILY.xattr."
+XATTR_RECORD = "SCHILY.xattr."
 _SKIPPED = b"lost+found"  # mkfs.erofs 1.5 silently drops every name that begins so
 
 
@@ -209,7 +209,7 @@ def _set_attributes(target: bytes, header: tarfile.TarInfo) -> None:
         return
     os.chmod(target, header.mode & 0o7777)
     for record, value in sorted(header.pax_headers.items()):
-        name = record.removeprefix(_XATTR_RECORD)
+        name = record.removeprefix(XATTR_RECORD)
         if name != record and is_kept(name) and not header.isfifo():
             try:
                 os.setxattr(target, _encode(name), _encode(value))

@@ -24,6 +24,7 @@ from dsec_events.state import State
 from dsec_projections import rows
 from dsec_projections.calls import Calls
 from dsec_projections.database import Database, Position
+from dsec_projections.payloads import OpenBlob, Payloads
 from dsec_projections.pool import Pool
 from dsec_projections.segments import Extracts
 
@@ -37,8 +38,13 @@ CHECKPOINT_SECONDS = 300.0
 MEMORY_PATIENCE_SECONDS = 60.0
 
 
-async def serve(url: str, folder: Path, ready: Callable[[], None]) -> None:
-    """Project the log into `folder` until cancelled. `ready` is called once calls are heard."""
+async def serve(
+    url: str, folder: Path, ready: Callable[[], None], open_blob: OpenBlob | None = None
+) -> None:
+    """Project the log into `folder` until cancelled. `ready` is called once calls are heard.
+
+    Large payloads are served only if there is an `open_blob` to read the store with.
+    """
     async with AsyncExitStack() as stack:
         bus = await Bus.connect(url, name="dsec projector")
         stack.push_async_callback(bus.close)
@@ -55,6 +61,8 @@ async def serve(url: str, folder: Path, ready: Callable[[], None]) -> None:
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         tasks.create_task(pool.reap())
         await Calls(bus, database, extracts, pool, projector.catch_up, tasks).listen()
+        if open_blob is not None:
+            await Payloads(bus, database, open_blob, projector.catch_up, tasks).listen()
         ready()
         await projector.run()
 

@@ -108,9 +108,11 @@ def _parts(
         )
         parts.append(lambda: cache.serve(caching, ready))
     if "projector" in roles:
+        from dsec_layers.location import open_store
         from dsec_projections import projector
 
-        parts.append(lambda: projector.serve(url, home.projection, ready))
+        store = open_store(home.store, config.store)
+        parts.append(lambda: projector.serve(url, home.projection, ready, store.open))
     return parts
 
 

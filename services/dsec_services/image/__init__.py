@@ -24,6 +24,7 @@ from dsec_events.state import Request, State
 from dsec_layers.builtin import BUILTIN_IMAGES, SDK_LAYER, build_builtin
 from dsec_layers.store import Store
 from dsec_services.image import names
+from dsec_services.image.downloads import Downloads
 from dsec_services.image.packing import Packer
 from dsec_services.image.shelf import Shelf
 from dsec_services.image.tagging import Tagger
@@ -40,6 +41,7 @@ class Images(Service):
         self._store = store
         self._shelf = Shelf(state, store)
         self._packer = Packer(store, self._shelf)
+        self._downloads = Downloads(store, self._shelf)
         self._tagger = Tagger(state, store, self._shelf)
         self._building: dict[str, list[Request]] = {}  # a built-in image, and who waits for it
 
@@ -47,6 +49,7 @@ class Images(Service):
         return {
             subjects.served(subjects.IMAGE_UPLOAD): self._packer.upload,
             subjects.served(subjects.IMAGE_PACK): self._packer.ask,
+            subjects.served(subjects.IMAGE_DOWNLOAD): self._downloads.ask,
             subjects.served(subjects.IMAGE_FIND_LAYER): self._shelf.find,
             subjects.served(subjects.IMAGE_GC): self._shelf.collect,
             subjects.served(subjects.IMAGE_TAG): self._tagger.ask,
@@ -76,6 +79,7 @@ class Images(Service):
         return ()
 
     def tick(self, now: float) -> Outputs:
+        self._downloads.tick(now)
         return self._packer.tick(now)
 
     def _resolve(self, request: Request) -> Outputs:
