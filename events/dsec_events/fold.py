@@ -225,9 +225,12 @@ def _move(state: State, event: ev.Event, request: Request, sandbox: Sandbox) -> 
         request.waiting = None
     match event:
         case ev.Resolved():
-            request.image = share(event.image)
+            request.image, request.resolved_at = share(event.image), event.at
+        case ev.Admitted():
+            request.admitted_at = event.at
         case ev.Placed():
             sandbox.node, sandbox.attempt, sandbox.generation = event.node, event.attempt, 1
+            sandbox.placed_at = event.at
         case ev.Started():
             lifetime = request.spec.lifetime
             sandbox.started_at, sandbox.vmm = event.at, event.vmm

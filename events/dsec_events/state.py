@@ -46,6 +46,8 @@ class Sandbox(Struct, array_like=True, gc=False):
     usage: Usage | None = None
     """Its node's latest reading, which was taken at `metered_at`."""
     metered_at: float | None = None
+    placed_at: float | None = None
+    """When its latest attempt began."""
 
     @property
     def on_purpose(self) -> bool:
@@ -75,6 +77,8 @@ class Request(Struct, array_like=True, gc=False):
     ended_at: float | None = None
     failure: Problem | None = None
     """Set when a sandbox ended before all had started. The rest of the group must then end."""
+    resolved_at: float | None = None
+    admitted_at: float | None = None
 
     @property
     def fulfilled(self) -> bool:

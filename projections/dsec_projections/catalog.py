@@ -6,11 +6,17 @@ from importlib import resources
 _FILES = resources.files(__package__)
 
 SCHEMA = _FILES.joinpath("schema.sql").read_text()
-TABLES = ("events", "requests", "sandboxes", "steps", "rewards", "guards")
+TABLES = (
+    *("events", "requests", "sandboxes", "steps", "rewards", "guards"),
+    *("nodes", "capacity", "image_loads"),
+)
 """The tables whose rows belong to projects."""
 VIEWS = {
     name: _FILES.joinpath("views", f"{name}.sql").read_text()
-    for name in ("events", "steps", "commands", "guards", "rewards", "sandboxes")
+    for name in (
+        *("events", "steps", "commands", "guards", "rewards", "sandboxes", "usage"),
+        *("nodes", "capacity", "image_loads"),
+    )
 }
 """Each after those that it reads."""
 

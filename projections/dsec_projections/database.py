@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 3
+FORMAT = 4
 MEMORY_LIMIT = "1GiB"
 SPILL_LIMIT = "4GiB"
 CURSORS = 12
@@ -45,6 +45,11 @@ _WRITES = {
     "events": f"INSERT INTO stored.events {_BATCH}",
     "rewards": f"INSERT INTO stored.rewards {_BATCH}",
     "guards": f"INSERT INTO stored.guards {_BATCH}",
+    "capacity": f"INSERT INTO stored.capacity {_BATCH}",
+    "image_loads": f"INSERT INTO stored.image_loads {_BATCH}",
+    "nodes": f"""
+        MERGE INTO stored.nodes USING {_BATCH} AS batch USING (name)
+        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
     "requests": f"""
         MERGE INTO stored.requests USING {_BATCH} AS batch USING (serial)
         WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",

@@ -8,13 +8,14 @@ import shlex
 from collections.abc import Iterable
 
 from msgspec import to_builtins
+from msgspec.structs import asdict
 
 from dsec_events import events as ev
+from dsec_events import metering
 from dsec_events.fold import Verdict, fold
 from dsec_events.lifecycle import Phase
 from dsec_events.log import Record
-from dsec_events.spec import Usage
-from dsec_events.state import Request, Sandbox, State
+from dsec_events.state import Node, Request, Sandbox, State
 from dsec_events.steps import Run, Step, decode_steps
 from dsec_events.subjects import DEFAULT_PROJECT
 
@@ -28,14 +29,25 @@ def of_events(state: State, records: Iterable[Record], stored: int) -> Rows:
     events: list[Row] = []
     rewards: list[Row] = []
     guards: list[Row] = []
+    capacity: list[Row] = []
+    loads: list[Row] = []
     requests: dict[int, tuple[Request, int]] = {}
-    sandboxes: dict[int, tuple[Request, Sandbox, Usage | None, int]] = {}
+    sandboxes: dict[int, tuple[Request, Sandbox, int]] = {}
     for record in records:
         for index, event in enumerate(ev.decode_events(record.data)):
             verdict = fold(state, event)
             if record.sequence <= stored:
                 continue
             events.append(_event(record.sequence, index, verdict))
+            if verdict.accepted:
+                if isinstance(event, ev.Metered):
+                    for sandbox, _ in metering.readings(state, event):
+                        of = state.request_of(sandbox)
+                        sandboxes[sandbox.serial] = of, sandbox, record.sequence
+                elif isinstance(event, ev.NodeMetered) and event.node in state.nodes:
+                    capacity.append(events[-1] | _capacity(event, state.nodes[event.node]))
+                elif isinstance(event, ev.LayerLoaded):
+                    loads.append(events[-1] | asdict(event))
             request = verdict.request
             if request is None or not verdict.accepted or isinstance(event, ev.Delayed):
                 continue
@@ -46,15 +58,17 @@ def of_events(state: State, records: Iterable[Record], stored: int) -> Rows:
                 elif isinstance(event, ev.Blocked):
                     guards.append(events[-1] | _guard(event))
                 continue
-            if request.image is None or isinstance(event, ev.Resolved):
+            if request.admitted_at is None or isinstance(event, ev.Admitted):
                 requests[_serial(request)] = request, record.sequence
-            usage = _usage(event)
             for sandbox in verdict.sandboxes:
-                sandboxes[sandbox.serial] = request, sandbox, usage, record.sequence
+                sandboxes[sandbox.serial] = request, sandbox, record.sequence
     return {
         "events": events,
         "rewards": rewards,
         "guards": guards,
+        "capacity": capacity,
+        "image_loads": loads,
+        "nodes": [_node(*each) for each in state.nodes.items()],
         "requests": [_request(*each) for each in requests.values()],
         "sandboxes": [_sandbox(*each) for each in sandboxes.values()],
     }
@@ -75,11 +89,21 @@ def _serial(request: Request) -> int:
     return request.sandboxes[0].serial
 
 
-def _usage(event: ev.Event) -> Usage | None:
-    """The loss of a silent node comes with an empty usage, which means unknown and not zero."""
-    if isinstance(event, ev.Stopped) or (isinstance(event, ev.Lost) and event.usage != Usage()):
-        return event.usage
-    return None
+def _capacity(event: ev.NodeMetered, node: Node) -> Row:
+    used = {"used_cpus": event.cpus, "used_memory_mb": event.memory_mb}
+    return asdict(event) | used | {"cpus": node.capacity.cpus, "memory_mb": node.capacity.memory_mb}
+
+
+def _node(name: str, node: Node) -> Row:
+    return asdict(node.capacity) | {
+        "name": name,
+        "state": "lost" if node.lost else "up",
+        "joined_at": node.joined_at,
+        "lost_at": node.lost_at,
+        "max_sandboxes": node.capacity.sandboxes,
+        "sandboxes": len(node.sandboxes),
+        "owner": DEFAULT_PROJECT,
+    }
 
 
 def _event(sequence: int, index: int, verdict: Verdict) -> Row:
@@ -120,11 +144,13 @@ def _guard(event: ev.Blocked) -> Row:
 
 def _request(request: Request, sequence: int) -> Row:
     spec = request.spec
-    final = request.image is not None or request.ended_at is not None
+    final = request.admitted_at is not None or request.ended_at is not None
     return {
         "serial": _serial(request),
         "group_id": None if request.count is None else request.id,
         "requested_at": request.requested_at,
+        "resolved_at": request.resolved_at,
+        "admitted_at": request.admitted_at,
         "job": spec.job,
         "labels": spec.labels,
         "image": spec.image,
@@ -144,8 +170,8 @@ def _request(request: Request, sequence: int) -> Row:
     }
 
 
-def _sandbox(request: Request, sandbox: Sandbox, usage: Usage | None, sequence: int) -> Row:
-    return {
+def _sandbox(request: Request, sandbox: Sandbox, sequence: int) -> Row:
+    return (asdict(sandbox.usage) if sandbox.usage else {}) | {
         "serial": sandbox.serial,
         "request_serial": _serial(request),
         "owner": sandbox.project,
@@ -159,8 +185,10 @@ def _sandbox(request: Request, sandbox: Sandbox, usage: Usage | None, sequence: 
         "end_reason": sandbox.end_reason,
         "error_code": sandbox.problem and sandbox.problem.code,
         "error_message": sandbox.problem and sandbox.problem.message,
-        "cpu_seconds": usage and usage.cpu_seconds,
-        "peak_memory_mb": usage and usage.peak_memory_mb,
+        "metered_at": sandbox.metered_at,
+        "placed_at": sandbox.placed_at,
+        "vmm": sandbox.vmm and sandbox.vmm.name,
+        "accelerator": sandbox.vmm and sandbox.vmm.accelerator,
         "settled": sequence if sandbox.phase is Phase.ENDED else None,
     }
 

@@ -23,7 +23,8 @@ CREATE TABLE stored.events (
 
 -- What a request's sandboxes share. Its serial is that of the first of them.
 CREATE TABLE stored.requests (
-    serial BIGINT, group_id VARCHAR, requested_at DOUBLE, job VARCHAR,
+    serial BIGINT, group_id VARCHAR, requested_at DOUBLE, resolved_at DOUBLE, admitted_at DOUBLE,
+    job VARCHAR,
     labels MAP(VARCHAR, VARCHAR), image VARCHAR, layers VARCHAR[], digests VARCHAR[],
     backend VARCHAR, cpus DOUBLE, memory_mb BIGINT, disk_mb BIGINT, pids BIGINT,
     qos VARCHAR, retention DOUBLE, idle_timeout DOUBLE, lifetime DOUBLE, owner VARCHAR, settled BIGINT
@@ -31,9 +32,17 @@ CREATE TABLE stored.requests (
 
 CREATE TABLE stored.sandboxes (
     serial BIGINT, request_serial BIGINT, owner VARCHAR, id VARCHAR, state VARCHAR,
-    pause_reason VARCHAR, node VARCHAR,
-    attempts INTEGER, started_at DOUBLE, ended_at DOUBLE, end_reason VARCHAR, error_code VARCHAR,
-    error_message VARCHAR, cpu_seconds DOUBLE, peak_memory_mb DOUBLE, settled BIGINT
+    pause_reason VARCHAR, node VARCHAR, attempts INTEGER, vmm VARCHAR, accelerator VARCHAR,
+    placed_at DOUBLE, started_at DOUBLE, ended_at DOUBLE, end_reason VARCHAR, error_code VARCHAR,
+    error_message VARCHAR, metered_at DOUBLE, cpu_seconds DOUBLE, peak_memory_mb DOUBLE,
+    memory_mb_seconds DOUBLE, paused_seconds DOUBLE, paused_memory_mb_seconds DOUBLE, settled BIGINT
+);
+
+-- A node can always join again, so its row never settles.
+CREATE TABLE stored.nodes (
+    name VARCHAR, state VARCHAR, joined_at DOUBLE, lost_at DOUBLE, backends VARCHAR[], cpus DOUBLE,
+    memory_mb BIGINT, disk_mb BIGINT, max_sandboxes BIGINT, overcommit DOUBLE, sandboxes BIGINT,
+    owner VARCHAR, settled BIGINT
 );
 
 -- `record` is the whole step. The other columns repeat what most queries need of it.
@@ -52,4 +61,16 @@ CREATE TABLE stored.rewards (
 CREATE TABLE stored.guards (
     settled BIGINT, index INTEGER, "at" DOUBLE, owner VARCHAR, sandbox_id VARCHAR, serial BIGINT,
     node VARCHAR, guard VARCHAR, detail VARCHAR, count BIGINT
+);
+
+CREATE TABLE stored.capacity (
+    settled BIGINT, "at" DOUBLE, owner VARCHAR, seconds DOUBLE, node VARCHAR, cpus DOUBLE,
+    memory_mb BIGINT, asked_cpus DOUBLE, asked_memory_mb DOUBLE, used_cpus DOUBLE,
+    used_memory_mb DOUBLE, sandboxes DOUBLE, paused DOUBLE
+);
+
+CREATE TABLE stored.image_loads (
+    settled BIGINT, "at" DOUBLE, owner VARCHAR, project VARCHAR, node VARCHAR, layer VARCHAR,
+    fetched_bytes BIGINT, fetches BIGINT, fetch_seconds DOUBLE, hits BIGINT, misses BIGINT,
+    wait_seconds DOUBLE
 );

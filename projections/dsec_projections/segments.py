@@ -25,7 +25,7 @@ FULL_BYTES = 8 << 20
 FAN_IN = 4
 """This many segments of one level are merged into one of the next."""
 
-_CHANGING = ("requests", "sandboxes", "steps")
+_CHANGING = ("requests", "sandboxes", "steps", "nodes")
 
 
 class _Segment(Struct, frozen=True):

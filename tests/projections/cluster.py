@@ -113,6 +113,8 @@ class Cluster:
         views = {
             "events": "sequence, index, serial",
             "sandboxes": "serial",
+            "usage": "serial",
+            "nodes": "name",
             "steps": "serial, step",
             "commands": "serial, step",
             "rewards": "sequence, index",

@@ -1,13 +1,15 @@
 import base64
+import re
+from pathlib import Path
 
 import pytest
 
 from dsec_events import events as ev
 from dsec_events.errors import NotFound, Problem
 from dsec_events.fold import REMEMBER_SECONDS
-from dsec_events.spec import MAX_GROUP
+from dsec_events.spec import MAX_GROUP, Usage
 from dsec_events.steps import Ending, Payload, Write
-from dsec_projections import history
+from dsec_projections import catalog, history
 from tests.projections.cluster import DIGEST, admission, exited, life, start, step
 
 LIFE = ["requested", "resolved", "admitted", "placed", "started", "stop_requested", "stopped"]
@@ -34,12 +36,61 @@ async def test_a_sandbox_row_follows_its_life(cluster):
         "node": "n1",
         "end_reason": "stopped",
         "requested_at": "2026-01-01T00:00:03Z",
+        "resolved_at": "2026-01-01T00:00:04Z",
+        "admitted_at": "2026-01-01T00:00:05Z",
+        "placed_at": "2026-01-01T00:00:06Z",
         "started_at": "2026-01-01T00:00:07Z",
         "ended_at": "2026-01-01T00:00:09Z",
         "cpu_seconds": 2,
         "peak_memory_mb": 9,
     }
     assert {name: row[name] for name in expected} == expected
+
+
+async def test_the_manual_names_every_column_and_no_other(cluster):
+    manual = (Path(__file__).parents[2] / "docs/sql.md").read_text()
+    documented = {
+        view: sorted(re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (`.*?) \|", text, re.M))))
+        for view, text in re.findall(r"^### `(\w+)`(.*?)(?=^##)", manual, re.M | re.S)
+    }
+    async with cluster.projector():
+        columns = {view: (await cluster.table(f"FROM {view}")).columns for view in catalog.VIEWS}
+    assert documented == {view: sorted(names) for view, names in columns.items()}
+
+
+async def test_usage_follows_the_readings(cluster):
+    query = "SELECT COLUMNS('seconds') FROM usage"
+    await cluster.append(*admission("a", cpus=2, memory_mb=100), *start("a"), *admission("b"))
+    async with cluster.projector():
+        assert await cluster.rows(query) == [[0, 0, 0, None, 0, None, None]]
+        cluster.now += 6
+        await cluster.append(ev.Metered("default", "n1", ((1, 3, 50, 240, 4, 40),)))
+        assert await cluster.rows(query) == [[10, 4, 12, 3, 600, 240, 40]]
+        await cluster.append(ev.Metered("another", "n1", ((1, 9, 9, 9, 9, 9),)))
+        await cluster.append(ev.Lost("default", "a", "n1", 1, "node_silent", Usage()))
+        assert await cluster.rows(query) == [[10, 4, 12, 3, 600, 240, 40]]
+        query = "SELECT state, cpu_seconds, peak_memory_mb FROM sandboxes WHERE id = 'a'"
+        assert await cluster.rows(query) == [["ended", 3, 50]]
+
+
+async def test_only_the_root_project_sees_the_cluster(cluster):
+    await cluster.append(
+        *admission("a"),
+        *start("a"),
+        ev.NodeMetered("n1", 30, 0.5, 70, sandboxes=3, paused=1, asked_cpus=2, asked_memory_mb=99),
+        ev.LayerLoaded("p", "n1", DIGEST, 4096, 1, 0.25, 7, 2, 0.5),
+        ev.LayerLoaded(None, "n1", DIGEST, 8192, 1, 0.25, 7, 2, 0.5),
+    )
+    nodes = "SELECT name, state, cpus, max_sandboxes, sandboxes, lost_at IS NULL FROM nodes"
+    capacity, loads = (f'SELECT * EXCLUDE ("at") FROM {v}' for v in ("capacity", "image_loads"))
+    async with cluster.projector():
+        assert await cluster.rows(nodes) == [["n1", "up", 8, 99, 1, True]]
+        await cluster.append(ev.NodeLost("n1", 1))
+        assert await cluster.rows(nodes) == [["n1", "lost", 8, 99, 1, False]]
+        assert await cluster.rows(capacity) == [[30, "n1", 8, 8192, 2, 99, 0.5, 70, 3, 1]]
+        assert await cluster.rows(loads) == [[None, "n1", DIGEST, 8192, 1, 0.25, 7, 2, 0.5]]
+        seen = [await cluster.rows(query, project="p") for query in (nodes, capacity, loads)]
+        assert seen == [[], [], [["p", "n1", DIGEST, 4096, 1, 0.25, 7, 2, 0.5]]]
 
 
 async def test_set_aside_events_are_marked_and_change_nothing(cluster):

@@ -2,11 +2,15 @@ CREATE OR REPLACE VIEW sandboxes AS
 SELECT
     id, sandbox.serial, sandbox.owner AS project, group_id, job, labels, image, layers, digests, backend,
     cpus, memory_mb, disk_mb, pids, qos, idle_timeout, lifetime, retention,
-    node, attempts, state, pause_reason, end_reason, error_code, error_message,
+    node, attempts, vmm, accelerator, state, pause_reason, end_reason, error_code, error_message,
     stored.utc(requested_at) AS requested_at,
+    stored.utc(resolved_at) AS resolved_at,
+    stored.utc(admitted_at) AS admitted_at,
+    stored.utc(placed_at) AS placed_at,
     stored.utc(started_at) AS started_at,
     stored.utc(ended_at) AS ended_at,
-    cpu_seconds, peak_memory_mb,
+    stored.utc(metered_at) AS metered_at,
+    cpu_seconds, peak_memory_mb, memory_mb_seconds, paused_seconds,
     labels['dsec.forked_from'] AS forked_from,
     TRY_CAST(labels['dsec.forked_at_step'] AS BIGINT) AS forked_at_step,
     reward
