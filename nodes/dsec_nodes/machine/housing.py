@@ -7,9 +7,7 @@ pid hands out the uid with no registry.
 import errno
 import math
 import os
-import select
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -24,6 +22,7 @@ from dsec_events.spec import Spec, Usage
 from dsec_nodes.container import linux
 from dsec_nodes.container.cgroups import INIT_GROUP, open_cgroups
 from dsec_nodes.container.hierarchy import UNIFIED, read, write
+from dsec_nodes.machine import process
 from dsec_nodes.machine.vmm import TAP, Housing
 
 GATEWAY = "192.0.0.1"
@@ -166,8 +165,9 @@ class Housings:
             if not (pids := _members(cgroup)):
                 return
             for pid in pids:
-                with suppress(ProcessLookupError, FileNotFoundError):
-                    _kill(pid, cgroup, reap=cgroup == self.cgroups.home(name))
+                with suppress(TimeoutError):  # `_tries` says so, and names the machine
+                    is_ours = partial(_in, pid, cgroup)
+                    process.kill(pid, is_ours, reap=cgroup == self.cgroups.home(name))
 
 
 def _members(cgroup: str) -> list[int]:
@@ -182,21 +182,6 @@ def _in(pid: int, cgroup: str) -> bool:
     with suppress(FileNotFoundError, ProcessLookupError):
         return f"{cgroup[cgroup.rindex('/dsec-') :]}\n" in read(f"/proc/{pid}/cgroup")
     return False
-
-
-def _kill(pid: int, cgroup: str, *, reap: bool) -> None:
-    pidfd = os.pidfd_open(pid)
-    try:
-        if _in(pid, cgroup):  # so the pid was still its own
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-            exited = select.poll()
-            exited.register(pidfd, select.POLLIN)
-            exited.poll(1000)
-            if reap:
-                with suppress(ChildProcessError):  # an earlier agent's
-                    os.waitid(os.P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)
-    finally:
-        os.close(pidfd)
 
 
 def _tries(name: str) -> Iterator[None]:

@@ -8,12 +8,11 @@ import asyncio
 import errno
 import os
 import resource
-import signal
 import socket
 import stat
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -21,13 +20,12 @@ from typing import Self
 from dsec_nodes.container import linux
 from dsec_nodes.container.launcher import Launcher
 from dsec_nodes.container.plan import Passed, Plan
-from dsec_nodes.machine import console
+from dsec_nodes.machine import console, process
 from dsec_nodes.machine.vmm import Housing
 
 API_SOCKET = "dsec-api"
 ROOT_MB = 64
 """Room for the jailer's copy of Firecracker."""
-KILL_SECONDS = 60
 _ID = "dsec"
 _RECORD = "firecracker.process"
 _CREDENTIALS = struct.Struct("3i")
@@ -111,20 +109,7 @@ class Jail:
         return stream
 
     async def kill(self) -> None:
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        try:
-            handle = os.pidfd_open(self.pid)
-        except ProcessLookupError:
-            return
-        try:
-            with suppress(ProcessLookupError):
-                if _birth(self.pid) == self.birth:
-                    signal.pidfd_send_signal(handle, signal.SIGKILL)
-                    loop.add_reader(handle, ended.set)
-                    await asyncio.wait_for(ended.wait(), KILL_SECONDS)
-        finally:
-            loop.remove_reader(handle)
-            os.close(handle)
+        await asyncio.to_thread(process.kill, self.pid, lambda: _birth(self.pid) == self.birth)
 
     @contextmanager
     def _root(self) -> Iterator[int]:

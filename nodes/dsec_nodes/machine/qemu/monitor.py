@@ -16,7 +16,7 @@ from typing import Any
 from qemu.qmp import EventListener, ExecuteError, QMPClient, QMPError
 
 from dsec_events.errors import InvalidRequest
-from dsec_nodes.machine import console
+from dsec_nodes.machine import console, process
 from dsec_nodes.machine.qemu import memory
 from dsec_nodes.machine.qemu.command import DISK, QMP, RAM, SCREEN
 from dsec_nodes.machine.qemu.jail import MAX_SCREEN_MB
@@ -163,24 +163,21 @@ class QemuMonitor:
                 return screen.read(MAX_SCREEN_MB << 20)
 
     async def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._process, signal.SIGKILL)
-        loop, gone = asyncio.get_running_loop(), asyncio.Event()
-        with open(os.dup(self._process), "rb") as own:  # noqa: ASYNC230
-            loop.add_reader(own.fileno(), gone.set)
-            try:
-                await asyncio.wait_for(gone.wait(), ANSWER_SECONDS)
-            finally:
-                loop.remove_reader(own.fileno())
+        await asyncio.to_thread(process.kill, self._pid, self._has_its_pid)
 
     def open_in_jail(self, name: str, flags: int) -> int:
         fd = os.open(f"/proc/{self._pid}/root/{name}", flags | os.O_NOFOLLOW)
-        try:
-            signal.pidfd_send_signal(self._process, 0)  # so the pid was still its own
-        except OSError:
+        if not self._has_its_pid():
             os.close(fd)
-            raise
+            raise ProcessLookupError(errno.ESRCH, "QEMU has ended")
         return fd
+
+    def _has_its_pid(self) -> bool:
+        try:
+            signal.pidfd_send_signal(self._process, 0)
+        except ProcessLookupError:
+            return False
+        return True
 
     def _write_snapshot(self, snapshot: Path, devices: bytearray) -> None:
         snapshot.mkdir(mode=0o700)

@@ -1,0 +1,29 @@
+"""Ending a process that is known only by its pid, which another may have by now."""
+
+import errno
+import os
+import select
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+KILL_SECONDS = 60
+
+
+def kill(pid: int, is_ours: Callable[[], bool], *, reap: bool = False) -> None:
+    """Blocks until it has exited. Safe to repeat. `is_ours` is asked once the pid is pinned."""
+    with suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as pinned:
+        if not is_ours():
+            return
+        signal.pidfd_send_signal(pinned.fileno(), signal.SIGKILL)
+        exited = select.poll()
+        exited.register(pinned, select.POLLIN)
+        if not exited.poll(KILL_SECONDS * 1000):
+            raise TimeoutError(
+                errno.ETIMEDOUT,
+                f"process {pid} still runs {KILL_SECONDS} s after SIGKILL; "
+                "see the kernel's log for a stuck device",
+            )
+        if reap:
+            with suppress(ChildProcessError):  # an earlier agent's
+                os.waitid(os.P_PIDFD, pinned.fileno(), os.WEXITED | os.WNOHANG)
