@@ -48,6 +48,10 @@ class Freed:
     """Why it could not free more."""
 
 
+class StillRunning(OSError):
+    """A page-out failed, and nothing else holds the workload still. So it is not paused."""
+
+
 class Instance(Protocol):
     """One started sandbox. It outlives the process that holds this object."""
 
@@ -104,6 +108,9 @@ class Machine(Instance, Protocol):
     @property
     def own_disk(self) -> bool:
         """Whether it booted a user's disk. Its init may then come late, go, or never start."""
+
+    def require_alive(self) -> None:
+        """Raises `ProcessLookupError` if its monitor has ended by itself. It is cheap."""
 
     async def save(self, key: str) -> None:
         """Keep its memory and disk, as they are now, for sandboxes whose `origin` has this key."""

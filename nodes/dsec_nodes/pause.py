@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dsec_events.errors import Error, Unavailable
 from dsec_events.events import Paused, Resumed
 from dsec_events.orders import Identity, Order
-from dsec_nodes.backend import Freed
+from dsec_nodes.backend import Freed, StillRunning
 from dsec_nodes.outbox import Entry, Outbox
 from dsec_nodes.sessions import Journal, Session
 from dsec_nodes.sessions.tether import Pausable
@@ -149,6 +149,8 @@ class Pause:
         async with self.pausing.page_outs:
             try:
                 return await self.instance.page_out()
+            except StillRunning:
+                raise
             except (OSError, Error) as error:
                 return Freed(0.0, self.instance.memory_mb(), str(error))
 

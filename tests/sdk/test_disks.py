@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import subprocess
 import tarfile
 
@@ -122,3 +123,20 @@ def test_an_own_disk_has_a_console_and_commands_once_it_starts_the_agent(client,
         sandbox.write("/tmp/file", b"mine")
         sandbox.pause()
         assert sandbox.run("cat /tmp/file").stdout == sandbox.read("/tmp/file") == b"mine"
+
+        sandbox.console().write(b"poweroff -f\n")
+        until(lambda: sandbox.info().end_reason == "lost", 60)
+
+
+def test_a_disk_that_cannot_be_saved_is_not_paused_and_its_end_shows(client, cluster, tmp_path):
+    client.import_image(raw_disk(tmp_path / "disk", 1 << 20), "blank-disk", disk=True)
+    with client.create("blank-disk", backend="vm", memory_mb=64, disk_mb=16) as sandbox:
+        (housing,) = cluster.home.glob("nodes/*/machines/vm/housings/*")
+        (obstacle := housing / "scrap").touch()  # where the snapshot's folder would be
+        assert sandbox.pause().state == "running"
+        obstacle.unlink()
+        assert sandbox.pause().state == "paused"
+        sandbox.resume()
+        os.kill(int(os.readlink(housing / "qemu.pid")), signal.SIGKILL)
+        until(lambda: sandbox.info().end_reason == "lost", 30)
+    client.remove_image("blank-disk")

@@ -22,7 +22,7 @@ from dsec_nodes.machine import devices, kernel
 from dsec_nodes.machine.instance import VirtualMachine
 from dsec_nodes.machine.options import Options
 from dsec_nodes.machine.plan import Seat
-from dsec_nodes.machine.shelf import key_of
+from dsec_nodes.machine.shelf import key_of, owned_key
 from dsec_nodes.machine.vmm import BootDisk, Hardware, Housing, Kernel, Vmm
 from dsec_nodes.machine.yard import SNAPSHOT, VERSION, Record, Yard, to_the_end
 
@@ -159,6 +159,7 @@ class MachineBackend:
             project=blueprint.project,
             spec=asked,
             vmm=vmm,
+            vmm_version=self._vmm.version,
             hardware=hardware,
             layers=layers,
             bundled=layout.bundled,
@@ -203,7 +204,7 @@ class MachineBackend:
 
     async def _start_fork(self, yard: Yard, blueprint: Blueprint, origin: Origin) -> VirtualMachine:
         """Its workload stays frozen, as it was saved, until its session has taken it over."""
-        with yard.saved.borrow(key_of(blueprint.project, origin.key)) as saved:
+        with yard.saved.borrow(owned_key(blueprint.project, origin.key)) as saved:
             if (parent := Record.read(saved)) is None:
                 raise InvalidRequest(
                     f"this node has no memory that this project saved as {origin.key}, or no "
@@ -235,7 +236,12 @@ class MachineBackend:
         )
         layers = _distinct(blueprint)
         record = Record(
-            project=blueprint.project, spec=asked, vmm=vmm, hardware=hardware, layers=layers
+            project=blueprint.project,
+            spec=asked,
+            vmm=vmm,
+            vmm_version=self._vmm.version,
+            hardware=hardware,
+            layers=layers,
         )
         async with _making(yard, blueprint.name, record) as (machine, _):
             await machine.launch(None)

@@ -10,14 +10,14 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from pathlib import Path
 
 from dsec_events import spec
-from dsec_events.errors import FileError, InvalidRequest, SandboxEnded
+from dsec_events.errors import FileError, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.spec import Usage
 from dsec_layers.upper import Exclusions
-from dsec_nodes.backend import Freed
+from dsec_nodes.backend import Freed, StillRunning
 from dsec_nodes.container import disk
 from dsec_nodes.container.instance import MAX_FROZEN_SECONDS
 from dsec_nodes.machine import changes, console, devices
-from dsec_nodes.machine.shelf import key_of
+from dsec_nodes.machine.shelf import owned_key
 from dsec_nodes.machine.steward import ANSWER_SECONDS, Steward
 from dsec_nodes.machine.vmm import BootDisk, Housing, Monitor, Port
 from dsec_nodes.machine.yard import SNAPSHOT, Record, Yard, to_the_end
@@ -144,28 +144,29 @@ class VirtualMachine:
         async with (
             self._frozen(),
             self._turn,
-            self._yard.saved.draft(key_of(self._record.project, key)) as draft,
+            self._yard.saved.draft(owned_key(self._record.project, key)) as draft,
         ):
             await to_the_end(self.write_snapshot(draft, with_disk=True))
             self._record.write(draft)
 
     async def freeze(self) -> None:
         """A user's own guest has no freezer of ours. It stands still from `page_out` on."""
-        if self.asleep:
-            return
-        if self.own_disk:
-            self._require_room()  # or it would count as paused, and run on
-        else:
+        if not (self.asleep or self.own_disk):
             await (await self.steward()).freeze()
 
     async def page_out(self) -> Freed:
         before_mb = self.memory_mb()
         async with self._turn:
-            if not self.asleep:
-                self._require_room()
-                if not self.own_disk:
-                    await self._shrink()
-                await to_the_end(self._fall_asleep())
+            try:
+                if not self.asleep:
+                    self._require_room()
+                    if not self.own_disk:
+                        await self._shrink()
+                    await to_the_end(self._fall_asleep())
+            except (OSError, Unavailable) as error:
+                if self.own_disk and not self.asleep:
+                    raise StillRunning(f"its machine could not be saved: {error}") from error
+                raise
         kept_mb = self.memory_mb()
         return Freed(max(before_mb - kept_mb, 0.0), kept_mb)
 
@@ -182,10 +183,14 @@ class VirtualMachine:
     def usage(self) -> Usage:
         return self._yard.housings.cgroups.usage(self._name)
 
+    def require_alive(self) -> None:
+        if not (self._turn.locked() or self.asleep):
+            self._require_monitor()
+
     async def read_console(self, offset: int) -> tuple[int, bytes]:
         start, data = console.read_log(self._housing.folder, offset)
-        if not (data or self._turn.locked() or self.asleep):
-            self._require_monitor()
+        if not data:
+            self.require_alive()
         return start, data
 
     async def write_console(self, data: bytes) -> None:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -29,8 +29,25 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
+def owned_key(owner: str, *parts: object) -> str:
+    return f"{key_of(owner)}-{key_of(*parts)}"
+
+
+class _Entry(NamedTuple):
+    used_at: float
+    size_mb: float
+    key: str
+
+    @property
+    def owner(self) -> str:
+        return self.key.rpartition("-")[0]
+
+
 class Shelf:
-    """The least recently used go first, but never one that is borrowed."""
+    """The least recently used go first, but never one that is borrowed.
+
+    They are taken from the owner who holds most, so that none can crowd out the others.
+    """
 
     def __init__(self, folder: Path, bounds: Bounds) -> None:
         """Blocks."""
@@ -83,15 +100,24 @@ class Shelf:
             await asyncio.to_thread(shutil.rmtree, scrap, ignore_errors=True)
 
     async def trim(self) -> None:
-        entries = [each for each in self._folder.iterdir() if not each.name.startswith(_SCRAP)]
-        sized = sorted((each.stat().st_mtime, _size_mb(each), each.name) for each in entries)
-        count, size_mb = len(sized), sum(size for _, size, _ in sized)
-        for used_at, size, key in sized:
-            crowded = count > self._bounds.entries or size_mb > self._bounds.size_mb
-            stale = time.time() - used_at > self._bounds.seconds
-            if (crowded or stale) and key not in self._borrowed:
-                await self.drop(key)
-                count, size_mb = count - 1, size_mb - size
+        whole = (each for each in self._folder.iterdir() if not each.name.startswith(_SCRAP))
+        entries = sorted(_Entry(each.stat().st_mtime, _size_mb(each), each.name) for each in whole)
+        while entry := self._next_to_go(entries):
+            entries.remove(entry)
+            await self.drop(entry.key)
+
+    def _next_to_go(self, entries: list[_Entry]) -> _Entry | None:
+        """`entries` has the oldest first."""
+        spare = [entry for entry in entries if entry.key not in self._borrowed]
+        if spare and time.time() - spare[0].used_at > self._bounds.seconds:
+            return spare[0]
+        too_large = sum(entry.size_mb for entry in entries) > self._bounds.size_mb
+        if not (too_large or len(entries) > self._bounds.entries):
+            return None
+        held: defaultdict[str, float] = defaultdict(float)
+        for entry in entries:
+            held[entry.owner] += entry.size_mb if too_large else 1
+        return max(spare, key=lambda entry: held[entry.owner], default=None)
 
 
 def _size_mb(folder: Path) -> float:

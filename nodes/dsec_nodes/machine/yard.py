@@ -43,6 +43,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     project: str
     vmm: spec.Vmm
+    vmm_version: str = ""
+    """Of the monitor that booted it. Another may not take its snapshots."""
     spec: Spec
     hardware: Hardware
     layers: tuple[str, ...]
@@ -95,7 +97,19 @@ class Yard:
                 stack.enter_context(devices.showing_boot_disk(housing, device))
             if snapshot is None:
                 return await self.vmm.boot(housing, record.hardware)
+            return await self._restore(housing, record, snapshot)
+
+    async def _restore(self, housing: Housing, record: Record, snapshot: Path) -> Monitor:
+        """Another version is tried all the same, as an upgrade may keep the format."""
+        try:
             return await self.vmm.restore(housing, record.hardware, snapshot)
+        except Unavailable as error:
+            if record.vmm_version == self.vmm.version:
+                raise
+            raise Unavailable(
+                f"{self.vmm.name} has changed since this machine booted, from {record.vmm_version} "
+                f"to {self.vmm.version}, and did not take its snapshot: {error}"
+            ) from error
 
     @asynccontextmanager
     async def holding(self, layers: tuple[str, ...]) -> AsyncIterator[list[str]]:

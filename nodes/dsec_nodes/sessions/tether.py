@@ -20,6 +20,8 @@ KEPT_OUTPUT_BYTES = 2 << 20
 _KEEPING_SECONDS = 10.0
 _LOOK_SECONDS = 0.25
 """How often a call that is past its wait looks whether the machine has gone to sleep."""
+_WATCH_SECONDS = 2.0
+"""How soon it shows that a user's own guest has powered off."""
 
 
 class Pausable(Protocol):
@@ -63,7 +65,19 @@ class Tether:
             guest.close()
             raise _silent(error) from None
         self.channel.on_close = on_close
+        if self.machine.own_disk:
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)
         return guest, handles
+
+    def _watch(self) -> None:
+        """A guest with no agent has no stream whose end would tell."""
+        if self.channel.error is not None:
+            return
+        asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)
+        try:
+            self.machine.require_alive()
+        except ProcessLookupError as error:
+            self.channel.fail(GuestClosed(f"its machine is off ({error})"))
 
     async def take_over(self, guest: Guest, strays: set[int]) -> None:
         """Let a new fork run, less what was its parent's alone. It was saved frozen."""

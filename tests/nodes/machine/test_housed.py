@@ -1,13 +1,16 @@
 """What guards a machine before any monitor is asked. These have a real housing, and no guest."""
 
+import os
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Spec, Vmm
 from dsec_nodes import agent
 from dsec_nodes.folder import NodeFolder
+from dsec_nodes.machine import kernel
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.firecracker import Firecracker
 from dsec_nodes.machine.instance import VirtualMachine
@@ -50,6 +53,19 @@ async def test_no_monitor_starts_once_the_keeper_is_dead(machine, yard):
     yard.demolish(NAME)
     with pytest.raises(ProcessLookupError, match="network is gone"):
         await machine.launch(None)
+
+
+async def test_a_snapshot_that_does_not_fit_names_the_monitors_upgrade(machine, yard, tmp_path):
+    housing = yard.housings.find(NAME)
+    housing.disk.write_bytes(bytes(1 << 20))
+    os.chown(housing.disk, housing.user, housing.user)
+    hardware = Hardware(cpus=1, memory_mb=64, disk_mb=1, boot=kernel.provide())
+    record = replace(Record.read(housing.folder), hardware=hardware, vmm_version="older")
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (snapshot / "ram").touch()
+    (snapshot / "devices").write_bytes(b"of another format")
+    with pytest.raises(Unavailable, match=r"has changed .* from older .* Not a migration stream"):
+        await yard.launch(housing, record, snapshot)
 
 
 async def test_a_missing_kernel_costs_no_machine(machine, yard, tmp_path):

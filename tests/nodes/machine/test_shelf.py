@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from dsec_nodes.machine.shelf import Bounds, Shelf
+from dsec_nodes.machine.shelf import Bounds, Shelf, owned_key
 
 
 async def put(shelf, key, size=1, used_at=None):
@@ -29,6 +29,15 @@ async def test_size_and_age_are_bounded(tmp_path):
     assert os.listdir(tmp_path) == ["first"]
     await put(shelf, "second", 600 << 10)
     assert os.listdir(tmp_path) == ["second"]
+
+
+@pytest.mark.parametrize("bounds", [Bounds(3, 99, 1e12), Bounds(99, 1, 1e12)])
+async def test_no_owner_crowds_out_another(tmp_path, bounds):
+    shelf = Shelf(tmp_path, bounds)
+    keys = [owned_key("modest", 0), *(owned_key("greedy", number) for number in range(6))]
+    for used_at, key in enumerate(keys):
+        await put(shelf, key, 300 << 10, used_at)
+    assert set(os.listdir(tmp_path)) == {keys[0], *keys[-2:]}
 
 
 async def test_a_failed_draft_leaves_nothing(tmp_path):
