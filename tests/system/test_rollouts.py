@@ -1,7 +1,9 @@
 """Rollout workers and their credential, on a real cluster."""
 
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +15,7 @@ from dsec.worker import Task, Worker
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from tests.cluster import until
-from tests.contract.test_faults import END_INIT
+from tests.contract.test_faults import init_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/workers.py"
 
@@ -164,7 +166,7 @@ with dsec.Client() as client, client.create("busybox") as sandbox:
 def test_a_lost_worker_is_a_result_that_can_be_acknowledged(rollouts):
     marker = str(random.SystemRandom().randrange(10**8, 10**9))
     rollouts.submit("r", ["sleep", marker], image="busybox")
-    END_INIT["container"](marker)
+    os.kill(until(lambda: init_of(marker)), signal.SIGKILL)
     assert [(each.outcome, each.result) for each in rollouts.results()] == [("lost", None)]
     rollouts.acknowledge("r")
     assert list(rollouts.results()) == []
