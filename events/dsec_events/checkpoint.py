@@ -46,6 +46,7 @@ class _Project(Struct):
     layers: dict[str, Layer]
     keys: dict[str, str]
     cpu_seconds: float
+    memory_mb_seconds: float
     above: tuple[str, ...]
     children: dict[str, str]
     credentials: dict[str, Credential]

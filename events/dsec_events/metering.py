@@ -20,12 +20,19 @@ def readings(state: State, event: Metered) -> Iterator[tuple[Sandbox, Usage]]:
 
 def read(state: State, event: Metered) -> None:
     for sandbox, usage in readings(state, event):
-        sandbox.usage, sandbox.metered_at = usage, event.at
+        _enter(state, sandbox, usage, event.at)
 
 
 def close(state: State, event: Stopped | Lost, sandbox: Sandbox) -> None:
     """A silent node's loss comes with an empty usage, so the last reading stands."""
     if event.usage != _UNKNOWN or (isinstance(event, Stopped) and sandbox.usage is None):
-        sandbox.usage, sandbox.metered_at = event.usage, event.at
-    if sandbox.usage is not None:
-        state.projects[sandbox.project].cpu_seconds += sandbox.usage.cpu_seconds
+        _enter(state, sandbox, event.usage, event.at)
+
+
+def _enter(state: State, sandbox: Sandbox, usage: Usage, at: float) -> None:
+    last = sandbox.usage or _UNKNOWN
+    sandbox.usage, sandbox.metered_at = usage, at
+    for name in state.line(sandbox.project):
+        project = state.projects[name]
+        project.cpu_seconds += usage.cpu_seconds - last.cpu_seconds
+        project.memory_mb_seconds += usage.memory_mb_seconds - last.memory_mb_seconds

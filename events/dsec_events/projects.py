@@ -111,6 +111,9 @@ class ProjectInfo(Struct, frozen=True, kw_only=True):
     quota: Quota
     held: Quota
     """By it and the projects below it."""
+    cpu_seconds: float
+    memory_mb_seconds: float
+    """Like `cpu_seconds`, used so far by it and the projects below it, removed ones included."""
     credentials: list[CredentialInfo]
 
 

@@ -31,6 +31,8 @@ from dsec_events.spec import (
 from dsec_events.steps import Step
 
 PART_BYTES = 2 << 20
+PARQUET_SECONDS = 600.0
+"""How long a query may take to be written and read as a Parquet file."""
 
 Offset = Annotated[int, Meta(ge=0, le=1 << 62)]
 
@@ -166,7 +168,7 @@ class Status(Struct, frozen=True, kw_only=True):
     held: Quota
     """How much of the quota the project's sandboxes hold."""
     cpu_seconds: float
-    """What its ended sandboxes used."""
+    """Used so far, by it and the projects below it."""
 
 
 class Chunk(Call, frozen=True, kw_only=True):
@@ -266,6 +268,15 @@ class Sql(Call, frozen=True, kw_only=True):
 
     query: Annotated[str, Meta(min_length=1, max_length=100_000)]
     parameters: Annotated[list[str | int | float | bool | None], Meta(max_length=1000)] = []
+    id: Id | None = None
+    """Names it for `dsec.query.cancel`, which takes `Identify`."""
+
+
+class ReadParquet(Sql, frozen=True, kw_only=True):
+    """`dsec.query.parquet`: the result as a file. Answered with `Part`, and read in order."""
+
+    id: Id
+    offset: Offset = 0
 
 
 class Table(Struct, frozen=True):

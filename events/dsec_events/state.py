@@ -146,7 +146,8 @@ class Project(Struct):
     keys: dict[str, str] = {}
     """Layers by the keys that they were stored under."""
     cpu_seconds: float = 0.0
-    """Used by the sandboxes that have ended."""
+    memory_mb_seconds: float = 0.0
+    """Like `cpu_seconds`, used so far by it and all that have ever been below it."""
     above: tuple[str, ...] = ()
     """The ids of its parent, its parent's parent and so on."""
     children: dict[str, str] = {}

@@ -31,7 +31,7 @@ def create(
 
 
 def ls(json: output.Json = False) -> None:
-    """List your project and all below it, with what each holds of its quota.
+    """List your project and all below it, with what each holds of its quota and has used.
 
     Example: dsec project ls
     """
@@ -122,12 +122,15 @@ def _limit(name: str, text: str) -> float | None:
 
 
 def _print(projects: list[dsec.ProjectInfo]) -> None:
-    def use(project: dsec.ProjectInfo, name: str) -> str:
-        held, limit = getattr(project.held, name), getattr(project.quota, name)
-        return f"{held:.12g}" if limit is None else f"{held:.12g}/{limit:.12g}"
+    def held(project: dsec.ProjectInfo, name: str) -> str:
+        now, limit = getattr(project.held, name), getattr(project.quota, name)
+        return f"{now:.12g}" if limit is None else f"{now:.12g}/{limit:.12g}"
+
+    def used(project: dsec.ProjectInfo) -> tuple[str, str]:
+        return f"{project.cpu_seconds:.1f}", f"{project.memory_mb_seconds:.0f}"
 
     names = dsec.Quota.__struct_fields__
     output.print_table(
-        ["PROJECT", "ID", *map(str.upper, names)],
-        [(each.path, each.id, *(use(each, name) for name in names)) for each in projects],
+        ["PROJECT", "ID", *map(str.upper, names), "CPU_SECONDS", "MEMORY_MB_SECONDS"],
+        [(p.path, p.id, *(held(p, name) for name in names), *used(p)) for p in projects],
     )

@@ -99,6 +99,8 @@ class Directory:
             id=id,
             quota=project.quota,
             held=self._state.holdings(id),
+            cpu_seconds=round(project.cpu_seconds, 6),
+            memory_mb_seconds=round(project.memory_mb_seconds, 3),
             credentials=[
                 CredentialInfo(
                     name, projects.user_of(id, name), credential.issued_at, credential.job
