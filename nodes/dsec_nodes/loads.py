@@ -12,6 +12,8 @@ from dsec_events.events import LayerLoaded
 from dsec_nodes.cache import parcel
 from dsec_nodes.resident import Deed, Resident
 
+LOOK_SECONDS = 1.0
+"""How often it looks for a parcel."""
 REMEMBER_SECONDS = 60.0
 """How long after a sandbox's end a load may still be its doing."""
 
@@ -19,15 +21,17 @@ REMEMBER_SECONDS = 60.0
 class Loads:
     """The cache cannot tell who reads, so a load goes to the one project that had the layer."""
 
-    def __init__(self, node: str, path: Path) -> None:
+    def __init__(self, node: str, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._node = node
         self._path = path
+        self._clock = clock
         self._ended: dict[tuple[str, tuple[str, ...]], float] = {}
 
     def ended(self, deed: Deed) -> None:
-        self._ended[_use(deed)] = time.monotonic()
+        self._ended[_use(deed)] = self._clock()
 
-    def take(self, held: Iterable[Resident], now: float) -> list[LayerLoaded]:
+    def take(self, held: Iterable[Resident]) -> list[LayerLoaded]:
+        now = self._clock()
         self._ended = {k: at for k, at in self._ended.items() if now - at < REMEMBER_SECONDS}
         if not (tallies := parcel.take(self._path)):
             return []
@@ -48,8 +52,8 @@ class Loads:
         record: Callable[[list[LayerLoaded]], Awaitable[None]],
     ) -> NoReturn:
         while True:
-            await asyncio.sleep(parcel.ROUND_SECONDS)
-            await record(self.take(held, time.monotonic()))
+            await asyncio.sleep(LOOK_SECONDS)
+            await record(self.take(held))
 
 
 def _use(deed: Deed) -> tuple[str, tuple[str, ...]]:

@@ -12,8 +12,9 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NoReturn, cast
+from typing import Annotated, Literal, NoReturn, cast
 
 import msgspec
 from msgspec.structs import astuple
@@ -40,21 +41,22 @@ MAX_PER_ROUND = 500
 """Readings, which is enough for 14,500 sandboxes."""
 
 
+_Figure = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+"""So that a damaged file can put nothing in an event that JSON cannot carry."""
+
+
 class Meter(msgspec.Struct, array_like=True, gc=False):
     """Totals up to the moment `at`. So an old copy counts nothing twice when it is carried on."""
 
-    began: float
-    at: float
-    reading_due: float
-    memory_mb: float | None = None
+    began: _Figure
+    at: _Figure
+    memory_mb: _Figure | None = None
     paused: bool = False
-    cpu_seconds: float = 0.0
-    peak_memory_mb: float = 0.0
-    memory_mb_seconds: float = 0.0
-    paused_seconds: float = 0.0
-    paused_memory_mb_seconds: float = 0.0
-    stirred_at: float = 0.0
-    sample_due: float = 0.0
+    cpu_seconds: _Figure = 0.0
+    peak_memory_mb: _Figure = 0.0
+    memory_mb_seconds: _Figure = 0.0
+    paused_seconds: _Figure = 0.0
+    paused_memory_mb_seconds: _Figure = 0.0
 
     def sample(self, now: float, memory_mb: float, paused: bool) -> None:
         """The first sample also stands for the time before it."""
@@ -87,6 +89,16 @@ class _Saved(msgspec.Struct, kw_only=True):
     meters: dict[str, Meter]
 
 
+@dataclass(slots=True, eq=False)
+class _Watch:
+    """A meter, and when it is next looked at."""
+
+    meter: Meter
+    reading_due: float
+    stirred_at: float
+    sample_due: float = 0.0
+
+
 class Meters:
     """The clock is the host's and not the process's, so the next agent carries on from the file."""
 
@@ -95,61 +107,64 @@ class Meters:
         self._path = path
         self._clock = clock
         self._inherited = _load(path)
-        self._meters: dict[Resident, Meter] = {}
+        self._watches: dict[Resident, _Watch] = {}
         self._queue: list[tuple[float, int, Resident]] = []
         self._order = itertools.count()
 
     def open(self, resident: Resident) -> None:
-        began = resident.deed.began
+        now, began = self._clock(), resident.deed.began
         meter = self._inherited.pop(name_of(resident.deed.sandbox), None)
-        if meter is None or meter.began != began:
-            meter = Meter(began, began, began + ROUND_SECONDS)
-        now = self._clock()
-        meter.stirred_at = now - BUSY_SECONDS / BACKOFF  # nothing runs until a call comes
-        self._meters[resident] = meter
-        self._schedule(resident, meter, now)
+        if meter is None or meter.began != began:  # another log's sandbox may have had its name
+            meter = Meter(began, began)
+        watch = self._watches[resident] = _Watch(
+            meter,
+            reading_due=min(began, now) + ROUND_SECONDS,  # a reboot sets the clock back
+            stirred_at=now - BUSY_SECONDS / BACKOFF,  # nothing runs until a call comes
+        )
+        self._schedule(resident, watch, now)
 
     def close(self, resident: Resident, counted: Usage) -> Usage:
-        meter = self._meters.pop(resident, None)
-        return counted if meter is None else meter.total(self._clock(), counted)
+        watch = self._watches.pop(resident, None)
+        return counted if watch is None else watch.meter.total(self._clock(), counted)
 
     def stir(self, resident: Resident) -> None:
         """A call has begun or ended, or a pause has."""
-        if (meter := self._meters.get(resident)) is None:
+        if (watch := self._watches.get(resident)) is None:
             return
-        meter.stirred_at = now = self._clock()
+        watch.stirred_at = now = self._clock()
         # A sample from this tick stays: it makes up for the short calls that no tick falls in.
-        if now - meter.at > TICK_SECONDS or meter.paused != resident.paused:
-            self._sample(resident, meter, now)
-        if meter.sample_due > now:
-            self._schedule(resident, meter, now)
+        if now - watch.meter.at > TICK_SECONDS or watch.meter.paused != resident.paused:
+            _sample(resident, watch.meter, now)
+        if watch.sample_due > now:
+            self._schedule(resident, watch, now)
 
     def tick(self) -> None:
         now, room = self._clock(), MAX_PER_TICK
         while room and self._queue and self._queue[0][0] <= now:
             due, _, resident = heapq.heappop(self._queue)
-            meter = self._meters.get(resident)
-            if meter is None or meter.sample_due != due:
+            watch = self._watches.get(resident)
+            if watch is None or watch.sample_due != due:
                 continue
             room -= 1
-            self._sample(resident, meter, now)
+            _sample(resident, watch.meter, now)
             busy = resident.session is not None and resident.session.idle_since is None
-            longest = BUSY_SECONDS if busy and not meter.paused else IDLE_SECONDS
-            gap = min((now - meter.stirred_at) * BACKOFF, longest)
-            self._schedule(resident, meter, now + max(gap, TICK_SECONDS / 2))
+            longest = BUSY_SECONDS if busy and not resident.paused else IDLE_SECONDS
+            gap = min((now - watch.stirred_at) * BACKOFF, longest)
+            self._schedule(resident, watch, now + max(gap, TICK_SECONDS / 2))
 
     def round(self) -> list[Metered]:
         """Take the readings that are due, and save all meters."""
         now = self._clock()
-        due = [each for each in self._meters.items() if each[1].reading_due <= now]
+        due = [each for each in self._watches.items() if each[1].reading_due <= now]
         readings: defaultdict[str, list[Reading]] = defaultdict(list)
-        for resident, meter in heapq.nsmallest(MAX_PER_ROUND, due, lambda e: e[1].reading_due):
-            meter.reading_due = now + READING_SECONDS - ROUND_SECONDS
+        for resident, watch in heapq.nsmallest(MAX_PER_ROUND, due, lambda e: e[1].reading_due):
+            watch.reading_due = now + READING_SECONDS - ROUND_SECONDS
             assert resident.instance is not None
+            sandbox = resident.deed.sandbox
             with suppress(OSError, Error):  # it is ending, and its last report has its usage
-                usage, sandbox = meter.total(now, resident.instance.usage()), resident.deed.sandbox
+                usage = watch.meter.total(now, resident.instance.usage())
                 readings[sandbox.project].append(cast(Reading, (sandbox.serial, *astuple(usage))))
-        if self._meters:
+        if self._watches:
             self._save()
         return [Metered(project, self._node, tuple(some)) for project, some in readings.items()]
 
@@ -163,23 +178,24 @@ class Meters:
             await asyncio.sleep(ROUND_SECONDS)
             await record(self.round())
 
-    def _sample(self, resident: Resident, meter: Meter, now: float) -> None:
-        if resident.pause is not None and resident.instance is not None:  # else it is ending
-            with suppress(OSError):
-                meter.sample(now, resident.instance.memory_mb(), resident.paused)
-
-    def _schedule(self, resident: Resident, meter: Meter, due: float) -> None:
-        meter.sample_due = due
+    def _schedule(self, resident: Resident, watch: _Watch, due: float) -> None:
+        watch.sample_due = due
         heapq.heappush(self._queue, (due, next(self._order), resident))
 
     def _save(self) -> None:
-        meters = {name_of(each.deed.sandbox): meter for each, meter in self._meters.items()}
+        meters = {name_of(each.deed.sandbox): watch.meter for each, watch in self._watches.items()}
         draft = self._path.with_suffix(".draft")
         try:
             draft.write_bytes(msgspec.msgpack.encode(_Saved(meters=meters)))
             draft.replace(self._path)
         except OSError as error:  # the next agent carries on from an older copy
             logger.warning("could not save the meters to %s: %s", self._path, error)
+
+
+def _sample(resident: Resident, meter: Meter, now: float) -> None:
+    if resident.pause is not None and resident.instance is not None:  # else it is ending
+        with suppress(OSError):
+            meter.sample(now, resident.instance.memory_mb(), resident.paused)
 
 
 def _load(path: Path) -> dict[str, Meter]:

@@ -87,6 +87,15 @@ async def test_many_readers_share_one_fetch_and_neighbours_share_a_request(store
     assert store.fetches == [range(3, 6)]
 
 
+async def test_fetches_misses_and_hits_are_tallied_by_layer(store, layer):
+    async with node(store) as loader:
+        await asyncio.gather(*(loader.read(layer, 3 * CHUNK + n, CHUNK) for n in (1, 2, 3)))
+        await loader.read(layer, 3 * CHUNK, 10)
+    tally = loader.tallies[layer]
+    assert (tally.fetches, tally.fetched_bytes, tally.misses, tally.hits) == (1, 2 * CHUNK, 3, 1)
+    assert tally.wait_seconds > tally.fetch_seconds > 0
+
+
 async def test_only_a_sequential_reader_is_read_ahead_of(store, layer):
     async with node(store) as loader:
         for index in [30, 20, 25, *range(8)]:
