@@ -4,18 +4,19 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, aclosing
 from typing import Any, NoReturn
 
 import msgspec
 from nats.aio.msg import Msg
 from tenacity import AsyncRetrying, before_sleep_log, retry_if_exception_type, wait_exponential
 
-from dsec_events import subjects, wire
+from dsec_events import metrics, subjects, wire
 from dsec_events.bus import Bus, status_of
 from dsec_events.errors import Unavailable
 from dsec_events.events import Event, UnreadableLog
+from dsec_events.instruments import Readings
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +95,14 @@ class Stream:
         if info is None:
             raise UnreadableLog(f"the stream {self.name} is gone from {self._bus.address}")
         return int(info["state"]["last_seq"])
+
+    def showing_lag(self, position: Callable[[], int]) -> AbstractContextManager[None]:
+        """Have each scrape ask for the end: a reader that is stuck does not know how far it is."""
+
+        async def lag() -> Readings:
+            return {(self.name,): max(await self.end() - position(), 0)}
+
+        return metrics.LOG_LAG.reading(lag)
 
     async def message(self, sequence: int) -> bytes | None:
         found = await self._api(f"STREAM.MSG.GET.{self.name}", {"seq": sequence})
@@ -211,6 +220,7 @@ class Appender:
 
     def __init__(self, bus: Bus, stream: str) -> None:
         self._bus = bus
+        self._stream = stream
         self._subject = subjects.stream(stream)
         self._batches: deque[_Batch] = deque()
         self._backlog = 0
@@ -233,15 +243,20 @@ class Appender:
 
     async def run(self) -> NoReturn:
         """Send the batches in order. One is sent again unchanged until it is acknowledged."""
+        with metrics.LOG_BACKLOG.reading(lambda: {(self._stream,): self._backlog}):
+            await self._keep_sending()
+
+    async def _keep_sending(self) -> NoReturn:
         while True:
             await self._work.wait()
             while self._batches:
                 batch = self._batches.popleft()
-                data = bytes(batch.lines)
+                data, began = bytes(batch.lines), time.monotonic()
                 try:
                     await self._send(data)  # the usual case does not pay for setting up retries
                 except Unavailable:
                     await _until_it_works()(self._send, data)
+                metrics.APPEND_SECONDS.observe(time.monotonic() - began, self._stream)
                 self._backlog -= len(data)
                 batch.acknowledged.set()
             self._work.clear()

@@ -20,6 +20,11 @@ class Identity(Struct, frozen=True, gc=False):
     serial: int
     attempt: int
 
+    @property
+    def tags(self) -> dict[str, object]:
+        """The extra fields of a line that a process logs about it."""
+        return {"project": self.project, "sandbox": self.id}
+
 
 class Order(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a node should do with a sandbox. Of two orders, the later `generation` counts."""

@@ -69,9 +69,13 @@ def decode_call(head: bytes, kind: type[T]) -> T:
         raise InvalidRequest(f"the request must be a JSON object in UTF-8: {error}") from None
 
 
+def is_failure(reply: bytes) -> bool:
+    return reply.startswith(_FAILURE)
+
+
 def decode_reply(head: bytes, kind: type[T]) -> T:
     """Read a reply, raising the error that it carries if it is one."""
-    if head.startswith(_FAILURE):
+    if is_failure(head):
         raise msgspec.json.decode(head, type=_Failure).error.exception()
     return msgspec.json.decode(head, type=kind)
 

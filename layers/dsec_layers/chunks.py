@@ -37,6 +37,10 @@ class Chunks:
         self._used = sum(self._sizes.values())
         self._make_room(0)
 
+    @property
+    def used_bytes(self) -> int:
+        return self._used
+
     def __contains__(self, digest: str) -> bool:
         return hex_of(digest) in self._sizes
 

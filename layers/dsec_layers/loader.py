@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
+from dsec_events import metrics
 from dsec_events.errors import Error, NotFound, Unavailable
 from dsec_layers import prefetch
 from dsec_layers.chunks import Chunks
@@ -139,6 +140,7 @@ class Loader:
             if isinstance(chunk, Error):
                 raise chunk
             pieces.append(memoryview(chunk)[max(offset - index * step, 0) : end - index * step])
+        metrics.CACHE_READS.add("hit" if hit else "miss")
         tally = self.tallies[digest]
         if hit:
             tally.hits += 1
@@ -222,10 +224,14 @@ class Loader:
                 outcomes = await self._ask_store(lambda: _download(self.store, manifest, run))
             except Error as error:
                 outcomes = [error] * len(run)
+            seconds = time.monotonic() - began
+            fetched = sum(len(each) for each in outcomes if isinstance(each, bytes))
+            metrics.CACHE_FETCH_SECONDS.observe(seconds)
+            metrics.CACHE_FETCHED.add(amount=fetched)
             tally = self.tallies[manifest.layer]
             tally.fetches += 1
-            tally.fetch_seconds += time.monotonic() - began
-            tally.fetched_bytes += sum(len(each) for each in outcomes if isinstance(each, bytes))
+            tally.fetch_seconds += seconds
+            tally.fetched_bytes += fetched
             for digest, outcome in zip(digests, outcomes, strict=True):
                 self._deliver(digest, outcome)
 

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 
-from dsec_events import subjects, wire
+from dsec_events import metrics, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, Unavailable
 from dsec_events.events import NodeJoined
@@ -25,7 +25,7 @@ from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
 from dsec_events.spec import MACHINES, Spec
 from dsec_layers.location import Location, open_store
-from dsec_nodes import host, idleness, ksm, swap
+from dsec_nodes import host, idleness, ksm, swap, vitals
 from dsec_nodes.admission import Admission, Reading
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Backend, Load
@@ -318,6 +318,7 @@ class Agent:
             asked_cpus=sum(spec.cpus for spec in awake),
             asked_memory_mb=sum(spec.memory_mb for spec in awake),
         )
+        vitals.note(self._capacity, reading, beat, refusing=refusing is not None)
         await self._bus.publish(subjects.heartbeat(self._name), wire.encode(beat))
 
     def _refusal(self, spec: Spec) -> str | None:
@@ -326,7 +327,9 @@ class Agent:
         budgeted = self._capacity.memory_mb < memory.total_mb
         if budgeted and time.monotonic() - self._measured_at > _FRESH_SECONDS:
             self._measure()
-        return self._admission.refusal(self._reading(memory), spec)
+        if reason := self._admission.refusal(self._reading(memory), spec):
+            metrics.NODE_REFUSALS.add(reason.replace(" ", "_"))
+        return reason
 
     def _measure(self) -> None:
         loads = [backend.load() for backend in self._backends.values()]

@@ -137,7 +137,12 @@ class Pause:
                 await self.instance.freeze()
                 freed = await self._page_out()
             except (OSError, Error) as error:
-                logger.warning("could not pause sandbox %s: %s", self.sandbox.id, error)
+                logger.warning(
+                    "could not pause sandbox %s: %s",
+                    self.sandbox.id,
+                    error,
+                    extra=self.sandbox.tags,
+                )
                 self.wanted = False
                 self._hold(False)
                 await self._thaw(generation, "busy")
@@ -174,7 +179,12 @@ class Pause:
         try:
             self.journal.note_pause(answer)
         except Unavailable as error:  # the next agent's reconciling makes up for it
-            logger.warning("could not note the pause of %s: %s", self.sandbox.id, error)
+            logger.warning(
+                "could not note the pause of %s: %s",
+                self.sandbox.id,
+                error,
+                extra=self.sandbox.tags,
+            )
         self.pausing.outbox.post(Entry(self.sandbox.serial, answer))
 
     def _say_again(self) -> None:

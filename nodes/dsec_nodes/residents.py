@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from dsec_events import metrics
 from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.events import Failed, Lost, Refused, Started, Stopped
 from dsec_events.network import Network
@@ -158,11 +159,14 @@ class Residents:
                 if not resident.ending:
                     await self._make(resident, layers, bequest)
         except (OSError, Error) as error:
-            logger.warning("could not start sandbox %s: %s", identity.id, error)
+            logger.warning(
+                "could not start sandbox %s: %s", identity.id, error, extra=identity.tags
+            )
             await self._destroy(resident)
             if isinstance(error, InvalidRequest | Unreadable):
                 self._part(identity, self._about(identity, Failed, error.problem()))
             else:
+                metrics.NODE_REFUSALS.add("could_not_start")
                 self._part(identity, self._about(identity, Refused, str(error)))
             return
         if resident.ending:
@@ -296,7 +300,11 @@ class Residents:
                 async with self._stopping:
                     usage = await resident.instance.destroy()
             except (OSError, Error):
-                logger.exception("could not free all of %s; the next agent will try again", name)
+                logger.exception(
+                    "could not free all of %s; the next agent will try again",
+                    name,
+                    extra=resident.deed.sandbox.tags,
+                )
         try:
             await self.journals.delete(name)
         except Unavailable as error:

@@ -32,10 +32,12 @@ class Roles:
         state: State,
         services: Iterable[Service],
         emit: Callable[[Seat, Event | Send | Work], None],
+        witness: Callable[[Verdict], None] = lambda _: None,
     ) -> None:
         self.seats = [Seat(service, Writer(service.role)) for service in services]
         self._state = state
         self._emit = emit
+        self._witness = witness
 
     @property
     def serving(self) -> bool:
@@ -52,6 +54,7 @@ class Roles:
         """Fold one message of the log."""
         for event in batch:
             verdict = fold(self._state, event)
+            self._witness(verdict)
             if verdict.set_aside is SetAside.REPEAT:
                 continue
             if isinstance(event, RoleClaimed):

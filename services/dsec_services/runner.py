@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import aclosing
 from pathlib import Path
@@ -12,18 +12,23 @@ from typing import Any, NoReturn
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from dsec_events import checkpoint, wire
+from dsec_events import checkpoint, metrics, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest
 from dsec_events.events import Event, decode_events
 from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Record, Stream
 from dsec_events.state import State
+from dsec_services import census
 from dsec_services.roles import Roles, Seat
 from dsec_services.service import Handler, Incoming, Send, Service, Work
 
 TICK_SECONDS = 0.25
 CHECKPOINT_EVENTS = 100_000
 """The fewest events between checkpoints. A larger state waits longer, as saving stops the loop."""
+MAX_TIMED_CALLS = 100_000
+"""With more than this unanswered, the oldest is left out of the metrics."""
+
+_CLIENTS = ("api.", "scoped.")
 
 
 class Runner:
@@ -42,12 +47,25 @@ class Runner:
         self._sends: deque[Send] = deque()
         self._subscriptions: dict[Seat, list[Subscription]] = {}
         self._unsaved = 0
+        self._position = 0
+        self._unanswered: OrderedDict[str, tuple[str, float]] = OrderedDict()
+        """By its reply subject: each call's subject, and when it came."""
 
     async def run(self, ready: Callable[[], None]) -> None:
         await self._stream.ensure()
         await Stream(self._bus, TRAJECTORIES).ensure()
         state, position = await checkpoint.load(self._checkpoint_path, self._stream)
-        roles = self._roles = Roles(state, self._make(state), self._emit)
+        self._position, self._census = position, census.Census(state)
+        self._roles = Roles(state, self._make(state), self._emit, self._census.note)
+        with (
+            self._stream.showing_lag(lambda: self._position),
+            metrics.SANDBOXES.reading(self._census.sandboxes),
+            metrics.NODES.reading(self._census.nodes),
+        ):
+            await self._follow(state, ready)
+
+    async def _follow(self, state: State, ready: Callable[[], None]) -> None:
+        roles, position = self._roles, self._position
         end = await self._stream.end()
         async with self._tasks, aclosing(self._stream.follow(position)) as records:
             self._own(self._appender.run)
@@ -73,6 +91,7 @@ class Runner:
     def _read(self, state: State, record: Record) -> None:
         batch = decode_events(record.data)
         self._roles.read(batch, time.time())
+        self._position = record.sequence
         self._unsaved += len(batch)
         if self._unsaved >= CHECKPOINT_EVENTS:
             remembered = sum(len(project.sandboxes) for project in state.projects.values())
@@ -84,17 +103,23 @@ class Runner:
         """Listen on the routes of the services that hold their roles, and on no others."""
         for seat in self._roles.seats:
             if seat.holds_role and seat not in self._subscriptions:
+                self._census.counting |= seat.service.role == census.ROLE
                 self._subscriptions[seat] = [
                     await self._bus.subscribe(subject, functools.partial(self._hear, seat, handler))
                     for subject, handler in seat.service.routes().items()
                 ]
         for seat in [seat for seat in self._subscriptions if not seat.holds_role]:
+            self._census.counting &= seat.service.role != census.ROLE
             for subscription in self._subscriptions.pop(seat):
                 await subscription.unsubscribe()
 
     async def _hear(self, seat: Seat, handler: Handler, message: Msg) -> None:
         # Taking no calls while the log takes no events keeps the backlog bounded. Callers resend.
         if not self._appender.congested:
+            if message.reply and message.subject.startswith(_CLIENTS):
+                self._unanswered[message.reply] = message.subject, time.monotonic()
+                if len(self._unanswered) > MAX_TIMED_CALLS:
+                    self._unanswered.popitem(last=False)
             incoming = Incoming(message.subject, message.reply, *wire.split(message.data))
             self._roles.deliver(seat, handler, incoming, time.time())
             await self._flush()
@@ -123,9 +148,13 @@ class Runner:
         while self._sends:
             send = self._sends.popleft()
             try:
-                await self._bus.publish(send.subject, wire.encode(send.message), send.reply)
+                data = wire.encode(send.message)
+                await self._bus.publish(send.subject, data, send.reply)
             except InvalidRequest as error:
-                await self._bus.publish(send.subject, wire.encode(Error(f"no reply: {error}")))
+                data = wire.encode(Error(f"no reply: {error}"))
+                await self._bus.publish(send.subject, data)
+            if call := self._unanswered.pop(send.subject, None):
+                metrics.note_call(call[0], data, began=call[1])
 
     def _own(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
         task = self._tasks.create_task(job())

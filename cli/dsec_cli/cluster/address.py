@@ -50,6 +50,18 @@ def listening_on(config: Config, listen: str | None, advertise: str | None) -> C
     return config
 
 
+def metrics_on(config: Config, listen: str | None) -> Config:
+    if listen is None:
+        return config
+    host, port = parse(listen)
+    return replace(
+        config,
+        metrics_host=host,
+        metrics_port=port or config.metrics_port,
+        fixed_metrics_port=bool(port),
+    )
+
+
 def secured(config: Config, cert: Path | None, key: Path | None, ca: Path | None) -> Config:
     if not (cert or key or ca):
         return config

@@ -12,6 +12,7 @@ from typing import IO, NoReturn
 from dsec_cli.cluster import logs
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process
+from dsec_events import metrics
 from dsec_events.errors import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class Child:
         self.process: Process | None = None
         self.ready = asyncio.Event()
         """Set once it has served. Until then, its end is an error and no reason to restart it."""
+        self.wanted = True
+        """False while `dsec serve` runs all of its roles."""
         self._home = home
         self._command = command
         self._roles = roles
@@ -47,9 +50,11 @@ class Child:
     async def keep_running(self) -> NoReturn:
         """Cancelling this ends the process."""
         pause = _FIRST_PAUSE_SECONDS
+        metrics.RESTARTS.add(self.name, amount=0)  # or the first would not show as an increase
         while True:
             roles = self._free_roles()
-            if self._roles and not roles:
+            self.wanted = bool(roles or not self._roles)
+            if not self.wanted:
                 self.ready.set()
                 await asyncio.sleep(TICK_SECONDS)
                 continue
@@ -65,7 +70,14 @@ class Child:
                 raise Unavailable(f"{self.name} could not start: {cause} (see {self._log})")
             if time.monotonic() - began > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE_SECONDS
-            logger.warning("%s ended: %s; restarting it in %g s", self.name, cause, pause)
+            metrics.RESTARTS.add(self.name)
+            logger.warning(
+                "%s ended: %s; restarting it in %g s",
+                self.name,
+                cause,
+                pause,
+                extra={"child": self.name},
+            )
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
@@ -107,7 +119,7 @@ class Child:
                 self._changed()
         if started.returncode < 0:
             return signal.strsignal(-started.returncode) or f"signal {-started.returncode}"
-        return logs.last_line(self._log, after=logged) or f"exit code {started.returncode}"
+        return logs.last_message(self._log, after=logged) or f"exit code {started.returncode}"
 
     def _hear(self, pipe: IO[bytes]) -> None:
         asyncio.get_running_loop().remove_reader(pipe)

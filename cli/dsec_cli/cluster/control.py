@@ -16,7 +16,7 @@ from typing import NoReturn
 import uvloop
 from msgspec.structs import replace
 
-from dsec_cli.cluster import address, roles
+from dsec_cli.cluster import address, logformat
 from dsec_cli.cluster.home import Config, Home
 from dsec_cli.cluster.roster import Roster
 from dsec_cli.cluster.supervisor import START_SECONDS, STOP_SECONDS, Supervisor, end_orphans, purge
@@ -48,6 +48,7 @@ def up(
     *,
     detach: bool,
     separate: bool,
+    log_format: str | None = None,
 ) -> bool:
     """Start the cluster, and call `announce` once it serves. False if it was already running."""
     home.make()
@@ -63,10 +64,10 @@ def up(
                     require_layout(Path(config.store.path))
                 supervisor = Supervisor(home, config, separate=separate)
                 if detach:
-                    _detach(home, supervisor)
+                    _detach(home, config, supervisor)
                     announce()
                 else:
-                    logging.basicConfig(level=logging.INFO, format="dsec: %(message)s")
+                    logformat.start("supervisor", config, log_format)
                     uvloop.run(supervisor.run(announce))
                 return True
         if (roster := Roster.read(home)) and roster.serving and roster.supervisor.alive:
@@ -138,12 +139,12 @@ def _polling(seconds: float, trouble: str) -> Iterator[None]:
     raise Unavailable(f"{trouble}, for {seconds:g} s. Try `dsec status`.")
 
 
-def _detach(home: Home, supervisor: Supervisor) -> None:
+def _detach(home: Home, config: Config, supervisor: Supervisor) -> None:
     """Run the supervisor in a fork, which inherits the lock, and wait for its word."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         os.close(reading)
-        _run_detached(home, supervisor, writing)
+        _run_detached(home, config, supervisor, writing)
     os.close(writing)
     try:
         with open(reading, errors="replace") as pipe:
@@ -157,7 +158,7 @@ def _detach(home: Home, supervisor: Supervisor) -> None:
         raise Unavailable(word or f"the supervisor died (see {home.log('supervisor')})")
 
 
-def _run_detached(home: Home, supervisor: Supervisor, to_parent: int) -> NoReturn:
+def _run_detached(home: Home, config: Config, supervisor: Supervisor, to_parent: int) -> NoReturn:
     def tell(word: str) -> None:
         try:
             os.write(to_parent, f"{word}\n".encode(errors="replace"))
@@ -171,7 +172,7 @@ def _run_detached(home: Home, supervisor: Supervisor, to_parent: int) -> NoRetur
             for source, target in ((nothing, 0), (log, 1), (log, 2)):
                 os.dup2(source.fileno(), target)
         _close_inherited_files()
-        logging.basicConfig(level=logging.INFO, format=roles.LOG_FORMAT)
+        logformat.start("supervisor", config, "json")
         uvloop.run(supervisor.run(lambda: tell(_SERVING)))
     except (Exception, asyncio.CancelledError) as error:
         logger.exception("the supervisor failed")

@@ -2,7 +2,7 @@
 
 config.json     the layout's version, the port, the credentials and the remembered flags
 url             the default project's URL, while the cluster runs
-run/            locks, the server's configuration and the roster of processes
+run/            locks, the server's configuration, the roster of processes and their metrics' ports
 logs/           a file for each process
 bus/            JetStream's files: the log
 store/          layers and large payloads; with a shared store, only work in progress
@@ -67,6 +67,9 @@ class Config(Struct, frozen=True, kw_only=True):
     ksm: bool = False
     pause_idle_seconds: float | None = 60.0
     machines: Options = field(default_factory=Options)
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = None
+    fixed_metrics_port: bool = False
 
     def url(self, user: str, password: str) -> str:
         host = self.advertise or self.host

@@ -1,11 +1,12 @@
 """The processes' logs. Each writes to its own file, so it needs no supervisor to go on."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 MAX_BYTES = 8 << 20
-_TAIL_BYTES = 4096
+_TAIL_BYTES = 256 << 10
 
 
 def trim(path: Path) -> None:
@@ -24,9 +25,14 @@ def size(path: Path) -> int:
         return 0
 
 
-def last_line(path: Path, *, after: int) -> str:
+def last_message(path: Path, *, after: int) -> str:
+    """What the last line says. That of nats-server, or of a crash, is not JSON."""
     if size(path) <= after:
         return ""
     with path.open("rb") as log:
         log.seek(max(after, size(path) - _TAIL_BYTES))
-        return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+    try:
+        return str(json.loads(line)["message"])
+    except (ValueError, TypeError, KeyError):
+        return line

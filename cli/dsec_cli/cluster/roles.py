@@ -13,15 +13,16 @@ from pathlib import Path
 
 import uvloop
 
-from dsec_cli.cluster import server
+from dsec_cli.cluster import logformat, monitoring, server
 from dsec_cli.cluster.home import Config, Home
 from dsec_cli.failures import describe
 from dsec_events.errors import Error, InvalidRequest
 
+logger = logging.getLogger("dsec_cli.cluster.roles")  # `__name__` may be `__main__`
+
 SERVICES = ("intake", "image", "accounting", "placement", "reclaim")
 ROLES = (*SERVICES, "node", "cache", "projector")
 NODE_NAME = "local"
-LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 Ready = Callable[[], None]
 
@@ -31,14 +32,25 @@ def lock_of(role: str, node_name: str) -> str:
     return f"{role}-{node_name}" if role in ("node", "cache") and node_name != NODE_NAME else role
 
 
-def run(home: Home, roles: Sequence[str], ready: Ready, node_name: str = NODE_NAME) -> None:
-    """Serve until SIGTERM or SIGINT, or until other processes have taken every role over."""
-    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
+def run(
+    home: Home,
+    name: str,
+    roles: Sequence[str],
+    ready: Ready = lambda: None,
+    node_name: str = NODE_NAME,
+    log_format: str | None = None,
+) -> None:
+    """Serve until SIGTERM or SIGINT, or until other processes have taken every role over.
+
+    `name` is the process's, in its log and its metrics.
+    """
+    on_node = "node" in roles or "cache" in roles
+    logformat.start(name, home.load(), log_format, node_name if on_node else None)
     with suppress(asyncio.CancelledError):
-        uvloop.run(_serve(home, roles, ready, node_name))
+        uvloop.run(_serve(home, name, roles, ready, node_name))
 
 
-async def _serve(home: Home, roles: Sequence[str], ready: Ready, node_name: str) -> None:
+async def _serve(home: Home, name: str, roles: Sequence[str], ready: Ready, node_name: str) -> None:
     task = asyncio.current_task()
     assert task is not None
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -49,13 +61,14 @@ async def _serve(home: Home, roles: Sequence[str], ready: Ready, node_name: str)
     def one_is_ready() -> None:
         if next(serving) == len(parts):
             gc.freeze()  # what start-up made is here to stay: no collection need look at it again
+            logger.info("serving %s", ", ".join(roles))
             ready()
 
     config = home.load()
     parts = _parts(home, config, roles, one_is_ready, node_name)
     if list(roles) != ["cache"]:  # which must come back whether the bus does or not
         await server.listening(config)
-    async with asyncio.TaskGroup() as tasks:
+    async with monitoring.serving(home, name), asyncio.TaskGroup() as tasks:
         for part in parts:
             tasks.create_task(part())
 
@@ -116,7 +129,7 @@ def _parts(
     return parts
 
 
-def _supervised(home: str, *roles: str) -> None:
+def _supervised(home: str, name: str, *roles: str) -> None:
     """Tell the supervisor on stdout that we serve. If we fail, the log's last line says why."""
     to_supervisor = os.dup(1)
     os.dup2(2, 1)
@@ -126,11 +139,10 @@ def _supervised(home: str, *roles: str) -> None:
             os.write(to_supervisor, b"\n")
 
     try:
-        run(Home(Path(home)), roles, ready)
+        run(Home(Path(home)), name, roles, ready)
     except Exception as error:
-        if not isinstance(error, Error):
-            logging.exception("failed")
-        sys.exit(describe(error))
+        logger.critical("%s", describe(error), exc_info=not isinstance(error, Error))
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -38,19 +38,21 @@ def program() -> str:
 
 
 def free_port(config: Config) -> int:
-    others = [] if config.fixed_port else random.sample(_PORTS, _PORTS_TRIED)
-    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-    for port in filter(None, [config.port, *others]):
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as the server does
-            try:
-                probe.bind((config.host, port))
-            except OSError as error:
-                cause = error
-            else:
-                return port
-    where = f"port {config.port}" if config.fixed_port else "any port"
-    raise Unavailable(f"cannot listen on {where} of {config.host}: {cause}. See `--listen`.")
+    with listen(config.host, config.port, fixed=config.fixed_port, flag="--listen") as probe:
+        return int(probe.getsockname()[1])
+
+
+def listen(host: str, port: int | None, *, fixed: bool, flag: str) -> socket.socket:
+    """Listen on `port` or, if that is taken and not `fixed`, on another."""
+    others = [] if fixed else random.sample(_PORTS, _PORTS_TRIED)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for each in filter(None, [port, *others]):
+        try:
+            return socket.create_server((host, each), family=family)  # with SO_REUSEADDR, as nats
+        except OSError as error:
+            cause = error
+    where = f"port {port}" if fixed else "any port"
+    raise Unavailable(f"cannot listen on {where} of {host}: {cause}. See `{flag}`.")
 
 
 def command(home: Home) -> list[str]:

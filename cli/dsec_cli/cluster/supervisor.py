@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -11,7 +12,7 @@ from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
-from dsec_cli.cluster import logs, roles, server
+from dsec_cli.cluster import logs, monitoring, roles, server
 from dsec_cli.cluster.child import Child
 from dsec_cli.cluster.gate import Gate
 from dsec_cli.cluster.home import Config, Home
@@ -59,10 +60,25 @@ class Supervisor:
                 asyncio.get_running_loop().add_signal_handler(number, self.stop)
         await end_orphans(self._home)
         try:
-            await self._supervise(announce)
+            async with monitoring.gathering(self._home, self._listen_for_scrapes(), self._wanted):
+                await self._supervise(announce)
         finally:
             self._home.url.unlink(missing_ok=True)
         await purge(self._home)
+
+    def _listen_for_scrapes(self) -> socket.socket:
+        config = self._config
+        listener = server.listen(
+            config.metrics_host,
+            config.metrics_port,
+            fixed=config.fixed_metrics_port,
+            flag="--metrics",
+        )
+        self._config = replace(config, metrics_port=listener.getsockname()[1])
+        return listener
+
+    def _wanted(self) -> dict[str, Process | None]:
+        return {child.name: child.process for child in self._children if child.wanted}
 
     async def _supervise(self, announce: Callable[[], None]) -> None:
         home = self._home
@@ -71,7 +87,10 @@ class Supervisor:
         nats = Child(home, "nats", server.command(home), (), self._record)
         gate = Gate(home, config, nats.hang_up)
         command = [sys.executable, "-P", "-m", roles.__name__, str(home.root)]
-        workers = [Child(home, name, command, r, self._record) for name, r in self._groups.items()]
+        workers = [
+            Child(home, name, [*command, name], group, self._record)
+            for name, group in self._groups.items()
+        ]
         self._children = [nats, *workers]
 
         async with asyncio.TaskGroup() as tasks, AsyncExitStack() as in_reverse:

@@ -1,9 +1,11 @@
 """`up`, `down`, `status`, `url` and `serve`."""
 
 import asyncio
+import logging
 import math
 import os
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,8 +24,20 @@ from dsec_events.spec import MAX_SECONDS, Id
 if TYPE_CHECKING:
     from dsec_cli.cluster.home import Config, Home
 
+logger = logging.getLogger(__name__)
+
 _STATUS_SECONDS = 2.0
 _QUOTA = "The whole cluster's quota of {}; 0 lifts it. Remembered."
+
+
+class _Form(StrEnum):
+    JSON = "json"
+    TEXT = "text"
+
+
+_LogFormat = Annotated[
+    _Form | None, typer.Option(help="Of the log on stderr: text on a terminal, else json.")
+]
 
 
 def up(
@@ -134,6 +148,11 @@ def up(
             "--templates/--no-templates", help="Start guests from a saved boot. Remembered."
         ),
     ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="Where Prometheus can scrape it. Remembered."),
+    ] = None,
+    log_format: _LogFormat = None,
 ) -> None:
     """Start the cluster in DSEC_HOME, and restart any part of it that dies.
 
@@ -150,6 +169,8 @@ def up(
     }
     if not all(math.isfinite(number or 0) for number in (max_cpus, node_silence)):
         raise InvalidRequest("--max-cpus and --node-silence must be finite numbers")
+    if detach and log_format is _Form.TEXT:
+        raise InvalidRequest("--log-format text is for the foreground; the files in logs/ are JSON")
     if overcommit and not 1 <= overcommit < math.inf:
         raise InvalidRequest(f"--overcommit is a factor of 1 or more, or 0; not {overcommit:g}")
     density: dict[str, object] = {
@@ -174,6 +195,7 @@ def up(
         given = {name: limit or None for name, limit in limits.items() if limit is not None}
         shared = config.store if store is None else parse_location(store, os.environ)
         config = address.listening_on(config, listen, advertise)
+        config = address.metrics_on(config, metrics)
         config = replace(config, tls=None) if no_tls else config
         config = address.secured(config, tls_cert, tls_key, tls_ca)
         return replace(
@@ -189,12 +211,16 @@ def up(
 
     def announce() -> None:
         where = without_credentials(home.load().project_url)
-        ender = "`dsec down`" if detach else "Ctrl-C"
-        output.say(f"up at {where} in {home.root}; {ender} ends it")
+        if detach:
+            output.say(f"up at {where} in {home.root}; `dsec down` ends it")
+        else:
+            logger.info("up at %s in %s; Ctrl-C ends it", where, home.root)
 
     home = _home()
     control.require_root(home)
-    if not control.up(home, adjust, announce, detach=detach, separate=separate):
+    if not control.up(
+        home, adjust, announce, detach=detach, separate=separate, log_format=log_format
+    ):
         output.say(f"already running in {home.root}")
         if adjust(config := home.load()) != config:
             output.say("its settings are unchanged; to change them, run `dsec down` first")
@@ -263,18 +289,26 @@ def status(json: output.Json = False) -> None:
     Example: dsec status --json
     """
     supervisor, processes = _processes()
+    metrics = _metrics_urls() if supervisor or processes else {}
     try:
         state, problem = asyncio.run(_ask_status(cluster_url())), None
     except Unavailable as error:
         state, problem = None, str(error)
     running = state is not None or supervisor is not None
     if json:
-        local = {"running": running, "supervisor": supervisor, "processes": processes}
+        local = {
+            "running": running,
+            "supervisor": supervisor,
+            "processes": processes,
+            "metrics": metrics,
+        }
         output.print_json({**local, "problem": problem, **(msgspec.to_builtins(state) or {})})
     else:
         if processes:
             output.print_table(["PROCESS", "PID"], [(p["role"], p["pid"]) for p in processes])
             print()
+        if "supervisor" in metrics:
+            print(f"metrics: {metrics['supervisor']}\n")
         if state:
             _print_status(state)
         if problem:
@@ -299,6 +333,12 @@ def _processes() -> tuple[int | None, list[dict[str, object]]]:
         for process in roster.processes
         if process.alive
     ]
+
+
+def _metrics_urls() -> dict[str, str]:
+    from dsec_cli.cluster.monitoring import Target
+
+    return {name: target.url for name, target in Target.alive(_home()).items()}
 
 
 async def _ask_status(url: str) -> requests.Status:
@@ -346,6 +386,7 @@ def serve(
     node_name: Annotated[
         str | None, typer.Option(help="Be one more node, with this name, beside the cluster's own.")
     ] = None,
+    log_format: _LogFormat = None,
 ) -> None:
     """Run roles in the foreground, in place of the cluster's own. It takes them back afterwards.
 
@@ -365,8 +406,9 @@ def serve(
     home = _home()
     control.require_root(home)
     home.load()
-    with control.taking_over(home, [lock_of(role, name) for role in roles]):
-        run(home, roles, lambda: output.say(f"serving {', '.join(roles)}"), name)
+    locks = [lock_of(role, name) for role in ROLES if role in roles]
+    with control.taking_over(home, locks):
+        run(home, "+".join(locks), roles, node_name=name, log_format=log_format)
 
 
 def _home() -> "Home":

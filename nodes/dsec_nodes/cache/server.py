@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dsec_events import metrics
 from dsec_events.errors import Conflict, Error, InvalidRequest, Unavailable
 from dsec_layers.chunks import Chunks
 from dsec_layers.loader import THREADS, Loader
@@ -61,7 +62,13 @@ async def serve(settings: Settings, ready: Callable[[], None]) -> None:
         mount.mkdir()
         try:
             # In this order, so that the agent knows of our end before any read fails.
-            with fuse.mounted(mount) as device, closing(Author(folder.bulletin, mount)) as author:
+            with (
+                fuse.mounted(mount) as device,
+                closing(Author(folder.bulletin, mount)) as author,
+                metrics.CACHE_SIZE.reading(
+                    lambda: {("used",): chunks.used_bytes, ("limit",): chunks.max_bytes}
+                ),
+            ):
                 async with asyncio.TaskGroup() as tasks:
                     loader = Loader(
                         store=store,

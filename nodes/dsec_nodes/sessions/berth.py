@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from dsec_events import metrics
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, SandboxEnded
 from dsec_events.log import Appender
 from dsec_events.network import Network
 from dsec_events.orders import Identity
-from dsec_events.steps import Ending, Step
+from dsec_events.steps import Ending, Run, Step
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest
@@ -44,6 +45,7 @@ class Recorder:
         """Record a step whose sandbox ended under it."""
         ended = SandboxEnded(f"sandbox {step.sandbox_id} ended during step {step.step}")
         result = step.result or failure(step, "interrupted", ended)
+        count(step, result)
         self.log.append(replace(step, result=result))
 
 
@@ -62,6 +64,14 @@ class Berth:
     tether: Tether | None
     """Only a machine has one."""
     lineage: Lineage
+
+
+def count(step: Step, result: Ending, backend: str | None = None) -> None:
+    """Enter a step's end in the metrics, unless an earlier agent saw it."""
+    if step.result is None:
+        metrics.STEPS.add(str(step.action.__struct_config__.tag), result.outcome)
+        if backend and isinstance(step.action, Run) and result.problem is None:
+            metrics.COMMAND_SECONDS.observe(result.duration, backend)
 
 
 def age(step: Step) -> float:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from dsec_events import calls, subjects, wire
+from dsec_events import calls, metrics, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.log import TRAJECTORIES, Appender
@@ -158,6 +159,7 @@ class Gateway:
         self._recorder.tasks.start(self._serve(message))
 
     async def _serve(self, message: Msg) -> None:
+        began = time.monotonic()
         try:
             reply = await self._answer(message)
         except Error as error:
@@ -167,6 +169,7 @@ class Gateway:
             reply = wire.encode(Error(f"the node failed: {printable(repr(error))}"))
         finally:
             self._held_bytes -= len(message.data)
+        metrics.note_call(message.subject, reply, began)
         if message.reply:
             try:
                 await self._bus.publish(message.reply, reply)

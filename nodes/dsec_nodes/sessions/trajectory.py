@@ -25,7 +25,7 @@ from dsec_nodes.function.instance import StatelessSandbox
 from dsec_nodes.guest import GuestClosed, GuestError, GuestGone, GuestViolation, UnknownHandle
 from dsec_nodes.guest.wire import MAX_WAIT_SECONDS
 from dsec_nodes.sessions import console, forks, function
-from dsec_nodes.sessions.berth import Berth, age, failure
+from dsec_nodes.sessions.berth import Berth, age, count, failure
 from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
 from dsec_nodes.sessions.faults import check_faults
@@ -185,6 +185,7 @@ class Trajectory:
         if (secrets := self._berth.defaults.secrets) is not None:
             result = secrets.mask_problem(result)
         result = replace(result, ended_at=result.ended_at or round(time.time(), 6))
+        count(execution.step, result, self._berth.defaults.spec.backend)
         step = execution.step = replace(execution.step, result=result)
         execution.ended = True
         recorded = self._berth.recorder.log.append(step)

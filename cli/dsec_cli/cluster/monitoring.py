@@ -1,0 +1,125 @@
+"""Where metrics are served: by each process on a port of its own, and all by the supervisor.
+
+What speaks HTTP and Prometheus is imported at the first scrape, so that a cluster which nobody
+scrapes starts no later and is no larger.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, closing, suppress
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+from msgspec import Struct
+
+from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.roster import Process
+from dsec_events import metrics
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric as Family
+
+logger = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+MAX_CONNECTIONS = 16
+CONNECTION_SECONDS = 10.0
+
+
+class Target(Struct, frozen=True):
+    """A process that serves metrics. It leaves this in the home, to be found by."""
+
+    process: Process
+    host: str
+    port: int
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"http://{host}:{self.port}/metrics"
+
+    @classmethod
+    def alive(cls, home: Home) -> dict[str, Self]:
+        """By name. Those of `dsec serve` are among them."""
+        found = []
+        for path in sorted(home.run.glob("metrics-*.json")):
+            with suppress(OSError, msgspec.DecodeError):  # a power cut may leave it empty
+                found.append(msgspec.json.decode(path.read_bytes(), type=cls))
+        return {each.process.role: each for each in found if each.process.alive}
+
+
+@asynccontextmanager
+async def serving(home: Home, name: str) -> AsyncIterator[None]:
+    """Serve this process's metrics on a loopback port that the kernel picks."""
+
+    async def collect() -> list["Family"]:
+        from dsec_cli.cluster import exposition
+
+        return await exposition.own(name)
+
+    async with _listening(home, name, socket.create_server((LOOPBACK, 0)), collect):
+        yield
+
+
+@asynccontextmanager
+async def gathering(
+    home: Home, listener: socket.socket, children: Callable[[], Mapping[str, Process | None]]
+) -> AsyncIterator[None]:
+    """Serve the metrics of all the home's processes. `children` are those that ought to run."""
+
+    async def collect() -> list["Family"]:
+        from dsec_cli.cluster import exposition
+
+        targets = Target.alive(home)
+        targets.pop("supervisor", None)
+        pages = await asyncio.gather(*(exposition.fetch(t.host, t.port) for t in targets.values()))
+        families = [family for page in pages for family in page or ()]
+        expected = children()
+        up = dict.fromkeys(expected, False) | dict(zip(targets, map(bool, pages), strict=True))
+        if (nats := expected.get("nats")) and nats.alive:
+            up["nats"] = True
+            families += exposition.usage("nats", nats.pid)
+        metrics.UP.series.clear()
+        for name, answered in up.items():
+            metrics.UP.set(answered, name)
+        return await exposition.own("supervisor") + families
+
+    async with _listening(home, "supervisor", listener, collect):
+        yield
+
+
+@asynccontextmanager
+async def _listening(
+    home: Home,
+    name: str,
+    listener: socket.socket,
+    collect: Callable[[], Awaitable[list["Family"]]],
+) -> AsyncIterator[None]:
+    open_now: set[asyncio.StreamWriter] = set()
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        from dsec_cli.cluster import exposition
+
+        open_now.add(writer)
+        try:
+            if len(open_now) <= MAX_CONNECTIONS:
+                async with asyncio.timeout(CONNECTION_SECONDS):
+                    writer.write(await exposition.respond(reader, collect))
+                    writer.close()
+                    await writer.wait_closed()
+        except (OSError, asyncio.CancelledError) as error:  # too slow, gone, or we are ending
+            logger.debug("a scrape was cut short: %r", error)
+        finally:
+            open_now.remove(writer)
+            writer.transport.abort()
+
+    target = Target(Process.of(name, os.getpid()), *listener.getsockname()[:2])
+    with closing(await asyncio.start_server(answer, sock=listener)):
+        try:
+            write_private(home.run / f"metrics-{name}.json", msgspec.json.encode(target))
+        except OSError as error:  # a full disk is no reason not to serve
+            logger.warning("the metrics at %s will not be gathered: %s", target.url, error)
+        yield
