@@ -54,6 +54,17 @@ def test_an_admission_that_a_smaller_quota_overtakes_waits_again(world, node):
     assert answer()["state"] == "running"
 
 
+def test_a_silence_voids_an_interval_and_a_counter_that_restarts_is_no_loss(world, node):
+    node.beat(sandboxes=9, cpu_seconds=100)
+    world.now += 31
+    for second in range(31):
+        node.beat(sandboxes=1, cpu_seconds=100 + second if second <= 15 else second - 16)
+        world.now += 1
+    world.settle()
+    (metered,) = world.events(ev.NodeMetered)
+    assert (metered.seconds, metered.sandboxes, metered.cpus) == (30, 1, round(29 / 30, 3))
+
+
 def test_use_is_metered_and_an_empty_cluster_writes_nothing(world, node):
     length = len(world.log)
     world.wait(60)

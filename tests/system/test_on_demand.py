@@ -71,6 +71,21 @@ def test_little_is_fetched_at_first_and_all_fits_through_a_small_cache(cluster, 
     assert 3 * MIB < sum(chunk.stat().st_size for chunk in chunks) <= 4 * MIB
 
 
+def test_a_layers_load_is_recorded_for_its_project(client, link, data):
+    def loaded():
+        query = """select project, sum(fetched_bytes) as fetched, sum(misses) as misses,
+            sum(wait_seconds) as waited from image_loads where layer = ?
+            group by project having fetched >= ?"""
+        return client.sql(query, [data.layer, 12 * MIB])
+
+    link.received = 0
+    with client.create("busybox", layers=[data.name]) as sandbox:
+        assert data.is_read_by(sandbox)
+    [row] = until(loaded)
+    assert (row["project"], row["misses"] > 0, row["waited"] > 0) == ("default", True, True)
+    assert row["fetched"] <= link.received
+
+
 def test_reads_go_on_through_a_restart_of_the_agent(cluster, client, data):
     with client.create("busybox", layers=[data.name]) as sandbox:
         cluster.kill("node")
