@@ -87,6 +87,25 @@ class Image(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """If given, its one layer holds a bootable disk of this format, as the file `/disk`."""
 
 
+def stack(images: list[Image]) -> Image:
+    """Later images lie on earlier ones, and their settings win."""
+    top_first = [layer for image in reversed(images) for layer in reversed(image.layers)]
+    program = next(
+        (image for image in reversed(images) if image.entrypoint or image.cmd), images[0]
+    )
+    return Image(
+        # An overlay cannot hold a layer twice, and the upper copy hides all of the lower one.
+        layers=tuple(reversed(dict.fromkeys(top_first))),
+        env={name: value for image in images for name, value in image.env.items()},
+        user=next((image.user for image in reversed(images) if image.user), None),
+        workdir=next((image.workdir for image in reversed(images) if image.workdir), None),
+        entrypoint=program.entrypoint,
+        cmd=program.cmd,
+        shell=next((image.shell for image in reversed(images) if image.shell), ()),
+        disk=images[0].disk,
+    )
+
+
 class Vmm(Struct, frozen=True, gc=False):
     """What runs a virtual machine."""
 

@@ -7,12 +7,12 @@ import pytest
 from dsec_events import events as ev
 from dsec_events import subjects
 from dsec_events.errors import Unavailable
-from dsec_events.spec import Image, Quota
+from dsec_events.spec import Image, Quota, stack
 from dsec_layers import landmarks
 from dsec_layers.manifest import describe, publish_layer
 from dsec_layers.store import digest_of
 from dsec_services import image
-from dsec_services.image import names, turns
+from dsec_services.image import turns
 from dsec_services.image.shelf import UNCLAIMED_SECONDS
 
 A, B = "sha256:" + "a" * 64, digest_of(b"b")
@@ -20,7 +20,7 @@ A, B = "sha256:" + "a" * 64, digest_of(b"b")
 
 def test_later_images_lie_on_top_and_no_layer_is_there_twice():
     lower = Image(layers=(A, B), env={"X": "1", "Y": "1"}, user="u")
-    stacked = names.stack([lower, Image(layers=(A,), env={"X": "2"})])
+    stacked = stack([lower, Image(layers=(A,), env={"X": "2"})])
     assert stacked == Image(layers=(B, A), env={"X": "2", "Y": "1"}, user="u")
 
 

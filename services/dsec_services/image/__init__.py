@@ -19,7 +19,7 @@ from dsec_events.events import (
 )
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import Phase
-from dsec_events.spec import MAX_LAYERS, Image
+from dsec_events.spec import MAX_LAYERS, Image, stack
 from dsec_events.state import Request, State
 from dsec_layers.builtin import BUILTIN_IMAGES, SDK_LAYER, build_builtin
 from dsec_layers.store import Store
@@ -101,7 +101,7 @@ class Images(Service):
         else:
             images = {name: tag.image for name, tag in tags.items() if tag}
             parts = [images[name] for name in wanted]
-            image = names.stack(parts)
+            image = stack(parts)
             if misuse := names.misuse_of_disk(request.spec, images):
                 yield Rejected(project, request.id, misuse.problem())
             elif len(image.layers) > MAX_LAYERS:

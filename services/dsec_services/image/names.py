@@ -57,25 +57,6 @@ def _is_other_release(state: State, project: str, name: str, known: str) -> bool
     return not is_workspace and _NUMBER.sub("", name) == _NUMBER.sub("", known)
 
 
-def stack(images: list[Image]) -> Image:
-    """Later images lie on earlier ones, and their settings win."""
-    top_first = [layer for image in reversed(images) for layer in reversed(image.layers)]
-    program = next(
-        (image for image in reversed(images) if image.entrypoint or image.cmd), images[0]
-    )
-    return Image(
-        # An overlay cannot hold a layer twice, and the upper copy hides all of the lower one.
-        layers=tuple(reversed(dict.fromkeys(top_first))),
-        env={name: value for image in images for name, value in image.env.items()},
-        user=next((image.user for image in reversed(images) if image.user), None),
-        workdir=next((image.workdir for image in reversed(images) if image.workdir), None),
-        entrypoint=program.entrypoint,
-        cmd=program.cmd,
-        shell=next((image.shell for image in reversed(images) if image.shell), ()),
-        disk=images[0].disk,
-    )
-
-
 def misuse_of_disk(spec: Spec, images: Mapping[str, Image]) -> InvalidRequest | None:
     """`images` has what each of the request's names means."""
     name = next((name for name, image in images.items() if image.disk), None)
