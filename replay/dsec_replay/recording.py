@@ -51,6 +51,15 @@ class Recording:
         """The layers that its names meant then, and their settings."""
         return self._fact("resolved", "image", Image)
 
+    @cached_property
+    def parts(self) -> tuple[Image, ...]:
+        """What each of its names meant then: the image's, and each layer's."""
+        return (
+            self._fact("resolved", "parts", tuple[Image, ...])
+            if self.spec.layers
+            else (self.image,)
+        )
+
     async def read(self, payload: Payload) -> bytes:
         """A payload of one of the steps, whole. Secrets in it are masked."""
         return b"".join([chunk async for chunk in self.chunks(payload)])
@@ -68,13 +77,16 @@ class Recording:
             async for chunk in fetch_blob(self._source, self._naming[blob], blob):
                 yield chunk
 
-    async def install(self, client: AsyncClient, progress: Progress = lambda _: None) -> Image:
-        """`image`, with the digests that its layers have in the client's cluster.
+    async def install(
+        self, client: AsyncClient, progress: Progress = lambda _: None, image: Image | None = None
+    ) -> Image:
+        """Its `image`, or this variant, with the digests that its layers have in the client's cluster.
 
         What that lacks is uploaded from the file and packed anew, which may change a digest.
         """
+        image = image or self.image
         stack: tuple[str, ...] = ()
-        for layer in self.image.layers:
+        for layer in image.layers:
             try:
                 await client.inspect_image(layer)
             except NotFound:
@@ -82,7 +94,7 @@ class Recording:
             else:
                 stack += (layer,)
         # Two layers may have become one, and an overlay takes a layer once.
-        return replace(self.image, layers=tuple(reversed(dict.fromkeys(reversed(stack)))))
+        return replace(image, layers=tuple(reversed(dict.fromkeys(reversed(stack)))))
 
     async def _bring(
         self, client: AsyncClient, layer: str, below: tuple[str, ...], progress: Progress
