@@ -45,6 +45,8 @@ PROJECT_REMOVE = "project.remove"
 PROJECT_ISSUE = "project.issue"
 PROJECT_REVOKE = "project.revoke"
 SQL = "query.sql"
+PARQUET = "query.parquet"
+CANCEL = "query.cancel"
 HISTORY = "query.history"
 PAYLOAD = "query.payload"
 

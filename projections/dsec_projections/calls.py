@@ -1,4 +1,4 @@
-"""Answers `dsec.query.sql` and `dsec.query.history`."""
+"""Answers `dsec.query.sql`, `.parquet` and `.history`, and hears `.cancel`."""
 
 import asyncio
 import logging
@@ -13,9 +13,11 @@ from nats.aio.msg import Msg
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest, Unavailable
-from dsec_events.requests import History, Recall, Sql
+from dsec_events.requests import Call, History, Identify, ReadParquet, Recall, Sql
 from dsec_projections import catalog, history
+from dsec_projections.cancels import Switch, Switches
 from dsec_projections.database import Database
+from dsec_projections.exports import SILENCE_SECONDS, Export, Offer
 from dsec_projections.pool import PROCESSES, Pool
 from dsec_projections.segments import Extracts
 from dsec_projections.worker import Job
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 RUNNING = 2
 """How many queries one project runs at once. As many of its histories are read beside them."""
+EXPORTING = 1
+"""How many of those queries may be exports, which can take minutes. Twice that in all."""
 WAITING = 1024
 """How many of one project's calls may be unanswered. One more is refused."""
 WAITING_IN_ALL = 4 * WAITING
@@ -41,9 +45,9 @@ class _Callers(Struct):
 class _Turns:
     """A project queues for its own turns first, so others wait behind few of its calls."""
 
-    def __init__(self) -> None:
-        self._shared = asyncio.Semaphore(PROCESSES)
-        self._own = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(RUNNING))
+    def __init__(self, own: int = RUNNING, shared: int = PROCESSES) -> None:
+        self._shared = asyncio.Semaphore(shared)
+        self._own = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(own))
 
     @asynccontextmanager
     async def take(self, project: str) -> AsyncIterator[None]:
@@ -77,10 +81,30 @@ class Calls:
         self._unanswered: Counter[str] = Counter()
         self._queries = _Turns()
         self._histories = _Turns()
+        self._exporting = _Turns(EXPORTING, 2 * EXPORTING)
+        self._exports: dict[tuple[str, str], Export] = {}
+        self._switches = Switches()
 
     async def listen(self) -> None:
-        for call, answer in ((subjects.SQL, self._sql), (subjects.HISTORY, self._history)):
+        answers: dict[str, _Answer] = {
+            subjects.SQL: self._sql,
+            subjects.PARQUET: self._parquet,
+            subjects.HISTORY: self._history,
+        }
+        for call, answer in answers.items():
             await self._bus.subscribe(subjects.served(call), partial(self._on_call, answer))
+        await self._bus.subscribe(subjects.served(subjects.CANCEL), self._on_cancel)
+
+    async def _on_cancel(self, message: Msg) -> None:
+        """It never waits for a turn, as it is what frees one."""
+        reply: object = Call()
+        try:
+            id = wire.decode_call(message.data, Identify).id
+            self._switches.of(subjects.project_of(message.subject), id).throw()
+        except Error as error:
+            reply = error
+        if message.reply:
+            await self._bus.publish(message.reply, wire.encode(reply))
 
     async def _on_call(self, answer: _Answer, message: Msg) -> None:
         call = message.subject, message.data
@@ -102,15 +126,15 @@ class Calls:
         callers = self._open[subject, data]
         while callers.waiting:
             callers.served, callers.waiting = callers.waiting, set()
-            reply = await self._reply(answer, subject, data)
+            reply = await self._reply(answer(subjects.project_of(subject), data), subject)
             for inbox in callers.served:
                 await self._bus.publish(inbox, reply)
             self._unanswered[subjects.project_of(subject)] -= len(callers.served)
         del self._open[subject, data]
 
-    async def _reply(self, answer: _Answer, subject: str, data: bytes) -> bytes:
+    async def _reply(self, answer: Awaitable[object], subject: str) -> bytes:
         try:
-            reply = wire.encode(await answer(subjects.project_of(subject), data))
+            reply = wire.encode(await answer)
         except Error as error:
             return wire.encode(error)
         except Exception as error:  # one call's failure must not stop the projector
@@ -127,11 +151,39 @@ class Calls:
 
     async def _sql(self, project: str, data: bytes) -> Raw:
         call = wire.decode_call(data, Sql)
+        return await self._run(project, call, self._switches.of(project, call.id))
+
+    async def _run(
+        self, project: str, call: Sql, switch: Switch, offer: Offer | None = None
+    ) -> Raw:
         await self._catch_up()
         extract = self._extracts.of(project)
         tables = catalog.tables_behind(call.query)
-        async with self._queries.take(project), extract.lend(tables) as segments:
-            return Raw(await self._pool.run(extract.folder, Job(call, segments)))
+        async with self._queries.take(project), extract.lend(tables) as segments, switch.guard():
+            job = Job(call, segments, parquet=offer is not None)
+            return Raw(await self._pool.run(extract.folder, job, offer))
+
+    async def _parquet(self, project: str, data: bytes) -> Raw:
+        call = wire.decode_call(data, ReadParquet)
+        if (export := self._exports.get((project, call.id))) is None:
+            if call.offset:
+                raise Unavailable(
+                    "the export is gone: the projector restarted, or it was not read for "
+                    f"{SILENCE_SECONDS:g} s. Start it again."
+                )
+            export = self._exports[project, call.id] = Export()
+            switch = self._switches.of(project, call.id)
+            self._tasks.create_task(self._export(project, call, switch, export))
+        return Raw(await export.read(call.offset))
+
+    async def _export(
+        self, project: str, call: ReadParquet, switch: Switch, export: Export
+    ) -> None:
+        async with self._exporting.take(project):
+            writing = self._run(project, call, switch, export.offer)
+            export.finish(await self._reply(writing, subjects.PARQUET))
+        await asyncio.sleep(SILENCE_SECONDS)  # its last answer may be lost, and asked for again
+        del self._exports[project, call.id]
 
     async def _history(self, project: str, data: bytes) -> History:
         call = wire.decode_call(data, Recall)

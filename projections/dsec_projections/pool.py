@@ -10,7 +10,9 @@ from typing import NoReturn, Self
 
 from dsec_events import wire
 from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.requests import PARQUET_SECONDS, Part
 from dsec_projections import query
+from dsec_projections.exports import Offer
 from dsec_projections.worker import LENGTH, Job, frame
 
 PROCESSES = 4
@@ -20,6 +22,7 @@ START_SECONDS = 30.0
 IDLE_SECONDS = 120.0
 REAP_SECONDS = 10.0
 
+_MORE = wire.encode(Part(more=True)) + b"\0"
 _GONE = (asyncio.IncompleteReadError, ConnectionError)
 
 
@@ -55,15 +58,16 @@ class _Worker:
             cause = await self.end() or f"it was not ready in {START_SECONDS:g} s"
             raise Unavailable(f"a query process did not start: {cause}") from None
 
-    async def ask(self, job: Job) -> bytes:
+    async def ask(self, job: Job, offer: Offer | None) -> bytes:
+        seconds = PARQUET_SECONDS if job.parquet else query.SECONDS
         try:
-            async with asyncio.timeout(query.SECONDS):
+            async with asyncio.timeout(seconds):
                 self._jobs.write(frame(wire.encode(job)))
-                reply = await self._reply()
+                while (reply := await self._reply()).startswith(_MORE) and offer:
+                    await offer(reply)
         except TimeoutError:
             raise InvalidRequest(
-                f"the query was stopped at its time limit of {query.SECONDS:g} s. "
-                "Narrow it with WHERE."
+                f"the query was stopped at its time limit of {seconds:g} s. Narrow it with WHERE."
             ) from None
         except _GONE:
             cause = await self.end() or f"status {self.process.returncode}"
@@ -96,7 +100,8 @@ class Pool:
         """The one that has been idle for longest is first."""
         self._busy = 0
 
-    async def run(self, folder: Path, job: Job) -> bytes:
+    async def run(self, folder: Path, job: Job, offer: Offer | None = None) -> bytes:
+        """The job's last reply. The parts of a file, which come before it, go to `offer`."""
         self._busy += 1
         try:
             warm = self._take(folder)
@@ -104,7 +109,7 @@ class Pool:
             try:
                 if not warm:
                     await worker.greet()
-                reply = await worker.ask(job)
+                reply = await worker.ask(job, offer)
             except BaseException:
                 await worker.end()
                 raise

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import duckdb
@@ -11,6 +12,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from dsec_events import wire
 from dsec_events.errors import InvalidRequest
 from dsec_events.requests import Sql, Table
+from dsec_projections import parquet
 from dsec_projections.values import to_json
 
 SECONDS = 30.0
@@ -26,18 +28,55 @@ TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest
 
 _ERROR_CHARACTERS = 4000
 _ZONED = "TIMESTAMP WITH TIME ZONE"
+_HUGE = re.compile(r'("[^"]*"|\'[^\']*\')|\bU?HUGEINT\b')
 _SEMICOLON = re.compile(rb";")
 # DuckDB reserves `at` for AT TIME ZONE and AT (...). Anywhere else, it means the events' column.
 _COLUMN_AT = re.compile(rb"at(?![\w$\x80-\xff]|\s+time\s+zone\b|\s*\()", re.IGNORECASE)
 
 
 def select(call: Sql, cursor: Cursor) -> Table:
+    with _reading(call, cursor) as text:
+        return _fetch(text, call.parameters, cursor)
+
+
+def export(call: Sql, cursor: Cursor, send: Callable[[bytes], None]) -> None:
+    """Hand the result to `send` as the parts of a Parquet file."""
+    file = parquet.Parts(send)
+    with _reading(call, cursor) as text:
+        result = cursor.sql(text, params=call.parameters)
+        # DuckDB would write a HUGEINT, which is what `sum` makes of integers, as a DOUBLE.
+        types = [_HUGE.sub(lambda m: m[1] or "DECIMAL(38, 0)", str(t)) for t in result.types]
+        columns = ", ".join(
+            f"#{n}{'' if new == str(old) else f'::{new}'} AS {_quoted(name)}"
+            for n, (name, old, new) in enumerate(
+                zip(result.columns, result.types, types, strict=True), 1
+            )
+        )
+        cursor.register_filesystem(parquet.Outlet(file))
+        try:
+            cursor.execute(
+                f"COPY (SELECT {columns} FROM ({text}\n)) TO '{parquet.PATH}' (FORMAT parquet, "
+                "COMPRESSION zstd, ROW_GROUP_SIZE_BYTES '32MB', USE_TMP_FILE false)",
+                call.parameters,
+            )
+        finally:
+            cursor.unregister_filesystem(parquet.Outlet.protocol)
+            file.check()  # DuckDB has wrapped that error in a traceback
+    file.send_part()
+
+
+def _quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+@contextmanager
+def _reading(call: Sql, cursor: Cursor) -> Iterator[str]:
+    """The checked query, fit to be a subquery. What goes wrong with it is the caller's mistake."""
     try:
         text = _respell(call.query, _COLUMN_AT, rb'"\g<0>"')
         _check(text, cursor)
         cursor.execute("BEGIN TRANSACTION READ ONLY")
-        # `_fetch` may make it a subquery, which cannot end in a semicolon.
-        return _fetch(_respell(text, _SEMICOLON, b" "), call.parameters, cursor)
+        yield _respell(text, _SEMICOLON, b" ")
     except (duckdb.OutOfMemoryException, MemoryError):
         raise InvalidRequest(_OUT_OF_MEMORY) from None
     except (duckdb.Error, OverflowError, UnicodeDecodeError) as error:

@@ -1,7 +1,7 @@
 """The query process. It is shut in one project's folder of segments before it reads a query.
 
 It speaks in frames on stdin and stdout: first an empty one to say that it is ready, and then one
-reply, as the bus will carry it, to each `Job`.
+reply, as the bus will carry it, to each `Job`. A Parquet file is a reply for each of its parts.
 """
 
 import importlib
@@ -14,7 +14,7 @@ import msgspec
 
 from dsec_events import wire
 from dsec_events.errors import Error, Unavailable
-from dsec_events.requests import Sql
+from dsec_events.requests import Part, Sql
 from dsec_projections import catalog, query
 from dsec_projections.confinement import confine
 
@@ -28,10 +28,20 @@ class Job(msgspec.Struct, frozen=True):
     call: Sql
     segments: dict[str, list[str]]
     """The files of each table that the query may read."""
+    parquet: bool = False
 
 
 def frame(data: bytes) -> bytes:
     return LENGTH.pack(len(data)) + data
+
+
+def _send(reply: bytes) -> None:
+    sys.stdout.buffer.write(frame(reply))
+    sys.stdout.buffer.flush()
+
+
+def _send_part(part: bytes) -> None:
+    _send(wire.encode(Part(more=True), part))
 
 
 class Engine:
@@ -59,6 +69,9 @@ class Engine:
         self._attach(job.segments)
         try:
             with self._connection.cursor() as cursor:
+                if job.parquet:
+                    query.export(job.call, cursor, _send_part)
+                    return wire.encode(Part(more=False))
                 return wire.encode(query.select(job.call, cursor))
         except Error as error:
             return wire.encode(error)
@@ -81,17 +94,12 @@ def main(folder: Path, memory_bytes: int) -> None:
         confine(folder, memory_bytes)
     except Unavailable as error:
         sys.exit(str(error))
-    engine = Engine(
-        memory_bytes // 2
-    )  # the rest is for code, stacks and what DuckDB does not count
-    reply = b""
-    while True:
-        sys.stdout.buffer.write(frame(reply))
-        sys.stdout.buffer.flush()
-        if not (head := sys.stdin.buffer.read(LENGTH.size)):
-            return
+    # The other half is for code, stacks and what DuckDB does not count.
+    engine = Engine(memory_bytes // 2)
+    _send(b"")
+    while head := sys.stdin.buffer.read(LENGTH.size):
         job = sys.stdin.buffer.read(*LENGTH.unpack(head))
-        reply = engine.answer(msgspec.json.decode(job, type=Job))
+        _send(engine.answer(msgspec.json.decode(job, type=Job)))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from dsec.grading import Grade
 from dsec.jobs import AsyncJob, Job
 from dsec.layers import LeakWarning
 from dsec.process import AsyncProcess, Output, OutputDropped, Process
+from dsec.report import Report
 from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.sandbox import AsyncSandbox, Sandbox
@@ -80,6 +81,7 @@ __all__ = [
     "ProjectInfo",
     "Quota",
     "QuotaExceeded",
+    "Report",
     "Result",
     "Rollout",
     "Rollouts",

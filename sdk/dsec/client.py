@@ -2,13 +2,13 @@
 
 import builtins
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Self, Unpack
+from typing import BinaryIO, Self, Unpack
 
 from msgspec.structs import replace
 
-from dsec import creation, images, layers, projects
+from dsec import creation, images, layers, projects, queries, report
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import Connection
@@ -16,9 +16,10 @@ from dsec.creation import Options
 from dsec.functions import FunctionOptions, Functions
 from dsec.jobs import AsyncJob, Job
 from dsec.process import Command
+from dsec.report import SECTIONS, Moment, Report
 from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
-from dsec.rows import rows_of
+from dsec.rows import Rows
 from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
 from dsec_events import requests, subjects
 from dsec_events.errors import NotFound
@@ -154,12 +155,34 @@ class AsyncClient:
             history = replace(page, steps=history.steps + page.steps)
         return history
 
-    async def sql(
-        self, query: str, parameters: Sequence[str | float | bool | None] = ()
-    ) -> builtins.list[dict[str, Any]]:
+    async def sql(self, query: str, parameters: queries.Parameters = ()) -> Rows:
         """Run one SELECT over the views, with `parameters` in place of its `?` marks."""
-        request = requests.Sql(query=query, parameters=[*parameters])
-        return rows_of(await self._connection.call(subjects.SQL, request, requests.Table, resend=5))
+        return await queries.select(self._connection, query, parameters)
+
+    async def sql_to_parquet(
+        self,
+        query: str,
+        target: str | os.PathLike[str] | BinaryIO,
+        parameters: queries.Parameters = (),
+    ) -> int:
+        """Write a result of up to 16 GiB as Parquet, and return its size in bytes.
+
+        A path is replaced only once all of it has come.
+        """
+        return await queries.to_parquet(self._connection, query, parameters, target)
+
+    async def report(
+        self,
+        *sections: str,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        job: str | None = None,
+    ) -> Report:
+        """Capacity, latency, failures, waste and more: the named sections, or all of them.
+
+        A time is a datetime, a timedelta for so long ago, or seconds since the Unix epoch.
+        """
+        return await report.make(self._connection, sections or SECTIONS, since, until, job)
 
     async def import_image(
         self,
@@ -327,6 +350,8 @@ class Client(Face[AsyncClient]):
     status = blocking(AsyncClient.status)
     history = blocking(AsyncClient.history)
     sql = blocking(AsyncClient.sql)
+    sql_to_parquet = blocking(AsyncClient.sql_to_parquet)
+    report = blocking(AsyncClient.report)
     import_image = blocking(AsyncClient.import_image)
     build_image = blocking(AsyncClient.build_image)
     list_images = blocking(AsyncClient.list_images)

@@ -15,7 +15,14 @@ _REVIVERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def rows_of(table: Table) -> list[dict[str, Any]]:
+class Rows(list[dict[str, Any]]):
+    """A list of dicts that knows its columns, even when it is empty."""
+
+    columns: dict[str, str]
+    """Each one's name, and DuckDB's name for its type."""
+
+
+def rows_of(table: Table) -> Rows:
     """One dict a row. A repeated column name gets a suffix, as in DuckDB: `id`, `id_1`."""
     names: list[str] = []
     for column in table.columns:
@@ -24,8 +31,9 @@ def rows_of(table: Table) -> list[dict[str, Any]]:
             repeats += 1
             name = f"{column}_{repeats}"
         names.append(name)
-    rows = [dict(zip(names, row, strict=True)) for row in table.rows]
-    for name, type_name in zip(names, table.types, strict=True):
+    rows = Rows(dict(zip(names, row, strict=True)) for row in table.rows)
+    rows.columns = dict(zip(names, table.types, strict=True))
+    for name, type_name in rows.columns.items():
         revive = _REVIVERS.get(type_name.replace("_", " ").split()[0])
         if revive is not None and not type_name.endswith("]"):
             for row in rows:

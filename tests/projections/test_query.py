@@ -132,10 +132,10 @@ def runs(monkeypatch):
                 while len(self) < count:
                     await asyncio.sleep(0.01)
 
-    async def run(pool, folder, job, real=Pool.run):
+    async def run(pool, folder, job, offer, real=Pool.run):
         runs.append(job.call.query)
         await runs.gate.wait()
-        return await real(pool, folder, job)
+        return await real(pool, folder, job, offer)
 
     runs = Runs()
     monkeypatch.setattr(Pool, "run", run)

@@ -1,0 +1,49 @@
+"""Lets a client end a query that it has named, as it does on Ctrl-C."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+from dsec_events.errors import Unavailable
+
+_CANCELLED = "the query was cancelled"
+
+
+class Switch:
+    """It interrupts only a `guard`. What comes before, such as writing segments, is shared work."""
+
+    def __init__(self) -> None:
+        self._thrown = False
+        self._scopes: set[asyncio.Timeout] = set()
+
+    def throw(self) -> None:
+        self._thrown = True
+        while self._scopes:
+            self._scopes.pop().reschedule(0)
+
+    @asynccontextmanager
+    async def guard(self) -> AsyncIterator[None]:
+        if self._thrown:
+            raise Unavailable(_CANCELLED)
+        scope = asyncio.timeout(None)
+        try:
+            async with scope:
+                self._scopes.add(scope)
+                yield
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise Unavailable(_CANCELLED) from None
+        finally:
+            self._scopes.discard(scope)
+
+
+class Switches:
+    """A switch is known for as long as its query holds it."""
+
+    def __init__(self) -> None:
+        self._named = WeakValueDictionary[tuple[str, str], Switch]()
+
+    def of(self, project: str, id: str | None) -> Switch:
+        return Switch() if id is None else self._named.setdefault((project, id), Switch())

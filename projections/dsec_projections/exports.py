@@ -1,0 +1,54 @@
+"""Parquet files on their way to clients. A query waits for its client, so none is stored."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from dsec_events import wire
+from dsec_events.errors import InvalidRequest, Unavailable
+
+SILENCE_SECONDS = 30.0
+"""How long a part waits for the call that asks for the next."""
+
+Offer = Callable[[bytes], Awaitable[None]]
+
+
+class Export:
+    """Holds one part, to be read as often as its call is sent, until the next is asked for."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._end: int | None = None
+        self._reply: bytes | None = None
+        self._ready = asyncio.Event()
+        self._taken = asyncio.Event()
+
+    async def offer(self, reply: bytes) -> None:
+        """Hand over a part that is not the last, and wait until the client has it."""
+        self._reply, self._end = reply, self._offset + len(wire.split(reply)[1])
+        self._ready.set()
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                await self._taken.wait()
+        except TimeoutError:
+            raise Unavailable(
+                f"the export ended, as nothing was read of it for {SILENCE_SECONDS:g} s. "
+                "Write it to a faster place."
+            ) from None
+        self._taken.clear()
+
+    def finish(self, reply: bytes) -> None:
+        """From now on this is the answer: the file's end, or an error."""
+        self._reply, self._offset = reply, self._end or self._offset
+        self._end = None
+        self._ready.set()
+
+    async def read(self, offset: int) -> bytes:
+        if offset == self._end:
+            self._offset, self._end, self._reply = offset, None, None
+            self._ready.clear()
+            self._taken.set()
+        if offset == self._offset:
+            await self._ready.wait()
+        if offset != self._offset or self._reply is None:
+            raise InvalidRequest(f"an export is read in order, and this is not at byte {offset}")
+        return self._reply

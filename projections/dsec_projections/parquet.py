@@ -1,0 +1,63 @@
+"""A query's result as a Parquet file, for a process that cannot write files."""
+
+import io
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fsspec import AbstractFileSystem
+
+from dsec_events.errors import InvalidRequest
+from dsec_events.requests import PART_BYTES
+
+MAX_BYTES = 16 << 30
+
+PATH = "parts://result"
+
+
+class Parts(io.RawIOBase):
+    """A file that is handed to `send` a part at a time, as it is written."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send = send
+        self._unsent = bytearray()
+        self._size = 0
+
+    def write(self, data: Any) -> int:
+        self._size += len(data)
+        self.check()
+        self._unsent += data
+        while len(self._unsent) >= PART_BYTES:
+            self.send_part()
+        return len(data)
+
+    def tell(self) -> int:
+        return self._size
+
+    def check(self) -> None:
+        if self._size > MAX_BYTES:
+            raise InvalidRequest(
+                f"the file is over the limit of {MAX_BYTES >> 30} GiB. Export it in pieces, "
+                "such as a day or a job at a time."
+            )
+
+    def send_part(self) -> None:
+        if part := bytes(self._unsent[:PART_BYTES]):
+            del self._unsent[:PART_BYTES]
+            self._send(part)
+
+
+class Outlet(AbstractFileSystem):  # type: ignore[misc]  # fsspec has no annotations
+    """Where DuckDB finds `PATH`. There is nothing in it to read."""
+
+    protocol = "parts"
+    cachable = False
+
+    def __init__(self, file: Parts) -> None:
+        super().__init__()
+        self._file = file
+
+    def open(self, *_: object, **__: object) -> Parts:
+        return self._file
+
+    def ls(self, path: str, *_: object, **__: object) -> NoReturn:
+        raise FileNotFoundError(path)

@@ -1,0 +1,69 @@
+"""SQL over the bus: a result as rows, or of any size as a Parquet file."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import BinaryIO
+
+from msgspec.structs import replace
+
+from dsec.connection import Connection
+from dsec.drafts import replacing
+from dsec.rows import Rows, rows_of
+from dsec_events import requests, subjects, wire
+from dsec_events.errors import Error
+
+Parameters = Sequence[str | float | bool | None]
+
+_RESEND_SECONDS = 5.0
+
+
+async def select(connection: Connection, query: str, parameters: Parameters) -> Rows:
+    call = requests.Sql(query=query, parameters=[*parameters], id=wire.new_id())
+    async with _cancelled_if_abandoned(connection, call):
+        table = await connection.call(subjects.SQL, call, requests.Table, resend=_RESEND_SECONDS)
+    return rows_of(table)
+
+
+async def to_parquet(
+    connection: Connection,
+    query: str,
+    parameters: Parameters,
+    target: str | os.PathLike[str] | BinaryIO,
+) -> int:
+    if isinstance(target, str | os.PathLike):
+        with replacing(target) as file:
+            return await to_parquet(connection, query, parameters, file)
+    bus = await connection.bus()
+    call = requests.ReadParquet(query=query, parameters=[*parameters], id=wire.new_id())
+    async with _cancelled_if_abandoned(connection, call):
+        while True:
+            reply = await bus.exchange(
+                subjects.public(subjects.PARQUET),
+                wire.encode(call),
+                patience=requests.PARQUET_SECONDS + connection.patience,
+                resend=_RESEND_SECONDS,
+            )
+            head, body = wire.split(reply)
+            more = wire.decode_reply(head, requests.Part).more
+            await asyncio.to_thread(target.write, body)
+            call = replace(call, offset=call.offset + len(body))
+            if not more:
+                return call.offset
+
+
+@asynccontextmanager
+async def _cancelled_if_abandoned(
+    connection: Connection, call: requests.Sql
+) -> AsyncIterator[None]:
+    """If the word is lost, the query still ends at its time limit."""
+    assert call.id is not None
+    bus = await connection.bus()
+    try:
+        yield
+    except (asyncio.CancelledError, OSError):
+        with suppress(Error):
+            cancel = wire.encode(requests.Identify(id=call.id))
+            await bus.publish(subjects.public(subjects.CANCEL), cancel)
+        raise
