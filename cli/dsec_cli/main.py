@@ -14,6 +14,7 @@ from dsec_cli import output
 from dsec_cli.commands import (
     build,
     cluster,
+    dashboard,
     doctor,
     events,
     functions,
@@ -24,8 +25,10 @@ from dsec_cli.commands import (
     processes,
     projects,
     queries,
+    report,
     sandboxes,
     snapshots,
+    sql,
     transfers,
 )
 from dsec_cli.failures import cause_of, describe
@@ -80,7 +83,8 @@ _add(app, processes.run, processes.exec_, processes.shell, functions.call, failu
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
 _add(app, sandboxes.pause, sandboxes.resume, machines.console, machines.screenshot)
 _add(app, snapshots.snapshot, snapshots.fork, grading.grade)
-_add(app, transfers.cp, transfers.forward, queries.history, events.events, queries.sql)
+_add(app, transfers.cp, transfers.forward, queries.history, events.events, sql.sql, report.report)
+_add(app, dashboard.dashboard)
 
 image = _group("Import, build, list, inspect and remove images.")
 _add(image, images.import_, build.build, images.ls, images.inspect, images.rm, images.gc)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Annotated
@@ -13,7 +13,11 @@ import typer
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # Control characters, what reorders or breaks a line, and what cannot be encoded.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_WIDEST = 120
+"""A cell that is wider pushes the rest of its own row aside, and widens no other."""
 
 
 def printable(text: str) -> str:
@@ -25,8 +29,14 @@ def say(message: str) -> None:
     print(f"dsec: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def to_json(value: object) -> str:
+    """JSON itself escapes only the first 32 of the characters that a terminal acts on."""
+    text = msgspec.json.encode(value).decode()
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
 def print_json(value: object) -> None:
-    print(msgspec.json.encode(value).decode(), flush=True)
+    print(to_json(value), flush=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -39,13 +49,21 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def _print_aligned(rows: Sequence[Sequence[object]]) -> None:
+    for line in aligned(rows):
+        print(line)
+
+
+def aligned(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> Iterator[str]:
+    """Lines whose cells are flush left, or flush right in the columns with these numbers."""
     from rich.cells import cell_len
 
     lines = [[cell(value) for value in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    widths = [min(max(map(cell_len, column)), _WIDEST) for column in zip(*lines, strict=True)]
     for line in lines:
-        padded = (t + " " * (w - cell_len(t)) for t, w in zip(line, widths, strict=True))
-        print("  ".join(padded).rstrip())
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        pairs = enumerate(zip(line, gaps, strict=True))
+        padded = (gap + text if n in right else text + gap for n, (text, gap) in pairs)
+        yield "  ".join(padded).rstrip()
 
 
 def cell(value: object) -> str:
@@ -53,7 +71,7 @@ def cell(value: object) -> str:
         case None:
             return "-"
         case bool() | dict() | list() | tuple():
-            return printable(msgspec.json.encode(value).decode())
+            return to_json(value)
         case _:
             return printable(str(value))
 

@@ -1,8 +1,4 @@
-"""`history` and `sql`."""
-
-from typing import Annotated
-
-import typer
+"""`history`."""
 
 import dsec
 from dsec_cli import output
@@ -34,21 +30,3 @@ def history(id: options.SandboxId, json: output.Json = False) -> None:
             for each in timeline(found)
         ],
     )
-
-
-def sql(
-    query: Annotated[str, typer.Argument(help="One SELECT, in DuckDB's SQL.")],
-    json: output.Json = False,
-) -> None:
-    """Query the history: the views include events, sandboxes and commands.
-
-    Example: dsec sql "select image, count(*) as n from sandboxes group by all"
-    """
-    with dsec.Client() as client:
-        rows = client.sql(query)
-    if json:
-        output.print_json(rows)
-    elif rows:
-        output.print_table(list(rows[0]), [list(row.values()) for row in rows])
-    else:
-        output.say("no rows")
