@@ -6,6 +6,14 @@ from dsec_events.spec import Capacity
 from dsec_nodes.admission import Reading
 
 _MB = 1 << 20
+_REFUSALS = (
+    "full",
+    "at_its_limit_of_overcommit",
+    "short_of_memory",
+    "stalling_for_memory",
+    "short_of_disk_space",
+    "could_not_start",
+)
 
 
 def note(capacity: Capacity, reading: Reading, beat: Heartbeat, *, refusing: bool) -> None:
@@ -25,3 +33,5 @@ def note(capacity: Capacity, reading: Reading, beat: Heartbeat, *, refusing: boo
     metrics.NODE_STALLED.set(reading.stalled_percent / 100)
     metrics.NODE_DISK_FREE.set(reading.disk_free_mb * _MB)
     metrics.NODE_REFUSING.set(refusing)
+    for reason in _REFUSALS:  # Prometheus sees no increase in a series that was not there
+        metrics.NODE_REFUSALS.add(reason, amount=0)

@@ -1,20 +1,24 @@
-"""Answers `dsec.query.sql`, `.parquet` and `.history`, and hears `.cancel`."""
+"""Answers `dsec.query.sql`, `.parquet`, `.history`, `.steps` and `.state`, and hears `.cancel`."""
 
 import asyncio
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import TypeVar
 
+from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Raw, Struct
 from nats.aio.msg import Msg
 
-from dsec_events import subjects, wire
+from dsec_events import metrics, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest, Unavailable
-from dsec_events.requests import Call, History, Identify, ReadParquet, Recall, Sql
-from dsec_projections import catalog, history
+from dsec_events.past import ReadState, ReadSteps
+from dsec_events.requests import Call, Identify, ReadParquet, Recall, Sql
+from dsec_projections import catalog, history, past, trajectories
 from dsec_projections.cancels import Switch, Switches
 from dsec_projections.database import Database
 from dsec_projections.exports import SILENCE_SECONDS, Export, Offer
@@ -32,6 +36,7 @@ WAITING = 1024
 """How many of one project's calls may be unanswered. One more is refused."""
 WAITING_IN_ALL = 4 * WAITING
 
+C = TypeVar("C")
 _Answer = Callable[[str, bytes], Awaitable[object]]
 
 
@@ -89,7 +94,9 @@ class Calls:
         answers: dict[str, _Answer] = {
             subjects.SQL: self._sql,
             subjects.PARQUET: self._parquet,
-            subjects.HISTORY: self._history,
+            subjects.HISTORY: partial(self._recall, Recall, history.recall),
+            subjects.STEPS: partial(self._recall, ReadSteps, trajectories.recall),
+            subjects.STATE: partial(self._recall, ReadState, past.recall),
         }
         for call, answer in answers.items():
             await self._bus.subscribe(subjects.served(call), partial(self._on_call, answer))
@@ -114,6 +121,7 @@ class Calls:
         project = subjects.project_of(message.subject)
         if self._unanswered[project] >= WAITING or self._unanswered.total() >= WAITING_IN_ALL:
             busy = Unavailable("too many queries are waiting already. Try again later.")
+            metrics.note_call(message.subject, wire.encode(busy), time.monotonic())
             await self._bus.publish(message.reply, wire.encode(busy))
             return
         self._unanswered[project] += 1
@@ -126,8 +134,10 @@ class Calls:
         callers = self._open[subject, data]
         while callers.waiting:
             callers.served, callers.waiting = callers.waiting, set()
+            began = time.monotonic()
             reply = await self._reply(answer(subjects.project_of(subject), data), subject)
             for inbox in callers.served:
+                metrics.note_call(subject, reply, began)
                 await self._bus.publish(inbox, reply)
             self._unanswered[subjects.project_of(subject)] -= len(callers.served)
         del self._open[subject, data]
@@ -185,8 +195,10 @@ class Calls:
         await asyncio.sleep(SILENCE_SECONDS)  # its last answer may be lost, and asked for again
         del self._exports[project, call.id]
 
-    async def _history(self, project: str, data: bytes) -> History:
-        call = wire.decode_call(data, Recall)
+    async def _recall(
+        self, kind: type[C], read: Callable[[str, C, Cursor], object], project: str, data: bytes
+    ) -> object:
+        call = wire.decode_call(data, kind)
         await self._catch_up()
         async with self._histories.take(project):
-            return await self._database.run(partial(history.recall, project, call))
+            return await self._database.run(partial(read, project, call))

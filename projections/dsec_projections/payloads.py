@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -11,11 +12,11 @@ import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 from nats.aio.msg import Msg
 
-from dsec_events import subjects, wire
+from dsec_events import metrics, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, NotFound, Unavailable
 from dsec_events.requests import PART_BYTES, Part, ReadPayload
-from dsec_events.steps import Step, payloads_of
+from dsec_events.steps import Step, blobs_of
 from dsec_projections.database import Database
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Payloads:
             self._tasks.create_task(self._serve(project, message))
 
     async def _serve(self, project: str, message: Msg) -> None:
+        began = time.monotonic()
         try:
             reply = await self._part(project, wire.decode_call(message.data, ReadPayload))
         except Error as error:
@@ -71,6 +73,7 @@ class Payloads:
             logger.exception("could not read a payload")
             reply = wire.encode(Error(f"the projector could not read a payload: {error!r:.1000}"))
         self._unanswered[project] -= 1
+        metrics.note_call(message.subject, reply, began)
         await self._bus.publish(message.reply, reply)
 
     async def _part(self, project: str, call: ReadPayload) -> bytes:
@@ -96,4 +99,4 @@ def _names(project: str, call: ReadPayload, cursor: Cursor) -> bool:
     """By the step's structure: a command's text may hold any digest."""
     found = cursor.execute(_STEP, [call.serial, call.step, project, call.id]).fetchall()
     steps = (msgspec.json.decode(record, type=Step) for (record,) in found)
-    return any(each.blob == call.blob for step in steps for each in payloads_of(step))
+    return any(blob == call.blob for step in steps for blob, _ in blobs_of(step))

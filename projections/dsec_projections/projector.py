@@ -53,6 +53,8 @@ async def serve(
         await steps.ensure()
         database = await Database.open(folder / "projection.duckdb", [events, steps])
         stack.callback(database.close)
+        stack.enter_context(events.showing_lag(lambda: database.positions[EVENTS].sequence))
+        stack.enter_context(steps.showing_lag(lambda: database.positions[TRAJECTORIES].sequence))
         projector = Projector(database, events, steps, folder / "projection.checkpoint")
         extracts = await asyncio.to_thread(Extracts, database, folder / "segments")
         pool = Pool()

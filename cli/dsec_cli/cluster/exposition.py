@@ -88,6 +88,8 @@ async def respond(
     with suppress(h11.RemoteProtocolError):
         while (request := connection.next_event()) is h11.NEED_DATA:
             connection.receive_data(await reader.read(MAX_REQUEST_BYTES))
+    if isinstance(request, h11.ConnectionClosed):  # somebody tried whether the port is open
+        return b""
     body = f"only GET {PATH} is served here\n".encode()
     if not isinstance(request, h11.Request):
         status = HTTPStatus.BAD_REQUEST

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 MAX_BYTES = 8 << 20
-_TAIL_BYTES = 256 << 10
+_TAIL_BYTES = 512 << 10  # the longest message and traceback, with every character escaped
 
 
 def trim(path: Path) -> None:
