@@ -204,6 +204,16 @@ def share(value: _Value) -> _Value:
     return value
 
 
+_COUNTED = (STARTING, HOLDS_QUOTA, ON_NODE, ON_NODE - {Phase.PAUSED})
+_CHANGES = {
+    before: {after: [(after in each) - (before in each) for each in _COUNTED] for after in Phase}
+    for before in Phase
+}
+"""By how much a move between two phases changes each of those counts."""
+_NOWHERE = Phase.ENDED
+"""A phase that counts in no total."""
+
+
 class State(Struct):
     log: str | None = None
     rules: int = 0
@@ -272,6 +282,15 @@ class State(Struct):
         """A project may use its own layers and the built-in ones, and no others."""
         return self.project(project).layers.get(digest) or self.project(BUILTIN).layers.get(digest)
 
+    def claim_layers(self, project: str, image: Image, used_at: float | None = None) -> bool:
+        """Mark the image's layers as needed, if the project has them all."""
+        layers = [layer for digest in image.layers if (layer := self.layer(project, digest))]
+        if len(layers) < len(image.layers):
+            return False
+        for layer in layers:
+            layer.claimed, layer.used_at = True, used_at or layer.used_at
+        return True
+
     def unneeded(self, name: str, used_before: float) -> list[str]:
         """A project's layers that no name, no live sandbox and no recent history needs."""
         project = self.project(name)
@@ -307,7 +326,7 @@ class State(Struct):
         project.requests[request.id] = request
         for sandbox in request.sandboxes:
             project.sandboxes[sandbox.id] = sandbox
-            self.count(request, sandbox, +1)
+            self.recount(request, sandbox, _NOWHERE)
 
     def forget(self, request: Request) -> None:
         project = self.projects[request.project]
@@ -315,23 +334,21 @@ class State(Struct):
         for sandbox in request.sandboxes:
             del project.sandboxes[sandbox.id]
 
-    def count(self, request: Request, sandbox: Sandbox, sign: int) -> None:
-        """Enter a sandbox in (+1), or take it out of (-1), the totals that its phase belongs to."""
+    def recount(self, request: Request, sandbox: Sandbox, before: Phase) -> None:
+        """Take a sandbox out of the totals of the phase `before`, and enter it in its own."""
+        starting, held, placed, awake = _CHANGES[before][sandbox.phase]
         project = self.projects[request.project]
-        if sandbox.phase in STARTING:
-            project.starting += sign
-        if sandbox.phase in HOLDS_QUOTA:
-            placed = sign if sandbox.phase in ON_NODE else 0
-            project.held.add(request.spec, sign)
-            project.placed += placed
-            for name in project.above:
-                self.projects[name].held.add(request.spec, sign)
-                self.projects[name].placed += placed
-        if sandbox.phase in ON_NODE and sandbox.node is not None:
-            if sandbox.phase is not Phase.PAUSED:
-                self.nodes[sandbox.node].awake_mb += sign * request.spec.memory_mb
-            held = self.nodes[sandbox.node].sandboxes
-            if sign > 0:
-                held[sandbox.serial] = sandbox
-            else:
-                del held[sandbox.serial]
+        project.starting += starting
+        if held or placed:
+            for name in (request.project, *project.above):
+                each = self.projects[name]
+                each.placed += placed
+                if held:
+                    each.held.add(request.spec, held)
+        if (placed or awake) and sandbox.node is not None:
+            node = self.nodes[sandbox.node]
+            node.awake_mb += awake * request.spec.memory_mb
+            if placed > 0:
+                node.sandboxes[sandbox.serial] = sandbox
+            elif placed < 0:
+                del node.sandboxes[sandbox.serial]
