@@ -19,12 +19,13 @@ from dsec_cli.commands import (
     events,
     functions,
     grading,
+    history,
     images,
     jobs,
     machines,
     processes,
     projects,
-    queries,
+    replay,
     report,
     sandboxes,
     snapshots,
@@ -83,7 +84,9 @@ _add(app, processes.run, processes.exec_, processes.shell, functions.call, failu
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
 _add(app, sandboxes.pause, sandboxes.resume, machines.console, machines.screenshot)
 _add(app, snapshots.snapshot, snapshots.fork, grading.grade)
-_add(app, transfers.cp, transfers.forward, queries.history, events.events, sql.sql, report.report)
+_add(app, transfers.cp, transfers.forward, events.events, sql.sql, report.report)
+_add(app, history.history, history.state, history.export)
+_add(app, replay.replay, failure=OUR_FAULT)
 _add(app, dashboard.dashboard)
 
 image = _group("Import, build, list, inspect and remove images.")

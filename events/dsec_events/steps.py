@@ -163,6 +163,12 @@ def payloads_of(part: Step | Action | Ending) -> Iterator[Payload]:
                 yield from payloads_of(each)
 
 
+def blobs_of(step: Step) -> Iterator[tuple[str, Payload]]:
+    """What the step has in the blob store, the tables that unmask secrets included."""
+    for payload in payloads_of(step):
+        yield from ((each.blob, each) for each in (payload, payload.masked) if each and each.blob)
+
+
 _decoder = msgspec.json.Decoder(Step)
 
 

@@ -49,6 +49,8 @@ PARQUET = "query.parquet"
 CANCEL = "query.cancel"
 HISTORY = "query.history"
 PAYLOAD = "query.payload"
+STEPS = "query.steps"
+STATE = "query.state"
 
 ROLL = "gate.roll"
 """Where the gate asks accounting who may log in."""

@@ -3,9 +3,33 @@
 A function that takes a client blocks if given a `Client`, and is awaited if given an `AsyncClient`.
 """
 
+from dsec_events.past import PastState
+from dsec_replay.exporting import export
+from dsec_replay.jobs import JobHistory, job_history
+from dsec_replay.past import state
 from dsec_replay.recording import Recording, load
+from dsec_replay.rerun.jobs import JobReplay, Task, replay_job
+from dsec_replay.rerun.results import Difference
+from dsec_replay.rerun.single import Replay, replay
+from dsec_replay.summaries import Share, Summary, summary
+from dsec_replay.trajectories import export_job
 
 __all__ = [
+    "Difference",
+    "JobHistory",
+    "JobReplay",
+    "PastState",
     "Recording",
+    "Replay",
+    "Share",
+    "Summary",
+    "Task",
+    "export",
+    "export_job",
+    "job_history",
     "load",
+    "replay",
+    "replay_job",
+    "state",
+    "summary",
 ]

@@ -15,12 +15,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from dsec_events.calls import CHUNK_BYTES
 from dsec_events.errors import InvalidRequest, NotFound
-from dsec_events.requests import History
+from dsec_events.events import AnyEvent
+from dsec_events.requests import History, RecordedEvent
 from dsec_events.spec import Digest
 
 FORMAT = "dsec-export"
@@ -28,6 +31,9 @@ VERSION = 1
 MANIFEST, HISTORY = "manifest.json", "history.json"
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_HISTORY_BYTES = 1 << 30
+
+_LAST_TIME = 1 << 35
+_KINDS = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}
 
 # What zipfile and msgspec let out for bytes that make no sense.
 _DAMAGE = (
@@ -60,6 +66,24 @@ def layer_member(layer: str) -> str:
     return f"layers/{layer.removeprefix('sha256:')}.tar"
 
 
+def _checked(history: History) -> History:
+    """Give each event all its fields, with their types, so that no reader need doubt them."""
+    times = [each.at for each in history.events] + [each.started_at for each in history.steps]
+    times += [each.result.duration for each in history.steps if each.result]
+    if not all(abs(each) <= _LAST_TIME for each in times):
+        raise ValueError("it has a time that no calendar has")
+    if unknown := {each.v for each in history.steps} - {1}:
+        raise ValueError(f"it has version {min(unknown)} of a step, which takes a newer dsec")
+    return replace(history, events=[_complete(each) for each in history.events])
+
+
+def _complete(event: RecordedEvent) -> RecordedEvent:
+    if (kind := _KINDS.get(event.kind)) is None:  # a newer release's: shown, and not interpreted
+        return event
+    whole = msgspec.json.encode(msgspec.convert(event.data, kind))
+    return replace(event, data=event.data | msgspec.json.decode(whole))
+
+
 class ExportFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._name = os.fsdecode(path)
@@ -81,7 +105,7 @@ class ExportFile:
             self.layers = msgspec.json.decode(manifest, type=Manifest).layers
             """The layers that it carries, each with the digest of its tar."""
             history = b"".join(self._member(HISTORY, MAX_HISTORY_BYTES))
-            self.history = msgspec.json.decode(history, type=History)
+            self.history = _checked(msgspec.json.decode(history, type=History))
 
     def blob(self, blob: str, size: int) -> Iterator[bytes]:
         return self._member(blob_member(blob), size, blob)

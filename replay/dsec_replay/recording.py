@@ -17,7 +17,7 @@ from dsec_events import requests, subjects, wire
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
 from dsec_events.requests import History
 from dsec_events.spec import Image, Spec
-from dsec_events.steps import Payload, Step, payloads_of
+from dsec_events.steps import Payload, Step, blobs_of
 from dsec_replay.clients import connection_of, either
 from dsec_replay.exportfile import ExportFile
 
@@ -128,7 +128,7 @@ class Recording:
 
     @cached_property
     def _naming(self) -> dict[str, Step]:
-        return {each.blob: step for step in self.steps for each in payloads_of(step) if each.blob}
+        return {blob: step for step in self.steps for blob, _ in blobs_of(step)}
 
     def _fact(self, kind: str, name: str, shape: type[T]) -> T:
         found: list[Any] = [e.data.get(name) for e in self.events if e.accepted and e.kind == kind]

@@ -25,9 +25,7 @@ from dsec_events.steps import (
     Write,
     WriteConsole,
 )
-
-TEXT_CHARACTERS = 200
-"""A command, path or message is cut to this length. The history itself holds all of it."""
+from dsec_replay.wording import cut, duration, harmless, problem_of
 
 _RESUMED = {"ordered": "as ordered", "call": "woken by a call", "busy": "too busy to be paused"}
 
@@ -43,6 +41,10 @@ class Moment(Struct, frozen=True, kw_only=True):
     detail: str
     """One line without control characters. It may hold what a library would take for markup."""
     step: int | None = None
+    failed: bool = False
+    """Whether the step ended with an exit code other than 0, or with an error."""
+    position: tuple[int, int] | None = None
+    """An event's, in the log."""
 
 
 def timeline(history: History) -> list[Moment]:
@@ -53,7 +55,13 @@ def timeline(history: History) -> list[Moment]:
     """
     starts = [event.at for event in history.events] or [step.started_at for step in history.steps]
     events = (
-        Moment(at=each.at, elapsed=each.at - starts[0], kind=each.kind, detail=_event(each))
+        Moment(
+            at=each.at,
+            elapsed=each.at - starts[0],
+            kind=each.kind,
+            detail=_event(each),
+            position=(each.sequence, each.index),
+        )
         for each in history.events
     )
     steps = (
@@ -63,17 +71,16 @@ def timeline(history: History) -> list[Moment]:
             kind=str(each.action.__struct_config__.tag),
             detail=harmless(f"{unescape(_action(each.action))} -> {_ending(each.result)}"),
             step=each.step,
+            failed=bool(each.result and (each.result.exit_code or each.result.problem)),
         )
         for each in history.steps
     )
     return list(heapq.merge(events, steps, key=attrgetter("at")))
 
 
-def harmless(text: str) -> str:
-    """Spell out whatever would break a line, steer a terminal or reorder the text around it."""
-    return "".join(
-        each if each.isprintable() else each.encode("unicode_escape").decode() for each in text
-    )
+def describe_action(action: AnyAction) -> str:
+    """A step's kind and what it did, in one harmless line."""
+    return harmless(f"{action.__struct_config__.tag} {unescape(_action(action))}")
 
 
 def _event(event: RecordedEvent) -> str:
@@ -93,9 +100,9 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
         case "admitted":
             return "within quota"
         case "delayed":
-            return f"waiting: {_cut(data['reason'])}"
+            return f"waiting: {cut(data['reason'])}"
         case "rejected":
-            return _problem(data["problem"])
+            return problem_of(data["problem"])
         case "placed":
             return f"on {data['node']}, attempt {data['attempt']}"
         case "started" if vmm := data.get("vmm"):
@@ -103,30 +110,30 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
         case "started":
             return f"on {data['node']}"
         case "refused":
-            return f"by {data['node']}: {_cut(data['reason'])}"
+            return f"by {data['node']}: {cut(data['reason'])}"
         case "failed":
-            return f"on {data['node']}: {_problem(data['problem'])}"
+            return f"on {data['node']}: {problem_of(data['problem'])}"
         case "renewed":
-            return f"to live {_duration(data['lifetime'])} more"
+            return f"to live {duration(data['lifetime'])} more"
         case "pause_requested" | "resume_requested":
-            return f"reason: {_cut(data['reason'])}"
+            return f"reason: {cut(data['reason'])}"
         case "paused":
-            shortfall = f": {_cut(data['shortfall'])}" if data["shortfall"] else ""
+            shortfall = f": {cut(data['shortfall'])}" if data["shortfall"] else ""
             return f"freed {data['freed_mb']:.1f} MiB, kept {data['kept_mb']:.1f} MiB{shortfall}"
         case "resumed":
-            return _RESUMED.get(data["reason"]) or _cut(data["reason"])
+            return _RESUMED.get(data["reason"]) or cut(data["reason"])
         case "stop_requested":
-            cause = f" ({_problem(data['problem'])})" if data["problem"] else ""
-            return f"reason: {_cut(data['reason'])}{cause}"
+            cause = f" ({problem_of(data['problem'])})" if data["problem"] else ""
+            return f"reason: {cut(data['reason'])}{cause}"
         case "stopped":
             return _usage(data["usage"])
         case "lost":
             # A node that went silent reported no usage, which is not the same as none used.
             used = f"; {_usage(data['usage'])}" if any(data["usage"].values()) else ""
-            return f"on {data['node']}: {_cut(data['reason'])}{used}"
+            return f"on {data['node']}: {cut(data['reason'])}{used}"
         case "blocked":
             times = f", {data['count']:,} times" if data["count"] > 1 else ""
-            return f"{_cut(data['guard'])}: {_cut(data['detail'])}{times}"
+            return f"{cut(data['guard'])}: {cut(data['detail'])}{times}"
         case "graded":
             return f"reward {data['reward']:g}, from {data['grader']}"
     return ""
@@ -135,7 +142,7 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
 def _request(spec: dict[str, Any], count: int | None) -> str:
     labels, source = spec["labels"], " + ".join([spec["image"], *spec["layers"]])
     if FORKED_FROM in labels and FORKED_AT_STEP in labels:
-        source = _cut(f"a fork of {labels[FORKED_FROM]} at step {labels[FORKED_AT_STEP]}")
+        source = cut(f"a fork of {labels[FORKED_FROM]} at step {labels[FORKED_AT_STEP]}")
     parts = [
         source,
         spec["backend"],
@@ -143,7 +150,7 @@ def _request(spec: dict[str, Any], count: int | None) -> str:
         f"{spec['memory_mb']} MiB",
     ]
     if spec["job"] is not None:
-        parts.append(f"job {_cut(spec['job'])}")
+        parts.append(f"job {cut(spec['job'])}")
     if count is not None:
         parts.append(f"in a group of {count}")
     return ", ".join(parts)
@@ -152,13 +159,13 @@ def _request(spec: dict[str, Any], count: int | None) -> str:
 def _action(action: AnyAction) -> str:
     match action:
         case Run(command=command):
-            return _cut(command if isinstance(command, str) else shlex.join(command))
+            return cut(command if isinstance(command, str) else shlex.join(command))
         case Write():
-            return f"{_cut(action.path)} ({action.content.size:,} bytes)"
+            return f"{cut(action.path)} ({action.content.size:,} bytes)"
         case Unpack():
-            return f"{_cut(action.path)} (an archive of {action.archive.size:,} bytes)"
+            return f"{cut(action.path)} (an archive of {action.archive.size:,} bytes)"
         case Remove():
-            return _cut(action.path)
+            return cut(action.path)
         case Feed():
             closed = ", then end of input" if action.close else ""
             return f"{action.content.size:,} bytes to process {action.process}{closed}"
@@ -170,12 +177,12 @@ def _action(action: AnyAction) -> str:
         case Snapshot(memory=True):
             return "all changes, and memory"
         case Snapshot(exclude=exclude, include=include):
-            what = "changes" if include is None else f"changes to {_cut(shlex.join(include))}"
+            what = "changes" if include is None else f"changes to {cut(shlex.join(include))}"
             if exclude:
-                return f"{what}, except {_cut(shlex.join(exclude))}"
+                return f"{what}, except {cut(shlex.join(exclude))}"
             return "all changes" if include is None else what
         case SetNetwork():
-            return _cut(_network(action.network))
+            return cut(_network(action.network))
 
 
 def _network(policy: Network) -> str:
@@ -191,27 +198,15 @@ def _ending(result: Ending | None) -> str:
     if result is None:
         return "no result recorded"
     outcome = result.outcome if result.exit_code is None else f"{result.outcome} {result.exit_code}"
-    cause = f" ({result.problem.code}: {_cut(result.problem.message)})" if result.problem else ""
+    cause = f" ({result.problem.code}: {cut(result.problem.message)})" if result.problem else ""
     if layer := result.layer:
         cause = f" (layer {_short(layer.digest)}, {layer.entries:,} entries, {layer.size:,} bytes)"
-    return f"{outcome} in {_duration(result.duration)}{cause}"
+    return f"{outcome} in {duration(result.duration)}{cause}"
 
 
 def _short(digest: str) -> str:
     return digest.removeprefix("sha256:")[:12]
 
 
-def _problem(problem: dict[str, str]) -> str:
-    return f"{problem['code']}: {_cut(problem['message'])}"
-
-
 def _usage(usage: dict[str, float]) -> str:
-    return f"used {_duration(usage['cpu_seconds'])} of CPU, peak {usage['peak_memory_mb']:.1f} MiB"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= TEXT_CHARACTERS else f"{text[:TEXT_CHARACTERS]}..."
+    return f"used {duration(usage['cpu_seconds'])} of CPU, peak {usage['peak_memory_mb']:.1f} MiB"

@@ -74,6 +74,8 @@ class _Scope:
         if kind := _ABOUT_A_SANDBOX.get(verb):
             asked = call.parse(kind)
             self._own(asked.id)
+            if isinstance(asked, requests.ReadPayload):
+                self._latest(asked.id, asked.serial)
             return asked
         match verb:
             case subjects.CREATE:
@@ -133,6 +135,12 @@ class _Scope:
             raise NotFound(f"job {self.job} has no sandbox {id}")
         if id.startswith(WORKER_PREFIX):
             raise self._refusal("touch a rollout worker")
+
+    def _latest(self, id: str, serial: int) -> None:
+        """An earlier sandbox with this id may have been another job's."""
+        sandbox = self.project.sandboxes.get(id)
+        if sandbox is None or sandbox.serial != serial:
+            raise NotFound(f"job {self.job} has no sandbox {id} with the serial {serial}")
 
     def _job(self, job: str | None) -> str:
         if job not in (None, self.job):

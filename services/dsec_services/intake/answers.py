@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 
 from dsec_events import requests
+from dsec_events.description import describe as describe
 from dsec_events.errors import Error, NotFound, SandboxEnded
 from dsec_events.jobs import JobInfo
-from dsec_events.lifecycle import STARTING, Phase
+from dsec_events.lifecycle import Phase
 from dsec_events.requests import GroupInfo, Member, NodeInfo, Page, SandboxInfo, Status
 from dsec_events.state import Request, Sandbox, State
 
@@ -20,37 +21,6 @@ def find(state: State, project: str, id: str) -> Sandbox:
             f"there is no sandbox {id}. If it ended over an hour ago, `dsec history` has it."
         )
     return sandbox
-
-
-def describe(state: State, sandbox: Sandbox) -> SandboxInfo:
-    request = state.request_of(sandbox)
-    spec = request.spec
-    return SandboxInfo(
-        id=sandbox.id,
-        state=sandbox.phase.value,
-        node=sandbox.node,
-        image=spec.image,
-        layers=spec.layers,
-        backend=spec.backend,
-        cpus=spec.cpus,
-        memory_mb=spec.memory_mb,
-        disk_mb=spec.disk_mb,
-        pids=spec.pids,
-        qos=spec.qos,
-        network=spec.network,
-        job=spec.job,
-        labels=spec.labels,
-        requested_at=request.requested_at,
-        started_at=sandbox.started_at,
-        deadline=sandbox.deadline,
-        ended_at=sandbox.ended_at,
-        waiting=request.waiting if sandbox.phase in STARTING else None,
-        pause_reason=sandbox.pause_reason,
-        retained_until=sandbox.retained_until,
-        end_reason=sandbox.end_reason,
-        problem=sandbox.problem,
-        vmm=sandbox.vmm,
-    )
 
 
 def ending(sandbox: Sandbox) -> Error | None:

@@ -1,0 +1,123 @@
+"""`history`, `state` and `export`."""
+
+import os
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+import typer
+
+import dsec
+from dsec_cli import output
+from dsec_events.errors import InvalidRequest, NotFound
+
+
+def history(
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="ID", help="A sandbox, an export file, or a job."),
+    ] = None,
+    job: Annotated[str | None, typer.Option(metavar="NAME", help="Sum up this job.")] = None,
+    json: output.Json = False,
+) -> None:
+    """Show what happened to a sandbox or a job, where the time went, and why.
+
+    Example: dsec history 3f9c1a7e5b2d8c40
+    """
+    from dsec_cli import histories
+    from dsec_replay import Recording, job_history
+    from dsec_replay.recording import is_file
+
+    name = source if job is None else job
+    if name is None or None not in (source, job):
+        raise InvalidRequest("give one of a sandbox's ID, an export file and --job NAME")
+    if job is None and is_file(name) and os.path.lexists(name):
+        return _show(Recording.from_file(name).history, None, json)
+    with dsec.Client() as client:
+        if job is None and not is_file(name):
+            with suppress(NotFound):
+                return _show(client.history(name), time.time(), json)
+        try:
+            found = job_history(client, name)
+        except NotFound:
+            if job is not None:
+                raise
+            hint = f". For the file, write ./{name}" if os.path.lexists(name) else ""
+            what = "file" if is_file(name) else "sandbox"
+            raise NotFound(f"there is no {what} or job named {name}{hint}") from None
+    return output.print_json(found) if json else histories.print_job(found)
+
+
+def _show(found: dsec.History, now: float | None, json: bool) -> None:
+    from dsec_cli import histories
+    from dsec_replay import summary
+
+    if json:
+        output.print_json(msgspec.structs.asdict(found) | {"summary": summary(found, now)})
+    else:
+        histories.print_sandbox(found, summary(found, now))
+
+
+def state(
+    id: Annotated[
+        str | None, typer.Argument(metavar="ID", help="A sandbox. Default: the whole cluster.")
+    ] = None,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Show this node.")] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME|POSITION",
+            help="Such as '10m ago', 14:30, 2026-03-01T14:30Z, or the log position 812 or 812.3. "
+            "Default: now.",
+        ),
+    ] = None,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", min=0, help="How many sandboxes to list.")
+    ] = 20,
+    json: output.Json = False,
+) -> None:
+    """Show a sandbox, a node or the cluster as it stood at a past moment.
+
+    Example: dsec state --node local --at "10m ago"
+    """
+    import dsec_replay
+    from dsec_cli import histories
+
+    with dsec.Client() as client:
+        found = dsec_replay.state(client, id, node=node, at=at, limit=limit)
+    if json:
+        output.print_json(found)
+    else:
+        histories.print_state(found)
+
+
+def export(
+    arguments: Annotated[list[str], typer.Argument(metavar="[ID] FILE", show_default=False)],
+    job: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Write this job's trajectories to FILE.jsonl or FILE.parquet."
+        ),
+    ] = None,
+    no_layers: Annotated[
+        bool, typer.Option("--no-layers", help="Leave out the layers: the reader has the images.")
+    ] = False,
+) -> None:
+    """Write a sandbox's history to a file that any cluster replays, or a job's for training.
+
+    Example: dsec export 3f9c1a7e5b2d8c40 rollout.dsec
+    """
+    import dsec_replay
+
+    if len(arguments) != (2 if job is None else 1):
+        raise InvalidRequest("write `dsec export ID FILE`, or `dsec export --job NAME FILE`")
+    path = arguments[-1]
+    with dsec.Client() as client, output.progress() as progress:
+        if job is None:
+            dsec_replay.export(client, arguments[0], path, layers=not no_layers, progress=progress)
+            what = f"the history of {arguments[0]}"
+        else:
+            count = dsec_replay.export_job(client, job, path, progress=progress)
+            what = "1 trajectory" if count == 1 else f"{count:,} trajectories"
+    output.say(f"{path} has {what} ({output.mebibytes(os.path.getsize(path))})")

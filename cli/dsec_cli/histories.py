@@ -1,0 +1,221 @@
+"""How histories and past states look in a terminal."""
+
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from itertools import zip_longest
+
+import typer
+
+from dsec_cli import output
+from dsec_events.past import PastState
+from dsec_events.requests import History, SandboxInfo
+from dsec_replay import JobHistory, Share, Summary
+from dsec_replay.summaries import SHARES
+from dsec_replay.timeline import Moment, timeline
+from dsec_replay.wording import cut, duration
+
+BAR_CELLS = 24
+
+_COLOURS = {
+    **dict.fromkeys(("rejected", "failed", "lost", "blocked"), "red"),
+    **dict.fromkeys(("delayed", "refused", "paused"), "yellow"),
+    **dict.fromkeys(("started", "resumed", "graded"), "green"),
+}
+
+
+def print_sandbox(history: History, summary: Summary) -> None:
+    moments = timeline(history)
+    since = f", requested {_day_and_time(moments[0].at)}" if moments else ""
+    _heading(f"Sandbox {history.id}{since}", first=True)
+    _table(
+        ["TIME", "ELAPSED", "POSITION", "STEP", "WHAT", "DETAIL"],
+        [
+            (
+                _clock(each.at),
+                _elapsed(each.elapsed),
+                ".".join(map(str, each.position or ())),
+                each.step or "",
+                each.kind,
+                each.detail,
+            )
+            for each in moments
+        ],
+        right={1, 2, 3},
+        colours=[_colour_of(each) for each in moments],
+    )
+    _heading("Where the time went")
+    _shares(summary.spent)
+    if summary.why is None:
+        _heading(f"Still {summary.state} after {duration(summary.seconds)}")
+    else:
+        _heading(f"{summary.state.capitalize()} after {duration(summary.seconds)}: {summary.why}")
+
+
+def print_job(job: JobHistory) -> None:
+    _heading(f"Job {job.job}, first requested {_day_and_time(job.requested_at.timestamp())}", True)
+    facts = {"sandboxes": _counts(job.states), "lasted": duration(job.seconds)}
+    if job.median_start_seconds is not None and job.longest_start_seconds is not None:
+        median, longest = map(duration, (job.median_start_seconds, job.longest_start_seconds))
+        facts["time to start"] = f"{median} at the median, {longest} at most"
+    if job.mean_reward is not None:
+        facts["reward"] = f"{job.mean_reward:.3g} on average, of {job.graded:,} graded"
+    facts["longest"] = ", ".join(f"{each.id} ({duration(each.seconds)})" for each in job.longest)
+    output.print_fields(facts)
+
+    _heading(f"Timeline, in periods of {duration(job.periods[0].seconds)}")
+    most = max(each.live for each in job.periods)
+    _table(
+        ["FROM", "REQUESTED", "STARTED", "COMMANDS", "ENDED", "LIVE", ""],
+        [
+            (
+                output.moment(each.at.timestamp()),
+                *(f"{n:,}" for n in (each.requested, each.started, each.commands, each.ended)),
+                f"{each.live:,}",
+                _bar(each.live, most),
+            )
+            for each in job.periods
+        ],
+        right={1, 2, 3, 4, 5},
+    )
+    _heading("Where the time went, summed over its sandboxes")
+    _shares(job.spent)
+    if job.causes:
+        _heading("What happened, and why")
+        _table(
+            ["WHAT", "SANDBOXES", "TIMES", "SUCH AS", "REASON"],
+            [
+                (
+                    each.kind,
+                    f"{each.sandboxes:,}",
+                    f"{each.times:,}",
+                    each.example,
+                    cut(each.reason),
+                )
+                for each in job.causes
+            ],
+            right={1, 2},
+        )
+
+
+def print_state(state: PastState) -> None:
+    sequence, index = state.position
+    _heading(f"At {_day_and_time(state.at)}, position {sequence}.{index}", first=True)
+    if state.sandbox is not None:
+        output.print_fields(_facts(state.sandbox, state))
+    if state.held is not None:
+        asked = f"{state.held.cpus:,g} CPU, {state.held.memory_mb:,} MiB"
+        output.print_fields({"sandboxes": _counts(state.held.states), "asked for": asked})
+    if state.nodes:
+        print()
+        _table(
+            ["NODE", "STATE", "CPUS ASKED", "MiB ASKED", "SANDBOXES"],
+            [
+                (
+                    each.name,
+                    "lost" if each.lost else "up",
+                    f"{each.held.cpus:,g} of {each.capacity.cpus:,g}",
+                    f"{each.held.memory_mb:,} of {each.capacity.memory_mb:,}",
+                    _counts(each.held.states),
+                )
+                for each in state.nodes
+            ],
+            right={2, 3},
+        )
+    if state.sandboxes:
+        print()
+        _table(["ID", "STATE", "NODE"], [(s.id, s.state, s.node) for s in state.sandboxes])
+        if state.more:
+            print(f"The oldest {len(state.sandboxes):,} are listed. --limit lists more.")
+
+
+def _facts(sandbox: SandboxInfo, state: PastState) -> dict[str, object]:
+    under_way = f", with {', '.join(map(str, state.under_way))} under way" * bool(state.under_way)
+    facts: dict[str, object] = {
+        "id": sandbox.id,
+        "state": sandbox.state,
+        "waiting": sandbox.waiting,
+        "pause reason": sandbox.pause_reason,
+        "end reason": sandbox.end_reason,
+        "problem": sandbox.problem and sandbox.problem.message,
+        "node": sandbox.node,
+        "image": " + ".join([sandbox.image, *sandbox.layers]),
+        "size": f"{sandbox.backend}, {sandbox.cpus:g} CPU, {sandbox.memory_mb} MiB",
+        "job": sandbox.job,
+        "labels": sandbox.labels or None,
+        "requested": output.moment(sandbox.requested_at),
+        "started": output.moment(sandbox.started_at),
+        "deadline": output.moment(sandbox.deadline),
+        "kept until": output.moment(sandbox.retained_until),
+        "ended": output.moment(sandbox.ended_at),
+        "steps begun": f"{state.steps:,}{under_way}",
+    }
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def _shares(spent: Sequence[Share]) -> None:
+    total = sum(each.seconds for each in spent)
+    rows = [
+        (
+            SHARES[each.name],
+            duration(each.seconds),
+            f"{each.seconds / (total or 1):.0%}",
+            _bar(each.seconds, total),
+            "; ".join(each.reasons),
+        )
+        for each in spent
+    ]
+    _table(None, rows, right={1, 2})
+
+
+def _table(
+    headers: Sequence[str] | None,
+    rows: Sequence[Sequence[object]],
+    right: Collection[int] = (),
+    colours: Sequence[str | None] = (),
+) -> None:
+    lines = output.aligned([headers, *rows] if headers else rows, right)
+    if headers:
+        print(_styled(next(lines), colour="bright_black"))
+    for line, colour in zip_longest(lines, colours):
+        print(_styled(line, colour))
+
+
+def _heading(text: str, first: bool = False) -> None:
+    print(("" if first else "\n") + _styled(output.printable(text), bold=True))
+
+
+def _styled(text: str, colour: str | None = None, bold: bool | None = None) -> str:
+    wanted = (colour or bold) and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return typer.style(text, fg=colour, bold=bold) if wanted else text
+
+
+def _colour_of(moment: Moment) -> str | None:
+    if moment.step is None:
+        return _COLOURS.get(moment.kind)
+    return "red" if moment.failed else "cyan"
+
+
+def _bar(part: float, whole: float) -> str:
+    block = "█" if sys.stdout.encoding.lower().startswith("utf") else "#"
+    return block * round(BAR_CELLS * part / whole) if whole > 0 else ""
+
+
+def _counts(states: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in states.items()) or "none"
+
+
+def _day_and_time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _clock(at: float) -> str:
+    return f"{datetime.fromtimestamp(at):%H:%M:%S.%f}"[:-3]
+
+
+def _elapsed(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:+.3f}"
+    minutes, rest = divmod(int(seconds), 60)
+    return f"+{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -1,0 +1,258 @@
+"""The state at a past position, from the stored events and their verdicts.
+
+Folding the log again would take minutes. A verdict never changes, so it is enough to look at the
+accepted events of what was asked about: one sandbox's go through the fold itself, and those of
+many are summed up in SQL.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from duckdb import DuckDBPyConnection as Cursor
+
+from dsec_events import events as ev
+from dsec_events.description import describe
+from dsec_events.errors import InvalidRequest, NotFound, Unauthorized
+from dsec_events.fold import fold
+from dsec_events.lifecycle import HOLDS_QUOTA, Phase
+from dsec_events.past import PastNode, PastState, Position, ReadState, Tally
+from dsec_events.requests import Member, SandboxInfo
+from dsec_events.spec import Capacity
+from dsec_events.state import State
+from dsec_events.subjects import DEFAULT_PROJECT
+
+_END = 1 << 62
+
+# The first comparison, which the second implies, lets DuckDB skip whole stretches of the table.
+_BY_THEN = "sequence <= $sequence AND (sequence < $sequence OR index <= $index)"
+_COUNTED = f"set_aside IS NULL AND {_BY_THEN}"
+_VISIBLE = f"(owner = $project OR $project = '{DEFAULT_PROJECT}')"
+
+_FIRST_AFTER = """
+    SELECT sequence, index FROM stored.events WHERE "at" > ? ORDER BY sequence, index LIMIT 1"""
+_LAST = f"""
+    SELECT sequence, index, "at" FROM stored.events WHERE {_VISIBLE} AND {_BY_THEN}
+    ORDER BY sequence DESC, index DESC LIMIT 1"""
+
+_NAMESAKES = """
+    SELECT serial, request_serial FROM stored.sandboxes
+    WHERE owner = ? AND id = ? ORDER BY serial DESC"""
+_LIFE = f"""
+    SELECT sequence, index, data FROM (
+        FROM stored.events WHERE serial = $serial
+        UNION ALL FROM stored.events WHERE group_serial = $request
+    ) WHERE {_COUNTED} ORDER BY sequence, index"""
+_SIBLING_PLACED = f"""
+    SELECT sequence, index FROM stored.events
+    WHERE serial >= $request AND serial < $request + $count AND kind = 'placed' AND {_COUNTED}
+    ORDER BY sequence DESC, index DESC LIMIT 1"""
+_STEPS = """
+    SELECT count(*), list(step ORDER BY step) FILTER (coalesce(started_at + duration > $at, true))
+    FROM stored.steps WHERE serial = $serial AND started_at <= $at"""
+
+_NODES = f"""
+    SELECT
+        data ->> 'node' AS name, arg_max(kind, (sequence, index)) = 'node_lost',
+        arg_max(data -> 'capacity', (sequence, index)) FILTER (kind = 'node_joined')
+    FROM stored.events WHERE kind IN ('node_joined', 'node_lost') AND {_COUNTED}
+    GROUP BY name ORDER BY name"""
+# This restates the lifecycle table. A property test holds it against the fold.
+_LIVE = f"""
+    CREATE TEMPORARY TABLE live AS
+    WITH candidates AS (
+        SELECT serial, request_serial, owner, id FROM stored.sandboxes
+        WHERE {_VISIBLE} AND (settled IS NULL OR settled >= $sequence)
+    ), counted AS NOT MATERIALIZED (
+        SELECT serial, group_serial, kind, data, (sequence::HUGEINT << 32) + index AS place
+        FROM stored.events WHERE {_COUNTED}
+    ), moves AS (
+        SELECT serial, kind, place FROM counted SEMI JOIN candidates USING (serial)
+        UNION ALL
+        SELECT candidates.serial, kind, place
+        FROM counted JOIN candidates ON group_serial = request_serial WHERE kind != 'delayed'
+    ), lives AS (
+        SELECT
+            serial,
+            arg_max(kind, place) FILTER (kind IN (
+                'requested', 'resolved', 'admitted', 'placed', 'refused', 'started', 'paused',
+                'resumed')) AS last,
+            bool_or(kind = 'stop_requested') AS doomed
+        FROM moves GROUP BY serial
+        HAVING NOT bool_or(kind IN ('rejected', 'failed', 'stopped', 'lost'))
+    ), placements AS (
+        SELECT serial, arg_max(data ->> 'node', place) AS node
+        FROM counted SEMI JOIN candidates USING (serial) WHERE kind = 'placed' GROUP BY serial
+    ), states AS (
+        SELECT *, last IN ('placed', 'started', 'paused', 'resumed') AS on_node FROM lives
+        WHERE last IS NOT NULL AND (on_node OR NOT doomed)
+    )
+    SELECT
+        serial, candidates.owner, id, CASE WHEN on_node THEN node END AS node,
+        CASE WHEN doomed THEN 'stopping'
+             WHEN last IN ('started', 'resumed') THEN 'running'
+             WHEN last = 'refused' THEN 'admitted'
+             ELSE last END AS state,
+        round_even(cpus * 1000, 0)::BIGINT AS millicpus, memory_mb
+    FROM states JOIN candidates USING (serial) LEFT JOIN placements USING (serial)
+    JOIN (SELECT serial AS request_serial, cpus, memory_mb FROM stored.requests)
+        USING (request_serial)"""
+_HERE = "($node IS NULL OR node = $node)"
+_TALLIES = f"""
+    SELECT node, state, count(*), sum(millicpus), sum(memory_mb) FROM live WHERE {_HERE}
+    GROUP BY ALL"""
+_LISTED = f"""
+    SELECT id, state, node FROM live WHERE owner = $project AND {_HERE}
+    ORDER BY serial LIMIT $limit"""
+
+
+def recall(project: str, call: ReadState, cursor: Cursor) -> PastState:
+    if call.node is not None and project != DEFAULT_PROJECT:
+        raise Unauthorized(f"only the root project, {DEFAULT_PROJECT}, may ask about a node")
+    cursor.begin()  # never committed: all the queries see the same tables, and `live` goes with it
+    then = _Then(cursor, project, call)
+    return then.of_many(call.node, call.limit) if call.id is None else then.of_sandbox(call.id)
+
+
+class _Then:
+    """The tables, as far as the last event that the project may see at the asked moment."""
+
+    def __init__(self, cursor: Cursor, project: str, call: ReadState) -> None:
+        self._cursor, self._project = cursor, project
+        self._position = self._bound(call)
+        last = self._ask(_LAST, project=project)
+        if not last:
+            raise NotFound("nothing had happened yet by then. `dsec events` shows what has.")
+        self._position, self._at = last[0][:2], last[0][2]
+        if call.sequence is None:
+            self._at = time.time() if call.at is None else call.at
+
+    def of_sandbox(self, id: str) -> PastState:
+        namesakes = self._cursor.execute(_NAMESAKES, [self._project, id]).fetchall()
+        for serial, request in namesakes:
+            if life := self._ask(_LIFE, serial=serial, request=request):
+                break
+        else:
+            raise NotFound(
+                f"sandbox {id} had not been requested yet by then. See `dsec history {id}`."
+                if namesakes
+                else f"no sandbox has had the id {id}"
+            )
+        events = {(row[0], row[1]): ev.decode_events(row[2].encode())[0] for row in life}
+        info = _refold(id, self._without_old_delays(events, request))
+        arguments = {"serial": serial, "at": self._at}
+        ((steps, under_way),) = self._cursor.execute(_STEPS, arguments).fetchall()
+        return PastState(
+            at=self._at,
+            position=self._position,
+            sandbox=info,
+            steps=steps,
+            under_way=[] if info.state == Phase.ENDED else under_way or [],
+        )
+
+    def of_many(self, node: str | None, limit: int) -> PastState:
+        nodes = self._ask(_NODES) if self._project == DEFAULT_PROJECT else []
+        if node is not None and not (nodes := [each for each in nodes if each[0] == node]):
+            raise NotFound(f"no node named {node} had joined by then. `dsec state` lists them.")
+        self._ask(_LIVE, project=self._project)
+        counts = self._cursor.execute(_TALLIES, {"node": node}).fetchall()
+        by_node = defaultdict[str, list[Any]](list)
+        for row in counts:
+            by_node[row[0]].append(row)
+        arguments = {"node": node, "project": self._project, "limit": limit + 1}
+        listed = self._cursor.execute(_LISTED, arguments).fetchall()
+        return PastState(
+            at=self._at,
+            position=self._position,
+            nodes=[
+                PastNode(
+                    name=name,
+                    lost=lost,
+                    capacity=msgspec.json.decode(capacity, type=Capacity),
+                    held=_tally(by_node[name]),
+                )
+                for name, lost, capacity in nodes
+            ],
+            held=_tally(counts),
+            sandboxes=[Member(*row) for row in listed[:limit]],
+            more=len(listed) > limit,
+        )
+
+    def _bound(self, call: ReadState) -> Position:
+        """Writers' clocks disagree, so a time means: up to the first event that is dated later."""
+        if call.sequence is not None:
+            ((end,),) = self._cursor.execute("SELECT max(sequence) FROM stored.events").fetchall()
+            if call.sequence > (end or 0):
+                raise InvalidRequest(
+                    f"the log has not reached position {call.sequence}. "
+                    f"For a Unix time, write @{call.sequence}."
+                )
+            return call.sequence, _END if call.index is None else call.index
+        if call.at is None or not (
+            later := self._cursor.execute(_FIRST_AFTER, [call.at]).fetchall()
+        ):
+            return _END, _END
+        return later[0][0], later[0][1] - 1
+
+    def _without_old_delays(self, events: dict[Position, ev.Event], request: int) -> list[ev.Event]:
+        """A group's reason to wait goes when any of its members is placed."""
+        requested = next(iter(events.values()))
+        assert isinstance(requested, ev.Requested)
+        placed = self._ask(_SIBLING_PLACED, request=request, count=requested.count or 1)
+        return [
+            event
+            for position, event in events.items()
+            if not (isinstance(event, ev.Delayed) and placed and position < placed[0])
+        ]
+
+    def _ask(self, query: str, **arguments: object) -> list[tuple[Any, ...]]:
+        sequence, index = self._position
+        arguments |= {"sequence": sequence, "index": index}
+        return self._cursor.execute(query, arguments).fetchall()
+
+
+def _tally(counts: Sequence[tuple[Any, ...]]) -> Tally:
+    states = dict.fromkeys(map(str, Phase), 0)
+    for _, state, count, _, _ in counts:
+        states[state] += count
+    holding = [row for row in counts if row[1] in HOLDS_QUOTA]
+    return Tally(
+        states={state: count for state, count in states.items() if count},
+        cpus=sum(row[3] for row in holding) / 1000,
+        memory_mb=sum(row[4] for row in holding),
+    )
+
+
+def _refold(id: str, events: Sequence[ev.Event]) -> SandboxInfo:
+    """Fold a sandbox's accepted events as if it were alone in a cluster that allows them all."""
+    state = State()
+    for n, event in enumerate(_alone(id, events)):
+        event.writer, event.n = "past", n
+        fold(state, event)
+    (sandbox,) = (
+        each for project in state.projects.values() for each in project.sandboxes.values()
+    )
+    return describe(state, sandbox)
+
+
+def _alone(id: str, events: Sequence[ev.Event]) -> Iterator[ev.Event]:
+    """Each event, after whatever else the fold had seen that made it accept it."""
+    yield ev.RulesAnnounced(ev.RULES, "past")
+    yield ev.RoleClaimed("past", 0)
+    job = None
+    for event in events:
+        match event:
+            case ev.Requested():
+                event.count, job = None, event.spec.job
+            case ev.Resolved():
+                yield from (ev.LayerStored(event.project, each, 0) for each in event.image.layers)
+            case ev.Placed():
+                nothing = Capacity(backends=(), cpus=0, memory_mb=0, disk_mb=0, sandboxes=0)
+                yield ev.NodeJoined(event.node, nothing)
+            case ev.PauseRequested(renewed_at=float(renewed_at)) if job is not None:
+                yield ev.LeaseRenewed(event.project, job, 0, at=renewed_at)
+        if isinstance(event, ev.RequestEvent):
+            event.id = id
+        yield event

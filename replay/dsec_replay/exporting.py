@@ -1,0 +1,76 @@
+"""Writes a history to one file, in the format that `exportfile` describes and reads."""
+
+import asyncio
+import hashlib
+import os
+import zipfile
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from dsec import AsyncClient
+from dsec.drafts import replacing
+from dsec_events import subjects
+from dsec_events.errors import InvalidRequest, NotFound
+from dsec_events.requests import ReadLayer
+from dsec_events.steps import blobs_of
+from dsec_replay import exportfile
+from dsec_replay.clients import either
+from dsec_replay.recording import Progress, Recording, download
+
+
+@either
+async def export(
+    client: AsyncClient,
+    id: str,
+    path: str | os.PathLike[str],
+    *,
+    layers: bool = True,
+    progress: Progress = lambda _: None,
+) -> None:
+    """Write a sandbox's history, payloads and `layers` to a file that any cluster can replay.
+
+    The file appears whole or not at all. It holds `env`, commands and output, and no secrets.
+    """
+    recording = Recording(await client.history(id), client)
+    history = msgspec.json.encode(recording.history)
+    if len(history) > exportfile.MAX_HISTORY_BYTES:
+        raise InvalidRequest(
+            f"the history of {id} has {len(history):,} bytes, and an export holds at most "
+            f"{exportfile.MAX_HISTORY_BYTES:,}. Export its job as JSON Lines."
+        )
+    blobs = dict(each for step in recording.steps for each in blobs_of(step))
+    resolved = any(each.accepted and each.kind == "resolved" for each in recording.events)
+    stack = recording.image.layers if layers and resolved else ()
+
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        await asyncio.to_thread(archive.writestr, exportfile.HISTORY, history)
+        for n, (blob, payload) in enumerate(blobs.items(), start=1):
+            progress(f"writing payload {n:,} of {len(blobs):,}")
+            await _add(archive, exportfile.blob_member(blob), recording.chunks(payload))
+        tars: dict[str, str] = {}
+        for n, layer in enumerate(stack):
+            progress(f"writing layer {n + 1} of {len(stack)}")
+            tar = download(client, subjects.IMAGE_DOWNLOAD, ReadLayer(layer=layer, below=stack[:n]))
+            try:
+                tars[layer] = await _add(archive, exportfile.layer_member(layer), tar)
+            except NotFound:
+                raise NotFound(
+                    f"the cluster no longer has the layer {layer} of sandbox {id}. Import its "
+                    "image again, or export without the layers."
+                ) from None
+        manifest = exportfile.Manifest(exportfile.FORMAT, exportfile.VERSION, tars)
+        archive.writestr(exportfile.MANIFEST, msgspec.json.encode(manifest))
+
+
+async def _add(archive: zipfile.ZipFile, name: str, chunks: AsyncIterator[bytes]) -> str:
+    """Returns the member's digest."""
+    hashed = hashlib.sha256()
+    with archive.open(name, "w", force_zip64=True) as member:
+        async for chunk in chunks:
+            hashed.update(chunk)
+            await asyncio.to_thread(member.write, chunk)
+    return f"sha256:{hashed.hexdigest()}"

@@ -1,0 +1,54 @@
+"""Times and log positions, as people type them."""
+
+import re
+from datetime import date, datetime, time, timedelta
+
+from dsec_events.errors import InvalidRequest
+
+_UNITS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86_400),
+}
+_AMOUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) ?([a-z]+) ?")
+_AGO = re.compile(rf"-?((?:{_AMOUNT.pattern}){{1,5}}?)(?:ago)?")
+_DAY = re.compile(r"(today|yesterday)?\s*([0-9]{1,2}:[0-9:.]+\s*(?:z|[+-][0-9:]+)?)?")
+_POSITION = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,9}))?")
+
+
+def parse_position(text: str) -> tuple[int, int | None] | None:
+    """`SEQUENCE` or `SEQUENCE.INDEX`, if that is what the text is."""
+    found = _POSITION.fullmatch(text.strip())
+    return (int(found[1]), int(found[2]) if found[2] else None) if found else None
+
+
+def parse_time(text: str, now: float) -> float:
+    """Seconds since the Unix epoch. A time that names no zone is local."""
+    try:
+        seconds = _seconds(re.sub(r" ?(utc|gmt|z)$", "z", " ".join(text.lower().split())), now)
+        datetime.fromtimestamp(seconds)  # raises unless a calendar has it
+    except (ValueError, KeyError, OverflowError, OSError):
+        raise InvalidRequest(
+            f"{text[:100]!r} is not a time. Write it like 2026-03-01T14:30:00Z, "
+            "'2026-03-01 14:30', 14:30, 'yesterday 14:30', '10m ago' or @1772375400."
+        ) from None
+    return seconds
+
+
+def _seconds(text: str, now: float) -> float:
+    if text == "now":
+        return now
+    if text.startswith("@"):
+        return float(text[1:])
+    if _AGO.fullmatch(text):
+        amounts = _AMOUNT.findall(text.removesuffix("ago"))
+        if all(unit in _UNITS for _, unit in amounts):  # else it may be 20260301T1430Z
+            return now - sum(float(number) * _UNITS[unit] for number, unit in amounts)
+    if text and (found := _DAY.fullmatch(text)):
+        clock = re.sub(r"^(?=[0-9]:)", "0", found[2] or "00:00").replace(" ", "")
+        of_day = time.fromisoformat(clock.upper())
+        today: date = datetime.fromtimestamp(now, of_day.tzinfo).date()
+        return datetime.combine(today - timedelta(found[1] == "yesterday"), of_day).timestamp()
+    return datetime.fromisoformat(text.upper()).timestamp()

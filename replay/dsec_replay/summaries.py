@@ -1,0 +1,169 @@
+"""A history in short: where the time went, and why the sandbox waited, moved or ended."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from dsec_events.lifecycle import TRANSITIONS, Phase
+from dsec_events.requests import History, RecordedEvent
+from dsec_events.steps import Run, Step
+from dsec_replay.wording import END_REASONS, PAUSE_REASONS, cut, harmless, problem_of
+
+MAX_REASONS = 5
+"""For each share. The timeline has them all."""
+
+SHARES = {
+    "image": "waiting for its image",
+    "quota": "waiting for quota",
+    "node": "waiting for a node",
+    "starting": "starting",
+    "commands": "running commands",
+    "other_steps": "files and other steps",
+    "background": "background commands only",
+    "idle": "idle",
+    "paused": "paused",
+    "stopping": "stopping",
+}
+"""What time can go to, and how to say it. Of steps that overlap, the first kind here counts."""
+
+_OF_PHASE = {
+    Phase.REQUESTED: "image",
+    Phase.RESOLVED: "quota",
+    Phase.ADMITTED: "node",
+    Phase.PLACED: "starting",
+    Phase.PAUSED: "paused",
+    Phase.STOPPING: "stopping",
+}
+_MOVES = {
+    (before, str(event.__struct_config__.tag)): after
+    for before, moves in TRANSITIONS.items()
+    for event, after in moves.items()
+}
+
+
+class Share(Struct, frozen=True):
+    name: str
+    """A key of `SHARES`."""
+    seconds: float
+    reasons: list[str] = []
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """Its text has no control characters."""
+
+    state: str
+    end_reason: str | None
+    why: str | None
+    """Why it ended or is stopping, in words."""
+    seconds: float
+    """From its request to its end, or to now."""
+    spent: list[Share]
+    """These add up to `seconds`. What took no time is left out."""
+
+
+def summary(history: History, now: float | None = None) -> Summary:
+    """A live sandbox's time runs until `now`, or else until the last thing that was recorded."""
+    moves = list(_moves(history.events))
+    if not moves:
+        return Summary(state="unknown", end_reason=None, why=None, seconds=0.0, spent=[])
+    end, state, _ = moves[-1]
+    if state is not Phase.ENDED:
+        ends = (
+            each.started_at + (each.result.duration if each.result else 0) for each in history.steps
+        )
+        end = max(end, max(ends, default=end) if now is None else now)
+    seconds = _seconds([(at, phase) for at, phase, _ in moves], history.steps, end)
+    reasons = defaultdict[str, dict[str, None]](dict)
+    for name, reason in _reasons(moves):
+        reasons[name][harmless(cut(reason))] = None
+    end_reason, why = _ending(event for _, _, event in moves)
+    return Summary(
+        state=state.value,
+        end_reason=end_reason and harmless(end_reason),
+        why=why and harmless(why),
+        seconds=end - moves[0][0],
+        spent=[
+            Share(name, seconds[name], list(reasons[name])[:MAX_REASONS])
+            for name in SHARES
+            if seconds[name] > 0 or reasons[name]
+        ],
+    )
+
+
+_Move = tuple[float, Phase, RecordedEvent]
+
+
+def _moves(events: Iterable[RecordedEvent]) -> Iterator[_Move]:
+    """The events that counted for this sandbox, each with the phase after it.
+
+    Time never runs backwards here, even where the writers' clocks disagree.
+    """
+    phase, at = None, float("-inf")
+    for event in events:
+        if phase is None:
+            after = Phase.REQUESTED if event.kind == "requested" else None
+        else:
+            after = _MOVES.get((phase, event.kind))
+        if event.accepted and after is not None:
+            phase, at = after, max(at, event.at)
+            yield at, phase, event
+
+
+def _seconds(phases: list[tuple[float, Phase]], steps: list[Step], end: float) -> dict[str, float]:
+    """Sweep over every change of phase, and every start and end of a step."""
+    start = phases[0][0]
+    changes: list[tuple[float, Phase | str, int]] = [(at, phase, 0) for at, phase in phases]
+    for step in steps:
+        until = step.started_at + step.result.duration if step.result else end
+        for at, sign in ((step.started_at, +1), (until, -1)):
+            changes.append((min(max(at, start), end), _share_of(step), sign))
+    changes.sort(key=lambda change: change[0])
+    changes.append((end, Phase.ENDED, 0))
+
+    seconds = defaultdict[str, float](float)
+    phase, under_way = Phase.REQUESTED, dict.fromkeys(SHARES, 0)
+    for (at, what, sign), (until, _, _) in pairwise(changes):
+        if isinstance(what, Phase):
+            phase = what
+        else:
+            under_way[what] += sign
+        busy = (name for name, count in under_way.items() if count > 0)
+        seconds[_OF_PHASE.get(phase) or next(busy, "idle")] += until - at
+    return seconds
+
+
+def _share_of(step: Step) -> str:
+    if not isinstance(step.action, Run):
+        return "other_steps"
+    return "background" if step.action.background else "commands"
+
+
+def _reasons(moves: Iterable[_Move]) -> Iterator[tuple[str, str]]:
+    wish = None
+    for _, phase, event in moves:
+        data = event.data
+        match event.kind:
+            case "delayed":
+                yield _OF_PHASE[phase], data["reason"]
+            case "refused" if phase is Phase.ADMITTED:
+                yield "node", f"{data['node']} refused it: {data['reason']}"
+            case "pause_requested":
+                wish = data["reason"]
+            case "paused" if wish is not None:
+                yield "paused", PAUSE_REASONS.get(wish, wish)
+
+
+def _ending(events: Iterable[RecordedEvent]) -> tuple[str | None, str | None]:
+    """The first reason stands, as in the fold: one that is lost while it stops was stopped."""
+    for event in events:
+        data: dict[str, Any] = event.data
+        if event.kind == "lost":
+            return "lost", f"it was lost on {data['node']}: {cut(data['reason'])}"
+        if event.kind in ("stop_requested", "rejected", "failed"):
+            reason = cut(data.get("reason", event.kind))
+            cause = f" ({problem_of(data['problem'])})" if data["problem"] else ""
+            return reason, END_REASONS.get(reason, reason) + cause
+    return None, None

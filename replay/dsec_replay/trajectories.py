@@ -1,0 +1,211 @@
+"""A job's trajectories and rewards, for training: one record for each sandbox.
+
+JSON Lines are written as the steps arrive, so memory holds one page of them and one part of a
+large payload, however long a trajectory is. Parquet is made from those lines.
+"""
+
+import asyncio
+import codecs
+import os
+import shlex
+import tempfile
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from dsec import AsyncClient
+from dsec.drafts import replacing
+from dsec.grading import GRADES
+from dsec.worker import ROLLOUT
+from dsec_events import subjects
+from dsec_events.calls import unescape
+from dsec_events.errors import InvalidRequest, NotFound
+from dsec_events.past import MAX_SERIALS, MAX_STEPS, ReadSteps, Steps
+from dsec_events.steps import Ending, Feed, Payload, Run, Step, Write, WriteConsole
+from dsec_replay import parquet
+from dsec_replay.clients import connection_of, either
+from dsec_replay.recording import Progress, fetch_blob
+
+VERSION = 1
+PAGE_SANDBOXES = 4096
+PAGE_BYTES = 4 << 20
+
+_SANDBOXES = f"""
+    WITH page AS (
+        SELECT
+            id AS sandbox_id, serial, job, labels, image, layers, digests, backend, forked_from,
+            forked_at_step, requested_at, started_at, ended_at, state, end_reason, error_code,
+            error_message, reward
+        FROM sandboxes
+        WHERE job = $1 AND serial > $2
+            AND labels['{GRADES}'] IS NULL AND labels['{ROLLOUT}'] IS NULL
+        ORDER BY serial LIMIT {PAGE_SANDBOXES}
+    ), graded AS (
+        SELECT page.*, coalesce(given.rewards, []) AS rewards
+        FROM page LEFT JOIN (
+            SELECT serial, list(
+                {{'grader': grader, 'reward': reward, 'outcome': outcome}} ORDER BY sequence, index
+            ) AS rewards
+            FROM rewards SEMI JOIN page USING (serial) GROUP BY serial
+        ) AS given USING (serial)
+    )
+    FROM graded
+    QUALIFY sum(strlen(to_json(graded))) OVER (ORDER BY serial) - strlen(to_json(graded))
+        < {PAGE_BYTES}
+    ORDER BY serial"""
+
+_encode = msgspec.json.Encoder().encode
+
+
+@either
+async def export_job(
+    client: AsyncClient,
+    job: str,
+    path: str | os.PathLike[str],
+    *,
+    progress: Progress = lambda _: None,
+) -> int:
+    """Write a job's trajectories to a `.jsonl` or `.parquet` file, and return how many.
+
+    Graders and rollout workers are left out. The file appears whole or not at all.
+    """
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".jsonl", ".parquet"):
+        raise InvalidRequest(
+            f"cannot tell the format of {os.fspath(path)}. End its name in .jsonl or .parquet."
+        )
+    with replacing(path) as file:
+        if suffix == ".jsonl":
+            return await _Lines(client, file).write_job(job, progress)
+        # Beside the file, since the system's temporary folder may be small, or in memory.
+        with tempfile.TemporaryDirectory(
+            prefix=".dsec-", dir=Path.cwd() / Path(path).parent
+        ) as folder:
+            with (source := Path(folder, "lines")).open("wb") as draft:
+                lines = _Lines(client, draft, parquet.MAX_RECORD_BYTES)
+                count = await lines.write_job(job, progress)
+            progress("writing Parquet")
+            await parquet.convert(source, lines.longest, file)
+        return count
+
+
+class _Lines:
+    def __init__(self, client: AsyncClient, file: BinaryIO, limit: int | None = None) -> None:
+        self._client, self._file, self._limit = client, file, limit
+        self._size = 0
+        self.longest = 0
+
+    async def write_job(self, job: str, progress: Progress) -> int:
+        count = after = 0
+        while page := await self._client.sql(_SANDBOXES, [job, after]):
+            steps = _steps(self._client, [each["serial"] for each in page])
+            step = await anext(steps, None)
+            for sandbox in page:
+                self._size, separator = 0, b""
+                self._write(_encode({"version": VERSION} | sandbox)[:-1] + b',"steps":[')
+                while step is not None and step.serial == sandbox["serial"]:
+                    self._write(separator)
+                    await self._value(_record(step), step)
+                    step, separator = await anext(steps, None), b","
+                self._write(b"]}\n")
+                self._check_size(sandbox["sandbox_id"])
+            count, after = count + len(page), page[-1]["serial"]
+            progress(f"wrote {count:,} trajectories")
+        if not count:
+            raise NotFound(f"job {job} has had no sandboxes")
+        return count
+
+    async def _value(self, value: object, step: Step) -> None:
+        """Write JSON, in which a payload is text."""
+        match value:
+            case Payload(blob=str(blob)):
+                decoder = codecs.getincrementaldecoder("utf-8")("replace")
+                self._write(b'"')
+                async for chunk in fetch_blob(self._client, step, blob):
+                    await asyncio.to_thread(self._write, _encode(decoder.decode(chunk))[1:-1])
+                self._write(_encode(decoder.decode(b"", final=True))[1:])
+            case dict():
+                plain = {k: v for k, v in value.items() if not isinstance(v, Payload | list)}
+                self._write(_encode(plain)[:-1])
+                for name in (name for name in value if name not in plain):
+                    self._write(b"," + _encode(name) + b":")
+                    await self._value(value[name], step)
+                self._write(b"}")
+            case list():
+                self._write(b"[")
+                for n, each in enumerate(value):
+                    self._write(b"," if n else b"")
+                    await self._value(each, step)
+                self._write(b"]")
+            case Payload(data=data):
+                self._write(_encode(data.decode(errors="replace")))
+
+    def _write(self, data: bytes) -> None:
+        self._size += self._file.write(data)
+
+    def _check_size(self, id: str) -> None:
+        self.longest = max(self.longest, self._size)
+        if self._limit is not None and self._size > self._limit:
+            raise InvalidRequest(
+                f"the trajectory of {id} has {self._size:,} bytes, and a row of Parquet may have "
+                f"{self._limit:,}. Export the job as .jsonl."
+            )
+
+
+async def _steps(client: AsyncClient, serials: list[int]) -> AsyncIterator[Step]:
+    limit = 100
+    for start in range(0, len(serials), MAX_SERIALS):
+        some = tuple(serials[start : start + MAX_SERIALS])
+        after, more = (some[0], 0), True
+        while more:
+            call = ReadSteps(serials=some, after=after, limit=limit)
+            page = await connection_of(client).call(subjects.STEPS, call, Steps, resend=5)
+            for step in page.steps:
+                yield step
+            if more := page.more:
+                after = page.steps[-1].serial, page.steps[-1].step
+                # The projector reads as many as are asked for, however few of them fit in a page.
+                limit = min(2 * len(page.steps), MAX_STEPS)
+
+
+def _record(step: Step) -> dict[str, Any]:
+    """Every kind of step has every field, so that the file has one schema."""
+    action = step.action
+    run = action if isinstance(action, Run) else None
+    result = step.result or Ending(outcome="", duration=0)
+    command = run and (run.command if isinstance(run.command, str) else shlex.join(run.command))
+    given = action.content if isinstance(action, Write | Feed | WriteConsole) else None
+    return {
+        "step": step.step,
+        "kind": action.__struct_config__.tag,
+        "id": step.id,
+        "started_at": datetime.fromtimestamp(step.started_at, UTC),
+        "duration": step.result and result.duration,
+        "command": _text(command),
+        "cwd": _text(run and run.cwd),
+        "shell": run and run.shell,
+        "background": bool(run and run.background),
+        "path": _text(getattr(action, "path", None)),
+        "process": getattr(action, "process", None),
+        "outcome": result.outcome or None,
+        "exit_code": result.exit_code,
+        "truncated": result.stdout_cut is not None or result.stderr_cut is not None,
+        "error_code": result.problem and result.problem.code,
+        "error_message": result.problem and result.problem.message,
+        "input": run.stdin if run else given,
+        "stdout": result.stdout or (run and step.result and Payload(0)),
+        "stderr": result.stderr or (run and step.result and Payload(0)),
+        "files": _files(run.files if run else {}),
+        "outputs": _files(result.files),
+    }
+
+
+def _files(files: dict[str, Payload]) -> list[dict[str, object]]:
+    return [{"path": _text(path), "content": content} for path, content in files.items()]
+
+
+def _text(escaped: str | None) -> str | None:
+    return escaped and unescape(escaped).encode(errors="surrogateescape").decode(errors="replace")

@@ -1,0 +1,46 @@
+"""How histories put things, for people."""
+
+TEXT_CHARACTERS = 200
+"""A command, path or message is cut to this length. The history itself holds all of it."""
+
+END_REASONS = {
+    "stopped": "a client stopped it",
+    "idle_timeout": "it was idle for too long",
+    "lifetime": "its lifetime ran out",
+    "retention": "it stayed paused for too long",
+    "rejected": "its request was rejected",
+    "start_timeout": "it waited too long to start",
+    "failed": "it could not be started",
+    "project_removed": "its project was removed",
+    "group_failed": "another member of its group did not start",
+}
+PAUSE_REASONS = {
+    "requested": "a client paused it",
+    "job": "its job was paused",
+    "lease": "its job's lease lapsed",
+    "idle": "it was idle",
+    "pressure": "its node was short of memory",
+}
+
+
+def harmless(text: str) -> str:
+    """Spell out whatever would break a line, steer a terminal or reorder the text around it."""
+    return "".join(
+        each if each.isprintable() else each.encode("unicode_escape").decode() for each in text
+    )
+
+
+def cut(text: str) -> str:
+    return text if len(text) <= TEXT_CHARACTERS else f"{text[:TEXT_CHARACTERS]}..."
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def problem_of(problem: dict[str, str]) -> str:
+    return f"{problem['code']}: {cut(problem['message'])}"
