@@ -1,0 +1,1 @@
+"""`dsec dashboard`: a local web page, whose server is an ordinary client of the cluster."""
