@@ -1,0 +1,168 @@
+"""`replay`."""
+
+import sys
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import dsec
+from dsec_cli import output
+from dsec_cli.commands import options
+from dsec_events.errors import InvalidRequest, Unavailable
+
+if TYPE_CHECKING:
+    from dsec_replay import Difference, JobReplay, Replay
+
+DIVERGED = 1
+"""The exit code, as `diff` has it."""
+
+_COLOURS = {"-": "red", "+": "green", "@": "cyan"}
+
+
+def replay(
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="ID|FILE", help="A sandbox, or its export.", show_default=False),
+    ] = None,
+    to: Annotated[
+        int | None,
+        typer.Option(metavar="STEP", help="Go as far as this step, and leave the sandbox running."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND",
+            help="times, durations, addresses, temp or id; noise for all those; output to compare "
+            "exit codes only. Repeats, or takes a list with commas.",
+        ),
+    ] = None,
+    ignore_pattern: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REGEX", help="Ignore what this matches in output. Repeats."),
+    ] = None,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", "-k", help="Go on past the first difference.")
+    ] = False,
+    swap: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Use another layer or image. Repeats."),
+    ] = None,
+    backend: Annotated[str | None, typer.Option(help="Use another backend.")] = None,
+    secrets: options.Secrets = None,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Give it no network, whatever the original had.")
+    ] = False,
+    real_time: Annotated[
+        bool, typer.Option("--real-time", help="Keep every gap between steps, in full.")
+    ] = False,
+    overtime: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", help="A command hangs after this and ten times its recorded time."
+        ),
+    ] = 60,
+    job: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Replay a whole job, and list flaky tasks.")
+    ] = None,
+    times: Annotated[
+        int | None, typer.Option(metavar="N", help="With --job: replays of each. Default: 1.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", help="With --job: replays at once. Default: 8.")
+    ] = None,
+    json: output.Json = False,
+) -> None:
+    """Do a sandbox's steps again in a fresh one, and show the first result that differs.
+
+    The exit code is 0 if none does, 1 if one does, and 125 if the replay could not be done.
+
+    Example: dsec replay 3f9c1a7e5b2d8c40 --ignore noise --swap tools:1=tools:2
+    """
+    import dsec_replay
+    from dsec_replay.rerun.single import Options
+
+    counts = {"times": times, "concurrency": concurrency}
+    given = {name: count for name, count in counts.items() if count is not None}
+    if (source is None) == (job is None):
+        raise InvalidRequest("give one of a sandbox's id, an export file and --job NAME")
+    if job is None and given:
+        raise InvalidRequest(f"--{next(iter(given))} goes with --job")
+    if job is not None and to is not None:
+        raise InvalidRequest("--to is for one sandbox, and cannot go with --job")
+    wishes = Options(
+        ignore=[kind.strip() for kinds in ignore or () for kind in kinds.split(",")],
+        ignore_patterns=ignore_pattern or (),
+        keep_going=keep_going,
+        swap=options.pairs("--swap", swap),
+        backend=backend,
+        secrets=options.secrets(secrets),
+        offline=offline,
+        real_time=real_time,
+        overtime=overtime,
+    )
+    found: Replay | JobReplay
+    with dsec.Client() as client, output.progress() as progress:
+        if source is not None:
+            found = dsec_replay.replay(client, source, to=to, progress=progress, **wishes)
+        elif job is not None:
+            found = dsec_replay.replay_job(client, job, progress=progress, **given, **wishes)
+    if json:
+        output.print_json(found)
+    elif isinstance(found, dsec_replay.Replay):
+        _print_replay(found)
+    else:
+        _print_job(found)
+    sys.stdout.flush()
+    if isinstance(found, dsec_replay.Replay):
+        raise SystemExit(DIVERGED if found.differences else 0)
+    if found.failed:
+        raise Unavailable(f"{len(found.failed):,} of the job's sandboxes could not be replayed")
+    raise SystemExit(DIVERGED if found.flaky or found.changed else 0)
+
+
+def _print_replay(found: "Replay") -> None:
+    for note in found.notes:
+        output.say(note)
+    for difference in found.differences:
+        _print_difference(difference)
+    count = len(found.differences)
+    verdict = f"diverged at step {found.diverged_at}" if count else "no difference"
+    verdict += f", and in {count - 1:,} more" if count > 1 else ""
+    done = f"replayed {found.steps:,} of the {found.recorded_steps:,} steps of {found.original}"
+    print(output.printable(f"{verdict}: {done} in {found.sandbox_id}"))
+    if found.unchecked:
+        numbers = ", ".join(map(str, found.unchecked))
+        print(f"not compared, for want of a result: step {numbers}")
+    if found.kept:
+        id = found.sandbox_id
+        print(f"it runs on: `dsec shell {id}`, `dsec fork {id}` or `dsec stop {id}`")
+
+
+def _print_difference(difference: "Difference") -> None:
+    title, *lines = str(difference).split("\n")
+    typer.secho(title, bold=True)
+    for line in lines:
+        typer.secho(line, fg=_COLOURS.get(line[:1]))
+    print()
+
+
+def _print_job(found: "JobReplay") -> None:
+    rows = []
+    for task in found.tasks:
+        diverged = [each.differences[0] for each in task.replays if each.differences]
+        first = min(diverged, key=lambda each: each.step, default=None)
+        if task.verdict not in ("same", "skipped"):
+            labels = " ".join(
+                f"{k}={v}" for k, v in task.labels.items() if not k.startswith("dsec.")
+            )
+            detail = task.problem.message if task.problem else first and first.action
+            share = f"{len(diverged)} of {len(task.replays)}"
+            rows.append(
+                (task.id, task.verdict, share, first and first.step, labels or None, detail)
+            )
+    if rows:
+        output.print_table(["SANDBOX", "VERDICT", "DIVERGED", "STEP", "LABELS", "DETAIL"], rows)
+    verdicts = Counter(task.verdict for task in found.tasks)
+    tally = ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.most_common())
+    print(output.printable(f"job {found.job}: {tally}"))

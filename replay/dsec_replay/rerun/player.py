@@ -1,0 +1,182 @@
+"""Does steps again in one sandbox, and sees what comes of them."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from dsec import AsyncSandbox
+from dsec.process import AsyncProcess
+from dsec_events import calls, steps
+from dsec_events.calls import StepState, unescape
+from dsec_events.errors import Error
+from dsec_events.steps import Ending, Step
+from dsec_replay.clients import line_of
+from dsec_replay.rerun import sending
+from dsec_replay.rerun.noise import Noise
+from dsec_replay.rerun.results import Observed, compare, is_own_doing, summarize
+from dsec_replay.rerun.schedule import ended_at
+from dsec_replay.rerun.secrets import Secrets
+
+SLOWDOWN = 10
+"""How many times its recorded duration a command may take, before its overtime begins."""
+FIRST_OUTPUT_SECONDS = 1.0
+LAST_OUTPUT_SECONDS = 2.0
+
+
+class _Reader:
+    """Follows a background process's output, which its original's caller may have waited for."""
+
+    def __init__(self, process: AsyncProcess) -> None:
+        self.greeted = False
+        self._ends = {"stdout": 0, "stderr": 0}
+        self._news = asyncio.Event()
+        self.task = asyncio.create_task(self._read(process))
+
+    async def _read(self, process: AsyncProcess) -> None:
+        try:
+            with suppress(Error):  # whoever waits for its result hears of it
+                async for source, offset, data in process.output():
+                    self._ends[source] = offset + len(data)
+                    self._news.set()
+        finally:
+            self._news.set()
+
+    async def reach(self, size: int, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while sum(self._ends.values()) < size and not self.task.done():
+                    self._news.clear()
+                    await self._news.wait()
+
+
+class Player:
+    def __init__(
+        self,
+        sandbox: AsyncSandbox,
+        recorded: Sequence[Step],
+        secrets: Secrets,
+        noise: Noise,
+        *,
+        overtime: float,
+        offline: bool,
+    ) -> None:
+        self._sandbox, self._line = sandbox, line_of(sandbox)
+        self._secrets, self._noise = secrets, noise
+        self._overtime, self._offline = overtime, offline
+        self._last_signals = {
+            step.action.process: step for step in recorded if isinstance(step.action, steps.Signal)
+        }
+        self._under_way: dict[str, StepState] = {}
+        self._readers: dict[str, tuple[Step, _Reader]] = {}
+
+    async def aclose(self) -> None:
+        tasks = [reader.task for _, reader in self._readers.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def begin(self, step: Step) -> None:
+        await self._let_catch_up(step)
+        state = await sending.begin(self._line, step, self._secrets, offline=self._offline)
+        self._under_way[step.id] = state
+        run = step.action
+        if (
+            isinstance(run, steps.Run)
+            and run.background
+            and (run.lossless or self._is_served(step))
+        ):
+            self._readers[step.id] = step, _Reader(AsyncProcess(self._line, state))
+
+    async def conclude(self, step: Step) -> dict[str, str] | None:
+        """How its result differs. `None` if the recording has none of the workload's making."""
+        assert step.result is not None
+        allowed = SLOWDOWN * step.result.duration + self._overtime
+        can_hang = isinstance(step.action, steps.Run | steps.Feed)
+        state = await self._wait(self._under_way.pop(step.id), allowed if can_hang else math.inf)
+        if step.id in self._readers:
+            task = self._readers.pop(step.id)[1].task
+            task.cancel()
+            await asyncio.wait([task])
+        _check(step, state)
+        if not is_own_doing(step, step.result):
+            return None
+        if state.result is None:
+            replayed = Observed(f"still running after {allowed:.3g} s more")
+        else:
+            replayed = await self._replayed(state, state.result)
+        return await asyncio.to_thread(
+            compare, await self._recorded(step.result), replayed, self._noise
+        )
+
+    async def check_unfinished(self, recorded: Sequence[Step]) -> None:
+        """Raise if the platform has failed a step that nothing waits for."""
+        for step in recorded:
+            if step.id in self._under_way:
+                _check(step, await self._wait(self._under_way[step.id], 0))
+
+    def _is_served(self, step: Step) -> bool:
+        """Whether it ran for as long as its caller wanted: a server, or a terminal."""
+        on_terminal = isinstance(step.action, steps.Run) and step.action.tty
+        return on_terminal or step.id in self._last_signals or ended_at(step) == math.inf
+
+    async def _let_catch_up(self, following: Step) -> None:
+        """Reads are not recorded, so guess what the caller had seen before it went on.
+
+        That is a sign of life from each server, and all that one wrote before a signal ended it.
+        """
+        for step, reader in self._readers.values():
+            result = step.result if ended_at(step) != math.inf else None
+            size = 1 if result is None else result.stdout_size + result.stderr_size
+            killed = result is not None and result.outcome == "signalled"
+            if killed and self._last_signals.get(step.id) is following:
+                await reader.reach(size, LAST_OUTPUT_SECONDS)
+            elif not reader.greeted and self._is_served(step):
+                reader.greeted = True
+                await reader.reach(min(size, 1), FIRST_OUTPUT_SECONDS)
+
+    async def _wait(self, state: StepState, seconds: float) -> StepState:
+        """Only the node's word says that a step still runs: silence is the platform's fault."""
+        give_up = time.monotonic() + seconds
+        while state.result is None:
+            wait = min(max(give_up - time.monotonic(), 0), calls.WAIT_SECONDS)
+            call = calls.Wait(sandbox=self._line.sandbox, id=state.id, wait=wait)
+            state, _ = await self._line.ask(call, StepState)
+            if state.result is None and wait == 0:
+                if not seconds or (await self._sandbox.info()).state != "paused":
+                    break
+                await self._sandbox.resume()  # the time that it stood still was not its own
+                give_up = time.monotonic() + seconds
+        return state
+
+    async def _recorded(self, ending: Ending) -> Observed:
+        streams, read = {}, self._secrets.recorded
+        if self._has_output(ending):
+            streams["stdout"] = await read(ending.stdout, ending.stdout_size, ending.stdout_cut)
+            streams["stderr"] = await read(ending.stderr, ending.stderr_size, ending.stderr_cut)
+            for path, file in ending.files.items():
+                streams[f"file {unescape(path)}"] = await read(file, file.size, None)
+        return Observed(summarize(ending, self._noise), streams)
+
+    async def _replayed(self, state: StepState, ending: Ending) -> Observed:
+        streams, mask = {}, self._secrets.replayed
+        if self._has_output(ending):
+            result = await AsyncProcess(self._line, state).wait()
+            streams["stdout"] = mask(result.stdout, ending.stdout_size, ending.stdout_cut)
+            streams["stderr"] = mask(result.stderr, ending.stderr_size, ending.stderr_cut)
+            for path, content in result.files.items():
+                streams[f"file {path}"] = mask(content, len(content), None)
+        return Observed(summarize(ending, self._noise), streams)
+
+    def _has_output(self, ending: Ending) -> bool:
+        return ending.exit_code is not None and not self._noise.hides_output
+
+
+def _check(step: Step, state: StepState) -> None:
+    """Raise what the platform did to the step's replay, unless it refused the original alike."""
+    if state.result is None or state.result.problem is None or is_own_doing(step, state.result):
+        return
+    problem, before = state.result.problem, step.result and step.result.problem
+    if not (before and before.code == problem.code == "invalid_request"):
+        raise problem.exception()

@@ -1,0 +1,102 @@
+"""What came of a step, in one form for the recording and the replay, and how two differ. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from dsec_events.calls import unescape
+from dsec_events.errors import Error, FileError
+from dsec_events.steps import Ending, Run, Step
+from dsec_replay.rerun.diffs import diff
+from dsec_replay.rerun.noise import Noise
+from dsec_replay.wording import harmless
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    """A step whose result differs. Its text has no control characters but newlines."""
+
+    step: int
+    action: str
+    """What the step did, in one line."""
+    diffs: dict[str, str]
+    """For each part that differs (`result`, `stdout`, `stderr`, `file PATH`): a diff."""
+
+    def __str__(self) -> str:
+        parts = (f"--- recorded {part}\n+++ replayed {part}\n{d}" for part, d in self.diffs.items())
+        return "\n".join([f"step {self.step} differs: {self.action}", *parts])
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """Output, which has a `tail` if `max_output` dropped its middle."""
+
+    head: bytes = b""
+    dropped: int = 0
+    tail: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Observed:
+    summary: str
+    streams: Mapping[str, Stream] = field(default_factory=dict)
+
+
+def is_own_doing(step: Step, ending: Ending) -> bool:
+    """Whether the workload made the step end so. If the platform did, nothing can be compared."""
+    if (problem := ending.problem) is None:
+        return True
+    if problem.code == "conflict":  # the shell was busy
+        return isinstance(step.action, Run) and step.action.shell is not None
+    if problem.code == "not_found":
+        return problem.reason is not None  # an errno's name
+    return issubclass(Error.by_code.get(problem.code, Error), FileError)
+
+
+def summarize(ending: Ending, noise: Noise) -> str:
+    """Messages are left out: they name the sandbox."""
+    if (problem := ending.problem) is not None:
+        return f"failed: {problem.code}" + (f" ({problem.reason})" if problem.reason else "")
+    lines = [ending.outcome if ending.exit_code is None else f"{ending.outcome} {ending.exit_code}"]
+    if not noise.hides_output:
+        lines += [f"no file {unescape(path)!r}: {why}" for path, why in ending.missing.items()]
+        if ending.layer is not None:  # its digest covers the files' times
+            lines.append(f"{ending.layer.entries:,} changed files and folders")
+    return "\n".join(lines)
+
+
+def compare(recorded: Observed, replayed: Observed, noise: Noise) -> dict[str, str]:
+    found = {"result": diff(*(f"{each.summary}\n".encode() for each in (recorded, replayed)))}
+    for name in recorded.streams:
+        if name in replayed.streams:  # else the summary says why not
+            found[harmless(name)] = diff(
+                *_comparable(recorded.streams[name], replayed.streams[name], noise)
+            )
+    return {name: "\n".join(lines) for name, lines in found.items() if lines}
+
+
+def _comparable(old: Stream, new: Stream, noise: Noise) -> tuple[bytes, bytes]:
+    if old == new:
+        return b"", b""
+    one, other = (Stream(noise.hide(s.head), s.dropped, noise.hide(s.tail)) for s in (old, new))
+    if old.dropped and new.dropped and (one, other) != (old, new):
+        # Noise of another length moves the cut, so only the lines that both have whole can count.
+        heads = _shared(one.head.split(b"\n"), other.head.split(b"\n"))
+        tails = _shared(one.tail.split(b"\n")[::-1], other.tail.split(b"\n")[::-1])
+        first, second = (
+            b"\n".join([*head, b"[... dropped ...]", *reversed(tail)])
+            for head, tail in zip(heads, tails, strict=True)
+        )
+        return first, second
+    return _joined(one), _joined(other)
+
+
+def _shared(one: list[bytes], other: list[bytes]) -> tuple[list[bytes], list[bytes]]:
+    """As many lines of each, less the last, which is cut. A line that is all there is stays."""
+    count = max(min(len(one), len(other)) - 1, 1)
+    return one[:count], other[:count]
+
+
+def _joined(stream: Stream) -> bytes:
+    gap = f"\n[... {stream.dropped:,} bytes dropped ...]\n".encode() if stream.dropped else b""
+    return stream.head + gap + stream.tail

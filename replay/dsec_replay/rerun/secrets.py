@@ -1,0 +1,109 @@
+"""A recording's masked secrets: put back into what a step is given, and kept out of every diff."""
+
+import re
+from collections.abc import AsyncIterator, Iterable, Mapping
+from itertools import accumulate
+
+from dsec_events import wire
+from dsec_events.calls import escape
+from dsec_events.errors import InvalidRequest
+from dsec_events.masks import MARK, RUN, Mask
+from dsec_events.steps import Payload, payloads_of
+from dsec_replay.recording import Recording
+from dsec_replay.rerun.results import Stream
+
+_MASKED = b"[secret]"
+
+_Runs = Iterable[tuple[int, int, int]]
+
+
+class Secrets:
+    def __init__(self, recording: Recording, given: Mapping[str, str]) -> None:
+        names = sorted({*recording.spec.secret_names, *_inherited(recording)})
+        if missing := [name for name in names if name not in given]:
+            raise InvalidRequest(
+                f"sandbox {recording.id} had secrets, whose values are never recorded. Give "
+                f"{', '.join(missing)} again, with --secret NAME or `secrets`."
+            )
+        self.values = {name: given[name] for name in names}
+        self._recording = recording
+        self._mask = Mask(self.values)
+        self._marks = {f"{MARK}{name}]": escape(value) for name, value in self.values.items()}
+        self._mark = re.compile("|".join(map(re.escape, self._marks)) or "(?!)")
+
+    async def check(self, last_step: int) -> None:
+        """Fail before any step is done, if an input's masks do not fit the values."""
+        sizes = [len(value.encode()) for _, value in self._mask.secrets]
+        places = set(zip(sizes, accumulate(sizes, initial=0), strict=False))
+        for step in self._recording.steps[:last_step]:
+            for payload in payloads_of(step.action):
+                for _, size, origin in RUN.iter_unpack(await self._table(payload)):
+                    if (size, origin) not in places:
+                        raise InvalidRequest(
+                            f"the input of step {step.step} held a secret of {size} bytes, and no "
+                            f"given value fits there. Give {', '.join(self.values) or 'secrets'} "
+                            "with the lengths that they had."
+                        )
+
+    def text(self, masked: str) -> str:
+        """A command, a path or the like, as it was sent."""
+        return self._mark.sub(lambda found: self._marks[found[0]], masked)
+
+    async def chunks(self, payload: Payload) -> AsyncIterator[bytes]:
+        """An input, as it was sent."""
+        table, offset = await self._table(payload), 0
+        async for chunk in self._recording.chunks(payload):
+            runs = len(table) // RUN.size
+            yield self._mask.uncover(chunk, offset, runs, lambda at, size: table[at : at + size])
+            offset += len(chunk)
+
+    async def recorded(self, payload: Payload | None, size: int, cut: int | None) -> Stream:
+        """An output of the recording."""
+        if payload is None:
+            return Stream(dropped=size)
+        runs = RUN.iter_unpack(await self._table(payload))
+        return _stream(await self._recording.read(payload), runs, size, cut)
+
+    def replayed(self, data: bytes, size: int, cut: int | None) -> Stream:
+        """An output of the replay, masked as the node masks one."""
+        runs = []
+        if self.values:
+            done, stumps = 0, [] if cut is None else self._mask.stumps(data, cut)
+            for stump in [*stumps, (len(data), 0, 0)]:
+                for _, table in self._mask.cover([data[done : stump[0]]], done):
+                    runs += list(RUN.iter_unpack(table))
+                done = stump[0] + stump[1]
+            runs = sorted(runs + stumps)
+        return _stream(data, runs, size, cut)
+
+    async def _table(self, payload: Payload) -> bytes:
+        table = b"" if payload.masked is None else await self._recording.read(payload.masked)
+        if len(table) % RUN.size:
+            raise InvalidRequest(
+                f"a table of masks in the recording {self._recording.id} is damaged"
+            )
+        return table
+
+
+def _inherited(recording: Recording) -> list[str]:
+    """The secrets that a running copy's steps name, of which its spec may know nothing."""
+    if recording.spec.origin is None:
+        return []
+    actions = wire.encode([step.action for step in recording.steps]).decode()
+    return re.findall(rf"{re.escape(MARK)}(\w+)\]", actions)
+
+
+def _stream(data: bytes, runs: _Runs, size: int, cut: int | None) -> Stream:
+    """One word stands for each secret, so that a new value of another length is no difference."""
+    spans = [(start, start + length) for start, length, _ in runs]
+
+    def part(low: int, high: int) -> bytes:
+        pieces = []
+        for start, end in spans:
+            if low <= start < high:
+                pieces += [data[low:start], _MASKED]
+                low = end
+        return b"".join([*pieces, data[low:high]])
+
+    cut = len(data) if cut is None else cut
+    return Stream(part(0, cut), size - len(data), part(cut, len(data)))

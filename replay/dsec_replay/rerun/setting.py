@@ -1,0 +1,121 @@
+"""The sandbox that a replay runs in: the original's layers and spec, and none of its standing."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from dsec import AsyncClient, AsyncSandbox, creation, layers
+from dsec.worker import ROLLOUT
+from dsec_events import requests, subjects, wire
+from dsec_events.errors import Error, InvalidRequest, NotFound, Unauthorized
+from dsec_events.requests import SandboxInfo
+from dsec_events.spec import Image, Spec, stack
+from dsec_replay.clients import connection_of
+from dsec_replay.recording import Recording
+
+REPLAY_OF = "dsec.replay_of"
+"""The label by which a replay names its original."""
+NO_SUCH_LAYER = "no_such_layer"
+"""The `reason` of the `NotFound` for a swap of what the sandbox did not have."""
+STOP_SECONDS = 15.0
+
+
+async def check_allowed(client: AsyncClient, recording: Recording) -> None:
+    """Refuse a replay that would act in the original's job."""
+    spec = recording.spec
+    if ROLLOUT in spec.labels:
+        raise InvalidRequest(
+            f"sandbox {recording.id} is a rollout's worker, whose replay would make sandboxes in "
+            "its job. Replay the sandboxes that it made."
+        )
+    if spec.job is not None:
+        try:
+            await client.status()
+        except Unauthorized as error:
+            raise Unauthorized(
+                f"a replay needs a project's credential, or it would join the job: {error}"
+            ) from None
+
+
+async def swapped(client: AsyncClient, recording: Recording, swap: Mapping[str, str]) -> Image:
+    """The recorded image, with what each new name means now in place of what the old one meant."""
+    if not swap:
+        return recording.image
+    names = [
+        name.removesuffix(":latest") for name in (recording.spec.image, *recording.spec.layers)
+    ]
+    if len(parts := list(recording.parts)) != len(names):
+        raise InvalidRequest(f"the recording of {recording.id} does not say what each name meant")
+    for old, new in swap.items():
+        places = [at for at, name in enumerate(names) if name == old.removesuffix(":latest")]
+        if not places:  # a fork or a grader names its layers by digest
+            with suppress(NotFound):
+                digests = (await client.inspect_image(old)).layers
+                places = [names.index(each) for each in digests] if {*digests} <= {*names} else []
+        if not places:
+            raise NotFound(
+                f"sandbox {recording.id} had no layer {old}, only {', '.join(names)}",
+                reason=NO_SUCH_LAYER,
+            )
+        for at in places:
+            parts[at] = Image(layers=())
+        parts[places[-1]] = await meaning(client, new)
+    if len(names) > 1 and any(part.disk for part in parts):
+        raise InvalidRequest("a bootable disk is no layer, and takes none")
+    return stack(parts)
+
+
+async def meaning(client: AsyncClient, name: str) -> Image:
+    try:
+        return (await client.inspect_image(name)).image()
+    except NotFound as error:
+        if error.reason != "not_built":
+            raise
+    await (await client.create(name, lifetime=60)).stop()  # a built-in image is made on first use
+    return (await client.inspect_image(name)).image()
+
+
+def spec_for(recording: Recording, image: Image) -> Spec:
+    """Digests name no settings, so the image's are the spec's own here."""
+    spec = recording.spec
+    if not image.layers:
+        raise InvalidRequest(f"the recording of {recording.id} names no layer")
+    return replace(
+        spec,
+        image=image.layers[0],
+        layers=image.layers[1:],
+        env=image.env | spec.env,
+        user=spec.user or image.user,
+        workdir=spec.workdir or image.workdir,
+        job=None,
+        labels={REPLAY_OF: recording.id},
+        origin=None,
+    )
+
+
+@asynccontextmanager
+async def fresh_sandbox(
+    client: AsyncClient, spec: Spec, image: Image, secrets: Mapping[str, str], *, keep: bool
+) -> AsyncIterator[AsyncSandbox]:
+    """It is stopped afterwards, unless it is to be kept and all went well."""
+    connection, id = connection_of(client), f"replay-{wire.new_id()}"
+    arguments: dict[str, Any] = asdict(spec) | {"id": id, "secrets": secrets}
+    kept = False
+    try:
+        if image.disk is not None:  # only a name can say that a layer is a bootable disk
+            arguments["image"] = (await layers.tag(connection, id, image)).name
+        info = await creation.create(connection, arguments, SandboxInfo)
+        yield AsyncSandbox.of(connection, info)
+        kept = keep
+    finally:
+        with suppress(TimeoutError):  # the cluster is away, and the sandbox's own limits end it
+            async with asyncio.timeout(STOP_SECONDS):
+                if not kept:
+                    with suppress(Error):
+                        await connection.call(subjects.STOP, requests.Identify(id=id), SandboxInfo)
+                if image.disk is not None:
+                    with suppress(Error):
+                        await client.remove_image(id)

@@ -1,0 +1,235 @@
+"""The replay of one sandbox."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import TypedDict, Unpack
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dsec import AsyncClient
+from dsec_events.errors import Error, InvalidRequest
+from dsec_events.spec import BACKENDS, MAX_SECONDS, Spec
+from dsec_events.steps import Step
+from dsec_replay.clients import either
+from dsec_replay.recording import Progress, Recording, load
+from dsec_replay.rerun import setting
+from dsec_replay.rerun.noise import Noise
+from dsec_replay.rerun.player import SLOWDOWN, Player
+from dsec_replay.rerun.results import Difference
+from dsec_replay.rerun.schedule import Begin, Conclude, schedule
+from dsec_replay.rerun.secrets import Secrets
+from dsec_replay.timeline import describe_action
+
+OVERTIME_SECONDS = 60.0
+MAX_DIFFERENCES = 100
+"""Later ones are counted, and have no diffs."""
+SPARE_SECONDS = 3600.0
+"""How long a kept sandbox may idle, and how long past its steps' time any other may live."""
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `replay` and `replay_job`. docs/replay.md explains them."""
+
+    ignore: Iterable[str]
+    ignore_patterns: Iterable[str]
+    keep_going: bool
+    swap: Mapping[str, str]
+    backend: str | None
+    secrets: Mapping[str, str]
+    offline: bool
+    real_time: bool
+    overtime: float
+
+
+class Replay(Struct, frozen=True, kw_only=True):
+    """What a replay found."""
+
+    original: str
+    sandbox_id: str
+    """The sandbox that it ran in, which has a history of its own."""
+    kept: bool
+    """Whether that still runs."""
+    steps: int
+    """How many were done again."""
+    recorded_steps: int
+    diverged_at: int | None
+    """The first step whose result differs."""
+    differences: list[Difference]
+    """In the order in which the recorded steps ended."""
+    unchecked: list[int]
+    """Steps that were begun and not compared: they had not ended, or the platform failed them."""
+    notes: list[str]
+    """What is known to be unlike the original."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """`Options`, checked."""
+
+    noise: Noise
+    keep_going: bool
+    swap: Mapping[str, str]
+    backend: str | None
+    secrets: Mapping[str, str]
+    offline: bool
+    real_time: bool
+    overtime: float
+
+    @classmethod
+    def parse(cls, options: Options) -> "Plan":
+        if unknown := sorted(options.keys() - Options.__optional_keys__):
+            raise InvalidRequest(f"a replay has no option `{unknown[0]}`")
+        backend, overtime = options.get("backend"), options.get("overtime", OVERTIME_SECONDS)
+        if backend not in (None, *BACKENDS):
+            raise InvalidRequest(f"there is no backend {backend!r}; use {', '.join(BACKENDS)}")
+        if not 0 < overtime <= MAX_SECONDS:
+            raise InvalidRequest(f"`overtime` is over 0 seconds and up to a year, not {overtime}")
+        if not isinstance(swap := options.get("swap", {}), Mapping):
+            raise InvalidRequest('`swap` maps old names to new ones: {"tools:1": "tools:2"}')
+        return cls(
+            noise=Noise.parse(options.get("ignore", ()), options.get("ignore_patterns", ())),
+            keep_going=options.get("keep_going", False),
+            swap=swap,
+            backend=backend,
+            secrets=options.get("secrets", {}),
+            offline=options.get("offline", False),
+            real_time=options.get("real_time", False),
+            overtime=overtime,
+        )
+
+
+@either
+async def replay(
+    client: AsyncClient,
+    source: str | os.PathLike[str] | Recording,
+    *,
+    to: int | None = None,
+    progress: Progress = lambda _: None,
+    **options: Unpack[Options],
+) -> Replay:
+    """Do a sandbox's steps again in a fresh one, until a result differs from the recorded one.
+
+    `source` is a sandbox's id, or an export file. With `to`, the steps up to that one are done
+    whatever they give, and the sandbox is left running. A fault of the platform is an exception.
+    """
+    plan = Plan.parse(options)
+    recording = source if isinstance(source, Recording) else await load(client, source)
+    return await perform(client, recording, plan, to, progress)
+
+
+async def perform(
+    client: AsyncClient, recording: Recording, plan: Plan, to: int | None, progress: Progress
+) -> Replay:
+    last, began = _last_step(recording, to), _began(recording)
+    await setting.check_allowed(client, recording)
+    image = await setting.swapped(client, recording, plan.swap)
+    secrets = Secrets(recording, plan.secrets)
+    await secrets.check(last)
+    image = await recording.install(client, progress, image)
+    real_time = plan.real_time or image.disk is not None  # nothing else says that it has booted
+    moves = list(schedule(recording.steps, last, began, real_time=real_time))
+    spec = _adapt(setting.spec_for(recording, image), plan, moves, keep=to is not None)
+    fresh = setting.fresh_sandbox(client, spec, image, secrets.values, keep=to is not None)
+    async with fresh as sandbox:
+        noise = Noise(plan.noise.kinds, plan.noise.patterns, (recording.id, sandbox.id))
+        player = Player(
+            sandbox, recording.steps, secrets, noise, overtime=plan.overtime, offline=plan.offline
+        )
+        async with aclosing(player):
+            keep_going = plan.keep_going or to is not None
+            begun, checked, differences = await _play(player, moves, last, keep_going, progress)
+            await player.check_unfinished(recording.steps)
+    return Replay(
+        original=recording.id,
+        sandbox_id=sandbox.id,
+        kept=to is not None,
+        steps=begun,
+        recorded_steps=len(recording.steps),
+        diverged_at=differences[0].step if differences else None,
+        differences=differences,
+        unchecked=[number for number in range(1, begun + 1) if number not in checked],
+        notes=_notes(recording),
+    )
+
+
+async def _play(
+    player: Player, moves: list[Begin | Conclude], last: int, keep_going: bool, progress: Progress
+) -> tuple[int, set[int], list[Difference]]:
+    begun, checked = 0, set()
+    differences: list[Difference] = []
+    for move in moves:
+        step = move.step
+        try:
+            if isinstance(move, Begin):
+                progress(f"step {step.step} of {last}")
+                await asyncio.sleep(move.pause)
+                await player.begin(step)
+                begun = step.step
+                continue
+            diffs = await player.conclude(step)
+        except Error as error:
+            raise _in_step(error, step) from None
+        if diffs is not None:
+            checked.add(step.step)
+        if diffs:
+            shown = diffs if len(differences) < MAX_DIFFERENCES else {}
+            action = describe_action(step.action)
+            differences.append(Difference(step=step.step, action=action, diffs=shown))
+            if not keep_going:
+                break
+    return begun, checked, differences
+
+
+def _in_step(error: Error, step: Step) -> Error:
+    message = f"cannot replay step {step.step} of {step.sandbox_id}: {error}"
+    return replace(error.problem(), message=message).exception()
+
+
+def _last_step(recording: Recording, to: int | None) -> int:
+    count = len(recording.steps)
+    for number, step in enumerate(recording.steps, 1):
+        if step.step != number:
+            raise InvalidRequest(f"the recording of {recording.id} lacks step {number}")
+    if len({step.id for step in recording.steps}) < count:
+        raise InvalidRequest(f"the recording of {recording.id} has two steps with one id")
+    if to is not None and not 0 <= to <= count:
+        raise InvalidRequest(f"sandbox {recording.id} has {count} steps, so there is no step {to}")
+    return count if to is None else to
+
+
+def _began(recording: Recording) -> float:
+    for event in recording.events:
+        if event.kind == "started" and event.accepted:
+            return event.at
+    raise InvalidRequest(f"sandbox {recording.id} has never run, so there is nothing to replay")
+
+
+def _adapt(spec: Spec, plan: Plan, moves: list[Begin | Conclude], *, keep: bool) -> Spec:
+    """The original's timers could cut a slower replay short. Ours end one whose client died."""
+    longest = SPARE_SECONDS
+    for move in moves:
+        if isinstance(move, Begin):
+            longest += move.pause
+        elif move.step.result is not None:
+            longest += SLOWDOWN * move.step.result.duration + plan.overtime
+    pause = max((move.pause for move in moves if isinstance(move, Begin)), default=0)
+    return replace(
+        spec,
+        backend=plan.backend or spec.backend,
+        network="none" if plan.offline else spec.network,
+        idle_timeout=min(SPARE_SECONDS + pause, MAX_SECONDS),
+        lifetime=None if keep else min(longest, MAX_SECONDS),
+    )
+
+
+def _notes(recording: Recording) -> list[str]:
+    if recording.spec.origin is None:
+        return []
+    return [
+        "the original was forked with its parent's memory, and the replay has only the files: "
+        "shells start afresh, and inherited commands run from their start"
+    ]
