@@ -3,6 +3,7 @@
 import pytest
 
 import dsec
+from dsec_events.spec import MACHINES
 
 ACTS = """
 import ctypes, os, resource, subprocess, sys
@@ -59,9 +60,9 @@ def test_the_init_is_out_of_reach(debian):
 def test_a_command_inherits_nothing_of_ours(debian, backend):
     assert debian.run(["ls", "/proc/self/fd"]).text.split() == ["0", "1", "2", "3"]
     assert debian.run("grep -c cgroup /proc/mounts").text == "0\n"
-    sockets = [line.split() for line in debian.read("/proc/net/unix").decode().splitlines()[1:]]
+    sockets = [line.split() for line in debian.run("cat /proc/net/unix").text.splitlines()[1:]]
     # A machine's workload shares the network with its steward, whose sockets it cannot reach.
-    assert backend != "container" or not sockets
+    assert backend in MACHINES or not sockets
     for address in (words[7] for words in sockets if len(words) > 7):
         assert not address.startswith("@")
         assert debian.run(["test", "-e", address]).exit_code == 1
