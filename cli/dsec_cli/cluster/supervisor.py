@@ -13,7 +13,7 @@ from typing import NoReturn, TypeVar
 from msgspec.structs import replace
 
 from dsec_cli.cluster import logs, monitoring, roles, server
-from dsec_cli.cluster.child import Child
+from dsec_cli.cluster.child import TICK_SECONDS, Child
 from dsec_cli.cluster.gate import Gate
 from dsec_cli.cluster.home import Config, Home
 from dsec_cli.cluster.roster import Process, Roster
@@ -207,7 +207,9 @@ async def _ask(bus: Bus, project: str, name: str, call: requests.Call, kind: typ
 
 
 async def _cancel(tasks: list[asyncio.Task[NoReturn]]) -> None:
-    for task in tasks:
-        if not task.cancelling():  # a second cancellation would cut its orderly end short
-            task.cancel()
-    await asyncio.wait(tasks)
+    """It looks again, as a task also counts as `cancelling` while a timeout of its own expires."""
+    while tasks := [task for task in tasks if not task.done()]:
+        for task in tasks:
+            if not task.cancelling():  # a second cancellation would cut its orderly end short
+                task.cancel()
+        await asyncio.wait(tasks, timeout=TICK_SECONDS)
