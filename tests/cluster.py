@@ -34,7 +34,9 @@ def until(condition, seconds=30):
 class Cluster:
     """`with Cluster(*flags)` brings one up, and afterwards takes it down and removes its home."""
 
-    def __init__(self, *flags):
+    def __init__(self, *flags, enter=()):
+        """`enter` is a command that runs the rest of its line on the cluster's host."""
+        self._command = [*enter, DSEC]
         self.home = Path(tempfile.mkdtemp(prefix="dsec-test-"))
         self.env = {**os.environ, "DSEC_HOME": str(self.home)}
         self.env.pop("DSEC_URL", None)
@@ -58,7 +60,7 @@ class Cluster:
     def dsec(self, *args, check=True, input=None, text=True, env=None):
         """Run a command to its end. With `check`, any exit code but 0 fails the test."""
         done = subprocess.run(
-            [DSEC, *map(str, args)],
+            [*self._command, *map(str, args)],
             env=self.env | (env or {}),
             capture_output=True,
             text=text,
@@ -72,7 +74,7 @@ class Cluster:
         return json.loads(self.dsec(*args, "--json").stdout)
 
     def spawn(self, *args, **options):
-        return subprocess.Popen([DSEC, *map(str, args)], env=self.env, **options)
+        return subprocess.Popen([*self._command, *map(str, args)], env=self.env, **options)
 
     def up(self, *flags):
         return self.dsec("up", "--detach", *flags)

@@ -31,6 +31,7 @@ from dsec_cli.commands import (
     snapshots,
     sql,
     transfers,
+    up,
 )
 from dsec_cli.failures import cause_of, describe
 from dsec_events.errors import Error
@@ -79,7 +80,8 @@ def _reporting(command: Callable[..., None], failure: int) -> Callable[..., None
 
 
 app = _group("Sandboxes for training and evaluating LLM agents. Start with `dsec up --detach`.")
-_add(app, cluster.up, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
+_add(app, up.up, up.init)
+_add(app, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
 _add(app, processes.run, processes.exec_, processes.shell, functions.call, failure=OUR_FAULT)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)
 _add(app, sandboxes.pause, sandboxes.resume, machines.console, machines.screenshot)

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CONNECT_SECONDS = 5.0
+PING_SECONDS = 3
+"""With several servers, one that misses three pings is left, well before a node counts as lost."""
 OUTGOING_BYTES = 32 << 20
 """What may wait to be sent. While the connection is down, anything more is dropped."""
 INCOMING_BYTES = 256 << 20
@@ -108,7 +110,8 @@ class Bus:
                 connect_timeout=int(CONNECT_SECONDS),
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0.1,  # type: ignore[arg-type]  # annotated as int; it is not
-                ping_interval=10,
+                ping_interval=PING_SECONDS if "," in without_ca(url) else 10,
+                max_outstanding_pings=3,
                 pending_size=OUTGOING_BYTES,
             )
         except (nats.errors.Error, OSError, ValueError) as error:
@@ -121,6 +124,10 @@ class Bus:
     @property
     def connected(self) -> bool:
         return self.nats.is_connected
+
+    @property
+    def clustered(self) -> bool:
+        return "cluster" in self.nats._server_info
 
     async def close(self) -> None:
         self._wake_callers()

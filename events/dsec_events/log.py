@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 EVENTS = "EVENTS"
 TRAJECTORIES = "TRAJECTORIES"
 
+REPLICAS = 3
+"""Of each stream, where there are several servers."""
 BATCH_BYTES = 512 << 10
 """A batch grows no further once it is this large."""
 BACKLOG_BYTES = 64 << 20
@@ -69,10 +71,14 @@ class Stream:
         self._behind = 0
 
     @property
+    def in_touch(self) -> bool:
+        """Whether `follow` hears from the server."""
+        return self._bus.connected and time.monotonic() - self._heard_at < _SILENCE_SECONDS
+
+    @property
     def caught_up(self) -> bool:
-        """Whether `follow` is in touch with the server, and at or near the stream's end."""
-        in_touch = self._bus.connected and time.monotonic() - self._heard_at < _SILENCE_SECONDS
-        return in_touch and self._behind < _CAUGHT_UP_MESSAGES
+        """Whether it is also at or near the stream's end."""
+        return self.in_touch and self._behind < _CAUGHT_UP_MESSAGES
 
     async def ensure(self) -> None:
         """Make the stream, unless it exists. Waits for the server for as long as it takes."""
@@ -86,6 +92,7 @@ class Stream:
                 "storage": "file",
                 "discard": "new",
                 "deny_delete": True,
+                "num_replicas": REPLICAS if self._bus.clustered else 1,
             }
             await self._api(f"STREAM.CREATE.{self.name}", config)
 
@@ -94,7 +101,14 @@ class Stream:
         info = await self._api(f"STREAM.INFO.{self.name}", {})
         if info is None:
             raise UnreadableLog(f"the stream {self.name} is gone from {self._bus.address}")
+        if self._bus.clustered and not info.get("cluster", {}).get("leader"):
+            raise Unavailable(f"the servers have no leader for the stream {self.name} yet")
         return int(info["state"]["last_seq"])
+
+    async def patient_end(self) -> int:
+        """`end`, waiting for the server for as long as it takes."""
+        end: int = await _until_it_works()(self.end)
+        return end
 
     def showing_lag(self, position: Callable[[], int]) -> AbstractContextManager[None]:
         """Have each scrape ask for the end: a reader that is stuck does not know how far it is."""

@@ -124,9 +124,10 @@ class Projects(Struct, frozen=True):
 
 
 class Enforced(Struct, frozen=True):
-    """The gate says which roll the server enforces. It is answered once there is another."""
+    """A gate says which roll its server enforces. It is answered once there is another."""
 
     version: int | None
+    server: str = ""
 
 
 class Roll(Struct, frozen=True):

@@ -95,6 +95,7 @@ class List(Call, frozen=True, kw_only=True):
 
     job: Name | None = None
     state: Name | None = None
+    node: Name | None = None
     labels: Labels = {}
     after: Offset = 0
 

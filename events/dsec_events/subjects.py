@@ -88,6 +88,11 @@ def stream(name: str) -> str:
     return f"log.{name.lower()}"
 
 
+def holding(role: str = "*") -> str:
+    """Where the holder of a role tells its standbys that it lives."""
+    return f"roles.{role}.holding"
+
+
 def heartbeat(node: str = "*") -> str:
     return f"nodes.{node}.heartbeat"
 

@@ -20,6 +20,7 @@ class Seat:
     service: Service
     writer: Writer
     holds_role: bool = False
+    claiming: bool = False
     asked: dict[int, Ask] = field(default_factory=dict)
     """By the counters of their events."""
 
@@ -33,21 +34,25 @@ class Roles:
         services: Iterable[Service],
         emit: Callable[[Seat, Event | Send | Work], None],
         witness: Callable[[Verdict], None] = lambda _: None,
+        remake: Callable[[str], Service] | None = None,
     ) -> None:
+        """With `remake`, a seat whose role another has won stands by with a new service."""
         self.seats = [Seat(service, Writer(service.role)) for service in services]
         self._state = state
         self._emit = emit
         self._witness = witness
+        self._remake = remake
 
     @property
     def serving(self) -> bool:
         return all(seat.holds_role for seat in self.seats)
 
-    def claim(self, log_name: str, now: float) -> None:
-        """Ask for every role. `log_name` counts only if the log is new."""
+    def claim(self, log_name: str, now: float, seats: Sequence[Seat] = ()) -> None:
+        """Ask for these seats' roles, or for all. `log_name` counts only if the log is new."""
+        seats = seats or self.seats
         if self._state.rules < RULES:
-            self.carry_out(self.seats[0], [RulesAnnounced(RULES, log_name)], now)
-        for seat in self.seats:
+            self.carry_out(seats[0], [RulesAnnounced(RULES, log_name)], now)
+        for seat in seats:
             self._claim(seat, now)
 
     def read(self, batch: Sequence[Event], now: float) -> None:
@@ -93,7 +98,7 @@ class Roles:
             self._emit(seat, output)
 
     def _claim(self, seat: Seat, now: float) -> None:
-        role = seat.service.role
+        role, seat.claiming = seat.service.role, True
         self.carry_out(seat, [RoleClaimed(role, replaces=self._state.epoch(role))], now)
 
     def _hand_over(self, claim: RoleClaimed, verdict: Verdict, now: float) -> None:
@@ -103,12 +108,15 @@ class Roles:
         ours = claim.writer == seat.writer.name
         if ours and seat.holds_role:  # a resent batch made us claim twice
             return
+        seat.claiming &= not ours
         if ours and verdict.accepted:
             seat.holds_role = True
             self.carry_out(seat, seat.service.recover(now), now)
-        elif ours:  # another claim came between our reading and our writing
+        elif ours and not self._remake:  # another claim came between our reading and our writing
             self._claim(seat, now)
         elif verdict.accepted and seat.holds_role:
             logger.warning("%s has taken over the role of %s", claim.writer, claim.role)
             seat.holds_role = False
             self.seats.remove(seat)
+            if self._remake:
+                self.seats.append(Seat(self._remake(claim.role), Writer(claim.role)))

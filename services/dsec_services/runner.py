@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from dsec_events import checkpoint, metrics, wire
+from dsec_events import checkpoint, metrics, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest
 from dsec_events.events import Event, decode_events
@@ -21,6 +21,7 @@ from dsec_events.state import State
 from dsec_services import census
 from dsec_services.roles import Roles, Seat
 from dsec_services.service import Handler, Incoming, Send, Service, Work
+from dsec_services.standby import Holding, Watch
 
 TICK_SECONDS = 0.25
 CHECKPOINT_EVENTS = 100_000
@@ -35,17 +36,26 @@ class Runner:
     """Runs services until it is cancelled, or other processes have taken all of their roles."""
 
     def __init__(
-        self, bus: Bus, checkpoint_path: Path, make: Callable[[State], Iterable[Service]]
+        self,
+        bus: Bus,
+        checkpoint_path: Path,
+        roles: Sequence[str],
+        make: Callable[[State, str], Service],
+        *,
+        standby: bool = False,
     ) -> None:
         self._bus = bus
         self._checkpoint_path = checkpoint_path
+        self._wanted = roles
         self._make = make
+        self._standby = standby
         self._stream = Stream(bus, EVENTS)
         self._appender = Appender(bus, EVENTS)
         self._tasks = asyncio.TaskGroup()
         self._owned: set[asyncio.Task[None]] = set()
         self._sends: deque[Send] = deque()
         self._subscriptions: dict[Seat, list[Subscription]] = {}
+        self._served = asyncio.Event()
         self._unsaved = 0
         self._position = 0
         self._unanswered: OrderedDict[str, tuple[str, float]] = OrderedDict()
@@ -56,7 +66,10 @@ class Runner:
         await Stream(self._bus, TRAJECTORIES).ensure()
         state, position = await checkpoint.load(self._checkpoint_path, self._stream)
         self._position, self._census = position, census.Census(state)
-        self._roles = Roles(state, self._make(state), self._emit, self._census.note)
+        make = functools.partial(self._make, state)
+        remake = make if self._standby else None
+        self._roles = Roles(state, map(make, self._wanted), self._emit, self._census.note, remake)
+        self._watch = Watch(state, self._roles)
         with (
             self._stream.showing_lag(lambda: self._position),
             metrics.SANDBOXES.reading(self._census.sandboxes),
@@ -66,27 +79,37 @@ class Runner:
 
     async def _follow(self, state: State, ready: Callable[[], None]) -> None:
         roles, position = self._roles, self._position
-        end = await self._stream.end()
+        end = await self._stream.patient_end()
         async with self._tasks, aclosing(self._stream.follow(position)) as records:
             self._own(self._appender.run)
             self._own(self._tick)
-            if position == end:
+            self._own(functools.partial(self._announce, ready))
+            if self._standby:
+                await self._bus.subscribe(subjects.holding(), self._hear_holder)
+            elif position == end:
                 roles.claim(wire.new_id(), time.time())
-            announced = False
             async for record in records:
                 self._read(state, record)
-                if record.sequence == end:
+                if record.sequence == end and not self._standby:
                     roles.claim(wire.new_id(), time.time())
                 await self._follow_roles()
                 await self._flush()
                 if not roles.seats:
                     break
-                if roles.serving and not announced:
-                    announced = True
-                    await self._stream.end()  # a round trip: the server now has our subscriptions
-                    ready()
+                if self._watch.served:
+                    self._served.set()
             for task in self._owned:
                 task.cancel()
+
+    async def _announce(self, ready: Callable[[], None]) -> None:
+        await self._served.wait()
+        await self._stream.patient_end()  # a round trip: the server now has our subscriptions
+        ready()
+
+    async def _hear_holder(self, message: Msg) -> None:
+        self._watch.hear(wire.decode_reply(message.data, Holding))
+        if self._watch.served:
+            self._served.set()
 
     def _read(self, state: State, record: Record) -> None:
         batch = decode_events(record.data)
@@ -130,7 +153,11 @@ class Runner:
             # While congested we drop heartbeats, and that silence is not the nodes'.
             if self._stream.caught_up and not self._appender.congested:
                 self._roles.tick(time.time())
-                await self._flush()
+                if self._standby:
+                    self._watch.tick(wire.new_id(), time.time())
+            if self._standby and self._stream.in_touch:  # a holder that is only slow keeps its role
+                self._sends.extend(self._watch.beats())
+            await self._flush()
 
     async def _work(self, seat: Seat, work: Work) -> None:
         self._roles.carry_out(seat, await work.run(), time.time())

@@ -30,6 +30,8 @@ class Settings:
     """How long a sandbox is idle before it is paused, on a node that has swap. `None` is never."""
     shared: Location | None = None
     """With a shared store, `store` holds only work in progress."""
+    standby: bool = False
+    """Take a role only from a holder that has fallen silent, and wait again after losing it."""
 
 
 _MAKERS: dict[str, Callable[[State, Settings], Service]] = {
@@ -49,11 +51,11 @@ async def serve(
 ) -> None:
     """Serve until cancelled, or until other processes have taken over all of `roles`."""
 
-    def make(state: State) -> list[Service]:
-        return [_MAKERS[role](state, settings) for role in roles]
+    def make(state: State, role: str) -> Service:
+        return _MAKERS[role](state, settings)
 
     bus = await Bus.connect(url, name=f"dsec {' '.join(roles)}")
     try:
-        await Runner(bus, settings.checkpoint, make).run(ready)
+        await Runner(bus, settings.checkpoint, roles, make, standby=settings.standby).run(ready)
     finally:
         await bus.close()

@@ -25,9 +25,9 @@ def test_passwords_are_only_in_private_files(cluster):
     config = home.load()
     assert cluster.dsec("url").stdout == f"{config.project_url}\n"
     public = [*command_lines().values(), *(log.read_text() for log in home.logs.iterdir())]
-    for password in (config.platform_password, config.project_password):
+    for password in (config.secrets.platform_password, config.secrets.project_password):
         assert not any(password in text for text in public)
-    for path in (home.config, home.url, home.run / "nats.conf"):
+    for path in (home.secrets, home.url, home.run / "nats.conf"):
         assert path.stat().st_mode & 0o077 == 0
 
 

@@ -1,6 +1,5 @@
 """Bringing clusters up and down, and killing their parts."""
 
-import json
 import os
 import signal
 import socket
@@ -11,8 +10,11 @@ import pytest
 
 import dsec
 from dsec_cli.cluster import logs, roles
+from dsec_cli.cluster.address import Address
+from dsec_cli.cluster.config import Config, Secrets
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process, Roster
+from dsec_cli.cluster.settings import Settings
 from dsec_cli.main import app
 from dsec_events.wire import new_id
 from dsec_services.serve import ROLES
@@ -129,9 +131,9 @@ def test_a_part_that_cannot_start_fails_up_with_its_reason(idle):
 
 
 def test_a_home_of_another_layout_is_left_alone(idle):
-    (idle.home / "config.json").write_text('{"format": 2}')
+    (idle.home / "secrets.json").write_text('{"format": 2}')
     assert "has layout 2" in idle.dsec("up", "--detach", check=False).stderr
-    assert os.listdir(idle.home) == ["config.json"]
+    assert os.listdir(idle.home) == ["secrets.json"]
 
 
 def test_a_taken_port_is_given_up_and_a_reused_pid_is_left_alone(idle):
@@ -143,7 +145,8 @@ def test_a_taken_port_is_given_up_and_a_reused_pid_is_left_alone(idle):
     ):
         try:
             port = taken.getsockname()[1]
-            home.config.write_text(json.dumps({"format": 1, "port": port}))
+            last = Address("127.0.0.1", port)
+            home.save(Config(settings=Settings(), secrets=Secrets(), listen=last, here=last), port)
             long_gone = Process("nats", other.pid, "another boot/1")
             Roster(long_gone, True, [long_gone]).write(home)
             idle.up()

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import dsec
 from dsec_cli.cluster import address
-from dsec_cli.cluster.home import Config, Tls
+from dsec_cli.cluster.config import Secrets, resolve
+from dsec_cli.cluster.settings import Bus, Settings
 from tests.cli.host import assert_nothing_left
 from tests.cluster import Cluster, until
 
@@ -107,16 +108,17 @@ def test_up_refuses_clear_text_beyond_loopback_and_a_port_that_is_taken(idle):
 
 
 def test_settings_that_no_client_could_use_are_refused(pki):
-    tls = Tls(str(pki / "server.pem"), str(pki / "server.key"))
-    address.check(Config(host="0.0.0.0", advertise="dsec.example", tls=tls))
-    for config, words in [
-        (Config(host="::"), "--tls-cert"),
-        (Config(host="dsec.example"), "--tls-cert"),
-        (Config(host="0.0.0.0", tls=tls), "--advertise"),
-        (Config(tls=Tls(tls.cert, str(pki / "other.key"))), "not a certificate and its"),
+    tls = {"tls_cert": str(pki / "server.pem"), "tls_key": str(pki / "server.key")}
+    good = Bus(listen="0.0.0.0:4222", advertise="dsec.example", **tls)
+    assert resolve(Settings(bus=good), Secrets()).project_url.endswith("@dsec.example:4222")
+    for bus, words in [
+        (Bus(listen="[::]"), "--tls-cert"),
+        (Bus(listen="dsec.example"), "--tls-cert"),
+        (Bus(listen="0.0.0.0", **tls), "--advertise"),
+        (Bus(**tls | {"tls_key": str(pki / "other.key")}), "not a certificate and its"),
     ]:
         with pytest.raises(dsec.InvalidRequest, match=words):
-            address.check(config)
+            resolve(Settings(bus=bus), Secrets())
 
 
 @given(st.text("a1.:[]@/ \n", max_size=8), st.none() | st.integers(-1, 70_000))
@@ -125,7 +127,7 @@ def test_an_address_is_refused_or_survives_in_a_url(text, port):
         host, port = address.parse(text if port is None else f"{text}:{port}")
     except dsec.InvalidRequest:
         return
-    url = urlsplit(Config(host=host, port=port or 1).project_url)
+    url = urlsplit(f"nats://{address.Address(host, port or 1)}")
     assert (url.hostname, url.port) == (host, port or 1)
 
 

@@ -7,7 +7,7 @@ from tests.cluster import Cluster
 from tests.network.world import World
 
 CHARTER = """
-[services]
+[network.services]
 pypi = ["pypi.test", "*.pypi.test"]
 npm = ["npm.test"]
 everything = ["*.test"]
@@ -31,7 +31,7 @@ def cluster(world):
 
 @pytest.fixture
 def charter(cluster):
-    path = cluster.home / "network.toml"
+    path = cluster.home / "dsec.toml"
     path.write_text(CHARTER)
     return path
 

@@ -17,7 +17,7 @@ from dsec_nodes.network.claims import MAX_HEAD_BYTES, UNREADABLE, Claims
 
 HOSTS = st.from_regex(r"([a-z0-9-]{1,9}\.){0,3}[a-z]{2,6}x", fullmatch=True)
 PORTS = st.none() | st.integers(1, 65535)
-CHARTER = '# ü\nallow = ["10.0.0.1:80"]\n\n[services]\npypi = [\n  "pypi.test",\n]\n'
+CHARTER = '# ü\n[network]\nallow = ["10.0.0.1:80"]\n[network.services]\npypi = [\n"pypi.test",\n]\n'
 
 
 def damaged(data):
@@ -97,12 +97,12 @@ def test_a_charter_reads_the_same_from_any_editor(encoding, newline):
     [
         (b"\nallow = [,]", "line 2"),
         (b"\n\n# \xfc", "UTF-8.*line 3"),
-        (codecs.BOM_UTF8 + b"# alow\r\nalow = []", "unknown key 'alow'.*line 2"),
+        (codecs.BOM_UTF8 + b"[network] # alow\r\nalow = []", "alow.*mean 'allow'.*line 2"),
         (b"\nversion = 2", "version 1.*line 2"),
-        (b'dns = [\n"one"]', "'one'.*line 2"),
-        (b'allow = "10.0.0.1"', "list of strings.*line 1"),
-        (b'[services]\na = [\n"ok",\n"http://a"]', "not a URL.*line 4"),
-        (b'[services]\ndeny = ["10.0.0.1"]', "move it above.*line 2"),
+        (b'network.dns = [\n"one"]', "'one'.*line 2"),
+        (b'[network]\nallow = "10.0.0.1"', "list of strings.*line 2"),
+        (b'[network.services]\na = [\n"ok",\n"http://a"]', "not a URL.*line 4"),
+        (b'[network.services]\ndeny = ["10.0.0.1"]', "move it above.*line 2"),
     ],
 )
 def test_a_faulty_charter_names_its_line(content, fault):
@@ -117,7 +117,7 @@ def test_a_damaged_charter_is_read_or_refused(content):
 
 
 def test_a_charter_that_was_never_sound_allows_nothing(tmp_path):
-    (path := tmp_path / "network.toml").write_text("deny = [")
+    (path := tmp_path / "dsec.toml").write_text("deny = [")
     file = charter.CharterFile(path)
     for _ in range(2):
         assert not file.refresh()

@@ -127,7 +127,7 @@ def test_tls_is_held_to_its_server_name(create):
 @pytest.mark.parametrize("network", ["open", ["0.0.0.0/0", "*.test", NODE, LINK_LOCAL]])
 def test_only_the_operator_opens_the_node_and_link_local_addresses(create, charter, network):
     hosts = [NODE, NODE_TOO, LINK_LOCAL, "node.test", "link-local.test"]
-    charter.write_text(f'allow = ["10.77.0.0/24:{HTTP}", "{LINK_LOCAL}"]')
+    charter.write_text(f'[network]\nallow = ["10.77.0.0/24:{HTTP}", "{LINK_LOCAL}"]')
     sandbox = create(network)
     assert [fetch(sandbox, host) for host in hosts] == hosts
     assert sandbox.run(f"nc {NODE} {ECHO}").stdout == b""
@@ -215,12 +215,12 @@ def test_bad_policies_fail_at_once_and_change_nothing(create):
 
 def test_the_operators_file_is_followed_and_a_faulty_one_is_named(create, charter):
     sandbox = create(["@pypi", OTHER])
-    charter.write_text('dns = []\nallow = ["nonsense"]')
-    with pytest.raises(dsec.InvalidRequest, match=r"network\.toml: .*nonsense.*line 2"):
+    charter.write_text('[network]\nallow = ["nonsense"]')
+    with pytest.raises(dsec.InvalidRequest, match=r"dsec\.toml: .*nonsense.*line 2"):
         create("open")
     create("none")
     assert (fetch(sandbox, "pypi.test"), fetch(sandbox, OTHER)) == ("pypi.test", OTHER)
-    charter.write_text(f'dns = ["{OTHER_RESOLVER}"]\ndeny = ["{OTHER}:80"]\n{CHARTER}')
+    charter.write_text(f'[network]\ndns = ["{OTHER_RESOLVER}"]\ndeny = ["{OTHER}:80"]\n{CHARTER}')
     until(lambda: fetch(sandbox, OTHER) == "refused")
     assert OTHER in sandbox.run("nslookup pypi.test").text
 

@@ -153,7 +153,7 @@ def test_a_store_that_cannot_be_used_is_not_remembered(s3, tmp_path):
             done = cluster.dsec("up", "--detach", "--store", store, check=False)
             assert done.returncode != 0
             assert cause in done.stderr
-        assert not (cluster.home / "config.json").exists()
+        assert not (cluster.home / "dsec.toml").exists()
     finally:
         cluster.down()
         shutil.rmtree(cluster.home)

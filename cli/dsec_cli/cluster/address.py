@@ -1,19 +1,33 @@
-"""Where the server listens, and the certificate that it shows there."""
+"""Where servers listen."""
 
 import ipaddress
-import os
+import random
 import re
-import ssl
-from pathlib import Path
+import socket
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from dsec_cli.cluster.home import Config, Tls
-from dsec_events.errors import InvalidRequest
+from dsec_events.errors import InvalidRequest, Unavailable
 
 _LISTEN = re.compile(
     r"(?:(?P<name>[A-Za-z0-9.-]+)|\[(?P<v6>[0-9A-Fa-f:.]+)\])(?::(?P<port>[0-9]{1,5}))?"
 )
+# Below the ports that the kernel gives to outgoing connections, so that none of those takes ours
+# while the server restarts.
+_PORTS = range(10_000, 32_768)
+_PORTS_TRIED = 200
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def for_routes(self) -> "Address":
+        """Where this server hears the other servers."""
+        return Address(self.host, self.port + 1)
 
 
 def parse(text: str) -> tuple[str, int | None]:
@@ -28,74 +42,55 @@ def parse(text: str) -> tuple[str, int | None]:
     return found["name"] or found["v6"], port
 
 
+def of(text: str, default_port: int = 4222) -> Address:
+    host, port = parse(text)
+    return Address(host, port or default_port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_anywhere(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def is_local(host: str) -> bool:
+    try:
+        _listen(host, 0).close()
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
+def listen(host: str, port: int | None, *, or_any: bool, flag: str = "--listen") -> socket.socket:
+    """Listen on `port` or, if that is taken and any will do, on another."""
+    others = random.sample(_PORTS, _PORTS_TRIED) if or_any else []
+    for each in filter(None, [port, *others]):
+        try:
+            return _listen(host, each)
+        except (OSError, UnicodeError) as error:
+            cause = error
+    where = "any port" if or_any else f"port {port}"
+    raise Unavailable(f"cannot listen on {where} of {host}: {cause}. See `{flag}`.")
+
+
+def free(host: str, port: int | None, *, or_any: bool) -> Address:
+    with listen(host, port, or_any=or_any) as probe:
+        return Address(host, probe.getsockname()[1])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family)  # with SO_REUSEADDR, as nats has
+
+
 def _is_ipv6(text: str) -> bool:
     try:
         ipaddress.IPv6Address(text)
     except ValueError:
         return False
     return True
-
-
-def listening_on(config: Config, listen: str | None, advertise: str | None) -> Config:
-    if listen is not None:
-        host, port = parse(listen)
-        config = replace(
-            config, host=host, port=port or config.port, fixed_port=bool(port), advertise=None
-        )
-    if advertise is not None:
-        name, port = parse(advertise)
-        if port:
-            raise InvalidRequest("--advertise takes a host alone; --listen has the port")
-        config = replace(config, advertise=name)
-    return config
-
-
-def metrics_on(config: Config, listen: str | None) -> Config:
-    if listen is None:
-        return config
-    host, port = parse(listen)
-    return replace(
-        config,
-        metrics_host=host,
-        metrics_port=port or config.metrics_port,
-        fixed_metrics_port=bool(port),
-    )
-
-
-def secured(config: Config, cert: Path | None, key: Path | None, ca: Path | None) -> Config:
-    if not (cert or key or ca):
-        return config
-    if not (cert and key):
-        raise InvalidRequest("TLS needs both --tls-cert and --tls-key")
-    # Not resolved: whatever renews a certificate may do so by moving a symlink.
-    authority = os.path.abspath(ca) if ca else None
-    return replace(config, tls=Tls(os.path.abspath(cert), os.path.abspath(key), authority))
-
-
-def check(config: Config) -> None:
-    """Refuse settings that would send passwords in the clear, or that no client could use."""
-    try:
-        address = ipaddress.ip_address(config.host)
-        loopback, anywhere = address.is_loopback, address.is_unspecified
-    except ValueError:
-        loopback, anywhere = config.host == "localhost", False
-    if config.tls is None:
-        if not loopback or config.advertise:
-            raise InvalidRequest(
-                f"{config.advertise or config.host} is not a loopback address, so passwords would "
-                "cross the network. Give --tls-cert and --tls-key."
-            )
-        return
-    if anywhere and not config.advertise:
-        raise InvalidRequest(
-            f"no client can connect to {config.host}. Give --advertise, with a name of this host "
-            "that the certificate has."
-        )
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(config.tls.cert, config.tls.key, password="")
-    except OSError as error:
-        raise InvalidRequest(
-            f"{config.tls.cert} and {config.tls.key} are not a certificate and its unencrypted "
-            f"key, in PEM: {error}"
-        ) from None

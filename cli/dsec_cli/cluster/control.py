@@ -10,20 +10,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import NoReturn
 
 import uvloop
 from msgspec.structs import replace
 
-from dsec_cli.cluster import address, logformat
-from dsec_cli.cluster.home import Config, Home
+from dsec_cli.cluster import logformat
+from dsec_cli.cluster.choices import Choices, adopt
+from dsec_cli.cluster.config import Config, resolve
+from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Roster
 from dsec_cli.cluster.supervisor import START_SECONDS, STOP_SECONDS, Supervisor, end_orphans, purge
 from dsec_cli.failures import describe
 from dsec_events.errors import Error, Unavailable
-from dsec_layers.location import SharedFolder, open_store
-from dsec_layers.store import require_layout
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ def require_root(home: Home) -> None:
 
 def up(
     home: Home,
-    adjust: Callable[[Config], Config],
+    choices: Choices,
     announce: Callable[[], None],
     *,
     detach: bool,
@@ -55,13 +54,7 @@ def up(
     for _ in _polling(_LONGEST_DOWN_SECONDS, f"another `dsec up` or `down` holds {home.root}"):
         with home.lock(_LOCK) as held:
             if held:
-                earlier = home.load() if home.config.exists() else Config()
-                config = adjust(earlier)
-                address.check(config)
-                if config.store != earlier.store:  # before it is remembered
-                    open_store(home.store, config.store).check()
-                elif isinstance(config.store, SharedFolder):  # or we would fill its mount point
-                    require_layout(Path(config.store.path))
+                config = adopt(home, choices)
                 supervisor = Supervisor(home, config, separate=separate)
                 if detach:
                     _detach(home, config, supervisor)
@@ -98,7 +91,8 @@ def rotate(home: Home) -> None:
     roster = Roster.read(home) if home.run.is_dir() else None
     if not (roster and roster.serving and roster.supervisor.alive):
         raise Unavailable(f"the cluster in {home.root} is not running. Run `dsec up`.")
-    home.save(config := replace(home.load(), project_password=secrets.token_hex()))
+    home.save_secrets(replace(home.read_secrets(), project_password=secrets.token_hex()))
+    config = home.load()
     for _ in _polling(_HANDOVER_SECONDS, "the server did not take the new password"):
         if home.url.read_text().strip() == config.project_url:
             return
@@ -107,7 +101,7 @@ def rotate(home: Home) -> None:
 async def _wind_up(home: Home) -> None:
     """Do what a dead supervisor could not: revive its cluster, so that the log hears the end."""
     try:
-        supervisor = Supervisor(home, home.load())
+        supervisor = Supervisor(home, resolve((last := home.load()).settings, last.secrets))
         await supervisor.run(supervisor.stop)
     except* Error as errors:
         logger.warning("dsec: ending the sandboxes without the log: %s", describe(errors))

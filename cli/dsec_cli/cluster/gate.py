@@ -13,9 +13,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from dsec_cli.cluster import server
-from dsec_cli.cluster.home import Config, Home, write_private
+from dsec_cli.cluster.config import Config
+from dsec_cli.cluster.home import Home, write_private
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, Unavailable
@@ -59,11 +61,13 @@ class Gate:
     async def _follow(self, bus: Bus) -> None:
         roll, version = self._roll, self._version
         with suppress(Unavailable):  # there is no news
-            asked = Enforced(version)
+            asked = Enforced(version, str(self._config.here))
             roll = await bus.call(subjects.ROLL, asked, Roll, patience=_POLL_SECONDS)
             version = roll.version
-        password = self._home.load().project_password
-        config = msgspec.structs.replace(self._config, project_password=password)
+        password = self._home.read_secrets().project_password
+        config = replace(
+            self._config, secrets=replace(self._config.secrets, project_password=password)
+        )
         if self._torn or (roll.projects, config) != (self._roll.projects, self._config):
             self._torn = True
             await self._enforce(config, roll)
@@ -88,7 +92,9 @@ class Gate:
             self._reload()
             await asyncio.sleep(_SETTLE_SECONDS)
         for project, password in probes.items():
-            while trouble := await _probe(config.url(server.probe_user(project), password)):
+            assert config.here is not None
+            url = config.url(server.probe_user(project), password, [config.here])
+            while trouble := await _probe(url):
                 if time.monotonic() > give_up:
                     raise Unavailable(f"{trouble} (see {self._home.log('nats')})")
                 self._reload()

@@ -1,8 +1,9 @@
-"""The folder that holds all of one embedded cluster.
+"""The folder that holds all that one host has of a cluster.
 
-config.json     the layout's version, the port, the credentials and the remembered flags
+dsec.toml       the operator's settings
+secrets.json    the layout's version and the passwords
 url             the default project's URL, while the cluster runs
-run/            locks, the server's configuration, the roster of processes and their metrics' ports
+run/            locks, the settings in force, the server's configuration and the roster of processes
 logs/           a file for each process
 bus/            JetStream's files: the log
 store/          layers and large payloads; with a shared store, only work in progress
@@ -13,84 +14,41 @@ projection/     the DuckDB file; disposable
 
 import fcntl
 import os
-import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
-from dsec_events.bus import with_ca
+from dsec_cli.cluster.address import Address
+from dsec_cli.cluster.config import FORMAT, Config, Secrets
+from dsec_cli.cluster.settings import Settings
 from dsec_events.errors import Unavailable
-from dsec_events.spec import Quota
-from dsec_events.subjects import DEFAULT_PROJECT
-from dsec_layers.location import Location
-from dsec_nodes.machine.options import Options
-
-FORMAT = 1
-PLATFORM = "platform"
+from dsec_events.network import BUS_FILE
 
 
 class _Versioned(Struct):
     format: int
 
 
-class Tls(Struct, frozen=True):
-    """Paths of PEM files. Without a `ca`, the system's roots vouch for the certificate."""
+class _InForce(Struct):
+    """A process that restarts must not take up a file that somebody is still editing."""
 
-    cert: str
-    key: str
-    ca: str | None = None
-
-
-class Config(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    host: str = "127.0.0.1"
-    port: int | None = None
-    fixed_port: bool = False
-    """Whether the operator chose the port, so that no other will do."""
-    advertise: str | None = None
-    """The host in URLs, if it is not `host`."""
-    tls: Tls | None = None
-    platform_password: str = field(default_factory=secrets.token_hex)
-    project_password: str = field(default_factory=secrets.token_hex)
-    quota: Quota = field(default_factory=Quota)
-    node_silence_seconds: float = 30.0
-    store: Location | None = None
-    """None for the home's own folder."""
-    cache_mb: int = 10_240
-    store_patience_seconds: float = 30.0
-    node_memory_mb: int | None = None
-    overcommit: float | None = None
-    swap_mb: int = 0
-    ksm: bool = False
-    pause_idle_seconds: float | None = 60.0
-    machines: Options = field(default_factory=Options)
-    metrics_host: str = "127.0.0.1"
-    metrics_port: int | None = None
-    fixed_metrics_port: bool = False
-
-    def url(self, user: str, password: str) -> str:
-        host = self.advertise or self.host
-        server = f"{user}:{password}@{f'[{host}]' if ':' in host else host}:{self.port}"
-        return with_ca(f"tls://{server}", self.tls.ca) if self.tls else f"nats://{server}"
-
-    @property
-    def platform_url(self) -> str:
-        return self.url(PLATFORM, self.platform_password)
-
-    @property
-    def project_url(self) -> str:
-        return self.url(DEFAULT_PROJECT, self.project_password)
+    settings: Settings
+    listen: Address | None
+    here: Address | None
+    metrics_port: int
 
 
 class Home:
     def __init__(self, root: Path) -> None:
         self.root = root = root.resolve()
-        self.config = root / "config.json"
+        self.settings = root / "dsec.toml"
+        self.secrets = root / "secrets.json"
         self.url = root / "url"
         self.run = root / "run"
+        self.in_force = self.run / "settings.json"
         self.logs = root / "logs"
         self.bus = root / "bus"
         self.store = root / "store"
@@ -100,31 +58,63 @@ class Home:
 
     def make(self) -> None:
         """Make whatever is missing. Each folder is private, as the root may be the user's own."""
-        if self.config.exists():
-            self.load()  # a layout of another version is left as it is
+        if self.secrets.exists():
+            self.read_secrets()  # a layout of another version is left as it is
         private = self.run, self.logs, self.bus, self.store, self.nodes, self.checkpoints
         for folder in (self.root, *private, self.projection):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def load(self) -> Config:
+    def read_secrets(self) -> Secrets:
+        """New ones, if the home has none."""
         try:
-            data = self.config.read_bytes()
+            data = self.secrets.read_bytes()
             if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
                 raise Unavailable(
                     f"{self.root} has layout {found}, and this release reads layout {FORMAT}. "
                     "Upgrade dsec, or set DSEC_HOME to another folder."
                 )
-            return msgspec.json.decode(data, type=Config)
+            return msgspec.json.decode(data, type=Secrets)
         except FileNotFoundError:
-            raise Unavailable(f"there is no cluster in {self.root}. Run `dsec up`.") from None
-        except msgspec.DecodeError as error:
+            return Secrets()
+        except (msgspec.DecodeError, UnicodeError) as error:
             raise Unavailable(
-                f"{self.config} cannot be read: {error}. Mend it, or remove it to get new "
-                "credentials and default settings; the history is kept."
+                f"{self.secrets} cannot be read: {error}. Mend it, or remove it to get new "
+                "passwords; the history is kept."
             ) from None
 
-    def save(self, config: Config) -> None:
-        write_private(self.config, msgspec.json.format(msgspec.json.encode(config)) + b"\n")
+    def save_secrets(self, secrets: Secrets) -> None:
+        write_private(self.secrets, msgspec.json.format(msgspec.json.encode(secrets)) + b"\n")
+
+    @property
+    def has_run(self) -> bool:
+        return self.secrets.exists() and self._last() is not None
+
+    def load(self) -> Config:
+        """What the cluster runs with, or last did."""
+        if not self.secrets.exists() or (saved := self._last()) is None:
+            raise Unavailable(f"there is no cluster in {self.root}. Run `dsec up`.")
+        secrets = self.read_secrets()
+        return Config(
+            settings=saved.settings, secrets=secrets, listen=saved.listen, here=saved.here
+        )
+
+    def save(self, config: Config, metrics_port: int) -> None:
+        saved = _InForce(config.settings, config.listen, config.here, metrics_port)
+        write_private(self.in_force, msgspec.json.encode(saved))
+        host, port = config.here or config.servers[0]
+        write_private(self.root / BUS_FILE, f"{host}:{port}".encode())
+
+    def last_ports(self) -> tuple[int | None, int | None]:
+        """The server's and the metrics', which are kept while they are free."""
+        if (saved := self._last()) is None:
+            return None, None
+        return (saved.listen.port if saved.listen else None), saved.metrics_port
+
+    def _last(self) -> _InForce | None:
+        try:
+            return msgspec.json.decode(self.in_force.read_bytes(), type=_InForce)
+        except (FileNotFoundError, msgspec.DecodeError):  # a power cut may leave it empty
+            return None
 
     def announce(self, config: Config) -> None:
         """Tell this host's clients where the cluster is."""
@@ -153,7 +143,10 @@ class Home:
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Replace a file in one step with one that only its owner can read."""
+    """Replace a file in one step with one that only its owner can read, unless it is the same."""
+    with suppress(FileNotFoundError):
+        if path.read_bytes() == data and path.stat().st_mode & 0o077 == 0:
+            return  # which lets a cluster start on a full disk
     draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

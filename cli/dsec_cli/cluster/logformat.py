@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from dsec_cli.cluster.home import Config
+from dsec_cli.cluster.config import Config
 from dsec_cli.output import printable
 from dsec_layers.location import Bucket
 
@@ -70,7 +70,7 @@ class TextFormat(JsonFormat):
 
 def start(role: str, config: Config, form: str | None = None, node: str | None = None) -> None:
     """Log to stderr as `json` or `text`. Without a `form`, a terminal gets text."""
-    secrets = [config.platform_password, config.project_password]
+    secrets = [config.secrets.platform_password, config.secrets.project_password]
     if isinstance(config.store, Bucket):
         secrets += [config.store.secret_access_key, config.store.session_token or ""]
     text = form == "text" if form else sys.stderr.isatty()

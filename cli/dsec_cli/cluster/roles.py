@@ -14,22 +14,31 @@ from pathlib import Path
 import uvloop
 
 from dsec_cli.cluster import logformat, monitoring, server
-from dsec_cli.cluster.home import Config, Home
+from dsec_cli.cluster.config import Config, machines
+from dsec_cli.cluster.home import Home
 from dsec_cli.failures import describe
 from dsec_events.errors import Error, InvalidRequest
 
 logger = logging.getLogger("dsec_cli.cluster.roles")  # `__name__` may be `__main__`
 
 SERVICES = ("intake", "image", "accounting", "placement", "reclaim")
-ROLES = (*SERVICES, "node", "cache", "projector")
-NODE_NAME = "local"
+NODE_ROLES = ("node", "cache")
+ROLES = (*SERVICES, *NODE_ROLES, "projector")
 
 Ready = Callable[[], None]
 
 
-def lock_of(role: str, node_name: str) -> str:
+def roles_of(config: Config) -> list[str]:
+    """Those that this host runs."""
+    runs = config.settings.runs
+    wanted = [role for role in ROLES if ("node" if role in NODE_ROLES else "control") in runs]
+    return [role for role in wanted if role != "cache" or config.store]
+
+
+def lock_of(role: str, node_name: str, config: Config) -> str:
     """The lock that `dsec serve` holds while it runs a role. A further node displaces nobody."""
-    return f"{role}-{node_name}" if role in ("node", "cache") and node_name != NODE_NAME else role
+    further = role in NODE_ROLES and node_name != config.node_name
+    return f"{role}-{node_name}" if further else role
 
 
 def run(
@@ -37,7 +46,7 @@ def run(
     name: str,
     roles: Sequence[str],
     ready: Ready = lambda: None,
-    node_name: str = NODE_NAME,
+    node_name: str | None = None,
     log_format: str | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT, or until other processes have taken every role over.
@@ -45,7 +54,9 @@ def run(
     `name` is the process's, in its log and its metrics.
     """
     on_node = "node" in roles or "cache" in roles
-    logformat.start(name, home.load(), log_format, node_name if on_node else None)
+    config = home.load()
+    node_name = node_name or config.node_name
+    logformat.start(name, config, log_format, node_name if on_node else None)
     with suppress(asyncio.CancelledError):
         uvloop.run(_serve(home, name, roles, ready, node_name))
 
@@ -67,7 +78,7 @@ async def _serve(home: Home, name: str, roles: Sequence[str], ready: Ready, node
     config = home.load()
     parts = _parts(home, config, roles, one_is_ready, node_name)
     if list(roles) != ["cache"]:  # which must come back whether the bus does or not
-        await server.listening(config)
+        await server.listening(config.servers)
     async with monitoring.serving(home, name), asyncio.TaskGroup() as tasks:
         for part in parts:
             tasks.create_task(part())
@@ -77,18 +88,20 @@ def _parts(
     home: Home, config: Config, roles: Sequence[str], ready: Ready, node_name: str
 ) -> list[Callable[[], Coroutine[None, None, None]]]:
     """A process imports only what it runs, and does so while the server is still starting."""
-    url = config.platform_url
+    url, chosen = config.platform_url, config.settings
     parts: list[Callable[[], Coroutine[None, None, None]]] = []
     if services := [role for role in SERVICES if role in roles]:
         from dsec_services import serve
 
+        idle = chosen.reclaim.pause_idle_seconds
         settings = serve.Settings(
             store=home.store,
             shared=config.store,
             checkpoint=home.checkpoints / f"{'+'.join(services)}.gz",
             quota=config.quota,
-            node_silence_seconds=config.node_silence_seconds,
-            pause_idle_seconds=config.pause_idle_seconds,
+            node_silence_seconds=chosen.reclaim.node_silence_seconds,
+            pause_idle_seconds=None if idle == "never" else idle,
+            standby=bool(config.peers),
         )
         parts.append(lambda: serve.serve(url, services, settings, ready))
     if "node" in roles:
@@ -99,12 +112,12 @@ def _parts(
             home.nodes / node_name,
             home.store,
             shared=config.store,
-            network=home.root / "network.toml",
-            memory_mb=config.node_memory_mb,
-            overcommit=config.overcommit,
-            swap_mb=config.swap_mb,
-            ksm=config.ksm,
-            machines=config.machines,
+            network=home.settings,
+            memory_mb=chosen.node.memory_mb or None,
+            overcommit=chosen.node.overcommit or None,
+            swap_mb=chosen.node.swap_mb,
+            ksm=chosen.node.ksm,
+            machines=machines(chosen),
         )
         parts.append(lambda: agent.serve(url, node, ready))
     if "cache" in roles:
@@ -116,8 +129,8 @@ def _parts(
             node=home.nodes / node_name,
             store=home.store,
             shared=config.store,
-            cache_mb=config.cache_mb,
-            patience_seconds=config.store_patience_seconds,
+            cache_mb=chosen.store.cache_mb,
+            patience_seconds=chosen.store.patience_seconds,
         )
         parts.append(lambda: cache.serve(caching, ready))
     if "projector" in roles:

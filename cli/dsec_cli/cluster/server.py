@@ -3,15 +3,18 @@
 import asyncio
 import json
 import os
-import random
+import re
 import shutil
-import socket
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Mapping, Sequence
 
-from dsec_cli.cluster.home import PLATFORM, Config, Home, write_private
+from dsec_cli.cluster.address import Address
+from dsec_cli.cluster.config import PLATFORM, Config
+from dsec_cli.cluster.home import Home, write_private
 from dsec_events import subjects, wire
+from dsec_events.bus import PING_SECONDS
 from dsec_events.errors import Unavailable
-from dsec_events.network import BUS_FILE
+from dsec_events.log import EVENTS
 from dsec_events.projects import Roll, scoped, user_of
 
 MAX_CONNECTIONS = 1024
@@ -21,11 +24,8 @@ MAX_SUBSCRIPTIONS = 64
 
 _CONFIG = "nats.conf"
 _HANDSHAKE_SECONDS = 10
+_KNOCK_SECONDS = 2.0
 
-# Below the ports that the kernel gives to outgoing connections, so that none of those takes ours
-# while the server restarts.
-_PORTS = range(10_000, 32_768)
-_PORTS_TRIED = 200
 _LATEST_REPLY = "65m"  # a create may wait for an hour before it is answered
 # The server's heap is small and turns over quickly, so by default it would collect all the time.
 _COLLECTOR = "GOGC=400"
@@ -37,22 +37,26 @@ def program() -> str:
     raise Unavailable("nats-server is not installed; run `apt-get install nats-server`")
 
 
-def free_port(config: Config) -> int:
-    with listen(config.host, config.port, fixed=config.fixed_port, flag="--listen") as probe:
-        return int(probe.getsockname()[1])
+def version() -> tuple[int, ...]:
+    said = subprocess.check_output([program(), "--version"], text=True, timeout=10)
+    return tuple(map(int, re.findall(r"\d+", said)[:3]))
 
 
-def listen(host: str, port: int | None, *, fixed: bool, flag: str) -> socket.socket:
-    """Listen on `port` or, if that is taken and not `fixed`, on another."""
-    others = [] if fixed else random.sample(_PORTS, _PORTS_TRIED)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for each in filter(None, [port, *others]):
-        try:
-            return socket.create_server((host, each), family=family)  # with SO_REUSEADDR, as nats
-        except OSError as error:
-            cause = error
-    where = f"port {port}" if fixed else "any port"
-    raise Unavailable(f"cannot listen on {where} of {host}: {cause}. See `{flag}`.")
+def check(home: Home, config: Config) -> None:
+    """Refuse settings under which the server would not keep the log as they promise."""
+    if config.settings.bus.sync and version() < (2, 10):
+        raise Unavailable("`sync` in [bus] needs nats-server 2.10 or later")
+    # The server would take the streams of the other kind for orphans, and delete them.
+    if has_log(home) and (home.bus / "jetstream" / "$SYS").exists() != bool(config.peers):
+        was, now = ("one server", "three") if config.peers else ("three servers", "one")
+        raise Unavailable(
+            f"{home.bus} holds a log of {was}, and the settings have {now}. Change them back, or "
+            "set DSEC_HOME to another folder."
+        )
+
+
+def has_log(home: Home) -> bool:
+    return (home.bus / "jetstream" / PLATFORM / "streams" / EVENTS).exists()
 
 
 def command(home: Home) -> list[str]:
@@ -67,12 +71,12 @@ def probe_user(project: str) -> str:
 def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str]) -> None:
     """Write the server's configuration. `probes` has passwords for the gate, by project."""
     users = {project: dict(hashes) for project, hashes in roll.projects.items()}
-    users[subjects.DEFAULT_PROJECT][subjects.DEFAULT_PROJECT] = config.project_password
+    users[subjects.DEFAULT_PROJECT][subjects.DEFAULT_PROJECT] = config.secrets.project_password
     for project, password in probes.items():
         users[project][probe_user(project)] = password
     platform = {
         "jetstream": "enabled",
-        "users": [{"user": PLATFORM, "password": config.platform_password}],
+        "users": [{"user": PLATFORM, "password": config.secrets.platform_password}],
         # Only this file can import them, and it gives each project its own subjects alone.
         "exports": [
             {"service": subjects.served(">"), "response_threshold": _LATEST_REPLY},
@@ -80,24 +84,45 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
             {"stream": subjects.republished("*")},
         ],
     }
+    assert config.listen is not None
+    bus = config.settings.bus
     # Paths are relative, as the server's parser does not know all of JSON's escapes.
     settings: dict[str, object] = {
-        "host": config.host,
-        "port": config.port,
+        "host": config.listen.host,
+        "port": config.listen.port,
         "max_payload": wire.MAX_MESSAGE_BYTES,
         "max_pending": 32 * wire.MAX_MESSAGE_BYTES,
-        "jetstream": {"store_dir": home.bus.name},
+        "jetstream": {"store_dir": home.bus.name}
+        | ({"sync_interval": "always"} if bus.sync else {}),
         "accounts": {PLATFORM: platform}
         | dict(_account(name, each) for name, each in users.items()),
     }
-    if config.tls:
-        settings["tls"] = {
-            "cert_file": _link(home, "tls.cert", config.tls.cert),
-            "key_file": _link(home, "tls.key", config.tls.key),
+    tls: dict[str, object] = {}
+    if bus.tls_cert and bus.tls_key:
+        settings["tls"] = tls = {
+            "cert_file": _link(home, "tls.cert", bus.tls_cert),
+            "key_file": _link(home, "tls.key", bus.tls_key),
             "timeout": _HANDSHAKE_SECONDS,
         }
+    if config.peers:
+        trust = {"ca_file": _link(home, "tls.ca", bus.tls_ca)} if bus.tls_ca else {}
+        settings["server_name"] = re.sub(r"\W", "-", str(config.here))
+        settings["cluster"] = _routes(config) | ({"tls": tls | trust} if tls else {})
+        settings |= {"ping_interval": f"{PING_SECONDS}s", "ping_max": 3}
     write_private(home.run / _CONFIG, json.dumps(settings, indent=2).encode())
-    write_private(home.root / BUS_FILE, f"{config.advertise or config.host}:{config.port}".encode())
+
+
+def _routes(config: Config) -> dict[str, object]:
+    assert config.listen is not None
+    password = config.secrets.platform_password
+    return {
+        "name": "dsec",
+        "host": config.listen.host,
+        "port": config.listen.for_routes.port,
+        "no_advertise": True,  # clients keep to the names in their URL, which the certificate has
+        "authorization": {"user": PLATFORM, "password": password, "timeout": _HANDSHAKE_SECONDS},
+        "routes": [f"nats://{PLATFORM}:{password}@{peer.for_routes}" for peer in config.peers],
+    }
 
 
 def _account(name: str, passwords: Mapping[str, str]) -> tuple[str, dict[str, object]]:
@@ -133,12 +158,22 @@ def _link(home: Home, name: str, target: str) -> str:
     return str(link.relative_to(home.root))
 
 
-async def listening(config: Config) -> None:
-    """Return once the server's port is open. The caller sets the time limit."""
-    while True:
-        try:
-            _, writer = await asyncio.open_connection(config.host, config.port)
-        except OSError:
-            await asyncio.sleep(0.02)
-        else:
-            return writer.close()
+async def listening(servers: Sequence[Address]) -> None:
+    """Return once one of these ports is open. The caller sets the time limit."""
+    while not await reachable(servers):  # noqa: ASYNC110  # no event tells of it
+        await asyncio.sleep(0.02 if len(servers) == 1 else 0.2)
+
+
+async def reachable(servers: Sequence[Address]) -> int:
+    """How many of these ports are open."""
+    return sum(await asyncio.gather(*map(_is_open, servers)))
+
+
+async def _is_open(server: Address) -> bool:
+    try:
+        async with asyncio.timeout(_KNOCK_SECONDS):
+            _, writer = await asyncio.open_connection(*server)
+    except OSError:
+        return False
+    writer.close()
+    return True

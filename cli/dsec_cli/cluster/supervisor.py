@@ -10,12 +10,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NoReturn, TypeVar
 
-from msgspec.structs import replace
-
-from dsec_cli.cluster import logs, monitoring, roles, server
+from dsec_cli.cluster import address, logs, monitoring, roles, server
 from dsec_cli.cluster.child import TICK_SECONDS, Child
+from dsec_cli.cluster.config import Config, with_port
 from dsec_cli.cluster.gate import Gate
-from dsec_cli.cluster.home import Config, Home
+from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process, Roster
 from dsec_events import projects, requests, subjects
 from dsec_events.bus import Bus
@@ -38,10 +37,10 @@ class Supervisor:
     def __init__(self, home: Home, config: Config, *, separate: bool = False) -> None:
         self._home = home
         self._config = config
-        self._groups: dict[str, tuple[str, ...]] = {} if separate else {"services": roles.SERVICES}
-        for role in roles.ROLES:
-            if (separate or role not in roles.SERVICES) and (role != "cache" or config.store):
-                self._groups[role] = (role,)
+        self._groups: dict[str, list[str]] = {}
+        for role in roles.roles_of(config):
+            together = role in roles.SERVICES and not separate
+            self._groups.setdefault("services" if together else role, []).append(role)
         self._children: list[Child] = []
         self._serving = False
         self._stopping = asyncio.Event()
@@ -60,56 +59,62 @@ class Supervisor:
                 asyncio.get_running_loop().add_signal_handler(number, self.stop)
         await end_orphans(self._home)
         try:
-            async with monitoring.gathering(self._home, self._listen_for_scrapes(), self._wanted):
+            async with monitoring.gathering(self._home, self._take_ports(), self._wanted):
                 await self._supervise(announce)
         finally:
             self._home.url.unlink(missing_ok=True)
         await purge(self._home)
 
-    def _listen_for_scrapes(self) -> socket.socket:
-        config = self._config
-        listener = server.listen(
-            config.metrics_host,
-            config.metrics_port,
-            fixed=config.fixed_metrics_port,
-            flag="--metrics",
-        )
-        self._config = replace(config, metrics_port=listener.getsockname()[1])
+    def _take_ports(self) -> socket.socket:
+        """Settle the server's port, and listen for scrapes."""
+        last, last_for_metrics = self._home.last_ports()
+        self._config = with_port(self._config, last)
+        host, port = address.parse(self._config.settings.metrics.listen)
+        listener = address.listen(host, port or last_for_metrics, or_any=not port, flag="--metrics")
+        self._home.save(self._config, listener.getsockname()[1])
         return listener
 
     def _wanted(self) -> dict[str, Process | None]:
         return {child.name: child.process for child in self._children if child.wanted}
 
     async def _supervise(self, announce: Callable[[], None]) -> None:
-        home = self._home
-        config = self._config = replace(self._config, port=server.free_port(self._config))
-        home.save(config)
-        nats = Child(home, "nats", server.command(home), (), self._record)
-        gate = Gate(home, config, nats.hang_up)
+        home, config = self._home, self._config
+        servers, gate = [], None
+        if config.listen:
+            servers = [Child(home, "nats", server.command(home), (), self._record)]
+            gate = Gate(home, config, servers[0].hang_up)
         command = [sys.executable, "-P", "-m", roles.__name__, str(home.root)]
         workers = [
             Child(home, name, [*command, name], group, self._record)
             for name, group in self._groups.items()
         ]
-        self._children = [nats, *workers]
+        self._children = [*servers, *workers]
+        # A new cluster's streams need all three servers, and an old one's need two.
+        needed = min(len(config.peers), 1 if server.has_log(home) else 2) if gate else 0
+        early = await server.reachable(config.peers) < needed if needed else False
 
         async with asyncio.TaskGroup() as tasks, AsyncExitStack() as in_reverse:
             # The server ends last, so that the others can have their last words stored.
-            for group in ([nats], workers):
+            for group in (servers, workers):
                 running = [tasks.create_task(child.keep_running()) for child in group]
                 in_reverse.push_async_callback(_cancel, running)
             in_reverse.callback(tasks.create_task(self._trim_logs()).cancel)
 
-            async with self._starting(nats, workers):
-                await server.listening(config)
+            async with self._starting():
+                await server.listening([config.here] if config.here else config.servers)
                 bus = await Bus.connect(config.platform_url, name="supervisor")
                 in_reverse.push_async_callback(bus.close)
-                for worker in workers:
+                for worker in () if early else workers:
                     await worker.ready.wait()
-                nats.ready.set()
-                in_reverse.push_async_callback(_cancel, [tasks.create_task(gate.run(bus))])
-                await gate.ready.wait()
-            home.announce(home.load())
+                for child in self._children:
+                    child.ready.set()
+                if gate:
+                    in_reverse.push_async_callback(_cancel, [tasks.create_task(gate.run(bus))])
+                    if not early:
+                        await gate.ready.wait()
+                    home.announce(home.load())
+            if early:
+                logger.warning("the cluster serves once the other servers are up")
             self._serving = True
             self._record()
             announce()
@@ -117,19 +122,21 @@ class Supervisor:
             await self._stopping.wait()
             self._serving = False
             self._record()
-            await _stop_sandboxes(bus)
+            if not config.deployed or "node" in self._groups:
+                await _stop_sandboxes(bus, config.node_name if config.deployed else None)
 
     @asynccontextmanager
-    async def _starting(self, nats: Child, workers: list[Child]) -> AsyncIterator[None]:
+    async def _starting(self) -> AsyncIterator[None]:
         """The time limit of the start."""
         try:
             async with asyncio.timeout(START_SECONDS) as self._start_limit:
                 yield
         except TimeoutError:
-            late = ", ".join(child.name for child in workers if not child.ready.is_set())
+            late = [child.name for child in self._children if not child.ready.is_set()]
+            late = [name for name in late if name != "nats"] or ["nats"]
             when = "when told to stop" if self._stopping.is_set() else f"after {START_SECONDS:g} s"
             raise Unavailable(
-                f"{late or nats.name} had not started {when} (see {self._home.logs})"
+                f"{', '.join(late)} had not started {when} (see {self._home.logs})"
             ) from None
         finally:
             self._start_limit = None
@@ -165,15 +172,17 @@ async def purge(home: Home) -> None:
     from dsec_nodes import agent
     from dsec_nodes.cache import server as cache
 
+    own = home.load().node_name if home.has_run else None
     for folder in sorted(home.nodes.iterdir()):
-        if not home.locked(roles.lock_of("node", folder.name)):  # else `dsec serve` is running it
+        locks = ("node", f"node-{folder.name}") if folder.name == own else (f"node-{folder.name}",)
+        if not any(map(home.locked, locks)):  # else `dsec serve` is running it
             await agent.purge(folder)
         cache.purge(folder)
     Roster.remove(home)
 
 
-async def _stop_sandboxes(bus: Bus) -> None:
-    """Stop every sandbox in the ordinary way, so that the history has its end and its usage."""
+async def _stop_sandboxes(bus: Bus, node: str | None) -> None:
+    """Stop a node's sandboxes, or all, in the ordinary way, so that the history has their ends."""
 
     async def stop(ids: list[tuple[str, str]]) -> None:
         while ids:
@@ -182,7 +191,7 @@ async def _stop_sandboxes(bus: Bus) -> None:
 
     try:
         async with asyncio.timeout(STOP_SECONDS):
-            while ids := await _some_live_sandboxes(bus):
+            while ids := await _some_live_sandboxes(bus, node):
                 logger.info("stopping %d sandboxes", len(ids))
                 async with asyncio.TaskGroup() as tasks:
                     for _ in range(_STOPS_AT_ONCE):
@@ -191,12 +200,12 @@ async def _stop_sandboxes(bus: Bus) -> None:
         logger.warning("some sandboxes will be recorded as lost: %r", errors.exceptions[0])
 
 
-async def _some_live_sandboxes(bus: Bus) -> list[tuple[str, str]]:
+async def _some_live_sandboxes(bus: Bus, node: str | None) -> list[tuple[str, str]]:
     root = subjects.DEFAULT_PROJECT
     tree = await _ask(bus, root, subjects.PROJECT_LIST, requests.Call(), projects.Projects)
     found = []
     for project in tree.projects:
-        page = await _ask(bus, project.id, subjects.LIST, requests.List(), requests.Page)
+        page = await _ask(bus, project.id, subjects.LIST, requests.List(node=node), requests.Page)
         found += [(project.id, sandbox.id) for sandbox in page.sandboxes]
     return found
 

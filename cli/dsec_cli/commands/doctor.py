@@ -1,7 +1,6 @@
 """`doctor`."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -68,16 +67,18 @@ def _notes() -> dict[str, str]:
 
 
 def _machines() -> dict[str, str]:
-    """By the choices that `dsec up` remembers, if there is a home that we may read."""
+    """By the home's settings, if we may read them."""
     from dsec.home import home
+    from dsec_cli.cluster import choices
+    from dsec_cli.cluster.config import machines
     from dsec_cli.cluster.home import Home
     from dsec_events.spec import MACHINES
     from dsec_nodes.machine import offer
     from dsec_nodes.machine.options import Options
 
     try:
-        options = Home(home()).load().machines
-    except (OSError, Unavailable):
+        options = machines(choices.read(Home(home()), {})[0])
+    except OSError:
         options = Options()
     missing = offer.missing(options)
     return {
@@ -107,13 +108,12 @@ def _server() -> "Check":
 
     fix = "apt install nats-server ({}.{} or later)".format(*_OLDEST_SERVER)
     try:
-        said = subprocess.check_output([server.program(), "--version"], text=True, timeout=10)
+        version = server.version()
     except Unavailable:
         return Check("nats-server", False, "not installed", fix)
     except (OSError, subprocess.SubprocessError) as error:
         return Check("nats-server", False, str(error), fix)
-    version = tuple(map(int, re.findall(r"\d+", said)[:2]))
-    return Check("nats-server", version >= _OLDEST_SERVER, said.rpartition(":")[2].strip(), fix)
+    return Check("nats-server", version >= _OLDEST_SERVER, ".".join(map(str, version)), fix)
 
 
 def _program(name: str, package: str) -> "Check":

@@ -42,7 +42,7 @@ class Border:
         self.refresh()
         file = self._commons.file
         if file.fault is not None:
-            raise InvalidRequest(f"the operator has to mend the node's network file: {file.fault}")
+            raise InvalidRequest(f"the operator has to mend the node's settings: {file.fault}")
         try:
             unknown = Policy.of(network, file.charter).unknown
         except ValueError as error:
@@ -51,7 +51,7 @@ class Border:
             raise InvalidRequest(
                 f"there is no network service {unknown[0]!r} "
                 f"(there are: {', '.join(file.charter.services) or 'none'}); "
-                f"the operator defines them in {file.path or 'the network file'}"
+                f"the operator defines them in {file.path or 'dsec.toml'}"
             )
 
     async def open(self, sandbox: Identity, instance: Instance, network: Network) -> Gate:

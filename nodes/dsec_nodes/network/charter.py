@@ -1,24 +1,21 @@
-"""The operator's file: named services, exceptions, and the resolvers to ask."""
+"""The operator's `[network]` table: named services, exceptions, and the resolvers to ask."""
 
-import codecs
 import logging
-import re
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dsec_events.network import BUS_FILE, BUS_SERVICE, Rule, check_service, parse_rule
+from dsec_nodes import configfile
+from dsec_nodes.configfile import Fault
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 1
-MAX_BYTES = 1 << 20
-_KEYS = ("version", "allow", "deny", "dns", "services")
+_KEYS = ("allow", "deny", "dns", "services")
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class CharterFile:
             return False
         before, fault = self.charter, self.fault
         try:
-            if (content := _read(self.path)) != self._content:
+            if (content := configfile.read(self.path)) != self._content:
                 self._content = content
                 self.charter, self.fault = parse(content), None
         except OSError as error:
@@ -69,67 +66,48 @@ class CharterFile:
         return self.charter != before
 
 
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        return b""
-
-
 def parse(content: bytes) -> Charter:
     """Raises a `ValueError` that names the line."""
-    text = _decode(content)
-    document = tomllib.loads(text)
+    text = configfile.decode(content)
+    try:
+        return of(configfile.parse(text))
+    except Fault as fault:
+        raise ValueError(fault.located(text)) from None
 
-    def fault(word: str, problem: object) -> ValueError:
-        # tomllib keeps no positions, so this is the first line that has the word outside a comment.
-        found = re.search(rf"^[^#\n]*(?<![\w.-]){re.escape(word)}(?![\w.-])", text, re.MULTILINE)
-        line = text.count("\n", 0, found.start()) + 1 if found else None
-        return ValueError(f"{problem} (at line {line})" if line else str(problem))
 
-    def read(word: str, reader: Callable[[str], T]) -> T:
-        try:
-            return reader(word)
-        except ValueError as error:
-            raise fault(word, error) from None
-
-    def each(table: Mapping[str, object], key: str, reader: Callable[[str], T]) -> tuple[T, ...]:
-        words = table.get(key, [])
-        if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
-            raise fault(key, f"{key} must be a list of strings")
-        return tuple(read(word, reader) for word in words)
-
-    if (version := document.get("version", FORMAT)) != FORMAT:
-        raise fault("version", f"this dsec reads version {FORMAT}, not {version!r}")
-    for key in document:
-        if key not in _KEYS:
-            raise fault(key, f"unknown key {key!r}; the keys are {', '.join(_KEYS)}")
-    if not isinstance(services := document.get("services", {}), dict):
-        raise fault("services", "services must be a table: put them under [services]")
+def of(document: Mapping[str, Any]) -> Charter:
+    network = configfile.check_keys(document.get("network", {}), "network", _KEYS)
+    if not isinstance(services := network.get("services", {}), dict):
+        raise Fault("network.services", "it is a table: put them under [network.services]")
     for name in services:
-        read(name, check_service)
+        key = f"network.services.{name}"
+        _read(key, name, check_service)
         if name == BUS_SERVICE:
-            raise fault(name, f"the service {name} is built in; choose another name")
+            raise Fault(key, "that service is built in; choose another name")
         if name in _KEYS:  # or a `deny` that was added at the end would quietly deny nothing
-            raise fault(name, f"{name} is no name for a service; move it above [services]")
+            raise Fault(key, "that is no name for a service; move it above [network.services]")
     return Charter(
-        services={name: each(services, name, parse_rule) for name in services},
-        allow=each(document, "allow", _exception),
-        deny=each(document, "deny", parse_rule),
-        dns=each(document, "dns", lambda word: str(ip_address(word))),
+        services={
+            name: _each(services, f"network.services.{name}", parse_rule) for name in services
+        },
+        allow=_each(network, "network.allow", _exception),
+        deny=_each(network, "network.deny", parse_rule),
+        dns=_each(network, "network.dns", lambda word: str(ip_address(word))),
     )
 
 
-def _decode(content: bytes) -> str:
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"the file is over the limit of {MAX_BYTES:,} bytes")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _each(table: Mapping[str, object], key: str, reader: Callable[[str], T]) -> tuple[T, ...]:
+    words = table.get(key.rpartition(".")[2], [])
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise Fault(key, "it is a list of strings")
+    return tuple(_read(key, word, reader) for word in words)
+
+
+def _read(key: str, word: str, reader: Callable[[str], T]) -> T:
     try:
-        return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"save the file as UTF-8 (at line {line})") from None
+        return reader(word)
+    except ValueError as error:
+        raise Fault(key, error, word) from None
 
 
 def _exception(word: str) -> Rule:

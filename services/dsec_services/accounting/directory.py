@@ -1,10 +1,11 @@
 """The calls about projects. Each has the same answer when it is sent again.
 
-A change in who may log in is answered only once the gate says that the server enforces it.
+A change in who may log in is answered only once each server's gate says that it is enforced.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
@@ -22,13 +23,23 @@ from dsec_services.service import Ask, Handler, Incoming, Outputs, Send
 
 MAX_HELD_ANSWERS = 256
 """Past this the oldest is dropped, and its caller sends again."""
+GATE_SECONDS = 5.0
+"""A gate that is silent for so long is not waited for. It catches up when it returns."""
+
+
+@dataclass
+class _Gate:
+    version: int
+    reply: str
+    """Where it waits for the next roll, if it does."""
+    heard_at: float
 
 
 class Directory:
     def __init__(self, state: State) -> None:
         self._state = state
         self._enforced = -1
-        self._gate: str | None = None  # where it waits for the next roll
+        self._gates: dict[str, _Gate] = {}
         self._held: dict[str, tuple[Callable[[], bool], object]] = {}  # by reply subject
 
     def routes(self) -> Mapping[str, Handler]:
@@ -51,15 +62,20 @@ class Directory:
                     yield ev.StopRequested(sandbox.project, sandbox.id, "project_removed")
 
     def settle(self, now: float) -> Outputs:
-        if self._gate and self._enforced != self._state.roll:
-            yield Send(self._gate, self._roll())
-            self._gate = None
+        for gate in self._gates.values():
+            if gate.reply and gate.version != self._state.roll:
+                yield Send(gate.reply, self._roll())
+                gate.reply = ""
         for reply in [reply for reply, (due, _) in self._held.items() if due()]:
             yield Send(reply, self._held.pop(reply)[1])
 
     def _hear_gate(self, call: Incoming, now: float) -> Outputs:
-        version = call.parse(projects.Enforced).version
-        self._gate, self._enforced = call.reply, -1 if version is None else version
+        said = call.parse(projects.Enforced)
+        self._gates[said.server] = _Gate(
+            -1 if said.version is None else said.version, call.reply, now
+        )
+        heard = (gate for gate in self._gates.values() if now - gate.heard_at < GATE_SECONDS)
+        self._enforced = min(gate.version for gate in heard)
         return self.settle(now)
 
     def _roll(self) -> projects.Roll:

@@ -67,7 +67,7 @@ def page(state: State, project: str, query: requests.List) -> Page:
     size = 0
     for sandbox in state.project(project).sandboxes.values():  # in the order of their serials
         wanted = sandbox.phase == query.state if query.state else sandbox.phase is not Phase.ENDED
-        if sandbox.serial <= query.after or not wanted:
+        if sandbox.serial <= query.after or not wanted or query.node not in (None, sandbox.node):
             continue
         spec = state.request_of(sandbox).spec
         if query.job in (None, spec.job) and query.labels.items() <= spec.labels.items():

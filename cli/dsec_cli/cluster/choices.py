@@ -1,0 +1,89 @@
+"""From the operator's file and flags to a `Config`. Flags are remembered in that same file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dsec_cli.cluster import server, settings
+from dsec_cli.cluster.config import Config, Secrets, resolve
+from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.settings import Settings
+from dsec_events.errors import InvalidRequest
+from dsec_layers.location import SharedFolder, open_store
+from dsec_layers.store import require_layout
+from dsec_nodes import configfile
+from dsec_nodes.configfile import Fault
+
+_STORE_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A new value for a key of the file, or None to remove it, and the flag that gave it."""
+
+    flag: str
+    value: object
+
+
+Choices = Mapping[str, Choice]
+
+
+def read(home: Home, choices: Choices) -> tuple[Settings, str | None]:
+    """The settings and, if `choices` change the file, its new text."""
+    try:
+        text = configfile.decode(configfile.read(home.settings))
+        configfile.parse(text)
+    except ValueError as error:
+        raise InvalidRequest(f"{home.settings}: {error}") from None
+    try:
+        changed = settings.edited(text, {key: each.value for key, each in choices.items()})
+        return settings.parse(changed, home.root), None if changed == text else changed
+    except Fault as fault:
+        if choice := choices.get(fault.key):
+            raise InvalidRequest(f"{choice.flag}: {fault}") from None
+        raise InvalidRequest(f"{home.settings}: {fault.located(text)}") from None
+
+
+def adopt(home: Home, choices: Choices) -> Config:
+    """Check what can be checked before anything starts, and only then remember it."""
+    chosen, text = read(home, choices)
+    config = resolve(chosen, with_store_keys(home.read_secrets(), chosen, choices))
+    if config.listen:
+        server.check(home, config)
+    check_store(home, chosen, config.secrets)
+    remember(home, config.secrets, text)
+    return config
+
+
+def check_store(home: Home, chosen: Settings, secrets: Secrets) -> None:
+    store = Config(settings=chosen, secrets=secrets, listen=None, here=None).store
+    if store != (home.load().store if home.has_run else None):
+        open_store(home.store, store).check()
+    elif isinstance(store, SharedFolder):  # or we would fill its mount point
+        require_layout(Path(store.path))
+
+
+def remember(home: Home, secrets: Secrets, text: str | None) -> None:
+    home.save_secrets(secrets)
+    if text is not None:
+        write_private(home.settings.resolve(), text.encode())
+
+
+def with_store_keys(secrets: Secrets, chosen: Settings, choices: Choices) -> Secrets:
+    """They are taken from the environment at first, and again with each `--store`."""
+    if not (chosen.store.address or "").startswith("s3://"):
+        return replace(secrets, store={})
+    if secrets.store and "store.address" not in choices:
+        return secrets
+    given = {name: os.environ[name] for name in _STORE_VARIABLES if os.environ.get(name)}
+    return replace(secrets, store=given)

@@ -1,0 +1,174 @@
+"""What one host runs with: its settings, its secrets, and the addresses that follow from them."""
+
+import os
+import re
+import secrets
+import socket
+import ssl
+
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
+
+from dsec_cli.cluster import address
+from dsec_cli.cluster.address import Address
+from dsec_cli.cluster.settings import Settings
+from dsec_events.bus import with_ca
+from dsec_events.errors import InvalidRequest
+from dsec_events.spec import Quota
+from dsec_events.subjects import DEFAULT_PROJECT
+from dsec_layers.location import Location, parse_location
+from dsec_nodes.machine.options import Options
+
+FORMAT = 1
+"""Of a home's layout."""
+PLATFORM = "platform"
+LOCAL_NODE = "local"
+
+
+class Secrets(Struct, frozen=True, kw_only=True):
+    """The same on every control host."""
+
+    format: int = FORMAT
+    platform_password: str = field(default_factory=secrets.token_hex)
+    project_password: str = field(default_factory=secrets.token_hex)
+    store: dict[str, str] = {}
+    """The `AWS_` variables of an S3 store."""
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    settings: Settings
+    secrets: Secrets
+    listen: Address | None
+    """Where this host's server listens, if it has one."""
+    here: Address | None
+    """That server, as clients name it."""
+
+    @property
+    def servers(self) -> list[Address]:
+        return [*map(address.of, self.settings.bus.servers)] or [*filter(None, [self.here])]
+
+    @property
+    def peers(self) -> list[Address]:
+        return [server for server in self.servers if server != self.here]
+
+    @property
+    def deployed(self) -> bool:
+        """Whether the cluster may have other hosts than this one."""
+        return bool(self.settings.bus.servers)
+
+    @property
+    def node_name(self) -> str:
+        if self.settings.node.name or not self.deployed:
+            return self.settings.node.name or LOCAL_NODE
+        return re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname())[:64]
+
+    @property
+    def secure(self) -> bool:
+        bus = self.settings.bus
+        remote = not all(address.is_loopback(server.host) for server in self.servers)
+        return bool(bus.tls_cert or bus.tls_ca) or remote
+
+    def url(self, user: str, password: str, servers: list[Address] | None = None) -> str:
+        scheme = "tls" if self.secure else "nats"
+        urls = (f"{scheme}://{user}:{password}@{server}" for server in servers or self.servers)
+        return with_ca(",".join(urls), self.settings.bus.tls_ca)
+
+    @property
+    def platform_url(self) -> str:
+        return self.url(PLATFORM, self.secrets.platform_password)
+
+    @property
+    def project_url(self) -> str:
+        return self.url(DEFAULT_PROJECT, self.secrets.project_password)
+
+    @property
+    def quota(self) -> Quota:
+        return Quota(**{name: limit or None for name, limit in asdict(self.settings.quota).items()})
+
+    @property
+    def store(self) -> Location | None:
+        """None for the home's own folder."""
+        where = self.settings.store.address
+        return None if where is None else parse_location(where, self.secrets.store)
+
+
+def machines(settings: Settings) -> Options:
+    return Options(**{name: getattr(settings.node, name) for name in Options.__struct_fields__})
+
+
+def resolve(settings: Settings, secrets: Secrets) -> Config:
+    """Refuse what could not work. A port that the settings leave open is 0."""
+    node = settings.node
+    if node.kernel and not os.path.isfile(node.kernel):
+        raise InvalidRequest(f"the kernel {node.kernel} is not a file")
+    if node.kernel_modules and not os.path.isdir(node.kernel_modules):
+        raise InvalidRequest(f"the kernel's modules, {node.kernel_modules}, are not a folder")
+    if "control" not in settings.runs:
+        return Config(settings=settings, secrets=secrets, listen=None, here=None)
+    bus = settings.bus
+    host, port = address.parse(bus.listen) if bus.listen else (None, None)
+    here = _own_server(settings, host, port) if bus.servers else None
+    default = here or Address("127.0.0.1", 0)
+    listen = Address(host or default.host, port or default.port)
+    here = here or Address(bus.advertise or listen.host, listen.port)
+    _check_exposure(settings, listen.host, here.host)
+    return Config(settings=settings, secrets=secrets, listen=listen, here=here)
+
+
+def with_port(config: Config, last: int | None) -> Config:
+    """Make sure that its ports are free. If it has a choice, it keeps the `last` one."""
+    if config.listen is None or config.here is None:
+        return config
+    host, port = config.listen
+    listen = address.free(host, port or last, or_any=not port)
+    if config.peers:
+        address.free(*listen.for_routes, or_any=False)
+    here = Address(config.here.host, config.here.port or listen.port)
+    return replace(config, listen=listen, here=here)
+
+
+def _own_server(settings: Settings, host: str | None, port: int | None) -> Address:
+    """So that every control host can have the same file."""
+    servers = [address.of(server) for server in settings.bus.servers]
+    name = settings.bus.advertise or next(
+        (each.host for each in servers if each.host == host), None
+    )
+    ours = [
+        each for each in servers if (each.host == name if name else address.is_local(each.host))
+    ]
+    if len(ours) > 1:
+        ours = [each for each in ours if each.port == port]
+    if len(ours) != 1:
+        raise InvalidRequest(
+            f"cannot tell which of {', '.join(settings.bus.servers)} is this host. Give its name "
+            "as --advertise, and where to listen as --listen."
+        )
+    return ours[0]
+
+
+def _check_exposure(settings: Settings, host: str, name: str) -> None:
+    """Refuse settings that would send passwords in the clear, or that no client could use."""
+    bus = settings.bus
+    if not (bus.tls_cert and bus.tls_key):
+        names = (host, name, *(address.of(server).host for server in bus.servers))
+        if remote := [each for each in names if not address.is_loopback(each)]:
+            raise InvalidRequest(
+                f"{remote[0]} is not a loopback address, so passwords would cross the network. "
+                "Give --tls-cert and --tls-key."
+            )
+        if bus.tls_ca:
+            raise InvalidRequest("TLS needs both --tls-cert and --tls-key")
+        return
+    if address.is_anywhere(name):
+        raise InvalidRequest(
+            f"no client can connect to {name}. Give --advertise, with a name of this host that "
+            "the certificate has."
+        )
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(bus.tls_cert, bus.tls_key, password="")
+    except OSError as error:
+        raise InvalidRequest(
+            f"{bus.tls_cert} and {bus.tls_key} are not a certificate and its unencrypted key, "
+            f"in PEM: {error}"
+        ) from None

@@ -1,0 +1,66 @@
+"""The files that every control host of a deployment starts from."""
+
+import ipaddress
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from dsec_cli.cluster import address, choices
+from dsec_cli.cluster.choices import Choice, Choices
+from dsec_cli.cluster.home import Home, write_private
+from dsec_events.errors import Conflict, Unavailable
+
+CERTIFICATE_DAYS = 3650
+_FILES = {"tls_cert": "server.pem", "tls_key": "server.key", "tls_ca": "ca.pem"}
+
+
+def prepare(home: Home, servers: Sequence[str], more: Choices) -> list[str]:
+    """Return the names of what it wrote. A certificate that the settings name is kept."""
+    if home.secrets.exists():
+        raise Conflict(f"{home.root} has a cluster already. Set DSEC_HOME to another folder.")
+    addresses = [address.of(server) for server in servers]
+    wanted = {**more, "bus.servers": Choice("HOST", [*map(str, addresses)])}
+    settings, _ = choices.read(home, wanted)
+    if certifying := settings.bus.tls_cert is None:
+        wanted |= {f"bus.{key}": Choice(key, f"tls/{name}") for key, name in _FILES.items()}
+    settings, text = choices.read(home, wanted)
+    home.make()
+    secrets = choices.with_store_keys(home.read_secrets(), settings, wanted)
+    choices.check_store(home, settings, secrets)
+    if certifying:
+        _certify(home.root / "tls", sorted({each.host for each in addresses}))
+    choices.remember(home, secrets, text)
+    return [home.settings.name, home.secrets.name, *["tls/"] * certifying]
+
+
+def _certify(folder: Path, hosts: list[str]) -> None:
+    """One certificate for all servers. Its authority's key is dropped, so it signs no other."""
+    names = ",".join(f"{'IP' if _is_ip(host) else 'DNS'}:{host}" for host in hosts)
+    with tempfile.TemporaryDirectory() as scratch:
+        _sign(scratch, "ca", "-addext", "keyUsage=critical,keyCertSign")
+        leaf = ("-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE")
+        _sign(scratch, "server", "-CA", "ca.pem", "-CAkey", "ca.key", *leaf)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for name in _FILES.values():
+            write_private(folder / name, Path(scratch, name).read_bytes())
+
+
+def _sign(folder: str, name: str, *options: str) -> None:
+    key = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
+    files = ("-keyout", f"{name}.key", "-out", f"{name}.pem", "-subj", f"/CN=dsec {name}")
+    command = ["openssl", "req", "-x509", "-days", str(CERTIFICATE_DAYS), *key, *files, *options]
+    try:
+        subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, timeout=30)
+    except FileNotFoundError:
+        raise Unavailable("making a certificate needs openssl: apt-get install openssl") from None
+    except subprocess.SubprocessError as error:
+        raise Unavailable(f"openssl made no certificate: {getattr(error, 'stderr', '')}") from None
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
