@@ -24,9 +24,11 @@ def test_any_one_host_may_go_down_and_come_back():
 
         holders = {holder(client, "intake")}
         for host in deployment.control:
-            boxes = client.create_many(6, "busybox")
+            boxes = []
+            while len({box.info().node for box in boxes}) < 3:
+                assert len(boxes) < 100
+                boxes += client.create_many(6, "busybox", memory_mb=4096)
             others = [box for box in boxes if box.info().node != host.name]
-            assert 0 < len(others) < len(boxes)
             host.down()
             assert {box.id for box in client.list()} == {box.id for box in others}
             assert [box.run("echo on").text for box in others] == ["on\n"] * len(others)
