@@ -1,6 +1,5 @@
 """What one host runs with: its settings, its secrets, and the addresses that follow from them."""
 
-import os
 import re
 import secrets
 import socket
@@ -98,11 +97,6 @@ def machines(settings: Settings) -> Options:
 
 def resolve(settings: Settings, secrets: Secrets) -> Config:
     """Refuse what could not work. A port that the settings leave open is 0."""
-    node = settings.node
-    if node.kernel and not os.path.isfile(node.kernel):
-        raise InvalidRequest(f"the kernel {node.kernel} is not a file")
-    if node.kernel_modules and not os.path.isdir(node.kernel_modules):
-        raise InvalidRequest(f"the kernel's modules, {node.kernel_modules}, are not a folder")
     if "control" not in settings.runs:
         return Config(settings=settings, secrets=secrets, listen=None, here=None)
     bus = settings.bus
