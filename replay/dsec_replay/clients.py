@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
-from dsec import AsyncClient, Client
+from dsec import AsyncClient, AsyncSandbox, Client
 from dsec.connection import Connection
+from dsec.line import Line
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,3 +38,8 @@ def either(function: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, R
 def connection_of(client: AsyncClient) -> Connection:
     """For the bus calls that the client has no method for."""
     return client._connection
+
+
+def line_of(sandbox: AsyncSandbox) -> Line:
+    """For the calls to its node that the handle has no method for."""
+    return sandbox._line
