@@ -55,6 +55,7 @@ class Changeset(Tree):
             elif self._needs_whiteout(path):
                 self._make_folder(os.path.dirname(path))
                 os.mknod(self._on_host(path), stat.S_IFCHR, os.makedev(0, 0))
+                os.utime(self._on_host(path), (0, 0))  # or the digest would depend on the clock
         for folder in self._emptied:
             os.setxattr(self._on_host(folder), OPAQUE, b"y")
         super().finish()

@@ -1,7 +1,7 @@
 """Times and log positions, as people type them."""
 
 import re
-from datetime import date, datetime, time, timedelta
+from datetime import datetime, time, timedelta
 
 from dsec_events.errors import InvalidRequest
 
@@ -13,7 +13,7 @@ _UNITS = {
     **dict.fromkeys(("w", "week", "weeks"), 7 * 86_400),
 }
 _AMOUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) ?([a-z]+) ?")
-_AGO = re.compile(rf"-?((?:{_AMOUNT.pattern}){{1,5}}?)(?:ago)?")
+_AMOUNTS = re.compile(rf"-?(?:{_AMOUNT.pattern}){{1,5}}")
 _DAY = re.compile(r"(today|yesterday)?\s*([0-9]{1,2}:[0-9:.]+\s*(?:z|[+-][0-9:]+)?)?")
 _POSITION = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,9}))?")
 
@@ -42,13 +42,13 @@ def _seconds(text: str, now: float) -> float:
         return now
     if text.startswith("@"):
         return float(text[1:])
-    if _AGO.fullmatch(text):
-        amounts = _AMOUNT.findall(text.removesuffix("ago"))
+    if ago := _AMOUNTS.fullmatch(text.removesuffix("ago")):
+        amounts = _AMOUNT.findall(ago[0])
         if all(unit in _UNITS for _, unit in amounts):  # else it may be 20260301T1430Z
             return now - sum(float(number) * _UNITS[unit] for number, unit in amounts)
     if text and (found := _DAY.fullmatch(text)):
         clock = re.sub(r"^(?=[0-9]:)", "0", found[2] or "00:00").replace(" ", "")
         of_day = time.fromisoformat(clock.upper())
-        today: date = datetime.fromtimestamp(now, of_day.tzinfo).date()
+        today = datetime.fromtimestamp(now, of_day.tzinfo).date()
         return datetime.combine(today - timedelta(found[1] == "yesterday"), of_day).timestamp()
     return datetime.fromisoformat(text.upper()).timestamp()
