@@ -207,6 +207,17 @@ def test_a_stuck_process_shows_as_down_and_holds_up_no_other(cluster):
 
 
 @pytest.mark.slow
+def test_without_the_bus_only_the_lag_is_missing(cluster):
+    os.kill(pid := cluster.pid("nats"), signal.SIGSTOP)
+    try:
+        scrape = Scrape(cluster)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert scrape.values("process_cpu_seconds_total", "process") == PROCESSES
+    assert not scrape.values("dsec_log_lag_messages", "process")
+
+
+@pytest.mark.slow
 def test_serve_is_gathered_and_logs_in_either_form(cluster):
     for flags, first in (((), '{"time": '), (("--log-format=text",), r"\d\d:\d\d:\d\d info ")):
         with ExitStack() as stack:

@@ -19,7 +19,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dsec_events import metrics
 from dsec_events.errors import Error
-from dsec_events.instruments import BUCKETS, Counter, Gauge, Histogram, Labels, Metric
+from dsec_events.instruments import (
+    BUCKETS,
+    Counter,
+    Gauge,
+    Histogram,
+    Labels,
+    Metric,
+    Reader,
+    Readings,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -118,11 +127,8 @@ async def _family(metric: Metric) -> Family:
         return histogram
     assert isinstance(metric, Counter | Gauge)
     values = defaultdict[Labels, float](float, {k: v.value for k, v in metric.series.items()})
-    for read in tuple(metric.readers) if isinstance(metric, Gauge) else ():
-        with suppress(Error, TimeoutError):  # the rest is most wanted when the bus is down
-            readings = read()
-            if inspect.isawaitable(readings):
-                readings = await asyncio.wait_for(readings, READER_SECONDS)
+    if isinstance(metric, Gauge):
+        for readings in await asyncio.gather(*map(_read, metric.readers)):
             for labels, value in readings.items():
                 values[labels] += value
     make = GaugeMetricFamily if isinstance(metric, Gauge) else CounterMetricFamily
@@ -130,6 +136,16 @@ async def _family(metric: Metric) -> Family:
     for labels, value in values.items():
         family.add_metric(labels, value)
     return family
+
+
+async def _read(reader: Reader) -> Readings:
+    try:
+        readings = reader()
+        if inspect.isawaitable(readings):
+            return await asyncio.wait_for(readings, READER_SECONDS)
+    except (Error, TimeoutError):  # the other metrics are most wanted when the bus is down
+        return {}
+    return readings
 
 
 def _labelled(families: list[Family], process: str) -> list[Family]:
