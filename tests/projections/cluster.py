@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager, suppress
 
+import dsec
 from dsec_events import events as ev
 from dsec_events import subjects
 from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Writer
@@ -91,6 +92,20 @@ class Cluster:
             serving.cancel()
             with suppress(asyncio.CancelledError):
                 await serving
+
+    @asynccontextmanager
+    async def client(self, project="default"):
+        """The SDK, on a server with no accounts: this maps the project in, as an account would."""
+
+        async def forward(message):
+            call = message.subject.removeprefix(subjects.public(""))
+            await self.bus.publish(subjects.served(call, project), message.data, message.reply)
+
+        mapping = await self.bus.subscribe(subjects.public("query.*"), forward)
+        await self.bus.nats.flush()
+        async with dsec.AsyncClient(self.url) as client:
+            yield client
+        await mapping.unsubscribe()
 
     async def table(self, query, *parameters, resend=2, project="default"):
         call = Sql(query=query, parameters=list(parameters))

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from dsec_events import subjects, wire
-from dsec_events.errors import InvalidRequest
-from dsec_events.requests import Sql
-from dsec_projections import pool, query
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.requests import Call, Identify, Sql, Table
+from dsec_projections import calls, pool, query
 from tests.projections.cluster import life
 from tests.projections.test_projector import SERVE
 from tests.waiting import eventually
@@ -64,15 +64,18 @@ async def run_away(cluster, parent=None):
     """Start an endless query, and return its process once it is at work."""
     await cluster.rows("SELECT 1")
     [pid] = workers(parent)
+    call = wire.encode(Sql(query=ENDLESS))
+    await cluster.bus.publish(subjects.served(subjects.SQL, "default"), call, "nobody")
+    await at_work(pid)
+    return pid
 
+
+async def at_work(pid):
     def ticks():
         return int(read(f"/proc/{pid}/stat").split()[13])
 
     before = ticks()
-    call = wire.encode(Sql(query=ENDLESS))
-    await cluster.bus.publish(subjects.served(subjects.SQL, "default"), call, "nobody")
     await eventually(lambda: ticks() > before + 10)
-    return pid
 
 
 @pytest.mark.parametrize("user", [0, 12345])
@@ -113,6 +116,31 @@ async def test_a_runaway_query_is_killed(cluster, monkeypatch):
                 await cluster.rows(ENDLESS)
         assert not workers()
         assert await cluster.rows("SELECT 1") == [[1]]
+
+
+async def test_a_query_is_cancelled_while_it_runs_or_waits_by_its_own_project(cluster):
+    async def cancel(id, project="default"):
+        subject = subjects.served(subjects.CANCEL, project)
+        await cluster.bus.call(subject, Identify(id=id), Call, patience=60)
+
+    def ask(id):
+        subject, call = subjects.served(subjects.SQL, "default"), Sql(query=ENDLESS, id=id)
+        return asyncio.create_task(cluster.bus.call(subject, call, Table, patience=60, resend=60))
+
+    async with cluster.projector():
+        asked = [ask(id) for id in ("a", "b", "waits")]
+        await eventually(lambda: len(workers()) == calls.RUNNING)
+        running = workers()
+        await cancel("a", "other")
+        await cancel("waits")
+        await at_work(min(running))
+        assert workers() == running
+        await cancel("a")
+        await cancel("b")
+        for each in asked:
+            with pytest.raises(Unavailable, match="cancelled"):
+                await each
+        assert not workers()
 
 
 async def test_memory_that_duckdb_does_not_count_is_capped_too(cluster, monkeypatch):

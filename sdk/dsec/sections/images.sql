@@ -1,13 +1,14 @@
 WITH
-placings AS (
-    SELECT image, node, count(*) AS sandboxes, max(requested_at) AS last_at,
-        sum(epoch(started_at) - epoch(placed_at)) AS seconds
-    FROM requested WHERE started_at IS NOT NULL GROUP BY ALL
+most_used AS (
+    SELECT image, count(*) AS sandboxes, max(requested_at) AS last_at,
+        avg(epoch_us(started_at) - epoch_us(placed_at)) / 1e6 AS mean_start_seconds
+    FROM requested WHERE started_at IS NOT NULL
+    GROUP BY image ORDER BY sandboxes DESC, image LIMIT 100
+),
+spread AS (
+    SELECT image, count(DISTINCT node) AS nodes
+    FROM requested SEMI JOIN most_used USING (image) WHERE started_at IS NOT NULL GROUP BY image
 )
-SELECT
-    image, sum(sandboxes)::BIGINT AS sandboxes, count(*) AS nodes,
-    sum(seconds) / sum(sandboxes) AS mean_start_seconds, max(last_at) AS last_at
-FROM placings
-GROUP BY image
-ORDER BY 2 DESC, image
-LIMIT 100
+SELECT image, sandboxes, nodes, mean_start_seconds, last_at
+FROM most_used JOIN spread USING (image)
+ORDER BY sandboxes DESC, image
