@@ -80,7 +80,7 @@ class Recording:
     async def install(
         self, client: AsyncClient, progress: Progress = lambda _: None, image: Image | None = None
     ) -> Image:
-        """Its `image`, or this variant, with the digests that its layers have in the client's cluster.
+        """Its `image`, or this variant, with the digests that the layers have in that cluster.
 
         What that lacks is uploaded from the file and packed anew, which may change a digest.
         """

@@ -49,7 +49,8 @@ def test_the_first_format_still_opens(capsys):
     spec, image, payloads, (layer,) = all_of(SAMPLE)
     assert (spec.job, len(image.layers)) == ("run-7", 1)
     assert payloads[:2] == [b"small", b"large\n" * 20_000]
-    assert tarfile.open(fileobj=BytesIO(layer)).extractfile("note").read() == b"hello"
+    with tarfile.open(fileobj=BytesIO(layer)) as tar:
+        assert tar.extractfile("note").read() == b"hello"
     assert "a client stopped it" in capsys.readouterr().out
 
 
