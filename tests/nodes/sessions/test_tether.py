@@ -31,6 +31,7 @@ class SimulatedMachine:
         self.container, self.streams, self.console = container, [], b""
         for name in ("network_namespace", "copy_changes", "freeze", "memory_mb", "destroy"):
             setattr(self, name, getattr(container, name))
+        self.usage = container.usage
 
     def cut(self):
         while self.streams:
@@ -62,6 +63,9 @@ class SimulatedMachine:
 
     async def write_console(self, data):
         self.console += data
+
+    def require_alive(self):
+        pass
 
     async def screenshot(self):
         return b"PNG"
