@@ -75,6 +75,7 @@ def test_bad_input_is_named(link, path, body, cause):
     assert cause in json.loads(fetch(link, path, body).text)["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_taken_port_or_a_wrong_password_fails_at_once(link, cluster):
     taken = cluster.dsec("dashboard", "--port", urlsplit(link).port, check=False)
     assert (taken.returncode, taken.stdout) == (1, "")
@@ -103,7 +104,8 @@ async def test_a_chart_sums_nodes_whose_intervals_do_not_line_up():
         """CREATE TABLE capacity AS SELECT
             make_timestamp(((? - n * seconds) * 1e6)::BIGINT) AS "at", seconds, node,
             cpus AS asked_cpus, cpus AS used_cpus, 0 AS asked_memory_mb, 0 AS used_memory_mb
-        FROM range(50) AS _(n), (VALUES ('a', 30.7, 1), ('b', 31.9, 2)) AS t(node, seconds, cpus)""",
+        FROM range(50) AS _(n),
+            (VALUES ('a', 30.7, 1), ('b', 31.9, 2)) AS t(node, seconds, cpus)""",
         [time.time()],
     )
 

@@ -162,7 +162,6 @@ def _entry(moment: Moment, ending: Ending | None) -> dict[str, Any]:
     entry = msgspec.structs.asdict(moment)
     if ending is not None:
         entry["seconds"] = ending.duration
-        entry["failed"] = bool(ending.exit_code or ending.problem)
         entry["output"] = _tail(ending.stdout) + _tail(ending.stderr)
     return entry
 
