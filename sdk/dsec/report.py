@@ -59,7 +59,7 @@ async def make(
     since, until = _in_utc("since", since), _in_utc("until", until)
     if since and until and since >= until:
         raise InvalidRequest(f"since ({since}) must be before until ({until})")
-    parameters = [since and since.isoformat(), until and until.isoformat(), job]
+    parameters = [*(each.isoformat() if each else None for each in (since, until)), job]
     found = await asyncio.gather(
         *(queries.select(connection, text, parameters) for text in texts.values())
     )

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from typing import Any
 
@@ -37,5 +38,7 @@ def rows_of(table: Table) -> Rows:
         revive = _REVIVERS.get(type_name.replace("_", " ").split()[0])
         if revive is not None and not type_name.endswith("]"):
             for row in rows:
-                row[name] = None if row[name] is None else revive(row[name])
+                if row[name] is not None:
+                    with suppress(ValueError):  # a year that Python lacks stays DuckDB's text
+                        row[name] = revive(row[name])
     return rows

@@ -60,6 +60,10 @@ def test_times_intervals_and_bytes_in_each_format():
     assert json.loads(*lines("jsonl")) == dict(zip("tib", row, strict=True))
 
 
+def test_a_year_past_9999_stays_text():
+    assert written("csv", ["d"], ["20000-01-01"], types=["DATE"]) == '"d"\n"20000-01-01"\n'
+
+
 def test_a_result_with_no_rows_is_still_of_its_format():
     assert [written(each, ["a"]) for each in ("csv", "json", "jsonl")] == ['"a"\n', "[]\n", ""]
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from dsec_events import subjects, wire
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.requests import Sql, Table
-from dsec_projections import calls, query
+from dsec_projections import calls, catalog, query
 from dsec_projections.pool import Pool
 from tests.projections.cluster import life
 
-VIEWS = ["commands", "events", "guards", "rewards", "sandboxes", "steps"]
+VIEWS = sorted(catalog.VIEWS)
 
 
 @pytest.fixture(scope="module")
