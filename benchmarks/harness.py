@@ -19,14 +19,20 @@ import uvloop
 Figures = dict[str, float]
 
 
-def main(description: str | None, measure: Callable[[Path], Awaitable[Figures]]) -> None:
-    """Run `measure` with a scratch folder, and print its figures."""
+def main(description: str | None, measure: Callable[..., Awaitable[Figures]], **sizes: int) -> None:
+    """Run `measure` with a scratch folder and `sizes`, which flags can change. Print the result."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    for name, size in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=size, help=f"default: {size:,}")
     options = parser.parse_args()
+    sizes = {name: getattr(options, name) for name in sizes}
+    if small := [name for name, size in sizes.items() if size < 1]:
+        parser.error(f"--{small[0]} must be 1 or more")
     with tempfile.TemporaryDirectory(prefix="dsec-bench-") as folder:
         figures = {
-            name: round(value, 3) for name, value in uvloop.run(measure(Path(folder))).items()
+            name: round(value, 3)
+            for name, value in uvloop.run(measure(Path(folder), **sizes)).items()
         }
     machine = {"cores": len(os.sched_getaffinity(0)), "kernel": platform.release()}
     if options.json:

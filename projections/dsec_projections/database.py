@@ -3,9 +3,12 @@
 import asyncio
 import hashlib
 import logging
+import os
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -23,43 +26,32 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 4
-MEMORY_LIMIT = "1GiB"
+FORMAT = 5
+MEMORY_LIMIT = "768MiB"
 SPILL_LIMIT = "4GiB"
 CURSORS = 12
 """How many may work at once. Each has a thread, so none waits for another's query."""
+
+_ROW_BYTES = 7 * wire.MAX_MESSAGE_BYTES
+"""A step's row has its command twice, and quoting can make one of them five times as long."""
 
 _SETTINGS = f"""
     SET GLOBAL threads = 2;
     SET GLOBAL memory_limit = '{MEMORY_LIMIT}';
     SET GLOBAL max_temp_directory_size = '{SPILL_LIMIT}';
     SET GLOBAL preserve_insertion_order = false;  -- or a Parquet row group has no limit in bytes
+    SET GLOBAL checkpoint_threshold = '128MiB';  -- each one compresses every table's end anew
+    SET GLOBAL enable_external_file_cache = false;  -- a batch's path is used again for the next
     SET GLOBAL autoinstall_known_extensions = false;
 """
 
-# A table's rows arrive as one text of JSON lines, which is far quicker than binding each value.
-_BATCH = (
-    "(SELECT unnest(from_json(line, $shape)) FROM unnest(string_split($lines, chr(10))) t(line))"
-)
-_WRITES = {
-    "events": f"INSERT INTO stored.events {_BATCH}",
-    "rewards": f"INSERT INTO stored.rewards {_BATCH}",
-    "guards": f"INSERT INTO stored.guards {_BATCH}",
-    "capacity": f"INSERT INTO stored.capacity {_BATCH}",
-    "image_loads": f"INSERT INTO stored.image_loads {_BATCH}",
-    "nodes": f"""
-        MERGE INTO stored.nodes USING {_BATCH} AS batch USING (name)
-        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
-    "requests": f"""
-        MERGE INTO stored.requests USING {_BATCH} AS batch USING (serial)
-        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
-    "sandboxes": f"""
-        MERGE INTO stored.sandboxes USING {_BATCH} AS batch USING (serial)
-        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
-    "steps": f"""
-        MERGE INTO stored.steps USING {_BATCH} AS batch USING (serial, step)
-        WHEN MATCHED AND steps.outcome IS NULL AND batch.outcome IS NOT NULL THEN UPDATE
-        WHEN NOT MATCHED THEN INSERT""",
+# Rows of the other tables never change.
+_MERGES = {
+    "nodes": "USING (name) WHEN MATCHED THEN UPDATE",
+    "requests": "USING (serial) WHEN MATCHED THEN UPDATE",
+    "sandboxes": "USING (serial) WHEN MATCHED THEN UPDATE",
+    "steps": """USING (serial, step)
+        WHEN MATCHED AND steps.outcome IS NULL AND batch.outcome IS NOT NULL THEN UPDATE""",
 }
 
 
@@ -87,6 +79,9 @@ class Database:
         self.positions = {EVENTS: Position(), TRAJECTORIES: Position()}
         self.changed: dict[tuple[str, str], int] = {}
         """For a project and a table, the position of the last commit that had rows for them."""
+        self.uncopied: Counter[tuple[str, str]] = Counter()
+        """For the same, how many bytes of rows have come since segments were last written."""
+        self.committed = asyncio.Event()
         self._shapes: dict[str, str] = {}
         self._threads = ThreadPoolExecutor(CURSORS, "duckdb")
         try:
@@ -135,23 +130,36 @@ class Database:
         """Store the rows and the position that they bring the stream to, or neither."""
 
         def write(cursor: Cursor) -> None:
-            cursor.begin()
-            for table, batch in rows.items():
-                if batch:
-                    # Before the commit, so that whoever sees the rows also sees this.
-                    for owner in {str(row["owner"]) for row in batch}:
-                        self.changed[owner, table] = position.sequence
-                    lines = msgspec.json.Encoder().encode_lines(batch)[:-1].decode()
-                    cursor.execute(_WRITES[table], {"shape": self._shapes[table], "lines": lines})
-            cursor.execute(
-                "UPDATE stored.positions SET sequence = ?, sha256 = ? WHERE stream = ?",
-                [position.sequence, position.sha256, stream],
-            )
-            cursor.execute("UPDATE stored.identity SET log = ? WHERE log IS NULL", [log])
+            # Before the commit, so that whoever sees the rows also sees this.
+            self.changed.update(dict.fromkeys(rows.sizes, position.sequence))
+            with ExitStack() as files:
+                writes = [
+                    self._write(table, files.enter_context(_in_memory(lines)))
+                    for table, lines in rows.lines.items()
+                ]
+                # All in one call: after each, this thread must win the GIL back from the fold.
+                cursor.execute(
+                    f"""BEGIN; {"".join(writes)}
+                    UPDATE stored.positions
+                    SET sequence = {position.sequence}, sha256 = '{position.sha256}'
+                    WHERE stream = '{stream}';
+                    UPDATE stored.identity SET log = ? WHERE log IS NULL""",
+                    [log],
+                )
             cursor.commit()
 
         await self.run(write)
         self.positions[stream] = position
+        self.uncopied.update(rows.sizes)
+        self.committed.set()
+
+    def _write(self, table: str, path: str) -> str:
+        batch = f"""read_json('{path}', format = 'newline_delimited',
+            columns = {self._shapes[table]}, maximum_object_size = {_ROW_BYTES})"""
+        if table not in _MERGES:
+            return f"INSERT INTO stored.{table} FROM {batch};"
+        return f"""MERGE INTO stored.{table} USING {batch} AS batch {_MERGES[table]}
+            WHEN NOT MATCHED THEN INSERT;"""
 
     async def _adopt(self, streams: list[Stream]) -> str | None:
         """Get ready to go on with this file, or say why that must not be done."""
@@ -168,9 +176,17 @@ class Database:
     def _read_layout(self, cursor: Cursor) -> None:
         for stream, *position in cursor.execute("FROM stored.positions").fetchall():
             self.positions[stream] = Position(*position)
-        for table in _WRITES:
+        for table in catalog.TABLES:
             columns = cursor.execute(f"DESCRIBE stored.{table}").fetchall()
-            self._shapes[table] = wire.encode({name: kind for name, kind, *_ in columns}).decode()
+            self._shapes[table] = repr({name: kind for name, kind, *_ in columns})
+
+
+@contextmanager
+def _in_memory(pieces: list[bytes]) -> Iterator[str]:
+    """The path of a file with these bytes. DuckDB reads it in half the time of a parameter."""
+    with open(os.memfd_create("rows"), "wb", buffering=0) as file:
+        file.write(b"".join(pieces))
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def _format(cursor: Cursor) -> int | None:

@@ -4,94 +4,186 @@ Where a stretch begins and ends never shows in the tables: an event's row is fix
 and a sandbox's row is the fold's state after the last event that it accepted for that sandbox.
 """
 
+import itertools
 import shlex
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, get_args
 
-from msgspec import to_builtins
+import msgspec
 from msgspec.structs import asdict
 
 from dsec_events import events as ev
 from dsec_events import metering
-from dsec_events.fold import Verdict, fold
-from dsec_events.lifecycle import Phase
+from dsec_events.fold import SetAside, Verdict, fold
 from dsec_events.log import Record
 from dsec_events.state import Node, Request, Sandbox, State
 from dsec_events.steps import Run, Step, decode_steps
 from dsec_events.subjects import DEFAULT_PROJECT
 
-Row = dict[str, object]
-Rows = dict[str, list[Row]]
-"""New and changed rows, by table."""
+Row = dict[str, Any]
+"""Values by column. A missing column is NULL, and a key that is no column is ignored."""
+
+_encode_lines = msgspec.json.Encoder().encode_lines
+_KINDS = {each: each.__struct_config__.tag for each in get_args(ev.AnyEvent)}
+_NOTED = frozenset({ev.Graded, ev.Blocked, ev.NodeMetered, ev.LayerLoaded})
+"""The events that have a table of their own too."""
 
 
-def of_events(state: State, records: Iterable[Record], stored: int) -> Rows:
-    """Fold `records` into `state`. Those up to sequence `stored` have their rows already."""
-    events: list[Row] = []
-    rewards: list[Row] = []
-    guards: list[Row] = []
-    capacity: list[Row] = []
-    loads: list[Row] = []
+class _EventRow(msgspec.Struct, gc=False, omit_defaults=True):
+    """Most rows are these, and a struct is made and encoded in half the time of a dict."""
+
+    sequence: int
+    index: int
+    at: float
+    kind: str
+    writer: str
+    data: object
+    project: str | None
+    owner: str
+    settled: int
+    set_aside: SetAside | None = None
+    sandbox_id: str | None = None
+    serial: int | None = None
+    group_serial: int | None = None
+
+
+class Rows:
+    """New and changed rows as JSON lines, which DuckDB reads far quicker than bound values."""
+
+    def __init__(self) -> None:
+        self.lines = defaultdict[str, list[bytes]](list)
+        """By table, in pieces."""
+        self.sizes = Counter[tuple[str, str]]()
+        """About how many of those bytes are each owner's, by owner and table."""
+
+    def add(self, table: str, rows: Iterable[Row]) -> None:
+        remaining = iter(rows)
+        while some := list(itertools.islice(remaining, 1000)):
+            self.encode(table, some, [row["owner"] for row in some])
+
+    def encode(self, table: str, rows: Sequence[object], owners: list[str]) -> None:
+        lines = _encode_lines(rows)
+        self.lines[table].append(lines)
+        for owner, count in Counter(owners).items():
+            self.sizes[owner, table] += len(lines) * count // len(rows)
+
+
+def of_events(state: State, records: Iterable[Record], stored: int, *, live: bool) -> Rows:
+    """Fold `records` into `state`. Those up to sequence `stored` have their rows already.
+
+    Without `live`, rows that may still change are left out, for `of_live` to give in the end.
+    """
+    rows = Rows()
+    notes = defaultdict[str, list[Row]](list)
     requests: dict[int, tuple[Request, int]] = {}
     sandboxes: dict[int, tuple[Request, Sandbox, int]] = {}
+    nodes: set[str] = set()
     for record in records:
+        sequence, events = record.sequence, []
         for index, event in enumerate(ev.decode_events(record.data)):
             verdict = fold(state, event)
-            if record.sequence <= stored:
+            if sequence <= stored:
                 continue
-            events.append(_event(record.sequence, index, verdict))
-            if verdict.accepted:
+            events.append(_event(sequence, index, verdict))
+            if verdict.set_aside is not None:
+                continue
+            request = verdict.request
+            if type(event) in _NOTED:
+                for table, row in _note(state, event, events[-1]):
+                    notes[table].append(row)
+            elif request is not None and type(event) not in (ev.Delayed, ev.Acknowledged):
+                if request.admitted_at is None or type(event) is ev.Admitted:
+                    requests[_serial(request)] = request, sequence
+                for sandbox in verdict.sandboxes:
+                    if live or sandbox.ended_at is not None:
+                        sandboxes[sandbox.serial] = request, sandbox, sequence
+            if live:
+                nodes.add(getattr(event, "node", ""))
                 if isinstance(event, ev.Metered):
                     for sandbox, _ in metering.readings(state, event):
-                        of = state.request_of(sandbox)
-                        sandboxes[sandbox.serial] = of, sandbox, record.sequence
-                elif isinstance(event, ev.NodeMetered) and event.node in state.nodes:
-                    capacity.append(events[-1] | _capacity(event, state.nodes[event.node]))
-                elif isinstance(event, ev.LayerLoaded):
-                    loads.append(events[-1] | asdict(event))
-            request = verdict.request
-            if request is None or not verdict.accepted or isinstance(event, ev.Delayed):
-                continue
-            if isinstance(event, ev.Note):
-                if isinstance(event, ev.Graded):
-                    grade = {"grader": event.grader, "reward": event.reward}
-                    rewards.append(events[-1] | grade | {"outcome": event.outcome})
-                elif isinstance(event, ev.Blocked):
-                    guards.append(events[-1] | _guard(event))
-                continue
-            if request.admitted_at is None or isinstance(event, ev.Admitted):
-                requests[_serial(request)] = request, record.sequence
-            for sandbox in verdict.sandboxes:
-                sandboxes[sandbox.serial] = request, sandbox, record.sequence
-    return {
-        "events": events,
-        "rewards": rewards,
-        "guards": guards,
-        "capacity": capacity,
-        "image_loads": loads,
-        "nodes": [_node(*each) for each in state.nodes.items()],
-        "requests": [_request(*each) for each in requests.values()],
-        "sandboxes": [_sandbox(*each) for each in sandboxes.values()],
-    }
+                        sandboxes[sandbox.serial] = state.request_of(sandbox), sandbox, sequence
+        if events:
+            rows.encode("events", events, [each.owner for each in events])
+    for table, noted in notes.items():
+        rows.add(table, noted)
+    rows.add("requests", (_request(*each) for each in requests.values()))
+    rows.add("sandboxes", (_sandbox(*each) for each in sandboxes.values()))
+    rows.add("nodes", (_node(name, state.nodes[name]) for name in nodes & state.nodes.keys()))
+    return rows
+
+
+def of_live(state: State) -> Rows:
+    """The nodes, and the sandboxes that have not ended."""
+    rows = Rows()
+    live = (
+        _sandbox(request, sandbox, None)
+        for request in state.requests()
+        for sandbox in request.sandboxes
+        if sandbox.ended_at is None
+    )
+    rows.add("sandboxes", live)
+    rows.add("nodes", (_node(*each) for each in state.nodes.items()))
+    return rows
 
 
 def of_steps(records: Iterable[Record]) -> Rows:
     """One row for each step: its first record that has a result, or else its first."""
-    steps: dict[tuple[int, int], tuple[Step, int]] = {}
+    rows = Rows()
+    finished: set[tuple[int, int]] = set()
+    begun: dict[tuple[int, int], Row] = {}
     for record in records:
+        settled = []
         for step in decode_steps(record.data):
-            known = steps.get((step.serial, step.step))
-            if known is None or (known[0].result is None and step.result is not None):
-                steps[step.serial, step.step] = step, record.sequence
-    return {"steps": [_step(*each) for each in steps.values()]}
+            key = step.serial, step.step
+            if step.result is None:
+                begun.setdefault(key, _step(step, None))
+            elif key not in finished:
+                finished.add(key)
+                settled.append(_step(step, record.sequence))
+        rows.add("steps", settled)
+    rows.add("steps", (row for key, row in begun.items() if key not in finished))
+    return rows
 
 
 def _serial(request: Request) -> int:
     return request.sandboxes[0].serial
 
 
-def _capacity(event: ev.NodeMetered, node: Node) -> Row:
-    used = {"used_cpus": event.cpus, "used_memory_mb": event.memory_mb}
-    return asdict(event) | used | {"cpus": node.capacity.cpus, "memory_mb": node.capacity.memory_mb}
+def _event(sequence: int, index: int, verdict: Verdict) -> _EventRow:
+    event, request = verdict.event, verdict.request
+    project = getattr(event, "project", None)
+    kind, owner = _KINDS[type(event)], project or DEFAULT_PROJECT
+    row = _EventRow(sequence, index, event.at, kind, event.writer, event, project, owner, sequence)
+    row.set_aside = verdict.set_aside
+    if request is None:
+        row.sandbox_id = getattr(event, "id", None)
+        if isinstance(event, ev.ProjectEvent):
+            row.data = {k: v for k, v in msgspec.to_builtins(event).items() if k != "password_hash"}
+            if isinstance(event, ev.ProjectCreated):
+                row.owner = event.parent  # whose act it is: the id may be a stranger's
+    elif isinstance(event, ev.SandboxEvent) or request.count is None:
+        sandbox = (verdict.sandboxes or request.sandboxes)[0]
+        row.sandbox_id, row.serial = sandbox.id, sandbox.serial
+    else:
+        row.group_serial = _serial(request)
+    return row
+
+
+def _note(state: State, event: ev.Event, stored: _EventRow) -> Iterator[tuple[str, Row]]:
+    row = asdict(event)
+    row["owner"], row["settled"], row["index"] = stored.owner, stored.settled, stored.index
+    row["sandbox_id"], row["serial"] = stored.sandbox_id, stored.serial
+    if isinstance(event, ev.Graded):
+        yield "rewards", row
+    elif isinstance(event, ev.Blocked):
+        yield "guards", row
+    elif isinstance(event, ev.LayerLoaded):
+        yield "image_loads", row
+    elif isinstance(event, ev.NodeMetered) and event.node in state.nodes:
+        has = state.nodes[event.node].capacity
+        used = {"used_cpus": event.cpus, "used_memory_mb": event.memory_mb}
+        yield "capacity", row | used | {"cpus": has.cpus, "memory_mb": has.memory_mb}
 
 
 def _node(name: str, node: Node) -> Row:
@@ -104,42 +196,6 @@ def _node(name: str, node: Node) -> Row:
         "sandboxes": len(node.sandboxes),
         "owner": DEFAULT_PROJECT,
     }
-
-
-def _event(sequence: int, index: int, verdict: Verdict) -> Row:
-    event, request = verdict.event, verdict.request
-    project = getattr(event, "project", None)
-    row: Row = {
-        "sequence": sequence,
-        "index": index,
-        "at": event.at,
-        "kind": event.kind,
-        "writer": event.writer,
-        "set_aside": verdict.set_aside,
-        "project": project,
-        "data": event,
-        "owner": project or DEFAULT_PROJECT,
-        "settled": sequence,
-    }
-    if isinstance(event, ev.ProjectCreated | ev.CredentialIssued):
-        row["data"] = {k: v for k, v in to_builtins(event).items() if k != "password_hash"}
-    if isinstance(event, ev.ProjectCreated):
-        row["owner"] = event.parent  # whose act it is: if set aside, the id may be a stranger's
-    if not isinstance(event, ev.RequestEvent | ev.SandboxEvent):
-        return row
-    if request is None:
-        row["sandbox_id"] = event.id
-    elif isinstance(event, ev.SandboxEvent):
-        row["sandbox_id"], row["serial"] = event.id, verdict.sandboxes[0].serial
-    elif request.count is None:
-        row["sandbox_id"], row["serial"] = event.id, _serial(request)
-    else:
-        row["group_serial"] = _serial(request)
-    return row
-
-
-def _guard(event: ev.Blocked) -> Row:
-    return {"node": event.node, "guard": event.guard, "detail": event.detail, "count": event.count}
 
 
 def _request(request: Request, sequence: int) -> Row:
@@ -170,8 +226,8 @@ def _request(request: Request, sequence: int) -> Row:
     }
 
 
-def _sandbox(request: Request, sandbox: Sandbox, sequence: int) -> Row:
-    return (asdict(sandbox.usage) if sandbox.usage else {}) | {
+def _sandbox(request: Request, sandbox: Sandbox, sequence: int | None) -> Row:
+    row = {
         "serial": sandbox.serial,
         "request_serial": _serial(request),
         "owner": sandbox.project,
@@ -189,11 +245,14 @@ def _sandbox(request: Request, sandbox: Sandbox, sequence: int) -> Row:
         "placed_at": sandbox.placed_at,
         "vmm": sandbox.vmm and sandbox.vmm.name,
         "accelerator": sandbox.vmm and sandbox.vmm.accelerator,
-        "settled": sequence if sandbox.phase is Phase.ENDED else None,
+        "settled": None if sandbox.ended_at is None else sequence,
     }
+    if sandbox.usage is not None:
+        row |= asdict(sandbox.usage)
+    return row
 
 
-def _step(step: Step, sequence: int) -> Row:
+def _step(step: Step, settled: int | None) -> Row:
     command = step.action.command if isinstance(step.action, Run) else None
     return {
         "serial": step.serial,
@@ -209,5 +268,5 @@ def _step(step: Step, sequence: int) -> Row:
         "exit_code": step.result and step.result.exit_code,
         "duration": step.result and step.result.duration,
         "record": step,
-        "settled": None if step.result is None else sequence,
+        "settled": settled,
     }

@@ -14,11 +14,14 @@ CREATE TABLE stored.identity (format INTEGER, log VARCHAR);
 -- The last message of each stream that the rows reflect.
 CREATE TABLE stored.positions (stream VARCHAR, sequence BIGINT, sha256 VARCHAR);
 
+-- The Parquet files of a project's table that outlast a restart.
+CREATE TABLE stored.segments (owner VARCHAR, name VARCHAR, files JSON);
+
 -- An event about a whole group is stored once, with `group_serial`; the view deals it to the members.
 CREATE TABLE stored.events (
     sequence BIGINT, index INTEGER, "at" DOUBLE, kind VARCHAR, writer VARCHAR, set_aside VARCHAR,
-    project VARCHAR, sandbox_id VARCHAR, serial BIGINT, group_serial BIGINT, data JSON,
-    owner VARCHAR, settled BIGINT
+    project VARCHAR, sandbox_id VARCHAR, serial BIGINT, group_serial BIGINT,
+    data JSON USING COMPRESSION zstd, owner VARCHAR, settled BIGINT
 );
 
 -- What a request's sandboxes share. Its serial is that of the first of them.
@@ -49,7 +52,7 @@ CREATE TABLE stored.nodes (
 CREATE TABLE stored.steps (
     serial BIGINT, step BIGINT, owner VARCHAR, sandbox_id VARCHAR, node VARCHAR, id VARCHAR,
     kind VARCHAR, started_at DOUBLE, command VARCHAR, outcome VARCHAR, exit_code BIGINT,
-    duration DOUBLE, record JSON, settled BIGINT
+    duration DOUBLE, record JSON USING COMPRESSION zstd, settled BIGINT
 );
 
 -- Accepted notes again, so that no query has to search all events for them.

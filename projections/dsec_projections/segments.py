@@ -1,18 +1,23 @@
 """Each project's rows, as Parquet files in a folder of its own: all that its queries can open.
 
-They are brought up to date when a query needs them. Rows that have settled are added as one more
-segment, and the few that may still change are written anew. No file changes once it is written, so
-a query reads one moment of the log however long it runs.
+They are brought up to date when a query needs them, or many rows have come. Rows that have settled
+are added as one more segment, and the few that may still change are written anew. No file changes
+once it is written, so a query reads one moment of the log however long it runs.
 """
 
 import asyncio
-import shutil
+import hashlib
+import logging
+import os
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import NoReturn, Self
 
+import duckdb
+import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Struct
 
@@ -20,6 +25,10 @@ from dsec_events import wire
 from dsec_events.log import EVENTS, TRAJECTORIES
 from dsec_projections.database import Database
 
+logger = logging.getLogger(__name__)
+
+AHEAD_BYTES = 96 << 20
+"""This much of one project's rows for one table, as JSON, is copied before any query asks."""
 FULL_BYTES = 8 << 20
 """A segment of this size is never merged, which bounds what one query may have to rewrite."""
 FAN_IN = 4
@@ -29,10 +38,12 @@ _CHANGING = ("requests", "sandboxes", "steps", "nodes")
 
 
 class _Segment(Struct, frozen=True):
-    """The rows that settled after this sequence, and up to where the next segment begins."""
+    """The rows that settled after the sequence `after`, and up to `until`."""
 
     after: int
+    until: int
     file: str
+    size: int
     level: int
     full: bool
 
@@ -40,13 +51,17 @@ class _Segment(Struct, frozen=True):
 class _Copy(Struct, frozen=True):
     """One table's rows as they were at `sequence` of its stream."""
 
-    sequence: int = 0
     segments: tuple[_Segment, ...] = ()
-    unsettled: tuple[str, ...] = ()
+    unsettled: tuple[str, ...] | None = None
+    """`None` until a query needs them."""
+
+    @property
+    def sequence(self) -> int:
+        return self.segments[-1].until if self.segments else 0
 
     @property
     def files(self) -> list[str]:
-        return [*(each.file for each in self.segments), *self.unsettled]
+        return [*(each.file for each in self.segments), *(self.unsettled or ())]
 
 
 class Extract:
@@ -59,15 +74,27 @@ class Extract:
         self._copies: dict[str, _Copy] = {}
         self._lent: Counter[str] = Counter()
         self._writing = asyncio.Lock()
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         folder.chmod(0o755)  # whatever the umask: its reader is nobody
+
+    def adopt(self, table: str, segments: tuple[_Segment, ...]) -> list[Path]:
+        """Go on from the segments of an earlier run, if they are all there. Returns their paths."""
+        sizes = {self.folder / each.file: each.size for each in segments}
+        if not all(path.exists() and path.stat().st_size == size for path, size in sizes.items()):
+            return []
+        self._copies[table] = _Copy(segments)
+        return list(sizes)
+
+    async def write_ahead(self, table: str) -> None:
+        async with self._writing:
+            await self._refresh([table], unsettled=False)
 
     @asynccontextmanager
     async def lend(self, tables: list[str]) -> AsyncIterator[dict[str, list[str]]]:
         """The files of these tables, with all that has been committed. They stay until the exit."""
         async with self._writing:
             if any(map(self._is_stale, tables)):
-                await self._database.run(partial(self._refresh, tables, set(self._lent)))
+                await self._refresh(tables, unsettled=True)
             files = {table: self._copies[table].files for table in tables}
         lent = Counter(name for names in files.values() for name in names)
         self._lent += lent
@@ -77,23 +104,40 @@ class Extract:
             self._lent -= lent
 
     def _is_stale(self, table: str) -> bool:
-        copy = self._copies.get(table)
-        return copy is None or copy.sequence < self._database.changed.get((self._project, table), 0)
+        copy, changed = self._copies.get(table, _Copy()), self._database.changed
+        return copy.unsettled is None or copy.sequence < changed.get((self._project, table), 0)
 
-    def _refresh(self, tables: list[str], lent: set[str], cursor: Cursor) -> None:
+    async def _refresh(self, tables: list[str], *, unsettled: bool) -> None:
+        for table in tables:
+            del self._database.uncopied[self._project, table]
+        await self._database.run(partial(self._copy, tables, unsettled, set(self._lent)))
+
+    def _copy(self, tables: list[str], unsettled: bool, lent: set[str], cursor: Cursor) -> None:
         cursor.execute("BEGIN TRANSACTION READ ONLY")
         ends = dict(cursor.execute("SELECT stream, sequence FROM stored.positions").fetchall())
+        stale = list(filter(self._is_stale, tables))
         try:
-            for table in filter(self._is_stale, tables):
+            for table in stale:
                 end = ends[TRAJECTORIES if table == "steps" else EVENTS]
-                self._copies[table] = self._extend(table, end, cursor)
+                segments = self._extend(table, end, cursor)
+                if table not in _CHANGING:
+                    self._copies[table] = _Copy(segments, ())
+                elif unsettled:
+                    file = self._write(table, "settled IS NULL", cursor)
+                    self._copies[table] = _Copy(segments, (file,))
+                else:
+                    self._copies[table] = _Copy(segments)
+            cursor.commit()
+            for table in stale:
+                if self._copies[table].segments[-1].full:
+                    self._keep(table, cursor)
         finally:
             needed = lent.union(*(copy.files for copy in self._copies.values()))
             for path in self.folder.iterdir():
                 if path.name not in needed:
                     path.unlink()
 
-    def _extend(self, table: str, end: int, cursor: Cursor) -> _Copy:
+    def _extend(self, table: str, end: int, cursor: Cursor) -> tuple[_Segment, ...]:
         old = self._copies.get(table, _Copy())
         kept, after, level = old.segments, old.sequence, 0
         while len(last := kept[1 - FAN_IN :]) == FAN_IN - 1 and all(
@@ -101,33 +145,74 @@ class Extract:
         ):
             kept, after, level = kept[: 1 - FAN_IN], last[0].after, level + 1
         file = self._write(table, f"settled > {after}", cursor)
-        full = (self.folder / file).stat().st_size >= FULL_BYTES
-        unsettled = (self._write(table, "settled IS NULL", cursor),) if table in _CHANGING else ()
-        return _Copy(end, (*kept, _Segment(after, file, level, full)), unsettled)
+        size = (self.folder / file).stat().st_size
+        return (*kept, _Segment(after, end, file, size, level, size >= FULL_BYTES))
 
     def _write(self, table: str, condition: str, cursor: Cursor) -> str:
         path = self.folder / f"{table}-{wire.new_id()}.parquet"
         cursor.execute(
             f"COPY (FROM stored.{table} WHERE owner = $project AND {condition}) TO $path "
-            "(FORMAT parquet, ROW_GROUP_SIZE_BYTES '32MB')",
+            "(FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, ROW_GROUP_SIZE_BYTES '32MB')",
             {"project": self._project, "path": str(path)},
         )
         path.chmod(0o644)
         return path.name
 
+    def _keep(self, table: str, cursor: Cursor) -> None:
+        """Note the table's segments for the next run. The last is full, so none will be merged."""
+        segments = self._copies[table].segments
+        for each in reversed(segments):
+            if each.full and each is not segments[-1]:
+                break  # it and those before it were kept in their time
+            with (self.folder / each.file).open("rb") as file:
+                os.fsync(file.fileno())
+        cursor.execute(
+            """MERGE INTO stored.segments USING (VALUES (?, ?, ?)) AS kept(owner, name, files)
+            USING (owner, name) WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT""",
+            [self._project, table, wire.encode(segments).decode()],
+        )
+
 
 class Extracts:
-    """Every project's folder. They are a cache, which starts empty."""
+    """Every project's folder. They are a cache. Make one with `open`."""
 
     def __init__(self, database: Database, folder: Path) -> None:
         self._database = database
         self._folder = folder.absolute()
         self._extracts: dict[str, Extract] = {}
-        if folder.exists():
-            shutil.rmtree(folder)
-        folder.mkdir(0o700)
+
+    @classmethod
+    async def open(cls, database: Database, folder: Path) -> Self:
+        """Keep the segments that the database knows, and delete all else in `folder`."""
+        extracts = cls(database, folder)
+        await database.run(extracts._adopt)
+        return extracts
 
     def of(self, project: str) -> Extract:
         if project not in self._extracts:
-            self._extracts[project] = Extract(self._database, project, self._folder / wire.new_id())
+            folder = self._folder / hashlib.sha256(project.encode()).hexdigest()[:32]
+            self._extracts[project] = Extract(self._database, project, folder)
         return self._extracts[project]
+
+    async def write_ahead(self) -> NoReturn:
+        """Copy rows as they pile up, so that no query finds much to copy first."""
+        while True:
+            await self._database.committed.wait()
+            self._database.committed.clear()
+            due = [key for key, size in self._database.uncopied.items() if size >= AHEAD_BYTES]
+            for project, table in due:
+                try:
+                    await self.of(project).write_ahead(table)
+                except (OSError, duckdb.Error) as error:  # the next query tries again
+                    logger.warning("could not copy %s to %s: %s", table, self._folder, error)
+
+    def _adopt(self, cursor: Cursor) -> None:
+        self._folder.mkdir(0o700, exist_ok=True)
+        kept: set[Path] = set()
+        for project, table, files in cursor.execute("FROM stored.segments").fetchall():
+            segments = msgspec.json.decode(files, type=tuple[_Segment, ...])
+            kept.update(self.of(project).adopt(table, segments))
+        for path in set(self._folder.glob("*/*")) - kept:
+            path.unlink()
+        for folder in set(self._folder.glob("*/")) - {e.folder for e in self._extracts.values()}:
+            folder.rmdir()

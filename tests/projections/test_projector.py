@@ -1,17 +1,21 @@
 import asyncio
 import random
 import sys
+from contextlib import aclosing
 
 import duckdb
 import pytest
 
+from benchmarks.day import Day, publish
 from dsec_events import checkpoint, subjects
 from dsec_events import events as ev
+from dsec_events.bus import Bus
 from dsec_events.errors import Unavailable
 from dsec_events.log import EVENTS, Stream, Writer
-from dsec_projections import projector
+from dsec_projections import projector, segments
 from dsec_projections.database import Database
-from tests.projections.cluster import admission, exited, founding, life, start, step, stop
+from tests.projections.cluster import Cluster, admission, exited, founding, life, start, step, stop
+from tests.waiting import until
 
 SERVE = """
 import asyncio, pathlib, sys
@@ -100,6 +104,79 @@ async def test_it_survives_kill_9(cluster, deleted):
         assert await cluster.rows(query) == [["ended", 300], ["running", 1]]
         assert await cluster.rows("SELECT count(*) FROM events") == [[3 + 5 + 300 * 7]]
         assert await cluster.rows("SELECT outcome FROM commands") == [["exited"]]
+
+
+async def test_a_start_that_was_cut_short_leaves_no_live_row_behind(cluster, monkeypatch):
+    await cluster.append(*admission("a"), *admission("b"))
+    async with cluster.projector():
+        await cluster.rows("SELECT 1")
+    await cluster.append(*start("a"), *start("b"), *stop("b"), *admission("c"))
+    with monkeypatch.context() as patch:
+        patch.setattr(projector.rows, "of_live", lambda state: 1 / 0)
+        with pytest.RaisesGroup(ZeroDivisionError):
+            await projector.serve(cluster.url, cluster.folder, lambda: None)
+    async with cluster.projector():
+        found = await cluster.rows("SELECT id, state FROM sandboxes ORDER BY id")
+    assert found == [["a", "running"], ["b", "ended"], ["c", "admitted"]]
+
+
+async def test_a_call_during_a_rebuild_is_told_how_far_it_is(cluster, monkeypatch):
+    for event in life("a"):
+        await cluster.append(event)
+    stuck, freed, follow = asyncio.Event(), asyncio.Event(), Stream.follow
+
+    async def slowly(stream, after):
+        async with aclosing(follow(stream, after)) as records:
+            async for record in records:
+                if record.sequence == 4:
+                    stuck.set()
+                    await freed.wait()
+                yield record
+
+    monkeypatch.setattr(Stream, "follow", slowly)
+    async with cluster.projector():
+        await stuck.wait()
+        with monkeypatch.context() as patch:
+            patch.setattr(projector, "CATCH_UP_SECONDS", 0)
+            with pytest.raises(Unavailable, match=r"EVENTS to message 3 of 8, .* about \d+ s"):
+                await cluster.rows("SELECT 1")
+        freed.set()
+        assert await cluster.rows("SELECT state FROM sandboxes") == [["ended"]]
+
+
+@pytest.mark.parametrize("mishap", [None, "torn", "rebuilt"])
+async def test_segments_are_written_ahead_and_outlast_a_restart(cluster, monkeypatch, mishap):
+    def files():
+        return set(cluster.folder.glob("segments/*/sandboxes-*"))
+
+    await cluster.append(*life("a"), *admission("b"))
+    with monkeypatch.context() as patch:
+        patch.setattr(segments, "AHEAD_BYTES", 0)
+        patch.setattr(segments, "FULL_BYTES", 0)
+        async with cluster.projector():
+            await asyncio.to_thread(until, files)
+            assert await cluster.rows("SELECT count(*) FROM sandboxes") == [[2]]
+    before = files()
+    if mishap == "torn":
+        for file in before:
+            file.write_bytes(b"PAR1")
+    elif mishap == "rebuilt":
+        cluster.file.unlink()
+    await cluster.append(*start("b"), *stop("b"))
+    async with cluster.projector():
+        found = await cluster.rows("SELECT id, state FROM sandboxes ORDER BY id")
+    assert found == [["a", "ended"], ["b", "ended"]]
+    assert bool(files() & before) == (mishap is None)
+
+
+async def test_the_fold_accepts_all_of_a_generated_day(nats_url, tmp_path):
+    cluster = Cluster(await Bus.connect(nats_url), nats_url, tmp_path / "projector")
+    lines = await publish(cluster.bus, Day(300))
+    query = """SELECT (SELECT count(*) FROM sandboxes), count(*), bool_and(set_aside IS NULL)
+        FROM stored.events"""
+    async with cluster.projector():
+        assert await cluster.rows(query) == [[300, lines[EVENTS], True]]
+    await cluster.bus.close()
 
 
 async def test_it_rides_out_a_restart_of_the_server(cluster, nats_server):

@@ -16,6 +16,9 @@ def activity(project, serial):
         *rest,
         requested,
         ev.Admitted(project, "unheard-of"),
+        ev.Placed(project, "a", "n1", 1),
+        ev.Started(project, "a", "n1", 1),
+        ev.LayerLoaded(project, "n1", "a layer", 1, 1, 1, 1, 1, 1),
         ev.Graded(project, "a", "g", 1),
         ev.Blocked(project, "a", "n1", "network", "example.org:443"),
         step(1, result=exited(), serial=serial, project=project),
@@ -26,18 +29,19 @@ async def test_a_project_is_given_its_own_rows_only(cluster):
     projects = ["default", "red", "blue"]
     for serial, project in enumerate(projects, 1):
         await cluster.append(*activity(project, serial))
-    views = " UNION ALL ".join(f"SELECT '{view}', project FROM {view}" for view in catalog.VIEWS)
+    owned = sorted(catalog.VIEWS.keys() - {"nodes", "capacity"})
+    views = " UNION ALL ".join(f"SELECT '{view}', project FROM {view}" for view in owned)
     query = f"SELECT DISTINCT * FROM ({views}) t(view, project) WHERE project != '' ORDER BY ALL"
     async with cluster.projector():
         for project in projects:
             found = await cluster.rows(query, project=project)
-            assert found == [[view, project] for view in sorted(catalog.VIEWS)]
+            assert found == [[view, project] for view in owned]
             assert {e.data["project"] for e in (await cluster.history("a", 0, project)).events} == {
                 project
             }
         aside = "SELECT set_aside FROM events WHERE NOT accepted ORDER BY ALL"
         assert await cluster.rows(aside, project="red") == [["repeat"], ["unknown"]]
-        shared = "SELECT kind FROM events WHERE sandbox_id IS NULL ORDER BY at"
+        shared = "SELECT kind FROM events WHERE coalesce(project, '') = '' ORDER BY at"
         kinds = [["rules_announced"], ["node_joined"], ["layer_stored"]]
         assert await cluster.rows(shared) == kinds
         assert await cluster.rows(shared, project="red") == []
