@@ -36,3 +36,10 @@ def last_message(path: Path, *, after: int) -> str:
         return str(json.loads(line)["message"])
     except (ValueError, TypeError, KeyError):
         return line
+
+
+def since(path: Path, offset: int) -> tuple[bytes, int]:
+    """What was written after `offset`, or since a trim, and the offset to go on from."""
+    with path.open("rb") as log:
+        log.seek(offset if offset <= size(path) else 0)
+        return log.read(), log.tell()
