@@ -42,7 +42,7 @@ _SANDBOXES = f"""
         FROM sandboxes
         WHERE job = $1 AND serial > $2
             AND labels['{GRADES}'] IS NULL AND labels['{ROLLOUT}'] IS NULL
-        ORDER BY serial LIMIT {PAGE_SANDBOXES}
+        ORDER BY serial LIMIT $3
     ), graded AS (
         SELECT page.*, coalesce(given.rewards, []) AS rewards
         FROM page LEFT JOIN (
@@ -100,7 +100,7 @@ class _Lines:
 
     async def write_job(self, job: str, progress: Progress) -> int:
         count = after = 0
-        while page := await self._client.sql(_SANDBOXES, [job, after]):
+        while page := await self._client.sql(_SANDBOXES, [job, after, PAGE_SANDBOXES]):
             steps = _steps(self._client, [each["serial"] for each in page])
             step = await anext(steps, None)
             for sandbox in page:

@@ -6,6 +6,7 @@ import os
 
 import duckdb
 import pytest
+from msgspec.structs import replace
 
 import dsec
 import dsec_replay
@@ -80,9 +81,7 @@ def test_trajectories_are_the_same_in_both_formats(cluster, client, job, tmp_pat
     assert (write["path"], cat["command"]) == ("/large", "cat /large")
     assert write["input"] == cat["stdout"] == LARGE
 
-    monkeypatch.setattr(
-        trajectories, "_SANDBOXES", trajectories._SANDBOXES.replace("LIMIT 4096", "LIMIT 2")
-    )
+    monkeypatch.setattr(trajectories, "PAGE_SANDBOXES", 2)
     (folder := tmp_path / "k=[v]*").mkdir()
     assert dsec_replay.export_job(client, name, folder / "job.parquet") == 3
     made = (folder / "job.parquet").rename(tmp_path / "job.parquet")
@@ -132,6 +131,13 @@ async def test_payloads_and_layers_are_their_projects_alone(cluster, job):
         rest = requests.ReadLayer(layer=layer.layer, offset=3_000_001)
         assert await read(download(owner, subjects.IMAGE_DOWNLOAD, rest)) == tar[3_000_001:]
 
+        async with dsec.AsyncClient(
+            await owner.issue_credential(own := new_id(), job=job[0])
+        ) as worker:
+            assert await read(fetch_blob(worker, write, blob)) == LARGE.encode()
+            with pytest.raises(dsec.NotFound, match="with the serial 0"):
+                await read(fetch_blob(worker, replace(write, serial=0), blob))
+
         name = new_id()
         for url, refusal in [
             (await owner.create_project(name), dsec.NotFound),
@@ -144,6 +150,7 @@ async def test_payloads_and_layers_are_their_projects_alone(cluster, job):
                     await read(download(stranger, subjects.IMAGE_DOWNLOAD, layer))
         await owner.remove_project(name)
         await owner.revoke_credential(name)
+        await owner.revoke_credential(own)
 
 
 @pytest.mark.slow

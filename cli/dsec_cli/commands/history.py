@@ -10,7 +10,7 @@ import typer
 
 import dsec
 from dsec_cli import output
-from dsec_events.errors import InvalidRequest, NotFound
+from dsec_events.errors import InvalidRequest, NotFound, Unauthorized
 
 
 def history(
@@ -40,7 +40,7 @@ def history(
                 return _show(client.history(name), time.time(), json)
         try:
             found = job_history(client, name)
-        except NotFound:
+        except (NotFound, Unauthorized):  # a job's credential may not ask about jobs
             if job is not None:
                 raise
             hint = f". For the file, write ./{name}" if os.path.lexists(name) else ""
