@@ -27,7 +27,7 @@ def test_any_one_host_may_go_down_and_come_back():
             boxes = []
             while len({box.info().node for box in boxes}) < 3:
                 assert len(boxes) < 100
-                boxes += client.create_many(6, "busybox", memory_mb=4096)
+                boxes += client.create_many(6, "busybox")
             others = [box for box in boxes if box.info().node != host.name]
             host.down()
             assert {box.id for box in client.list()} == {box.id for box in others}

@@ -15,6 +15,8 @@ REST_SECONDS = 0.5
 """How long a node that refused a sandbox is left alone."""
 UNSEEN_MEMORY_MB = 64
 """What a sandbox is taken to use until its node's heartbeat counts it."""
+SANDBOXES_PER_CORE = 32
+"""So many weigh as much as full memory. Or idle ones would pile up where their layers are."""
 CACHED_BONUS = 0.05
 """How much more loaded a node may be and still win, if it has the image's layers."""
 
@@ -94,11 +96,12 @@ class Fleet:
         return len(self._state.nodes[name].sandboxes) + self.in_flight[name]
 
     def _load(self, name: str) -> float:
-        """The used part of whatever the node has least of, from 0 to about 1."""
+        """The used part of whatever the node has least of, and how crowded its cores are."""
         capacity, beat, held = (
             self._state.nodes[name].capacity,
             self._heard[name].beat,
             self._held(name),
         )
         memory_mb = beat.memory_mb + UNSEEN_MEMORY_MB * max(0, held - beat.sandboxes)
-        return max(held / capacity.sandboxes, memory_mb / capacity.memory_mb)
+        scarcest = max(held / capacity.sandboxes, memory_mb / capacity.memory_mb)
+        return scarcest + held / (SANDBOXES_PER_CORE * capacity.cpus)
