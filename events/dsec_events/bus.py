@@ -67,8 +67,13 @@ def _is_refusal(error: Exception | None) -> bool:
 
 
 def status_of(message: Msg) -> str | None:
-    """The server's status code, if the message is one and not data."""
-    return message.headers.get("Status") if message.headers and not message.data else None
+    """The server's status code, if the message is one and not data.
+
+    A stream's message always has a reply subject, so none can pass for a status.
+    """
+    if message.headers and not (message.data or message.reply):
+        return message.headers.get("Status")
+    return None
 
 
 def bounced(message: Msg) -> bool:
@@ -76,12 +81,21 @@ def bounced(message: Msg) -> bool:
     return status_of(message) == _NO_RESPONDERS
 
 
+class _Client(Client):
+    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
+        """Any sender can write headers, and nats-py stops reading for good at malformed ones."""
+        try:
+            return await super()._process_headers(headers)
+        except (IndexError, ValueError):
+            return None
+
+
 class Bus:
     """Delivery is at most once. Whoever needs more sends again, as `exchange` does."""
 
     def __init__(self, url: str) -> None:
         self.address = without_credentials(url)
-        self.nats = Client()
+        self.nats: Client = _Client()
         self._inbox = self.nats.new_inbox()
         self._tokens = itertools.count()
         self._waiting: dict[str, asyncio.Future[bytes | None]] = {}

@@ -51,6 +51,8 @@ class Record(msgspec.Struct, frozen=True, gc=False):
     data: bytes
     behind: int
     """How many messages the stream held after this one when it was sent."""
+    node: str | None = None
+    """The node that appended it, on the server's word. `None` is the control plane."""
 
 
 def _until_it_works() -> AsyncRetrying:
@@ -88,7 +90,7 @@ class Stream:
         if await self._api(f"STREAM.INFO.{self.name}", {}) is None:
             config = {
                 "name": self.name,
-                "subjects": [subjects.stream(self.name)],
+                "subjects": [subjects.stream(self.name), subjects.stream(self.name, "*")],
                 "storage": "file",
                 "discard": "new",
                 "deny_delete": True,
@@ -120,7 +122,7 @@ class Stream:
 
     async def message(self, sequence: int) -> bytes | None:
         found = await self._api(f"STREAM.MSG.GET.{self.name}", {"seq": sequence})
-        return None if found is None else msgspec.convert(found["message"]["data"], bytes)
+        return None if found is None else msgspec.convert(found["message"].get("data", ""), bytes)
 
     async def follow(self, after: int) -> AsyncGenerator[Record, None]:
         """Yield every message past `after`, once and in order, through any outage."""
@@ -183,7 +185,8 @@ class Stream:
                     delivered, awaited = delivered + 1, awaited - 1
                     if delivery != delivered:
                         return
-                    yield Record(sequence, message.data, self._behind)
+                    node = subjects.author_of(message.subject)
+                    yield Record(sequence, message.data, self._behind, node)
                 elif status != "100":  # not a heartbeat: this pull has run out of time or bytes
                     awaited = 0
                 elif int((message.headers or {}).get("Nats-Last-Consumer", 0)) > delivered:
@@ -232,10 +235,10 @@ class _Batch:
 class Appender:
     """Keeps one batch in flight and gathers the next: quick when idle, and cheap when busy."""
 
-    def __init__(self, bus: Bus, stream: str) -> None:
+    def __init__(self, bus: Bus, stream: str, node: str | None = None) -> None:
         self._bus = bus
         self._stream = stream
-        self._subject = subjects.stream(stream)
+        self._subject = subjects.stream(stream, node)
         self._batches: deque[_Batch] = deque()
         self._backlog = 0
         self._work = asyncio.Event()

@@ -83,9 +83,14 @@ def republished(project: str, kind: str = ">") -> str:
     return f"events.{project}.{kind}"
 
 
-def stream(name: str) -> str:
-    """Where a stream's batches are appended."""
-    return f"log.{name.lower()}"
+def stream(name: str, node: str | None = None) -> str:
+    """Where a stream's batches are appended: by the control plane, or by one node."""
+    return f"log.{name.lower()}" if node is None else f"log.{name.lower()}.{node}"
+
+
+def author_of(subject: str) -> str | None:
+    """The node that appended on this subject, if it was one."""
+    return subject[4:].partition(".")[2] or None
 
 
 def holding(role: str = "*") -> str:
