@@ -21,6 +21,7 @@ _TIMES = (
 _UNIT = r"(?:[nuµm]?s|(?:nano|micro|milli)?sec(?:ond)?s?|min(?:ute)?s?)"
 _DURATION = rf"(?<!\.)(?:\d+h ?)?(?:\d+m ?)?\d+(?:\.\d+)? ?{_UNIT}(?: \(\d+:\d\d:\d\d\))?"
 _TEMP = r"\btmp\.[A-Za-z0-9]{6,10}\b|(?<=/tmp/)tmp[a-z0-9_]{8}\b|(?<=/)pytest-\d+(?=/)"
+_UNMISTAKABLE = 12  # a shorter id may be part of a word by chance
 
 _PATTERNS = {
     "times": (re.compile(rf"\b(?:{'|'.join(_TIMES)})\b"), "<time>"),
@@ -61,7 +62,8 @@ class Noise:
             text = pattern.sub(lambda found: found[0] and "<ignored>", text)
         if "id" in self.kinds:
             for id in sorted(self.ids, key=len, reverse=True):  # one may hold the other
-                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(id)}(?![A-Za-z0-9])", "<id>", text)
+                word = rf"(?<![A-Za-z0-9]){re.escape(id)}(?![A-Za-z0-9])"
+                text = re.sub(word if len(id) < _UNMISTAKABLE else re.escape(id), "<id>", text)
         for kind, (pattern, word) in _PATTERNS.items():
             if kind in self.kinds:
                 text = pattern.sub(word, text)

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import re
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -177,6 +180,19 @@ def test_the_exit_code_tells_divergence_from_failure(cluster, box):
     assert cluster.json("replay", box.id, "--ignore", "id,times")["diverged_at"] is None
     done = cluster.dsec("replay", "nobody", check=False)
     assert (done.returncode, done.stdout) == (125, "")
+
+
+@pytest.mark.slow
+def test_the_manuals_examples_run_and_print_what_it_says(cluster):
+    manual = (Path(__file__).parents[3] / "docs/replay.md").read_text()
+    shell, printed, python, _ = re.findall(r"```\w+\n(.*?)```", manual, re.DOTALL)
+    env = cluster.env | {"PATH": f"{Path(sys.executable).parent}:{cluster.env['PATH']}"}
+    subprocess.run([sys.executable, "-c", python], env=env, check=True)
+    subprocess.run(["sh", "-ec", shell], env=env, check=True)
+    noisy = shell.replace(" --ignore temp", "")
+    done = subprocess.run(["sh", "-c", noisy], env=env, capture_output=True, text=True)
+    names = re.compile(r"tmp\.\w{6}|[0-9a-f]{16,}")
+    assert names.sub("", printed) in names.sub("", done.stdout)
 
 
 def test_ctrl_c_leaves_nothing_behind(cluster, box, running):
