@@ -128,17 +128,24 @@ async def jobs(source: Source, view: View) -> object:
 
 
 async def sandboxes(source: Source, view: View) -> object:
+    """Serials first: to sort millions of whole rows takes several times as long."""
+    query = f"""
+        SELECT serial FROM sandboxes
+        WHERE ($1 IS NULL OR job = $1) AND ($2 IS NULL OR node = $2) AND ($3 IS NULL OR serial < $3)
+            AND {_STATES[view.state] if view.state else "true"}
+        ORDER BY serial DESC LIMIT {SANDBOXES + 1}"""
+    found = await source.sql(query, view.job, view.node, view.before)
+    if not (serials := [row["serial"] for row in found[:SANDBOXES]]):
+        return {"rows": [], "more": False}
     query = f"""
         SELECT id, serial, job, labels, image, state, end_reason, {_FAILED} AS failed,
             epoch(requested_at) AS requested_at, {_START_SECONDS} AS start_seconds,
-            coalesce(epoch(ended_at), $1) - epoch(started_at) AS seconds,
+            coalesce(epoch(ended_at), ?) - epoch(started_at) AS seconds,
             cpu_seconds, peak_memory_mb, reward
-        FROM sandboxes
-        WHERE ($2 IS NULL OR job = $2) AND ($3 IS NULL OR node = $3) AND ($4 IS NULL OR serial < $4)
-            AND {_STATES[view.state] if view.state else "true"}
-        ORDER BY serial DESC LIMIT {SANDBOXES + 1}"""
-    rows = await source.sql(query, time.time(), view.job, view.node, view.before)
-    return {"rows": rows[:SANDBOXES], "more": len(rows) > SANDBOXES}
+        FROM sandboxes WHERE serial BETWEEN ? AND ? AND serial IN ({", ".join("?" * len(serials))})
+        ORDER BY serial DESC"""
+    rows = await source.sql(query, time.time(), serials[-1], serials[0], *serials)
+    return {"rows": rows, "more": len(found) > SANDBOXES}
 
 
 async def sandbox(source: Source, view: View) -> object:
