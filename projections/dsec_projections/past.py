@@ -230,7 +230,9 @@ def _refold(id: str, events: Sequence[ev.Event]) -> SandboxInfo:
     state = State()
     for n, event in enumerate(_alone(id, events)):
         event.writer, event.n = "past", n
-        fold(state, event)
+        request = fold(state, event).request
+        if request and isinstance(event, ev.Delayed):  # alone and placed, it would be set aside
+            request.waiting = event.reason
     (sandbox,) = (
         each for project in state.projects.values() for each in project.sandboxes.values()
     )

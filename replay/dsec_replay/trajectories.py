@@ -113,7 +113,7 @@ class _Lines:
                 self._write(b"]}\n")
                 self._check_size(sandbox["sandbox_id"])
             count, after = count + len(page), page[-1]["serial"]
-            progress(f"wrote {count:,} trajectories")
+            progress(f"trajectories written: {count:,}")
         if not count:
             raise NotFound(f"job {job} has had no sandboxes")
         return count

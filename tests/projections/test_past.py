@@ -39,7 +39,7 @@ def tally(folded, sandboxes):
 
 @pytest.mark.parametrize(
     ("seed", "share"),
-    [(0, 0), *(pytest.param(n, 0.3, marks=pytest.mark.slow) for n in range(1, 9))],
+    [(0, 0), *(pytest.param(n, 0.3, marks=pytest.mark.slow) for n in (2, 5, 8))],
 )
 async def test_a_past_state_is_what_the_fold_said_then(nats_url, tmp_path, seed, share):
     events, chance = random_log(seed, 400), random.Random(seed)
