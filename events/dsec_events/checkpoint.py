@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from dsec_events.events import RULES
 from dsec_events.log import Record, Stream
@@ -25,6 +25,7 @@ from dsec_events.state import (
     Layer,
     Lease,
     Node,
+    NodeCredential,
     Project,
     Request,
     Role,
@@ -64,7 +65,8 @@ class _Header(Struct, kw_only=True):
     message_sha256: str
     serial: int
     roles: dict[str, Role]
-    nodes: dict[str, tuple[Capacity, bool, float, float | None]]
+    nodes: dict[str, tuple[Capacity, bool, float, float | None, bool, float | None, bool, bool]]
+    node_credentials: dict[str, NodeCredential]
     projects: dict[str, _Project]
     roll: int
     ended: list[tuple[str, str]]
@@ -81,9 +83,10 @@ def save(path: Path, state: State, last: Record) -> None:
         serial=state.serial,
         roles=state.roles,
         nodes={
-            name: (node.capacity, node.lost, node.joined_at, node.lost_at)
+            name: astuple(node)[:-2]  # the last two are derived
             for name, node in state.nodes.items()
         },
+        node_credentials=state.node_credentials,
         projects={
             name: _Project(*(getattr(project, field) for field in _Project.__struct_fields__))
             for name, project in state.projects.items()
@@ -137,6 +140,7 @@ def read(path: Path) -> tuple[_Header, State]:
             nodes={name: Node(*saved) for name, saved in header.nodes.items()},
             projects={name: Project(**asdict(saved)) for name, saved in header.projects.items()},
             roll=header.roll,
+            node_credentials=header.node_credentials,
         )
         state.weigh_layers()
         for request in map(msgspec.json.Decoder(Request).decode, file):

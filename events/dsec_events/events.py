@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from dsec_events.errors import Error, Problem
-from dsec_events.spec import Capacity, Image, Quota, Spec, Usage, Vmm
+from dsec_events.spec import Amount, Capacity, Count, Image, Quota, Spec, Time, Usage, Vmm
 
 RULES = 1
 """The newest rules that this release can fold."""
@@ -31,7 +31,7 @@ class Event(msgspec.Struct, kw_only=True, tag_field="kind", gc=False):
     """Something that happened. The writer stamps `at`, `writer` and its counter `n`."""
 
     v: int = 1
-    at: float = 0.0
+    at: Time = 0.0
     writer: str = ""
     n: int = 0
 
@@ -71,6 +71,47 @@ class NodeLost(Event, tag="node_lost"):
     epoch: int
 
 
+class NodeEvent(Event):
+    node: str
+
+
+class NodeAdded(NodeEvent, tag="node_added"):
+    """There is a credential for this node's work."""
+
+    password_hash: str
+
+
+class NodeClaimed(NodeEvent, tag="node_claimed"):
+    """This host has taken the credential up. It counts only if no other has."""
+
+    host: str
+
+
+class NodeRemoved(NodeEvent, tag="node_removed"):
+    """The node is lost, and its credential is revoked."""
+
+
+class NodeDrained(NodeEvent, tag="node_drained"):
+    """It gets no more work until it is undrained. After `timeout`, what is left is to end."""
+
+    timeout: float | None = None
+
+
+class NodeUndrained(NodeEvent, tag="node_undrained"):
+    pass
+
+
+class NodeLeft(NodeEvent, tag="node_left"):
+    """Its host goes down. Its sandboxes are to end, and it gets no more until it joins again."""
+
+
+class Disregarded(Event, tag="disregarded"):
+    """Nobody writes this. A reader puts it in place of a message that was not the node's to say."""
+
+    node: str
+    reason: str
+
+
 class NodeMetered(Event, tag="node_metered"):
     """What a node's sandboxes used and asked for, on average, over the last `seconds`."""
 
@@ -85,7 +126,7 @@ class NodeMetered(Event, tag="node_metered"):
     """Like `asked_cpus`, by those that were not paused."""
 
 
-Reading = tuple[int, float, float, float, float, float]
+Reading = tuple[int, Amount, Amount, Amount, Amount, Amount]
 """A sandbox's serial, and then the fields of its `Usage`. Readings outnumber all events."""
 
 
@@ -104,12 +145,12 @@ class LayerLoaded(Event, tag="layer_loaded"):
     """Whose sandboxes had the layer there, if they were all one project's."""
     node: str
     layer: str
-    fetched_bytes: int
-    fetches: int
-    fetch_seconds: float
-    hits: int
-    misses: int
-    wait_seconds: float
+    fetched_bytes: Count
+    fetches: Count
+    fetch_seconds: Amount
+    hits: Count
+    misses: Count
+    wait_seconds: Amount
 
 
 # Projects and their images
@@ -355,7 +396,7 @@ class Blocked(Note, tag="blocked"):
     node: str
     guard: str
     detail: str
-    count: int = 1
+    count: Count = 1
 
 
 class Graded(Note, tag="graded"):
@@ -376,6 +417,13 @@ AnyEvent = (
     | RoleClaimed
     | NodeJoined
     | NodeLost
+    | NodeAdded
+    | NodeClaimed
+    | NodeRemoved
+    | NodeDrained
+    | NodeUndrained
+    | NodeLeft
+    | Disregarded
     | NodeMetered
     | Metered
     | LayerLoaded

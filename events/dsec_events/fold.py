@@ -5,11 +5,10 @@ way in every later release. New behaviour goes behind `state.rules`.
 """
 
 from dsec_events import events as ev
-from dsec_events import metering, moves, pausing
+from dsec_events import membership, metering, moves, pausing
 from dsec_events.lifecycle import Phase
 from dsec_events.state import (
     Layer,
-    Node,
     Project,
     Request,
     Role,
@@ -48,6 +47,8 @@ def _about_sandbox(state: State, event: ev.SandboxEvent, set_aside: SetAside | N
     request = project.requests[sandbox.request]
     if set_aside is None and not isinstance(event, ev.Note):
         set_aside = moves.move_sandbox(state, event, request, sandbox)
+    elif set_aside is None and isinstance(event, ev.Blocked) and event.node != sandbox.node:
+        set_aside = SetAside.NOT_ITS_OWN
     return Verdict(event, set_aside, request, (sandbox,))
 
 
@@ -67,6 +68,8 @@ def _about_request(state: State, event: ev.RequestEvent, set_aside: SetAside | N
 def _check_writer(state: State, event: ev.Event) -> SetAside | None:
     role = state.writers.get(event.writer)
     if role is None:
+        if isinstance(event, ev.Disregarded):
+            return SetAside.NOT_ITS_OWN
         needs_none = isinstance(event, ev.RulesAnnounced | ev.RoleClaimed | ev.NodeJoined)
         return None if needs_none else SetAside.NO_ROLE
     if event.n <= role.counter:
@@ -77,6 +80,10 @@ def _check_writer(state: State, event: ev.Event) -> SetAside | None:
 
 def _configure(state: State, event: ev.Event) -> SetAside | None:
     match event:
+        case ev.Metered() | ev.LayerLoaded() if (
+            event.project and event.project not in state.projects
+        ):
+            return SetAside.UNKNOWN  # a node's word must not become a subject or an owner
         case ev.Metered():
             metering.read(state, event)
         case ev.RulesAnnounced(rules=rules):
@@ -93,9 +100,11 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
                 return SetAside.OLD_EPOCH
             _hand_over(state, role, event)
         case ev.NodeJoined(node=name):
+            if set_aside := membership.join(state, event):
+                return set_aside
             _hand_over(state, node_role(name), event)
-            node = state.nodes.setdefault(name, Node(event.capacity))
-            node.capacity, node.lost, node.joined_at = event.capacity, False, event.at
+        case ev.NodeEvent():
+            return membership.govern(state, event)
         case ev.NodeLost(node=name):
             if name not in state.nodes or event.epoch != state.epoch(node_role(name)):
                 return SetAside.OLD_EPOCH

@@ -82,8 +82,10 @@ def _enter(state: State, request: Request, sandbox: Sandbox, phase: Phase, at: f
 def _placed(state: State, event: ev.Placed, request: Request, sandbox: Sandbox) -> SetAside | None:
     if event.attempt != sandbox.attempt + 1:
         return SetAside.OLD_ATTEMPT
-    if event.node not in state.nodes or state.nodes[event.node].lost:
+    if (node := state.nodes.get(event.node)) is None or node.lost:
         return SetAside.NODE_LOST
+    if node.draining or node.left:
+        return SetAside.NODE_CLOSED
     sandbox.node, sandbox.attempt, sandbox.generation = event.node, event.attempt, 1
     sandbox.placed_at, request.waiting = event.at, None
     return None

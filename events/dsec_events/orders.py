@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from dsec_events.spec import Image, Spec
+from dsec_events.spec import Amount, Count, Digest, Image, ImageName, Name, Remark, Spec
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -62,8 +62,15 @@ class Stored(Struct, frozen=True):
     """A node has stored a snapshot's layer. Answered with `LayerInfo` once that is logged."""
 
     project: str
-    layer: str
-    key: str | None = None
+    layer: Digest
+    key: Name | None = None
+
+
+class Inspect(Struct, frozen=True):
+    """A node asks what a project means by an image's name. Answered with `ImageInfo`."""
+
+    project: str
+    name: ImageName
 
 
 class Cold(Struct, frozen=True, gc=False):
@@ -78,12 +85,12 @@ class Cold(Struct, frozen=True, gc=False):
 class Heartbeat(Struct, frozen=True, kw_only=True):
     node: str
     writer: str
-    sandboxes: int
-    cpu_seconds: float
+    sandboxes: Count
+    cpu_seconds: Amount
     """Used by the node's sandboxes in all. It may start again from zero."""
-    memory_mb: float
+    memory_mb: Amount
     """Used by the node's sandboxes now."""
-    refusing: str | None = None
+    refusing: Remark | None = None
     """Why the node would refuse one more sandbox."""
     layers: frozenset[str] = frozenset()
     """The layers that it used last."""
@@ -94,7 +101,7 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     pressure_mb: float = 0.0
     """How much memory the node wants freed, before it has to refuse or the kernel has to kill."""
     swap_free_mb: float = 0.0
-    paused: int = 0
-    asked_cpus: float = 0.0
-    asked_memory_mb: int = 0
+    paused: Count = 0
+    asked_cpus: Amount = 0.0
+    asked_memory_mb: Count = 0
     """Like `asked_cpus`, by the sandboxes that are not paused."""

@@ -138,3 +138,5 @@ class Roll(Struct, frozen=True):
 
     version: int
     projects: dict[str, dict[str, str]]
+    nodes: dict[str, str] = {}
+    """Each has an account of its own."""

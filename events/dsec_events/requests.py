@@ -157,6 +157,8 @@ class NodeInfo(Struct, frozen=True):
     lost: bool
     capacity: Capacity
     sandboxes: int
+    state: str = "up"
+    """Or `draining`, `down` or `lost`."""
 
 
 class Status(Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from dsec_events.network import Network
 
 MAX_GROUP = 32_000
 MAX_LAYERS = 200
+MAX_REMARK = 4096
 MAX_SECONDS = 366 * 24 * 3600
 BACKENDS = ("function", "container", "microvm", "vm")
 MACHINES = ("microvm", "vm")
@@ -31,6 +32,11 @@ Environment = Annotated[
     ],
     Meta(max_length=1024),
 ]
+# What nodes report has bounds, so that no sum of it overflows and every table can hold it.
+Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
+Count = Annotated[int, Meta(ge=-(1 << 53), le=1 << 53)]
+Time = Annotated[float, Meta(ge=-1e9, le=1e11)]
+Remark = Annotated[str, Meta(max_length=MAX_REMARK)]
 Labels = Annotated[dict[Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 
 
@@ -118,12 +124,12 @@ class Vmm(Struct, frozen=True, gc=False):
 class Usage(Struct, frozen=True, gc=False):
     """What a sandbox's workload has used so far. The kernel counts the first two."""
 
-    cpu_seconds: float = 0.0
-    peak_memory_mb: float = 0.0
-    memory_mb_seconds: float = 0.0
+    cpu_seconds: Amount = 0.0
+    peak_memory_mb: Amount = 0.0
+    memory_mb_seconds: Amount = 0.0
     """While it was not paused, from the node's samples."""
-    paused_seconds: float = 0.0
-    paused_memory_mb_seconds: float = 0.0
+    paused_seconds: Amount = 0.0
+    paused_memory_mb_seconds: Amount = 0.0
 
 
 class Quota(Struct, frozen=True, kw_only=True):
@@ -147,15 +153,17 @@ class Quota(Struct, frozen=True, kw_only=True):
 class Capacity(Struct, frozen=True, kw_only=True):
     """What a node can run: its backends, its size, and how many sandboxes at once."""
 
-    backends: tuple[str, ...]
-    cpus: float
-    memory_mb: int
-    disk_mb: int
-    sandboxes: int
-    overcommit: float | None = None
+    backends: Annotated[tuple[Id, ...], Meta(max_length=16)]
+    cpus: Amount
+    memory_mb: Count
+    disk_mb: Count
+    sandboxes: Count
+    overcommit: Amount | None = None
     """Its running sandboxes may ask for this many times its memory. `None`: only use counts."""
-    missing: dict[str, str] = {}
+    missing: Annotated[dict[Id, Remark], Meta(max_length=16)] = {}
     """For each backend that it cannot run, why not, and what its operator can do."""
+    architecture: Id | None = None
+    """As `uname -m` names it."""
 
     def lacks(self, spec: Spec) -> str | None:
         """Name what keeps this node from ever holding such a sandbox, if anything does."""

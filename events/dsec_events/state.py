@@ -173,9 +173,28 @@ class Node(Struct):
     joined_at: float = 0.0
     """The last time. An agent joins anew whenever it restarts."""
     lost_at: float | None = None
+    draining: bool = False
+    stop_at: float | None = None
+    """When what is left on a draining node is to end."""
+    left: bool = False
+    """Its host has gone down in order, or is doing so."""
+    removed: bool = False
     sandboxes: dict[int, Sandbox] = {}
     awake_mb: int = 0
     """The memory that those which are not paused have asked for."""
+
+    @property
+    def state(self) -> str:
+        if self.removed or self.left:
+            return "removed" if self.removed else "down"
+        return "lost" if self.lost else "draining" if self.draining else "up"
+
+
+class NodeCredential(Struct, frozen=True):
+    password_hash: str
+    issued_at: float
+    host: str | None = None
+    revoked: bool = False
 
 
 class Role(Struct):
@@ -227,6 +246,22 @@ class State(Struct):
     """The same roles as in `roles`, by their holders."""
     roll: int = 0
     """Counts the changes in who may log in."""
+    node_credentials: dict[str, NodeCredential] = {}
+
+    def listed_node(self, name: str) -> Node | None:
+        node = self.nodes.get(name)
+        return None if node is None or node.removed else node
+
+    def node_credential(self, name: str) -> NodeCredential | None:
+        credential = self.node_credentials.get(name)
+        return None if credential is None or credential.revoked else credential
+
+    def has_worked_for(self, node: str, project: str) -> bool:
+        """Whether the node holds a sandbox of the project, or did within the fold's memory."""
+        held = self.nodes[node].sandboxes.values() if node in self.nodes else ()
+        return any(each.project == project for each in held) or any(
+            each.node == node for each in self.project(project).sandboxes.values()
+        )
 
     def project(self, name: str) -> Project:
         """The project of that name. One that the log has not mentioned yet is empty."""

@@ -13,7 +13,7 @@ from msgspec import Struct
 from dsec_events.errors import Problem
 from dsec_events.events import UnreadableLog
 from dsec_events.network import Network
-from dsec_events.spec import Origin
+from dsec_events.spec import Amount, Count, Origin, Time
 
 FORKED_FROM = "dsec.forked_from"
 FORKED_AT_STEP = "dsec.forked_at_step"
@@ -116,8 +116,8 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a step ended: as the workload made it or, with a `problem`, as the platform did."""
 
     outcome: str
-    duration: float
-    exit_code: int | None = None
+    duration: Amount
+    exit_code: Count | None = None
     stdout: Payload | None = None
     stderr: Payload | None = None
     stdout_size: int = 0
@@ -144,11 +144,11 @@ class Step(Struct, frozen=True, kw_only=True):
     v: int = 1
     project: str
     sandbox_id: str
-    serial: int
+    serial: Count
     node: str
-    step: int
+    step: Count
     id: str
-    started_at: float
+    started_at: Time
     action: AnyAction
     result: Ending | None = None
 

@@ -2,7 +2,8 @@
 
 A client speaks inside its project's NATS account, on `dsec.<family>.<verb>`. The server maps that
 to `api.<project>.<family>.<verb>` in the platform's account, so the project in a subject is the
-server's word and never the client's. Everything else exists in the platform's account only.
+server's word and never the client's. Everything else exists in the platform's account only,
+except that a node's account shares with it those subjects that have the node's name.
 """
 
 DEFAULT_PROJECT = "default"
@@ -28,6 +29,12 @@ JOB_STOP = "job.stop"
 JOB_RENEW = "job.renew"
 JOB_RELEASE = "job.release"
 STATUS = "cluster.status"
+NODE_ADD = "cluster.add_node"
+NODE_GET = "cluster.get_node"
+NODE_LIST = "cluster.list_nodes"
+NODE_REMOVE = "cluster.remove_node"
+DRAIN = "cluster.drain"
+UNDRAIN = "cluster.undrain"
 IMAGE_UPLOAD = "image.upload"
 IMAGE_DOWNLOAD = "image.download"
 IMAGE_PACK = "image.pack"
@@ -112,3 +119,25 @@ def stored(node: str = "*") -> str:
 
 def reconcile(node: str = "*") -> str:
     return f"nodes.{node}.reconcile"
+
+
+def inspect(node: str = "*") -> str:
+    return f"nodes.{node}.inspect"
+
+
+def claim(node: str = "*") -> str:
+    return f"nodes.{node}.claim"
+
+
+def standing(node: str = "*") -> str:
+    return f"nodes.{node}.standing"
+
+
+def leave(node: str = "*") -> str:
+    return f"nodes.{node}.leave"
+
+
+def said_by(node: str) -> list[str]:
+    """Every subject that a node publishes on, replies aside."""
+    calls = heartbeat, stored, reconcile, inspect, claim, standing, leave
+    return [stream("*", node), *(subject(node) for subject in calls)]

@@ -22,6 +22,8 @@ class SetAside(StrEnum):
     WRONG_STATE = "wrong_state"
     OVER_QUOTA = "over_quota"
     NODE_LOST = "node_lost"
+    NODE_CLOSED = "node_closed"
+    NOT_ITS_OWN = "not_its_own"
     NO_LAYER = "no_layer"
     IN_USE = "in_use"
 

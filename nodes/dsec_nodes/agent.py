@@ -21,9 +21,8 @@ from dsec_events import metrics, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, Unavailable
 from dsec_events.events import NodeJoined
-from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
-from dsec_events.spec import MACHINES, Spec
+from dsec_events.spec import MACHINES, MAX_REMARK, Spec
 from dsec_layers.location import Location, open_store
 from dsec_nodes import host, idleness, ksm, swap, vitals
 from dsec_nodes.admission import Admission, Reading
@@ -201,8 +200,6 @@ class Agent:
         self._must_rejoin = asyncio.Event()
 
     async def run(self, ready: Callable[[], None]) -> NoReturn:
-        for stream in (EVENTS, TRAJECTORIES):
-            await Stream(self._bus, stream).ensure()
         await self._residents.recover()
         unsent, earlier_log = self._outbox.left_behind(), self._folder.log
         await self._bus.subscribe(subjects.orders(self._name), self._hear)
@@ -246,7 +243,7 @@ class Agent:
                 self._capacity = replace(
                     self._capacity,
                     backends=tuple(each for each in self._capacity.backends if each != name),
-                    missing={**self._capacity.missing, name: backend.unfit},
+                    missing={**self._capacity.missing, name: backend.unfit[:MAX_REMARK]},
                 )
                 self._log = None
                 self._must_rejoin.set()

@@ -1,6 +1,7 @@
 """The machine under the agent: how large it is, and how much of it is free."""
 
 import os
+import platform
 import resource
 import shutil
 from pathlib import Path
@@ -24,6 +25,7 @@ def capacity(folder: Path, backends: tuple[str, ...], max_sandboxes: int) -> Cap
         # Sandboxes' disks are sparse, so even a small host can give one the default size.
         disk_mb=max(shutil.disk_usage(folder).total >> 20, Spec(image="any").disk_mb),
         sandboxes=max_sandboxes,
+        architecture=platform.machine(),
     )
 
 

@@ -47,7 +47,7 @@ class Outbox:
         self.writer = Writer(node_role(node))
         self._node = node
         self._path = path
-        self._appender = Appender(bus, EVENTS)
+        self._appender = Appender(bus, EVENTS, node)
         self._pending: deque[tuple[Entry, asyncio.Event]] = deque()
         self._serials: Counter[int] = Counter()
         self._posted = asyncio.Event()

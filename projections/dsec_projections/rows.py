@@ -15,10 +15,11 @@ from msgspec.structs import asdict
 
 from dsec_events import events as ev
 from dsec_events import metering
+from dsec_events.authors import events_of, steps_of
 from dsec_events.fold import SetAside, Verdict, fold
 from dsec_events.log import Record
 from dsec_events.state import Node, Request, Sandbox, State
-from dsec_events.steps import Run, Step, decode_steps
+from dsec_events.steps import Run, Step
 from dsec_events.subjects import DEFAULT_PROJECT
 
 Row = dict[str, Any]
@@ -81,7 +82,7 @@ def of_events(state: State, records: Iterable[Record], stored: int, *, live: boo
     nodes: set[str] = set()
     for record in records:
         sequence, events = record.sequence, []
-        for index, event in enumerate(ev.decode_events(record.data)):
+        for index, event in enumerate(events_of(record)):
             verdict = fold(state, event)
             if sequence <= stored:
                 continue
@@ -134,7 +135,7 @@ def of_steps(records: Iterable[Record]) -> Rows:
     begun: dict[tuple[int, int], Row] = {}
     for record in records:
         settled = []
-        for step in decode_steps(record.data):
+        for step in steps_of(record):
             key = step.serial, step.step
             if step.result is None:
                 begun.setdefault(key, _step(step, None))
@@ -158,7 +159,7 @@ def _event(sequence: int, index: int, verdict: Verdict) -> _EventRow:
     row.set_aside = verdict.set_aside
     if request is None:
         row.sandbox_id = getattr(event, "id", None)
-        if isinstance(event, ev.ProjectEvent):
+        if isinstance(event, ev.ProjectEvent | ev.NodeAdded):
             row.data = {k: v for k, v in msgspec.to_builtins(event).items() if k != "password_hash"}
             if isinstance(event, ev.ProjectCreated):
                 row.owner = event.parent  # whose act it is: the id may be a stranger's
@@ -189,7 +190,7 @@ def _note(state: State, event: ev.Event, stored: _EventRow) -> Iterator[tuple[st
 def _node(name: str, node: Node) -> Row:
     return asdict(node.capacity) | {
         "name": name,
-        "state": "lost" if node.lost else "up",
+        "state": node.state,
         "joined_at": node.joined_at,
         "lost_at": node.lost_at,
         "max_sandboxes": node.capacity.sandboxes,

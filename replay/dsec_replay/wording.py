@@ -11,6 +11,7 @@ END_REASONS = {
     "rejected": "its request was rejected",
     "start_timeout": "it waited too long to start",
     "failed": "it could not be started",
+    "drained": "its node was drained, or went down",
     "project_removed": "its project was removed",
     "group_failed": "another member of its group did not start",
 }

@@ -73,5 +73,5 @@ class Census:
     def nodes(self) -> Readings:
         if not self.counting:
             return {}
-        lost = sum(node.lost for node in self._state.nodes.values())
-        return {("up",): len(self._state.nodes) - lost, ("lost",): lost}
+        states = Counter(node.state for node in self._state.nodes.values())
+        return {(state,): states[state] for state in ("up", "draining", "down", "lost")}

@@ -13,9 +13,10 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from dsec_events import checkpoint, metrics, subjects, wire
+from dsec_events.authors import events_of
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest
-from dsec_events.events import Event, decode_events
+from dsec_events.events import Event
 from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Record, Stream
 from dsec_events.state import State
 from dsec_services import census
@@ -112,7 +113,7 @@ class Runner:
             self._served.set()
 
     def _read(self, state: State, record: Record) -> None:
-        batch = decode_events(record.data)
+        batch = events_of(record)
         self._roles.read(batch, time.time())
         self._position = record.sequence
         self._unsaved += len(batch)

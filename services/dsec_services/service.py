@@ -11,14 +11,16 @@ from typing import ClassVar, TypeAlias, TypeVar
 from msgspec import Struct
 
 from dsec_events import subjects, wire
-from dsec_events.errors import Error
+from dsec_events.errors import Error, Unauthorized
 from dsec_events.events import Event
 from dsec_events.fold import Verdict
+from dsec_events.orders import Heartbeat, Reconcile
 from dsec_events.state import State
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Own = TypeVar("Own", Heartbeat, Reconcile)
 
 
 class Send(Struct, frozen=True):
@@ -57,6 +59,22 @@ class Incoming(Struct, frozen=True):
     @property
     def project(self) -> str:
         return subjects.project_of(self.subject)
+
+    @property
+    def node(self) -> str:
+        """On a node's subject: who sent it, on the server's word."""
+        return self.subject.split(".", 2)[1]
+
+    def parse_own(self, kind: type[Own]) -> Own:
+        """Read what a node says of itself."""
+        said = self.parse(kind)
+        if said.node != self.node:
+            raise Unauthorized(f"node {self.node} cannot speak for another")
+        return said
+
+    def require_work_for(self, state: State, project: str) -> None:
+        if not state.has_worked_for(self.node, project):
+            raise Unauthorized(f"node {self.node} holds no sandbox of that project")
 
     def parse(self, kind: type[T]) -> T:
         return wire.decode_call(self.head, kind)

@@ -141,13 +141,16 @@ async def test_a_repeated_call_to_name_an_image_joins_the_first(world, orphan):
 
 
 @pytest.mark.parametrize(("owner", "stays"), [(None, False), ("other", True)])
-async def test_a_layer_over_the_quota_is_refused_and_deleted(world, tmp_path, owner, stays):
+async def test_a_layer_over_the_quota_is_refused_and_deleted(
+    world, tmp_path, monkeypatch, owner, stays
+):
     (tmp_path / "layer").write_bytes(data := bytes(2 << 20))
     layer = publish_layer(world.store, tmp_path / "layer", describe(tmp_path / "layer"))
     if owner:
         world.write(ev.LayerStored(owner, layer, len(data)))
     world.write(ev.QuotaSet("default", Quota(stored_mb=1)))
     world.step()
+    monkeypatch.setattr(type(world.state), "has_worked_for", lambda *_: True)
     world.deliver(subjects.stored(), {"project": "default", "layer": layer}, "reply")
     await finish(world)
     assert b'"quota_exceeded"' in world.heard["reply"][0]

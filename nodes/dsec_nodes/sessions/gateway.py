@@ -51,7 +51,7 @@ class Gateway:
         self._recorder = Recorder(
             node,
             bus,
-            Appender(bus, TRAJECTORIES),
+            Appender(bus, TRAJECTORIES, node),
             Payloads(store, Uploads(store)),
             Snapshots(bus, node, store),
             Tasks(),

@@ -8,6 +8,7 @@ from dsec_events import calls, requests, subjects
 from dsec_events.bus import Bus
 from dsec_events.calls import MAX_EXCLUDED, escape, unescape
 from dsec_events.errors import InvalidRequest
+from dsec_events.orders import Inspect
 from dsec_events.spec import Image
 from dsec_layers.erofs import Erofs, Inode, reader_of
 from dsec_layers.store import Store
@@ -19,14 +20,11 @@ _TEST_FOLDERS = (b"test", b"tests")
 
 
 async def outline(
-    bus: Bus, store: Store, project: str, image: Image, call: calls.Outline
+    bus: Bus, node: str, store: Store, project: str, image: Image, call: calls.Outline
 ) -> calls.Outlined:
     layers: list[str] = []
     for name in call.layers:  # as the project, so that it reads no layer but its own
-        subject, asked = (
-            subjects.served(subjects.IMAGE_INSPECT, project),
-            requests.NameImage(name=name),
-        )
+        subject, asked = subjects.inspect(node), Inspect(project, name)
         found = await bus.call(subject, asked, requests.ImageInfo, patience=PATIENCE_SECONDS)
         layers += (layer for layer in found.layers if layer not in image.layers)
     shared = [os.fsencode(unescape(path)) + b"/" for path in call.shared]

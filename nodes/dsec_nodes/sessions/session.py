@@ -198,7 +198,8 @@ class Session:
                     return await console.screenshot(self._berth)
             case calls.Outline():
                 store = recorder.payloads.store
-                return await outline(recorder.bus, store, project, self._berth.defaults.image, call)
+                image = self._berth.defaults.image
+                return await outline(recorder.bus, recorder.node, store, project, image, call)
         return calls.Done()
 
     async def _take(self, call: calls.StepCall, action: steps.AnyAction) -> calls.StepState:

@@ -1,4 +1,4 @@
-"""Accounting: keeps the projects, admits requests within their quotas, and meters."""
+"""Accounting: keeps the projects and nodes, admits requests within their quotas, and meters."""
 
 from collections.abc import Mapping
 
@@ -10,6 +10,7 @@ from dsec_events.state import State
 from dsec_services.accounting.admission import Admission
 from dsec_services.accounting.directory import Directory
 from dsec_services.accounting.gauges import Gauges
+from dsec_services.accounting.nodes import Nodes
 from dsec_services.accounting.scope import Scopes
 from dsec_services.service import Handler, Outputs, Service
 
@@ -22,6 +23,7 @@ class Accounting(Service):
         self._quota = quota
         self._admission = Admission(state)
         self._directory = Directory(state)
+        self._nodes = Nodes(state, self._directory)
         self._scopes = Scopes(state)
         self._gauges = Gauges()
 
@@ -29,6 +31,7 @@ class Accounting(Service):
         return {
             subjects.heartbeat(): self._gauges.hear,
             **self._directory.routes(),
+            **self._nodes.routes(),
             **self._scopes.routes(),
         }
 
@@ -59,6 +62,9 @@ class Accounting(Service):
             yield from self._admission.reconsider([event.project, *self.state.below(event.project)])
         elif isinstance(event, ProjectRemoved):
             yield from self._directory.evict()
+
+    def tick(self, now: float) -> Outputs:
+        return self._nodes.evict(now)
 
     def settle(self, now: float) -> Outputs:
         yield from self._admission.admit()

@@ -120,6 +120,8 @@ class Admission:
         room = 0
         lacking = None
         for name, node in self._state.nodes.items():
+            if node.removed:
+                continue
             if lack := node.capacity.lacks(spec):
                 lacking = f"{name} lacks {lack}"
             elif (room := room + node.capacity.sandboxes) >= count:

@@ -87,9 +87,11 @@ class Directory:
                 user = projects.user_of(id, name)
                 account = id if credential.job is None else user
                 accounts.setdefault(account, {})[user] = credential.password_hash
-        return projects.Roll(self._state.roll, accounts)
+        issued = self._state.node_credentials.items()
+        nodes = {name: each.password_hash for name, each in issued if not each.revoked}
+        return projects.Roll(self._state.roll, accounts, nodes)
 
-    def _once_enforced(
+    def once_enforced(
         self, call: Incoming, answer: object, also: Callable[[], bool] = lambda: True
     ) -> Outputs:
         version = self._state.roll
@@ -153,11 +155,11 @@ class Directory:
             return QuotaExceeded(f"cannot make project {asked.project}: {why}") if why else None
 
         if known := outcome():
-            return self._once_enforced(call, known)
+            return self.once_enforced(call, known)
         event = ev.ProjectCreated(
             self._new_id(parent, name), parent, name, quota, asked.password_hash
         )
-        return [Ask(event, lambda _: self._once_enforced(call, outcome() or _removed(above)))]
+        return [Ask(event, lambda _: self.once_enforced(call, outcome() or _removed(above)))]
 
     def _new_id(self, parent: str, name: str) -> str:
         """`team`, `team+alice`, and `team+alice~2` for the next of that name.
@@ -188,7 +190,7 @@ class Directory:
         project = self._state.project(asked.id)
 
         def gone(_: Verdict | None = None) -> Outputs:
-            return self._once_enforced(call, {}, also=lambda: project.held.sandboxes == 0)
+            return self.once_enforced(call, {}, also=lambda: project.held.sandboxes == 0)
 
         if project.removed and call.project in project.above:
             return gone()
@@ -208,18 +210,18 @@ class Directory:
                 most = projects.MAX_CREDENTIALS
                 answer = QuotaExceeded(f"a project has {most} credentials at most. Revoke one.")
             taken = Conflict(f"the project already has a credential named {asked.name}")
-            return self._once_enforced(call, answer or taken)
+            return self.once_enforced(call, answer or taken)
 
         if ours := self._credential(id, asked.name, asked.password_hash):
-            return self._once_enforced(call, ours)
+            return self.once_enforced(call, ours)
         return [Ask(ev.CredentialIssued(id, asked.name, asked.password_hash, asked.job), then)]
 
     def _revoke(self, call: Incoming, now: float) -> Outputs:
         asked = call.parse(projects.RevokeCredential)
         id = self._find(call, asked.project)
         if asked.name not in self._state.project(id).credentials:
-            return self._once_enforced(call, {})
-        return [Ask(ev.CredentialRevoked(id, asked.name), lambda _: self._once_enforced(call, {}))]
+            return self.once_enforced(call, {})
+        return [Ask(ev.CredentialRevoked(id, asked.name), lambda _: self.once_enforced(call, {}))]
 
     def _credential(self, id: str, name: str, password_hash: str) -> CredentialInfo | None:
         """The credential, if this very call made it: no other would have the same hash."""

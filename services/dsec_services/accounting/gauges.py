@@ -40,7 +40,7 @@ class Gauges:
 
     def hear(self, call: Incoming, now: float) -> Outputs:
         """A node's new agent carries on the interval. A long silence voids it."""
-        beat = call.parse(Heartbeat)
+        beat = call.parse_own(Heartbeat)
         gauge = self._gauges.get(beat.node)
         if gauge is not None and now - gauge.last_at <= METER_SECONDS:
             gauge.add(beat, now)

@@ -19,6 +19,7 @@ from dsec_events.events import (
 )
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import Phase
+from dsec_events.orders import Inspect
 from dsec_events.spec import MAX_LAYERS, Image, stack
 from dsec_events.state import Request, State
 from dsec_layers.builtin import BUILTIN_IMAGES, SDK_LAYER, build_builtin
@@ -57,6 +58,7 @@ class Images(Service):
             subjects.served(subjects.IMAGE_INSPECT): self._inspect,
             subjects.served(subjects.IMAGE_REMOVE): self._remove,
             subjects.stored(): self._shelf.stored_by_node,
+            subjects.inspect(): self._inspect_for_node,
         }
 
     def recover(self, now: float) -> Outputs:
@@ -144,6 +146,11 @@ class Images(Service):
     def _inspect(self, call: Incoming, now: float) -> Outputs:
         name = call.parse(requests.NameImage).name
         yield call.answer(names.describe(self.state, call.project, name))
+
+    def _inspect_for_node(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(Inspect)
+        call.require_work_for(self.state, asked.project)
+        yield call.answer(names.describe(self.state, asked.project, asked.name))
 
     def _remove(self, call: Incoming, now: float) -> Outputs:
         info = names.describe(self.state, call.project, call.parse(requests.NameImage).name)

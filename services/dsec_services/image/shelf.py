@@ -78,6 +78,7 @@ class Shelf:
 
     def stored_by_node(self, call: Incoming, now: float) -> Outputs:
         news = call.parse(Stored)
+        call.require_work_for(self._state, news.project)
         add = functools.partial(self.add, news.project, news.layer, news.key)
         yield Work(lambda: add(lambda outcome: [call.answer(outcome)]))
 

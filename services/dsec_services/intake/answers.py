@@ -83,8 +83,9 @@ def status(state: State, name: str) -> Status:
     return Status(
         log=state.log,
         nodes=[
-            NodeInfo(node_name, node.lost, node.capacity, len(node.sandboxes))
+            NodeInfo(node_name, node.lost, node.capacity, len(node.sandboxes), node.state)
             for node_name, node in state.nodes.items()
+            if not node.removed
         ],
         project=name,
         quota=state.limits(name),

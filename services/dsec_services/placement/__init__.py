@@ -48,7 +48,7 @@ class Placement(Service):
     def landed(self, verdict: Verdict) -> Outputs:
         if isinstance(verdict.event, Placed):
             self._backlog.landed(verdict.event)
-            if verdict.set_aside is SetAside.NODE_LOST and verdict.request:
+            if verdict.set_aside in (SetAside.NODE_LOST, SetAside.NODE_CLOSED) and verdict.request:
                 self._enqueue(verdict.request, verdict.sandboxes[0])
         return ()
 
@@ -131,14 +131,14 @@ class Placement(Service):
         return now - since >= SURPLUS_SECONDS
 
     def _heartbeat(self, call: Incoming, now: float) -> Outputs:
-        beat = call.parse(Heartbeat)
+        beat = call.parse_own(Heartbeat)
         if self._speaks_for(beat.node, beat.writer) and not self._holds_strays(beat, now):
             self._fleet.hear(beat, now)
             return self.settle(now)
         return [Send(subjects.orders(beat.node), self._dispatch.addressed([], rejoin=True))]
 
     def _reconcile(self, call: Incoming, now: float) -> Outputs:
-        asked = call.parse(Reconcile)
+        asked = call.parse_own(Reconcile)
         # Until we have read this agent's joining, we may not have read all that came before it.
         if self._speaks_for(asked.node, asked.writer):
             yield call.answer(self._dispatch.reconcile(asked))

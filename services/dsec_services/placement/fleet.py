@@ -72,7 +72,8 @@ class Fleet:
 
     def explain(self, spec: Spec, now: float) -> str:
         """Why there is no candidate, such as "2 nodes: full; 1 node: not answering"."""
-        obstacles = Counter(self._obstacle(name, spec, now) for name in self._state.nodes)
+        listed = filter(self._state.listed_node, self._state.nodes)
+        obstacles = Counter(self._obstacle(name, spec, now) for name in listed)
         parts = [f"{n} node{'s' * (n > 1)}: {why}" for why, n in obstacles.most_common()]
         return "; ".join(parts) or "no node has joined the cluster"
 
@@ -82,6 +83,8 @@ class Fleet:
             return "without its parent's memory"
         if lack := node.capacity.lacks(spec):
             return f"without {lack}"
+        if node.draining or node.left:
+            return "down" if node.left else "draining"
         if node.lost or heard is None or now - heard.at > HEALTHY_SECONDS:
             return "not answering"
         if self.room(name) <= 0:

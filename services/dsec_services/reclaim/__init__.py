@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from dsec_events import subjects
 from dsec_events.errors import Problem, Unavailable
-from dsec_events.events import JobEvent, Lost, NodeJoined, NodeLost, StopRequested
+from dsec_events.events import JobEvent, Lost, NodeJoined, NodeLost, NodeRemoved, StopRequested
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import STARTING, TRANSITIONS, Phase
 from dsec_events.orders import Heartbeat
@@ -95,6 +95,9 @@ class Reclaim(Service):
             return self._watch(verdict.request, verdict.sandboxes)
         if isinstance(verdict.event, NodeLost):
             return self._lose_sandboxes(verdict.event.node)
+        if isinstance(verdict.event, NodeRemoved) and verdict.event.node in self.state.nodes:
+            self._silence.pop(verdict.event.node, None)
+            return self._lose_sandboxes(verdict.event.node)
         if isinstance(verdict.event, JobEvent):
             self._leases.update(verdict.event)
         if isinstance(verdict.event, NodeJoined):
@@ -114,7 +117,7 @@ class Reclaim(Service):
                 yield NodeLost(name, self.state.epoch(node_role(name)))
 
     def _heartbeat(self, call: Incoming, now: float) -> Outputs:
-        beat = call.parse(Heartbeat)
+        beat = call.parse_own(Heartbeat)
         if beat.node not in self._silence:
             return
         self._silence[beat.node] = 0.0
@@ -171,5 +174,7 @@ class Reclaim(Service):
 
     def _lose_sandboxes(self, node: str) -> Outputs:
         reason = f"node {node} was silent for {self._node_silence_seconds:g} s"
+        if self.state.nodes[node].removed:
+            reason = f"node {node} was removed"
         held = self.state.nodes[node].sandboxes.values()
         return [Lost(each.project, each.id, node, each.attempt, reason) for each in held]

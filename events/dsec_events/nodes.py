@@ -1,0 +1,72 @@
+"""The calls about nodes, which are the root project's to make, and those of a node's own host."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from dsec_events.projects import PasswordHash
+from dsec_events.requests import Call
+from dsec_events.spec import MAX_SECONDS, Capacity, Id, Name
+
+MAX_NODES = 1000
+"""That have a credential."""
+
+
+def user_of(node: str) -> str:
+    """The name that a node's credential logs in with. No project's id starts with `~`."""
+    return f"~node.{node}"
+
+
+class NameNode(Call, frozen=True, kw_only=True):
+    """`dsec.cluster.get_node` and `.undrain`: answered with `Membership`."""
+
+    node: Id
+
+
+class AddNode(NameNode, frozen=True, kw_only=True):
+    """`dsec.cluster.add_node`: answered with `Membership`, once the servers take the credential."""
+
+    password_hash: PasswordHash
+
+
+class RemoveNode(NameNode, frozen=True, kw_only=True):
+    """`dsec.cluster.remove_node`: answered with `{}`, once the servers take it no longer."""
+
+    force: bool = False
+    """Even if it holds sandboxes, which are then lost."""
+
+
+class Drain(NameNode, frozen=True, kw_only=True):
+    """`dsec.cluster.drain`: answered with `Membership`, once nothing more is placed there."""
+
+    timeout: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
+    """After so many seconds, what is left there is stopped."""
+
+
+class Claim(Call, frozen=True, kw_only=True):
+    """A host takes up a node's credential. Answered with `Membership`, if no other has."""
+
+    host: Name
+
+
+class Membership(Struct, frozen=True, kw_only=True):
+    """A node's standing in the cluster."""
+
+    name: str
+    state: str
+    """`added` until it first joins, and then `up`, `draining`, `down` or `lost`."""
+    sandboxes: int = 0
+    capacity: Capacity | None = None
+    draining: bool = False
+    """Which holds while it is down or lost, too."""
+    stop_at: float | None = None
+    added_at: float | None = None
+    """When it got its credential. The node of a control host has none."""
+    host: str | None = None
+    """The one that took up that credential."""
+
+
+class Memberships(Struct, frozen=True):
+    """The answer to `dsec.cluster.list_nodes`."""
+
+    nodes: list[Membership]

@@ -1,0 +1,154 @@
+"""The calls about nodes, and the end of what is left on one that drains or goes down."""
+
+import functools
+from collections.abc import Mapping
+
+from dsec_events import events as ev
+from dsec_events import nodes, subjects
+from dsec_events.errors import Conflict, NotFound, QuotaExceeded, Unauthorized
+from dsec_events.fold import SetAside, Verdict
+from dsec_events.lifecycle import TRANSITIONS
+from dsec_events.nodes import Membership
+from dsec_events.requests import Call
+from dsec_events.state import State
+from dsec_services.accounting.directory import Directory
+from dsec_services.service import Ask, Handler, Incoming, Outputs
+
+
+class Nodes:
+    def __init__(self, state: State, directory: Directory) -> None:
+        self._state = state
+        self._directory = directory
+        self._stopping: set[int] = set()  # the serials whose stops are in flight
+
+    def routes(self) -> Mapping[str, Handler]:
+        operators = {
+            subjects.NODE_ADD: self._add,
+            subjects.NODE_GET: self._get,
+            subjects.NODE_LIST: self._list,
+            subjects.NODE_REMOVE: self._remove,
+            subjects.DRAIN: self._drain,
+            subjects.UNDRAIN: self._undrain,
+        }
+        return {subjects.served(call): _root_only(each) for call, each in operators.items()} | {
+            subjects.claim(): self._claim,
+            subjects.standing(): self._standing,
+            subjects.leave(): self._leave,
+        }
+
+    def evict(self, now: float) -> Outputs:
+        for node in self._state.nodes.values():
+            if node.left or (node.stop_at is not None and node.stop_at <= now):
+                for serial, sandbox in node.sandboxes.items():
+                    stoppable = ev.StopRequested in TRANSITIONS[sandbox.phase]
+                    if stoppable and serial not in self._stopping:
+                        self._stopping.add(serial)
+                        stop = ev.StopRequested(sandbox.project, sandbox.id, "drained")
+                        yield Ask(stop, functools.partial(self._landed, serial))
+
+    def _landed(self, serial: int, _: Verdict) -> Outputs:
+        self._stopping.discard(serial)
+        return ()
+
+    def _describe(self, name: str) -> Membership | NotFound:
+        node, credential = self._state.listed_node(name), self._state.node_credential(name)
+        added_at, host = (credential.issued_at, credential.host) if credential else (None, None)
+        if node is not None:
+            return Membership(
+                name=name,
+                state=node.state,
+                sandboxes=len(node.sandboxes),
+                capacity=node.capacity,
+                draining=node.draining,
+                stop_at=node.stop_at,
+                added_at=added_at,
+                host=host,
+            )
+        if credential is not None:
+            return Membership(name=name, state="added", added_at=added_at, host=host)
+        return NotFound(f"there is no node {name}. `dsec node ls` lists them.")
+
+    def _get(self, call: Incoming, now: float) -> Outputs:
+        yield call.answer(self._describe(call.parse(nodes.NameNode).node))
+
+    def _list(self, call: Incoming, now: float) -> Outputs:
+        call.parse(Call)
+        known = map(self._describe, sorted({*self._state.nodes, *self._state.node_credentials}))
+        yield call.answer(nodes.Memberships([n for n in known if isinstance(n, Membership)]))
+
+    def _add(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(nodes.AddNode)
+
+        def is_ours() -> bool:  # no other call would have the same hash
+            credential = self._state.node_credential(asked.node)
+            return credential is not None and credential.password_hash == asked.password_hash
+
+        def then(verdict: Verdict | None = None) -> Outputs:
+            if is_ours():
+                return self._directory.once_enforced(call, self._describe(asked.node))
+            if verdict and verdict.set_aside is SetAside.OVER_QUOTA:
+                most = f"a cluster has {nodes.MAX_NODES:,} nodes at most. Remove one."
+                return [call.answer(QuotaExceeded(most))]
+            taken = f"there is already a node {asked.node}. Choose another name, or remove it."
+            return [call.answer(Conflict(taken))]
+
+        return then() if is_ours() else [Ask(ev.NodeAdded(asked.node, asked.password_hash), then)]
+
+    def _remove(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(nodes.RemoveNode)
+        name, found = asked.node, self._describe(asked.node)
+        if isinstance(found, NotFound):  # as after an earlier copy of this call
+            return self._directory.once_enforced(call, {})
+        if found.added_at is None and found.state not in ("down", "lost"):
+            raise Conflict(f"node {name} runs on a control host. Run `dsec down` there first.")
+        if found.sandboxes and not asked.force:
+            raise Conflict(
+                f"node {name} still holds sandboxes ({found.sandboxes:,}). Drain it first, or "
+                "force the removal and lose them."
+            )
+        return [Ask(ev.NodeRemoved(name), lambda _: self._directory.once_enforced(call, {}))]
+
+    def _drain(self, call: Incoming, now: float) -> Outputs:
+        asked = call.parse(nodes.Drain)
+        return self._change(call, ev.NodeDrained(asked.node, asked.timeout))
+
+    def _undrain(self, call: Incoming, now: float) -> Outputs:
+        return self._change(call, ev.NodeUndrained(call.parse(nodes.NameNode).node))
+
+    def _change(self, call: Incoming, event: ev.NodeEvent) -> Outputs:
+        if isinstance(found := self._describe(event.node), NotFound):
+            raise found
+        if found.state == "added":
+            raise Conflict(f"node {event.node} has not joined yet")
+        yield Ask(event, lambda _: [call.answer(self._describe(event.node))])
+
+    def _standing(self, call: Incoming, now: float) -> Outputs:
+        yield call.answer(self._describe(call.node))
+
+    def _leave(self, call: Incoming, now: float) -> Outputs:
+        """The host asks again until the answer shows no sandbox."""
+        node = self._state.listed_node(call.node)
+        if node is None or node.left:
+            return self._standing(call, now)
+        return [Ask(ev.NodeLeft(call.node), lambda _: self._standing(call, now))]
+
+    def _claim(self, call: Incoming, now: float) -> Outputs:
+        name, host = call.node, call.parse(nodes.Claim).host
+
+        def then(_: Verdict) -> Outputs:
+            found = self._describe(name)
+            if isinstance(found, Membership) and found.host != host:
+                taken = f"another host has joined as node {name}: {found.host}"
+                return [call.answer(Conflict(f"{taken}. Each host needs its own `dsec node add`."))]
+            return [call.answer(found)]
+
+        yield Ask(ev.NodeClaimed(name, host), then)
+
+
+def _root_only(handler: Handler) -> Handler:
+    def checked(call: Incoming, now: float) -> Outputs:
+        if call.project != (root := subjects.DEFAULT_PROJECT):
+            raise Unauthorized(f"only the root project, {root}, may manage nodes")
+        return handler(call, now)
+
+    return checked
