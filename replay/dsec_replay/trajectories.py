@@ -176,7 +176,7 @@ def _record(step: Step) -> dict[str, Any]:
     action = step.action
     run = action if isinstance(action, Run) else None
     result = step.result or Ending(outcome="", duration=0)
-    command = run and (run.command if isinstance(run.command, str) else shlex.join(run.command))
+    command = run.command if run else None
     given = action.content if isinstance(action, Write | Feed | WriteConsole) else None
     return {
         "step": step.step,
@@ -184,8 +184,8 @@ def _record(step: Step) -> dict[str, Any]:
         "id": step.id,
         "started_at": datetime.fromtimestamp(step.started_at, UTC),
         "duration": step.result and result.duration,
-        "command": _text(command),
-        "cwd": _text(run and run.cwd),
+        "command": _text(shlex.join(command) if isinstance(command, tuple) else command),
+        "cwd": _text(run.cwd if run else None),
         "shell": run and run.shell,
         "background": bool(run and run.background),
         "path": _text(getattr(action, "path", None)),
