@@ -185,7 +185,11 @@ class Database:
 def _in_memory(pieces: list[bytes]) -> Iterator[str]:
     """The path of a file with these bytes. DuckDB reads it in half the time of a parameter."""
     with open(os.memfd_create("rows"), "wb", buffering=0) as file:
-        file.write(b"".join(pieces))
+        most = os.sysconf("SC_IOV_MAX")
+        for start in range(0, len(pieces), most):
+            some = pieces[start : start + most]
+            if os.writev(file.fileno(), some) != sum(map(len, some)):
+                raise duckdb.OutOfMemoryException("there is no memory for a batch of rows")
         yield f"/proc/self/fd/{file.fileno()}"
 
 

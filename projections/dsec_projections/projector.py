@@ -165,7 +165,7 @@ class Projector:
                     if batch[-1].sequence > self._database.positions[stream.name].sequence:
                         commit = self._commit(changed, stream.name, Position.of(batch[-1]))
                         self._committing = asyncio.create_task(commit)
-                    if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+                    if self._unsaved and time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
                         await self._save()
         finally:
             await self._committed()

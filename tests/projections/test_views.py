@@ -9,6 +9,7 @@ from dsec_events.errors import NotFound, Problem
 from dsec_events.fold import REMEMBER_SECONDS
 from dsec_events.spec import MAX_GROUP, Usage
 from dsec_events.steps import Ending, Payload, Write
+from dsec_events.wire import MAX_MESSAGE_BYTES
 from dsec_projections import catalog, history
 from tests.projections.cluster import DIGEST, admission, exited, life, start, step
 
@@ -209,6 +210,14 @@ async def test_users_text_comes_through_whole(cluster):
         found = await cluster.history("a")
         assert found.steps == [recorded]
         assert found.events[0].data["spec"]["labels"]["k\n"] == text
+
+
+@pytest.mark.slow
+async def test_a_command_that_fills_a_message_with_quotes_is_stored(cluster):
+    await cluster.append(step(1, ("echo", "'" * (MAX_MESSAGE_BYTES - 1000)), exited()))
+    async with cluster.projector():
+        [[length]] = await cluster.rows("SELECT length(command) FROM steps")
+    assert length > 4 * MAX_MESSAGE_BYTES
 
 
 async def test_steps_come_in_pages(cluster, monkeypatch):
