@@ -92,7 +92,7 @@ def _cpu_seconds(process: Path) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-async def _first_answer(client: dsec.AsyncClient, expected: dict[str, int]) -> float:
+async def _first_answer(client: dsec.AsyncClient, process: Path, expected: dict[str, int]) -> float:
     """The seconds until a query has counted all of the day."""
     began = time.perf_counter()
     async with asyncio.timeout(REBUILD_SECONDS):
@@ -101,6 +101,8 @@ async def _first_answer(client: dsec.AsyncClient, expected: dict[str, int]) -> f
                 [counts] = await client.sql(_COUNTS)
                 break
             except dsec.Unavailable as error:
+                if "zombie" in (process / "status").read_text():
+                    raise RuntimeError("the projector has ended. Its error is above.") from None
                 say(str(error))
     if counts != expected:
         raise RuntimeError(f"the projection has {counts}, and the day had {expected}")
@@ -135,7 +137,7 @@ async def _measure(url: str, folder: Path, sandboxes: int) -> Figures:
 
         say("rebuilding")
         with _projector(url, folder / "projection") as process:
-            seconds = await _first_answer(client, expected)
+            seconds = await _first_answer(client, process, expected)
             figures = {
                 "generated_sandboxes": sandboxes,
                 "generated_events": lines[EVENTS],
@@ -147,8 +149,8 @@ async def _measure(url: str, folder: Path, sandboxes: int) -> Figures:
             say("reading histories and reports")
             figures |= await _read(client, day)
             figures["projector_peak_mb"] = _peak_mb(process)
-        with _projector(url, folder / "projection"):
-            figures["restart_after_kill_seconds"] = await _first_answer(client, expected)
+        with _projector(url, folder / "projection") as process:
+            figures["restart_after_kill_seconds"] = await _first_answer(client, process, expected)
         files = (each for each in (folder / "projection").rglob("*") if each.is_file())
         return figures | {"projection_disk_mb": sum(each.stat().st_size for each in files) / 2**20}
 
