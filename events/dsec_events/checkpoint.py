@@ -6,12 +6,14 @@ that position; if anything is amiss it is ignored, and the reader folds the log 
 
 import gzip
 import hashlib
-import itertools
 import logging
 import os
+import sys
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +21,7 @@ from msgspec.structs import asdict, astuple
 
 from dsec_events.events import RULES
 from dsec_events.log import Record, Stream
-from dsec_events.spec import Capacity, Quota
+from dsec_events.spec import Capacity, Image, Quota, Spec
 from dsec_events.state import (
     Credential,
     Layer,
@@ -36,7 +38,17 @@ from dsec_events.state import (
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 FORMAT = 1
+LEAST_BYTES = 8 << 20
+BYTES_PER_SANDBOX = 100
+"""The next checkpoint is due after this much of the log for each sandbox that the last one held.
+
+So a restart folds about as long as it loads, and saving takes a few percent of the CPU.
+"""
+_MESSAGE_BYTES = 500  # to fetch a message takes as long as to fold so much
+_LINE_SANDBOXES = 1000
 
 
 class _Project(Struct):
@@ -56,7 +68,7 @@ class _Project(Struct):
 
 
 class _Header(Struct, kw_only=True):
-    """The first line. Each line after it is a request; totals and indexes are derived again."""
+    """The first line. Each after it is a `_Line`; totals and indexes are derived again."""
 
     format: int
     rules: int
@@ -70,6 +82,38 @@ class _Header(Struct, kw_only=True):
     projects: dict[str, _Project]
     roll: int
     ended: list[tuple[str, str]]
+
+
+class _Request(Request):
+    """With places in its line's lists: a job's many requests have one spec between them."""
+
+    spec: int  # type: ignore[assignment]
+    image: int = 0  # type: ignore[assignment]
+
+
+class _Line(Struct):
+    specs: list[Spec]
+    images: list[Image | None]
+    requests: list[_Request]
+
+
+class Schedule:
+    """When a reader should save, so that its restart takes as long however old the log is."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.restart()
+
+    @property
+    def due(self) -> bool:
+        return self._bytes_left <= 0
+
+    def note(self, record: Record) -> None:
+        self._bytes_left -= len(record.data) + _MESSAGE_BYTES
+
+    def restart(self) -> None:
+        sandboxes = sum(len(project.sandboxes) for project in self._state.projects.values())
+        self._bytes_left = max(LEAST_BYTES, BYTES_PER_SANDBOX * sandboxes)
 
 
 def save(path: Path, state: State, last: Record) -> None:
@@ -94,15 +138,16 @@ def save(path: Path, state: State, last: Record) -> None:
         roll=state.roll,
         ended=[(request.project, request.id) for request in state.ended],
     )
-    requests = (each for project in state.projects.values() for each in project.requests.values())
     encoder = msgspec.json.Encoder()
-    partial = path.with_suffix(".partial")
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        for left in path.parent.glob(f"{path.name}.*.partial"):  # by writers that were killed
+            left.unlink(missing_ok=True)
         with gzip.open(partial, "wb", compresslevel=1) as file:
             file.write(encoder.encode_lines([header]))
-            while some := list(itertools.islice(requests, 1000)):
-                file.write(encoder.encode_lines(some))
+            for requests in _in_lines(state):
+                file.write(encoder.encode_lines([_pack(requests)]))
         os.replace(partial, path)
     except OSError as error:
         logger.warning("could not save the checkpoint %s: %s", path, error)
@@ -116,7 +161,7 @@ async def load(path: Path, stream: Stream) -> tuple[State, int]:
         header, state = read(path)
     except FileNotFoundError:
         return State(), 0
-    except (OSError, EOFError, KeyError, ValueError, zlib.error, msgspec.DecodeError) as error:
+    except (OSError, EOFError, LookupError, ValueError, zlib.error, msgspec.DecodeError) as error:
         logger.warning("ignoring the checkpoint %s: %s", path, error)
         return State(), 0
     message = await stream.message(header.sequence)
@@ -143,9 +188,53 @@ def read(path: Path) -> tuple[_Header, State]:
             node_credentials=header.node_credentials,
         )
         state.weigh_layers()
-        for request in map(msgspec.json.Decoder(Request).decode, file):
-            request.spec = share(request.spec)
-            request.image = request.image and share(request.image)
-            state.insert(request)
-    state.ended.extend(state.projects[project].requests[id] for project, id in header.ended)
+        for line in map(msgspec.json.Decoder(_Line).decode, file):
+            for request in _unpack(line):
+                state.insert(request)
+    for project, id in header.ended:
+        state.retire(state.projects[project].requests[id])
     return header, state
+
+
+def _in_lines(state: State) -> Iterator[list[Request]]:
+    requests: list[Request] = []
+    sandboxes = 0
+    for project in state.projects.values():
+        for request in project.requests.values():
+            requests.append(request)
+            sandboxes += len(request.sandboxes)
+            if sandboxes >= _LINE_SANDBOXES:
+                yield requests
+                requests, sandboxes = [], 0
+    yield requests
+
+
+def _pack(requests: list[Request]) -> _Line:
+    specs, spec_at = _distinct(each.spec for each in requests)
+    images, image_at = _distinct(each.image for each in requests)
+    packed = [_Request(*astuple(each)) for each in requests]
+    for each in packed:
+        each.spec, each.image = spec_at[id(each.spec)], image_at[id(each.image)]
+    return _Line(specs, images, packed)
+
+
+def _distinct(values: Iterable[T]) -> tuple[list[T], dict[int, int]]:
+    """The different objects, and by its `id` the place of each."""
+    by_id = {id(value): value for value in values}
+    return list(by_id.values()), {key: place for place, key in enumerate(by_id)}
+
+
+def _unpack(line: _Line) -> Iterator[Request]:
+    """Share all that the fold shares, or the state would take half as much memory again."""
+    specs = [share(spec) for spec in line.specs]
+    images = [image and share(image) for image in line.images]
+    for packed in line.requests:
+        request = Request(*astuple(packed))
+        request.spec, request.image = specs[packed.spec], images[packed.image]
+        request.project = sys.intern(request.project)
+        for sandbox in request.sandboxes:
+            sandbox.project, sandbox.request = request.project, request.id
+            sandbox.node = sandbox.node and sys.intern(sandbox.node)
+            if request.count is None:
+                sandbox.id = request.id
+        yield request

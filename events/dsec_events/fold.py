@@ -4,6 +4,8 @@ It reads no clock and makes no id, and a verdict never changes: a stored log mus
 way in every later release. New behaviour goes behind `state.rules`.
 """
 
+import sys
+
 from dsec_events import events as ev
 from dsec_events import membership, metering, moves, pausing
 from dsec_events.lifecycle import Phase
@@ -23,9 +25,9 @@ from dsec_events.verdicts import SetAside, Verdict
 
 __all__ = ["SetAside", "Verdict", "fold"]
 
-# An ended request's id is remembered this long, unless this many later ones have ended.
+# An ended request's id is remembered this long, unless this many sandboxes have ended since.
 REMEMBER_SECONDS = 3600
-REMEMBER_REQUESTS = 100_000
+REMEMBER_SANDBOXES = 100_000
 
 
 def fold(state: State, event: ev.Event) -> Verdict:
@@ -47,8 +49,9 @@ def _about_sandbox(state: State, event: ev.SandboxEvent, set_aside: SetAside | N
     request = project.requests[sandbox.request]
     if set_aside is None and not isinstance(event, ev.Note):
         set_aside = moves.move_sandbox(state, event, request, sandbox)
-    elif set_aside is None and isinstance(event, ev.Blocked) and event.node != sandbox.node:
-        set_aside = SetAside.NOT_ITS_OWN
+    elif set_aside is None and isinstance(event, ev.Blocked):
+        stranger = event.node != sandbox.node and event.writer.startswith(node_role(""))
+        set_aside = SetAside.NOT_ITS_OWN if stranger else None
     return Verdict(event, set_aside, request, (sandbox,))
 
 
@@ -162,22 +165,23 @@ def _request(state: State, event: ev.Requested) -> Verdict:
         if id in project.requests or id in project.sandboxes:
             return Verdict(event, SetAside.ID_TAKEN)
 
-    deadline = event.at + event.spec.start_timeout
+    owner, deadline = sys.intern(event.project), event.at + event.spec.start_timeout
     sandboxes = tuple(
-        Sandbox(event.project, id, event.id, serial, deadline=deadline)
+        Sandbox(owner, id, event.id, serial, deadline=deadline)
         for serial, id in enumerate(ids, start=state.serial + 1)
     )
     state.serial += len(sandboxes)
     spec = share(event.spec)
-    request = Request(event.project, event.id, spec, event.count, event.at, sandboxes)
+    request = Request(owner, event.id, spec, event.count, event.at, sandboxes)
     state.insert(request)
     _forget_old(state, event.at)
     return Verdict(event, None, request, sandboxes)
 
 
 def _forget_old(state: State, now: float) -> None:
-    ended = state.ended
-    while ended and (
-        len(ended) > REMEMBER_REQUESTS or (ended[0].ended_at or 0) < now - REMEMBER_SECONDS
-    ):
-        state.forget(ended.popleft())
+    while state.ended:
+        oldest = state.ended[0]
+        crowded_out = state.ended_sandboxes - len(oldest.sandboxes) >= REMEMBER_SANDBOXES
+        if not crowded_out and (oldest.ended_at or 0) >= now - REMEMBER_SECONDS:
+            return
+        state.forget_oldest()

@@ -33,7 +33,7 @@ def _enter(state: State, name: str, latest: Iterable[tuple[Sandbox, Usage]], at:
     cpu_seconds = memory_mb_seconds = 0.0
     for sandbox, usage in latest:
         last = sandbox.usage or _UNKNOWN
-        sandbox.usage, sandbox.metered_at = usage, at
+        sandbox.meter(usage, at)
         cpu_seconds += usage.cpu_seconds - last.cpu_seconds
         memory_mb_seconds += usage.memory_mb_seconds - last.memory_mb_seconds
     for each in state.line(name):

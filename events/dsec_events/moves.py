@@ -5,6 +5,7 @@ a fraction of the time of a `match`. A rule sees the sandbox before it moves, an
 the event does not count or notes what it brings.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -76,7 +77,7 @@ def _enter(state: State, request: Request, sandbox: Sandbox, phase: Phase, at: f
         request.ended += 1
         if request.ended == len(request.sandboxes):
             request.ended_at = at
-            state.ended.append(request)
+            state.retire(request)
 
 
 def _placed(state: State, event: ev.Placed, request: Request, sandbox: Sandbox) -> SetAside | None:
@@ -86,7 +87,7 @@ def _placed(state: State, event: ev.Placed, request: Request, sandbox: Sandbox) 
         return SetAside.NODE_LOST
     if node.draining or node.left:
         return SetAside.NODE_CLOSED
-    sandbox.node, sandbox.attempt, sandbox.generation = event.node, event.attempt, 1
+    sandbox.node, sandbox.attempt, sandbox.generation = sys.intern(event.node), event.attempt, 1
     sandbox.placed_at, request.waiting = event.at, None
     return None
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import struct
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from dsec_events.spec import Capacity, Image, Quota, Spec, Usage, Vmm
 
 # Sandboxes and requests number in the hundreds of thousands. They form no cycles, so they stay
 # out of the garbage collector's sight (`gc=False`), which keeps its pauses short.
+
+_USAGE = struct.Struct("<5d")
 
 
 class Sandbox(Struct, array_like=True, gc=False):
@@ -43,11 +46,19 @@ class Sandbox(Struct, array_like=True, gc=False):
     calls: tuple[str, ...] = ()
     """The latest calls that paused or resumed it."""
     vmm: Vmm | None = None
-    usage: Usage | None = None
-    """Its node's latest reading, which was taken at `metered_at`."""
+    reading: bytes | None = None
+    """Its `usage`, packed into a third of the memory."""
     metered_at: float | None = None
     placed_at: float | None = None
     """When its latest attempt began."""
+
+    @property
+    def usage(self) -> Usage | None:
+        """Its node's latest reading, which was taken at `metered_at`."""
+        return None if self.reading is None else Usage(*_USAGE.unpack(self.reading))
+
+    def meter(self, usage: Usage, at: float) -> None:
+        self.reading, self.metered_at = _USAGE.pack(*astuple(usage)), at
 
     @property
     def on_purpose(self) -> bool:
@@ -165,6 +176,8 @@ class Project(Struct):
     starting: int = 0
     requests: dict[str, Request] = {}
     sandboxes: dict[str, Sandbox] = {}
+    jobs: dict[str, dict[str, Request]] = {}
+    """Each job's requests that have not ended. None is empty."""
 
 
 class Node(Struct):
@@ -242,6 +255,8 @@ class State(Struct):
     projects: dict[str, Project] = {}
     ended: deque[Request] = field(default_factory=deque)
     """Requests whose sandboxes have all ended, oldest first, until they are forgotten."""
+    ended_sandboxes: int = 0
+    """How many sandboxes those have."""
     writers: dict[str, Role] = {}
     """The same roles as in `roles`, by their holders."""
     roll: int = 0
@@ -350,8 +365,7 @@ class State(Struct):
         """A job's sandboxes that have not ended."""
         return [
             sandbox
-            for request in self.project(project).requests.values()
-            if request.ended_at is None and request.spec.job == job
+            for request in self.project(project).jobs.get(job, {}).values()
             for sandbox in request.sandboxes
             if sandbox.phase is not Phase.ENDED
         ]
@@ -359,11 +373,23 @@ class State(Struct):
     def insert(self, request: Request) -> None:
         project = self.projects.setdefault(request.project, Project())
         project.requests[request.id] = request
+        if request.spec.job is not None and request.ended_at is None:
+            project.jobs.setdefault(request.spec.job, {})[request.id] = request
         for sandbox in request.sandboxes:
             project.sandboxes[sandbox.id] = sandbox
             self.recount(request, sandbox, _NOWHERE)
 
-    def forget(self, request: Request) -> None:
+    def retire(self, request: Request) -> None:
+        """Its last sandbox has ended."""
+        self.ended.append(request)
+        self.ended_sandboxes += len(request.sandboxes)
+        jobs, job = self.projects[request.project].jobs, request.spec.job
+        if job in jobs and jobs[job].pop(request.id, None) and not jobs[job]:
+            del jobs[job]
+
+    def forget_oldest(self) -> None:
+        request = self.ended.popleft()
+        self.ended_sandboxes -= len(request.sandboxes)
         project = self.projects[request.project]
         del project.requests[request.id]
         for sandbox in request.sandboxes:

@@ -21,12 +21,11 @@ from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Record, Stream
 from dsec_events.state import State
 from dsec_services import census
 from dsec_services.roles import Roles, Seat
+from dsec_services.saver import Saver
 from dsec_services.service import Handler, Incoming, Send, Service, Work
 from dsec_services.standby import Holding, Watch
 
 TICK_SECONDS = 0.25
-CHECKPOINT_EVENTS = 100_000
-"""The fewest events between checkpoints. A larger state waits longer, as saving stops the loop."""
 MAX_TIMED_CALLS = 100_000
 """With more than this unanswered, the oldest is left out of the metrics."""
 
@@ -57,7 +56,6 @@ class Runner:
         self._sends: deque[Send] = deque()
         self._subscriptions: dict[Seat, list[Subscription]] = {}
         self._served = asyncio.Event()
-        self._unsaved = 0
         self._position = 0
         self._unanswered: OrderedDict[str, tuple[str, float]] = OrderedDict()
         """By its reply subject: each call's subject, and when it came."""
@@ -71,6 +69,7 @@ class Runner:
         remake = make if self._standby else None
         self._roles = Roles(state, map(make, self._wanted), self._emit, self._census.note, remake)
         self._watch = Watch(state, self._roles)
+        self._saver = Saver(self._checkpoint_path, state)
         with (
             self._stream.showing_lag(lambda: self._position),
             metrics.SANDBOXES.reading(self._census.sandboxes),
@@ -84,6 +83,7 @@ class Runner:
         async with self._tasks, aclosing(self._stream.follow(position)) as records:
             self._own(self._appender.run)
             self._own(self._tick)
+            self._own(self._saver.run)
             self._own(functools.partial(self._announce, ready))
             if self._standby:
                 await self._bus.subscribe(subjects.holding(), self._hear_holder)
@@ -116,12 +116,7 @@ class Runner:
         batch = events_of(record)
         self._roles.read(batch, time.time())
         self._position = record.sequence
-        self._unsaved += len(batch)
-        if self._unsaved >= CHECKPOINT_EVENTS:
-            remembered = sum(len(project.sandboxes) for project in state.projects.values())
-            if self._unsaved >= 10 * remembered:
-                checkpoint.save(self._checkpoint_path, state, record)
-                self._unsaved = 0
+        self._saver.note(record)
 
     async def _follow_roles(self) -> None:
         """Listen on the routes of the services that hold their roles, and on no others."""

@@ -96,12 +96,22 @@ def test_an_id_is_taken_until_its_window_has_passed():
 
 
 def test_only_so_many_ended_requests_are_remembered(monkeypatch):
-    monkeypatch.setattr(folding, "REMEMBER_REQUESTS", 2)
+    monkeypatch.setattr(folding, "REMEMBER_SANDBOXES", 2)
     log = Log()
     for id in "abcde":
         log.add(ev.Requested("p", id, Spec(image="i")))
         log.add(move(ev.StopRequested, id))
     assert list(log.state.project("p").sandboxes) == ["c", "d", "e"]
+
+
+def test_an_ended_group_counts_for_all_of_its_members(monkeypatch):
+    monkeypatch.setattr(folding, "REMEMBER_SANDBOXES", 4)
+    log = Log()
+    for id in "abcde":
+        log.add(ev.Requested("p", id, Spec(image="i"), count=3))
+        for n in range(3):
+            log.add(move(ev.StopRequested, f"{id}-{n}"))
+    assert list(log.state.project("p").requests) == ["c", "d", "e"]
 
 
 def test_a_stored_log_gets_the_verdicts_that_it_always_got():

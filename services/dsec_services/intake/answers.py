@@ -1,6 +1,8 @@
 """The state, as clients are told it."""
 
-from collections import Counter, defaultdict
+import bisect
+from collections import Counter
+from collections.abc import Iterator
 
 from dsec_events import requests
 from dsec_events.description import describe as describe
@@ -8,7 +10,7 @@ from dsec_events.errors import Error, NotFound, SandboxEnded
 from dsec_events.jobs import JobInfo
 from dsec_events.lifecycle import Phase
 from dsec_events.requests import GroupInfo, Member, NodeInfo, Page, SandboxInfo, Status
-from dsec_events.state import Request, Sandbox, State
+from dsec_events.state import Project, Request, Sandbox, State
 
 PAGE_BYTES = 1 << 20
 _INFO_BYTES = 700  # about what a `SandboxInfo` takes, labels, layers and network aside
@@ -33,23 +35,17 @@ def ending(sandbox: Sandbox) -> Error | None:
     return SandboxEnded(message, reason=sandbox.end_reason)
 
 
-def job(state: State, project: str, name: str) -> JobInfo:
-    return _job(state, project, name, state.members(project, name))
-
-
 def jobs(state: State, project: str) -> list[JobInfo]:
-    members = defaultdict[str, list[Sandbox]](list, {n: [] for n in state.project(project).leases})
-    for request in state.project(project).requests.values():
-        if request.ended_at is None and request.spec.job is not None:
-            members[request.spec.job] += request.sandboxes
-    return [_job(state, project, name, members[name]) for name in sorted(members)]
+    names = {*state.project(project).leases, *state.project(project).jobs}
+    return [job(state, project, name) for name in sorted(names)]
 
 
-def _job(state: State, project: str, name: str, members: list[Sandbox]) -> JobInfo:
+def job(state: State, project: str, name: str) -> JobInfo:
     lease = state.project(project).leases.get(name)
+    phases = Counter(each.phase for each in state.members(project, name))
     return JobInfo(
         name=name,
-        sandboxes=Counter(each.phase.value for each in members if each.phase is not Phase.ENDED),
+        sandboxes={phase.value: count for phase, count in phases.items()},
         lease_seconds=lease.seconds if lease else None,
         renewed_at=lease.renewed_at if lease else None,
     )
@@ -65,7 +61,7 @@ def describe_request(state: State, request: Request) -> SandboxInfo | GroupInfo:
 def page(state: State, project: str, query: requests.List) -> Page:
     found: list[SandboxInfo] = []
     size = 0
-    for sandbox in state.project(project).sandboxes.values():  # in the order of their serials
+    for sandbox in _candidates(state.project(project), query):
         wanted = sandbox.phase == query.state if query.state else sandbox.phase is not Phase.ENDED
         if sandbox.serial <= query.after or not wanted or query.node not in (None, sandbox.node):
             continue
@@ -77,6 +73,17 @@ def page(state: State, project: str, query: requests.List) -> Page:
             if size > PAGE_BYTES:
                 return Page(found, after=sandbox.serial)
     return Page(found, after=None)
+
+
+def _candidates(project: Project, query: requests.List) -> Iterator[Sandbox]:
+    """In the order of their serials, without a look at earlier pages or, if it can, other jobs."""
+    if query.job is None or query.state == Phase.ENDED:
+        some = list(project.requests.values())
+    else:
+        some = list(project.jobs.get(query.job, {}).values())
+    start = bisect.bisect(some, query.after, key=lambda request: request.sandboxes[-1].serial)
+    for request in some[start:]:
+        yield from request.sandboxes
 
 
 def status(state: State, name: str) -> Status:
