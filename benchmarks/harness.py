@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 
 import uvloop
@@ -19,20 +19,34 @@ import uvloop
 Figures = dict[str, float]
 
 
-def main(description: str | None, measure: Callable[..., Awaitable[Figures]], **sizes: int) -> None:
-    """Run `measure` with a scratch folder and `sizes`, which flags can change. Print the result."""
+def main(
+    description: str | None,
+    measure: Callable[..., Awaitable[Figures]],
+    phases: Mapping[str, bool] | None = None,
+    **sizes: int,
+) -> None:
+    """Run `measure` with a scratch folder and `sizes`, which flags can change. Print the result.
+
+    If it has `phases`, which say whether each runs by default, it also gets those that are chosen.
+    """
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     for name, size in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=size, help=f"default: {size:,}")
+    if phases:
+        usual = [name for name, runs in phases.items() if runs]
+        parser.add_argument(
+            "--phases", nargs="+", choices=phases, default=usual, help=f"default: {' '.join(usual)}"
+        )
     options = parser.parse_args()
+    chosen = {"phases": options.phases} if phases else {}
     sizes = {name: getattr(options, name) for name in sizes}
     if small := [name for name, size in sizes.items() if size < 1]:
         parser.error(f"--{small[0]} must be 1 or more")
     with tempfile.TemporaryDirectory(prefix="dsec-bench-") as folder:
         figures = {
             name: round(value, 3)
-            for name, value in uvloop.run(measure(Path(folder), **sizes)).items()
+            for name, value in uvloop.run(measure(Path(folder), **chosen, **sizes)).items()
         }
     machine = {"cores": len(os.sched_getaffinity(0)), "kernel": platform.release()}
     if options.json:
