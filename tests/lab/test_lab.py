@@ -5,6 +5,7 @@ import pytest
 from tests.lab.guest import run_in_lab
 
 CONTAINERS = "tests/nodes/container"
+FUNCTIONS = "tests/nodes/test_function.py"
 LEAN = ("--noconftest", "-p", "tests.nodes.conftest")
 NEEDS_A_COMPILER = "test_the_filter_refuses_calls_that_need_no_privilege"
 
@@ -17,6 +18,7 @@ def test_in_short_containers_on_cgroup_v2_and_firecracker(tmp_path):
         f"{CONTAINERS}/test_limits.py::test_pids",
         f"{CONTAINERS}/test_density.py::test_a_pause_frees_memory_and_keeps_its_content_and_limit",
         f"{CONTAINERS}/test_lifecycle.py::test_destroy_leaves_nothing_and_can_be_repeated",
+        f"{FUNCTIONS}::test_calls_at_once_have_ids_of_their_own",
         "tests/lab/inside/backend.py",
     ]
     assert len(run_in_lab(tmp_path, *LEAN, *tests, seconds=600)) == len(tests)
@@ -25,7 +27,7 @@ def test_in_short_containers_on_cgroup_v2_and_firecracker(tmp_path):
 @pytest.mark.vm
 def test_containers_on_cgroup_v2(tmp_path):
     parts = ("changes", "density", "isolation", "layers", "lifecycle", "limits", "spares")
-    files = [f"{CONTAINERS}/test_{part}.py" for part in parts]
+    files = [f"{CONTAINERS}/test_{part}.py" for part in parts] + [FUNCTIONS]
     passed = run_in_lab(tmp_path, *LEAN, *files, "-k", f"not {NEEDS_A_COMPILER}", seconds=1500)
     assert len(passed) >= 50
 

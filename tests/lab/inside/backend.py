@@ -60,6 +60,8 @@ async def test_create_run_files_pause_resume_fork_and_stop(microvms, blueprint):
     assert answer == [pid, "3", "box-2"]
     assert before - 2 <= int(now) <= time.time() + 2
     assert await transfer(fork, applets.read("/data")) == data
+    noise = "head -c 16 /dev/urandom | md5sum"
+    assert await output(parent, noise) != await output(fork, noise)
 
     assert len(firecrackers()) == 2
     for machine in (parent, fork):
