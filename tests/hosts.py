@@ -100,6 +100,13 @@ class Deployment:
         self.hosts.append(Host(self._namespaces, self.switch, name, len(self.hosts) + 1))
         return self.hosts[-1]
 
+    def add_node(self, name, settings=""):
+        """A host that has joined as the node `name`, and runs. `settings` begins its file."""
+        host = self.add_host(name)
+        (host.home / "dsec.toml").write_text(settings)
+        host.dsec("node", "join", "-", input=self.control[0].dsec("node", "add", name).stdout)
+        return host
+
     def connect(self, url=None, **options):
         with self.switch.visit():
             ca = self.control[0].home / "tls" / "ca.pem"

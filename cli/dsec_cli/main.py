@@ -23,6 +23,7 @@ from dsec_cli.commands import (
     images,
     jobs,
     machines,
+    nodes,
     processes,
     projects,
     replay,
@@ -99,6 +100,10 @@ app.add_typer(image, name="image")
 job = _group("Pause, resume or stop all of a job's sandboxes, and keep its lease.")
 _add(job, jobs.ls, jobs.pause, jobs.resume, jobs.stop, jobs.renew, jobs.release)
 app.add_typer(job, name="job")
+
+node = _group("Add other hosts as nodes, drain them, and remove them.")
+_add(node, nodes.add, nodes.join, nodes.ls, nodes.drain, nodes.undrain, nodes.rm)
+app.add_typer(node, name="node")
 
 project = _group("Make subprojects, and hand them quotas and credentials.")
 _add(project, projects.create, projects.ls, projects.quota, projects.rm)

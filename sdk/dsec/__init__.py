@@ -39,6 +39,7 @@ from dsec_events.errors import (
     UploadLost,
 )
 from dsec_events.jobs import JobInfo
+from dsec_events.nodes import Membership
 from dsec_events.projects import ProjectInfo
 from dsec_events.requests import History, ImageInfo, SandboxInfo, Status
 from dsec_events.spec import Quota, Vmm
@@ -71,6 +72,7 @@ __all__ = [
     "Job",
     "JobInfo",
     "LeakWarning",
+    "Membership",
     "NotADirectory",
     "NotFound",
     "OutcomeUnknown",

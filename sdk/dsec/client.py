@@ -8,7 +8,7 @@ from typing import BinaryIO, Self, Unpack
 
 from msgspec.structs import replace
 
-from dsec import creation, images, layers, projects, queries, report
+from dsec import creation, images, layers, nodes, projects, queries, report
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import Connection
@@ -24,6 +24,7 @@ from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
 from dsec_events import requests, subjects
 from dsec_events.errors import NotFound
 from dsec_events.jobs import JobInfo, Jobs
+from dsec_events.nodes import Membership
 from dsec_events.projects import ProjectInfo, Projects
 from dsec_events.requests import (
     GroupInfo,
@@ -302,6 +303,27 @@ class AsyncClient:
         """Return once the server has cut off the credential's users. Their sandboxes go on."""
         await projects.revoke(self._connection, name, project)
 
+    async def list_nodes(self) -> builtins.list[Membership]:
+        """Every node, with those that have yet to join. Like the next three, for the root only."""
+        return await nodes.list_all(self._connection)
+
+    async def drain_node(
+        self, name: str, *, wait: bool = False, timeout: float | None = None
+    ) -> Membership:
+        """Place nothing more on a node. What is left after `timeout` seconds is stopped.
+
+        With `wait`, return only once it is empty.
+        """
+        return await nodes.drain(self._connection, name, wait, timeout)
+
+    async def undrain_node(self, name: str) -> Membership:
+        """Let a node take sandboxes again, and call off the drain's timeout."""
+        return await nodes.undrain(self._connection, name)
+
+    async def remove_node(self, name: str, *, force: bool = False) -> None:
+        """Revoke a node's credential. If it holds sandboxes, it takes `force`, and loses them."""
+        await nodes.remove(self._connection, name, force)
+
     def _handle(self, info: SandboxInfo | Member) -> AsyncSandbox:
         return AsyncSandbox.of(self._connection, info)
 
@@ -365,3 +387,7 @@ class Client(Face[AsyncClient]):
     remove_project = blocking(AsyncClient.remove_project)
     issue_credential = blocking(AsyncClient.issue_credential)
     revoke_credential = blocking(AsyncClient.revoke_credential)
+    list_nodes = blocking(AsyncClient.list_nodes)
+    drain_node = blocking(AsyncClient.drain_node)
+    undrain_node = blocking(AsyncClient.undrain_node)
+    remove_node = blocking(AsyncClient.remove_node)

@@ -82,14 +82,19 @@ async def revoke(connection: Connection, name: str, path: str | None) -> None:
         await connection.call(subjects.PROJECT_REVOKE, request, object)
 
 
+def new_password() -> tuple[str, str]:
+    """A password, and its hash."""
+    import bcrypt  # few programs need it
+
+    password = secrets.token_hex()
+    return password, bcrypt.hashpw(password.encode(), bcrypt.gensalt(projects.BCRYPT_COST)).decode()
+
+
 async def _with_new_password(
     connection: Connection, call: str, request: Mapping[str, object]
 ) -> str:
     """Make a call that issues a credential, and return the URL that logs in with it."""
-    import bcrypt  # few programs need it
-
-    password = secrets.token_hex()
-    hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(projects.BCRYPT_COST)).decode()
+    password, hashed = new_password()
     issued = await connection.call(call, {**request, "password_hash": hashed}, CredentialInfo)
     servers = map(urlsplit, without_ca(connection.url).split(","))
     return ",".join(

@@ -1,5 +1,6 @@
 """What one host runs with: its settings, its secrets, and the addresses that follow from them."""
 
+import platform
 import re
 import secrets
 import socket
@@ -11,6 +12,7 @@ from msgspec.structs import asdict, replace
 from dsec_cli.cluster import address
 from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.settings import Settings
+from dsec_events import nodes
 from dsec_events.bus import with_ca
 from dsec_events.errors import InvalidRequest
 from dsec_events.spec import Quota
@@ -25,11 +27,14 @@ LOCAL_NODE = "local"
 
 
 class Secrets(Struct, frozen=True, kw_only=True):
-    """The same on every control host."""
+    """The same on every control host. A host that has joined has its node's password alone."""
 
     format: int = FORMAT
     platform_password: str = field(default_factory=secrets.token_hex)
     project_password: str = field(default_factory=secrets.token_hex)
+    node_password: str = ""
+    architecture: str = field(default_factory=platform.machine)
+    """Of every host, as layers hold programs for one."""
     store: dict[str, str] = {}
     """The `AWS_` variables of an S3 store."""
 
@@ -77,6 +82,13 @@ class Config(Struct, frozen=True, kw_only=True):
         return self.url(PLATFORM, self.secrets.platform_password)
 
     @property
+    def own_url(self) -> str:
+        """What this host's processes log in with."""
+        if password := self.secrets.node_password:
+            return self.url(nodes.user_of(self.node_name), password)
+        return self.platform_url
+
+    @property
     def project_url(self) -> str:
         return self.url(DEFAULT_PROJECT, self.secrets.project_password)
 
@@ -97,6 +109,17 @@ def machines(settings: Settings) -> Options:
 
 def resolve(settings: Settings, secrets: Secrets) -> Config:
     """Refuse what could not work. A port that the settings leave open is 0."""
+    if (own := platform.machine()) != secrets.architecture:
+        raise InvalidRequest(
+            f"this host is {own}, and the cluster's images and hosts are {secrets.architecture}. "
+            "Each architecture needs a cluster of its own."
+        )
+    if ("control" in settings.runs) == bool(secrets.node_password):
+        raise InvalidRequest(
+            'a host that has joined as a node cannot run "control"'
+            if secrets.node_password
+            else "a host that runs only a node needs a node's credential: see `dsec node join`"
+        )
     if "control" not in settings.runs:
         return Config(settings=settings, secrets=secrets, listen=None, here=None)
     bus = settings.bus

@@ -71,7 +71,10 @@ class Gate:
         config = replace(
             self._config, secrets=replace(self._config.secrets, project_password=password)
         )
-        if self._torn or (roll.projects, config) != (self._roll.projects, self._config):
+        if self._torn or (replace(roll, version=self._roll.version), config) != (
+            self._roll,
+            self._config,
+        ):
             self._torn = True
             await self._enforce(config, roll)
             write_private(self._saved, wire.encode(roll))
@@ -97,29 +100,34 @@ class Gate:
 
         An account's imports start to work only at the reload after the one that adds it.
         """
-        new = roll.projects.keys() - self._roll.projects.keys()
-        probes = {project: secrets.token_hex() for project in new or [subjects.DEFAULT_PROJECT]}
+        get = subjects.public(subjects.PROJECT_GET)
+        new = {
+            server.probe_user(id): get for id in roll.projects.keys() - self._roll.projects.keys()
+        }
+        for node in roll.nodes.keys() - self._roll.nodes.keys():
+            new[server.node_probe_user(node)] = subjects.standing(node)
+        calls = new or {server.probe_user(subjects.DEFAULT_PROJECT): get}
+        probes = {user: secrets.token_hex() for user in calls}
         server.configure(self._home, config, roll, probes)
         give_up = time.monotonic() + _RELOAD_SECONDS
         self._reloaded = True
         for _ in range(2 if new else 1):
             self._reload()
             await asyncio.sleep(_SETTLE_SECONDS)
-        for project, password in probes.items():
+        for user, password in probes.items():
             assert config.here is not None
-            url = config.url(server.probe_user(project), password, [config.here])
-            while trouble := await _probe(url):
+            url = config.url(user, password, [config.here])
+            while trouble := await _probe(url, calls[user]):
                 if time.monotonic() > give_up:
                     raise Unavailable(f"{trouble} (see {self._home.log('nats')})")
                 self._reload()
                 await asyncio.sleep(_PROBE_SECONDS)
 
 
-async def _probe(url: str) -> Error | None:
+async def _probe(url: str, subject: str) -> Error | None:
     try:
         bus = await Bus.connect(url, name="gate")
         try:
-            subject = subjects.public(subjects.PROJECT_GET)
             await bus.exchange(subject, b"{}", patience=5 * _PROBE_SECONDS)
         finally:
             await bus.close()

@@ -70,7 +70,8 @@ class TextFormat(JsonFormat):
 
 def start(role: str, config: Config, form: str | None = None, node: str | None = None) -> None:
     """Log to stderr as `json` or `text`. Without a `form`, a terminal gets text."""
-    secrets = [config.secrets.platform_password, config.secrets.project_password]
+    kept = config.secrets
+    secrets = [kept.platform_password, kept.project_password, kept.node_password]
     if isinstance(config.store, Bucket):
         secrets += [config.store.secret_access_key, config.store.session_token or ""]
     text = form == "text" if form else sys.stderr.isatty()

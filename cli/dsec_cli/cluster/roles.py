@@ -88,7 +88,7 @@ def _parts(
     home: Home, config: Config, roles: Sequence[str], ready: Ready, node_name: str
 ) -> list[Callable[[], Coroutine[None, None, None]]]:
     """A process imports only what it runs, and does so while the server is still starting."""
-    url, chosen = config.platform_url, config.settings
+    url, chosen = config.own_url, config.settings
     parts: list[Callable[[], Coroutine[None, None, None]]] = []
     if services := [role for role in SERVICES if role in roles]:
         from dsec_services import serve

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.config import PLATFORM, Config
 from dsec_cli.cluster.home import Home, write_private
-from dsec_events import subjects, wire
+from dsec_events import nodes, subjects, wire
 from dsec_events.bus import PING_SECONDS
 from dsec_events.errors import Unavailable
 from dsec_events.log import EVENTS
@@ -19,6 +19,7 @@ from dsec_events.projects import Roll, scoped, user_of
 
 MAX_CONNECTIONS = 1024
 """Of one project."""
+MAX_NODE_CONNECTIONS = 32
 MAX_SUBSCRIPTIONS = 64
 """Of one connection."""
 
@@ -68,12 +69,17 @@ def probe_user(project: str) -> str:
     return user_of(project, "~probe")  # which is no credential's name
 
 
+def node_probe_user(node: str) -> str:
+    return f"~probe.{node}"
+
+
 def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str]) -> None:
-    """Write the server's configuration. `probes` has passwords for the gate, by project."""
+    """Write the server's configuration. `probes` has passwords for the gate, by user."""
     users = {project: dict(hashes) for project, hashes in roll.projects.items()}
     users[subjects.DEFAULT_PROJECT][subjects.DEFAULT_PROJECT] = config.secrets.project_password
-    for project, password in probes.items():
-        users[project][probe_user(project)] = password
+    for project, passwords in users.items():
+        if password := probes.get(probe_user(project)):
+            passwords[probe_user(project)] = password
     platform = {
         "jetstream": "enabled",
         "users": [{"user": PLATFORM, "password": config.secrets.platform_password}],
@@ -82,6 +88,12 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
             {"service": subjects.served(">"), "response_threshold": _LATEST_REPLY},
             {"service": scoped(">"), "response_threshold": _LATEST_REPLY},
             {"stream": subjects.republished("*")},
+            *({"service": subject} for subject in subjects.said_by("*")),
+            {"stream": subjects.orders("*")},
+        ],
+        "imports": [
+            {"service": {"account": _node_account_name(node), "subject": _calls_to(node)}}
+            for node in roll.nodes
         ],
     }
     assert config.listen is not None
@@ -95,7 +107,8 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
         "jetstream": {"store_dir": home.bus.name}
         | ({"sync_interval": "always"} if bus.sync else {}),
         "accounts": {PLATFORM: platform}
-        | dict(_account(name, each) for name, each in users.items()),
+        | dict(_account(name, each) for name, each in users.items())
+        | dict(_node_account(name, each, probes) for name, each in roll.nodes.items()),
     }
     tls: dict[str, object] = {}
     if bus.tls_cert and bus.tls_key:
@@ -148,6 +161,30 @@ def _account(name: str, passwords: Mapping[str, str]) -> tuple[str, dict[str, ob
         limits = {"max_connections": MAX_CONNECTIONS, "max_subscriptions": MAX_SUBSCRIPTIONS}
         account["limits"] = limits
     return (f"job-{project}={credential}" if credential else f"project-{project}"), account
+
+
+def _node_account(
+    node: str, password_hash: str, probes: Mapping[str, str]
+) -> tuple[str, dict[str, object]]:
+    """It shares with the platform only subjects that have the node's name."""
+    users = [{"user": nodes.user_of(node), "password": password_hash}]
+    if password := probes.get(node_probe_user(node)):
+        users.append({"user": node_probe_user(node), "password": password})
+    said = [{"service": {"account": PLATFORM, "subject": each}} for each in subjects.said_by(node)]
+    return _node_account_name(node), {
+        "users": users,
+        "imports": [*said, {"stream": {"account": PLATFORM, "subject": subjects.orders(node)}}],
+        "exports": [{"service": _calls_to(node), "response_threshold": _LATEST_REPLY}],
+        "limits": {"max_connections": MAX_NODE_CONNECTIONS, "max_subscriptions": MAX_SUBSCRIPTIONS},
+    }
+
+
+def _node_account_name(node: str) -> str:
+    return f"node-{node}"
+
+
+def _calls_to(node: str) -> str:
+    return subjects.served(subjects.node_call(node, "*"))
 
 
 def _link(home: Home, name: str, target: str) -> str:

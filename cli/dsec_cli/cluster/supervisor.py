@@ -19,6 +19,7 @@ from dsec_cli.cluster.roster import Process, Roster
 from dsec_events import projects, requests, subjects
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, Unavailable
+from dsec_events.nodes import Membership
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class Supervisor:
 
             async with self._starting():
                 await server.listening([config.here] if config.here else config.servers)
-                bus = await Bus.connect(config.platform_url, name="supervisor")
+                bus = await Bus.connect(config.own_url, name="supervisor")
                 in_reverse.push_async_callback(bus.close)
                 for worker in () if early else workers:
                     await worker.ready.wait()
@@ -122,8 +123,10 @@ class Supervisor:
             await self._stopping.wait()
             self._serving = False
             self._record()
-            if not config.deployed or "node" in self._groups:
-                await _stop_sandboxes(bus, config.node_name if config.deployed else None)
+            if not config.deployed:
+                await _stop_sandboxes(bus)
+            elif "node" in self._groups:
+                await _leave(bus, config.node_name)
 
     @asynccontextmanager
     async def _starting(self) -> AsyncIterator[None]:
@@ -181,8 +184,22 @@ async def purge(home: Home) -> None:
     Roster.remove(home)
 
 
-async def _stop_sandboxes(bus: Bus, node: str | None) -> None:
-    """Stop a node's sandboxes, or all, in the ordinary way, so that the history has their ends."""
+async def _leave(bus: Bus, node: str) -> None:
+    """Have the control plane stop this node's sandboxes, and send it no more."""
+    subject, call = subjects.leave(node), requests.Call()
+    try:
+        async with asyncio.timeout(STOP_SECONDS):
+            while True:
+                left = await bus.call(subject, call, Membership, patience=_CALL_SECONDS, resend=0.5)
+                if not left.sandboxes:
+                    return
+                await asyncio.sleep(TICK_SECONDS)
+    except (Error, TimeoutError) as error:
+        logger.warning("some sandboxes will be recorded as lost: %r", error)
+
+
+async def _stop_sandboxes(bus: Bus) -> None:
+    """Stop all sandboxes in the ordinary way, so that the history has their ends."""
 
     async def stop(ids: list[tuple[str, str]]) -> None:
         while ids:
@@ -191,7 +208,7 @@ async def _stop_sandboxes(bus: Bus, node: str | None) -> None:
 
     try:
         async with asyncio.timeout(STOP_SECONDS):
-            while ids := await _some_live_sandboxes(bus, node):
+            while ids := await _some_live_sandboxes(bus):
                 logger.info("stopping %d sandboxes", len(ids))
                 async with asyncio.TaskGroup() as tasks:
                     for _ in range(_STOPS_AT_ONCE):
@@ -200,12 +217,12 @@ async def _stop_sandboxes(bus: Bus, node: str | None) -> None:
         logger.warning("some sandboxes will be recorded as lost: %r", errors.exceptions[0])
 
 
-async def _some_live_sandboxes(bus: Bus, node: str | None) -> list[tuple[str, str]]:
+async def _some_live_sandboxes(bus: Bus) -> list[tuple[str, str]]:
     root = subjects.DEFAULT_PROJECT
     tree = await _ask(bus, root, subjects.PROJECT_LIST, requests.Call(), projects.Projects)
     found = []
     for project in tree.projects:
-        page = await _ask(bus, project.id, subjects.LIST, requests.List(node=node), requests.Page)
+        page = await _ask(bus, project.id, subjects.LIST, requests.List(), requests.Page)
         found += [(project.id, sandbox.id) for sandbox in page.sandboxes]
     return found
 

@@ -3,18 +3,23 @@
 import asyncio
 import logging
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
 from dsec.home import cluster_url
 from dsec_cli import output
+from dsec_cli.commands.nodes import print_nodes
 from dsec_cli.commands.up import LogFormat, own_home
 from dsec_events import requests, subjects
 from dsec_events.bus import Bus, without_ca
-from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.errors import InvalidRequest, Unauthorized, Unavailable
+from dsec_events.nodes import Memberships
 from dsec_events.spec import Id
+
+if TYPE_CHECKING:
+    from dsec_cli.cluster.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -61,11 +66,16 @@ def status(json: output.Json = False) -> None:
     """
     supervisor, processes = _processes()
     metrics = _metrics_urls() if supervisor or processes else {}
+    joined = _joined()
+    state: requests.Status | Memberships | None
     try:
-        state, problem = asyncio.run(_ask_status(cluster_url())), None
+        state, problem = (
+            _ask_standing(joined) if joined else asyncio.run(_ask_status(cluster_url())),
+            None,
+        )
     except Unavailable as error:
         state, problem = None, str(error)
-    running = state is not None or supervisor is not None
+    running = supervisor is not None or isinstance(state, requests.Status)
     if json:
         local = {
             "running": running,
@@ -80,7 +90,9 @@ def status(json: output.Json = False) -> None:
             print()
         if "supervisor" in metrics:
             print(f"metrics: {metrics['supervisor']}\n")
-        if state:
+        if isinstance(state, Memberships):
+            print_nodes(state.nodes)
+        elif state:
             _print_status(state)
         if problem:
             output.say(problem)
@@ -106,6 +118,23 @@ def _processes() -> tuple[int | None, list[dict[str, object]]]:
     ]
 
 
+def _joined() -> "Config | None":
+    """This host's settings, if all that it has to ask with is a node's credential."""
+    home = own_home()
+    if os.environ.get("DSEC_URL") or not (os.access(home.run, os.R_OK) and home.has_run):
+        return None
+    return config if (config := home.load()).secrets.node_password else None
+
+
+def _ask_standing(config: "Config") -> Memberships:
+    from dsec_cli.cluster import joining
+
+    try:
+        return Memberships([joining.standing(config, _STATUS_SECONDS)])
+    except Unauthorized as error:  # its processes are still worth showing
+        raise Unavailable(str(error)) from None
+
+
 def _metrics_urls() -> dict[str, str]:
     from dsec_cli.cluster.monitoring import Target
 
@@ -127,7 +156,7 @@ def _print_status(state: requests.Status) -> None:
         [
             (
                 node.name,
-                "lost" if node.lost else "up",
+                node.state,
                 node.sandboxes,
                 f"{node.capacity.cpus:g}",
                 node.capacity.memory_mb,

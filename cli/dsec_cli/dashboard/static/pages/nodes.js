@@ -15,7 +15,7 @@ function nodeTable({ nodes }) {
   return table(
     [
       ["Node", (node) => html("a", { href: changed({ node: node.name }) }, node.name), "name"],
-      ["State", (node) => badge(node.lost ? "lost" : "up")],
+      ["State", (node) => badge(node.state)],
       ["Backends", (node) => node.capacity.backends.map((name) => html("span.chip", name))],
       ["Sandboxes", held, "number"],
       ["CPUs", (node) => number(node.capacity.cpus), "number"],

@@ -1,0 +1,125 @@
+"""`node add`, `join`, `ls`, `drain`, `undrain` and `rm`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import dsec
+from dsec_cli import output
+from dsec_cli.commands.up import own_home
+from dsec_events.nodes import Membership
+
+Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+
+
+def add(name: Name) -> None:
+    """On a control host: issue a node's credential, and print the token that its host joins with.
+
+    The token is a secret, and nothing keeps it.
+
+    Example: dsec node add worker-1 | ssh root@worker-1 dsec node join -
+    """
+    from dsec_cli.cluster import control, joining
+
+    home = own_home()
+    control.require_root(home)
+    print(joining.invite(home, name).token())
+
+
+def join(
+    token: Annotated[
+        str,
+        typer.Argument(metavar="TOKEN", help="Or `-` for stdin, which other users cannot see."),
+    ],
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Where this host has the store, if not where they do."),
+    ] = None,
+    up: Annotated[bool, typer.Option("--up/--no-up", help="Start it in the background.")] = True,
+) -> None:
+    """Make this host the node that a token names. An S3 store needs the AWS_* keys.
+
+    Example: dsec node join - < token
+    """
+    from dsec_cli.cluster import control, invitation, joining
+
+    home = own_home()
+    control.require_root(home)
+    if token == "-":
+        token = sys.stdin.buffer.read(invitation.MAX_BYTES + 1).decode(errors="replace")
+    invited = invitation.parse(token)
+    joining.accept(home, invited, os.path.abspath(store) if store and "://" not in store else store)
+    joined = f"joined as node {invited.node} in {home.root}"
+    if up:
+        control.up(home, {}, lambda: None, detach=True, separate=False)
+    output.say(f"{joined}; `dsec down` ends it" if up else f"{joined}; `dsec up` starts it")
+
+
+def ls(json: output.Json = False) -> None:
+    """List the nodes, with those that were added and have not joined.
+
+    Example: dsec node ls
+    """
+    with dsec.Client() as client:
+        found = client.list_nodes()
+    if json:
+        output.print_json(found)
+    else:
+        print_nodes(found)
+
+
+def drain(
+    name: Name,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once it is empty.")] = False,
+    timeout: Annotated[
+        float | None, typer.Option(help="Seconds until what is left there is stopped.")
+    ] = None,
+) -> None:
+    """Place nothing more on a node, until `undrain`. Its sandboxes go on.
+
+    Example: dsec node drain worker-1 --wait --timeout 600
+    """
+    with dsec.Client() as client:
+        print_nodes([client.drain_node(name, wait=wait, timeout=timeout)])
+
+
+def undrain(name: Name) -> None:
+    """Let a node take sandboxes again, and call off the drain's timeout.
+
+    Example: dsec node undrain worker-1
+    """
+    with dsec.Client() as client:
+        print_nodes([client.undrain_node(name)])
+
+
+def rm(
+    name: Name,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if it holds sandboxes, which are then lost.")
+    ] = False,
+) -> None:
+    """Revoke a node's credential, and strike the node off.
+
+    Example: dsec node rm worker-1
+    """
+    with dsec.Client() as client:
+        client.remove_node(name, force=force)
+
+
+def print_nodes(nodes: list[Membership]) -> None:
+    output.print_table(
+        ["NODE", "STATE", "SANDBOXES", "STOPS", "ARCHITECTURE", "HOST"],
+        [
+            (
+                node.name,
+                node.state + ", draining" * (node.draining and node.state != "draining"),
+                node.sandboxes,
+                output.moment(node.stop_at if node.sandboxes else None),
+                node.capacity and node.capacity.architecture,
+                node.host,
+            )
+            for node in nodes
+        ],
+    )

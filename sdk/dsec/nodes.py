@@ -1,0 +1,39 @@
+"""The cluster's nodes, which only the root project may manage."""
+
+import asyncio
+
+from dsec.connection import Connection
+from dsec_events import nodes, subjects
+from dsec_events.errors import Conflict
+from dsec_events.nodes import Membership
+from dsec_events.requests import Call
+
+_POLL_SECONDS = 0.25
+
+
+async def list_all(connection: Connection) -> list[Membership]:
+    return (await connection.call(subjects.NODE_LIST, Call(), nodes.Memberships)).nodes
+
+
+async def drain(connection: Connection, name: str, wait: bool, timeout: float | None) -> Membership:
+    request = nodes.Drain(node=name, timeout=timeout)
+    node = await connection.call(subjects.DRAIN, request, Membership)
+    while wait and node.sandboxes:
+        await asyncio.sleep(_POLL_SECONDS)
+        node = await _get(connection, name)
+        if not node.draining:
+            raise Conflict(f"node {name} was undrained before it was empty")
+    return node
+
+
+async def undrain(connection: Connection, name: str) -> Membership:
+    return await connection.call(subjects.UNDRAIN, nodes.NameNode(node=name), Membership)
+
+
+async def remove(connection: Connection, name: str, force: bool) -> None:
+    await _get(connection, name)  # the removal cannot tell a wrong name from its own repeat
+    await connection.call(subjects.NODE_REMOVE, nodes.RemoveNode(node=name, force=force), object)
+
+
+async def _get(connection: Connection, name: str) -> Membership:
+    return await connection.call(subjects.NODE_GET, nodes.NameNode(node=name), Membership)
