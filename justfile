@@ -19,11 +19,11 @@ demo:
     @{{ root }} python examples/demo.py
 
 # Run the tests, on real sandboxes; arguments go to pytest
-test *ARGS:
+test *ARGS: _harnesses
     @{{ root }} python -m pytest -m "not slow and not vm" "$@"
 
 # Run the long forms of the fault tests and others; arguments go to pytest
-test-slow *ARGS:
+test-slow *ARGS: _harnesses
     @{{ root }} python -m pytest -m "slow and not vm" --timeout 1800 "$@"
 
 # Run the tests that boot virtual machines; arguments go to pytest
@@ -31,10 +31,11 @@ test-vm *ARGS:
     @{{ root }} python -m pytest -m vm --timeout 1800 "$@"
 
 # Check the style, the types, the import rules and the C
-lint:
+lint: _harnesses
     ruff check .
     ruff format --check .
     mypy
+    mypy --python-executable .tools/harnesses/bin/python --python-version 3.12 --package dsec.harnesses
     lint-imports
     python nodes/native/build.py --werror
 
@@ -53,3 +54,8 @@ setup:
 pin *ARGS:
     uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
         --group dev --output-file requirements.txt pyproject.toml "$@"
+    uv pip compile --quiet --python-platform linux --python-version 3.12 --no-header --no-annotate \
+        --all-extras --output-file tests/harnesses/requirements.txt pyproject.toml "$@"
+
+_harnesses:
+    @tests/harnesses/install

@@ -1,6 +1,7 @@
 """The build hook that puts the native programs into wheels and editable installs."""
 
 import runpy
+import subprocess
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,11 @@ class NativeHook(BuildHookInterface):
         if compiler is None:
             self.app.display_warning("No C compiler for Linux: this install cannot run a node.")
             return
-        binaries = [native["build"](compiler, program) for program in native["PROGRAMS"]]
+        try:
+            binaries = [native["build"](compiler, program) for program in native["PROGRAMS"]]
+        except subprocess.CalledProcessError:  # as without a static C library; a client needs none
+            self.app.display_warning("The C did not compile: this install cannot run a node.")
+            return
         if version == "editable":
             return
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")

@@ -1,0 +1,1 @@
+"""Adapters for agent harnesses. Each module needs the extra of its name."""
