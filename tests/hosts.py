@@ -1,28 +1,52 @@
 """A deployment whose hosts are network namespaces on one bridge, with no route to anywhere else."""
 
+import asyncio
+import json
+import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 import dsec
+from dsec_cli.cluster.home import Home
+from dsec_cli.cluster.roster import Roster
+from dsec_events.bus import Bus
 from dsec_nodes.container import linux
 from tests.cluster import Cluster, until
+from tests.remains import cgroups
 
 NETWORK = "10.88.0"
+
+# All that grows is on it. `run/` and the settings stay where the tests can read them.
+_SMALL_DISK = """
+    cd "$1" && mkdir disk && mount -t tmpfs -o "size=$2m" disk disk
+    for folder in bus checkpoints logs nodes projection store; do
+        mkdir -m 700 $folder disk/$folder && mount --bind disk/$folder $folder
+    done
+"""
+
+
+def _fill(file):
+    while True:
+        file.write(bytes(1 << 20))
 
 
 class Namespace:
     """It lasts as long as the process that holds it, which ends with its input."""
 
-    def __init__(self, stack):
-        command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+    def __init__(self, stack, *, mounts=False):
+        kinds = ["--net", "--mount"] if mounts else ["--net"]
+        command = ["unshare", *kinds, "sh", "-c", "echo; exec cat"]
         holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         stack.enter_context(holder).stdout.readline()
         self.pid = holder.pid
-        self.enter = ["nsenter", "--net", "--target", str(self.pid)]
+        self.enter = ["nsenter", *kinds, "--target", str(self.pid)]
         self.ip("link set lo up")
 
     def ip(self, *commands):
@@ -43,16 +67,69 @@ class Namespace:
 class Host(Cluster):
     """One host's home, driven through the command line in its namespace."""
 
-    def __init__(self, stack, switch, name, number):
+    def __init__(self, stack, switch, name, number, disk_mb=None):
         self.name, self.address = name, f"{NETWORK}.{number}"
         self._switch, self._port = switch, f"port{number}"
-        self.namespace = Namespace(stack)
+        self.namespace = Namespace(stack, mounts=disk_mb is not None)
         switch.ip(
             f"link add {self._port} type veth peer name eth0 netns {self.namespace.pid}",
             f"link set {self._port} master bridge0 up",
         )
         self.namespace.ip(f"address add {self.address}/24 dev eth0", "link set eth0 up")
         super().__init__(enter=self.namespace.enter)
+        self.seen = Path(f"/proc/{self.namespace.pid}/root{self.home}") if disk_mb else self.home
+        """The home as the host sees it."""
+        self.node = self.seen / "nodes" / name
+        if disk_mb:
+            mount = [*self.namespace.enter, "sh", "-ec", _SMALL_DISK, "-", self.home, str(disk_mb)]
+            subprocess.run(mount, check=True)
+
+    @property
+    def serves(self):
+        roster = Roster.read(Home(self.home))
+        return bool(roster and roster.supervisor.alive)
+
+    def logs(self):
+        return sorted(self.seen.glob("logs/*.log"))
+
+    def log(self, process):
+        return (self.seen / "logs" / f"{process}.log").read_text(errors="replace")
+
+    def processes(self):
+        """The pids of all that runs on it: in its network, or in a cgroup of its node."""
+        found, network = set(), os.readlink(f"/proc/{self.namespace.pid}/ns/net")
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with suppress(OSError):
+                if os.readlink(link) == network:
+                    found.add(int(link.parts[2]))
+        for cgroup in cgroups(self.node) if self.node.exists() else ():
+            for folder, _, _ in os.walk(cgroup):
+                with suppress(OSError):
+                    found.update(map(int, Path(folder, "cgroup.procs").read_text().split()))
+        return found - {self.namespace.pid}
+
+    def crash(self):
+        """End all of its processes, and let no peer hear of it. Its files and page cache stay."""
+
+        def kill_all():
+            for pid in (pids := self.processes()):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return not pids
+
+        self.cut_off()
+        until(kill_all)
+
+    @contextmanager
+    def disk_full(self):
+        """Only for a host with a disk of its own."""
+        filler = self.seen / "disk" / "filler"
+        with filler.open("wb", buffering=0) as file, pytest.raises(OSError, match="No space left"):
+            _fill(file)
+        try:
+            yield
+        finally:
+            filler.unlink()
 
     def cut_off(self):
         """Drop its packets. Its link stays up, so it notices nothing but the silence."""
@@ -66,9 +143,13 @@ class Deployment:
     """`with Deployment()` brings up control hosts, as the manual does, and a client beside them.
 
     `settings` is added to each control host's file. They run nodes too, unless `runs` says no.
+    With `disk_mb`, each host has a tmpfs of that size for a disk.
     """
 
-    def __init__(self, servers=3, settings="", runs=("control", "node")):
+    def __init__(
+        self, servers=3, settings="", runs=("control", "node"), disk_mb=None, patience=None
+    ):
+        self._disk_mb, self._patience = disk_mb, patience
         self._servers, self._settings, self._runs = servers, settings, list(runs)
         self.hosts = []
 
@@ -86,7 +167,7 @@ class Deployment:
             self._stack.callback(self._close_hosts)
             self.control = [self.add_host(f"ctl-{n + 1}") for n in range(self._servers)]
             self._start()
-            self.client = self._stack.enter_context(self.connect())
+            self.client = self._stack.enter_context(self.connect(patience=self._patience))
             nodes = self._servers if "node" in self._runs else 0
             until(lambda: len(self.client.status().nodes) == nodes)
             self._stack = self._stack.pop_all()
@@ -97,7 +178,8 @@ class Deployment:
 
     def add_host(self, name):
         """A host with an empty home."""
-        self.hosts.append(Host(self._namespaces, self.switch, name, len(self.hosts) + 1))
+        number = len(self.hosts) + 1
+        self.hosts.append(Host(self._namespaces, self.switch, name, number, self._disk_mb))
         return self.hosts[-1]
 
     def add_node(self, name, settings=""):
@@ -111,6 +193,45 @@ class Deployment:
         with self.switch.visit():
             ca = self.control[0].home / "tls" / "ca.pem"
             return dsec.Client(url or self.control[0].url, ca=ca, **options)
+
+    def leader(self, stream="EVENTS"):
+        """The host whose server leads the stream, once all three have the whole of it."""
+
+        async def ask():
+            bus = await Bus.connect(Home(self.control[0].home).load().platform_url)
+            try:
+                return await bus.exchange(f"$JS.API.STREAM.INFO.{stream}", b"{}", patience=120)
+            finally:
+                await bus.close()
+
+        def settled():
+            with self.switch.visit():
+                group = json.loads(asyncio.run(ask())).get("cluster", {})
+            current = [replica["current"] for replica in group.get("replicas", ())]
+            return current == [True, True] and group.get("leader")
+
+        name = until(settled, 120)
+        (host,) = (h for h in self.control if name.startswith(h.address.replace(".", "-") + "-"))
+        return host
+
+    def writer(self, role):
+        """The name in the log of whoever has a service's role."""
+        claims = "select writer from events where kind = 'role_claimed' and accepted"
+        last = f"{claims} and (data ->> 'role') = ? order by sequence desc limit 1"
+        return self.client.sql(last, [role])[0]["writer"]
+
+    def holder(self, role):
+        """The host that has a service's role."""
+        said = f"holds the role of {role}, as {self.writer(role)}"
+        logs = [(host, log) for host in self.control for log in host.logs()]
+        return until(lambda: next((host for host, log in logs if said in log.read_text()), None))
+
+    def server_of(self, node):
+        """The host that a node's agent is connected to, if any."""
+        argv = [*node.namespace.enter, "ss", "--tcp", "-Hnp", "state", "established"]
+        lines = subprocess.check_output(argv, text=True).splitlines()
+        own = "".join(line for line in lines if f"pid={node.pid('node')}," in line)
+        return next((host for host in self.control if f" {host.address}:" in own), None)
 
     def _start(self):
         first, *others = self.control

@@ -70,8 +70,10 @@ class Roles:
                     if event.writer == seat.writer.name:
                         ask = seat.asked.pop(event.n, None)
                         landed = ask.then if ask else seat.service.landed
-                        self.carry_out(seat, landed(verdict), now)
-                    self.carry_out(seat, seat.service.react(verdict, now), now)
+                        if outputs := landed(verdict):
+                            self.carry_out(seat, outputs, now)
+                    if outputs := seat.service.react(verdict, now):  # most have nothing to say
+                        self.carry_out(seat, outputs, now)
         for seat in self.seats:
             if seat.holds_role:
                 self.carry_out(seat, seat.service.settle(now), now)
@@ -110,6 +112,7 @@ class Roles:
             return
         seat.claiming &= not ours
         if ours and verdict.accepted:
+            logger.info("this process holds the role of %s, as %s", claim.role, claim.writer)
             seat.holds_role = True
             self.carry_out(seat, seat.service.recover(now), now)
         elif ours and not self._remake:  # another claim came between our reading and our writing

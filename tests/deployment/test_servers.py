@@ -6,12 +6,6 @@ from tests.cluster import Cluster, until
 from tests.hosts import Deployment
 
 
-def holder(client, role):
-    claims = "select writer from events where kind = 'role_claimed' and accepted"
-    last = f"{claims} and (data ->> 'role') = ? order by sequence desc limit 1"
-    return client.sql(last, [role])[0]["writer"]
-
-
 @pytest.mark.slow
 def test_any_one_host_may_go_down_and_come_back():
     with Deployment() as deployment:
@@ -22,7 +16,7 @@ def test_any_one_host_may_go_down_and_come_back():
             with deployment.connect(alone) as team:
                 assert team.status().project == "team"
 
-        holders = {holder(client, "intake")}
+        holders = {deployment.writer("intake")}
         for host in deployment.control:
             boxes = []
             while len({box.info().node for box in boxes}) < 3:
@@ -32,7 +26,7 @@ def test_any_one_host_may_go_down_and_come_back():
             host.down()
             assert {box.id for box in client.list()} == {box.id for box in others}
             assert [box.run("echo on").text for box in others] == ["on\n"] * len(others)
-            holders.add(holder(client, "intake"))
+            holders.add(deployment.writer("intake"))
             host.up()
             for box in others:
                 box.stop()

@@ -1,57 +1,22 @@
 """Clusters whose parts are killed, frozen or misdirected."""
 
 import asyncio
-import json
 import os
-import shutil
 import signal
-import sqlite3
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
 
 import dsec
 from dsec_nodes import agent
 from dsec_services import serve
-from tests.cluster import Cluster
+from tests.cluster import Cluster, frozen
+from tests.remains import journaled, remains
 from tests.waiting import until
 
-
-def journaled(node):
-    """The sandboxes in the node's notes. The agent locks those, so this reads a copy."""
-    with tempfile.TemporaryDirectory() as copy:
-        for name in ("journals.sqlite", "journals.sqlite-wal"):
-            with suppress(FileNotFoundError):
-                shutil.copy(node / name, copy)
-        with closing(sqlite3.connect(f"{copy}/journals.sqlite")) as notes:
-            return list(notes.execute("select sandbox from deeds union select sandbox from steps"))
-
-
-def remains(cluster):
-    """The notes, folders, cgroups and loop devices of the sandboxes. A process has a cgroup."""
-    node = cluster.home / "nodes" / "local"
-    cgroups = json.loads((node / "containers" / "cgroups.json").read_text())["folders"].values()
-    parents = [node / "containers" / "containers", *map(Path, cgroups)]
-    found = [path for parent in parents for path in parent.glob("*[0-9]-[0-9]*")]
-    found += journaled(node)
-    for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
-        with suppress(OSError):
-            if str(node) in backing.read_text():
-                found.append(backing)
-    return found
-
-
-@contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
+NODE = "nodes/local"
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +65,7 @@ def test_a_burst_goes_through_a_crash_with_nothing_twice_and_nothing_left(separa
     assert {(row["end_reason"], row["starts"]) for row in rows} == {("stopped", 1)}
     assert set(made) <= {row["id"] for row in rows}
     assert client.status().held.sandboxes == 0
-    until(lambda: not remains(separate))
+    until(lambda: not remains(separate.home / NODE))
 
 
 def test_a_deleted_projection_is_rebuilt_with_the_same_rows(separate, client):
@@ -138,8 +103,8 @@ def small(quota_of_two):
 def test_sandboxes_stopped_while_the_agent_is_away_free_their_quota(small):
     with dsec.Client(small.url) as client, ThreadPoolExecutor() as threads:
         both = client.create_many(2, "busybox")
-        assert len(remains(small)) >= 8
-        assert len(journaled(small.home / "nodes" / "local")) == 2
+        assert len(remains(small.home / NODE)) >= 8
+        assert len(journaled(small.home / NODE)) == 2
         with pytest.raises(dsec.Unavailable, match="quota is in use"):
             client.create("busybox", start_timeout=0.2)
         os.kill(pid := small.pid("node"), signal.SIGSTOP)
@@ -147,7 +112,7 @@ def test_sandboxes_stopped_while_the_agent_is_away_free_their_quota(small):
         until(lambda: len(client.list(state="stopping")) == 2)
         os.kill(pid, signal.SIGKILL)
         assert [each.result().end_reason for each in stops] == ["stopped"] * 2
-        until(lambda: not remains(small))
+        until(lambda: not remains(small.home / NODE))
         for each in client.create_many(2, "busybox"):
             each.stop()
 
@@ -158,7 +123,7 @@ def test_a_silent_node_is_lost_and_on_its_return_cleans_up_and_takes_work(small)
         with frozen(small.pid("node")):
             assert until(lambda: sandbox.info().end_reason) == "lost"
             assert [node.lost for node in client.status().nodes] == [True]
-        until(lambda: not remains(small))
+        until(lambda: not remains(small.home / NODE))
         with pytest.raises(dsec.SandboxLost, match="silent"):
             sandbox.run("true")
         with client.create("busybox") as fresh:
