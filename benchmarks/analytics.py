@@ -146,7 +146,7 @@ async def _measure(url: str, folder: Path, sandboxes: int) -> Figures:
                 "rebuild_cpu_seconds": _cpu_seconds(process),
                 "rebuild_events_per_second": lines[EVENTS] / seconds,
             }
-            say("reading histories and reports")
+            say(f"rebuilt in {seconds:.0f} s and {_peak_mb(process):.0f} MiB; reading it")
             figures |= await _read(client, day)
             figures["projector_peak_mb"] = _peak_mb(process)
         with _projector(url, folder / "projection") as process:
