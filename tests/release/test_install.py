@@ -1,4 +1,4 @@
-"""dsec as others get it: built from the tracked files, and installed far from this checkout."""
+"""dsec as others get it: built from what git does not ignore, and installed far from this checkout."""
 
 import os
 import shutil
@@ -48,11 +48,12 @@ def run(*command, env=None, **options):
 
 @pytest.fixture
 def folder():
-    """One that any user can enter, with a git repository of the tracked files in `source`."""
+    """One that any user can enter, with a git repository of the project in `source`."""
     with tempfile.TemporaryDirectory(prefix="dsec-test-") as name:
         os.chmod(name, 0o755)
         source = Path(name, "source")
-        for file in run("git", "-c", "safe.directory=*", "ls-files", cwd=CHECKOUT).splitlines():
+        listing = ["ls-files", "--cached", "--others", "--exclude-standard"]
+        for file in run("git", "-c", "safe.directory=*", *listing, cwd=CHECKOUT).splitlines():
             if (CHECKOUT / file).exists():
                 (source / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(CHECKOUT / file, source / file)
