@@ -21,7 +21,9 @@ FOLDS = ("services", "projector")
 """The processes that hold the fold."""
 IN_FLIGHT = 10_000
 """How many sandboxes the client waits for at once, in at most `MAX_CALLS` requests."""
-MAX_CALLS = 2000
+MAX_CALLS = 1000
+STATUS_SECONDS = 0.25
+"""A call this often shows whether the services stall under the load."""
 SAMPLES = 100
 
 
@@ -68,7 +70,12 @@ def pace(progress: list[tuple[float, int]], first: float, last: float) -> float:
 async def timed_fill(cluster: Unit, sandboxes: int, group: int) -> Figures:
     say(f"{sandboxes:,} sandboxes, {group:,} a request, on {len(cluster.nodes)} simulated nodes")
     before = cluster.cpu_seconds()
-    progress = await create_all(cluster, sandboxes, group)
+    filling = asyncio.create_task(create_all(cluster, sandboxes, group))
+    status_ms: list[float] = []
+    while not filling.done():
+        status_ms += await harness.latencies_ms(cluster.client.status, 1)
+        await asyncio.wait([filling], timeout=STATUS_SECONDS)
+    progress = filling.result()
     used = cluster.cpu_seconds() - before
     # While the requests in flight build up or run out, the rate says nothing of the cluster.
     ramp, tenth = min(IN_FLIGHT, sandboxes / 4), sandboxes / 10
@@ -79,6 +86,7 @@ async def timed_fill(cluster: Unit, sandboxes: int, group: int) -> Figures:
         "first_tenth_per_second": first,
         "last_tenth_per_second": last,
         "last_over_first_tenth": last / first,
+        "slowest_status_seconds": max(status_ms) / 1000,
     } | {f"{name}_cpu_us_each": seconds / sandboxes * 1e6 for name, seconds in used.items()}
 
 

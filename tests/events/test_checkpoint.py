@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsec_events import checkpoint
+from dsec_events.events import Requested
 from dsec_events.log import Record
+from dsec_events.spec import Spec
 from dsec_events.state import State
-from tests.events.logs import fold_all, random_log
+from tests.events.logs import Log, fold_all, random_log
 
 LAST = Record(7, b"the seventh message", 0)
 STATE, _ = fold_all(random_log(3))
@@ -65,3 +67,35 @@ def test_a_checkpoint_that_cannot_be_saved_stops_nothing(tmp_path, caplog):
     (tmp_path / "file").touch()
     checkpoint.save(tmp_path / "file" / "checkpoint", STATE, LAST)
     assert "could not save" in caplog.text
+
+
+def test_a_killed_writers_file_is_cleared_away(tmp_path):
+    (tmp_path / "checkpoint.123.partial").touch()
+    checkpoint.save(tmp_path / "checkpoint", STATE, LAST)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint"]
+
+
+def test_a_loaded_state_shares_what_the_fold_shares(monkeypatch):
+    monkeypatch.setattr(checkpoint, "_LINE_SANDBOXES", 2)
+    log = Log()
+    for id in ("first", "second", "third"):
+        log.add(Requested("project", id, Spec(image="i")))
+    state, _ = reloaded(log.state)
+    first, _, third = state.requests()
+    assert state == log.state
+    assert first.spec is third.spec
+    assert first.project is third.sandboxes[0].project
+
+
+def test_a_larger_state_is_saved_less_often(monkeypatch):
+    monkeypatch.setattr(checkpoint, "LEAST_BYTES", 100_000)
+    log, record = Log(), Record(1, bytes(100_000), 0)
+    schedule = checkpoint.Schedule(log.state)
+    log.add(Requested("p", "g", Spec(image="i"), count=250_000 // checkpoint.BYTES_PER_SANDBOX))
+    saves = []
+    for number in range(7):
+        schedule.note(record)
+        if schedule.due:
+            saves.append(number)
+            schedule.restart()
+    assert saves == [0, 3, 6]

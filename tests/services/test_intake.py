@@ -113,3 +113,39 @@ def test_a_create_with_secrets_is_not_answered_while_the_node_lacks_them(world, 
     assert not any(b"the-value" in batch for batch in world.log)
     world.wait(int(courier.PATIENCE_SECONDS))
     assert answer()["error"]["code"] == "unavailable"
+
+
+def test_a_bounce_counts_for_the_next_window_of_a_burst_and_no_longer(world, node):
+    started = subjects.republished("default", "started")
+    world.create("first", count=100)
+    world.deliver(f"bounces.{started}", {})
+    heard = []
+    for id in ("second", "third"):
+        world.heard.pop(started)
+        world.now += feed.WINDOW_SECONDS
+        world.create(id, count=100)
+        heard.append(len(world.heard[started]))
+    assert heard == [feed.ALWAYS_SENT, 100]
+
+
+@pytest.mark.parametrize(
+    ("query", "ids"),
+    [
+        ({}, "a-0 a-2 b c"),
+        ({"job": "j"}, "a-0 a-2 c"),
+        ({"job": "j", "state": "ended"}, "a-1 gone"),
+    ],
+)
+def test_pages_go_on_in_the_midst_of_a_group(world, node, monkeypatch, query, ids):
+    monkeypatch.setattr(answers, "PAGE_BYTES", 0)
+    world.create("a", count=3, job="j")
+    world.create("b")
+    world.create("gone", job="j")
+    world.create("c", job="j")
+    world.stop("a-1")
+    world.stop("gone")
+    listed, after = [], 0
+    while after is not None:
+        page = world.ask(subjects.LIST, after=after, **query)()
+        listed, after = listed + [each["id"] for each in page["sandboxes"]], page["after"]
+    assert listed == ids.split()

@@ -63,7 +63,8 @@ class Admission:
         """Look at these projects' requests afresh: a quota has changed, or we have just begun."""
         for name in projects:
             for request in self._state.project(name).requests.values():
-                yield from self.enqueue(request)
+                if request.admitted_at is None:
+                    yield from self.enqueue(request)
 
     def withdraw(self, request: Request) -> None:
         name = request.project

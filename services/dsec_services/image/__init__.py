@@ -63,7 +63,8 @@ class Images(Service):
 
     def recover(self, now: float) -> Outputs:
         for request in self.state.requests():
-            yield from self._resolve(request)
+            if request.image is None:
+                yield from self._resolve(request)
         for name, tag in self.state.project(BUILTIN).images.items():
             if name == SDK_LAYER:  # a copy of our own code, which may have been upgraded
                 yield ImageUntagged(BUILTIN, name)

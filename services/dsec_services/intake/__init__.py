@@ -14,6 +14,7 @@ from dsec_events.events import (
 )
 from dsec_events.fold import Verdict
 from dsec_events.lifecycle import TRANSITIONS, Phase
+from dsec_events.room import OVERLOADED
 from dsec_events.state import Request, Sandbox, State
 from dsec_services.intake import answers
 from dsec_services.intake.changes import Changes
@@ -86,8 +87,10 @@ class Intake(Service):
             return
         yield from self._feed.republish(verdict.event, now)
         if request := verdict.request:
-            yield from self._answer_creators(request, now)
-            yield from self._answer_stoppers(request, verdict.sandboxes)
+            if request.failure or request.fulfilled:
+                yield from self._answer_creators(request, now)
+            if request.ended:
+                yield from self._answer_stoppers(request, verdict.sandboxes)
             yield from self._changes.react(verdict)
 
     def tick(self, now: float) -> Outputs:
@@ -158,8 +161,10 @@ class Intake(Service):
             if (first.spec, first.count) != (event.spec, event.count):
                 raise Conflict(f"the id {event.id} was used with other arguments. Choose another.")
         elif project.starting + len(self._in_flight) + (event.count or 1) > MAX_STARTING:
-            raise Unavailable(f"{MAX_STARTING:,} sandboxes already wait to start. Try again later.")
+            waiting = f"{MAX_STARTING:,} sandboxes already wait to start"
+            raise Unavailable(f"{waiting}. Try again later.", reason=OVERLOADED)
         else:
+            call.refuse_without_room()
             self._in_flight[key] = event
             yield event
         if asked.secrets:

@@ -2,8 +2,9 @@
 
 The first event of each kind in each short window asks for a reply, which the server bounces if
 nobody listens. The window's other events of that kind are then skipped, but only past a number
-that a quiet cluster never reaches. So a new listener can miss events only in a burst, and only
-for one window.
+that a quiet cluster never reaches. A bounce comes too late for the rest of its event's batch, so
+while a burst lasts it counts for the next window too. So a new listener can miss events only in a
+burst, and only for two windows.
 """
 
 from dataclasses import dataclass
@@ -14,13 +15,19 @@ from dsec_services.service import Incoming, Outputs, Send
 
 WINDOW_SECONDS = 0.25
 ALWAYS_SENT = 64
+LULL_SECONDS = 0.5
+"""So long a gap between windows ends a burst."""
 
 
 @dataclass(slots=True)
 class _Window:
     closes_at: float
+    skipping: bool
     sent: int = 1
-    unheard: bool = False
+    bounced: bool = False
+
+    def was_unheard_burst(self, now: float) -> bool:
+        return self.bounced and self.sent >= ALWAYS_SENT and now < self.closes_at + LULL_SECONDS
 
 
 class Feed:
@@ -32,17 +39,19 @@ class Feed:
     def republish(self, event: Event, now: float) -> Outputs:
         project = getattr(event, "project", None)
         if not project:
-            return
+            return ()
         subject = subjects.republished(project, event.kind)
         window = self._windows.get(subject)
         if window is None or now >= window.closes_at:
-            self._windows[subject] = _Window(now + WINDOW_SECONDS)
-            yield Send(subject, event, reply=f"bounces.{subject}")
-        elif not window.unheard or window.sent < ALWAYS_SENT:
-            window.sent += 1
-            yield Send(subject, event)
+            skipping = window is not None and window.was_unheard_burst(now)
+            self._windows[subject] = _Window(now + WINDOW_SECONDS, skipping)
+            return [Send(subject, event, reply=f"bounces.{subject}")]
+        if window.skipping and window.sent >= ALWAYS_SENT:
+            return ()
+        window.sent += 1
+        return [Send(subject, event)]
 
     def bounced(self, bounce: Incoming, now: float) -> Outputs:
         if window := self._windows.get(bounce.subject.removeprefix("bounces.")):
-            window.unheard = True
+            window.bounced = window.skipping = True
         return ()

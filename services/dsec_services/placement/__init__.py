@@ -6,7 +6,17 @@ from collections.abc import Mapping
 
 from dsec_events import subjects
 from dsec_events.errors import Unavailable
-from dsec_events.events import Delayed, Lost, Placed, Refused, Started, StopRequested, Wish
+from dsec_events.events import (
+    Delayed,
+    Lost,
+    Placed,
+    Refused,
+    Requested,
+    Resolved,
+    Started,
+    StopRequested,
+    Wish,
+)
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import STARTING, Phase
 from dsec_events.orders import Heartbeat, Identity, Reconcile
@@ -22,6 +32,8 @@ EXPLAIN_SANDBOXES = 100
 """This often, this many at the head of each queue have their reason for waiting renewed."""
 SURPLUS_SECONDS = 5.0
 """How long a node may hold more sandboxes than the log gives it, before it must reconcile."""
+
+_NOT_FOR_NODES = (Requested, Resolved, Delayed)
 
 
 class Placement(Service):
@@ -42,7 +54,8 @@ class Placement(Service):
     def recover(self, now: float) -> Outputs:
         for request in self.state.requests():
             for sandbox in request.sandboxes:
-                self._update(request, sandbox, now)
+                if sandbox.started_at is None or sandbox.confirmed < sandbox.generation:
+                    self._update(request, sandbox, now)
         return self.settle(now)
 
     def landed(self, verdict: Verdict) -> Outputs:
@@ -54,7 +67,7 @@ class Placement(Service):
 
     def react(self, verdict: Verdict, now: float) -> Outputs:
         event, request = verdict.event, verdict.request
-        if request is None or isinstance(event, Delayed):
+        if request is None or isinstance(event, _NOT_FOR_NODES):
             return
         if not verdict.accepted:
             if isinstance(event, Started):

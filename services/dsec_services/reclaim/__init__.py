@@ -135,8 +135,9 @@ class Reclaim(Service):
     def _watch(self, request: Request, changed: tuple[Sandbox, ...]) -> Outputs:
         for sandbox in changed:
             self._deadlines.update(sandbox)
-        if request.failure is None:
-            return
+        return () if request.failure is None else self._fail(request)
+
+    def _fail(self, request: Request) -> Outputs:
         key = (request.project, request.id)
         if request.ended_at is not None:
             self._failed_groups.discard(key)

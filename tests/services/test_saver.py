@@ -1,0 +1,21 @@
+import asyncio
+
+from dsec_events import checkpoint
+from dsec_events.log import Record
+from dsec_services.saver import Saver
+from tests.waiting import eventually
+
+
+async def test_a_checkpoint_is_saved_each_time_that_enough_log_has_passed(world, node, tmp_path):
+    path = tmp_path / "saved" / "checkpoint"
+    saver = Saver(path, world.state)
+    saving = asyncio.create_task(saver.run())
+    for sequence in (1, 2):
+        world.create(f"g{sequence}", count=3, job="j")
+        saver.note(Record(sequence, bytes(checkpoint.LEAST_BYTES), 0))
+        await eventually(
+            lambda n=sequence: path.exists() and checkpoint.read(path)[0].sequence == n
+        )
+        assert checkpoint.read(path)[1] == world.state
+    saving.cancel()
+    await asyncio.wait([saving])
