@@ -4,23 +4,26 @@ It is only a cache. It names its format, rules, log and position, and the hash o
 that position; if anything is amiss it is ignored, and the reader folds the log from the start.
 """
 
+import asyncio
 import gzip
 import hashlib
 import logging
+import math
 import os
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from dsec_events.events import RULES
-from dsec_events.log import Record, Stream
+from dsec_events.errors import Error
+from dsec_events.events import RULES, UnreadableLog
+from dsec_events.log import Extent, Record, Stream
 from dsec_events.spec import Capacity, Image, Quota, Spec
 from dsec_events.state import (
     Credential,
@@ -65,6 +68,10 @@ class _Project(Struct):
     credentials: dict[str, Credential]
     leases: dict[str, Lease]
     removed: bool
+
+
+class _Place(Struct):
+    sequence: int
 
 
 class _Header(Struct, kw_only=True):
@@ -153,6 +160,50 @@ def save(path: Path, state: State, last: Record) -> None:
         logger.warning("could not save the checkpoint %s: %s", path, error)
         with suppress(OSError):
             partial.unlink()
+
+
+async def resume(path: Path, stream: Stream, up_to: float = math.inf) -> tuple[State, int]:
+    """`load`, but of the store's checkpoint if ours is not past what the stream has purged.
+
+    One whose sequence is over `up_to` is not used.
+    """
+    extent = await stream.patient_extent()
+    ours = sequence_of(path)
+    usable = ours <= up_to
+    if usable and ours >= extent.first and (loaded := await load(path, stream))[1]:
+        return loaded
+    if extent.first > 1 and await _fetch(path, stream, extent, up_to):
+        return await load(path, stream)
+    return await load(path, stream) if usable and ours < extent.first else (State(), 0)
+
+
+async def _fetch(path: Path, stream: Stream, extent: Extent, up_to: float) -> bool:
+    """Replace the file with the store's latest sound checkpoint of this log, if there is one."""
+    try:
+        folder = stream.folder(extent)
+        for saved in await asyncio.to_thread(folder.checkpoints):
+            if saved.sequence <= up_to and saved.is_at(await stream.message(saved.sequence)):
+                try:
+                    data = await asyncio.to_thread(folder.read, saved.name)
+                except UnreadableLog as error:
+                    logger.warning("ignoring a checkpoint: %s", error)
+                    continue
+                path.parent.mkdir(parents=True, exist_ok=True)
+                await asyncio.to_thread(path.write_bytes, data)
+                logger.info("took the store's checkpoint at message %d", saved.sequence)
+                return True
+    except (Error, OSError) as error:
+        logger.warning("cannot take a checkpoint from the store: %s", error)
+    return False
+
+
+def sequence_of(source: Path | BinaryIO) -> int:
+    """Where a checkpoint says that it is, or 0."""
+    try:
+        with gzip.open(source, "rb") as file:
+            return msgspec.json.decode(file.readline(), type=_Place).sequence
+    except (OSError, EOFError, ValueError, zlib.error, msgspec.DecodeError):
+        return 0
 
 
 async def load(path: Path, stream: Stream) -> tuple[State, int]:

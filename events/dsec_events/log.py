@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractContextManager, aclosing
+from datetime import datetime
 from typing import Any, NoReturn
 
 import msgspec
@@ -13,10 +15,12 @@ from nats.aio.msg import Msg
 from tenacity import AsyncRetrying, before_sleep_log, retry_if_exception_type, wait_exponential
 
 from dsec_events import metrics, subjects, wire
+from dsec_events.archive import Archive, Folder, Message, Part
 from dsec_events.bus import Bus, status_of
-from dsec_events.errors import Unavailable
+from dsec_events.errors import Problem, Unavailable
 from dsec_events.events import Event, UnreadableLog
 from dsec_events.instruments import Readings
+from dsec_events.room import OVERLOADED, Room
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +32,7 @@ REPLICAS = 3
 BATCH_BYTES = 512 << 10
 """A batch grows no further once it is this large."""
 BACKLOG_BYTES = 64 << 20
-"""Past this much that is not yet acknowledged, a writer should refuse new work."""
+"""Past this much that is not yet acknowledged, a writer refuses new work."""
 
 _PATIENCE_SECONDS = 5.0
 _PULL_MESSAGES = 500
@@ -42,6 +46,7 @@ _PULL = wire.encode(
 )
 _SILENCE_SECONDS = 3.0  # three missed heartbeats: the consumer or its server is gone
 _CAUGHT_UP_MESSAGES = 100
+_FULL_SECONDS = 0.25
 
 
 class Record(msgspec.Struct, frozen=True, gc=False):
@@ -53,6 +58,20 @@ class Record(msgspec.Struct, frozen=True, gc=False):
     """How many messages the stream held after this one when it was sent."""
     node: str | None = None
     """The node that appended it, on the server's word. `None` is the control plane."""
+    microseconds: int = 0
+    """Since the Unix epoch, when the server stored it."""
+
+
+class Extent(msgspec.Struct, frozen=True, kw_only=True):
+    """What a stream holds. The messages before `first` are in the archive."""
+
+    first: int
+    last: int
+    size: int
+    first_at: float
+    last_at: float
+    key: str
+    """That of its archive."""
 
 
 def _until_it_works() -> AsyncRetrying:
@@ -64,10 +83,11 @@ def _until_it_works() -> AsyncRetrying:
 
 
 class Stream:
-    """One of the streams, as a reader sees it."""
+    """One of the streams, as a reader sees it: with its `archive`, all that it ever held."""
 
-    def __init__(self, bus: Bus, name: str) -> None:
+    def __init__(self, bus: Bus, name: str, archive: Archive | None = None) -> None:
         self.name = name
+        self.archive = archive
         self._bus = bus
         self._heard_at = float("-inf")
         self._behind = 0
@@ -91,26 +111,60 @@ class Stream:
             config = {
                 "name": self.name,
                 "subjects": [subjects.stream(self.name), subjects.stream(self.name, "*")],
+                "description": secrets.token_hex(),
                 "storage": "file",
                 "discard": "new",
                 "deny_delete": True,
                 "num_replicas": REPLICAS if self._bus.clustered else 1,
             }
-            await self._api(f"STREAM.CREATE.{self.name}", config)
+            try:
+                await self._api(f"STREAM.CREATE.{self.name}", config)
+            except Unavailable:  # unless another process has just made it, with a key of its own
+                if await self._api(f"STREAM.INFO.{self.name}", {}) is None:
+                    raise
 
     async def end(self) -> int:
         """The sequence of the last message that the stream has acknowledged."""
+        return (await self.extent()).last
+
+    async def extent(self) -> Extent:
         info = await self._api(f"STREAM.INFO.{self.name}", {})
         if info is None:
             raise UnreadableLog(f"the stream {self.name} is gone from {self._bus.address}")
         if self._bus.clustered and not info.get("cluster", {}).get("leader"):
             raise Unavailable(f"the servers have no leader for the stream {self.name} yet")
-        return int(info["state"]["last_seq"])
+        state = info["state"]
+        return Extent(
+            first=state["first_seq"],
+            last=state["last_seq"],
+            size=state["bytes"],
+            first_at=msgspec.convert(state["first_ts"], datetime).timestamp(),
+            last_at=msgspec.convert(state["last_ts"], datetime).timestamp(),
+            key=info["config"].get("description", ""),
+        )
+
+    def folder(self, extent: Extent) -> Folder:
+        if self.archive is None:
+            raise UnreadableLog(
+                f"messages before {extent.first:,} of the stream {self.name} are in the archive, "
+                "and this process was given no store to read it from."
+            )
+        return Folder(self.archive, self.name, extent.key)
+
+    async def purge(self, last: int, of: Extent) -> None:
+        """Drop the messages up to `last`, unless the stream is no longer the one that had them."""
+        assert 0 < last < of.last  # the server takes a sequence of 0 or 1 to mean all
+        extent = await self.extent()
+        if extent.key == of.key and extent.first <= last < extent.last:
+            await self._api(f"STREAM.PURGE.{self.name}", {"seq": last + 1})
 
     async def patient_end(self) -> int:
-        """`end`, waiting for the server for as long as it takes."""
-        end: int = await _until_it_works()(self.end)
-        return end
+        return (await self.patient_extent()).last
+
+    async def patient_extent(self) -> Extent:
+        """`extent`, waiting for the server for as long as it takes."""
+        extent: Extent = await _until_it_works()(self.extent)
+        return extent
 
     def showing_lag(self, position: Callable[[], int]) -> AbstractContextManager[None]:
         """Have each scrape ask for the end: a reader that is stuck does not know how far it is."""
@@ -122,16 +176,23 @@ class Stream:
 
     async def message(self, sequence: int) -> bytes | None:
         found = await self._api(f"STREAM.MSG.GET.{self.name}", {"seq": sequence})
-        return None if found is None else msgspec.convert(found["message"].get("data", ""), bytes)
+        if found is not None:
+            return msgspec.convert(found["message"].get("data", ""), bytes)
+        if not 0 < sequence < (extent := await self.extent()).first:
+            return None
+        async with aclosing(self._archived(sequence - 1, extent)) as records:
+            return (await anext(records)).data
 
     async def follow(self, after: int) -> AsyncGenerator[Record, None]:
         """Yield every message past `after`, once and in order, through any outage."""
         last: bytes | None = None
         while True:
-            consumer: str = await _until_it_works()(self._open_consumer, after, last)
-            async with aclosing(self._pull(consumer)) as records:
+            source: AsyncGenerator[Record, None] = await _until_it_works()(self._open, after, last)
+            async with aclosing(source) as records:
                 async for record in records:
                     if record.sequence != after + 1:
+                        if (await self.patient_extent()).first > after + 1:  # purged meanwhile
+                            break
                         raise UnreadableLog(
                             f"messages {after + 1} to {record.sequence - 1} of the stream "
                             f"{self.name} are missing. Restore the server's store from a backup."
@@ -139,12 +200,15 @@ class Stream:
                     after, last = record.sequence, record.data
                     yield record
 
-    async def _open_consumer(self, after: int, last: bytes | None) -> str:
-        if await self.end() < after or (last is not None and await self.message(after) != last):
+    async def _open(self, after: int, last: bytes | None) -> AsyncGenerator[Record, None]:
+        extent = await self.extent()
+        if extent.last < after or (last is not None and await self.message(after) != last):
             raise UnreadableLog(
                 f"the stream {self.name} no longer has message {after} as this process read it: "
                 "the server lost data, or it holds another log."
             )
+        if extent.first > after + 1:
+            return self._archived(after, extent)
         config = {
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": after + 1,
@@ -158,7 +222,21 @@ class Stream:
         )
         if made is None:
             raise Unavailable(f"the stream {self.name} is not there to be read")
-        return str(made["name"])
+        return self._pull(made["name"])
+
+    async def _archived(self, after: int, extent: Extent) -> AsyncGenerator[Record, None]:
+        """Yield the messages between `after` and the stream's first, waiting for the store."""
+        folder = self.folder(extent)
+        parts: list[Part] = await _until_it_works()(asyncio.to_thread, folder.parts)
+        while (wanted := extent.first - after - 1) > 0:
+            messages: Sequence[Message] = await _until_it_works()(
+                asyncio.to_thread, folder.messages_from, after + 1, parts
+            )
+            for message in messages[:wanted]:
+                after, node = message.sequence, subjects.author_of(message.subject)
+                self._behind = extent.last - after
+                yield Record(after, message.data, self._behind, node, message.microseconds)
+                await asyncio.sleep(0)  # nothing else here lets the process's other tasks run
 
     async def _pull(self, consumer: str) -> AsyncGenerator[Record, None]:
         """Yield a consumer's messages until one goes missing, or the consumer does."""
@@ -181,12 +259,12 @@ class Stream:
                     return
                 self._heard_at = time.monotonic()
                 if status is None:
-                    sequence, delivery, self._behind = _position(message)
+                    sequence, delivery, nanoseconds, self._behind = _position(message)
                     delivered, awaited = delivered + 1, awaited - 1
                     if delivery != delivered:
                         return
                     node = subjects.author_of(message.subject)
-                    yield Record(sequence, message.data, self._behind, node)
+                    yield Record(sequence, message.data, self._behind, node, nanoseconds // 1000)
                 elif status != "100":  # not a heartbeat: this pull has run out of time or bytes
                     awaited = 0
                 elif int((message.headers or {}).get("Nats-Last-Consumer", 0)) > delivered:
@@ -216,14 +294,14 @@ async def _next(arrived: asyncio.Queue[Msg]) -> Msg:
         return await arrived.get()
 
 
-def _position(message: Msg) -> tuple[int, int, int]:
-    """The stream sequence, delivery count and backlog, from `$JS.ACK.….<s>.<d>.<time>.<b>`.
+def _position(message: Msg) -> tuple[int, int, int, int]:
+    """The stream sequence, delivery count, time and backlog, from `$JS.ACK.….<s>.<d>.<time>.<b>`.
 
     The long form of that subject has a domain and an account in front, and may end in a token.
     """
     tokens = message.reply.split(".")
-    sequence, delivery, _, behind = tokens[5:9] if len(tokens) == 9 else tokens[7:11]
-    return int(sequence), int(delivery), int(behind)
+    sequence, delivery, at, behind = tokens[5:9] if len(tokens) == 9 else tokens[7:11]
+    return int(sequence), int(delivery), int(at), int(behind)
 
 
 class _Batch:
@@ -242,10 +320,20 @@ class Appender:
         self._batches: deque[_Batch] = deque()
         self._backlog = 0
         self._work = asyncio.Event()
+        self._room = Room()
+
+    @property
+    def refusal(self) -> Problem | None:
+        """Why new work is not to be taken on now. What ends work is still appended."""
+        if (shortage := self._room.shortage) or self._backlog <= BACKLOG_BYTES:
+            return shortage
+        why = f"the stream {self._stream} does not take messages as fast as they come"
+        return Unavailable(why, reason=OVERLOADED).problem()
 
     @property
     def congested(self) -> bool:
-        return self._backlog > BACKLOG_BYTES
+        """Whether so much waits that nothing more should be appended, if that can be helped."""
+        return self._backlog > 2 * BACKLOG_BYTES
 
     def append(self, record: object) -> asyncio.Event:
         """Queue a record as one line. What this returns is set once the stream has it."""
@@ -260,13 +348,21 @@ class Appender:
 
     async def run(self) -> NoReturn:
         """Send the batches in order. One is sent again unchanged until it is acknowledged."""
-        with metrics.LOG_BACKLOG.reading(lambda: {(self._stream,): self._backlog}):
-            await self._keep_sending()
+        notices = await self._bus.subscribe(subjects.ROOM, self._room.hear)
+        try:
+            with metrics.LOG_BACKLOG.reading(lambda: {(self._stream,): self._backlog}):
+                await self._keep_sending()
+        finally:
+            if not self._bus.nats.is_closed:
+                await notices.unsubscribe()
 
     async def _keep_sending(self) -> NoReturn:
         while True:
             await self._work.wait()
             while self._batches:
+                # Not the server's `max_bytes`: at that limit, 2.9 may drop the oldest message.
+                while self._room.is_full(self._stream):  # noqa: ASYNC110  # a notice may just lapse
+                    await asyncio.sleep(_FULL_SECONDS)
                 batch = self._batches.popleft()
                 data, began = bytes(batch.lines), time.monotonic()
                 try:

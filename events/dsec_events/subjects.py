@@ -61,6 +61,8 @@ STATE = "query.state"
 
 ROLL = "gate.roll"
 """Where the gate asks accounting who may log in."""
+ROOM = "room"
+"""Where control hosts tell every writer, nodes included, that the log is short of room."""
 
 
 def node_call(node: str, verb: str) -> str:

@@ -82,6 +82,11 @@ class S3Store(Store):
         with _as_os_errors():
             return bytes(self._objects.get_range(key, start=offset, length=length))
 
+    def _list(self, folder: str) -> list[str]:
+        with _as_os_errors():
+            pages = self._objects.list(folder, chunk_size=1000)
+            return [each["path"].rpartition("/")[2] for page in pages for each in page]
+
     def _size(self, key: str) -> int:
         with _as_os_errors():
             return self._objects.head(key)["size"]

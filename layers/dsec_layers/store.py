@@ -5,6 +5,7 @@
     v1/prefetch/<hex>     the chunks of it that its first runs read
     v1/landmarks/<hex>    where in it a git repository may lie
     v1/blobs/<hex>        a step's payload: apart, so that removing a layer never takes one
+    v1/archive/           what was purged from the log: see dsec_events.archive
     v1/scratch/           work in progress
 
 A name appears only once all of its bytes are there.
@@ -29,6 +30,7 @@ LAYOUT = "v1"
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 _PARTS = "layers", "manifests", "prefetch", "landmarks", "blobs"
 _LAYERS, _MANIFESTS, _PREFETCH, _LANDMARKS, _BLOBS = _PARTS
+_ARCHIVE = f"{LAYOUT}/archive"
 
 
 def digest_of(data: bytes) -> str:
@@ -139,6 +141,24 @@ class Store(ABC):
             for part in (_LAYERS, _MANIFESTS, _PREFETCH, _LANDMARKS):
                 self._delete(_key(part, layer))
 
+    # The log's archive
+
+    def list_archived(self, folder: str) -> list[str]:
+        with self._reading(f"archive {folder}"):
+            return self._list(f"{_ARCHIVE}/{folder}")
+
+    def read_archived(self, path: str) -> bytes:
+        with self._reading(f"archive {path}"):
+            return self._read(f"{_ARCHIVE}/{path}")
+
+    def put_archived(self, path: str, data: bytes) -> None:
+        with self.writing():
+            self._write(f"{_ARCHIVE}/{path}", data)
+
+    def remove_archived(self, path: str) -> None:
+        with self.writing():
+            self._delete(f"{_ARCHIVE}/{path}")
+
     # Work in progress
 
     @contextmanager
@@ -158,7 +178,8 @@ class Store(ABC):
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise Unavailable(
                     f"the disk that holds {error.filename or self.address} is full; "
-                    "free some space and try again"
+                    "free some space and try again",
+                    reason="store_full",
                 ) from error
             raise Unavailable(f"cannot write to the store in {self.address}: {error}") from error
 
@@ -189,6 +210,10 @@ class Store(ABC):
     def _read_range(self, key: str, offset: int, length: int) -> bytes: ...
 
     @abstractmethod
+    def _list(self, folder: str) -> list[str]:
+        """The names in a folder, which need not exist."""
+
+    @abstractmethod
     def _size(self, key: str) -> int: ...
 
     @abstractmethod
@@ -210,6 +235,7 @@ class FolderStore(Store):
             self._staging = Scratch(self.root / LAYOUT / "scratch") if local else self._scratch
             for part in _PARTS:
                 (self.root / LAYOUT / part).mkdir(exist_ok=True)
+            (self.root / _ARCHIVE).mkdir(mode=0o700, exist_ok=True)  # it has every project's past
 
     def _require_presence(self) -> None:
         require_layout(self.root)
@@ -217,6 +243,9 @@ class FolderStore(Store):
     def _write(self, key: str, data: bytes) -> None:
         with self._staging.folder() as folder:
             (folder / "blob").write_bytes(data)
+            if not (parent := (self.root / key).parent).is_dir():
+                parent.mkdir(exist_ok=True)
+                _sync(parent.parent)
             _publish(folder / "blob", self.root / key)
 
     def _move_in(self, key: str, path: Path) -> None:
@@ -242,6 +271,13 @@ class FolderStore(Store):
             data = os.pread(file, length, offset)
             os.posix_fadvise(file, offset, length, os.POSIX_FADV_DONTNEED)
             return data
+
+    def _list(self, folder: str) -> list[str]:
+        try:
+            return [path.name for path in (self.root / folder).iterdir()]
+        except FileNotFoundError:
+            self._require_presence()
+            return []
 
     def _size(self, key: str) -> int:
         return (self.root / key).stat().st_size

@@ -2,17 +2,22 @@
 
 import asyncio
 import os
+import random
+import time
 from typing import TypeVar
 
 from dsec.home import cluster_url
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.room import REFUSALS
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 120.0
 """How long a call is sent again while the bus or a service is away, by default."""
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
 
 
 def _default_patience() -> float:
@@ -63,12 +68,21 @@ class Connection:
         takes: float = 0.0,
         resend: float = 2.0,
     ) -> T:
-        """Make the call `name`, whose answer may rightly take `takes` seconds."""
+        """Make the call `name`, whose answer may rightly take `takes` seconds.
+
+        One that is refused for lack of room is made again, ever more slowly, within the patience.
+        """
         bus = await self.bus()
-        reply = await bus.exchange(
-            subjects.public(name),
-            wire.encode(request, body),
-            patience=takes + self.patience,
-            resend=resend,
-        )
-        return wire.decode_reply(reply, kind)
+        subject, data = subjects.public(name), wire.encode(request, body)
+        patience, pause = self.patience, _FIRST_PAUSE_SECONDS
+        give_up = time.monotonic() + patience
+        while True:
+            reply = await bus.exchange(subject, data, patience=takes + patience, resend=resend)
+            try:
+                return wire.decode_reply(reply, kind)
+            except Unavailable as refusal:
+                if refusal.reason not in REFUSALS or (left := give_up - time.monotonic()) <= 0:
+                    raise
+            # At random, so that those who were refused together do not come back together.
+            await asyncio.sleep(min(random.uniform(pause / 2, pause), left))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -13,6 +13,7 @@ from dsec_events import calls, subjects, wire
 from dsec_events.calls import CHUNK_BYTES, StepState
 from dsec_events.errors import SandboxEnded, SandboxLost, Unavailable, UploadLost
 from dsec_events.requests import Identify, SandboxInfo
+from dsec_events.room import REFUSALS
 from dsec_events.steps import Ending
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class Line:
         resend = _FIRST_RESEND_SECONDS if eager else silence
         pause = 0.005
         while True:
-            trouble = f"sandbox {self.sandbox} has not started"
+            trouble, reason = f"sandbox {self.sandbox} has not started", None
             if self._node is not None:
                 subject = subjects.public(subjects.node_call(self._node, call.verb))
                 try:
@@ -68,13 +69,15 @@ class Line:
                         trouble = f"{ended}, but the log does not say so"
                     except Unavailable as busy:
                         # A step's or a pipe's own problem, which stays.
-                        if isinstance(call, calls.Output) or busy.reason == calls.VOID:
+                        stays = isinstance(call, calls.Output) or busy.reason == calls.VOID
+                        if stays and busy.reason not in REFUSALS:
                             raise
-                        trouble = str(busy)
+                        trouble, reason = str(busy), busy.reason
             await self._locate()
             if time.monotonic() > give_up:
                 raise Unavailable(
-                    f"{trouble}, after {self._connection.patience:g} s. Try `dsec status`."
+                    f"{trouble}, after {self._connection.patience:g} s. Try `dsec status`.",
+                    reason=reason,
                 )
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.5)

@@ -13,23 +13,35 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from dsec_events import checkpoint, metrics, subjects, wire
+from dsec_events.archive import Archive
 from dsec_events.authors import events_of
 from dsec_events.bus import Bus
-from dsec_events.errors import Error, InvalidRequest
+from dsec_events.errors import Error, InvalidRequest, Unavailable
 from dsec_events.events import Event
 from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Record, Stream
 from dsec_events.state import State
 from dsec_services import census
+from dsec_services.lobby import Lobby
 from dsec_services.roles import Roles, Seat
 from dsec_services.saver import Saver
-from dsec_services.service import Handler, Incoming, Send, Service, Work
+from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work
 from dsec_services.standby import Holding, Watch
 
 TICK_SECONDS = 0.25
 MAX_TIMED_CALLS = 100_000
 """With more than this unanswered, the oldest is left out of the metrics."""
 
+TURN_SECONDS = 0.005
+"""How long calls are answered before the connection is read again, and other projects' come in."""
+
 _CLIENTS = ("api.", "scoped.")
+_READS = frozenset(
+    (
+        *(subjects.GET, subjects.LIST, subjects.JOB_GET, subjects.JOB_LIST, subjects.STATUS),
+        *(subjects.IMAGE_LIST, subjects.IMAGE_INSPECT, subjects.IMAGE_DOWNLOAD),
+        *(subjects.PROJECT_GET, subjects.PROJECT_LIST, subjects.NODE_GET, subjects.NODE_LIST),
+    )
+)
 
 
 class Runner:
@@ -43,19 +55,22 @@ class Runner:
         make: Callable[[State, str], Service],
         *,
         standby: bool = False,
+        archive: Archive | None = None,
     ) -> None:
         self._bus = bus
         self._checkpoint_path = checkpoint_path
         self._wanted = roles
         self._make = make
         self._standby = standby
-        self._stream = Stream(bus, EVENTS)
+        self._stream = Stream(bus, EVENTS, archive)
         self._appender = Appender(bus, EVENTS)
         self._tasks = asyncio.TaskGroup()
         self._owned: set[asyncio.Task[None]] = set()
         self._sends: deque[Send] = deque()
         self._subscriptions: dict[Seat, list[Subscription]] = {}
         self._served = asyncio.Event()
+        self._lobby: Lobby[tuple[Seat, Handler, Msg]] = Lobby()
+        self._called = asyncio.Event()
         self._position = 0
         self._unanswered: OrderedDict[str, tuple[str, float]] = OrderedDict()
         """By its reply subject: each call's subject, and when it came."""
@@ -63,7 +78,7 @@ class Runner:
     async def run(self, ready: Callable[[], None]) -> None:
         await self._stream.ensure()
         await Stream(self._bus, TRAJECTORIES).ensure()
-        state, position = await checkpoint.load(self._checkpoint_path, self._stream)
+        state, position = await checkpoint.resume(self._checkpoint_path, self._stream)
         self._position, self._census = position, census.Census(state)
         make = functools.partial(self._make, state)
         remake = make if self._standby else None
@@ -83,6 +98,7 @@ class Runner:
         async with self._tasks, aclosing(self._stream.follow(position)) as records:
             self._own(self._appender.run)
             self._own(self._tick)
+            self._own(self._answer_calls)
             self._own(self._saver.run)
             self._own(functools.partial(self._announce, ready))
             if self._standby:
@@ -133,15 +149,39 @@ class Runner:
                 await subscription.unsubscribe()
 
     async def _hear(self, seat: Seat, handler: Handler, message: Msg) -> None:
-        # Taking no calls while the log takes no events keeps the backlog bounded. Callers resend.
-        if not self._appender.congested:
-            if message.reply and message.subject.startswith(_CLIENTS):
+        if message.subject.startswith(_CLIENTS):
+            if message.reply:
                 self._unanswered[message.reply] = message.subject, time.monotonic()
                 if len(self._unanswered) > MAX_TIMED_CALLS:
                     self._unanswered.popitem(last=False)
-            incoming = Incoming(message.subject, message.reply, *wire.split(message.data))
-            self._roles.deliver(seat, handler, incoming, time.time())
+            try:
+                project = subjects.project_of(message.subject)
+                self._lobby.enter(project, (seat, handler, message), len(message.data))
+                self._called.set()
+            except Unavailable as refusal:
+                self._emit(seat, Send(message.reply, refusal))
+        elif not self._appender.congested:  # which keeps the backlog bounded. Senders repeat
+            self._deliver(seat, handler, message)
+        await self._flush()
+
+    async def _answer_calls(self) -> NoReturn:
+        while True:
+            await self._called.wait()
+            until = time.monotonic() + TURN_SECONDS
+            while self._lobby and time.monotonic() < until:
+                seat, handler, call = self._lobby.next()
+                if self._appender.congested and call.subject.split(".", 2)[2] not in _READS:
+                    handler = _refuse
+                self._deliver(seat, handler, call)
+            if not self._lobby:
+                self._called.clear()
             await self._flush()
+            await asyncio.sleep(0)
+
+    def _deliver(self, seat: Seat, handler: Handler, message: Msg) -> None:
+        head, body = wire.split(message.data)
+        incoming = Incoming(message.subject, message.reply, head, body, self._appender.refusal)
+        self._roles.deliver(seat, handler, incoming, time.time())
 
     async def _tick(self) -> NoReturn:
         while True:
@@ -183,3 +223,8 @@ class Runner:
         task = self._tasks.create_task(job())
         self._owned.add(task)
         task.add_done_callback(self._owned.discard)
+
+
+def _refuse(call: Incoming, now: float) -> Outputs:
+    call.refuse_without_room()
+    return ()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dsec_events.archive import Archive
 from dsec_events.bus import Bus
 from dsec_events.spec import Quota
 from dsec_events.state import State
@@ -32,6 +33,8 @@ class Settings:
     """With a shared store, `store` holds only work in progress."""
     standby: bool = False
     """Take a role only from a holder that has fallen silent, and wait again after losing it."""
+    archive: Archive | None = None
+    """Without it, a log that has been purged can be read only from a local checkpoint."""
 
 
 _MAKERS: dict[str, Callable[[State, Settings], Service]] = {
@@ -56,6 +59,14 @@ async def serve(
 
     bus = await Bus.connect(url, name=f"dsec {' '.join(roles)}")
     try:
-        await Runner(bus, settings.checkpoint, roles, make, standby=settings.standby).run(ready)
+        runner = Runner(
+            bus,
+            settings.checkpoint,
+            roles,
+            make,
+            standby=settings.standby,
+            archive=settings.archive,
+        )
+        await runner.run(ready)
     finally:
         await bus.close()

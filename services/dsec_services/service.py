@@ -11,7 +11,7 @@ from typing import ClassVar, TypeAlias, TypeVar
 from msgspec import Struct
 
 from dsec_events import subjects, wire
-from dsec_events.errors import Error, Unauthorized
+from dsec_events.errors import Error, Problem, Unauthorized
 from dsec_events.events import Event
 from dsec_events.fold import Verdict
 from dsec_events.orders import Heartbeat, Reconcile
@@ -55,6 +55,8 @@ class Incoming(Struct, frozen=True):
     reply: str
     head: bytes
     body: memoryview = memoryview(b"")
+    refusal: Problem | None = None
+    """Why the log has no room for new work."""
 
     @property
     def project(self) -> str:
@@ -78,6 +80,11 @@ class Incoming(Struct, frozen=True):
 
     def parse(self, kind: type[T]) -> T:
         return wire.decode_call(self.head, kind)
+
+    def refuse_without_room(self) -> None:
+        """For a call that would begin something. A repeat of one that has is to be answered."""
+        if self.refusal is not None:
+            raise self.refusal.exception()
 
     def answer(self, message: object) -> Send:
         return Send(self.reply, message)

@@ -86,6 +86,10 @@ class Child:
         if self.process and self.process.alive:  # we have not reaped it, so the pid is still its
             os.kill(self.process.pid, signal.SIGHUP)
 
+    async def restart(self) -> None:
+        if self.process:
+            await self.process.end()
+
     def _free_roles(self) -> tuple[str, ...]:
         return tuple(role for role in self._roles if not self._home.locked(role))
 

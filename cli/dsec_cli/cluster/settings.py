@@ -20,6 +20,7 @@ T = TypeVar("T", bound="Table")
 
 Count = Annotated[int, Meta(ge=0, le=1 << 40, description="a whole number, 0 or more")]
 Amount = Annotated[float, Meta(ge=0, le=1 << 40, description="a number, 0 or more")]
+Mebibytes = Annotated[float, Meta(ge=0.01, le=1 << 40, description="a number of MiB, from 0.01")]
 Switch = Annotated[bool, Meta(description="true or false, without quotes")]
 Text = Annotated[str, Meta(pattern=r"^[^\0]+$", description="text in quotes")]
 File = Annotated[Text, Meta(title="path")]
@@ -76,6 +77,20 @@ class Store(Table, frozen=True):
     patience_seconds: Annotated[float, _seconds(1, 3600)] = 30
 
 
+class Log(Table, frozen=True):
+    """Each limit but the last is for each of the two streams."""
+
+    keep_seconds: Annotated[float, _seconds(1)] = 7 * 24 * 3600
+    keep_mb: Mebibytes = 1024
+    max_mb: Mebibytes = 16_384
+    min_free_mb: Annotated[int, Meta(ge=32, le=1 << 20, description="32 to 1,048,576 MiB")] = 256
+
+    def check(self) -> None:
+        if self.max_mb < 2 * self.keep_mb:
+            why = f"`max_mb` ({self.max_mb:g}) must be twice `keep_mb` ({self.keep_mb:g}) or more"
+            raise Fault("log.keep_mb" if self.keep_mb != 1024 else "log.max_mb", why)
+
+
 class Node(Table, frozen=True):
     name: Annotated[Id, Meta(description="1 to 64 letters, digits, `_` or `-`")] | None = None
     memory_mb: Count = 0
@@ -120,6 +135,7 @@ class Settings(Table, frozen=True):
     bus: Bus = field(default_factory=Bus)
     quota: Quota = field(default_factory=Quota)
     store: Store = field(default_factory=Store)
+    log: Log = field(default_factory=Log)
     node: Node = field(default_factory=Node)
     reclaim: Reclaim = field(default_factory=Reclaim)
     metrics: Metrics = field(default_factory=Metrics)

@@ -13,6 +13,7 @@ from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.log import TRAJECTORIES, Appender
 from dsec_events.network import Network
 from dsec_events.orders import Identity
+from dsec_events.room import Shares
 from dsec_events.spec import MACHINES, Image, Spec
 from dsec_layers.store import Store
 from dsec_layers.uploads import Uploads
@@ -36,9 +37,9 @@ logger = logging.getLogger(__name__)
 
 MAX_CALL_BYTES = 4 << 20
 """Of JSON. Its step has to fit in a message too, together with the result."""
-MAX_TASKS = 100_000
+MAX_HELD_CALLS = 100_000
 MAX_HELD_BYTES = 512 << 20
-"""Of calls that are not yet answered. Past this or `MAX_TASKS`, a call has to be sent again."""
+"""Of calls that are not yet answered. One project may have half of either."""
 
 
 async def _keep_network(_: Network) -> None:
@@ -58,7 +59,7 @@ class Gateway:
             audit,
         )
         self._sessions: dict[tuple[str, str], Session] = {}
-        self._held_bytes = 0
+        self._shares = Shares(f"node {node}", MAX_HELD_CALLS, MAX_HELD_BYTES)
 
     async def run(self, ready: Callable[[], None]) -> None:
         """Serve until cancelled. Sandboxes and their commands go on, for the next agent."""
@@ -152,11 +153,12 @@ class Gateway:
             del self._sessions[identity.project, identity.id]
 
     async def _receive(self, message: Msg) -> None:
-        if len(self._recorder.tasks) >= MAX_TASKS or self._held_bytes >= MAX_HELD_BYTES:
-            logger.warning("dropped a call on %s: too many are under way", message.subject)
-            return
-        self._held_bytes += len(message.data)
-        self._recorder.tasks.start(self._serve(message))
+        try:
+            self._shares.take(subjects.project_of(message.subject), len(message.data))
+        except Unavailable as refusal:
+            await self._reply(message, wire.encode(refusal), time.monotonic())
+        else:
+            self._recorder.tasks.start(self._serve(message))
 
     async def _serve(self, message: Msg) -> None:
         began = time.monotonic()
@@ -168,7 +170,10 @@ class Gateway:
             logger.exception("a call on %s failed", message.subject)
             reply = wire.encode(Error(f"the node failed: {printable(repr(error))}"))
         finally:
-            self._held_bytes -= len(message.data)
+            self._shares.give_back(subjects.project_of(message.subject), len(message.data))
+        await self._reply(message, reply, began)
+
+    async def _reply(self, message: Msg, reply: bytes, began: float) -> None:
         metrics.note_call(message.subject, reply, began)
         if message.reply:
             try:

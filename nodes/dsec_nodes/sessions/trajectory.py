@@ -139,8 +139,9 @@ class Trajectory:
 
     def _begin(self, id: str, action: AnyAction, recorded: AnyAction) -> None:
         sandbox = self._berth.identity
-        if self._berth.recorder.log.congested:
-            raise Unavailable("the node cannot record steps as fast as they come; try again soon")
+        log = self._berth.recorder.log
+        if (refusal := log.refusal) and (log.congested or not isinstance(action, steps.Signal)):
+            raise refusal.exception()
         if self._berth.journal.count >= MAX_STEPS:
             raise QuotaExceeded(f"sandbox {sandbox.id} has had its {MAX_STEPS:,} steps")
         if len(self.live) >= MAX_STEPS_AT_ONCE and not isinstance(action, steps.Signal):

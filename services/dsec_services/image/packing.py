@@ -49,6 +49,7 @@ class Packer:
 
     def upload(self, call: Incoming, now: float) -> Outputs:
         chunk = call.parse(requests.Chunk)
+        call.refuse_without_room()
         size = self._uploads.append((call.project, chunk.upload), chunk.offset, call.body)
         yield call.answer(requests.Received(size))
 
@@ -58,6 +59,7 @@ class Packer:
         key = (call.project, request.upload)
         job = self._jobs.get(key)
         if job is None:
+            call.refuse_without_room()
             busy = [project for (project, _), each in self._jobs.items() if each.outcome is None]
             require_room(call.project, busy, "imports")
             self._shelf.require(call.project, request.below or ())

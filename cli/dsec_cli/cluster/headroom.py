@@ -1,0 +1,112 @@
+"""Watches the room that the log has, on this host's disk and under its limit, and tells writers."""
+
+import asyncio
+import logging
+import os
+import shutil
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from dsec_cli.cluster import logs
+from dsec_cli.cluster.config import Config
+from dsec_cli.cluster.home import Home
+from dsec_events import room, subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Error, Problem, Unavailable
+from dsec_events.log import EVENTS, TRAJECTORIES, Stream
+
+logger = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+NEW_WORK_SHARE = 0.9
+"""Of a stream's limit. The rest is for the events and steps that end what is under way."""
+RESERVE_SHARE = 1 / 8
+"""Of `min_free_mb`: what a file holds, to be given up when something else fills the disk."""
+_EXHAUSTED_BYTES = 1 << 20
+_DISABLED = b"will be DISABLED"
+
+
+class Headroom:
+    def __init__(self, home: Home, config: Config, end_server: Callable[[], Awaitable[None]]):
+        self._home = home
+        self._host = str(config.here)
+        self._limits = config.settings.log
+        self._end_server = end_server
+        self._reserve = home.bus / "reserve"
+        self._sizes: dict[str, int] = {}
+        self._logged = logs.size(home.log("nats"))
+        self._stricken = False
+        """Whether the server may have met a full disk, after which it stores nothing ever again."""
+        self._keep_reserve(self._free())  # now, so that a server can start on a full disk
+
+    async def run(self, bus: Bus) -> NoReturn:
+        async with asyncio.TaskGroup() as tasks:
+            for name in (EVENTS, TRAJECTORIES):  # apart, as these may wait long for an answer
+                tasks.create_task(self._measure(Stream(bus, name)))
+            told = None
+            while True:
+                try:
+                    told = await self._look(bus, told)
+                except (Error, OSError) as error:
+                    logger.warning("cannot tell how much room the log has: %s", error)
+                await asyncio.sleep(LOOK_SECONDS)
+        raise AssertionError("the loop has no end")
+
+    async def _measure(self, stream: Stream) -> NoReturn:
+        while True:
+            with suppress(Error):  # the last size stands
+                self._sizes[stream.name] = (await stream.extent()).size
+            await asyncio.sleep(LOOK_SECONDS)
+
+    async def _look(self, bus: Bus, told: Problem | None) -> Problem | None:
+        free = self._free()
+        shortage = self._shortage(free)
+        if shortage or told:
+            limit = self._limits.max_mb * 2**20
+            full = tuple(name for name, size in self._sizes.items() if size >= limit)
+            await bus.publish(subjects.ROOM, wire.encode(room.Notice(self._host, shortage, full)))
+        if shortage != told:
+            logger.warning("%s", shortage.message if shortage else "the log has room again")
+        self._keep_reserve(free)
+        await self._revive_server(free)
+        return shortage
+
+    def _shortage(self, free: int) -> Problem | None:
+        limits = self._limits
+        if free < limits.min_free_mb << 20:
+            why = (
+                f"the disk that holds the log at {self._host} has less than {limits.min_free_mb:,} "
+                "MiB free, so no new work is taken until its operator frees some"
+            )
+            return Unavailable(why, reason=room.LOG_DISK_FULL).problem()
+        for name, size in self._sizes.items():
+            if size >= NEW_WORK_SHARE * limits.max_mb * 2**20:
+                why = (
+                    f"the stream {name} is near its limit of {limits.max_mb:,g} MiB, so no new "
+                    "work is taken until it has been archived; the projector's log says what "
+                    "holds that up"
+                )
+                return Unavailable(why, reason=room.LOG_FULL).problem()
+        return None
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._home.bus).free
+
+    def _keep_reserve(self, free: int) -> None:
+        least = self._limits.min_free_mb << 20
+        size = int(least * RESERVE_SHARE)
+        if free < size:
+            self._reserve.unlink(missing_ok=True)
+        elif free > least + size and not self._reserve.exists():
+            with suppress(OSError), self._reserve.open("wb") as file:  # not every disk can
+                os.posix_fallocate(file.fileno(), 0, size)
+
+    async def _revive_server(self, free: int) -> None:
+        """Its log alone would not do: on a full disk, the line may never be written."""
+        news, self._logged = logs.since(self._home.log("nats"), self._logged)
+        self._stricken |= free < _EXHAUSTED_BYTES or _DISABLED in news
+        if self._stricken and free >= 2 * _EXHAUSTED_BYTES:
+            logger.warning("restarting nats, as its disk was full")
+            self._stricken = False
+            await self._end_server()

@@ -1,0 +1,35 @@
+"""Where clients' calls wait for the runner. No I/O happens here."""
+
+from collections import OrderedDict, deque
+from typing import Generic, TypeVar
+
+from dsec_events.room import Shares
+
+T = TypeVar("T")
+
+MAX_CALLS = 40_000
+MAX_BYTES = 256 << 20
+
+
+class Lobby(Generic[T]):
+    """Projects take turns, a call each. One project's calls stay in their order."""
+
+    def __init__(self) -> None:
+        self._queues: OrderedDict[str, deque[tuple[T, int]]] = OrderedDict()
+        self._shares = Shares("the control plane", MAX_CALLS, MAX_BYTES)
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def enter(self, project: str, call: T, size: int) -> None:
+        """Raises `Unavailable` if the project has its share waiting."""
+        self._shares.take(project, size)
+        self._queues.setdefault(project, deque()).append((call, size))
+
+    def next(self) -> T:
+        project, queue = self._queues.popitem(last=False)
+        call, size = queue.popleft()
+        self._shares.give_back(project, size)
+        if queue:
+            self._queues[project] = queue
+        return call
