@@ -125,7 +125,7 @@ async def measure(folder: Path, sandboxes: int) -> Figures:
 
 
 async def _measure(url: str, folder: Path, sandboxes: int) -> Figures:
-    async with dsec.AsyncClient(url) as client:
+    async with dsec.AsyncClient(url, patience=2 * projector.CATCH_UP_SECONDS) as client:
         say(f"generating the events of {sandboxes:,} sandboxes")
         day = Day(sandboxes)
         gc.disable()  # the day has no cycles, and millions of objects to search for them
