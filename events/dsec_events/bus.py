@@ -49,7 +49,7 @@ def without_credentials(url: str) -> str:
     return re.sub(r"(?<=//)[^/,]*@|^[^/,]*@", "", without_ca(url))
 
 
-def _trust(url: str, ca: str | os.PathLike[str] | None) -> ssl.SSLContext | None:
+def trust(url: str, ca: str | os.PathLike[str] | None = None) -> ssl.SSLContext | None:
     """How to verify the server, if the URL asks for TLS."""
     if not url.startswith("tls://"):
         if ca is not None:
@@ -82,6 +82,12 @@ def bounced(message: Msg) -> bool:
 
 
 class _Client(Client):
+    async def _process_connect_init(self) -> None:
+        """nats-py starts TLS without telling asyncio's protocol, which then warns at each close."""
+        await super()._process_connect_init()
+        if writer := getattr(self._transport, "_io_writer", None):
+            writer._protocol._over_ssl = writer.get_extra_info("sslcontext") is not None
+
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
         """Any sender can write headers, and nats-py stops reading for good at malformed ones."""
         try:
@@ -117,7 +123,7 @@ class Bus:
             await bus.nats.connect(
                 without_ca(url).split(","),
                 name=name,
-                tls=_trust(url, ca),
+                tls=trust(url, ca),
                 closed_cb=bus._on_closed,
                 reconnected_cb=bus._on_reconnected,
                 error_cb=bus._on_error,

@@ -14,9 +14,9 @@ MAX_NAME = 253
 BUS_SERVICE = "dsec"
 """The one service that every node has: the cluster's own bus."""
 BUS_ENDPOINT = (IPv4Address("169.254.42.22"), 4222)
-"""Where a sandbox finds the bus. The node leads it to wherever the server really listens."""
+"""Where a sandbox finds the bus. The node leads it to one of the real servers."""
 BUS_FILE = "run/bus"
-"""Has that `HOST:PORT`, in the folder of the operator's network file."""
+"""Has their URL, without credentials, in the folder of the operator's network file."""
 
 _SERVICE = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _HOST = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z_][a-z0-9_-]{0,62}")

@@ -5,6 +5,7 @@ import re
 import secrets
 import socket
 import ssl
+import zlib
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
@@ -81,6 +82,9 @@ class Config(Struct, frozen=True, kw_only=True):
     def platform_url(self) -> str:
         return self.url(PLATFORM, self.secrets.platform_password)
 
+    def platform_url_at(self, servers: list[Address]) -> str:
+        return self.url(PLATFORM, self.secrets.platform_password, servers)
+
     @property
     def own_url(self) -> str:
         """What this host's processes log in with."""
@@ -91,6 +95,16 @@ class Config(Struct, frozen=True, kw_only=True):
     @property
     def project_url(self) -> str:
         return self.url(DEFAULT_PROJECT, self.secrets.project_password)
+
+    @property
+    def uplink(self) -> str:
+        """The servers as this node's sandboxes try them: its own first, or else one by its name."""
+        servers = self.servers
+        first = servers.index(self.here) if self.here else zlib.crc32(self.node_name.encode())
+        first %= len(servers)
+        scheme = "tls" if self.secure else "nats"
+        urls = (f"{scheme}://{server}" for server in (*servers[first:], *servers[:first]))
+        return with_ca(",".join(urls), self.settings.bus.tls_ca)
 
     @property
     def quota(self) -> Quota:

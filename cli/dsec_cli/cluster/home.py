@@ -51,6 +51,7 @@ class Home:
         self.in_force = self.run / "settings.json"
         self.logs = root / "logs"
         self.bus = root / "bus"
+        self.restoring = self.bus / "restoring"
         self.store = root / "store"
         self.nodes = root / "nodes"
         self.checkpoints = root / "checkpoints"
@@ -101,8 +102,7 @@ class Home:
     def save(self, config: Config, metrics_port: int) -> None:
         saved = _InForce(config.settings, config.listen, config.here, metrics_port)
         write_private(self.in_force, msgspec.json.encode(saved))
-        host, port = config.here or config.servers[0]
-        write_private(self.root / BUS_FILE, f"{host}:{port}".encode())
+        write_private(self.root / BUS_FILE, config.uplink.encode())
 
     def last_ports(self) -> tuple[int | None, int | None]:
         """The server's and the metrics', which are kept while they are free."""

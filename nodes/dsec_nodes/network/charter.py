@@ -41,12 +41,11 @@ class CharterFile:
         self.fault: str | None = None
         self._content: bytes | None = None
 
-    def bus(self) -> tuple[str, int]:
-        """Where the cluster's server listens now. Raises `OSError` if that is not known."""
+    def bus(self) -> str:
+        """Where the cluster's servers listen now. Raises `OSError` if that is not known."""
         if self.path is None:
             raise FileNotFoundError(BUS_FILE)
-        host, _, port = (self.path.parent / BUS_FILE).read_text().rpartition(":")
-        return host, int(port)
+        return (self.path.parent / BUS_FILE).read_text()
 
     def refresh(self) -> bool:
         """Read the file again, and say whether the charter has changed."""

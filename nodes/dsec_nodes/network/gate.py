@@ -4,14 +4,14 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 from typing import Any
 
 from dsec_events.network import BUS_ENDPOINT, Network
-from dsec_nodes.network import names, relay
+from dsec_nodes.network import names, relay, uplink
 from dsec_nodes.network.charter import CharterFile
 from dsec_nodes.network.claims import Claims
 from dsec_nodes.network.policy import Policy
@@ -151,26 +151,31 @@ class Gate:
 
     async def _carry(self, connection: _Connection) -> None:
         """The server is reached first, so that the sandbox's `connect` tells the truth."""
-
-        def check(chunk: bytes) -> None:
-            if not to_bus and connection.claims.feed(chunk) and not self._permits(connection):
-                raise PermissionError
-
-        address, port = connection.first.to
-        to_bus = (address, port) == BUS_ENDPOINT  # whose CONNECT is not HTTP's
-        with socket.socket() as outer:
-            relay.prepare(outer)
+        async with AsyncExitStack() as stack:
             try:
-                server = self._commons.file.bus() if to_bus else (str(address), port)
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    await self._loop.sock_connect(outer, server)
+                    carry = await self._reach(connection, stack)
                 connection.inner = self._loop.create_future()
                 self._wiring.answer(connection.first, Verdict.ADMIT)
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     inner = await connection.inner
             except OSError:
                 return
-            await relay.relay(inner, outer, check)
+            await carry(inner)
+
+    async def _reach(
+        self, connection: _Connection, stack: AsyncExitStack
+    ) -> Callable[[socket.socket], Awaitable[None]]:
+        def check(chunk: bytes) -> None:
+            if connection.claims.feed(chunk) and not self._permits(connection):
+                raise PermissionError
+
+        address, port = connection.first.to
+        if (address, port) == BUS_ENDPOINT:
+            return await stack.enter_async_context(uplink.opened(self._commons.file.bus()))
+        relay.prepare(outer := stack.enter_context(socket.socket()))
+        await self._loop.sock_connect(outer, (str(address), port))
+        return lambda inner: relay.relay(inner, outer, check)
 
     def _settle(self, connection: _Connection) -> None:
         """However its task ended, even before its first step, the sandbox hears of it."""

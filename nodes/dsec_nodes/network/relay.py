@@ -17,7 +17,7 @@ def prepare(end: socket.socket) -> None:
     end.setblocking(False)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    _reset_on_close(end, True)
+    reset_on_close(end, True)
 
 
 async def relay(inner: socket.socket, outer: socket.socket, check: Callable[[bytes], None]) -> None:
@@ -29,8 +29,8 @@ async def relay(inner: socket.socket, outer: socket.socket, check: Callable[[byt
     except* OSError:
         pass  # one side broke off, and the reset tells the other
     else:
-        _reset_on_close(inner, False)
-        _reset_on_close(outer, False)
+        reset_on_close(inner, False)
+        reset_on_close(outer, False)
 
 
 async def _carry(
@@ -43,5 +43,5 @@ async def _carry(
     sink.shutdown(socket.SHUT_WR)
 
 
-def _reset_on_close(end: socket.socket, reset: bool) -> None:
+def reset_on_close(end: socket.socket, reset: bool) -> None:
     end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
