@@ -53,6 +53,11 @@ _MERGES = {
     "steps": """USING (serial, step)
         WHEN MATCHED AND steps.outcome IS NULL AND batch.outcome IS NOT NULL THEN UPDATE""",
 }
+# A node's word on a step counts only if the sandbox is on that node.
+_OWN_STEPS = """(
+    SELECT * EXCLUDE (author) FROM {} AS said WHERE author IS NULL OR EXISTS (
+        FROM stored.sandboxes AS held WHERE held.serial = said.serial AND held.node = author
+        AND held.owner = said.owner AND held.id = said.sandbox_id))"""
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -156,6 +161,8 @@ class Database:
     def _write(self, table: str, path: str) -> str:
         batch = f"""read_json('{path}', format = 'newline_delimited',
             columns = {self._shapes[table]}, maximum_object_size = {_ROW_BYTES})"""
+        if table == "steps":
+            batch = _OWN_STEPS.format(batch)
         if table not in _MERGES:
             return f"INSERT INTO stored.{table} FROM {batch};"
         return f"""MERGE INTO stored.{table} USING {batch} AS batch {_MERGES[table]}
@@ -178,7 +185,8 @@ class Database:
             self.positions[stream] = Position(*position)
         for table in catalog.TABLES:
             columns = cursor.execute(f"DESCRIBE stored.{table}").fetchall()
-            self._shapes[table] = repr({name: kind for name, kind, *_ in columns})
+            more = {"author": "VARCHAR"} if table == "steps" else {}
+            self._shapes[table] = repr({name: kind for name, kind, *_ in columns} | more)
 
 
 @contextmanager

@@ -55,10 +55,10 @@ _STEPS = """
 
 _NODES = f"""
     SELECT
-        data ->> 'node' AS name, arg_max(kind, (sequence, index)) = 'node_lost',
+        data ->> 'node' AS name, arg_max(kind, (sequence, index)) != 'node_joined',
         arg_max(data -> 'capacity', (sequence, index)) FILTER (kind = 'node_joined')
-    FROM stored.events WHERE kind IN ('node_joined', 'node_lost') AND {_COUNTED}
-    GROUP BY name ORDER BY name"""
+    FROM stored.events WHERE kind IN ('node_joined', 'node_lost', 'node_removed') AND {_COUNTED}
+    GROUP BY name HAVING bool_or(kind = 'node_joined') ORDER BY name"""
 # This restates the lifecycle table. A property test holds it against the fold.
 _LIVE = f"""
     CREATE TEMPORARY TABLE live AS

@@ -18,16 +18,19 @@ from msgspec import Struct
 from tenacity import before_sleep_log, retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from dsec_events import checkpoint
+from dsec_events.archive import Archive
 from dsec_events.bus import Bus
 from dsec_events.errors import Unavailable
 from dsec_events.events import UnreadableLog
 from dsec_events.log import EVENTS, TRAJECTORIES, Record, Stream
 from dsec_events.state import State
 from dsec_projections import rows
+from dsec_projections.archiver import Archiver, Retention
 from dsec_projections.calls import Calls
 from dsec_projections.database import Database, Position
 from dsec_projections.payloads import OpenBlob, Payloads
 from dsec_projections.pool import Pool
+from dsec_projections.rota import Rota
 from dsec_projections.segments import Extracts
 
 logger = logging.getLogger(__name__)
@@ -43,16 +46,24 @@ MEMORY_PATIENCE_SECONDS = 60.0
 
 
 async def serve(
-    url: str, folder: Path, ready: Callable[[], None], open_blob: OpenBlob | None = None
+    url: str,
+    folder: Path,
+    ready: Callable[[], None],
+    open_blob: OpenBlob | None = None,
+    archive: Archive | None = None,
+    retention: Retention | None = None,
+    host: str = "",
 ) -> None:
     """Project the log into `folder` until cancelled. `ready` is called once calls are heard.
 
-    Large payloads are served only if there is an `open_blob` to read the store with.
+    Large payloads are served only if there is an `open_blob` to read the store with. With a
+    `retention`, this process also moves the log's head to the `archive`. Of the projectors of
+    several servers one answers, and tells the operator its `host`.
     """
     async with AsyncExitStack() as stack:
         bus = await Bus.connect(url, name="dsec projector")
         stack.push_async_callback(bus.close)
-        events, steps = Stream(bus, EVENTS), Stream(bus, TRAJECTORIES)
+        events, steps = Stream(bus, EVENTS, archive), Stream(bus, TRAJECTORIES, archive)
         await events.ensure()
         await steps.ensure()
         database = await Database.open(folder / "projection.duckdb", [events, steps])
@@ -67,9 +78,15 @@ async def serve(
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         tasks.create_task(pool.reap())
         tasks.create_task(extracts.write_ahead())
-        await Calls(bus, database, extracts, pool, projector.catch_up, tasks).listen()
+        if retention is not None:
+            for stream in (events, steps):
+                tasks.create_task(Archiver(stream, retention, projector.checkpoint).run(bus))
+        calls, rota = Calls(bus, database, extracts, pool, projector.catch_up, tasks), Rota(host)
+        if bus.clustered:  # an export can be finished only where it began
+            tasks.create_task(rota.run(bus, lambda: projector.keeps_up or calls.exporting))
+        await calls.listen(rota.answers)
         if open_blob is not None:
-            await Payloads(bus, database, open_blob, projector.catch_up, tasks).listen()
+            await Payloads(bus, database, open_blob, projector.catch_up, tasks).listen(rota.answers)
         ready()
         await projector.run()
 
@@ -89,7 +106,7 @@ class _Progress(Struct):
             return words
         pace = (time.monotonic() - self.began) / (self.reached - self.after)
         words += f", and needs about {math.ceil(pace * (self.end - self.reached))} s for the rest"
-        return words if self.stream == EVENTS else f"{words}; then it reads {EVENTS}"
+        return words if self.stream != EVENTS else f"{words}; then it reads {TRAJECTORIES}"
 
 
 class Projector:
@@ -106,8 +123,14 @@ class Projector:
         self._saved = saved
         self._unsaved: Record | None = None
         self._saved_at = time.monotonic()
+        self._to_save = False
         self._wanted = asyncio.Event()
         self._next_round = asyncio.Event()
+        self._caught_up_at = -math.inf
+
+    @property
+    def keeps_up(self) -> bool:
+        return time.monotonic() - self._caught_up_at < ROUND_SECONDS + CATCH_UP_SECONDS / 2
 
     async def catch_up(self) -> None:
         """Return once the tables hold all that the log had acknowledged before this call."""
@@ -122,15 +145,23 @@ class Projector:
                 f"{self._progress or 'it has not reached the log yet'}. Try again later."
             ) from None
 
+    async def checkpoint(self) -> bytes:
+        """A checkpoint of the log as it is now, or an older one if none can be saved."""
+        self._to_save = True
+        await self.catch_up()
+        return await asyncio.to_thread(self._saved.read_bytes)
+
     async def run(self) -> NoReturn:
-        state, sequence = await checkpoint.load(self._saved, self._events)
-        if sequence <= self._database.positions[EVENTS].sequence:
-            self._state, self._folded = state, sequence
-        del state  # one that is ahead of the tables is of no use, and may be large
+        stored = self._database.positions[EVENTS].sequence  # a checkpoint past it is of no use
+        self._state, self._folded = await checkpoint.resume(self._saved, self._events, stored)
         while True:
             this_round, self._next_round = self._next_round, asyncio.Event()
             self._wanted.clear()
+            to_save, self._to_save = self._to_save, False
             await self._round()
+            if to_save:
+                await self._save()
+            self._caught_up_at = time.monotonic()
             this_round.set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(ROUND_SECONDS):
@@ -142,23 +173,24 @@ class Projector:
         before_sleep=before_sleep_log(logger, logging.WARNING),
     )
     async def _round(self) -> None:
-        # Steps first: then no step is in the tables before its sandbox is, once the round is over.
-        after = self._database.positions[TRAJECTORIES].sequence
-        await self._project(self._steps, after, rows.of_steps)
-        await self._project(self._events, self._folded, self._fold)
+        # The steps' end first, and the steps last: then each finds its sandbox's row, and its node.
+        last_step = await self._steps.end()
+        await self._project(self._events, self._folded, await self._events.end(), self._fold)
         if not self._serving:
             live = await asyncio.to_thread(rows.of_live, self._state)
             await self._commit(live, EVENTS, self._database.positions[EVENTS])
             self._serving = True
             if time.monotonic() - self._saved_at >= SLOW_START_SECONDS:
                 await self._save()
+        after = self._database.positions[TRAJECTORIES].sequence
+        await self._project(self._steps, after, last_step, rows.of_steps)
 
     async def _project(
-        self, stream: Stream, after: int, rows_of: Callable[[list[Record]], rows.Rows]
+        self, stream: Stream, after: int, end: int, rows_of: Callable[[list[Record]], rows.Rows]
     ) -> None:
         """Commit each batch while the next is read and folded: DuckDB needs no GIL."""
         try:
-            async with aclosing(self._news(stream, after)) as batches:
+            async with aclosing(self._news(stream, after, end)) as batches:
                 async for batch in batches:
                     changed = await asyncio.to_thread(rows_of, batch)
                     await self._committed()
@@ -187,9 +219,10 @@ class Projector:
             await asyncio.to_thread(checkpoint.save, self._saved, self._state, self._unsaved)
             self._unsaved, self._saved_at = None, time.monotonic()
 
-    async def _news(self, stream: Stream, after: int) -> AsyncGenerator[list[Record], None]:
-        """Yield, in batches, what the stream now holds past `after`."""
-        end = await stream.end()
+    async def _news(
+        self, stream: Stream, after: int, end: int
+    ) -> AsyncGenerator[list[Record], None]:
+        """Yield, in batches, what the stream holds past `after`, up to `end`."""
         if end == after:
             return
         if not await self._database.positions[stream.name].is_in(stream):

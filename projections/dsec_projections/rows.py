@@ -131,17 +131,21 @@ def of_live(state: State) -> Rows:
 def of_steps(records: Iterable[Record]) -> Rows:
     """One row for each step: its first record that has a result, or else its first."""
     rows = Rows()
-    finished: set[tuple[int, int]] = set()
-    begun: dict[tuple[int, int], Row] = {}
+    finished: set[tuple[int, int, str]] = set()
+    begun: dict[tuple[int, int, str], Row] = {}
     for record in records:
         settled = []
         for step in steps_of(record):
-            key = step.serial, step.step
+            key = (
+                step.serial,
+                step.step,
+                step.node,
+            )  # only one of the nodes will prove to be its own
             if step.result is None:
-                begun.setdefault(key, _step(step, None))
+                begun.setdefault(key, _step(step, record.node, None))
             elif key not in finished:
                 finished.add(key)
-                settled.append(_step(step, record.sequence))
+                settled.append(_step(step, record.node, record.sequence))
         rows.add("steps", settled)
     rows.add("steps", (row for key, row in begun.items() if key not in finished))
     return rows
@@ -253,7 +257,7 @@ def _sandbox(request: Request, sandbox: Sandbox, sequence: int | None) -> Row:
     return row
 
 
-def _step(step: Step, settled: int | None) -> Row:
+def _step(step: Step, author: str | None, settled: int | None) -> Row:
     command = step.action.command if isinstance(step.action, Run) else None
     return {
         "serial": step.serial,
@@ -269,5 +273,6 @@ def _step(step: Step, settled: int | None) -> Row:
         "exit_code": step.result and step.result.exit_code,
         "duration": step.result and step.result.duration,
         "record": step,
+        "author": author,
         "settled": settled,
     }
