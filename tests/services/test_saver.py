@@ -13,9 +13,9 @@ async def test_a_checkpoint_is_saved_each_time_that_enough_log_has_passed(world,
     for sequence in (1, 2):
         world.create(f"g{sequence}", count=3, job="j")
         saver.note(Record(sequence, bytes(checkpoint.LEAST_BYTES), 0))
-        await eventually(
-            lambda n=sequence: path.exists() and checkpoint.read(path)[0].sequence == n
-        )
-        assert checkpoint.read(path)[1] == world.state
+        await eventually(path.exists)
+        header, state = checkpoint.read(path)
+        assert (header.sequence, state) == (sequence, world.state)
+        path.unlink()
     saving.cancel()
     await asyncio.wait([saving])
