@@ -157,7 +157,7 @@ class Agent:
     ) -> None:
         store = open_store(settings.store, settings.shared)
         self._supply: Supply = (
-            CachedSupply(CacheFolder(settings.folder).bulletin)
+            CachedSupply(CacheFolder(settings.folder))
             if settings.shared
             else LocalSupply(store)
         )

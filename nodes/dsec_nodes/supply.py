@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 from dsec_events.errors import NotFound, Unavailable
 from dsec_layers.store import Store, hex_of
-from dsec_nodes.cache.bulletin import Reader
+from dsec_nodes.cache.bulletin import Bulletin, Reader, last
+from dsec_nodes.cache.folder import CacheFolder
 
 CACHE_WAIT_SECONDS = 15.0
 """How long a start waits for a cache that is being restarted."""
@@ -24,7 +25,7 @@ class Unreadable(Unavailable):
 class Supplied(NamedTuple):
     files: tuple[Path, ...]
     mount: str | None
-    """The life of the cache that the files belong to, if to any."""
+    """The mount of the cache that the files belong to, if to any."""
 
 
 class Supply(Protocol):
@@ -64,8 +65,9 @@ class LocalSupply:
 class CachedSupply:
     """The files of the layer cache, which fetches what is read of them."""
 
-    def __init__(self, bulletin: Path) -> None:
-        self._bulletin = Reader(bulletin)
+    def __init__(self, folder: CacheFolder) -> None:
+        self._folder = folder
+        self._bulletin = Reader(folder.bulletin)
         # Its own threads: they may wait for the store, and no step should wait for them.
         self._threads = ThreadPoolExecutor(_MAX_LOOKUPS, "lookup")
 
@@ -86,13 +88,13 @@ class CachedSupply:
         return Supplied(files, mount)
 
     def serves(self, mount: str | None) -> bool:
-        bulletin = self._bulletin.current()
+        bulletin = self._news()
         return mount is None or (bulletin is not None and bulletin.mount == mount)
 
     def fault_since(self, layers: Sequence[str], mount: str | None, since: float) -> str | None:
         if mount is None:
             return None
-        bulletin = self._bulletin.current()
+        bulletin = self._news()
         if bulletin is None or bulletin.mount != mount:
             return f"the sandbox's layers cannot be read: {CACHE_ENDED}"
         for layer in layers:
@@ -104,6 +106,12 @@ class CachedSupply:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._bulletin.close()
+
+    def _news(self) -> Bulletin | None:
+        """Between two lives of the cache, its last word holds for as long as its mount is kept."""
+        if bulletin := self._bulletin.current():
+            return bulletin
+        return last(self._folder.bulletin) if self._folder.keeper.alive else None
 
     async def _mount(self) -> str:
         deadline = time.monotonic() + CACHE_WAIT_SECONDS

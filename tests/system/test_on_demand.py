@@ -2,13 +2,18 @@
 
 import hashlib
 import itertools
+import os
 import random
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import dsec
+from dsec_cli.cluster.roster import Process
+from dsec_nodes.cache.keeper import Keeper
 from tests.cluster import Cluster, until
 from tests.s3_server import BUCKET, Link
 
@@ -105,8 +110,45 @@ def test_a_store_that_is_down_is_never_the_workloads_failure(client, link, data)
         assert data.is_read_by(sandbox)
 
 
-def test_the_sandboxes_of_a_dead_cache_are_lost_and_new_ones_work(cluster, client, data):
+def keeper(cluster):
+    """Its pid, if it is running."""
+    record = cluster.home / "nodes/local/cache/keeper"
+    return Keeper(record).alive and [*map(int, record.read_text().split()), 0, 0][1]
+
+
+def test_reads_go_on_through_the_death_of_the_cache_or_its_keeper(cluster, client, link, data):
+    with client.create("busybox", layers=[data.name]) as sandbox, ThreadPoolExecutor() as threads:
+        os.kill(first := keeper(cluster), signal.SIGKILL)
+        until(lambda: keeper(cluster) not in (first, 0))
+        cluster.kill("cache")  # between reads
+        link.received, link.bytes_per_second = 0, 8 * MIB
+        try:
+            reading = threads.submit(data.is_read_by, sandbox)
+            until(lambda: link.received > 3 * MIB)
+            cluster.kill("cache")  # with reads that it has taken, and that wait for the store
+            assert not reading.done()
+        finally:
+            link.bytes_per_second = float("inf")
+        assert reading.result()
+    assert len(mounts(cluster)) == 1
+
+
+def test_sandboxes_are_kept_through_a_down_and_an_up(cluster, client, data):
+    with client.create("busybox", layers=[data.name]) as sandbox:
+        sandbox.run("echo kept > /note")
+        server = cluster.pid("nats")
+        cluster.dsec("down", "--keep-sandboxes")
+        assert not Path(f"/proc/{server}").exists()
+        cluster.up()
+        assert sandbox.run("cat /note").text == "kept\n"
+        assert data.is_read_by(sandbox)
+
+
+def test_sandboxes_are_lost_with_both_cache_and_keeper_and_new_ones_work(cluster, client, data):
     sandbox = client.create("busybox", layers=[data.name])
+    os.kill(cluster.pid("cache"), signal.SIGSTOP)
+    os.kill(keeper(cluster), signal.SIGKILL)
+    until(lambda: not keeper(cluster))
     cluster.kill("cache")
     with pytest.raises((dsec.Unavailable, dsec.SandboxLost), match="layer cache ended"):
         sandbox.run("md5sum /data/big")
@@ -139,9 +181,13 @@ def test_a_shared_folder_that_rots(tmp_path):
             assert bystander.run("true").exit_code == sandbox.run("true").exit_code == 0
             client.import_image(tmp_path / late.name, late.name, at="/data")
             assert late.is_read_by(sandbox)
+        cluster.dsec("down", "--keep-sandboxes")
         assert mounts(cluster)
+        kept = Process.of("keeper", keeper(cluster))
+        assert kept.alive
         cluster.down()
         assert not mounts(cluster)
+        assert not kept.alive
 
 
 def test_a_store_that_cannot_be_used_is_not_remembered(s3, tmp_path):

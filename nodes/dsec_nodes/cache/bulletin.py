@@ -2,7 +2,7 @@
 
 It is one file, which the cache replaces whole and keeps locked. While the lock on the agent's copy
 holds, the cache is alive and has no news: one system call tells both. The lock is POSIX's, which a
-dying process loses before the kernel fails its readers.
+dying process loses before the kernel could fail its readers.
 """
 
 import os
@@ -24,10 +24,18 @@ class Fault(msgspec.Struct, frozen=True):
 class Bulletin(msgspec.Struct, kw_only=True):
     version: Literal[1] = 1
     mount: str
-    """Another for each life of the cache."""
+    """Another for each FUSE connection, which may outlast many lives of the cache."""
     faults: dict[str, Fault] = {}
     stalls: dict[str, str] = {}
     """The layers whose readers are waiting for a failing store, and its failure."""
+
+
+def last(path: Path) -> Bulletin | None:
+    """Whether its author lives or not. Not for the author, whose lock any close would drop."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Bulletin)
+    except (FileNotFoundError, msgspec.DecodeError):  # a power cut may leave it empty
+        return None
 
 
 class Unposted(Exception):
@@ -37,7 +45,8 @@ class Unposted(Exception):
 class Author:
     def __init__(self, path: Path, mount: Path) -> None:
         self._path = path
-        self._bulletin = Bulletin(mount=str(mount))
+        earlier = last(path)  # whose faults the agent may not have seen yet
+        self._bulletin = Bulletin(mount=str(mount), faults=earlier.faults if earlier else {})
         self._file = self._publish()
 
     def stalled(self, layer: str, cause: str | None) -> None:

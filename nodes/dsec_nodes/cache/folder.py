@@ -1,13 +1,18 @@
 """The cache's folder, which is inside its node's."""
 
 import fcntl
+import logging
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dsec_events.errors import Conflict
-from dsec_nodes.cache import fuse
+from dsec_nodes.cache import bulletin, fuse, ledger
+from dsec_nodes.cache.keeper import Connection, Keeper
+
+logger = logging.getLogger(__name__)
 
 
 class CacheFolder:
@@ -17,10 +22,10 @@ class CacheFolder:
         self.bulletin = self.path / "bulletin.json"
         self.parcel = self.path / "parcel.json"
         self.mounts = self.path / "mounts"
+        self.keeper = Keeper(self.path / "keeper")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """No mount is there when the block begins, or after it."""
         for folder in (self.path.parent, self.path, self.mounts):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (self.path / "lock").open("w") as lock:
@@ -28,13 +33,51 @@ class CacheFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise Conflict(f"another layer cache is using {self.path}") from None
-            self._remove_mounts()
-            try:
-                yield
-            finally:
-                self._remove_mounts()
+            yield
 
-    def _remove_mounts(self) -> None:
+    @contextmanager
+    def connected(self) -> Iterator[tuple[Path, Connection]]:
+        """The last cache's mount if that is still kept, or else a new one. It stays afterwards."""
+        mount, connection = self._take_over() or self._mount()
+        try:
+            yield mount, connection
+        finally:
+            for descriptor in connection:
+                os.close(descriptor)
+
+    def disconnect(self) -> None:
+        """Fail whoever reads from the mount, and remove it."""
+        self.bulletin.unlink(missing_ok=True)  # first, so that the agent knows before they do
+        self.keeper.end()
         for name in os.listdir(self.mounts):
             fuse.unmount(self.mounts / name)
             (self.mounts / name).rmdir()
+
+    def _take_over(self) -> tuple[Path, Connection] | None:
+        if (last := bulletin.last(self.bulletin)) is None:
+            return None
+        mount = Path(last.mount)
+        # Not by a stat, which only we could answer.
+        if mount.name.encode() not in Path("/proc/self/mountinfo").read_bytes():
+            return None
+        try:
+            connection = self.keeper.take_back()
+        except (PermissionError, ProcessLookupError) as error:
+            logger.error("the sandboxes of the last layer cache are lost: %s", error)
+            return None
+        return connection and (mount, connection)
+
+    def _mount(self) -> tuple[Path, Connection]:
+        self.disconnect()
+        (mount := self.mounts / secrets.token_hex(8)).mkdir()
+        connection = Connection(fuse.mount(mount), ledger.create())
+        self.keeper.start(connection)
+        return mount, connection
+
+
+def purge(node: Path) -> None:
+    """Remove the mount, unless a cache is serving it."""
+    folder = CacheFolder(node)
+    if folder.path.exists():
+        with suppress(Conflict), folder.locked():
+            folder.disconnect()

@@ -6,16 +6,15 @@ libfuse's bindings would hold a thread for each read that waits for the store.
 
 import asyncio
 import errno
-import itertools
 import os
 import stat
 import struct
-from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+from dsec_nodes.cache.ledger import Nodes, Requests
 from dsec_nodes.container import linux
 
 DEVICE = "/dev/fuse"
@@ -53,19 +52,18 @@ class Files(Protocol):
     async def read(self, name: str, offset: int, length: int) -> bytes: ...
 
 
-@contextmanager
-def mounted(point: Path) -> Iterator[int]:
-    """Gives the device. Once that is closed, however it happens, every read fails."""
+def mount(point: Path) -> int:
+    """Gives the device. Once the last copy of that is closed, every read fails."""
     device = os.open(DEVICE, os.O_RDWR | os.O_NONBLOCK)
+    # A monitor opens layers under its own uid. The folder above `point` keeps others out.
+    options = f"fd={device},rootmode={stat.S_IFDIR:o},user_id=0,group_id=0,allow_other".encode()
+    flags = _MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
     try:
-        # A monitor opens layers under its own uid. The folder above `point` keeps others out.
-        options = f"fd={device},rootmode={stat.S_IFDIR:o},user_id=0,group_id=0,allow_other".encode()
-        flags = _MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
         linux.syscall("mount", b"dsec", bytes(point), b"fuse.dsec", flags, options)
-        yield device
-    finally:
+    except OSError:
         os.close(device)
-        unmount(point)
+        raise
+    return device
 
 
 def unmount(point: Path) -> None:
@@ -77,84 +75,85 @@ def unmount(point: Path) -> None:
 
 
 class Server:
+    """It goes on where the last server of this device and ledger ended."""
+
     def __init__(
-        self, device: int, files: Files, spawn: Callable[[Coroutine[Any, Any, None]], object]
+        self,
+        device: int,
+        ledger: int,
+        files: Files,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._device = device
+        self._requests = Requests(ledger)
+        self._nodes = Nodes(ledger)
         self._files = files
         self._spawn = spawn
-        self._numbers = itertools.count(_ROOT + 1)
-        self._nodes: dict[str, int] = {}
-        self._known: dict[int, tuple[str, int]] = {}  # a node's name and size
-        self._lookups: Counter[int] = Counter()
 
     async def run(self) -> None:
         """Serve until cancelled. Raises `OSError` if someone aborts the connection."""
+        for slot in self._requests.inherited:
+            self._dispatch(slot)
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._device, readable.set)
-        try:
-            while True:
+        while True:
+            try:
+                self._dispatch(await self._requests.receive(self._device))
+            except BlockingIOError:
+                readable.clear()
+                loop.add_reader(self._device, readable.set)  # only now, or full slots would spin
                 try:
-                    self._dispatch(os.read(self._device, 1 << 14))
-                except BlockingIOError:
-                    readable.clear()
                     await readable.wait()
-        finally:
-            loop.remove_reader(self._device)
+                finally:
+                    loop.remove_reader(self._device)
 
-    def _dispatch(self, request: bytes) -> None:
-        _, opcode, unique, node = _REQUEST.unpack_from(request)
+    def _dispatch(self, slot: int) -> None:
+        request = self._requests[slot]
+        _, opcode, _, node = _REQUEST.unpack_from(request)
         body = request[_REQUEST.size :]
         if opcode == _READ:
-            read = self._files.read(self._known[node][0], *_READ_IN.unpack_from(body))
-            self._spawn(self._reply_when_done(unique, read))
+            read = self._files.read(self._nodes[node].name, *_READ_IN.unpack_from(body))
+            self._spawn(self._reply_when_done(slot, read))
         elif opcode == _LOOKUP:
-            self._spawn(self._reply_when_done(unique, self._look_up(os.fsdecode(body[:-1]))))
+            self._spawn(self._reply_when_done(slot, self._look_up(os.fsdecode(body[:-1]))))
         elif opcode == _GETATTR:
-            self._reply(unique, _ATTR_OUT.pack(_VALID_SECONDS) + self._attributes(node))
+            self._reply(slot, _ATTR_OUT.pack(_VALID_SECONDS) + self._attributes(node))
         elif opcode == _OPEN:
-            self._reply(unique, _OPEN_OUT.pack(_FOPEN_DIRECT_IO))
+            self._reply(slot, _OPEN_OUT.pack(_FOPEN_DIRECT_IO))
         elif opcode == _RELEASE:
-            self._reply(unique)
+            self._reply(slot)
         elif opcode == _FORGET:
-            self._forget(node, *struct.unpack("=Q", body))
+            self._requests.settle(slot)  # first, as only these two must not be done twice
+            self._nodes.forget(node, *struct.unpack("=Q", body))
         elif opcode == _BATCH_FORGET:
+            self._requests.settle(slot)
             for forgotten in _FORGET_ONE.iter_unpack(body[8:]):
-                self._forget(*forgotten)
+                self._nodes.forget(*forgotten)
         elif opcode == _INIT:
             flags = _ASYNC_DIO | _PARALLEL_DIROPS | _MAX_PAGES
             limits = MAX_READS, MAX_READS, 4096, 1, _PAGES_A_READ
-            self._reply(unique, _INIT_OUT.pack(*_VERSION, 0, flags, *limits))
+            self._reply(slot, _INIT_OUT.pack(*_VERSION, 0, flags, *limits))
         else:
-            self._reply(unique, error=errno.ENOSYS)
+            self._reply(slot, error=errno.ENOSYS)
 
     async def _look_up(self, name: str) -> bytes:
-        size = await self._files.size(name)
-        node = self._nodes.setdefault(name, next(self._numbers))
-        self._known[node] = name, size
-        self._lookups[node] += 1
+        node = self._nodes.look_up(name, await self._files.size(name))
         return _ENTRY_OUT.pack(node, _VALID_SECONDS, _VALID_SECONDS) + self._attributes(node)
-
-    def _forget(self, node: int, lookups: int) -> None:
-        self._lookups[node] -= lookups
-        if self._lookups[node] <= 0:
-            del self._lookups[node]
-            if known := self._known.pop(node, None):
-                del self._nodes[known[0]]
 
     def _attributes(self, node: int) -> bytes:
         if node == _ROOT:
             return _ATTRIBUTES.pack(node, 0, 0, stat.S_IFDIR | 0o500, 2)
-        return _ATTRIBUTES.pack(node, self._known[node][1], 0, stat.S_IFREG | 0o444, 1)
+        return _ATTRIBUTES.pack(node, self._nodes[node].size, 0, stat.S_IFREG | 0o444, 1)
 
-    async def _reply_when_done(self, unique: int, work: Coroutine[Any, Any, bytes]) -> None:
+    async def _reply_when_done(self, slot: int, work: Coroutine[Any, Any, bytes]) -> None:
         try:
             data = await work
         except OSError as error:
-            self._reply(unique, error=error.errno or errno.EIO)
+            self._reply(slot, error=error.errno or errno.EIO)
         else:
-            self._reply(unique, data)
+            self._reply(slot, data)
 
-    def _reply(self, unique: int, data: bytes = b"", error: int = 0) -> None:
-        with suppress(FileNotFoundError):  # the reader was killed, and its request withdrawn
+    def _reply(self, slot: int, data: bytes = b"", error: int = 0) -> None:
+        _, _, unique, _ = _REQUEST.unpack_from(self._requests[slot])
+        with suppress(FileNotFoundError):  # it was withdrawn, or the last server answered it
             os.writev(self._device, [_REPLY.pack(_REPLY.size + len(data), -error, unique), data])
+        self._requests.settle(slot)

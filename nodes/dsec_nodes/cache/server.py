@@ -3,15 +3,14 @@
 import asyncio
 import errno
 import logging
-import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from dsec_events import metrics
-from dsec_events.errors import Conflict, Error, InvalidRequest, Unavailable
+from dsec_events.errors import Error, InvalidRequest, Unavailable
 from dsec_layers.chunks import Chunks
 from dsec_layers.loader import THREADS, Loader
 from dsec_layers.location import Location, open_store
@@ -53,17 +52,14 @@ class _LayerFiles:
 
 
 async def serve(settings: Settings, ready: Callable[[], None]) -> None:
-    """Serve until cancelled. The sandboxes that read from this life of the cache end with it."""
+    """Serve until cancelled. Readers then wait for the next cache, or for `folder.purge`."""
     folder = CacheFolder(settings.node)
     store = open_store(settings.store, settings.shared)
     with folder.locked(), ThreadPoolExecutor(THREADS, "cache") as threads:
         chunks = Chunks(folder.chunks, settings.cache_mb << 20)
-        mount = folder.mounts / secrets.token_hex(8)
-        mount.mkdir()
         try:
-            # In this order, so that the agent knows of our end before any read fails.
             with (
-                fuse.mounted(mount) as device,
+                folder.connected() as (mount, connection),
                 closing(Author(folder.bulletin, mount)) as author,
                 metrics.CACHE_SIZE.reading(
                     lambda: {("used",): chunks.used_bytes, ("limit",): chunks.max_bytes}
@@ -79,21 +75,19 @@ async def serve(settings: Settings, ready: Callable[[], None]) -> None:
                         spawn=tasks.create_task,
                     )
                     tasks.create_task(parcel.keep_leaving(folder.parcel, loader.tallies))
+                    tasks.create_task(folder.keeper.keep_alive(connection))
+                    server = fuse.Server(*connection, _LayerFiles(loader), tasks.create_task)
                     ready()
-                    await fuse.Server(device, _LayerFiles(loader), tasks.create_task).run()
+                    try:
+                        await server.run()
+                    except OSError as error:
+                        folder.disconnect()  # or the next cache would take over a dead mount
+                        raise Unavailable(f"the layer cache's mount was ended: {error}") from None
         except OSError as error:
             raise Unavailable(
                 f"cannot mount the layer cache ({error}); it needs root and {fuse.DEVICE}: "
                 "try `modprobe fuse`"
             ) from error
-
-
-def purge(node: Path) -> None:
-    """Remove the mount of a cache that was killed."""
-    folder = CacheFolder(node)
-    if folder.path.exists():
-        with suppress(Conflict), folder.locked():  # one that is running removes its own
-            pass
 
 
 @contextmanager
