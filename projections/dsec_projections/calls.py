@@ -90,7 +90,17 @@ class Calls:
         self._exports: dict[tuple[str, str], Export] = {}
         self._switches = Switches()
 
-    async def listen(self) -> None:
+    @property
+    def exporting(self) -> bool:
+        return bool(self._exports)
+
+    async def listen(self, on_duty: Callable[[], bool] = lambda: True) -> None:
+        """Calls count only while it is `on_duty`. A cancel always does: the query may be here."""
+
+        async def on_call(answer: _Answer, message: Msg) -> None:
+            if on_duty():
+                await self._on_call(answer, message)
+
         answers: dict[str, _Answer] = {
             subjects.SQL: self._sql,
             subjects.PARQUET: self._parquet,
@@ -99,7 +109,7 @@ class Calls:
             subjects.STATE: partial(self._recall, ReadState, past.recall),
         }
         for call, answer in answers.items():
-            await self._bus.subscribe(subjects.served(call), partial(self._on_call, answer))
+            await self._bus.subscribe(subjects.served(call), partial(on_call, answer))
         await self._bus.subscribe(subjects.served(subjects.CANCEL), self._on_cancel)
 
     async def _on_cancel(self, message: Msg) -> None:

@@ -49,8 +49,12 @@ class Payloads:
         self._turns = asyncio.Semaphore(RUNNING)
         self._unanswered: Counter[str] = Counter()
 
-    async def listen(self) -> None:
-        await self._bus.subscribe(subjects.served(subjects.PAYLOAD), self._on_call)
+    async def listen(self, on_duty: Callable[[], bool] = lambda: True) -> None:
+        async def on_call(message: Msg) -> None:
+            if on_duty():
+                await self._on_call(message)
+
+        await self._bus.subscribe(subjects.served(subjects.PAYLOAD), on_call)
 
     async def _on_call(self, message: Msg) -> None:
         if not message.reply:

@@ -55,6 +55,7 @@ class Runner:
         make: Callable[[State, str], Service],
         *,
         standby: bool = False,
+        host: str = "",
         archive: Archive | None = None,
     ) -> None:
         self._bus = bus
@@ -62,6 +63,7 @@ class Runner:
         self._wanted = roles
         self._make = make
         self._standby = standby
+        self._host = host
         self._stream = Stream(bus, EVENTS, archive)
         self._appender = Appender(bus, EVENTS)
         self._tasks = asyncio.TaskGroup()
@@ -83,7 +85,7 @@ class Runner:
         make = functools.partial(self._make, state)
         remake = make if self._standby else None
         self._roles = Roles(state, map(make, self._wanted), self._emit, self._census.note, remake)
-        self._watch = Watch(state, self._roles)
+        self._watch = Watch(state, self._roles, self._host)
         self._saver = Saver(self._checkpoint_path, state)
         with (
             self._stream.showing_lag(lambda: self._position),

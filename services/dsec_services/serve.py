@@ -33,6 +33,7 @@ class Settings:
     """With a shared store, `store` holds only work in progress."""
     standby: bool = False
     """Take a role only from a holder that has fallen silent, and wait again after losing it."""
+    host: str = ""
     archive: Archive | None = None
     """Without it, a log that has been purged can be read only from a local checkpoint."""
 
@@ -65,6 +66,7 @@ async def serve(
             roles,
             make,
             standby=settings.standby,
+            host=settings.host,
             archive=settings.archive,
         )
         await runner.run(ready)

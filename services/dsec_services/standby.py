@@ -19,10 +19,13 @@ SILENT_TICKS = 12
 class Holding(Struct, frozen=True):
     role: str
     writer: str
+    host: str = ""
+    """For the operator to see."""
 
 
 class Watch:
-    def __init__(self, state: State, roles: Roles) -> None:
+    def __init__(self, state: State, roles: Roles, host: str = "") -> None:
+        self._host = host
         self._state = state
         self._roles = roles
         self._silent: Counter[tuple[str, int]] = Counter()  # by role and epoch
@@ -34,7 +37,8 @@ class Watch:
         return all(s.holds_role or s.service.role in self._heard for s in self._roles.seats)
 
     def beats(self) -> list[Send]:
-        held = [Holding(s.service.role, s.writer.name) for s in self._roles.seats if s.holds_role]
+        seats = (seat for seat in self._roles.seats if seat.holds_role)
+        held = [Holding(seat.service.role, seat.writer.name, self._host) for seat in seats]
         return [Send(subjects.holding(each.role), each) for each in held]
 
     def hear(self, beat: Holding) -> None:
