@@ -15,6 +15,7 @@ from dsec_cli.commands import (
     build,
     cluster,
     dashboard,
+    deployment,
     doctor,
     events,
     functions,
@@ -81,7 +82,7 @@ def _reporting(command: Callable[..., None], failure: int) -> Callable[..., None
 
 
 app = _group("Sandboxes for training and evaluating LLM agents. Start with `dsec up --detach`.")
-_add(app, up.up, up.init)
+_add(app, up.up, up.init, deployment.units, deployment.backup, deployment.restore)
 _add(app, cluster.down, cluster.status, cluster.url, cluster.serve, doctor.doctor)
 _add(app, processes.run, processes.exec_, processes.shell, functions.call, failure=OUR_FAULT)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew)

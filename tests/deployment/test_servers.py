@@ -1,8 +1,11 @@
 """Three control hosts, over TLS."""
 
+from urllib.request import urlopen
+
+import duckdb
 import pytest
 
-from tests.cluster import Cluster, until
+from tests.cluster import Cluster, frozen, until
 from tests.hosts import Deployment
 
 
@@ -44,3 +47,42 @@ def test_a_log_of_one_server_is_not_given_to_three(tmp_path):
         assert (
             "has a cluster already" in cluster.dsec("init", "a", "--store", "/", check=False).stderr
         )
+        (cluster.home / "secrets.json").unlink()
+        assert "Copy it from the host" in cluster.dsec("up", "-d", check=False).stderr
+
+
+@pytest.mark.slow
+def test_one_projector_answers_and_another_takes_over(tmp_path):
+    def survey():
+        return deployment.control[0].json("status")["deployment"]
+
+    def answering():
+        hosts = {f"{host.address}:4222": host for host in deployment.control}
+        return hosts.get(survey()["roles"]["projector"])
+
+    def answers(host):
+        with host.namespace.visit(), urlopen(host.json("status")["metrics"]["projector"]) as page:
+            lines = page.read().decode().splitlines()
+        return [line for line in lines if line.startswith("dsec_call") and "sql" in line]
+
+    with Deployment(runs=["control"]) as deployment:
+        client = deployment.client
+        until(lambda: all(survey()["roles"].values()))
+        assert all(survey()["servers"].values())
+        assert {each["leader"] for each in survey()["streams"]} <= survey()["servers"].keys()
+        client.sql_to_parquet("select md5(i::text) from range(400000) t(i)", tmp_path / "many")
+        assert duckdb.read_parquet(str(tmp_path / "many")).shape == (400_000, 1)
+        first = until(answering)
+        assert client.sql("select 1 as one") == [{"one": 1}]
+        assert [host for host in deployment.control if answers(host)] == [first]
+
+        with frozen(first.pid("projector")):
+            assert client.sql("select 2 as two") == [{"two": 2}]
+            assert until(answering) is not first
+        last = deployment.control[-1]
+        last.down()
+        until(lambda: all(f"{last.address}:4222" in s["behind"] for s in survey()["streams"]))
+        assert "no answer" in deployment.control[0].dsec("status").stdout
+        for host in deployment.control:
+            assert "eof_received" not in host.log("services") + host.log("supervisor")
+        assert "handshake error" not in deployment.control[0].log("nats")

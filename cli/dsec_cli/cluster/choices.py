@@ -58,6 +58,11 @@ def adopt(home: Home, choices: Choices) -> Config:
     """Check what can be checked before anything starts, and only then remember it."""
     chosen, text = read(home, choices)
     config = resolve(chosen, with_store_keys(home.read_secrets(), chosen, choices))
+    if config.listen and config.peers and not home.secrets.exists():
+        raise InvalidRequest(
+            f"{home.secrets} is missing, and new passwords would not be the other servers'. Copy "
+            "it from the host that ran `dsec init`."
+        )
     if config.listen:
         server.check(home, config)
     check_store(home, chosen, config.secrets)
@@ -76,7 +81,7 @@ def check_store(home: Home, chosen: Settings, secrets: Secrets) -> None:
 def remember(home: Home, secrets: Secrets, text: str | None) -> None:
     home.save_secrets(secrets)
     if text is not None:
-        write_private(home.settings.resolve(), text.encode())
+        write_private(home.settings.resolve(), text.encode(), precious=True)
 
 
 def with_store_keys(secrets: Secrets, chosen: Settings, choices: Choices) -> Secrets:

@@ -10,19 +10,27 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 import uvloop
 from msgspec.structs import replace
 
-from dsec_cli.cluster import logformat
+from dsec_cli.cluster import backup, logformat, restoring, systemd
 from dsec_cli.cluster.choices import Choices, adopt
 from dsec_cli.cluster.config import Config, resolve
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Roster
-from dsec_cli.cluster.supervisor import START_SECONDS, STOP_SECONDS, Supervisor, end_orphans, purge
+from dsec_cli.cluster.supervisor import (
+    KEEP_SIGNAL,
+    START_SECONDS,
+    STOP_SECONDS,
+    Supervisor,
+    end_orphans,
+    purge,
+)
 from dsec_cli.failures import describe
-from dsec_events.errors import Error, Unavailable
+from dsec_events.errors import Conflict, Error, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +58,12 @@ def up(
     log_format: str | None = None,
 ) -> bool:
     """Start the cluster, and call `announce` once it serves. False if it was already running."""
+    notifier = systemd.Notifier()
+
+    def notify_and_announce() -> None:
+        notifier.ready()
+        announce()
+
     home.make()
     for _ in _polling(_LONGEST_DOWN_SECONDS, f"another `dsec up` or `down` holds {home.root}"):
         with home.lock(_LOCK) as held:
@@ -61,29 +75,45 @@ def up(
                     announce()
                 else:
                     logformat.start("supervisor", config, log_format)
-                    uvloop.run(supervisor.run(announce))
+                    uvloop.run(supervisor.run(notify_and_announce))
                 return True
         if (roster := Roster.read(home)) and roster.serving and roster.supervisor.alive:
             break
     return False
 
 
-def down(home: Home) -> bool:
-    """End the sandboxes and the processes. False if nothing was running."""
+def down(home: Home, *, keep_sandboxes: bool = False) -> bool:
+    """End the processes and, unless they are kept, the sandboxes. False if nothing was running."""
     if not home.run.is_dir():
         return False
     was_running = False
     for _ in _polling(_LONGEST_DOWN_SECONDS, f"another `dsec up` or `down` holds {home.root}"):
         with home.lock(_LOCK) as held:
             if held:
-                if Roster.read(home):
+                if (roster := Roster.read(home)) and keep_sandboxes:
+                    was_running |= any(process.alive for process in roster.processes)
+                    uvloop.run(end_orphans(home))
+                    home.url.unlink(missing_ok=True)
+                elif roster:
                     was_running = True
                     uvloop.run(_wind_up(home))
                 break
         if (roster := Roster.read(home)) and roster.supervisor.alive:
             was_running = True
-            uvloop.run(roster.supervisor.end(_LONGEST_DOWN_SECONDS))
+            asking = KEEP_SIGNAL if keep_sandboxes else signal.SIGTERM
+            uvloop.run(roster.supervisor.end(_LONGEST_DOWN_SECONDS, asking))
     return was_running
+
+
+def restore(home: Home, folder: Path, say: Callable[[str], None]) -> backup.Manifest:
+    manifest = backup.read(folder)
+    home.make()
+    with home.lock(_LOCK) as held:
+        if not held:
+            raise Conflict(f"a cluster is running in {home.root}. Restore into an empty home.")
+        config = restoring.prepare(home, folder)
+        asyncio.run(restoring.run(home, config, folder, manifest, say))
+    return manifest
 
 
 def rotate(home: Home) -> None:

@@ -84,7 +84,9 @@ class Home:
             ) from None
 
     def save_secrets(self, secrets: Secrets) -> None:
-        write_private(self.secrets, msgspec.json.format(msgspec.json.encode(secrets)) + b"\n")
+        write_private(
+            self.secrets, msgspec.json.format(msgspec.json.encode(secrets)) + b"\n", precious=True
+        )
 
     @property
     def has_run(self) -> bool:
@@ -142,8 +144,11 @@ class Home:
             return not held
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """Replace a file in one step with one that only its owner can read, unless it is the same."""
+def write_private(path: Path, data: bytes, *, precious: bool = False) -> None:
+    """Replace a file in one step with one that only its owner can read, unless it is the same.
+
+    A power cut may leave it empty, unless it is `precious`.
+    """
     with suppress(FileNotFoundError):
         if path.read_bytes() == data and path.stat().st_mode & 0o077 == 0:
             return  # which lets a cluster start on a full disk
@@ -151,4 +156,7 @@ def write_private(path: Path, data: bytes) -> None:
     draft.unlink(missing_ok=True)
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(data)
+        if precious:
+            file.flush()
+            os.fsync(file.fileno())
     draft.replace(path)

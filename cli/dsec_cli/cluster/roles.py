@@ -17,6 +17,7 @@ from dsec_cli.cluster import logformat, monitoring, server
 from dsec_cli.cluster.config import Config, machines
 from dsec_cli.cluster.home import Home
 from dsec_cli.failures import describe
+from dsec_events.archive import Archive, Message
 from dsec_events.errors import Error, InvalidRequest
 
 logger = logging.getLogger("dsec_cli.cluster.roles")  # `__name__` may be `__main__`
@@ -91,6 +92,7 @@ def _parts(
     url, chosen = config.own_url, config.settings
     parts: list[Callable[[], Coroutine[None, None, None]]] = []
     if services := [role for role in SERVICES if role in roles]:
+        from dsec_layers.location import open_store
         from dsec_services import serve
 
         idle = chosen.reclaim.pause_idle_seconds
@@ -102,6 +104,8 @@ def _parts(
             node_silence_seconds=chosen.reclaim.node_silence_seconds,
             pause_idle_seconds=None if idle == "never" else idle,
             standby=bool(config.peers),
+            host=str(config.here),
+            archive=Archive(open_store(home.store, config.store), _read_archive_file),
         )
         parts.append(lambda: serve.serve(url, services, settings, ready))
     if "node" in roles:
@@ -136,10 +140,24 @@ def _parts(
     if "projector" in roles:
         from dsec_layers.location import open_store
         from dsec_projections import projector
+        from dsec_projections.archiver import Retention
 
         store = open_store(home.store, config.store)
-        parts.append(lambda: projector.serve(url, home.projection, ready, store.open))
+        archive = Archive(store, _read_archive_file)
+        retention = Retention(chosen.log.keep_seconds, int(chosen.log.keep_mb * 2**20))
+        parts.append(
+            lambda: projector.serve(
+                url, home.projection, ready, store.open, archive, retention, str(config.here)
+            )
+        )
     return parts
+
+
+def _read_archive_file(data: bytes) -> Sequence[Message]:
+    """The services load DuckDB only if they fall behind a purge."""
+    from dsec_projections import archivefile
+
+    return archivefile.decode(data)
 
 
 def _supervised(home: str, name: str, *roles: str) -> None:

@@ -50,9 +50,11 @@ class Process(Struct, frozen=True):
             loop.remove_reader(handle)
             os.close(handle)
 
-    async def end(self, grace_seconds: float = GRACE_SECONDS) -> None:
+    async def end(
+        self, grace_seconds: float = GRACE_SECONDS, asking: signal.Signals = signal.SIGTERM
+    ) -> None:
         try:
-            await asyncio.wait_for(self.wait(after=signal.SIGTERM), grace_seconds)
+            await asyncio.wait_for(self.wait(after=asking), grace_seconds)
         except TimeoutError:
             await self.wait(after=signal.SIGKILL)
 

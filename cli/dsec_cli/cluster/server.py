@@ -5,8 +5,10 @@ import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 
 from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.config import PLATFORM, Config
@@ -26,10 +28,14 @@ MAX_SUBSCRIPTIONS = 64
 _CONFIG = "nats.conf"
 _HANDSHAKE_SECONDS = 10
 _KNOCK_SECONDS = 2.0
+_ANY_SERVER = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_ANY_SERVER.check_hostname, _ANY_SERVER.verify_mode = False, ssl.CERT_NONE
 
 _LATEST_REPLY = "65m"  # a create may wait for an hour before it is answered
 # The server's heap is small and turns over quickly, so by default it would collect all the time.
 _COLLECTOR = "GOGC=400"
+# By default it stores no more than 75% of what was free at its start, whatever is freed later.
+_NO_LIMIT = 1 << 60
 
 
 def program() -> str:
@@ -45,6 +51,8 @@ def version() -> tuple[int, ...]:
 
 def check(home: Home, config: Config) -> None:
     """Refuse settings under which the server would not keep the log as they promise."""
+    if home.restoring.exists():
+        raise Unavailable(f"a restore into {home.root} did not finish. Run `dsec restore` again.")
     if config.settings.bus.sync and version() < (2, 10):
         raise Unavailable("`sync` in [bus] needs nats-server 2.10 or later")
     # The server would take the streams of the other kind for orphans, and delete them.
@@ -52,7 +60,7 @@ def check(home: Home, config: Config) -> None:
         was, now = ("one server", "three") if config.peers else ("three servers", "one")
         raise Unavailable(
             f"{home.bus} holds a log of {was}, and the settings have {now}. Change them back, or "
-            "set DSEC_HOME to another folder."
+            "move the log with `dsec backup` and `dsec restore`."
         )
 
 
@@ -63,6 +71,10 @@ def has_log(home: Home) -> bool:
 def command(home: Home) -> list[str]:
     """The server's command line, to be run in the home."""
     return ["env", _COLLECTOR, program(), "--config", str(home.run / _CONFIG)]
+
+
+def name_of(server: Address) -> str:
+    return re.sub(r"\W", "-", str(server))
 
 
 def probe_user(project: str) -> str:
@@ -90,6 +102,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
             {"stream": subjects.republished("*")},
             *({"service": subject} for subject in subjects.said_by("*")),
             {"stream": subjects.orders("*")},
+            {"stream": subjects.ROOM},
         ],
         "imports": [
             {"service": {"account": _node_account_name(node), "subject": _calls_to(node)}}
@@ -97,6 +110,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
         ],
     }
     assert config.listen is not None
+    assert config.here is not None
     bus = config.settings.bus
     # Paths are relative, as the server's parser does not know all of JSON's escapes.
     settings: dict[str, object] = {
@@ -104,7 +118,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
         "port": config.listen.port,
         "max_payload": wire.MAX_MESSAGE_BYTES,
         "max_pending": 32 * wire.MAX_MESSAGE_BYTES,
-        "jetstream": {"store_dir": home.bus.name}
+        "jetstream": {"store_dir": home.bus.name, "max_file_store": _NO_LIMIT}
         | ({"sync_interval": "always"} if bus.sync else {}),
         "accounts": {PLATFORM: platform}
         | dict(_account(name, each) for name, each in users.items())
@@ -119,7 +133,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
         }
     if config.peers:
         trust = {"ca_file": _link(home, "tls.ca", bus.tls_ca)} if bus.tls_ca else {}
-        settings["server_name"] = re.sub(r"\W", "-", str(config.here))
+        settings["server_name"] = name_of(config.here)
         settings["cluster"] = _routes(config) | ({"tls": tls | trust} if tls else {})
         settings |= {"ping_interval": f"{PING_SECONDS}s", "ping_max": 3}
     write_private(home.run / _CONFIG, json.dumps(settings, indent=2).encode())
@@ -171,9 +185,13 @@ def _node_account(
     if password := probes.get(node_probe_user(node)):
         users.append({"user": node_probe_user(node), "password": password})
     said = [{"service": {"account": PLATFORM, "subject": each}} for each in subjects.said_by(node)]
+    heard = [
+        {"stream": {"account": PLATFORM, "subject": each}}
+        for each in (subjects.orders(node), subjects.ROOM)
+    ]
     return _node_account_name(node), {
         "users": users,
-        "imports": [*said, {"stream": {"account": PLATFORM, "subject": subjects.orders(node)}}],
+        "imports": [*said, *heard],
         "exports": [{"service": _calls_to(node), "response_threshold": _LATEST_REPLY}],
         "limits": {"max_connections": MAX_NODE_CONNECTIONS, "max_subscriptions": MAX_SUBSCRIPTIONS},
     }
@@ -209,8 +227,11 @@ async def reachable(servers: Sequence[Address]) -> int:
 async def _is_open(server: Address) -> bool:
     try:
         async with asyncio.timeout(_KNOCK_SECONDS):
-            _, writer = await asyncio.open_connection(*server)
-    except OSError:
+            reader, writer = await asyncio.open_connection(*server)
+            with closing(writer):
+                if b'"tls_required":true' in await reader.readline():
+                    # Or the server logs a failed handshake. We tell it nothing, so need no trust.
+                    await writer.start_tls(_ANY_SERVER)
+    except (OSError, ValueError):
         return False
-    writer.close()
     return True

@@ -7,15 +7,16 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NoReturn, TypeVar
 
 from dsec_cli.cluster import address, logs, monitoring, roles, server
 from dsec_cli.cluster.child import TICK_SECONDS, Child
 from dsec_cli.cluster.config import Config, with_port
 from dsec_cli.cluster.gate import Gate
+from dsec_cli.cluster.headroom import Headroom
 from dsec_cli.cluster.home import Home
-from dsec_cli.cluster.roster import Process, Roster
+from dsec_cli.cluster.roster import GRACE_SECONDS, Process, Roster
 from dsec_events import projects, requests, subjects
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, Unavailable
@@ -27,6 +28,8 @@ T = TypeVar("T")
 
 START_SECONDS = 120.0
 STOP_SECONDS = 300.0
+KEEP_SIGNAL = signal.SIGUSR1
+"""Ends the processes, and leaves the sandboxes for the next `up`."""
 _FINISH_SECONDS = 10.0
 _CALL_SECONDS = 15.0
 _STOPS_AT_ONCE = 64
@@ -44,6 +47,7 @@ class Supervisor:
             self._groups.setdefault("services" if together else role, []).append(role)
         self._children: list[Child] = []
         self._serving = False
+        self._keeping = False
         self._stopping = asyncio.Event()
         self._start_limit: asyncio.Timeout | None = None
 
@@ -53,18 +57,24 @@ class Supervisor:
             self._start_limit.reschedule(asyncio.get_running_loop().time() + _FINISH_SECONDS)
         self._stopping.set()
 
+    def stop_and_keep_sandboxes(self) -> None:
+        self._keeping = self._keeping or not self._stopping.is_set()
+        self.stop()
+
     async def run(self, announce: Callable[[], None]) -> None:
         """Serve until `stop` is called or a signal comes. If the start fails, sandboxes stay."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        asyncio.get_running_loop().add_signal_handler(KEEP_SIGNAL, self.stop_and_keep_sandboxes)
         await end_orphans(self._home)
         try:
             async with monitoring.gathering(self._home, self._take_ports(), self._wanted):
                 await self._supervise(announce)
         finally:
             self._home.url.unlink(missing_ok=True)
-        await purge(self._home)
+        if not self._keeping:
+            await purge(self._home)
 
     def _take_ports(self) -> socket.socket:
         """Settle the server's port, and listen for scrapes."""
@@ -80,9 +90,12 @@ class Supervisor:
 
     async def _supervise(self, announce: Callable[[], None]) -> None:
         home, config = self._home, self._config
-        servers, gate = [], None
+        servers, gate, headroom = [], None, None
+        if not config.store:
+            _purge_caches(home)
         if config.listen:
             servers = [Child(home, "nats", server.command(home), (), self._record)]
+            headroom = Headroom(home, config, servers[0].restart)
             gate = Gate(home, config, servers[0].hang_up)
         command = [sys.executable, "-P", "-m", roles.__name__, str(home.root)]
         workers = [
@@ -95,8 +108,10 @@ class Supervisor:
         early = await server.reachable(config.peers) < needed if needed else False
 
         async with asyncio.TaskGroup() as tasks, AsyncExitStack() as in_reverse:
-            # The server ends last, so that the others can have their last words stored.
-            for group in (servers, workers):
+            # The server ends last, so that the others can have their last words stored. The cache
+            # outlasts the node, which could not end while it waits for a read.
+            caches = [worker for worker in workers if worker.name == "cache"]
+            for group in (servers, caches, [each for each in workers if each not in caches]):
                 running = [tasks.create_task(child.keep_running()) for child in group]
                 in_reverse.push_async_callback(_cancel, running)
             in_reverse.callback(tasks.create_task(self._trim_logs()).cancel)
@@ -109,6 +124,8 @@ class Supervisor:
                     await worker.ready.wait()
                 for child in self._children:
                     child.ready.set()
+                if headroom:
+                    in_reverse.push_async_callback(_cancel, [tasks.create_task(headroom.run(bus))])
                 if gate:
                     in_reverse.push_async_callback(_cancel, [tasks.create_task(gate.run(bus))])
                     if not early:
@@ -123,7 +140,9 @@ class Supervisor:
             await self._stopping.wait()
             self._serving = False
             self._record()
-            if not config.deployed:
+            if self._keeping:
+                logger.info("the sandboxes are kept for the next `dsec up`")
+            elif not config.deployed:
                 await _stop_sandboxes(bus)
             elif "node" in self._groups:
                 await _leave(bus, config.node_name)
@@ -166,22 +185,29 @@ class Supervisor:
 async def end_orphans(home: Home) -> None:
     """End the processes of a supervisor that was killed. Their sandboxes live on."""
     if roster := Roster.read(home):
-        for process in reversed(roster.processes):  # the server is the first
-            await process.end()
+        for process in sorted(roster.processes, key=lambda each: each.role in ("cache", "nats")):
+            with suppress(TimeoutError):  # a node that waits for a dead cache ends with the next
+                await asyncio.wait_for(process.end(), 2 * GRACE_SECONDS)
 
 
 async def purge(home: Home) -> None:
     """Destroy the sandboxes that stopped nodes left, and then forget that the cluster ran."""
     from dsec_nodes import agent
-    from dsec_nodes.cache import server as cache
 
+    _purge_caches(home)  # first, as a sandbox cannot end while it waits for a read
     own = home.load().node_name if home.has_run else None
     for folder in sorted(home.nodes.iterdir()):
         locks = ("node", f"node-{folder.name}") if folder.name == own else (f"node-{folder.name}",)
         if not any(map(home.locked, locks)):  # else `dsec serve` is running it
             await agent.purge(folder)
-        cache.purge(folder)
     Roster.remove(home)
+
+
+def _purge_caches(home: Home) -> None:
+    from dsec_nodes.cache import folder
+
+    for node in home.nodes.iterdir():
+        folder.purge(node)
 
 
 async def _leave(bus: Bus, node: str) -> None:

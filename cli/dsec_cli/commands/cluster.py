@@ -20,13 +20,19 @@ from dsec_events.spec import Id
 
 if TYPE_CHECKING:
     from dsec_cli.cluster.config import Config
+    from dsec_cli.cluster.survey import Copies, Survey
 
 logger = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 2.0
 
 
-def down() -> None:
+def down(
+    keep_sandboxes: Annotated[
+        bool,
+        typer.Option("--keep-sandboxes", help="Leave them for the next `up` to take over."),
+    ] = False,
+) -> None:
     """End this host's sandboxes and processes. The history and the images stay.
 
     Example: dsec down
@@ -35,7 +41,12 @@ def down() -> None:
 
     home = own_home()
     control.require_root(home)
-    output.say("down" if control.down(home) else f"no cluster is running in {home.root}")
+    if not control.down(home, keep_sandboxes=keep_sandboxes):
+        output.say(f"no cluster is running in {home.root}")
+    elif keep_sandboxes:
+        output.say("down; `dsec up` takes the sandboxes over, and `dsec down` ends them")
+    else:
+        output.say("down")
 
 
 def url(
@@ -66,7 +77,7 @@ def status(json: output.Json = False) -> None:
     """
     supervisor, processes = _processes()
     metrics = _metrics_urls() if supervisor or processes else {}
-    joined = _joined()
+    joined, survey = _joined(), _survey() if supervisor or processes else None
     state: requests.Status | Memberships | None
     try:
         state, problem = (
@@ -82,6 +93,7 @@ def status(json: output.Json = False) -> None:
             "supervisor": supervisor,
             "processes": processes,
             "metrics": metrics,
+            "deployment": msgspec.to_builtins(survey),
         }
         output.print_json({**local, "problem": problem, **(msgspec.to_builtins(state) or {})})
     else:
@@ -90,6 +102,8 @@ def status(json: output.Json = False) -> None:
             print()
         if "supervisor" in metrics:
             print(f"metrics: {metrics['supervisor']}\n")
+        if survey:
+            _print_survey(survey)
         if isinstance(state, Memberships):
             print_nodes(state.nodes)
         elif state:
@@ -133,6 +147,45 @@ def _ask_standing(config: "Config") -> Memberships:
         return Memberships([joining.standing(config, _STATUS_SECONDS)])
     except Unauthorized as error:  # its processes are still worth showing
         raise Unavailable(str(error)) from None
+
+
+def _survey() -> "Survey | None":
+    """Only a control host has the password for it."""
+    config = own_home().load()
+    if not (config.listen and config.peers):
+        return None
+    from dsec_cli.cluster import survey
+
+    try:
+        return asyncio.run(survey.take(config))
+    except (Unavailable, Unauthorized) as error:
+        output.say(f"cannot ask the servers: {error}")
+        return None
+
+
+def _print_survey(survey: "Survey") -> None:
+    def copy(stream: "Copies", server: str) -> str:
+        if stream.leader is None:
+            return "no leader"
+        if server in stream.behind:
+            return f"{lag:,} behind" if (lag := stream.behind[server]) else "behind"
+        return "leader" if server == stream.leader else "current"
+
+    output.print_table(
+        ["SERVER", "STATE", *(stream.name for stream in survey.streams), "ROLES"],
+        [
+            (
+                server,
+                "up" if answers else "no answer",
+                *(copy(stream, server) for stream in survey.streams),
+                ",".join(role for role, host in survey.roles.items() if host == server),
+            )
+            for server, answers in survey.servers.items()
+        ],
+    )
+    print()
+    if vacant := [role for role, host in survey.roles.items() if host is None]:
+        output.say(f"no host holds {', '.join(vacant)}")
 
 
 def _metrics_urls() -> dict[str, str]:
@@ -198,7 +251,7 @@ def serve(
     if unknown := sorted(set(roles) - set(ROLES)):
         raise InvalidRequest(f"`{unknown[0]}` is not a role. The roles are: {', '.join(ROLES)}")
     if "cache" in roles and len(set(roles)) > 1:
-        raise InvalidRequest("run `cache` alone: its sandboxes end when its process does")
+        raise InvalidRequest("run `cache` alone: the other roles may wait for it")
     try:
         msgspec.convert(node_name, Id | None)
     except msgspec.ValidationError:

@@ -180,7 +180,10 @@ def up(
         wanted, _ = choices.read(home, chosen)
         output.say(f"already running in {home.root}")
         if wanted != home.load().settings:
-            output.say("its settings are unchanged; to change them, run `dsec down` first")
+            output.say(
+                "its settings are unchanged; to change them, run `dsec down` first, "
+                "with --keep-sandboxes if you like"
+            )
 
 
 def init(

@@ -11,6 +11,8 @@ from dsec_events.errors import Unavailable
 V1_CONTROLLERS = ("pids", "memory", "cpu", "cpuacct", "freezer")
 V2_CONTROLLERS = ("pids", "memory", "cpu")
 UNIFIED = "unified"
+PARENT_VARIABLE = "DSEC_CGROUP"
+"""On v2, a cgroup to use in place of this process's own, as /proc/PID/cgroup would name it."""
 DELEGATE = "run dsec under `systemd-run --scope -p Delegate=yes`"
 
 
@@ -72,7 +74,10 @@ def _unescape(field: str) -> str:
 def own_cgroups() -> dict[str, str]:
     """This process's folders in the one cgroup version that has every controller we need."""
     with open("/proc/self/mountinfo", errors="surrogateescape") as mountinfo:
-        folders = locate(read("/proc/self/cgroup"), mountinfo.read())
+        membership = read("/proc/self/cgroup")
+        if parent := os.environ.get(PARENT_VARIABLE):
+            membership += f"0::{parent}\n"
+        folders = locate(membership, mountinfo.read())
     if "memory" in folders or UNIFIED not in folders:
         if missing := [name for name in V1_CONTROLLERS if name not in folders]:
             raise Unavailable(
@@ -82,6 +87,8 @@ def own_cgroups() -> dict[str, str]:
         folders = {name: folders[name] for name in V1_CONTROLLERS}
     else:
         folders = {UNIFIED: folders[UNIFIED]}
+        if not os.path.isdir(folders[UNIFIED]):
+            raise Unavailable(f"there is no cgroup {folders[UNIFIED]}; see {PARENT_VARIABLE}")
         offered = read(f"{folders[UNIFIED]}/cgroup.controllers").split()
         if missing := [name for name in V2_CONTROLLERS if name not in offered]:
             raise Unavailable(f"cgroup {folders[UNIFIED]} lacks {', '.join(missing)}; {DELEGATE}")

@@ -1,0 +1,141 @@
+"""From a backup to a home that `dsec up` can start.
+
+Only the server runs meanwhile, as any service would begin a new log. With three, each host runs its
+own: the first in `bus.servers` sends the snapshots, and the others ask it when they may stop.
+"""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from msgspec import Struct
+from nats.aio.msg import Msg
+
+from dsec_cli.cluster import backup, jetstream, server
+from dsec_cli.cluster.backup import Manifest
+from dsec_cli.cluster.child import TICK_SECONDS, Child
+from dsec_cli.cluster.choices import adopt
+from dsec_cli.cluster.config import Config, with_port
+from dsec_cli.cluster.home import Home
+from dsec_cli.cluster.roster import Roster
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Conflict, Error, InvalidRequest, Unavailable
+from dsec_events.projects import Roll
+from dsec_layers.location import Bucket
+
+logger = logging.getLogger(__name__)
+
+MEET_SECONDS = 600.0
+"""How long a host waits for the other two."""
+_SUBJECT = "restore.progress"
+
+
+class _Progress(Struct):
+    backup: float
+    """Which one, by its time."""
+    done: bool = False
+
+
+def prepare(home: Home, folder: Path) -> Config:
+    """Give the home its settings and its store. The caller holds its `supervisor` lock."""
+    if Roster.read(home):
+        raise Conflict(f"{home.root} may still have sandboxes. Run `dsec down` first.")
+    if home.restoring.exists():
+        _clear(home)
+    if any(home.bus.iterdir()):
+        raise Conflict(f"{home.root} has a log. Move {home.bus} away, or use another DSEC_HOME.")
+    backup.copy_settings(folder, home.root)
+    config = with_port(adopt(home, {}), None)
+    if config.listen is None:
+        raise InvalidRequest("this host runs only a node. Restore on the control hosts.")
+    if not (saved := folder / backup.STORE).exists():
+        return config
+    if isinstance(config.store, Bucket):
+        logger.warning("dsec: copy %s to %s before `dsec up`", saved / "v1", config.store)
+    elif _sends(config):
+        backup.copy_store(saved, Path(config.store.path) if config.store else home.store)
+    return config
+
+
+async def run(
+    home: Home, config: Config, folder: Path, manifest: Manifest, say: Callable[[str], None]
+) -> None:
+    """Until it is done, the home is marked, so that no `up` serves a part of the log."""
+    home.restoring.touch()
+    server.configure(home, config, Roll(0, {subjects.DEFAULT_PROJECT: {}}), {})
+    nats = Child(home, "nats", server.command(home), (), lambda: None)
+    async with asyncio.TaskGroup() as tasks, AsyncExitStack() as in_reverse:
+        in_reverse.callback(tasks.create_task(nats.keep_running()).cancel)
+        assert config.here is not None
+        if config.peers:
+            say(f"waiting for `dsec restore` on {' and '.join(map(str, config.peers))}")
+        progress, askers = _Progress(manifest.at), set[str]()
+        try:
+            async with asyncio.timeout(MEET_SECONDS):
+                await server.listening([config.here])
+                own = config.platform_url_at([config.here])
+                bus = await Bus.connect(own, name="dsec restore")
+                in_reverse.push_async_callback(bus.close)
+                if _sends(config):
+                    await _tell(bus, progress, askers)
+                    while len(askers) < len(config.peers):  # noqa: ASYNC110
+                        await asyncio.sleep(TICK_SECONDS)
+                    await jetstream.await_leader(bus)
+                else:
+                    await _ask(bus, config, manifest, MEET_SECONDS)
+        except TimeoutError:
+            raise Unavailable(
+                f"the servers did not meet in {MEET_SECONDS:g} s (see {home.log('nats')})"
+            ) from None
+        if _sends(config):
+            for stream in backup.STREAMS:
+                with backup.snapshot_of(folder, stream).open("rb") as file:
+                    await jetstream.upload(bus, stream, manifest.streams[stream].info, file)
+            progress.done = True
+            await _outlast_peers(config)
+        else:
+            while not await _ask(bus, config, manifest, jetstream.SILENCE_SECONDS):  # noqa: ASYNC110
+                await asyncio.sleep(TICK_SECONDS)
+    backup.flush(home.bus)
+    home.restoring.unlink()
+
+
+def _sends(config: Config) -> bool:
+    return config.here == config.servers[0]
+
+
+async def _tell(bus: Bus, progress: _Progress, askers: set[str]) -> None:
+    async def answer(message: Msg) -> None:
+        askers.add(message.data.decode())
+        await bus.publish(message.reply, wire.encode(progress))
+
+    await bus.subscribe(_SUBJECT, answer)
+
+
+async def _ask(bus: Bus, config: Config, manifest: Manifest, patience: float) -> bool:
+    first = config.servers[0]
+    try:
+        progress = await bus.call(_SUBJECT, str(config.here), _Progress, patience=patience)
+    except Error:
+        raise Unavailable(f"no restore is running on {first}. Start it on all three.") from None
+    if progress.backup != manifest.at:
+        raise Conflict(f"{first} is restoring another backup. Give all three the same.")
+    return progress.done
+
+
+async def _outlast_peers(config: Config) -> None:
+    """They stop their servers once they have heard that it is done."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(jetstream.SILENCE_SECONDS):
+            while await server.reachable(config.peers):  # noqa: ASYNC110  # no event tells of it
+                await asyncio.sleep(TICK_SECONDS)
+
+
+def _clear(home: Home) -> None:
+    """Of what a restore left that did not finish."""
+    shutil.rmtree(home.bus)
+    home.make()

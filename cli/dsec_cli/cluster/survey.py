@@ -1,0 +1,84 @@
+"""How three control hosts stand: their servers, the log's replicas, and who holds each role."""
+
+import asyncio
+
+from msgspec import Struct
+from nats.aio.msg import Msg
+
+from dsec_cli.cluster import jetstream, server
+from dsec_cli.cluster.config import Config
+from dsec_cli.cluster.roles import SERVICES
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Unavailable
+from dsec_events.log import EVENTS, TRAJECTORIES
+
+_PATIENCE_SECONDS = 2.0
+
+
+class Copies(Struct):
+    name: str
+    leader: str | None = None
+    behind: dict[str, int | None] = {}
+    """By how many messages, if that is known, for each server that is not up to date."""
+
+
+class Survey(Struct):
+    servers: dict[str, bool]
+    """Whether each answers."""
+    streams: list[Copies]
+    roles: dict[str, str | None]
+
+
+class _Beat(Struct):
+    role: str
+    host: str = ""
+    answering: bool = True
+
+
+async def take(config: Config) -> Survey:
+    answering = await asyncio.gather(*(server.reachable([each]) for each in config.servers))
+    up = [each for each, answers in zip(config.servers, answering, strict=True) if answers]
+    survey = Survey(
+        servers={str(each): each in up for each in config.servers},
+        streams=[Copies(EVENTS), Copies(TRAJECTORIES)],
+        roles=dict.fromkeys((*SERVICES, "projector")),
+    )
+    if up:
+        bus = await Bus.connect(config.platform_url_at(up), name="dsec status")
+        try:
+            streams = (_count_copies(bus, config, copies) for copies in survey.streams)
+            await asyncio.gather(_hear_holders(bus, survey.roles), *streams)
+        finally:
+            await bus.close()
+    return survey
+
+
+async def _count_copies(bus: Bus, config: Config, copies: Copies) -> None:
+    try:
+        group = (await jetstream.info(bus, copies.name, _PATIENCE_SECONDS)).cluster
+    except Unavailable:
+        return  # only a leader knows
+    replicas = {replica.name: replica for replica in group.replicas}
+    for address in config.servers if group.leader else ():
+        replica = replicas.get(server.name_of(address))
+        if server.name_of(address) == group.leader:
+            copies.leader = str(address)
+        elif replica is None or replica.lag or not replica.current:
+            copies.behind[str(address)] = (replica.lag or None) if replica else None
+
+
+async def _hear_holders(bus: Bus, roles: dict[str, str | None]) -> None:
+    all_heard = asyncio.Event()
+
+    async def hear(message: Msg) -> None:
+        if (beat := wire.decode_reply(message.data, _Beat)).answering:
+            roles[beat.role] = beat.host
+        if all(roles.values()):
+            all_heard.set()
+
+    await bus.subscribe(subjects.holding(), hear)
+    try:
+        await asyncio.wait_for(all_heard.wait(), _PATIENCE_SECONDS)
+    except TimeoutError:
+        return

@@ -1,0 +1,99 @@
+"""Running under systemd: the units, and the word that the cluster serves (sd_notify(3))."""
+
+import logging
+import os
+import re
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from dsec_cli.cluster.supervisor import KEEP_SIGNAL, START_SECONDS
+from dsec_events.errors import InvalidRequest
+from dsec_nodes.container.hierarchy import PARENT_VARIABLE
+
+logger = logging.getLogger(__name__)
+
+_CLUSTER = """\
+[Unit]
+Description=dsec
+Wants=network-online.target
+After=network-online.target remote-fs.target {holder}
+Requires={holder}
+RequiresMountsFor={mounts}
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+Environment={environment}
+ExecStart={program} up
+TimeoutStartSec={start_seconds:g}
+# A stop or a restart keeps the sandboxes. `dsec down` ends them, and is no failure.
+KillSignal={keep_signal}
+KillMode=process
+Restart=on-failure
+RestartSec=1
+# On cgroup v1, sandboxes are below this unit.
+Delegate=yes
+OOMPolicy=continue
+TasksMax=infinity
+LimitNOFILE=1048576
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+_HOLDER = """\
+# On cgroup v2, sandboxes are below this unit, and stopping it kills them. It is one of its own
+# because systemd cannot start a process in a cgroup that shares out memory to those below it.
+[Unit]
+Description=The cgroup of dsec's sandboxes
+
+[Service]
+Type=exec
+ExecStart=sleep infinity
+Slice=system.slice
+KillSignal=SIGKILL
+SuccessExitStatus=SIGKILL
+Delegate=yes
+OOMPolicy=continue
+TasksMax=infinity
+"""
+
+
+def units(name: str, program: Path, folders: Sequence[Path]) -> dict[str, str]:
+    """By file name. The first of `folders` is the home, and all must be mounted."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        raise InvalidRequest("a unit's name is 1 to 64 letters, digits, `_` or `-`")
+    for path in (program, *folders):
+        if re.search(r"""["'\\$]""", str(path)) or not str(path).isprintable():
+            raise InvalidRequest(f"systemd cannot take the path {str(path)!r}. Use a plainer one.")
+    holder = f"{name}-sandboxes.service"
+    cluster = _CLUSTER.format(
+        holder=holder,
+        mounts=_quoted(*folders),
+        environment=_quoted(f"DSEC_HOME={folders[0]}", f"{PARENT_VARIABLE}=/system.slice/{holder}"),
+        program=_quoted(program),
+        start_seconds=2 * START_SECONDS,
+        keep_signal=KEEP_SIGNAL.name,
+    )
+    return {f"{name}.service": cluster, holder: _HOLDER}
+
+
+def _quoted(*words: object) -> str:
+    return " ".join(f'"{word}"' for word in words).replace("%", "%%")
+
+
+class Notifier:
+    """It takes the socket's name out of the environment, as no child should have it."""
+
+    def __init__(self) -> None:
+        self._address = re.sub("^@", "\0", os.environ.pop("NOTIFY_SOCKET", ""))
+
+    def ready(self) -> None:
+        if not self._address:
+            return
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+                link.sendto(b"READY=1\n", self._address)
+        except OSError as error:
+            logger.warning("could not tell systemd that the cluster serves: %s", error)

@@ -1,0 +1,76 @@
+"""`units`, `backup` and `restore`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dsec_cli import output
+from dsec_cli.commands.up import own_home
+
+if TYPE_CHECKING:
+    from dsec_cli.cluster.backup import Manifest
+
+
+def units(
+    folder: Annotated[
+        Path | None, typer.Argument(help="Where to write them. Without it, they are printed.")
+    ] = None,
+    name: Annotated[str, typer.Option(help="Another, for a second home on this host.")] = "dsec",
+) -> None:
+    """Make the systemd units that run `dsec up` in DSEC_HOME.
+
+    Example: dsec units /etc/systemd/system
+    """
+    from dsec_cli.cluster import choices, systemd
+
+    home = own_home()
+    store = choices.read(home, {})[0].store.address
+    folders = [home.root, Path(store)] if store and "://" not in store else [home.root]
+    made = systemd.units(name, Path(os.path.abspath(sys.argv[0])), folders)
+    if folder is None:
+        print("\n".join(f"# {file}\n{text}" for file, text in made.items()), end="")
+        return
+    for file, text in made.items():
+        (folder / file).write_text(text)
+    output.say(
+        f"wrote {' and '.join(made)} in {folder}. "
+        f"Now run `systemctl daemon-reload` and `systemctl enable --now {name}`."
+    )
+
+
+def backup(folder: Annotated[Path, typer.Argument(help="A new or empty one.")]) -> None:
+    """Save the log, the settings, the passwords and the home's own store, while the cluster runs.
+
+    Example: dsec backup /backups/dsec-$(date +%F)
+    """
+    from dsec_cli.cluster import backup, control
+
+    home = own_home()
+    control.require_root(home)
+    manifest = backup.take(home, folder)
+    output.say(f"saved {_extent(manifest)} in {folder}")
+    if store := home.load().store:
+        output.say(f"now copy the shared store, {store}, before any `dsec image gc`")
+
+
+def restore(folder: Annotated[Path, typer.Argument(help="What `dsec backup` wrote.")]) -> None:
+    """Put a backup into a DSEC_HOME that has no log. With three control hosts, run it on all.
+
+    Settings and passwords that the home already has are kept, so one server can become three.
+
+    Example: dsec restore /backups/dsec-2026-01-31
+    """
+    from dsec_cli.cluster import control
+
+    home = own_home()
+    control.require_root(home)
+    manifest = control.restore(home, folder, output.say)
+    output.say(f"restored {_extent(manifest)} in {home.root}. Now run `dsec up`.")
+
+
+def _extent(manifest: "Manifest") -> str:
+    ends = (f"{name} to message {s.info.state.last_seq:,}" for name, s in manifest.streams.items())
+    return " and ".join(ends)

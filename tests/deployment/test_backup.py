@@ -1,0 +1,112 @@
+"""The steps of docs/deployment.md."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+import dsec
+from tests.cluster import Cluster, until
+from tests.hosts import Deployment
+
+SOON_ARCHIVED = "[log]\nkeep_seconds = 2\n"
+
+
+def work(client, folder):
+    """Leave a past, and return a check that it is all there."""
+    (folder / "source").mkdir()
+    (folder / "source" / "note").write_text("in a layer")
+    client.import_image(folder / "source", "notes", at="/notes")
+    team = client.create_project("team")
+    with client.create("busybox", layers=["notes"]) as sandbox:
+        sandbox.run("seq 100000")  # so large that it is kept in the store
+        sandbox.run("cat /notes/note")
+    history = client.history(sandbox.id)
+    assert len(history.steps) == 2
+
+    def is_whole(client):
+        assert client.history(sandbox.id) == history
+        with client.create("busybox", layers=["notes"]) as fresh:
+            assert fresh.run("cat /notes/note").text == "in a layer"
+
+    return is_whole, team
+
+
+def test_a_running_cluster_is_backed_up_and_made_again_elsewhere(tmp_path):
+    saved = tmp_path / "backup"
+    with Cluster() as old, dsec.Client(old.url) as client:
+        is_whole, team = work(client, tmp_path)
+        old.dsec("backup", saved)
+        assert "is not empty" in old.dsec("backup", saved, check=False).stderr
+        assert "is running" in old.dsec("restore", saved, check=False).stderr
+    with closing(Cluster()) as new:
+        damaged = shutil.copytree(saved, tmp_path / "damaged")
+        (damaged / "EVENTS.snapshot").write_bytes((saved / "EVENTS.snapshot").read_bytes()[:-1])
+        assert "EVENTS.snapshot is damaged" in new.dsec("restore", damaged, check=False).stderr
+        assert "no finished backup" in new.dsec("restore", tmp_path, check=False).stderr
+
+        (new.home / "bus").mkdir()
+        (new.home / "bus" / "restoring").touch()  # as a restore that was killed leaves it
+        assert "did not finish" in new.dsec("up", "-d", check=False).stderr
+        new.dsec("restore", saved)
+        assert "has a log" in new.dsec("restore", saved, check=False).stderr
+        new.up()
+        with dsec.Client(new.url) as client:
+            is_whole(client)
+        with dsec.Client(f"{team.partition('@')[0]}@{new.url.partition('@')[2]}") as client:
+            assert client.status().project == "team"
+
+
+def restore_all(deployment, saved):
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda host: host.dsec("restore", saved), deployment.control))
+    for host in deployment.control:
+        host.up()
+
+
+def lose_disk(host, keep=("dsec.toml", "secrets.json", "tls")):
+    host.down()
+    for path in host.home.iterdir():
+        if path.name not in keep:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def streams(host):
+    return json.loads(host.dsec("status", "--json").stdout)["deployment"]["streams"]
+
+
+def all_have_the_log(host):
+    return all(each["leader"] and not each["behind"] for each in streams(host))
+
+
+@pytest.mark.slow
+def test_one_server_becomes_three_which_outlive_a_disk_and_are_restored(tmp_path):
+    with Cluster() as old, dsec.Client(old.url) as client:
+        is_whole, _ = work(client, tmp_path)
+        old.dsec("backup", tmp_path / "one")
+    with Deployment(settings=SOON_ARCHIVED) as deployment:
+        first, second, third = deployment.control
+        for host in deployment.control:
+            lose_disk(host)
+        restore_all(deployment, tmp_path / "one")
+        with deployment.connect() as client:
+            is_whole(client)
+            until(lambda: any(deployment.store.rglob("events-*/*.parquet")))
+
+            # In the end no server is left that had the log before.
+            for host in (first, second, third):
+                lose_disk(host)
+                host.up()
+                until(lambda host=host: all_have_the_log(host), 60)
+            is_whole(client)
+            second.dsec("backup", tmp_path / "three")
+            later = client.create("busybox").id
+
+        for host in deployment.control:
+            lose_disk(host, keep=["dsec.toml"])
+        restore_all(deployment, tmp_path / "three")
+        with deployment.connect() as client:
+            is_whole(client)
+            assert client.sql("select id from sandboxes where id = ?", [later]) == []
