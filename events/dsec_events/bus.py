@@ -62,6 +62,11 @@ def trust(url: str, ca: str | os.PathLike[str] | None = None) -> ssl.SSLContext 
         raise InvalidRequest(f"cannot read CA certificates (PEM) from {ca}: {error}") from None
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """The way that nats-py starts TLS has asyncio warn, needlessly, whenever a server hangs up."""
+    return not str(record.msg).startswith("returning true from eof_received()")
+
+
 def _is_refusal(error: Exception | None) -> bool:
     return re.search("authorization (violation|failed)", str(error), re.IGNORECASE) is not None
 
@@ -119,6 +124,7 @@ class Bus:
         by the system's roots.
         """
         bus = cls(url)
+        logging.getLogger("asyncio").addFilter(_is_news)
         try:
             await bus.nats.connect(
                 without_ca(url).split(","),

@@ -140,7 +140,7 @@ def of_steps(records: Iterable[Record]) -> Rows:
                 step.serial,
                 step.step,
                 step.node,
-            )  # only one of the nodes will prove to be its own
+            )  # `Database` keeps only its own node's
             if step.result is None:
                 begun.setdefault(key, _step(step, record.node, None))
             elif key not in finished:

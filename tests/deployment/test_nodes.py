@@ -1,0 +1,109 @@
+"""Hosts that join as nodes, through the command line."""
+
+import json
+import platform
+
+import pytest
+from msgspec.structs import replace
+
+import dsec
+from dsec_cli.cluster import invitation
+from dsec_cli.cluster.home import Home
+from dsec_layers.store import FolderStore
+from tests.cluster import until
+from tests.hosts import Deployment
+
+ROLLOUT = """
+import dsec
+with dsec.Client() as client, client.create("busybox") as box:
+    print(box.run("echo in").text)
+"""
+
+
+def refusal(host, *arguments):
+    done = host.dsec("node", *arguments, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+    return done.stderr
+
+
+def test_a_node_works_with_none_of_the_clusters_passwords(joined):
+    with joined.client.create("busybox") as box:
+        box.write("/f", b"kept")
+        with box.fork(1)[0] as fork:
+            assert (fork.info().node, fork.read("/f")) == ("w1", b"kept")
+    theirs = Home(joined.control[0].home).read_secrets()
+    own = Home(joined.worker.home).read_secrets().node_password
+    home = joined.worker.home
+    for file in (*home.glob("*.*"), *home.glob("run/*.json"), *home.glob("tls/*")):
+        for password in (theirs.platform_password, theirs.project_password, "PRIVATE KEY"):
+            assert password not in file.read_text()
+    (added,) = joined.client.sql(
+        "from events where kind = 'node_added' and (data ->> 'node') = 'w1'"
+    )
+    assert own not in str(added)
+    assert "$2b$" not in str(added)
+    (node,) = joined.worker.json("status")["nodes"]
+    assert (node["state"], node["capacity"]["architecture"]) == ("up", platform.machine())
+
+
+def test_a_join_that_cannot_work_says_why_and_writes_no_secret(joined, tmp_path):
+    control, host = joined.control[0], joined.add_host("spare")
+    token = control.dsec("node", "add", "spare").stdout
+    FolderStore(tmp_path)
+    assert "is not the cluster's" in refusal(host, "join", token, "--store", tmp_path)
+    assert "joined already, as node w1" in refusal(joined.worker, "join", token)
+    password = Home(joined.worker.home).read_secrets().node_password
+    twin = replace(invitation.parse(token), node="w1", password=password)
+    assert "another host has joined as node w1" in refusal(host, "join", twin.token())
+    joined.client.remove_node("spare")
+    assert "it was revoked" in refusal(host, "join", token)
+    assert not [*host.home.glob("*.json"), *host.home.glob("*.toml")]
+
+
+def test_a_drain_outlasts_down_and_up_which_end_sandboxes_in_order(joined):
+    client, worker = joined.client, joined.worker
+    box = client.create("busybox")
+    assert client.drain_node("w1").sandboxes == 1
+    worker.down()
+    assert box.info().end_reason == "drained"
+    assert client.sql(
+        "from events where kind = 'stopped' and accepted and sandbox_id = ?", [box.id]
+    )
+    assert [(each.state, each.draining) for each in client.list_nodes()] == [("down", True)]
+    worker.up()
+    assert client.sql("select state from nodes where name = 'w1'") == [{"state": "draining"}]
+    with pytest.raises(dsec.Unavailable, match="1 node: draining"):
+        client.create("busybox", start_timeout=0.5)
+    client.undrain_node("w1")
+    box = client.create("busybox")
+    assert (
+        "draining" in joined.control[0].dsec("node", "drain", "w1", "--wait", "--timeout", 0).stdout
+    )
+    assert box.info().end_reason == "drained"
+    client.undrain_node("w1")
+
+
+@pytest.mark.slow
+def test_with_three_servers_workers_get_past_a_dead_one_and_a_removed_node_is_cut_off():
+    with Deployment(runs=["control"]) as deployment:
+        client, worker = deployment.client, deployment.add_node("w1")
+        first = Home(worker.home).load().uplink.partition(",")[0]
+        (dead,) = (host for host in deployment.control if f"//{host.address}:" in first)
+        alive = next(host for host in deployment.control if host is not dead)
+
+        rollouts = client.rollouts("job")
+        for name in ("before", "after"):
+            rollouts.submit(name, ["python3", "-c", ROLLOUT])
+            (rollout,) = rollouts.results()
+            assert rollout.result.text == "in\n\n"
+            rollouts.acknowledge(name)
+            dead.down()
+
+        box = client.create("busybox")
+        assert "still holds" in refusal(alive, "rm", "w1")
+        alive.dsec("node", "rm", "w1", "--force")
+        until(lambda: box.info().end_reason == "lost")
+        assert alive.json("node", "ls") == []
+        assert "revoked" in json.loads(worker.dsec("status", "--json").stdout)["problem"]
+        worker.down()
+        assert "revoked" in worker.dsec("up", "-d", check=False).stderr
