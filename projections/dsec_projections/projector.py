@@ -37,7 +37,8 @@ logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 5.0
 BATCH_BYTES = 32 << 20
-"""A transaction takes no more of a stream once it has this much."""
+"""A transaction takes no more of a stream once it has this much or, after the first round, a
+quarter of it. A batch takes many times its size in memory, and a rebuild gains speed by that."""
 CATCH_UP_SECONDS = 30.0
 CHECKPOINT_SECONDS = 300.0
 SLOW_START_SECONDS = 10.0
@@ -240,7 +241,7 @@ class Projector:
                 size += len(record.data)
                 if record.sequence == end:
                     break
-                if size >= BATCH_BYTES:
+                if size >= (BATCH_BYTES // 4 if self._serving else BATCH_BYTES):
                     yield batch
                     batch, size = [], 0
         yield batch
