@@ -62,6 +62,7 @@ def test_it_reads_the_same_from_any_editor(tmp_path, encoding, newline):
         ("ksm = true", '[bus]\nservers = [\n"a b"]', r"not HOST.*line 12"),
         ("ksm = true", '[network]\ndeny = ["http://a"]', r"not a URL.*line 11"),
         ("ksm = true", "[reclaim]\npause_idle_seconds = 0", r"seconds or `never`.*line 11"),
+        ("ksm = true", "[log]\nmax_mb = 100", r"twice `keep_mb` \(1024\).*line 11"),
         ("# für uns", "version = 2", r"reads version 1.*line 1"),
         ("# für uns", 'runs = ["node"]', r"needs the `servers`.*line 1"),
     ],

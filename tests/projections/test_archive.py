@@ -1,0 +1,199 @@
+"""The archiver and the readers of what it purged, on a real server and a real store."""
+
+import asyncio
+import math
+from contextlib import aclosing
+
+import duckdb
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsec_events import checkpoint, subjects
+from dsec_events.archive import Archive, Folder, Message
+from dsec_events.bus import Bus
+from dsec_events.errors import Unavailable
+from dsec_events.events import UnreadableLog
+from dsec_events.log import EVENTS, TRAJECTORIES, Stream
+from dsec_events.state import State
+from dsec_layers.location import open_store
+from dsec_layers.store import FolderStore
+from dsec_projections import archivefile
+from dsec_projections.archiver import KEPT_CHECKPOINTS, Archiver, Retention
+
+TINY = Retention(keep_seconds=10**9, keep_bytes=4000)
+
+
+class Log:
+    """A stream of which each file of the archive takes 4 messages, and 12 to 16 stay."""
+
+    def __init__(self, bus, name, store, scratch):
+        self.bus, self.store, self.scratch = bus, store, scratch
+        self.stream = Stream(bus, name, Archive(store, archivefile.decode))
+        self.sent = []
+
+    async def append(self, count):
+        for _ in range(count):
+            n = len(self.sent)
+            node, data = ("n1" if n % 2 else None), bytes([n % 256]) * 240
+            await self.bus.exchange(subjects.stream(self.stream.name, node), data, patience=10)
+            self.sent.append((node, data))
+
+    async def records(self, after=0):
+        async with aclosing(self.stream.follow(after)) as records:
+            return [await anext(records) for _ in self.sent[after:]]
+
+    async def read(self):
+        return [(each.node, each.data) for each in await self.records()]
+
+    async def checkpoint(self):
+        (last,) = await self.records(len(self.sent) - 1)
+        checkpoint.save(self.scratch / "saved", State(serial=last.sequence), last)
+        return (self.scratch / "saved").read_bytes()
+
+    async def archive(self):
+        await Archiver(self.stream, TINY, self.checkpoint).archive()
+
+    async def first(self):
+        return (await self.stream.extent()).first
+
+    def files(self, kind="parquet"):
+        return sorted(self.store.root.glob(f"v1/archive/*/*.{kind}"))
+
+
+@pytest.fixture
+async def log(nats_url, tmp_path):
+    bus = await Bus.connect(nats_url)
+    made = Log(bus, EVENTS, FolderStore(tmp_path / "store"), tmp_path)
+    await made.stream.ensure()
+    await made.append(25)
+    yield made
+    await bus.close()
+
+
+@settings(max_examples=10)
+@given(st.lists(st.tuples(st.text(), st.integers(0, 1 << 55), st.binary()), min_size=1))
+def test_a_file_gives_back_any_messages(rows):
+    messages = [Message(n, *row) for n, row in enumerate(rows, 1)]
+    assert archivefile.decode(archivefile.encode(messages)) == messages
+
+
+def test_a_file_of_a_later_format_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(archivefile, "FORMAT", 2)
+        data = archivefile.encode([Message(1, "log.events", 0, b"")])
+    with pytest.raises(UnreadableLog, match=r"format 2.*Upgrade"):
+        archivefile.decode(data)
+
+
+async def test_two_archivers_write_each_message_once_and_a_reader_sees_no_change(log):
+    before = await log.records()
+    await asyncio.gather(log.archive(), log.archive())
+    assert await log.first() == 13
+    assert await log.records() == before
+    assert await log.stream.message(6) == log.sent[5][1]
+    assert await log.stream.message(26) is None
+    with duckdb.connect() as own:
+        rows = own.execute("SELECT sequence FROM read_parquet(?)", [[*map(str, log.files())]])
+        assert rows.fetchall() == [(n,) for n in range(1, 13)]
+
+
+async def test_a_reader_that_a_purge_overtakes_goes_on_in_the_archive(log, monkeypatch):
+    monkeypatch.setattr("dsec_events.log._PULL_MESSAGES", 2)
+    monkeypatch.setattr("dsec_events.log._PULL", b'{"batch": 2}')
+    async with aclosing(log.stream.follow(0)) as records:
+        heard = [await anext(records)]
+        await log.archive()
+        heard += [await anext(records) for _ in range(24)]
+    assert [(each.node, each.data) for each in heard] == log.sent
+
+
+@pytest.mark.parametrize("step", ["put_part", "messages", "put_checkpoint", "read"])
+async def test_a_crash_at_any_step_purges_nothing_and_the_next_run_finishes(log, monkeypatch, step):
+    real = getattr(Folder, step)
+
+    def crash(*arguments):
+        real(*arguments)
+        raise InterruptedError
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(Folder, step, crash)
+        await log.archive()
+    assert await log.first() == 1
+    await log.archive()
+    assert (await log.first(), len(log.files()), await log.read()) == (13, 3, log.sent)
+
+
+async def test_nothing_is_purged_unless_it_reads_back(log, monkeypatch):
+    put = log.store.put_archived
+    with monkeypatch.context() as patch, pytest.raises(UnreadableLog, match="damaged"):
+        patch.setattr(log.store, "put_archived", lambda path, data: put(path, data[:-1]))
+        await log.archive()
+    assert await log.first() == 1
+    await log.archive()
+    assert await log.read() == log.sent
+
+
+async def test_nothing_is_purged_that_no_checkpoint_is_past(log):
+    stale = await log.checkpoint()
+    await log.append(25)
+
+    async def cannot_save():
+        return stale
+
+    with pytest.raises(Unavailable, match="checkpoint past message 28"):
+        await Archiver(log.stream, TINY, cannot_save).archive()
+    assert await log.first() == 25
+
+
+async def test_a_reader_starts_from_the_latest_sound_checkpoint_of_the_store(log, tmp_path):
+    behind = await log.checkpoint()
+    for _ in range(3):
+        await log.append(16)
+        await log.archive()
+    assert len(log.files("gz")) == KEPT_CHECKPOINTS
+    path = tmp_path / "ours"
+
+    async def resumed(up_to=math.inf):
+        state, sequence = await checkpoint.resume(path, log.stream, up_to)
+        assert state.serial == sequence or not sequence
+        return sequence
+
+    assert await resumed() == 73
+    assert [await resumed(72), await resumed(1)] == [57, 0]
+    path.write_bytes(behind)
+    log.files("gz")[-1].write_bytes(behind)
+    assert await resumed() == 57
+    path.write_bytes(behind)
+    log.files("gz")[0].unlink()
+    assert await resumed() == 25
+
+
+async def test_a_missing_or_damaged_file_stops_a_reader_and_is_named(log):
+    await log.archive()
+    path = log.files()[1]
+    path.write_bytes(path.read_bytes().replace(b"log.events", b"log.Events") + b"!")
+    with pytest.raises(UnreadableLog, match=f"{path.name} in .* is damaged. Restore"):
+        await log.read()
+    path.unlink()
+    with pytest.raises(UnreadableLog, match=r"message 5 of the stream EVENTS .* no file with it"):
+        await log.read()
+
+
+async def test_what_a_restored_log_never_had_is_set_aside(log):
+    folder = log.stream.folder(await log.stream.extent())
+    lost = [Message(n, "log.events", 0, b"lost") for n in range(3, 7)]
+    folder.put_part(3, 6, archivefile.encode(lost))
+    await log.archive()
+    assert await log.read() == log.sent
+    assert [archivefile.decode(path.read_bytes()) for path in log.files("aside")] == [lost]
+
+
+@pytest.mark.slow
+async def test_the_archive_may_be_on_s3(log, s3, tmp_path):
+    store = open_store(tmp_path / "local", s3.bucket("archive"))
+    steps = Log(log.bus, TRAJECTORIES, store, tmp_path)
+    await steps.stream.ensure()
+    await steps.append(25)
+    await steps.archive()
+    assert (await steps.first(), await steps.read()) == (13, steps.sent)

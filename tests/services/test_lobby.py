@@ -1,0 +1,81 @@
+"""A project that floods the control plane, and a log that takes nothing."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+
+from dsec_events import log, subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import NotFound, Unavailable
+from dsec_events.requests import Call, Identify, Status
+from dsec_events.room import LOG_FULL, Notice
+from dsec_services import lobby
+from dsec_services.intake import Intake
+from dsec_services.lobby import Lobby
+from dsec_services.runner import Runner
+from tests.waiting import eventually
+
+
+def test_projects_take_turns_and_a_flood_leaves_room_for_others():
+    waiting, entered = Lobby(), 0
+    with pytest.raises(Unavailable) as refused:
+        for entered in range(lobby.MAX_CALLS):
+            waiting.enter("flood", entered, 10)
+    assert refused.value.reason == "overloaded"
+    assert entered == pytest.approx(lobby.MAX_CALLS / 2, rel=0.01)
+    waiting.enter("quiet", "a", 10)
+    waiting.enter("quiet", "b", 10)
+    assert [waiting.next() for _ in range(6)] == [0, "a", 1, "b", 2, 3]
+    waiting.enter("flood", "again", 10)
+
+
+@asynccontextmanager
+async def intake(url, folder):
+    """Yields a caller's connection, and the answers that come to `answers.*`, in order."""
+    bus, ready, answers = await Bus.connect(url), asyncio.Event(), []
+    runner = Runner(bus, folder / "checkpoint", ["intake"], lambda state, _: Intake(state))
+    running = asyncio.create_task(runner.run(ready.set))
+
+    async def note(message):
+        answers.append((message.subject, json.loads(message.data).get("error", {}).get("reason")))
+
+    await bus.subscribe("answers.*", note)
+    await ready.wait()
+    try:
+        yield bus, answers
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+        await bus.close()
+
+
+async def test_a_call_overtakes_the_flood_of_another_project(nats_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(lobby, "MAX_CALLS", 1000)
+    async with intake(nats_url, tmp_path) as (bus, answers):
+        for project in ["flood"] * 5000 + ["quiet"]:
+            await bus.publish(subjects.served(subjects.LIST, project), b"{}", f"answers.{project}")
+        await eventually(lambda: len(answers) == 5001)
+    assert ("answers.flood", "overloaded") in answers
+    assert answers.index(("answers.quiet", None)) < 5000
+
+
+async def test_a_full_stream_gets_nothing_and_reads_go_on(nats_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "BACKLOG_BYTES", 10)
+    async with intake(nats_url, tmp_path) as (bus, answers):
+        stream = log.Stream(bus, log.EVENTS)
+        shortage = Unavailable("full", reason=LOG_FULL).problem()
+        await bus.publish(subjects.ROOM, wire.encode(Notice("host", shortage, (log.EVENTS,))))
+        end = await stream.end()
+        receipt = subjects.served(subjects.ACKNOWLEDGE, "p")
+        for name in ("held", "refused"):
+            await bus.publish(receipt, b'{"id": "a"}', f"answers.{name}")
+        await eventually(lambda: answers)
+        await bus.call(subjects.served(subjects.STATUS, "p"), Call(), Status, patience=10)
+        with pytest.raises(NotFound):
+            await bus.call(subjects.served(subjects.GET, "p"), Identify(id="a"), dict, patience=10)
+        assert (answers, await stream.end()) == ([("answers.refused", LOG_FULL)], end)
+
+        await bus.publish(subjects.ROOM, wire.encode(Notice("host")))
+        await eventually(lambda: ("answers.held", None) in answers)
