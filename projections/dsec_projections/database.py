@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 5
+FORMAT = 6
 MEMORY_LIMIT = "768MiB"
 SPILL_LIMIT = "4GiB"
 CURSORS = 12

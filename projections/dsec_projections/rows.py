@@ -136,11 +136,7 @@ def of_steps(records: Iterable[Record]) -> Rows:
     for record in records:
         settled = []
         for step in steps_of(record):
-            key = (
-                step.serial,
-                step.step,
-                step.node,
-            )  # `Database` keeps only its own node's
+            key = step.serial, step.step, step.node  # a stranger's must not hide the true one
             if step.result is None:
                 begun.setdefault(key, _step(step, record.node, None))
             elif key not in finished:

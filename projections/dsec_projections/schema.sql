@@ -45,7 +45,7 @@ CREATE TABLE stored.sandboxes (
 CREATE TABLE stored.nodes (
     name VARCHAR, state VARCHAR, joined_at DOUBLE, lost_at DOUBLE, backends VARCHAR[], cpus DOUBLE,
     memory_mb BIGINT, disk_mb BIGINT, max_sandboxes BIGINT, overcommit DOUBLE, sandboxes BIGINT,
-    owner VARCHAR, settled BIGINT
+    architecture VARCHAR, owner VARCHAR, settled BIGINT
 );
 
 -- `record` is the whole step. The other columns repeat what most queries need of it.

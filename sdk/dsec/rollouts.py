@@ -65,8 +65,6 @@ class AsyncRollouts:
                 f"a rollout's input may have {MAX_INPUT_BYTES:,} bytes, not {len(data):,}. "
                 "Put large data in a layer."
             )
-        if self._connection.url.startswith("tls://"):
-            raise InvalidRequest("workers cannot reach a bus that has TLS; run the loop outside")
         words = command if isinstance(command, str) else tuple(map(os.fsdecode, command))
         if not words or "\0" in "".join(words):
             raise InvalidRequest("a rollout's command cannot be empty, or hold a NUL")

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
@@ -10,8 +11,9 @@ import dsec
 from dsec_cli.cluster import invitation
 from dsec_cli.cluster.home import Home
 from dsec_layers.store import FolderStore
-from tests.cluster import until
+from tests.cluster import Cluster, until
 from tests.hosts import Deployment
+from tests.s3_server import BUCKET, SECRET, S3Server
 
 ROLLOUT = """
 import dsec
@@ -107,3 +109,23 @@ def test_with_three_servers_workers_get_past_a_dead_one_and_a_removed_node_is_cu
         assert "revoked" in json.loads(worker.dsec("status", "--json").stdout)["problem"]
         worker.down()
         assert "revoked" in worker.dsec("up", "-d", check=False).stderr
+
+
+@pytest.mark.slow
+def test_a_node_joins_a_single_host_with_its_own_keys_to_s3(tmp_path):
+    with S3Server(tmp_path) as s3, ExitStack() as stack:
+        control, worker = Cluster("--store", f"s3://{BUCKET}/one"), Cluster()
+        control.env |= s3.environ()
+        stack.enter_context(control)
+        stack.callback(worker.close)
+        token = control.dsec("node", "add", "w1").stdout
+        assert SECRET not in repr(invitation.parse(token))
+        worker.env = {name: value for name, value in worker.env.items() if "AWS_" not in name}
+        assert "needs AWS_ACCESS_KEY_ID" in refusal(worker, "join", token)
+        worker.env |= s3.environ()
+        other = f"s3://{BUCKET}/other"
+        assert "is not the cluster's" in refusal(worker, "join", token, "--store", other)
+        worker.dsec("node", "join", token)
+        control.dsec("node", "drain", "local")
+        with dsec.Client(control.url) as client, client.create("busybox") as box:
+            assert (box.run("echo hi").text, box.info().node) == ("hi\n", "w1")

@@ -121,6 +121,8 @@ def rotate(home: Home) -> None:
     roster = Roster.read(home) if home.run.is_dir() else None
     if not (roster and roster.serving and roster.supervisor.alive):
         raise Unavailable(f"the cluster in {home.root} is not running. Run `dsec up`.")
+    if home.read_secrets().node_password:
+        raise Unavailable("a node has no project's password. Run this on a control host.")
     home.save_secrets(replace(home.read_secrets(), project_password=secrets.token_hex()))
     config = home.load()
     for _ in _polling(_HANDOVER_SECONDS, "the server did not take the new password"):

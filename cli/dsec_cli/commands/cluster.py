@@ -80,10 +80,8 @@ def status(json: output.Json = False) -> None:
     joined, survey = _joined(), _survey() if supervisor or processes else None
     state: requests.Status | Memberships | None
     try:
-        state, problem = (
-            _ask_standing(joined) if joined else asyncio.run(_ask_status(cluster_url())),
-            None,
-        )
+        state = _ask_standing(joined) if joined else asyncio.run(_ask_status(cluster_url()))
+        problem = None
     except Unavailable as error:
         state, problem = None, str(error)
     running = supervisor is not None or isinstance(state, requests.Status)
@@ -246,7 +244,7 @@ def serve(
     Example: dsec serve placement
     """
     from dsec_cli.cluster import control
-    from dsec_cli.cluster.roles import ROLES, lock_of, run
+    from dsec_cli.cluster.roles import NODE_ROLES, ROLES, lock_of, run
 
     if unknown := sorted(set(roles) - set(ROLES)):
         raise InvalidRequest(f"`{unknown[0]}` is not a role. The roles are: {', '.join(ROLES)}")
@@ -260,6 +258,10 @@ def serve(
     control.require_root(home)
     config = home.load()
     name = node_name or config.node_name
+    if config.secrets.node_password and (name != config.node_name or set(roles) - set(NODE_ROLES)):
+        raise Unauthorized(
+            f"this host's credential is for the work of node {config.node_name} only"
+        )
     locks = [lock_of(role, name, config) for role in ROLES if role in roles]
     with control.taking_over(home, locks):
         run(home, "+".join(locks), roles, node_name=name, log_format=log_format)
