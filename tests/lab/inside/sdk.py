@@ -21,10 +21,13 @@ def cluster():
 
 def test_create_run_files_pause_resume_fork_and_stop(cluster):
     with dsec.Client(cluster.url) as client, ExitStack() as stack:
-        box = stack.enter_context(client.create("busybox", backend="microvm", memory_mb=64))
+        options = {"backend": "microvm", "memory_mb": 64, "protect": ["/bin"]}
+        box = stack.enter_context(client.create("busybox", **options))
         assert (box.info().vmm.name, box.info().vmm.accelerator) == ("firecracker", "kvm")
         result = box.run("echo out; echo err >&2; exit 3")
         assert (result.exit_code, result.stdout, result.stderr) == (3, b"out\n", b"err\n")
+        assert box.run("touch /new").exit_code == 0 != box.run("touch /bin/new").exit_code
+        assert box.run("dd if=/dev/zero of=/dev/null bs=100M count=1").outcome == "out_of_memory"
         data = os.urandom((1 << 20) + 1)
         box.write("/data", data)
         box.run(COUNTER)
@@ -50,4 +53,8 @@ def test_create_run_files_pause_resume_fork_and_stop(cluster):
             assert before - 2 <= int(each.run("date +%s").text) <= time.time() + 2
         assert [each.read("/name").decode() for each in family] == [each.id for each in family]
         assert len({each.run("head -c 16 /dev/urandom").stdout for each in family}) == 3
+
+        with box.fork(1, memory=False)[0] as afresh:
+            assert afresh.read("/data") == data
+            assert afresh.run("ls /dev/shm").text == ""
     until(lambda: not firecrackers(), 120)
