@@ -9,7 +9,7 @@ import contextlib
 import random
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import NoReturn
 
 import msgspec
@@ -167,14 +167,14 @@ def _figures(seconds: float) -> tuple[float, float, float, float, float]:
 
 
 @contextlib.asynccontextmanager
-async def simulated(url: str, count: int) -> AsyncIterator[list[SimulatedNode]]:
-    """That many nodes, once all have joined."""
+async def simulated(urls: Mapping[str, str]) -> AsyncIterator[list[SimulatedNode]]:
+    """Nodes of these names that log in with these URLs, once all have joined."""
     async with contextlib.AsyncExitStack() as stack:
         nodes = []
-        for number in range(count):
-            bus = await Bus.connect(url, name=f"simulated node {number}")
+        for name, url in urls.items():
+            bus = await Bus.connect(url, name=name)
             stack.push_async_callback(bus.close)
-            nodes.append(SimulatedNode(bus, f"simulated-{number}"))
+            nodes.append(SimulatedNode(bus, name))
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         for node in nodes:
             stack.callback(tasks.create_task(node.run()).cancel)

@@ -1,5 +1,6 @@
 """A scale unit to measure: a real control host, simulated nodes, and a client."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -13,10 +14,13 @@ from pathlib import Path
 import dsec
 from benchmarks import harness, peers
 from benchmarks.scale_nodes import SimulatedNode, simulated
+from dsec.projects import new_password
+from dsec_cli.cluster.config import Config
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process, Roster
 from dsec_events import subjects
 from dsec_events.bus import Bus
+from dsec_events.nodes import AddNode, Membership, user_of
 from dsec_events.requests import Identify
 
 IMAGE = "bench"
@@ -51,8 +55,8 @@ class Unit:
 
     async def stop(self, id: str) -> None:
         """Stop a sandbox or a whole group, for which the SDK has no call."""
-        subject, call = subjects.served(subjects.STOP, subjects.DEFAULT_PROJECT), Identify(id=id)
-        await self.bus.call(subject, call, object, patience=PATIENCE_SECONDS)
+        subject = subjects.public(subjects.STOP)
+        await self.bus.call(subject, Identify(id=id), object, patience=PATIENCE_SECONDS)
 
     async def kill(self, name: str) -> None:
         await self.process(name).wait(after=signal.SIGKILL)
@@ -102,11 +106,20 @@ async def unit(folder: Path, nodes: int) -> AsyncIterator[Unit]:
         port = probe.getsockname()[1]
     home.settings.write_text(f'runs = ["control"]\n[bus]\nservers = ["127.0.0.1:{port}"]\n')
     with harness.cluster(home.root, "--store", str(store)) as url:
-        platform = home.load().platform_url
-        bus = await Bus.connect(platform, name="benchmark")
+        bus, config = await Bus.connect(url, name="benchmark"), home.load()
         try:
-            async with dsec.AsyncClient(url) as client, simulated(platform, nodes) as fleet:
+            names = [f"simulated-{number}" for number in range(nodes)]
+            urls = dict(await asyncio.gather(*(_add_node(bus, config, name) for name in names)))
+            async with dsec.AsyncClient(url) as client, simulated(urls) as fleet:
                 await client.import_image(peers.busybox_root(folder / "root"), IMAGE)
                 yield Unit(home, client, bus, fleet)
         finally:
             await bus.close()
+
+
+async def _add_node(bus: Bus, config: Config, name: str) -> tuple[str, str]:
+    """Give it an account of its own, as `dsec node add` does. Returns its name and its URL."""
+    password, password_hash = new_password()
+    call = AddNode(node=name, password_hash=password_hash)
+    await bus.call(subjects.public(subjects.NODE_ADD), call, Membership, patience=PATIENCE_SECONDS)
+    return name, config.url(user_of(name), password)
