@@ -8,6 +8,7 @@ group of --largest. `singles` makes --singles, one a request. `steady` keeps --s
 import asyncio
 import gc
 import statistics
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -15,7 +16,9 @@ from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Figures, say
+from benchmarks.scale_nodes import CAPACITY
 from benchmarks.scale_unit import IMAGE, Unit, unit
+from dsec_events.spec import MAX_GROUP
 
 FOLDS = ("services", "projector")
 """The processes that hold the fold."""
@@ -146,7 +149,7 @@ async def steady(cluster: Unit, sandboxes: int, group: int, most: int, seconds: 
             await cluster.stop(request_id(live.popleft()))
 
     samples: dict[str, list[float]] = {name: [] for name in FOLDS}
-    pids = [cluster.process(name) for name in FOLDS]
+    processes = [cluster.process(name) for name in FOLDS]
     async with asyncio.TaskGroup() as tasks:
         for _ in callers(group):
             tasks.create_task(replace())
@@ -156,7 +159,7 @@ async def steady(cluster: Unit, sandboxes: int, group: int, most: int, seconds: 
                 samples[name].append(cluster.memory_mb(name))
     figures = {"steady_per_second": (made - requests) * group / (time.perf_counter() - began)}
     await cluster.check(requests * group)
-    if not all(process.alive for process in pids):
+    if not all(process.alive for process in processes):
         raise RuntimeError("a process was restarted, so its memory says nothing")
     fifth = SAMPLES // 5
     for name, series in samples.items():  # in the first fifth, the memory of ended ids fills up
@@ -176,6 +179,15 @@ async def measure(
     rate: int,
     seconds: int,
 ) -> Figures:
+    if (most := max(group, largest)) > MAX_GROUP:
+        sys.exit(f"a group may have {MAX_GROUP:,} sandboxes, not {most:,}")
+    needs = {
+        "fill": sandboxes + largest,
+        "singles": singles,
+        "steady": sandboxes + IN_FLIGHT + 2 * group,
+    }
+    if (most := max(needs[phase] for phase in phases)) > nodes * CAPACITY.sandboxes:
+        sys.exit(f"{most:,} sandboxes need more --nodes: each holds {CAPACITY.sandboxes:,}")
     gc.set_threshold(100_000)  # the nodes and the client take their CPU from what is measured
     runs = {
         "fill": lambda cluster: fill(cluster, sandboxes, group, largest),

@@ -384,8 +384,10 @@ class State(Struct):
         self.ended.append(request)
         self.ended_sandboxes += len(request.sandboxes)
         jobs, job = self.projects[request.project].jobs, request.spec.job
-        if job in jobs and jobs[job].pop(request.id, None) and not jobs[job]:
-            del jobs[job]
+        if job is not None and request.id in jobs.get(job, ()):
+            del jobs[job][request.id]
+            if not jobs[job]:
+                del jobs[job]
 
     def forget_oldest(self) -> None:
         request = self.ended.popleft()
