@@ -215,7 +215,7 @@ async def load(path: Path, stream: Stream) -> tuple[State, int]:
     except (OSError, EOFError, LookupError, ValueError, zlib.error, msgspec.DecodeError) as error:
         logger.warning("ignoring the checkpoint %s: %s", path, error)
         return State(), 0
-    message = await stream.message(header.sequence)
+    message = await stream.patient_message(header.sequence)
     if message is None or hashlib.sha256(message).hexdigest() != header.message_sha256:
         logger.warning("ignoring the checkpoint %s: it is of another log", path)
         return State(), 0

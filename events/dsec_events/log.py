@@ -35,6 +35,9 @@ BACKLOG_BYTES = 64 << 20
 """Past this much that is not yet acknowledged, a writer refuses new work."""
 
 _PATIENCE_SECONDS = 5.0
+_RESEND_SECONDS = 1.0  # a consumer may be placed on a server that is dead, and then none answers
+_NEW_LEADER_SECONDS = 15.0
+"""How long a leader may lack a message that has been read, before it counts as lost."""
 _PULL_MESSAGES = 500
 _PULL = wire.encode(
     {
@@ -94,7 +97,7 @@ class Stream:
 
     @property
     def in_touch(self) -> bool:
-        """Whether `follow` hears from the server."""
+        """Whether `follow` hears from the server, and that from a majority of the servers."""
         return self._bus.connected and time.monotonic() - self._heard_at < _SILENCE_SECONDS
 
     @property
@@ -127,12 +130,13 @@ class Stream:
         """The sequence of the last message that the stream has acknowledged."""
         return (await self.extent()).last
 
-    async def extent(self) -> Extent:
-        info = await self._api(f"STREAM.INFO.{self.name}", {})
+    async def extent(self, patience: float = _PATIENCE_SECONDS) -> Extent:
+        info = await self._api(f"STREAM.INFO.{self.name}", {}, patience)
+        # A server that is starting may deny the stream.
+        if self._bus.clustered and not (info and _is_led(info.get("cluster", {}))):
+            raise Unavailable(f"the servers have no leader for the stream {self.name} yet")
         if info is None:
             raise UnreadableLog(f"the stream {self.name} is gone from {self._bus.address}")
-        if self._bus.clustered and not info.get("cluster", {}).get("leader"):
-            raise Unavailable(f"the servers have no leader for the stream {self.name} yet")
         state = info["state"]
         return Extent(
             first=state["first_seq"],
@@ -142,6 +146,23 @@ class Stream:
             last_at=msgspec.convert(state["last_ts"], datetime).timestamp(),
             key=info["config"].get("description", ""),
         )
+
+    async def _extent_with(self, sequence: int) -> Extent:
+        """A new leader answers before it has stored all that the old one acknowledged."""
+        give_up = time.monotonic() + (_NEW_LEADER_SECONDS if self._bus.clustered else 0)
+        while True:
+            extent = await self.extent()
+            if extent.last >= sequence or time.monotonic() >= give_up:
+                return extent
+            await asyncio.sleep(0.2)
+
+    async def _takes_appends(self) -> bool:
+        """A server that is cut off from the others goes on serving its consumers."""
+        try:
+            await self.extent(_SILENCE_SECONDS / 3)
+        except Unavailable:
+            return False
+        return True
 
     def folder(self, extent: Extent) -> Folder:
         if self.archive is None:
@@ -175,13 +196,26 @@ class Stream:
         return metrics.LOG_LAG.reading(lag)
 
     async def message(self, sequence: int) -> bytes | None:
+        """`None` if the stream never had it. Waits for the server for as long as it takes."""
+        data: bytes | None = await _until_it_works()(self._message, sequence)
+        return data
+
+    async def _message(self, sequence: int) -> bytes | None:
         found = await self._api(f"STREAM.MSG.GET.{self.name}", {"seq": sequence})
         if found is not None:
             return msgspec.convert(found["message"].get("data", ""), bytes)
-        if not 0 < sequence < (extent := await self.extent()).first:
+        extent = await self._extent_with(sequence)
+        if self._bus.clustered and 0 < extent.first <= sequence <= extent.last:
+            raise Unavailable(f"the new leader of {self.name} did not have message {sequence} yet")
+        if not 0 < sequence < extent.first:
             return None
         async with aclosing(self._archived(sequence - 1, extent)) as records:
             return (await anext(records)).data
+
+    async def patient_message(self, sequence: int) -> bytes | None:
+        """`message`, waiting for the server for as long as it takes."""
+        message: bytes | None = await _until_it_works()(self.message, sequence)
+        return message
 
     async def follow(self, after: int) -> AsyncGenerator[Record, None]:
         """Yield every message past `after`, once and in order, through any outage."""
@@ -201,7 +235,7 @@ class Stream:
                     yield record
 
     async def _open(self, after: int, last: bytes | None) -> AsyncGenerator[Record, None]:
-        extent = await self.extent()
+        extent = await self._extent_with(after)
         if extent.last < after or (last is not None and await self.message(after) != last):
             raise UnreadableLog(
                 f"the stream {self.name} no longer has message {after} as this process read it: "
@@ -257,7 +291,8 @@ class Stream:
                 status = status_of(message)
                 if status not in (None, "100", "408") and "MaxBytes" not in str(message.headers):
                     return
-                self._heard_at = time.monotonic()
+                if status is None or not self._bus.clustered or await self._takes_appends():
+                    self._heard_at = time.monotonic()
                 if status is None:
                     sequence, delivery, nanoseconds, self._behind = _position(message)
                     delivered, awaited = delivered + 1, awaited - 1
@@ -274,10 +309,12 @@ class Stream:
                 await subscription.unsubscribe()
                 await self._bus.publish(f"$JS.API.CONSUMER.DELETE.{self.name}.{consumer}", b"")
 
-    async def _api(self, subject: str, request: object) -> dict[str, Any] | None:
+    async def _api(
+        self, subject: str, request: object, patience: float = _PATIENCE_SECONDS
+    ) -> dict[str, Any] | None:
         """Ask JetStream. `None` means that there is no such thing."""
         reply = await self._bus.exchange(
-            f"$JS.API.{subject}", wire.encode(request), patience=_PATIENCE_SECONDS
+            f"$JS.API.{subject}", wire.encode(request), patience=patience, resend=_RESEND_SECONDS
         )
         answer: dict[str, Any] = msgspec.json.decode(reply)
         if "error" not in answer:
@@ -285,6 +322,14 @@ class Stream:
         if answer["error"]["code"] == 404:
             return None
         raise Unavailable(f"JetStream refused {subject}: {answer['error']['description']}")
+
+
+def _is_led(group: dict[str, Any]) -> bool:
+    """One that is cut off calls itself the leader for 10 s or more, so ask whom it has heard."""
+    return bool(group.get("leader")) and any(
+        replica["active"] < _SILENCE_SECONDS * 10**9 and (replica["active"] or replica["current"])
+        for replica in group.get("replicas", ())
+    )
 
 
 async def _next(arrived: asyncio.Queue[Msg]) -> Msg:
@@ -348,7 +393,7 @@ class Appender:
 
     async def run(self) -> NoReturn:
         """Send the batches in order. One is sent again unchanged until it is acknowledged."""
-        notices = await self._bus.subscribe(subjects.ROOM, self._room.hear)
+        notices = await self._bus.listen(subjects.ROOM, self._room.hear)
         try:
             with metrics.LOG_BACKLOG.reading(lambda: {(self._stream,): self._backlog}):
                 await self._keep_sending()

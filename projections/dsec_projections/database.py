@@ -73,7 +73,7 @@ class Position(msgspec.Struct, frozen=True):
     async def is_in(self, stream: Stream) -> bool:
         if self.sequence == 0:
             return True
-        message = await stream.message(self.sequence)
+        message = await stream.patient_message(self.sequence)
         return message is not None and hashlib.sha256(message).hexdigest() == self.sha256
 
 

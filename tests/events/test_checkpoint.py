@@ -19,7 +19,7 @@ STATE, _ = fold_all(random_log(3))
 
 
 class Messages(dict):
-    async def message(self, sequence):
+    async def patient_message(self, sequence):
         return self.get(sequence)
 
 
