@@ -44,6 +44,8 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     orders: list[Order] = []
     rejoin: bool = False
     """The log has given this node up, does not know its agent, or has ended some that it holds."""
+    writer: str | None = None
+    """The agent that they are for. Its successor does not remember what has ended before it."""
 
 
 class Reconcile(Struct, frozen=True):

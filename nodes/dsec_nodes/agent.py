@@ -157,9 +157,7 @@ class Agent:
     ) -> None:
         store = open_store(settings.store, settings.shared)
         self._supply: Supply = (
-            CachedSupply(CacheFolder(settings.folder))
-            if settings.shared
-            else LocalSupply(store)
+            CachedSupply(CacheFolder(settings.folder)) if settings.shared else LocalSupply(store)
         )
         self._bus = bus
         self._name = settings.name
@@ -202,7 +200,7 @@ class Agent:
     async def run(self, ready: Callable[[], None]) -> NoReturn:
         await self._residents.recover()
         unsent, earlier_log = self._outbox.left_behind(), self._folder.log
-        await self._bus.subscribe(subjects.orders(self._name), self._hear)
+        await self._bus.listen(subjects.orders(self._name), self._hear)
         async with self._tasks:
             self._tasks.create_task(self._outbox.run())
             self._tasks.create_task(self._keep_beating())
@@ -280,7 +278,7 @@ class Agent:
         if orders.rejoin:
             self._log = None
             self._must_rejoin.set()
-        elif orders.log == self._log:
+        elif orders.log == self._log and orders.writer == self._outbox.writer.name:
             self._obey(orders)
 
     def _obey(self, orders: Orders, *, reconciling: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from dsec_events import subjects
 from dsec_events.lifecycle import ON_NODE, Phase
 from dsec_events.orders import Identity, Order, Orders, Reconcile
-from dsec_events.state import Sandbox, State
+from dsec_events.state import Sandbox, State, node_role
 from dsec_services.service import Outputs, Send
 
 RESEND_SECONDS = 2.0
@@ -40,9 +40,10 @@ class Dispatch:
     def flush(self) -> Outputs:
         while self._outgoing:
             node, orders = self._outgoing.popitem()
+            log, writer = self._state.log or "", self._state.roles[node_role(node)].writer
             for start in range(0, len(orders), ORDERS_PER_MESSAGE):
                 some = orders[start : start + ORDERS_PER_MESSAGE]
-                yield Send(subjects.orders(node), self.addressed(some))
+                yield Send(subjects.orders(node), Orders(log, some, writer=writer))
 
     def reconcile(self, asked: Reconcile) -> Orders:
         """All that a returning agent should know. What is yet to start follows as plain orders."""
