@@ -184,7 +184,13 @@ class Intake(Service):
                     yield StopRequested(call.project, each, "stopped")
             return
         request = project.requests.get(id)
-        sandboxes = request.sandboxes if request else (answers.find(self.state, *key),)
+        if request is None and id not in project.sandboxes:
+            # Only the log can say so: we may have lost our role, and not have read that yet.
+            unknown = [call.answer(answers.missing(id))]
+            stop = StopRequested(call.project, id, "stopped")
+            yield Ask(stop, lambda verdict: self._stop(call) if verdict.sandboxes else unknown)
+            return
+        sandboxes = request.sandboxes if request else (project.sandboxes[id],)
         for sandbox in sandboxes:
             if StopRequested in TRANSITIONS[sandbox.phase]:
                 yield StopRequested(sandbox.project, sandbox.id, "stopped")

@@ -19,10 +19,14 @@ _INFO_BYTES = 700  # about what a `SandboxInfo` takes, labels, layers and networ
 def find(state: State, project: str, id: str) -> Sandbox:
     sandbox = state.project(project).sandboxes.get(id)
     if sandbox is None:
-        raise NotFound(
-            f"there is no sandbox {id}. If it ended over an hour ago, `dsec history` has it."
-        )
+        raise missing(id)
     return sandbox
+
+
+def missing(id: str) -> NotFound:
+    return NotFound(
+        f"there is no sandbox {id}. If it ended over an hour ago, `dsec history` has it."
+    )
 
 
 def ending(sandbox: Sandbox) -> Error | None:
