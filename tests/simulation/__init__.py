@@ -1,0 +1,1 @@
+"""A whole cluster in one thread, where a seed decides all that happens. See docs/simulation.md."""

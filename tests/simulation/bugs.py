@@ -1,0 +1,80 @@
+"""Bugs to plant in the product, to show that each invariant's check can fail."""
+
+import contextlib
+
+import pytest
+from msgspec.structs import replace
+
+from dsec_events import checkpoint
+from dsec_events import events as ev
+from dsec_events.lifecycle import TRANSITIONS, Phase
+from dsec_events.state import Holdings, Request
+from dsec_nodes import residents
+from dsec_services.intake import Intake
+from dsec_services.placement.dispatch import Dispatch
+
+BUGS = {}
+"""By name: the invariant that it breaks, and how to plant it."""
+
+
+def breaks(invariant):
+    return lambda plant: BUGS.setdefault(plant.__name__, (invariant, plant))
+
+
+@contextlib.contextmanager
+def planted(name):
+    with pytest.MonkeyPatch.context() as patch:
+        if name is not None:
+            BUGS[name][1](patch)
+        yield
+
+
+@breaks("runs once")
+def node_forgets_what_has_ended(patch):
+    patch.setattr(residents, "REMEMBER_GONE", 0)
+
+
+@breaks("quota")
+def group_counts_as_one(patch):
+    exceeds = Holdings.exceeds
+    patch.setattr(Holdings, "exceeds", lambda held, quota, spec, _: exceeds(held, quota, spec, 1))
+
+
+@breaks("one end")
+def late_report_counts(patch):
+    patch.setitem(TRANSITIONS, Phase.ENDED, {ev.Stopped: Phase.ENDED, ev.Lost: Phase.ENDED})
+
+
+@breaks("whole groups")
+def first_member_fulfils_a_group(patch):
+    patch.setattr(Request, "fulfilled", property(lambda it: not it.failure and it.started > 0))
+
+
+@breaks("true answers")
+def stop_is_answered_early(patch):
+    def answer(intake, request, sandboxes):
+        return intake._stopping.answer((request.project, request.id), {})
+
+    patch.setattr(Intake, "_answer_stoppers", answer)
+
+
+@breaks("settles")
+def orders_are_sent_once(patch):
+    patch.setattr(Dispatch, "resend", lambda *_: None)
+
+
+@breaks("nothing left")
+def returning_node_keeps_what_was_lost(patch):
+    reconcile = Dispatch.reconcile
+    patch.setattr(Dispatch, "reconcile", lambda it, asked: reconcile(it, replace(asked, held=[])))
+
+
+@breaks("one fold")
+def checkpoint_omits_cpu_seconds(patch):
+    def read_badly(path, read=checkpoint.read):
+        header, state = read(path)
+        for project in state.projects.values():
+            project.cpu_seconds = 0.0
+        return header, state
+
+    patch.setattr(checkpoint, "read", read_badly)

@@ -1,0 +1,100 @@
+"""The processes of a simulated cluster, and who starts them again."""
+
+import functools
+from dataclasses import dataclass, field
+
+from dsec_events.bus import Bus
+from dsec_events.spec import Quota
+from dsec_nodes import agent
+from dsec_services import serve
+from dsec_services.runner import Runner
+from tests.simulation.clock import Process
+from tests.simulation.machine import Machine
+from tests.simulation.network import URL
+
+LAYOUTS = {
+    "one process": ([serve.ROLES], False),
+    "two with all roles": ([serve.ROLES] * 2, True),
+    "one for each role": ([(role,) for role in serve.ROLES], False),
+    "two halves and a standby": ([serve.ROLES[:3], serve.ROLES[3:], serve.ROLES], True),
+}
+"""Each process's roles, and whether they stand by for one another."""
+
+
+@dataclass(eq=False)
+class Unit:
+    """A program that is kept running."""
+
+    name: str
+    main: object
+    machine: Machine | None = None
+    processes: list = field(default_factory=list)
+    """More than one while a stopped process has a successor."""
+
+
+class Cluster:
+    def __init__(self, clock, chance, folder, on_served, layout=None):
+        self.layout = layout or chance.choices(list(LAYOUTS), [4, 3, 1, 1])[0]
+        self.machines = [
+            Machine(f"n{n}", clock, chance, on_served) for n in range(chance.choice([2, 2, 3]))
+        ]
+        self.folds = {}
+        """By process."""
+        self._clock, self._chance = clock, chance
+        shares, self.standby = LAYOUTS[self.layout]
+        settings = functools.partial(
+            serve.Settings,
+            store=folder,
+            quota=chance.choice([Quota(), Quota(sandboxes=5), Quota(sandboxes=8, cpus=8)]),
+            node_silence_seconds=chance.choice([3, 3, 6]),
+            pause_idle_seconds=chance.choice([None, 2]),
+            standby=self.standby,
+        )
+        self.services = [
+            Unit(f"services{n}", functools.partial(self._serve, roles, settings(checkpoint=path)))
+            for n, roles in enumerate(shares)
+            for path in [folder / f"checkpoint{n}"]
+        ]
+        self.nodes = [
+            Unit(machine.name, functools.partial(self._be_agent, machine), machine)
+            for machine in self.machines
+        ]
+        self.units = self.services + self.nodes
+
+    def start(self, unit):
+        process = Process(self._clock, unit.name, skew=self._chance.uniform(-1, 1))
+        process.machine = unit.machine
+        unit.processes.append(process)
+        # Services end by themselves once others have taken all of their roles.
+        process.start(unit.main()).add_done_callback(
+            lambda _: self._clock.after(0, self.kill, unit, process, 0.1)
+        )
+
+    def kill(self, unit, process, down_seconds):
+        if process in unit.processes:
+            unit.processes.remove(process)
+            self.folds.pop(process, None)
+            process.kill()
+            if unit.machine:
+                unit.machine.lose_agent()
+            self._clock.after(down_seconds, self._revive, unit)
+
+    def _revive(self, unit):
+        if not unit.processes:
+            self.start(unit)
+
+    async def _serve(self, roles, settings):
+        """As `serve.serve`, but for a look at the fold."""
+
+        def make(state, role):
+            self.folds[self._clock.running] = state
+            return serve._MAKERS[role](state, settings)
+
+        bus = await Bus.connect(URL)
+        await Runner(bus, settings.checkpoint, roles, make, standby=self.standby).run(lambda: None)
+
+    async def _be_agent(self, machine):
+        settings = agent.Settings(machine.name, machine.folder, None, machine.room)
+        bus = await Bus.connect(URL)
+        backends = {"container": machine}
+        await agent.Agent(bus, settings, backends, machine.journals, {}).run(lambda: None)

@@ -1,0 +1,212 @@
+"""A model of all that lies below the node agent: its host, its disk and its sandboxes."""
+
+import asyncio
+import io
+from types import SimpleNamespace
+
+from dsec_events.errors import InvalidRequest, Unavailable
+from dsec_events.spec import Capacity, Usage
+from dsec_nodes.backend import Freed, Load
+from dsec_nodes.host import Memory
+
+MEMORY_MB = 16_384
+
+
+class Idle:
+    """Any part of the agent that has no say in which sandboxes run."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def __getattr__(self, name):
+        waits = name in ("run", "keep_sampling", "keep_reporting")
+        return self._wait if waits else Idle
+
+    async def _wait(self, *_):
+        await asyncio.Event().wait()
+
+
+class Meters(Idle):
+    def close(self, resident, counted):
+        return counted
+
+
+class Supply(Idle):
+    async def files(self, layers):
+        return (), None
+
+    def serves(self, mount):
+        return True
+
+
+class Instance:
+    def __init__(self, machine, blueprint):
+        self.machine, self.name = machine, blueprint.name
+        self.key = blueprint.project, blueprint.hostname
+        self.alive, self.frozen = True, False
+        self.session = None
+
+    async def freeze(self):
+        await self.machine.take_time()
+        self.frozen = True
+
+    async def thaw(self):
+        await self.machine.take_time()
+        self.frozen = False
+
+    async def page_out(self):
+        await self.machine.take_time()
+        return Freed(50.0, 1.0)
+
+    def memory_mb(self):
+        return 51.0
+
+    async def destroy(self):
+        self.alive = False
+        await self.machine.take_time()
+        self.machine.instances.pop(self.name, None)
+        return Usage(cpu_seconds=1.0)
+
+
+class Session(Idle):
+    def __init__(self, instance, on_broken, now):
+        self.workload, self.on_broken, self.idle_since = instance, on_broken, now
+
+    async def recover(self):
+        pass
+
+    def settling(self):
+        return False
+
+    def close(self):
+        self.workload.session = None
+
+
+class Gateway:
+    def __init__(self, *_):
+        pass
+
+    async def run(self, serving):
+        serving()
+
+    async def open(self, sandbox, spec, image, instance, journal, *, on_broken, **_):
+        machine = instance.machine
+        await machine.take_time()
+        if not instance.alive:
+            raise OSError("its init is dead")
+        machine.on_served(instance)
+        instance.session = Session(instance, on_broken, machine.clock.now)
+        return instance.session
+
+
+class Journals:
+    def __init__(self):
+        self.kept, self.pauses = {}, {}
+
+    def deeds(self):
+        return dict(self.kept)
+
+    def begin(self, name, deed):
+        self.kept[name] = deed
+
+    async def delete(self, name):
+        self.kept.pop(name, None)
+        self.pauses.pop(name, None)
+
+
+class Journal:
+    def __init__(self, journals, name):
+        self._pauses, self._name = journals.pauses, name
+
+    def network(self):
+        return None
+
+    def pause(self):
+        return self._pauses.get(self._name)
+
+    def note_pause(self, report):
+        self._pauses[self._name] = report
+
+
+class File(io.BytesIO):
+    """The outbox's path, and the file that it opens."""
+
+    def open(self, *_, **__):
+        return self
+
+    def read_bytes(self):
+        return self.getvalue()
+
+    def write(self, data):
+        self.seek(0, io.SEEK_END)
+        return super().write(data)
+
+    def close(self):
+        pass
+
+
+class Folder(Idle):
+    def __init__(self):
+        self.outbox, self.log = File(), None
+
+    def belong_to(self, log):
+        self.log = log
+
+
+class Machine:
+    """It outlives its agents, and is their backend."""
+
+    def __init__(self, name, clock, chance, on_served):
+        self.name, self.clock, self.chance, self.on_served = name, clock, chance, on_served
+        self.room = chance.randint(2, 5)
+        self.swap_mb = chance.choice([0, 4096])
+        self.failing = 0.0
+        """The part of its starts that fail."""
+        self.short_until = 0.0
+        self.instances = {}
+        self.folder, self.journals = Folder(), Journals()
+
+    def sessions(self):
+        return [each.session for each in self.instances.values() if each.session]
+
+    def lose_agent(self):
+        for instance in self.instances.values():
+            instance.session = None
+
+    def lose_power(self):
+        for instance in self.instances.values():
+            instance.alive = False
+        self.folder.outbox.truncate(0)  # it is never synced
+
+    async def take_time(self):
+        await asyncio.sleep(0.001 + 0.3 * self.chance.random() ** 4)
+
+    async def start(self, blueprint):
+        if self.chance.random() < self.failing:
+            await self.take_time()
+            raise self.chance.choice([Unavailable, Unavailable, InvalidRequest])("it did not start")
+        instance = self.instances[blueprint.name] = Instance(self, blueprint)
+        await self.take_time()
+        return instance
+
+    async def recover(self):
+        return dict(self.instances)
+
+    def load(self):
+        return Load(0.0, 51.0 * len(self.instances))
+
+    def memory(self):
+        available_mb = 100 if self.clock.now < self.short_until else MEMORY_MB // 2
+        return Memory(MEMORY_MB, available_mb, self.swap_mb, self.swap_mb)
+
+
+def host_module(clock):
+    """Stands in for `dsec_nodes.host`."""
+    return SimpleNamespace(
+        capacity=lambda _, backends, sandboxes: Capacity(
+            backends=backends, cpus=8, memory_mb=MEMORY_MB, disk_mb=1 << 20, sandboxes=sandboxes
+        ),
+        memory=lambda: clock.running.machine.memory(),
+        stalled_percent=lambda: 0.0,
+        disk_free_mb=lambda _: 1 << 20,
+    )

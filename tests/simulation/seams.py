@@ -1,0 +1,84 @@
+"""Every place where the simulation reaches into the product. All the rest runs as it is."""
+
+import contextlib
+import functools
+import logging
+import random
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from dsec_events import bus, checkpoint, wire
+from dsec_nodes import agent, residents
+from dsec_nodes.admission import Admission
+from dsec_services import saver, serve, standby
+from tests.simulation import machine
+from tests.simulation.network import Connection
+
+
+class _NoFork:
+    def __init__(self, work):
+        work()
+
+    async def wait(self):
+        return True
+
+
+class _Errors(logging.Handler):
+    """A service logs what a call raises, and goes on."""
+
+    def __init__(self, errors):
+        super().__init__()
+        self._errors = errors
+
+    def emit(self, record):
+        self._errors.append(record.exc_info[1] if record.exc_info else RuntimeError(record.msg))
+
+
+@contextlib.contextmanager
+def simulated(clock, network, chance, reached):
+    def read_checkpoint(path, read=checkpoint.read):
+        found = read(path)
+        reached["restart from a checkpoint"] += 1
+        return found
+
+    seams = {
+        wire: {"secrets": SimpleNamespace(token_hex=lambda size: chance.randbytes(size).hex())},
+        bus: {"_Client": lambda: Connection(network)},
+        serve: {
+            "random": SimpleNamespace(Random=lambda: random.Random(chance.random())),
+            "open_store": machine.Idle,
+        },
+        # Sooner than in earnest, so that a short run has several of each.
+        checkpoint: {"LEAST_BYTES": 20_000, "read": read_checkpoint},
+        standby: {"SILENT_TICKS": 6},
+        saver: {"Fork": _NoFork},
+        residents: {"Journal": machine.Journal},
+        agent: {
+            "host": machine.host_module(clock),
+            "NodeFolder": lambda folder: folder,
+            "Admission": functools.partial(Admission, clock=clock.monotonic),
+            "Gateway": machine.Gateway,
+            "LocalSupply": machine.Supply,
+            "Meters": machine.Meters,
+            "vitals": machine.Idle(),
+        }
+        | dict.fromkeys(["Audit", "Border", "CacheFolder", "Loads", "open_store"], machine.Idle),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for module, names in seams.items():
+            for name, stand_in in names.items():
+                patch.setattr(module, name, stand_in)
+        for module in _readers_of_time():
+            patch.setattr(module, "time", clock)
+        patch.setattr(logging.root, "handlers", [_Errors(clock.errors)])
+        patch.setattr(logging.root.manager, "disable", logging.WARNING)
+        yield
+
+
+@functools.cache
+def _readers_of_time():
+    ours = [module for name, module in sys.modules.items() if name.startswith("dsec_")]
+    return [module for module in ours if vars(module).get("time") is time]
