@@ -82,6 +82,7 @@ def all_have_the_log(host):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_one_server_becomes_three_which_outlive_a_disk_and_are_restored(tmp_path):
     with Cluster() as old, dsec.Client(old.url) as client:
         is_whole, _ = work(client, tmp_path)

@@ -80,6 +80,10 @@ async def _download(url: str, folder: Path) -> dict[str, jetstream.Info]:
         for stream in STREAMS:
             with snapshot_of(folder, stream).open("wb") as file:
                 taken[stream] = await jetstream.download(bus, stream, file)
+    except BaseException:
+        for stream in STREAMS:  # so that the folder will do for another try
+            snapshot_of(folder, stream).unlink(missing_ok=True)
+        raise
     finally:
         await bus.close()
     return taken

@@ -23,6 +23,7 @@ UNPACK_SECONDS = 3600.0
 """For the server to unpack a snapshot, and again for the others to copy it."""
 _CHUNK_BYTES = 128 << 10
 _POLL_SECONDS = 0.25
+_CATCH_UP_SECONDS = 12.0  # a replica whose request for messages went unheard asks again after 10
 
 
 class Replica(Struct, frozen=True):
@@ -115,6 +116,7 @@ async def upload(bus: Bus, stream: str, taken: Info, file: BinaryIO) -> None:
 async def _await_copies(bus: Bus, stream: str, state: State) -> None:
     """Have each server lead in turn: only a leader tells what it holds itself."""
     proven: set[str] = set()
+    deposed = None
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         try:
@@ -129,6 +131,9 @@ async def _await_copies(bus: Bus, stream: str, state: State) -> None:
         proven.add(now.cluster.leader)
         if len(proven) == REPLICAS:
             return
+        if now.cluster.leader == deposed:  # no other could lead, and none catches up in an election
+            await asyncio.sleep(_CATCH_UP_SECONDS)
+        deposed = now.cluster.leader
         await bus.publish(f"$JS.API.STREAM.LEADER.STEPDOWN.{stream}", b"", bus.nats.new_inbox())
 
 

@@ -6,6 +6,7 @@ own: the first in `bus.servers` sends the snapshots, and the others ask it when 
 
 import asyncio
 import logging
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -20,7 +21,8 @@ from dsec_cli.cluster.child import TICK_SECONDS, Child
 from dsec_cli.cluster.choices import adopt
 from dsec_cli.cluster.config import Config, with_port
 from dsec_cli.cluster.home import Home
-from dsec_cli.cluster.roster import Roster
+from dsec_cli.cluster.roster import Process, Roster
+from dsec_cli.cluster.supervisor import end_orphans
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, Error, InvalidRequest, Unavailable
@@ -42,10 +44,10 @@ class _Progress(Struct):
 
 def prepare(home: Home, folder: Path) -> Config:
     """Give the home its settings and its store. The caller holds its `supervisor` lock."""
-    if Roster.read(home):
-        raise Conflict(f"{home.root} may still have sandboxes. Run `dsec down` first.")
     if home.restoring.exists():
         _clear(home)
+    if Roster.read(home):
+        raise Conflict(f"{home.root} may still have sandboxes. Run `dsec down` first.")
     if any(home.bus.iterdir()):
         raise Conflict(f"{home.root} has a log. Move {home.bus} away, or use another DSEC_HOME.")
     backup.copy_settings(folder, home.root)
@@ -65,9 +67,14 @@ async def run(
     home: Home, config: Config, folder: Path, manifest: Manifest, say: Callable[[str], None]
 ) -> None:
     """Until it is done, the home is marked, so that no `up` serves a part of the log."""
+
+    def record() -> None:
+        processes = [nats.process] if nats.process else []
+        Roster(Process.of("supervisor", os.getpid()), False, processes).write(home)
+
     home.restoring.touch()
     server.configure(home, config, Roll(0, {subjects.DEFAULT_PROJECT: {}}), {})
-    nats = Child(home, "nats", server.command(home), (), lambda: None)
+    nats = Child(home, "nats", server.command(home), (), record)
     async with asyncio.TaskGroup() as tasks, AsyncExitStack() as in_reverse:
         in_reverse.callback(tasks.create_task(nats.keep_running()).cancel)
         assert config.here is not None
@@ -101,6 +108,7 @@ async def run(
             while not await _ask(bus, config, manifest, jetstream.SILENCE_SECONDS):  # noqa: ASYNC110
                 await asyncio.sleep(TICK_SECONDS)
     backup.flush(home.bus)
+    Roster.remove(home)
     home.restoring.unlink()
 
 
@@ -137,5 +145,7 @@ async def _outlast_peers(config: Config) -> None:
 
 def _clear(home: Home) -> None:
     """Of what a restore left that did not finish."""
+    asyncio.run(end_orphans(home))
+    Roster.remove(home)
     shutil.rmtree(home.bus)
     home.make()
