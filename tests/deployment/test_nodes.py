@@ -1,5 +1,6 @@
 """Hosts that join as nodes, through the command line."""
 
+import asyncio
 import json
 import platform
 from contextlib import ExitStack
@@ -8,7 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 import dsec
-from dsec_cli.cluster import invitation
+from dsec_cli.cluster import invitation, server
+from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.home import Home
 from dsec_layers.store import FolderStore
 from tests.cluster import Cluster, until
@@ -129,3 +131,31 @@ def test_a_node_joins_a_single_host_with_its_own_keys_to_s3(tmp_path):
         control.dsec("node", "drain", "local")
         with dsec.Client(control.url) as client, client.create("busybox") as box:
             assert (box.run("echo hi").text, box.info().node) == ("hi\n", "w1")
+
+
+@pytest.mark.slow
+def test_calls_reach_a_node_by_every_server_through_reloads_and_restarts():
+    with Deployment(runs=["control"]) as deployment:
+        client, worker = deployment.client, deployment.add_node("w1")
+        admin, urls = deployment.control[0], deployment.control[0].url.partition("?")[0].split(",")
+
+        def reach(box):
+            for url in urls:
+                with deployment.connect(url, patience=30) as alone:
+                    assert alone.get(box.id).run("echo on").text == "on\n"
+
+        box = client.create("busybox")
+        admin.dsec("node", "add", "w2")
+        client.remove_node("w2")
+        reach(box)
+        for host in deployment.control:
+            host.kill("nats")
+            with deployment.switch.visit():
+                asyncio.run(server.listening([Address(host.address, 4222)]))
+            reach(box)
+
+        worker.down()
+        client.remove_node("w1")
+        (worker.home / "secrets.json").unlink()
+        worker.dsec("node", "join", admin.dsec("node", "add", "w1").stdout)
+        reach(client.create("busybox"))

@@ -259,9 +259,7 @@ def serve(
     config = home.load()
     name = node_name or config.node_name
     if config.secrets.node_password and (name != config.node_name or set(roles) - set(NODE_ROLES)):
-        raise Unauthorized(
-            f"this host's credential is for the work of node {config.node_name} only"
-        )
+        raise Unauthorized(f"this host's credential is for node {config.node_name}'s work only")
     locks = [lock_of(role, name, config) for role in ROLES if role in roles]
     with control.taking_over(home, locks):
         run(home, "+".join(locks), roles, node_name=name, log_format=log_format)
