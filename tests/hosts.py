@@ -159,7 +159,7 @@ class Deployment:
             self._stack.callback(shutil.rmtree, self.store)
             self.switch = Namespace(self._stack)
             self.switch.ip(
-                "link add bridge0 type bridge",
+                "link add bridge0 address 02:00:00:00:00:fe type bridge",  # else it takes a port's
                 f"address add {NETWORK}.254/24 dev bridge0",
                 "link set bridge0 up",
             )
@@ -193,6 +193,11 @@ class Deployment:
         with self.switch.visit():
             ca = self.control[0].home / "tls" / "ca.pem"
             return dsec.Client(url or self.control[0].url, ca=ca, **options)
+
+    def url_of(self, host):
+        """The default project's, with no other server than this host's."""
+        (alone,) = (each for each in host.url.split(",") if f"@{host.address}:" in each)
+        return alone.partition("?")[0]
 
     def leader(self, stream="EVENTS"):
         """The host whose server leads the stream, once all three have the whole of it."""

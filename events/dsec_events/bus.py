@@ -30,8 +30,12 @@ OUTGOING_BYTES = 32 << 20
 INCOMING_BYTES = 256 << 20
 """What may wait for one subscription's handler. Anything more is dropped, and logged."""
 
+_CLOSE_SECONDS = 5.0
+"""How long a server has to take what was still unsent at a close."""
 _NO_RESPONDERS = "503"
 _CA = "?ca="
+_ALONE = "alone-"
+"""Begins the name of a queue group of one: see `listen`."""
 _REFUSALS = 3
 """A login that meets a reload may be refused by mistake. So many in a row are no mistake."""
 
@@ -90,8 +94,21 @@ class _Client(Client):
     async def _process_connect_init(self) -> None:
         """nats-py starts TLS without telling asyncio's protocol, which then warns at each close."""
         await super()._process_connect_init()
+        for subscription in self._subs.values():  # which are about to be made again
+            if subscription._queue.startswith(_ALONE):
+                subscription._queue = _ALONE + wire.new_id()
         if writer := getattr(self._transport, "_io_writer", None):
             writer._protocol._over_ssl = writer.get_extra_info("sslcontext") is not None
+
+    async def _process_op_err(self, e: Exception) -> None:
+        """nats-py waits for an orderly close before it reconnects, and a dead host gives none."""
+        if self.is_connected:
+            self.hang_up()
+        await super()._process_op_err(e)
+
+    def hang_up(self) -> None:
+        if writer := getattr(self._transport, "_io_writer", None):
+            writer.transport.abort()
 
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
         """Any sender can write headers, and nats-py stops reading for good at malformed ones."""
@@ -106,7 +123,7 @@ class Bus:
 
     def __init__(self, url: str) -> None:
         self.address = without_credentials(url)
-        self.nats: Client = _Client()
+        self.nats = _Client()
         self._inbox = self.nats.new_inbox()
         self._tokens = itertools.count()
         self._waiting: dict[str, asyncio.Future[bytes | None]] = {}
@@ -157,16 +174,31 @@ class Bus:
 
     async def close(self) -> None:
         self._wake_callers()
+        impatience = asyncio.get_running_loop().call_later(_CLOSE_SECONDS, self.nats.hang_up)
         try:
             await self.nats.close()
         except (OSError, RuntimeError) as error:  # it flushes to a socket that may be gone
             logger.debug("closing the connection to %s: %r", self.address, error)
+        finally:
+            impatience.cancel()
 
     async def subscribe(
         self, subject: str, handler: Callable[[Msg], Awaitable[None]]
     ) -> Subscription:
         """Have `handler` awaited for each message in turn. It must not wait for long."""
         return await self.nats.subscribe(subject, cb=handler, pending_bytes_limit=INCOMING_BYTES)
+
+    async def listen(
+        self, subject: str, handler: Callable[[Msg], Awaitable[None]] | None = None
+    ) -> Subscription:
+        """`subscribe`, to what another account publishes.
+
+        After a reload, nats-server 2.9 miscounts such subscriptions, and keeps the next one on the
+        same subject from its peers. As the only member of a new queue group, none is the same.
+        """
+        return await self.nats.subscribe(
+            subject, queue=_ALONE + wire.new_id(), cb=handler, pending_bytes_limit=INCOMING_BYTES
+        )
 
     async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
         self._check_welcome()

@@ -231,6 +231,8 @@ class Projector:
                 f"the stream {stream.name} no longer holds what was projected from it. Restart "
                 "the projector: it will keep the old projection, and build one of this log."
             )
+        if end < after:  # a new leader's word, which was behind
+            return
         self._progress = progress = _Progress(stream.name, after, after, end, time.monotonic())
         batch: list[Record] = []
         size = 0
