@@ -35,7 +35,8 @@ lint: _harnesses
     ruff check .
     ruff format --check .
     mypy
-    mypy --python-executable .tools/harnesses/bin/python --python-version 3.12 --package dsec.harnesses
+    mypy --python-executable .tools/harnesses/bin/python --python-version 3.12 \
+        $(find sdk/dsec/harnesses -name "*.py")
     lint-imports
     python nodes/native/build.py --werror
 

@@ -1,1 +1,1 @@
-"""Adapters for agent harnesses. Each module needs the extra of its name."""
+"""Adapters for agent harnesses: `inspect_ai`, `harbor` and `mini_swe_agent`. Each has an extra."""

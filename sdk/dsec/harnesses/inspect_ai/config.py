@@ -1,0 +1,169 @@
+"""What a task may say of its sandbox: an image, a Dockerfile, a compose file or a `DsecConfig`."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from inspect_ai.util import (
+    ComposeBuild,
+    ComposeConfig,
+    ComposeService,
+    SandboxEnvironmentConfigType,
+    is_dockerfile,
+)
+from pydantic import Field, model_validator
+
+import dsec
+from dsec.harnesses.docker import BUILD_NETWORK, KEEP_ALIVE
+from dsec.harnesses.settings import Policy, Settings
+
+CONFIG_FILES = [
+    "dsec.yaml",
+    *("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"),
+    "Dockerfile",
+]
+
+_TRANSLATED = {
+    *("image", "build", "command", "working_dir", "user", "environment", "network_mode"),
+    *("cpus", "mem_limit", "pids_limit", "deploy"),
+}
+_WITHOUT_EFFECT = {"init", "stop_grace_period", "stdin_open", "tty", "expose", "x_default"}
+_NETWORKS = {None: "open", "bridge": "open", "none": "none"}
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
+
+
+class DsecConfig(Settings):
+    """An `image` or a `dockerfile`, and arguments for `create`. With neither, it is `python`."""
+
+    image: str | None = None
+    dockerfile: str | None = None
+    context: str | None = None
+    """By default, the Dockerfile's folder."""
+    build_args: dict[str, str] = Field(default={})
+    build_network: Policy = BUILD_NETWORK
+    command: list[str] = Field(default=list(KEEP_ALIVE))
+    """Runs in the background, after the image's ENTRYPOINT. An empty one stands for its CMD."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.image and self.dockerfile:
+            raise ValueError("give `image` or `dockerfile`, and not both")
+        return self
+
+    def __hash__(self) -> int:  # Inspect keeps configurations in sets
+        return hash(self.model_dump_json())
+
+
+def resolve(given: SandboxEnvironmentConfigType | None) -> DsecConfig:
+    try:
+        return _resolve(given)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        what = given if isinstance(given, str) else f"this {type(given).__name__}"
+        raise dsec.InvalidRequest(f"dsec cannot use {what} for a sandbox: {error}") from None
+
+
+def _resolve(given: SandboxEnvironmentConfigType | None) -> DsecConfig:
+    match given:
+        case None:
+            return DsecConfig()
+        case DsecConfig():
+            return given
+        case ComposeConfig():
+            return _from_compose(given, Path())
+        case str() if Path(given).suffix in (".yaml", ".yml", ".json"):
+            return _from_file(Path(given))
+        case str() if is_dockerfile(given):
+            return DsecConfig(dockerfile=given)
+        case str() if os.path.isabs(given):  # Inspect makes a path of any name that a file has
+            raise ValueError("it is no Dockerfile or YAML file. For an image, add its `:tag`.")
+        case str():
+            return DsecConfig(image=given)
+    raise ValueError("give an image's name, a Dockerfile, a compose file or a DsecConfig")
+
+
+def _from_file(path: Path) -> DsecConfig:
+    """Paths in a file start at its folder."""
+    content = yaml.safe_load(path.read_bytes()) or {}
+    if isinstance(content, dict) and "services" in content:
+        return _from_compose(ComposeConfig.model_validate(content), path.parent)
+    config = DsecConfig.model_validate(content)
+    config.dockerfile = config.dockerfile and str(path.parent / config.dockerfile)
+    config.context = config.context and str(path.parent / config.context)
+    return config
+
+
+def _from_compose(compose: ComposeConfig, folder: Path) -> DsecConfig:
+    if len(compose.services) != 1:
+        raise ValueError(
+            f"it has {len(compose.services)} services, and dsec takes one, because sandboxes "
+            "cannot reach each other"
+        )
+    (service,) = compose.services.values()
+    _check(service, compose)
+    resources = service.deploy and service.deploy.resources
+    limits = resources.limits if resources else None
+    memory = service.mem_limit or (limits.memory if limits else None)
+    command = service.command or []
+    return DsecConfig.model_validate(
+        {
+            **_source(service, folder),
+            "command": shlex.split(command) if isinstance(command, str) else command,
+            "workdir": service.working_dir,
+            "user": service.user,
+            **_variables(service),
+            "network": _NETWORKS[service.network_mode],
+            "cpus": service.cpus or (limits.cpus if limits else None),
+            "memory_mb": mebibytes(memory) if memory else None,
+            "pids": service.pids_limit,
+        }
+    )
+
+
+def _check(service: ComposeService, compose: ComposeConfig) -> None:
+    """A task that ran without part of what it asked for would be scored as if it had had it."""
+    given = service.model_dump(exclude_none=True, exclude=set(service.extensions))
+    refused = sorted(given.keys() - _TRANSLATED - _WITHOUT_EFFECT)
+    if compose.networks:
+        refused.append("networks")
+    if service.network_mode not in _NETWORKS:
+        refused.append(f"network_mode: {service.network_mode}")
+    if given.get("deploy", {}).get("resources", {}).get("reservations", {}).get("devices"):
+        refused.append("devices")
+    if "$" in str(given):
+        refused.append("$ interpolation")
+    if refused:
+        raise ValueError(f"dsec lacks {', '.join(refused)}. Remove that, or write a dsec.yaml.")
+
+
+def _source(service: ComposeService, folder: Path) -> dict[str, str]:
+    build = ComposeBuild(context=service.build) if isinstance(service.build, str) else service.build
+    if build is not None:
+        context = folder / (build.context or ".")
+        dockerfile = context / (build.dockerfile or "Dockerfile")
+        return {"context": str(context), "dockerfile": str(dockerfile)}
+    if not service.image:
+        raise ValueError("its service has no `image` and no `build`")
+    return {"image": service.image}
+
+
+def _variables(service: ComposeService) -> dict[str, Any]:
+    """One without a value is this process's, if it has it, and is kept out of the log."""
+    given = service.environment or {}
+    if isinstance(given, list):
+        pairs = (entry.partition("=") for entry in given)
+        given = {name: value if equals else None for name, equals, value in pairs}
+    return {
+        "env": {name: value for name, value in given.items() if value is not None},
+        "secrets": [name for name, value in given.items() if value is None and name in os.environ],
+    }
+
+
+def mebibytes(size: str) -> int:
+    """Compose's `512m`, `2.5gb` or a number of bytes, rounded down."""
+    if not (parts := _SIZE.fullmatch(size)):
+        raise ValueError(f"{size!r} is no size, such as 512m or 2g")
+    power = " kmgt".index((parts[2] or " ").lower())
+    return int(float(parts[1]) * (1 << 10 * power)) >> 20

@@ -1,0 +1,195 @@
+"""Inspect's `SandboxEnvironment`.
+
+A fault of the platform stays a `dsec.Error`, which makes its sample an error. Inspect would show
+its own `SandboxUnavailableError` to the model, go on, and score the sample.
+"""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, overload
+
+import anyio
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxConnection,
+    SandboxEnvironment,
+    SandboxEnvironmentConfigType,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    sandboxenv,
+)
+
+import dsec
+from dsec.harnesses.docker import run_attached
+from dsec.harnesses.inspect_ai.config import CONFIG_FILES, DsecConfig
+from dsec.harnesses.inspect_ai.run import BUILDS, HARNESS, Run, remove
+
+_MAX_OUTPUT_BYTES = 64 << 20  # the most that `run` keeps of a stream
+_CANNOT_RUN = 126
+
+# Inspect hands what `task_init` binds to later calls of it, to the samples and to `task_cleanup`.
+_run: ContextVar[Run] = ContextVar("dsec_run")
+
+
+@sandboxenv(name="dsec")
+class DsecEnvironment(SandboxEnvironment):
+    """A sample's sandbox. `sandbox().as_type(DsecEnvironment).sandbox` is the SDK's handle."""
+
+    def __init__(self, sandbox: dsec.AsyncSandbox) -> None:
+        super().__init__()
+        self.sandbox = sandbox
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        return CONFIG_FILES
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> DsecConfig:
+        return DsecConfig.model_validate(config)
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        if (run := _run.get(None)) and not run.ended:
+            await run.prepare(config)
+            return
+        _run.set(run := Run())
+        try:
+            await run.prepare(config)
+        except BaseException:  # no `task_cleanup` follows
+            with anyio.CancelScope(shield=True):
+                await run.end(cleanup=True)
+            raise
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        return {"default": cls(await _run.get().create(config, task_name))}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(cls).sandbox.stop()
+
+    @classmethod
+    async def task_cleanup(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool
+    ) -> None:
+        if kept := await _run.get().end(cleanup=cleanup):
+            print("These stay until their idle timeout, or `inspect sandbox cleanup dsec`:")
+            print(*(f"  dsec shell {id}" for id in kept), sep="\n")
+
+    @classmethod
+    async def cli_cleanup(cls, id: str | None) -> None:
+        try:
+            async with dsec.AsyncClient() as client:
+                if id is None:
+                    sandboxes = await client.list(labels={"harness": HARNESS})
+                    names = [image.name for image in await client.list_images()]
+                else:
+                    sandboxes, names = [await client.get(id)], []
+                await remove(client, sandboxes, [n for n in names if n.startswith(f"{BUILDS}/")])
+        except dsec.Error as error:
+            raise SystemExit(f"dsec: {error}") from None
+        print(f"Sandboxes stopped: {len(sandboxes)}")
+
+    def default_polling_interval(self) -> float:
+        return 0.5  # a poll is quick, but each is a step in the sandbox's history
+
+    async def connection(self) -> SandboxConnection:
+        return SandboxConnection(type="dsec", command=f"dsec shell {self.sandbox.id}")
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        _refuse_nul(*cmd, cwd or "")
+        result = await run_attached(
+            self.sandbox,
+            cmd,
+            stdin=input,
+            cwd=cwd or None,
+            env=env,
+            user=user,
+            timeout=timeout or None,
+            max_output=min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, _MAX_OUTPUT_BYTES),
+        )
+        if result.outcome == "timed_out":
+            message = f"Command timed out after {timeout} seconds"
+            raise SandboxTimeoutError(message, result.text, reason="command")
+        if result.truncated:
+            limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
+            raise OutputLimitExceededError(limit, result.text)
+        stdout, stderr = (each.decode(errors="replace") for each in (result.stdout, result.stderr))
+        if (result.exit_code, stderr) == (_CANNOT_RUN, f"dsec: {cmd[0]}: Permission denied\n"):
+            raise _os_error(errno.EACCES, cmd[0])
+        return ExecResult(result.exit_code == 0, result.exit_code, stdout, stderr)
+
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
+        with _file_errors(file):
+            await self.sandbox.write(file, contents, user=user)
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[True] = True, *, user: str | None = None
+    ) -> str: ...
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[False], *, user: str | None = None
+    ) -> bytes: ...
+
+    async def read_file(
+        self, file: str, text: bool = True, *, user: str | None = None
+    ) -> str | bytes:
+        limit = SandboxEnvironmentLimits
+        try:
+            with _file_errors(file):
+                data = await self.sandbox.read(file, user=user, max_bytes=limit.MAX_READ_FILE_SIZE)
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise OutputLimitExceededError(limit.MAX_READ_FILE_SIZE_STR, None) from None
+            raise
+        return data.decode() if text else data
+
+
+def _refuse_nul(*words: str) -> None:
+    if any("\0" in word for word in words):
+        raise ValueError("embedded null byte")  # by these words Inspect knows a model's mistake
+
+
+@contextmanager
+def _file_errors(file: str) -> Iterator[None]:
+    """What the sandbox's file system refuses becomes the `OSError` that Inspect expects."""
+    _refuse_nul(file)
+    try:
+        yield
+    except dsec.PermissionDenied as error:  # also on a read-only file system
+        raise _os_error(errno.EACCES, file) from error
+    except (dsec.FileError, dsec.NotFound) as error:
+        if (number := getattr(errno, error.reason or "", None)) is None:
+            raise
+        raise _os_error(number, file) from error
+
+
+def _os_error(number: int, file: str) -> OSError:
+    return OSError(number, os.strerror(number), file)

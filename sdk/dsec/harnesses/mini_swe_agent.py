@@ -1,0 +1,181 @@
+"""mini-swe-agent's environment class: `dsec.harnesses.mini_swe_agent.DsecEnvironment`."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+import weakref
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, Self
+
+import dsec
+from dsec.harnesses.extras import imports_of
+
+with imports_of("mini-swe-agent"):
+    from minisweagent.exceptions import Submitted
+    from pydantic import Field
+
+    from dsec.harnesses.docker import pull_source
+    from dsec.harnesses.settings import Settings
+
+__all__ = ["DsecConfig", "DsecEnvironment"]
+
+_HARNESS = "mini-swe-agent"
+_DONE = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+_ONE_STREAM = ("/bin/sh", "-c", 'exec "$@" 2>&1', "sh")
+_UNAME = ("system", "node", "release", "version", "machine")
+_PROBE = 'command -v "$1" >/dev/null && for each in s n r v m; do uname -$each; done'
+
+logger = logging.getLogger("minisweagent.environment")
+
+
+class DsecConfig(Settings):
+    """The Docker environment's settings, and arguments for `create`."""
+
+    image: str = "python"
+    cwd: str = ""
+    """By default, the image's."""
+    forward_env: list[str] = Field(default=[])
+    """Like `secrets`, but one that is not set is passed over."""
+    timeout: float = Field(default=30, gt=0)
+    interpreter: list[str] = Field(default=["bash", "-lc"], min_length=1)
+
+
+class DsecEnvironment:
+    """A sandbox, which ends on `cleanup`, on leaving `with`, when this is dropped, or at exit."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.config = config = DsecConfig(**settings)
+        self._keeper = keeper = _keeper()
+        arguments = config.arguments(keeper.job, harness=_HARNESS)
+        forwarded = (os.environ.keys() & config.forward_env) - config.env.keys()
+        arguments["secrets"] |= {name: os.environ[name] for name in forwarded}
+        if config.cwd:
+            arguments["workdir"] = config.cwd
+        self.sandbox = keeper.create(config.image, arguments)
+        """The SDK's handle: for `grade`, `snapshot` and files."""
+        weakref.finalize(self, keeper.dropped.put, self.sandbox.id)
+        try:
+            self._uname = self._probe()
+        except BaseException:
+            self.cleanup()
+            raise
+
+    def _probe(self) -> dict[str, str]:
+        """An image that cannot run commands is found out now, and not blamed on the agent."""
+        program = self.config.interpreter[0]
+        argv = ["/bin/sh", "-c", _PROBE, "sh", program]
+        result = self.sandbox.run(argv, timeout=self.config.timeout)
+        if result.exit_code:
+            cause = result.stderr.decode(errors="replace").strip() or f"it has no {program}"
+            raise dsec.InvalidRequest(
+                f"cannot run commands in the image {self.config.image}: {cause}. "
+                "Check `interpreter`, `user` and `cwd`."
+            )
+        return dict(zip(_UNAME, result.text.splitlines(), strict=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup()
+
+    def cleanup(self) -> None:
+        self._keeper.stop(self.sandbox.id)
+
+    def execute(
+        self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """A fault of the platform is raised, so the model never sees it."""
+        timeout = timeout or self.config.timeout
+        argv = [*_ONE_STREAM, *self.config.interpreter, action.get("command", "")]
+        try:
+            result = self.sandbox.run(argv, cwd=cwd or None, timeout=timeout)
+        except dsec.InvalidRequest as error:  # the model's doing, such as a NUL
+            return _failure("", type(error).__name__, str(error))
+        if result.outcome == "timed_out":
+            return _failure(result.text, "TimeoutExpired", f"timed out after {timeout:g} seconds")
+        first, _, submission = result.text.lstrip().partition("\n")
+        if first.strip() == _DONE and result.exit_code == 0:
+            if result.truncated:  # half a patch must not pass for the whole
+                return _failure("", "OutputTooLong", f"{result.stdout_size:,} bytes are too many")
+            extra = {"exit_status": "Submitted", "submission": submission}
+            raise Submitted({"role": "exit", "content": submission, "extra": extra})
+        return {"output": result.text, "returncode": result.exit_code, "exception_info": ""}
+
+    def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
+        return self.config.model_dump() | self._uname | kwargs
+
+    def serialize(self) -> dict[str, Any]:
+        config = {
+            "environment": self.config.model_dump(mode="json", exclude_none=True),
+            "environment_type": f"{type(self).__module__}.{type(self).__name__}",
+        }
+        return {"info": {"config": config, "sandbox_id": self.sandbox.id}}
+
+
+def _failure(output: str, kind: str, message: str) -> dict[str, Any]:
+    return {
+        "output": output,
+        "returncode": -1,
+        "exception_info": f"An error occurred while executing the command: {message}",
+        "extra": {"exception_type": kind, "exception": message},
+    }
+
+
+class _Keeper:
+    """A process's client and its sandboxes, which mini-swe-agent's runners never clean up."""
+
+    def __init__(self, pid: int) -> None:
+        self.job = f"{_HARNESS}:{time.strftime('%Y%m%d-%H%M%S')}-{pid}"
+        # The garbage collector runs in any thread, the client's own included, and so must not
+        # wait for the client. It may put an id here, which another thread then stops.
+        self.dropped: SimpleQueue[str] = SimpleQueue()
+        self._client = dsec.Client()
+        self._live: dict[str, dsec.Sandbox] = {}
+        threading.Thread(target=self._reap, name="dsec-keeper", daemon=True).start()
+        atexit.register(self._close, pid)
+
+    def create(self, image: str, arguments: dict[str, Any]) -> dsec.Sandbox:
+        try:
+            self._client.inspect_image(image)
+        except dsec.NotFound as missing:
+            if source := pull_source(image, missing):
+                self._client.import_image(source, image)
+        sandbox = self._client.create(image, **arguments)
+        self._live[sandbox.id] = sandbox
+        return sandbox
+
+    def stop(self, id: str) -> None:
+        if sandbox := self._live.get(id):
+            with suppress(dsec.NotFound):  # it ended so long ago that it has been forgotten
+                sandbox.stop()
+            self._live.pop(id, None)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                self.stop(id := self.dropped.get())
+            except dsec.Error as error:
+                logger.warning("cannot stop sandbox %s: %s", id, error)
+
+    def _close(self, pid: int) -> None:
+        if pid != os.getpid():  # a child of fork() inherits what is to be done at exit
+            return
+        with self._client:
+            for id in list(self._live):
+                self.stop(id)
+
+
+_keepers: dict[int, _Keeper] = {}
+_keepers_lock = threading.Lock()
+
+
+def _keeper() -> _Keeper:
+    """One for each process, as a client does not survive fork()."""
+    with _keepers_lock:
+        if (pid := os.getpid()) not in _keepers:
+            _keepers[pid] = _Keeper(pid)
+        return _keepers[pid]

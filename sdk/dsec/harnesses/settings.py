@@ -1,0 +1,53 @@
+"""The arguments of `create`, as a harness's configuration gives them."""
+
+import os
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+import dsec
+
+Policy = str | list[str] | dict[str, bool]
+
+
+class Settings(BaseModel):
+    """What is left out has the default of `create`."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    backend: str | None = None
+    layers: list[str] | None = None
+    cpus: float | None = None
+    memory_mb: int | None = None
+    disk_mb: int | None = None
+    pids: int | None = None
+    env: dict[str, str] = {}
+    secrets: list[str] = []
+    """Names of this process's variables. Harnesses save their configuration, so no values."""
+    user: str | None = None
+    workdir: str | None = None
+    network: Policy | None = None
+    protect: list[str] | None = None
+    hide: list[str] | None = None
+    job: str | None = None
+    labels: dict[str, str] = {}
+    qos: str | None = None
+    idle_timeout: float | None = None
+    lifetime: float | None = None
+    retention: float | None = None
+    start_timeout: float | None = None
+
+    @field_validator("secrets", mode="before")
+    @classmethod
+    def _split(cls, names: object) -> object:
+        return names.split(",") if isinstance(names, str) else names
+
+    def arguments(self, job: str, **labels: str) -> dict[str, Any]:
+        """For `create`, with the harness's `labels`, and its `job` unless one was chosen."""
+        if unset := [name for name in self.secrets if name not in os.environ]:
+            raise dsec.InvalidRequest(f"`secrets` names {unset[0]}, which is not set. Export it.")
+        return self.model_dump(include=set(Settings.model_fields), exclude_none=True) | {
+            "job": self.job or job,
+            "labels": self.labels | labels,
+            "secrets": {name: os.environ[name] for name in self.secrets},
+        }
