@@ -1,6 +1,7 @@
 """A deployment whose hosts are network namespaces on one bridge, with no route to anywhere else."""
 
 import asyncio
+import itertools
 import json
 import os
 import shutil
@@ -151,7 +152,7 @@ class Deployment:
     ):
         self._disk_mb, self._patience = disk_mb, patience
         self._servers, self._settings, self._runs = servers, settings, list(runs)
-        self.hosts = []
+        self.hosts, self._numbers = [], itertools.count(1)
 
     def __enter__(self):
         with ExitStack() as self._stack:
@@ -178,7 +179,7 @@ class Deployment:
 
     def add_host(self, name):
         """A host with an empty home."""
-        number = len(self.hosts) + 1
+        number = next(self._numbers)
         self.hosts.append(Host(self._namespaces, self.switch, name, number, self._disk_mb))
         return self.hosts[-1]
 
@@ -188,6 +189,11 @@ class Deployment:
         (host.home / "dsec.toml").write_text(settings)
         host.dsec("node", "join", "-", input=self.control[0].dsec("node", "add", name).stdout)
         return host
+
+    def remove_node(self, host):
+        self.hosts.remove(host)
+        host.close()
+        self.client.remove_node(host.name)
 
     def connect(self, url=None, **options):
         with self.switch.visit():

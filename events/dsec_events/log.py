@@ -196,11 +196,6 @@ class Stream:
         return metrics.LOG_LAG.reading(lag)
 
     async def message(self, sequence: int) -> bytes | None:
-        """`None` if the stream never had it. Waits for the server for as long as it takes."""
-        data: bytes | None = await _until_it_works()(self._message, sequence)
-        return data
-
-    async def _message(self, sequence: int) -> bytes | None:
         found = await self._api(f"STREAM.MSG.GET.{self.name}", {"seq": sequence})
         if found is not None:
             return msgspec.convert(found["message"].get("data", ""), bytes)

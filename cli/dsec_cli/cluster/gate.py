@@ -8,16 +8,17 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 from msgspec.structs import replace
 
-from dsec_cli.cluster import logs, server
+from dsec_cli.cluster import server
+from dsec_cli.cluster.child import Child
 from dsec_cli.cluster.config import Config
 from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.mender import Mender
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, Unavailable
@@ -35,17 +36,16 @@ _SETTLE_SECONDS = 0.01
 class Gate:
     """It starts with the last roll that it saw, so that clients can reconnect at once."""
 
-    def __init__(self, home: Home, config: Config, reload: Callable[[], None]) -> None:
+    def __init__(self, home: Home, config: Config, nats_server: Child) -> None:
         self.ready = asyncio.Event()
         """Set once the server enforces the log's roll."""
         self._home = home
         self._config = config
-        self._reload = reload
+        self._reload = nats_server.hang_up
+        self._mender = Mender(home, nats_server)
         self._saved = home.run / "roll.json"
         self._version: int | None = None
         self._torn = False  # whether a change was begun and not finished
-        self._reloaded = False
-        self._logged = 0
         try:
             self._roll = msgspec.json.decode(self._saved.read_bytes(), type=Roll)
         except (OSError, msgspec.DecodeError):
@@ -56,7 +56,7 @@ class Gate:
         while True:
             try:
                 await self._follow(bus)
-                self._mend_routes()
+                await self._mender.look(self._config, self._roll)
             except (Error, OSError) as error:
                 logger.warning("the server's accounts are behind the log: %s", error)
                 await asyncio.sleep(_POLL_SECONDS)
@@ -85,16 +85,6 @@ class Gate:
         if version is not None:
             self.ready.set()
 
-    def _mend_routes(self) -> None:
-        """Reload when another server connects, if this one has been reloaded and is a 2.9.
-
-        Such a server does not tell the newcomer where to send the replies to projects' calls.
-        """
-        if self._reloaded and self._config.peers:
-            news, self._logged = logs.since(self._home.log("nats"), self._logged)
-            if b"Route connection created" in news and server.version() < (2, 10):
-                self._reload()
-
     async def _enforce(self, config: Config, roll: Roll) -> None:
         """Reload until a user that only the new configuration has gets answers in each new account.
 
@@ -110,7 +100,6 @@ class Gate:
         probes = {user: secrets.token_hex() for user in calls}
         server.configure(self._home, config, roll, probes)
         give_up = time.monotonic() + _RELOAD_SECONDS
-        self._reloaded = True
         for _ in range(2 if new else 1):
             self._reload()
             await asyncio.sleep(_SETTLE_SECONDS)

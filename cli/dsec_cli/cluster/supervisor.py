@@ -96,7 +96,7 @@ class Supervisor:
         if config.listen:
             servers = [Child(home, "nats", server.command(home), (), self._record)]
             headroom = Headroom(home, config, servers[0].restart)
-            gate = Gate(home, config, servers[0].hang_up)
+            gate = Gate(home, config, servers[0])
         command = [sys.executable, "-P", "-m", roles.__name__, str(home.root)]
         workers = [
             Child(home, name, [*command, name], group, self._record)

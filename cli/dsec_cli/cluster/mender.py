@@ -1,0 +1,112 @@
+"""Mends what nats-server gets wrong about accounts that change while it runs.
+
+Each of these faults silences some calls for good, and none shows in the server's health:
+
+- One that hears of a peer's subscription before it knows the account never asks again.
+- On 2.9, a call that crosses accounts during a reload may cost an account all of its replies.
+- On 2.9, one that has been reloaded does not tell a peer that connects where replies go.
+"""
+
+import asyncio
+import logging
+import re
+from contextlib import AsyncExitStack
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from dsec_cli.cluster import logs, server
+from dsec_cli.cluster.child import Child
+from dsec_cli.cluster.config import Config
+from dsec_cli.cluster.home import Home
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.errors import Unavailable
+from dsec_events.projects import Roll
+
+logger = logging.getLogger(__name__)
+
+ECHO_SECONDS = 2.0
+MAX_RELOADS_FOR_NODES = 3
+"""In a row. A node that stays silent is cut off, or stands still."""
+
+_UNKNOWN_NODE = re.compile(rb'Unknown account "node-([^"]+)" for remote subject "api\.')
+
+
+class Mender:
+    """It learns what happened from the server's log."""
+
+    def __init__(self, home: Home, nats_server: Child) -> None:
+        self._log = home.log("nats")
+        self._server = nats_server
+        self._logged = logs.size(self._log)
+        self._old = server.version() < (2, 10)
+        self._unheard: set[str] = set()  # nodes whose subscriptions the server has dropped
+        self._reloaded = self._unchecked = False
+        self._reloads_in_a_row = 0
+
+    async def look(self, config: Config, enforced: Roll) -> None:
+        news, self._logged = logs.since(self._log, self._logged)
+        _, started, news = news.rpartition(b"Starting nats-server")
+        if started:
+            self._unheard.clear()
+            self._reloaded = self._unchecked = False
+        self._unheard.update(name.decode() for name in _UNKNOWN_NODE.findall(news))
+        if missed := self._unheard & enforced.nodes.keys():
+            logger.warning("restarting the server, which missed the joining of %s", min(missed))
+            self._unheard.clear()
+            await self._server.restart()
+        elif self._old:
+            await self._keep_replies_coming(news, config, enforced)
+
+    async def _keep_replies_coming(self, news: bytes, config: Config, enforced: Roll) -> None:
+        if reloading := b"Reloaded server configuration" in news:
+            self._reloaded = self._unchecked = True
+        if self._reloaded and b"Route connection created" in news:
+            self._server.hang_up()
+        elif self._unchecked and not reloading:
+            try:
+                whole = await self._replies_come(config, enforced)
+            except Unavailable:  # it is not there to be asked
+                return
+            self._unchecked = False
+            self._reloads_in_a_row = 0 if whole else self._reloads_in_a_row + 1
+            if not whole:
+                logger.warning("reloading the server again, as the last reload cost it replies")
+                self._server.hang_up()
+
+    async def _replies_come(self, config: Config, enforced: Roll) -> bool:
+        """From the platform's account and from each node's, through this server."""
+        assert config.here is not None
+        here = [config.here]
+        project_url = config.url(subjects.DEFAULT_PROJECT, config.secrets.project_password, here)
+        nodes = enforced.nodes if self._reloads_in_a_row < MAX_RELOADS_FOR_NODES else ()
+        async with AsyncExitStack() as stack:
+            platform = await Bus.connect(config.platform_url_at(here), name="mender")
+            stack.push_async_callback(platform.close)
+            project = await Bus.connect(project_url, name="mender")
+            stack.push_async_callback(project.close)
+            answers = (_node_answers(platform, node) for node in nodes)
+            return all(await asyncio.gather(_echoes(platform, project), *answers))
+
+
+async def _echoes(platform: Bus, project: Bus) -> bool:
+    async def echo(message: Msg) -> None:
+        await platform.publish(message.reply, message.data)
+
+    call = subjects.node_call(wire.new_id(), "echo")  # of a node that there is not
+    await platform.subscribe(subjects.served(call), echo)
+    try:
+        return bool(await project.exchange(subjects.public(call), b"{}", patience=ECHO_SECONDS))
+    except Unavailable:
+        return False
+
+
+async def _node_answers(platform: Bus, node: str) -> bool:
+    """Its refusal of the call will do, and so will the server's word that it is not connected."""
+    subject = subjects.served(subjects.node_call(node, "echo"), subjects.DEFAULT_PROJECT)
+    try:
+        await platform.nats.request(subject, b"{}", ECHO_SECONDS)
+    except nats.errors.Error as error:
+        return not isinstance(error, nats.errors.TimeoutError)
+    return True
