@@ -8,13 +8,13 @@ from itertools import zip_longest
 
 import typer
 
+from dsec.wording import duration, origin
 from dsec_cli import output
 from dsec_events.past import PastState
 from dsec_events.requests import History, SandboxInfo
-from dsec_replay import JobHistory, Share, Summary
+from dsec_replay import JobHistory, Moment, Share, Summary, timeline
 from dsec_replay.summaries import SHARES
-from dsec_replay.timeline import Moment, timeline
-from dsec_replay.wording import cut, duration
+from dsec_replay.wording import cut
 
 BAR_CELLS = 24
 
@@ -114,7 +114,7 @@ def print_state(state: PastState) -> None:
             [
                 (
                     each.name,
-                    "lost" if each.lost else "up",
+                    each.state,
                     f"{each.held.cpus:,g} of {each.capacity.cpus:,g}",
                     f"{each.held.memory_mb:,} of {each.capacity.memory_mb:,}",
                     _counts(each.held.states),
@@ -140,7 +140,7 @@ def _facts(sandbox: SandboxInfo, state: PastState) -> dict[str, object]:
         "end reason": sandbox.end_reason,
         "problem": sandbox.problem and sandbox.problem.message,
         "node": sandbox.node,
-        "image": " + ".join([sandbox.image, *sandbox.layers]),
+        "image": origin(sandbox.image, sandbox.layers, sandbox.labels),
         "size": f"{sandbox.backend}, {sandbox.cpus:g} CPU, {sandbox.memory_mb} MiB",
         "job": sandbox.job,
         "labels": sandbox.labels or None,

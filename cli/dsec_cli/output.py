@@ -10,18 +10,13 @@ from typing import Annotated
 import msgspec
 import typer
 
+from dsec.wording import UNPRINTABLE
+from dsec.wording import printable as printable
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-# Control characters, what reorders or breaks a line, and what cannot be encoded.
-_UNPRINTABLE = re.compile(
-    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 _WIDEST = 120
 """A cell that is wider pushes the rest of its own row aside, and widens no other."""
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def say(message: str) -> None:
@@ -32,7 +27,7 @@ def say(message: str) -> None:
 def to_json(value: object) -> str:
     """JSON itself escapes only the first 32 of the characters that a terminal acts on."""
     text = msgspec.json.encode(value).decode()
-    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def print_json(value: object) -> None:

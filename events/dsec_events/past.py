@@ -47,7 +47,8 @@ class Tally(Struct, kw_only=True):
 
 class PastNode(Struct, frozen=True, kw_only=True):
     name: str
-    lost: bool
+    state: str
+    """`up`, `draining`, `down`, `lost` or `removed`."""
     capacity: Capacity
     held: Tally
 

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -32,6 +32,8 @@ RUNNING = 2
 """How many queries one project runs at once. As many of its histories are read beside them."""
 EXPORTING = 1
 """How many of those queries may be exports, which can take minutes. Twice that in all."""
+FINISHED = 32
+"""How many exports that have ended keep their last part, of up to 2 MiB."""
 WAITING = 1024
 """How many of one project's calls may be unanswered. One more is refused."""
 WAITING_IN_ALL = 4 * WAITING
@@ -88,6 +90,7 @@ class Calls:
         self._histories = _Turns()
         self._exporting = _Turns(EXPORTING, 2 * EXPORTING)
         self._exports: dict[tuple[str, str], Export] = {}
+        self._finished = deque[asyncio.Event]()
         self._switches = Switches()
 
     @property
@@ -202,7 +205,12 @@ class Calls:
         async with self._exporting.take(project):
             writing = self._run(project, call, switch, export.offer)
             export.finish(await self._reply(writing, subjects.PARQUET))
-        await asyncio.sleep(SILENCE_SECONDS)  # its last answer may be lost, and asked for again
+        # Its last answer may be lost, and asked for again.
+        self._finished.append(dismissed := asyncio.Event())
+        if len(self._finished) > FINISHED:
+            self._finished.popleft().set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(dismissed.wait(), SILENCE_SECONDS)
         del self._exports[project, call.id]
 
     async def _recall(

@@ -21,7 +21,7 @@ from dsec_events.lifecycle import HOLDS_QUOTA, Phase
 from dsec_events.past import PastNode, PastState, Position, ReadState, Tally
 from dsec_events.requests import Member, SandboxInfo
 from dsec_events.spec import Capacity
-from dsec_events.state import State
+from dsec_events.state import Node, State
 from dsec_events.subjects import DEFAULT_PROJECT
 
 _END = 1 << 62
@@ -54,11 +54,17 @@ _STEPS = """
     FROM stored.steps WHERE serial = $serial AND started_at <= $at"""
 
 _NODES = f"""
-    SELECT
-        data ->> 'node' AS name, arg_max(kind, (sequence, index)) != 'node_joined',
-        arg_max(data -> 'capacity', (sequence, index)) FILTER (kind = 'node_joined')
-    FROM stored.events WHERE kind IN ('node_joined', 'node_lost', 'node_removed') AND {_COUNTED}
-    GROUP BY name HAVING bool_or(kind = 'node_joined') ORDER BY name"""
+    SELECT name, any_value(capacity) FILTER (kind = 'node_joined'), list(kind ORDER BY place)
+    FROM (
+        SELECT
+            data ->> 'node' AS name, kind, max((sequence, index)) AS place,
+            arg_max(data -> 'capacity', (sequence, index)) AS capacity
+        FROM stored.events
+        WHERE {_COUNTED} AND kind IN (
+            'node_joined', 'node_lost', 'node_left', 'node_removed', 'node_drained',
+            'node_undrained')
+        GROUP BY name, kind
+    ) GROUP BY name HAVING bool_or(kind = 'node_joined') ORDER BY name"""
 # This restates the lifecycle table. A property test holds it against the fold.
 _LIVE = f"""
     CREATE TEMPORARY TABLE live AS
@@ -166,15 +172,7 @@ class _Then:
         return PastState(
             at=self._at,
             position=self._position,
-            nodes=[
-                PastNode(
-                    name=name,
-                    lost=lost,
-                    capacity=msgspec.json.decode(capacity, type=Capacity),
-                    held=_tally(by_node[name]),
-                )
-                for name, lost, capacity in nodes
-            ],
+            nodes=[_node(*row, held=_tally(by_node[row[0]])) for row in nodes],
             held=_tally(counts),
             sandboxes=[Member(*row) for row in listed[:limit]],
             more=len(listed) > limit,
@@ -211,6 +209,20 @@ class _Then:
         sequence, index = self._position
         arguments |= {"sequence": sequence, "index": index}
         return self._cursor.execute(query, arguments).fetchall()
+
+
+def _node(name: str, capacity: str, kinds: list[str], held: Tally) -> PastNode:
+    """`kinds` has the last of each kind of its events, in the order of the log."""
+    since_joining = kinds[kinds.index("node_joined") :]
+    orders = [each for each in kinds if each in ("node_drained", "node_undrained", "node_removed")]
+    node = Node(
+        msgspec.json.decode(capacity, type=Capacity),
+        lost="node_lost" in since_joining,
+        left="node_left" in since_joining,
+        removed="node_removed" in since_joining,
+        draining=orders[-1:] == ["node_drained"],
+    )
+    return PastNode(name=name, state=node.state, capacity=node.capacity, held=held)
 
 
 def _tally(counts: Sequence[tuple[Any, ...]]) -> Tally:

@@ -12,12 +12,14 @@ from dsec_replay.rerun.jobs import JobReplay, Task, replay_job
 from dsec_replay.rerun.results import Difference
 from dsec_replay.rerun.single import Replay, replay
 from dsec_replay.summaries import Share, Summary, summary
+from dsec_replay.timelines import Moment, timeline
 from dsec_replay.trajectories import export_job
 
 __all__ = [
     "Difference",
     "JobHistory",
     "JobReplay",
+    "Moment",
     "PastState",
     "Recording",
     "Replay",
@@ -32,4 +34,5 @@ __all__ = [
     "replay_job",
     "state",
     "summary",
+    "timeline",
 ]

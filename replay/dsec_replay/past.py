@@ -1,19 +1,15 @@
 """The state of a sandbox, a node or the cluster, at any past moment."""
 
-import math
-import time
-from datetime import datetime, timedelta
+import re
 
 from dsec import AsyncClient
+from dsec.times import When, in_utc
 from dsec_events import subjects
 from dsec_events.errors import InvalidRequest
 from dsec_events.past import PastState, ReadState
 from dsec_replay.clients import connection_of, either
-from dsec_replay.moments import parse_position, parse_time
 
-When = str | datetime | timedelta | float | tuple[int, int]
-"""Text as `dsec state --at` takes it, a time (local, if it has no zone), so long ago, seconds
-since the Unix epoch, or a position: (sequence, index)."""
+_POSITION = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,9}))?")
 
 
 @either
@@ -22,35 +18,28 @@ async def state(
     id: str | None = None,
     *,
     node: str | None = None,
-    at: When | None = None,
+    at: When | tuple[int, int] | None = None,
     limit: int = 100,
 ) -> PastState:
     """How the sandbox `id`, the `node` or, with neither, the cluster stood `at` that moment.
 
-    It lists `limit` sandboxes at most, and counts them all.
+    That is a time, or a log position: "812.3" or (812, 3). It lists `limit` sandboxes at most,
+    and counts them all.
     """
-    position = parse_position(at) if isinstance(at, str) else at
+    moment = (parse_position(at) or at) if isinstance(at, str) else at
     try:
-        if isinstance(position, tuple):
-            sequence, index = position
+        if isinstance(moment, tuple):
+            sequence, index = moment
             call = ReadState(id=id, node=node, sequence=sequence, index=index, limit=limit)
         else:
-            call = ReadState(id=id, node=node, at=_seconds(at), limit=limit)
+            seconds = None if moment is None else in_utc("at", moment).timestamp()
+            call = ReadState(id=id, node=node, at=seconds, limit=limit)
     except ValueError as error:
         raise InvalidRequest(str(error)) from None
     return await connection_of(client).call(subjects.STATE, call, PastState, resend=5)
 
 
-def _seconds(at: When | None) -> float | None:
-    match at:
-        case None:
-            return None
-        case str():
-            return parse_time(at, time.time())
-        case datetime():
-            return at.timestamp()
-        case timedelta():
-            return time.time() - at.total_seconds()
-        case int() | float() if math.isfinite(at):
-            return at
-    raise InvalidRequest(f"`at` takes a time or a position, and got {at!r:.100}")
+def parse_position(text: str) -> tuple[int, int | None] | None:
+    """`SEQUENCE` or `SEQUENCE.INDEX`, if that is what the text is."""
+    found = _POSITION.fullmatch(text.strip())
+    return (int(found[1]), int(found[2]) if found[2] else None) if found else None

@@ -7,10 +7,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from dsec.wording import visible
 from dsec_events.lifecycle import TRANSITIONS, Phase
 from dsec_events.requests import History, RecordedEvent
 from dsec_events.steps import Run, Step
-from dsec_replay.wording import END_REASONS, PAUSE_REASONS, cut, harmless, problem_of
+from dsec_replay.wording import END_REASONS, PAUSE_REASONS, cut, problem_of
 
 MAX_REASONS = 5
 """For each share. The timeline has them all."""
@@ -78,12 +79,12 @@ def summary(history: History, now: float | None = None) -> Summary:
     seconds = _seconds([(at, phase) for at, phase, _ in moves], history.steps, end)
     reasons = defaultdict[str, dict[str, None]](dict)
     for name, reason in _reasons(moves):
-        reasons[name][harmless(cut(reason))] = None
+        reasons[name][visible(cut(reason))] = None
     end_reason, why = _ending(event for _, _, event in moves)
     return Summary(
         state=state.value,
-        end_reason=end_reason and harmless(end_reason),
-        why=why and harmless(why),
+        end_reason=end_reason and visible(end_reason),
+        why=why and visible(why),
         seconds=end - moves[0][0],
         spent=[
             Share(name, seconds[name], list(reasons[name])[:MAX_REASONS])

@@ -15,6 +15,7 @@ from dsec.process import AsyncProcess, Output, OutputDropped, Process
 from dsec.report import Report
 from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
+from dsec.rows import Rows
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes
@@ -87,6 +88,7 @@ __all__ = [
     "Result",
     "Rollout",
     "Rollouts",
+    "Rows",
     "Sandbox",
     "SandboxEnded",
     "SandboxInfo",

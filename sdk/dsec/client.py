@@ -16,11 +16,12 @@ from dsec.creation import Options
 from dsec.functions import FunctionOptions, Functions
 from dsec.jobs import AsyncJob, Job
 from dsec.process import Command
-from dsec.report import SECTIONS, Moment, Report
+from dsec.report import SECTIONS, Report
 from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.rows import Rows
 from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
+from dsec.times import When
 from dsec_events import requests, subjects
 from dsec_events.errors import NotFound
 from dsec_events.jobs import JobInfo, Jobs
@@ -175,13 +176,13 @@ class AsyncClient:
     async def report(
         self,
         *sections: str,
-        since: Moment | None = None,
-        until: Moment | None = None,
+        since: When | None = None,
+        until: When | None = None,
         job: str | None = None,
     ) -> Report:
         """Capacity, latency, failures, waste and more: the named sections, or all of them.
 
-        A time is a datetime, a timedelta for so long ago, or seconds since the Unix epoch.
+        A time is text such as "2h ago", a datetime, a timedelta ago, or a Unix time.
         """
         return await report.make(self._connection, sections or SECTIONS, since, until, job)
 

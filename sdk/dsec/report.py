@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from dsec import queries
 from dsec.connection import Connection
+from dsec.times import When, in_utc
 from dsec_events.errors import InvalidRequest
 
 SECTIONS = (
@@ -24,9 +25,6 @@ SECTIONS = (
     "failures",
     "waste",
 )
-
-Moment = datetime | timedelta | float
-"""A time (local, if it has no zone), so long ago, or seconds since the Unix epoch."""
 
 _FOLDER = Path(__file__).with_name("sections")
 
@@ -51,12 +49,13 @@ def query_of(section: str) -> str:
 async def make(
     connection: Connection,
     sections: Iterable[str],
-    since: Moment | None,
-    until: Moment | None,
+    since: When | None,
+    until: When | None,
     job: str | None,
 ) -> Report:
     texts = {name: query_of(name) for name in sections}
-    since, until = _in_utc("since", since), _in_utc("until", until)
+    since = None if since is None else in_utc("since", since)
+    until = None if until is None else in_utc("until", until)
     if since and until and since >= until:
         raise InvalidRequest(f"since ({since}) must be before until ({until})")
     parameters = [*(each.isoformat() if each else None for each in (since, until)), job]
@@ -64,21 +63,3 @@ async def make(
         *(queries.select(connection, text, parameters) for text in texts.values())
     )
     return Report(since=since, until=until, job=job, sections=dict(zip(texts, found, strict=True)))
-
-
-def _in_utc(name: str, moment: Moment | None) -> datetime | None:
-    try:
-        match moment:
-            case None:
-                return None
-            case datetime():
-                return moment.astimezone(UTC)
-            case timedelta():
-                return datetime.now(UTC) - moment
-            case _:
-                return datetime.fromtimestamp(moment, UTC)
-    except (TypeError, ValueError, OverflowError, OSError):
-        raise InvalidRequest(
-            f"{name} takes a datetime, a timedelta for so long ago, or seconds since the Unix "
-            f"epoch, within the years 1 to 9999, and got {moment!r:.100}"
-        ) from None

@@ -5,14 +5,13 @@ import io
 import json
 import re
 import unicodedata
-from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dsec.rows import rows_of
-from dsec_cli import formats, times, units
+from dsec_cli import formats, units
 from dsec_cli.commands.sql import read_query
 from dsec_events.errors import InvalidRequest
 from dsec_events.requests import Table
@@ -110,18 +109,3 @@ def test_a_query_that_cannot_be_read_is_not_guessed_at():
 )
 def test_an_amount_has_its_columns_unit(column, value, heading, shown):
     assert (units.heading(column), units.amount(column, value)) == (heading, shown)
-
-
-def test_a_time_is_so_long_ago_or_in_iso_8601():
-    assert times.parse("--since", "2026-03-01T09:00+02:00") == datetime(2026, 3, 1, 7, tzinfo=UTC)
-    before = datetime.now(UTC)
-    assert before <= times.parse("--since", "1.5h") + timedelta(minutes=90) <= datetime.now(UTC)
-
-
-@given(text=st.text("0123456789-:.TZ+ hdw", max_size=24))
-def test_any_other_text_is_refused_by_name(text):
-    try:
-        outcome = times.parse("--since", text).tzinfo
-    except InvalidRequest as error:
-        outcome = str(error).split()[0]
-    assert outcome in (UTC, "--since")

@@ -19,7 +19,7 @@ from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.past import PastNode, PastState, ReadState, ReadSteps, Steps, Tally
 from dsec_events.requests import Member
 from dsec_events.state import State
-from tests.events.logs import line, random_log
+from tests.events.logs import CAPACITY, line, random_log
 from tests.projections.cluster import START, Cluster, admission, exited, life, start, step
 
 
@@ -76,7 +76,7 @@ async def test_a_past_state_is_what_the_fold_said_then(nats_url, tmp_path, seed,
             assert root.nodes == [
                 PastNode(
                     name=name,
-                    lost=node.lost,
+                    state=node.state,
                     capacity=node.capacity,
                     held=tally(folded, node.sandboxes.values()),
                 )
@@ -85,6 +85,29 @@ async def test_a_past_state_is_what_the_fold_said_then(nats_url, tmp_path, seed,
             assert (own.nodes, root.sandboxes) == ([], [])
     await bus.close()
     assert len(seen) >= 10
+
+
+async def test_a_nodes_past_state_follows_drains_and_departures(cluster):
+    joined = partial(ev.NodeJoined, "n9", CAPACITY)
+    story = [
+        (joined(), "up"),
+        (ev.NodeDrained("n9"), "draining"),
+        (ev.NodeLeft("n9"), "down"),
+        (joined(), "draining"),
+        (ev.NodeUndrained("n9"), "up"),
+        (ev.NodeLost("n9", 2), "lost"),
+        (ev.NodeDrained("n9"), "lost"),
+        (ev.NodeRemoved("n9"), "removed"),
+        (joined(), "up"),
+    ]
+    async with cluster.projector():
+        positions = []
+        for event, _ in story:
+            await cluster.append(event)
+            positions.append((await state(cluster)).position)
+        for (sequence, index), (_, expected) in zip(positions, story, strict=True):
+            then = await state(cluster, node="n9", sequence=sequence, index=index)
+            assert [node.state for node in then.nodes] == [expected]
 
 
 async def test_times_positions_namesakes_and_strangers(cluster):

@@ -153,7 +153,7 @@ async def test_another_project_sees_none_of_it(cluster):
     ("sections", "scope", "message"),
     [
         (["../scope"], {}, "no section '../scope'. Use summary, "),
-        ([], {"since": "yesterday"}, "since takes a datetime"),
+        ([], {"since": "last June"}, "since: 'last June' is not a time"),
         ([], {"until": float("nan")}, "until takes a datetime"),
         ([], {"since": timedelta(hours=1), "until": timedelta(hours=2)}, "must be before"),
     ],

@@ -1,13 +1,14 @@
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsec.times import in_utc, parse_time
 from dsec_events.errors import InvalidRequest
-from dsec_replay.moments import parse_position, parse_time
+from dsec_replay.past import parse_position
 
 NOW = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
 
@@ -69,3 +70,18 @@ def test_positions():
 def test_any_text_is_a_real_time_or_refused(text):
     with suppress(InvalidRequest):
         assert datetime.fromtimestamp(parse_time(text, NOW))
+
+
+def test_a_time_is_so_long_ago_or_in_iso_8601():
+    assert in_utc("since", "2026-03-01T09:00+02:00") == datetime(2026, 3, 1, 7, tzinfo=UTC)
+    before = datetime.now(UTC)
+    assert before <= in_utc("since", "1.5h") + timedelta(minutes=90) <= datetime.now(UTC)
+
+
+@given(text=st.text("0123456789-:.TZ+ hdw", max_size=24))
+def test_any_other_text_is_refused_by_name(text):
+    try:
+        outcome = in_utc("since", text).tzinfo
+    except InvalidRequest as error:
+        outcome = str(error)[:5]
+    assert outcome in (UTC, "since")

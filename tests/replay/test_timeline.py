@@ -22,7 +22,7 @@ from dsec_events.steps import (
     Unpack,
     Write,
 )
-from dsec_replay.timeline import timeline
+from dsec_replay import timeline
 
 BOX = {"project": "default", "id": "box"}
 REPORT = {**BOX, "node": "n1", "attempt": 1}
@@ -68,12 +68,12 @@ def test_events_and_steps_are_merged_by_time():
             0,
             "requested",
             None,
-            "python + repo:3, container, 1 CPU, 1024 MiB, job run-7, in a group of 4",
+            "python+repo:3, container, 1 CPU, 1024 MiB, job run-7, in a group of 4",
         ),
         (1, "started", None, "on n1"),
         (1, "started", None, "set aside: repeat (on n1)"),
-        (2, "write", 1, "/f (2,000 bytes) -> done in 2.0 ms"),
-        (3, "run", 2, "echo 'a b' -> exited 0 in 2.0 s"),
+        (2, "write", 1, "/f (2,000 bytes) -> done in 2 ms"),
+        (3, "run", 2, "echo 'a b' -> exited 0 in 2 s"),
         (6, "remove", 3, "/f -> no result recorded"),
         (9, "stopped", None, "used 1.5 s of CPU, peak 20.0 MiB"),
     ]
@@ -94,7 +94,7 @@ def test_events_and_steps_are_merged_by_time():
         (ev.Placed(**REPORT), "on n1, attempt 1"),
         (ev.Refused(**REPORT, reason="full"), "by n1: full"),
         (ev.Failed(**REPORT, problem=PROBLEM), "on n1: not_found: no image"),
-        (ev.Renewed(**BOX, lifetime=60), "to live 60.0 s more"),
+        (ev.Renewed(**BOX, lifetime=60), "to live 1 min more"),
         (ev.StopRequested(**BOX, reason="idle"), "reason: idle"),
         (ev.Lost(**REPORT, reason="node_silent"), "on n1: node_silent"),
     ],
@@ -121,7 +121,7 @@ def test_each_event_says_what_matters(event, detail):
 def test_each_step_says_what_was_done(action, detail):
     failed = Ending(outcome="failed", duration=0, problem=PROBLEM)
     (moment,) = timeline(History(id="box", events=[], steps=[step(1, 5, action, failed)]))
-    assert moment.detail == f"{detail} -> failed in 0.0 ms (not_found: no image)"
+    assert moment.detail == f"{detail} -> failed in 0 ms (not_found: no image)"
 
 
 def test_a_slow_clock_does_not_reorder_the_log():

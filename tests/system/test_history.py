@@ -137,6 +137,10 @@ async def test_payloads_and_layers_are_their_projects_alone(cluster, job):
             assert await read(fetch_blob(worker, write, blob)) == LARGE.encode()
             with pytest.raises(dsec.NotFound, match="with the serial 0"):
                 await read(fetch_blob(worker, replace(write, serial=0), blob))
+            (member,) = await worker.create_many(1, "busybox", id=(group := new_id()))
+            await member.stop()
+            with pytest.raises(dsec.NotFound, match=f"job {job[0]} has no sandbox"):
+                await worker.history(group)
 
         name = new_id()
         for url, refusal in [

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dsec
-from dsec_replay.timeline import timeline
+from dsec_replay import timeline
 from tests.cluster import Cluster, until
 
 

@@ -7,7 +7,7 @@ import typer
 
 import dsec
 from dsec.report import SECTIONS
-from dsec_cli import output, times, units
+from dsec_cli import output, units
 
 BRIEF_ROWS = 15
 """Of each section that was not asked for by name."""
@@ -54,9 +54,8 @@ def report(
 
     Example: dsec report latency failures --since 24h --job run-7
     """
-    start, end = times.parse("--since", since), times.parse("--until", until)
     with dsec.Client() as client:
-        found = client.report(*sections or (), since=start, until=end, job=job)
+        found = client.report(*sections or (), since=since, until=until, job=job)
     if json:
         output.print_json(found)
         return

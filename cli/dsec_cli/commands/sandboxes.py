@@ -11,6 +11,7 @@ import typer
 
 import dsec
 from dsec.oci import registry
+from dsec.wording import origin
 from dsec_cli import output
 from dsec_cli.commands import options
 from dsec_cli.commands.images import telling_leaks
@@ -166,7 +167,7 @@ def ls(
                 (
                     info.id,
                     info.state,
-                    "+".join([info.image, *info.layers]),
+                    origin(info.image, info.layers, info.labels),
                     info.job,
                     info.node,
                     output.moment(info.requested_at),

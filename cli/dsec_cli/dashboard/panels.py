@@ -13,8 +13,8 @@ from dsec_events.errors import InvalidRequest
 from dsec_events.requests import Call, History, Offset, Recall, Sql, Status
 from dsec_events.spec import Id, Name
 from dsec_events.steps import Ending, Payload
-from dsec_replay.summaries import SHARES, summary
-from dsec_replay.timeline import Moment, timeline
+from dsec_replay import Moment, summary, timeline
+from dsec_replay.summaries import SHARES
 
 POINTS = 60
 """In a chart."""
@@ -73,7 +73,7 @@ async def totals(source: Source, view: View) -> object:
             count(*) FILTER (epoch(requested_at) >= $1) AS requested,
             quantile_cont({_START_SECONDS}, [0.5, 0.95]) FILTER (epoch(requested_at) >= $1) AS start
         FROM sandboxes WHERE {_ALIVE_SINCE} AND ($2 IS NULL OR job = $2)"""
-    since = 0 if view.job else time.time() - view.window
+    since = 0 if view.job else _start(view)
     return (await source.sql(query, since, view.job))[0]
 
 
@@ -99,8 +99,13 @@ async def activity(source: Source, view: View) -> object:
         SELECT floor((epoch(requested_at) - $1) / $2)::BIGINT AS point,
             count(*) AS requested, count(*) FILTER ({_FAILED}) AS failed
         FROM sandboxes WHERE epoch(requested_at) >= $1 GROUP BY point"""
+    return await _chart(source, query, _start(view), view.window / POINTS)
+
+
+def _start(view: View) -> float:
+    """The window moves a whole bar at a time, so bars keep their heights and add up to the tile."""
     step = view.window / POINTS
-    return await _chart(source, query, (time.time() // step + 1) * step - view.window, step)
+    return (time.time() // step + 1) * step - view.window
 
 
 async def _chart(
@@ -123,7 +128,7 @@ async def jobs(source: Source, view: View) -> object:
             epoch(max(requested_at)) AS last_at
         FROM sandboxes WHERE {_ALIVE_SINCE}
         GROUP BY job ORDER BY ended < count(*) DESC, count(*) DESC, job LIMIT {JOBS + 1}"""
-    rows = await source.sql(query, time.time() - view.window)
+    rows = await source.sql(query, _start(view))
     return {"rows": rows[:JOBS], "more": len(rows) > JOBS}
 
 

@@ -4,7 +4,7 @@ import difflib
 import io
 from itertools import islice
 
-from dsec_replay.wording import harmless
+from dsec.wording import visible
 
 MAX_LINES = 60
 """Of one diff."""
@@ -100,5 +100,5 @@ def _line(sign: str, line: bytes, focus: int) -> str:
     """Of a long line, the part around `focus`."""
     line = line.removesuffix(b"\n")
     start = max(min(focus - LINE_BYTES // 2, len(line) - LINE_BYTES), 0)
-    text = harmless(line[start : start + LINE_BYTES].decode(errors="backslashreplace"))
+    text = visible(line[start : start + LINE_BYTES].decode(errors="backslashreplace"))
     return f"{sign}{'...' * (start > 0)}{text}{'...' * (start + LINE_BYTES < len(line))}"

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from dsec.wording import visible
 from dsec_events.calls import unescape
 from dsec_events.errors import Error, FileError
 from dsec_events.steps import Ending, Run, Step
 from dsec_replay.rerun.diffs import diff
 from dsec_replay.rerun.noise import Noise
-from dsec_replay.wording import harmless
+
+NOISE_BYTES = 64
+"""No built-in kind of noise is longer."""
 
 
 class Difference(Struct, frozen=True, kw_only=True):
@@ -69,7 +72,7 @@ def compare(recorded: Observed, replayed: Observed, noise: Noise) -> dict[str, s
     found = {"result": diff(*(f"{each.summary}\n".encode() for each in (recorded, replayed)))}
     for name in recorded.streams:
         if name in replayed.streams:  # else the summary says why not
-            found[harmless(name)] = diff(
+            found[visible(name)] = diff(
                 *_comparable(recorded.streams[name], replayed.streams[name], noise)
             )
     return {name: "\n".join(lines) for name, lines in found.items() if lines}
@@ -80,21 +83,21 @@ def _comparable(old: Stream, new: Stream, noise: Noise) -> tuple[bytes, bytes]:
         return b"", b""
     one, other = (Stream(noise.hide(s.head), s.dropped, noise.hide(s.tail)) for s in (old, new))
     if old.dropped and new.dropped and (one, other) != (old, new):
-        # Noise of another length moves the cut, so only the lines that both have whole can count.
-        heads = _shared(one.head.split(b"\n"), other.head.split(b"\n"))
-        tails = _shared(one.tail.split(b"\n")[::-1], other.tail.split(b"\n")[::-1])
+        # Noise of another length moves the cut, so only what both have kept can count.
+        head, tail = _shared(one.head, other.head), _shared(one.tail[::-1], other.tail[::-1])
         first, second = (
-            b"\n".join([*head, b"[... dropped ...]", *reversed(tail)])
-            for head, tail in zip(heads, tails, strict=True)
+            b"\n[... dropped ...]\n".join([each.head[:head], each.tail[len(each.tail) - tail :]])
+            for each in (one, other)
         )
         return first, second
     return _joined(one), _joined(other)
 
 
-def _shared(one: list[bytes], other: list[bytes]) -> tuple[list[bytes], list[bytes]]:
-    """As many lines of each, less the last, which is cut. A line that is all there is stays."""
-    count = max(min(len(one), len(other)) - 1, 1)
-    return one[:count], other[:count]
+def _shared(one: bytes, other: bytes) -> int:
+    """How many of their first bytes are clear of both cuts, where noise may be in halves."""
+    size = min(len(one), len(other))
+    whole_lines = min(one.rfind(b"\n", 0, size), other.rfind(b"\n", 0, size))
+    return max(whole_lines, size - NOISE_BYTES, 0)
 
 
 def _joined(stream: Stream) -> bytes:

@@ -22,7 +22,7 @@ from dsec_replay.rerun.player import SLOWDOWN, Player
 from dsec_replay.rerun.results import Difference
 from dsec_replay.rerun.schedule import Begin, Conclude, schedule
 from dsec_replay.rerun.secrets import Secrets
-from dsec_replay.timeline import describe_action
+from dsec_replay.timelines import describe_action
 
 OVERTIME_SECONDS = 60.0
 MAX_DIFFERENCES = 100

@@ -74,6 +74,9 @@ class _Scope:
         if kind := _ABOUT_A_SANDBOX.get(verb):
             asked = call.parse(kind)
             self._own(asked.id)
+            if isinstance(asked, requests.Recall) and asked.id not in self.project.sandboxes:
+                # It is our group's id, which a forgotten sandbox of another job may have had.
+                raise NotFound(f"job {self.job} has no sandbox {asked.id}")
             if isinstance(asked, requests.ReadPayload):
                 self._latest(asked.id, asked.serial)
             return asked

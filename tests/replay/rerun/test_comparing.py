@@ -106,6 +106,9 @@ def test_noise_may_move_the_cut_of_truncated_output():
     assert differs(old, Stream(b"in 100s\nALPHA\nb", 52, b"ta\nomega\n"), "durations")
     assert differs(old, Stream(b"in 100s\nalpha\nb", 52, b"ta\nOMEGA\n"), "durations")
     assert "51 bytes dropped" in differs(old, Stream(old.head, 51, old.tail), "times")["stdout"]
+    long = Stream(b"in 1s\n" + b"x" * 500, 50, b"y" * 500)
+    assert not differs(long, Stream(b"in 10s\n" + b"x" * 499, 51, long.tail), "durations")
+    assert differs(long, Stream(b"in 1s\n" + b"fail\n" * 100, 50, long.tail), "durations")
 
 
 def moves(*spans, last=None, real_time=False):

@@ -31,7 +31,7 @@ const RESOURCES = {
 /** A card for each resource: what was asked for and used, against what `nodes` have. */
 export function capacityCards(capacity, nodes = []) {
   return Object.entries(RESOURCES).map(([name, resource]) => {
-    const value = nodes.reduce((sum, node) => sum + (node.lost ? 0 : node.capacity[name]), 0);
+    const value = nodes.reduce((sum, node) => sum + (node.state === "up" ? node.capacity[name] : 0), 0);
     const draw = ({ since, step, ...columns }) => {
       const series = ["asked", "used"].map((tone) => ({ label: tone, tone, values: columns[`${tone}_${name}`] }));
       return chart({ ...resource, since, step, series, limit: value > 0 && { label: "capacity", value } });
@@ -53,7 +53,7 @@ function requests({ since, step, requested, failed }) {
 
 export function draw({ status, capacity, totals, activity, jobs }, view) {
   const nodes = status.data?.nodes;
-  const up = nodes && html("a.aside", { href: to("nodes") }, `${number(nodes.filter((node) => !node.lost).length)} of ${plural(nodes.length, "node")} up`);
+  const up = nodes && html("a.aside", { href: to("nodes") }, `${number(nodes.filter((node) => node.state === "up").length)} of ${plural(nodes.length, "node")} up`);
   const each = activity.data && html("span.aside", `for each ${duration(activity.data.step)}`);
   return [
     heading("Overview", html("span.grow", up), windows(view)),

@@ -1,9 +1,12 @@
-"""Times and log positions, as people type them."""
+"""Times, as people type them and programs give them."""
 
 import re
-from datetime import datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta
 
 from dsec_events.errors import InvalidRequest
+
+When = str | datetime | timedelta | float
+"""Text such as `2h ago`, a time (local, if it has no zone), so long ago, or a Unix time."""
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -15,13 +18,27 @@ _UNITS = {
 _AMOUNT = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) ?([a-z]+) ?")
 _AMOUNTS = re.compile(rf"-?(?:{_AMOUNT.pattern}){{1,5}}")
 _DAY = re.compile(r"(today|yesterday)?\s*([0-9]{1,2}:[0-9:.]+\s*(?:z|[+-][0-9:]+)?)?")
-_POSITION = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,9}))?")
 
 
-def parse_position(text: str) -> tuple[int, int | None] | None:
-    """`SEQUENCE` or `SEQUENCE.INDEX`, if that is what the text is."""
-    found = _POSITION.fullmatch(text.strip())
-    return (int(found[1]), int(found[2]) if found[2] else None) if found else None
+def in_utc(name: str, when: When) -> datetime:
+    """`name` is the argument that an error blames."""
+    try:
+        match when:
+            case str():
+                return datetime.fromtimestamp(parse_time(when, datetime.now(UTC).timestamp()), UTC)
+            case datetime():
+                return when.astimezone(UTC)
+            case timedelta():
+                return datetime.now(UTC) - when
+            case _:
+                return datetime.fromtimestamp(when, UTC)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{name}: {error}") from None
+    except (TypeError, ValueError, OverflowError, OSError):
+        raise InvalidRequest(
+            f"{name} takes a datetime, a timedelta for so long ago, seconds since the Unix epoch "
+            f"or text such as '2h ago', within the years 1 to 9999, and got {when!r:.100}"
+        ) from None
 
 
 def parse_time(text: str, now: float) -> float:

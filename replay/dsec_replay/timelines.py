@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from dsec.wording import duration, origin, short_digest, visible
 from dsec_events.calls import unescape
 from dsec_events.network import Network
 from dsec_events.requests import History, RecordedEvent
@@ -25,7 +26,7 @@ from dsec_events.steps import (
     Write,
     WriteConsole,
 )
-from dsec_replay.wording import cut, duration, harmless, problem_of
+from dsec_replay.wording import cut, problem_of
 
 _RESUMED = {"ordered": "as ordered", "call": "woken by a call", "busy": "too busy to be paused"}
 
@@ -69,7 +70,7 @@ def timeline(history: History) -> list[Moment]:
             at=each.started_at,
             elapsed=each.started_at - starts[0],
             kind=str(each.action.__struct_config__.tag),
-            detail=harmless(f"{unescape(_action(each.action))} -> {_ending(each.result)}"),
+            detail=visible(f"{unescape(_action(each.action))} -> {_ending(each.result)}"),
             step=each.step,
             failed=bool(each.result and (each.result.exit_code or each.result.problem)),
         )
@@ -79,15 +80,15 @@ def timeline(history: History) -> list[Moment]:
 
 
 def describe_action(action: AnyAction) -> str:
-    """A step's kind and what it did, in one harmless line."""
-    return harmless(f"{action.__struct_config__.tag} {unescape(_action(action))}")
+    """A step's kind and what it did, in one line without control characters."""
+    return visible(f"{action.__struct_config__.tag} {unescape(_action(action))}")
 
 
 def _event(event: RecordedEvent) -> str:
     facts = _facts(event.kind, event.data)
     if not event.accepted:
         facts = f"set aside: {event.set_aside}" + (f" ({facts})" if facts else "")
-    return harmless(facts)
+    return visible(facts)
 
 
 def _facts(kind: str, data: dict[str, Any]) -> str:
@@ -96,7 +97,7 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
         case "requested":
             return _request(data["spec"], data["count"])
         case "resolved":
-            return f"layers {', '.join(map(_short, data['image']['layers']))}"
+            return f"layers {', '.join(map(short_digest, data['image']['layers']))}"
         case "admitted":
             return "within quota"
         case "delayed":
@@ -140,9 +141,10 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
 
 
 def _request(spec: dict[str, Any], count: int | None) -> str:
-    labels, source = spec["labels"], " + ".join([spec["image"], *spec["layers"]])
+    labels = spec["labels"]
+    source = origin(spec["image"], spec["layers"], labels)
     if FORKED_FROM in labels and FORKED_AT_STEP in labels:
-        source = cut(f"a fork of {labels[FORKED_FROM]} at step {labels[FORKED_AT_STEP]}")
+        source = cut(f"a {source} at step {labels[FORKED_AT_STEP]}")
     parts = [
         source,
         spec["backend"],
@@ -200,12 +202,9 @@ def _ending(result: Ending | None) -> str:
     outcome = result.outcome if result.exit_code is None else f"{result.outcome} {result.exit_code}"
     cause = f" ({result.problem.code}: {cut(result.problem.message)})" if result.problem else ""
     if layer := result.layer:
-        cause = f" (layer {_short(layer.digest)}, {layer.entries:,} entries, {layer.size:,} bytes)"
+        size = f"{layer.entries:,} entries, {layer.size:,} bytes"
+        cause = f" (layer {short_digest(layer.digest)}, {size})"
     return f"{outcome} in {duration(result.duration)}{cause}"
-
-
-def _short(digest: str) -> str:
-    return digest.removeprefix("sha256:")[:12]
 
 
 def _usage(usage: dict[str, float]) -> str:

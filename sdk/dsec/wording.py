@@ -1,0 +1,56 @@
+"""How text, amounts and images are put for people, wherever they are shown."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from dsec_events.steps import FORKED_FROM
+
+Scale = tuple[tuple[float, str], ...]
+"""Units, each after its size."""
+
+UNPRINTABLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+"""Control characters, what reorders or breaks a line, and what cannot be encoded."""
+
+_TIME: Scale = ((1e-3, "ms"), (1, "s"), (60, "min"), (3600, "h"), (86400, "d"))
+_DIGEST = "sha256:"
+
+
+def printable(text: str) -> str:
+    return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def visible(text: str) -> str:
+    """`printable`, for a diff or a command under review: what has no glyph is spelled out too."""
+    return "".join(
+        each if each.isprintable() else each.encode("unicode_escape").decode() for each in text
+    )
+
+
+def number(value: float) -> str:
+    """Three digits, or all those before the point."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{round(value, 3):.3g}"
+
+
+def scaled(scale: Scale, value: float) -> str:
+    size, unit = max((each for each in scale if each[0] <= abs(value)), default=scale[0])
+    return f"{number(value / size)} {unit}"
+
+
+def duration(seconds: float) -> str:
+    return scaled(_TIME, seconds)
+
+
+def short_digest(digest: str) -> str:
+    return digest.removeprefix(_DIGEST)[:12]
+
+
+def origin(image: str, layers: Sequence[str], labels: Mapping[str, str]) -> str:
+    """What a sandbox was made from. A fork, a grader and a replay name their layers by digest."""
+    if FORKED_FROM in labels:
+        return f"fork of {labels[FORKED_FROM][:64]}"
+    names = [image, *layers]
+    if layers and all(name.startswith(_DIGEST) for name in names):
+        return f"{short_digest(layers[-1])} ({len(names)} layers)"
+    return "+".join(short_digest(name) if name.startswith(_DIGEST) else name for name in names)
