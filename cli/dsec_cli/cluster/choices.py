@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dsec_cli.cluster import server, settings
+from dsec_cli.cluster import address, server, settings
 from dsec_cli.cluster.config import Config, Secrets, resolve
 from dsec_cli.cluster.home import Home, write_private
 from dsec_cli.cluster.settings import Settings
@@ -65,6 +65,8 @@ def adopt(home: Home, choices: Choices) -> Config:
         )
     if config.listen:
         server.check(home, config)
+    host, port = address.parse(chosen.metrics.listen)
+    address.listen(host, port, or_any=not port, flag="--metrics").close()
     check_store(home, chosen, config.secrets)
     remember(home, config.secrets, text)
     return config
