@@ -116,9 +116,10 @@ async def test_a_crash_at_any_step_purges_nothing_and_the_next_run_finishes(log,
         real(*arguments)
         raise InterruptedError
 
-    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
-        patch.setattr(Folder, step, crash)
+    monkeypatch.setattr(Folder, step, crash)
+    with pytest.raises(InterruptedError):
         await log.archive()
+    monkeypatch.undo()
     assert await log.first() == 1
     await log.archive()
     assert (await log.first(), len(log.files()), await log.read()) == (13, 3, log.sent)
@@ -126,9 +127,10 @@ async def test_a_crash_at_any_step_purges_nothing_and_the_next_run_finishes(log,
 
 async def test_nothing_is_purged_unless_it_reads_back(log, monkeypatch):
     put = log.store.put_archived
-    with monkeypatch.context() as patch, pytest.raises(UnreadableLog, match="damaged"):
-        patch.setattr(log.store, "put_archived", lambda path, data: put(path, data[:-1]))
+    monkeypatch.setattr(log.store, "put_archived", lambda path, data: put(path, data[:-1]))
+    with pytest.raises(UnreadableLog, match="damaged"):
         await log.archive()
+    monkeypatch.undo()
     assert await log.first() == 1
     await log.archive()
     assert await log.read() == log.sent

@@ -6,7 +6,7 @@ url             the default project's URL, while the cluster runs
 run/            locks, the settings in force, the server's configuration and the roster of processes
 logs/           a file for each process
 bus/            JetStream's files: the log
-store/          layers and large payloads; with a shared store, only work in progress
+store/          layers, payloads and the log's archive; with a shared store, only work in progress
 nodes/NAME/     a node's sandboxes, guest kernel, templates, swap file, and cache of a shared store
 checkpoints/    saved folds; disposable
 projection/     the DuckDB file; disposable

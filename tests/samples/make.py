@@ -1,0 +1,90 @@
+"""Writes the samples of a release, from a real cluster: `python -m tests.samples.make release_2`.
+
+Run it for a release that changes a stored format. Once a release is out, its folder never changes.
+"""
+
+import asyncio
+import gzip
+import json
+import shutil
+import sys
+import tempfile
+from contextlib import aclosing
+from pathlib import Path
+
+import dsec
+import dsec_replay
+from dsec_cli.cluster.home import Home
+from dsec_events import subjects
+from dsec_events.archive import Archive
+from dsec_events.bus import Bus
+from dsec_events.log import EVENTS, TRAJECTORIES, Stream
+from dsec_layers.store import FolderStore
+from dsec_projections import archivefile
+from tests.cluster import Cluster, until
+
+
+def live(client, cluster, folder):
+    """What the tests look for. The first image is one file, so that its export is small."""
+    with tempfile.TemporaryDirectory() as tree:
+        Path(tree, "note").write_text("hello")
+        (layer,) = client.import_image(tree, "note").layers
+    with client.create("note", id="exported", job="run-7") as exported:
+        exported.write("/small", b"small")
+        exported.write("/large", b"large\n" * 20_000)
+    dsec_replay.export(client, "exported", folder / "export.dsec")
+    manifest = FolderStore(cluster.home / "store").manifest(layer)
+    (folder / "manifest.json").write_bytes(manifest)
+
+    with client.create("busybox", id="worked", labels={"task": "count"}) as worked:
+        worked.run("seq 2000")
+        worked.pause()
+        worked.resume()
+        worked.run("echo wrong >&2; exit 3")
+    for sandbox in client.create_many(3, "busybox", id="group"):
+        sandbox.stop()
+    client.create("busybox", id="left").run("true")
+
+
+async def record(cluster, folder):
+    """Every message of each stream, those that the archive also has included."""
+    archive = Archive(FolderStore(cluster.home / "store"), archivefile.decode)
+    bus = await Bus.connect(Home(cluster.home).load().platform_url)
+    keys = {}
+    for name in (EVENTS, TRAJECTORIES):
+        stream, lines = Stream(bus, name, archive), []
+        extent = await stream.extent()
+        keys[name] = extent.key
+        async with aclosing(stream.follow(0)) as records:
+            for _ in range(extent.last):
+                each = await anext(records)
+                message = {"subject": subjects.stream(name, each.node), "data": each.data.decode()}
+                lines.append(json.dumps(message) + "\n")
+        (folder / f"{name.lower()}.jsonl").write_text("".join(lines))
+    (folder / "keys.json").write_text(json.dumps(keys, indent=2) + "\n")
+    await bus.close()
+
+
+def make(folder):
+    cluster = Cluster()
+    (cluster.home / "dsec.toml").write_text("[log]\nkeep_mb = 0.01\n")
+    with cluster:
+        with dsec.Client(cluster.url) as client:
+            live(client, cluster, folder)
+            for name in (EVENTS, TRAJECTORIES):
+                until(lambda name=name: f"archived {name}" in cluster.log("projector"))
+            client.sql("SELECT 1")
+        cluster.down()
+        shutil.copytree(cluster.home / "store/v1/archive", folder / "archive")
+        projection = (cluster.home / "projection/projection.duckdb").read_bytes()
+        (folder / "projection.duckdb.gz").write_bytes(gzip.compress(projection))
+        cluster.up()
+        asyncio.run(record(cluster, folder))
+
+
+if __name__ == "__main__":
+    (release,) = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as draft:
+        make(Path(draft))
+        shutil.rmtree(target := Path(__file__).with_name(release), ignore_errors=True)
+        shutil.copytree(draft, target, copy_function=shutil.copyfile)
