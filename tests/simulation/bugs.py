@@ -18,7 +18,11 @@ BUGS = {}
 
 
 def breaks(invariant):
-    return lambda plant: BUGS.setdefault(plant.__name__, (invariant, plant))
+    def register(plant):
+        BUGS[plant.__name__] = invariant, plant
+        return plant
+
+    return register
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ MEMORY_MB = 16_384
 
 
 class Idle:
-    """Any part of the agent that has no say in which sandboxes run."""
+    """Stands in for a part that has no say in which sandboxes run. Its methods do nothing."""
 
     def __init__(self, *_, **__):
         pass

@@ -67,6 +67,9 @@ class Connection:
     async def close(self):
         self.is_closed = True
 
+    def hang_up(self):
+        pass
+
     def new_inbox(self):
         return f"_INBOX.{next(self.network.names)}"
 

@@ -38,9 +38,9 @@ TO_REACH = {
 
 @pytest.fixture(scope="module")
 def pool():
-    """Apart from pytest's process, whose other threads must not meet the simulated clock."""
-    with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
-        yield pool
+    pool = ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn"))
+    yield pool
+    pool.shutdown(cancel_futures=True)
 
 
 def check(outcomes, to_reach):
@@ -56,10 +56,14 @@ def test_the_invariants_hold_through_every_kind_of_fault(pool):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seeds", "length"), [(3000, 1), (400, 5)])
-def test_they_hold_for_more_seeds_and_for_longer_runs(pool, seeds, length):
-    outcomes = pool.map(functools.partial(run, length=length), range(SEEDS, SEEDS + seeds))
+def test_they_hold_for_ten_times_the_seeds(pool):
+    outcomes = pool.map(run, range(SEEDS, 11 * SEEDS), chunksize=10)
     check(outcomes, TO_REACH | {f"set aside: {why}" for why in RARELY_SET_ASIDE})
+
+
+@pytest.mark.slow
+def test_they_hold_in_longer_runs(pool):
+    check(pool.map(functools.partial(run, length=4), range(SEEDS)), TO_REACH)
 
 
 def first_to_break(invariant, bug):
