@@ -1,8 +1,7 @@
 """The brief form of the fault tests, and proof that their audit can fail."""
 
 import copy
-
-import pytest
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import dsec
 from tests.faults import audit as checks
@@ -13,15 +12,16 @@ from tests.waiting import until
 
 def test_a_burst_goes_through_three_faults_in_a_row(deployment):
     client, node = deployment.client, deployment.nodes[0]
-    with Burst(client) as burst:
+    with Burst(client) as burst, ThreadPoolExecutor() as threads:
         deployment.leader().kill("nats")
         burst.advance()
         deployment.holder("placement").kill("services")
         burst.advance()
         node.cut_off()
-        with deployment.connect(patience=2) as hasty, pytest.raises(dsec.Unavailable):
-            hasty.get(burst.residents[node.name][0].id).stat("/")
+        held_up = threads.submit(burst.append, burst.residents[node.name][0])
+        assert wait([held_up], timeout=2).not_done
         node.reconnect()
+        held_up.result()
         burst.advance()
     audit(deployment, burst)
 

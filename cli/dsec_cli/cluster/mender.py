@@ -12,7 +12,6 @@ import logging
 import re
 from contextlib import AsyncExitStack
 
-import nats.errors
 from nats.aio.msg import Msg
 
 from dsec_cli.cluster import logs, server
@@ -22,13 +21,14 @@ from dsec_cli.cluster.home import Home
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Unavailable
+from dsec_events.orders import HEARTBEAT_SECONDS
 from dsec_events.projects import Roll
 
 logger = logging.getLogger(__name__)
 
-ECHO_SECONDS = 2.0
+ECHO_SECONDS = 2 * HEARTBEAT_SECONDS
 MAX_RELOADS_FOR_NODES = 3
-"""In a row. A node that stays silent is cut off, or stands still."""
+"""In a row. A node that stays silent is still joining."""
 
 _UNKNOWN_NODE = re.compile(rb'Unknown account "node-([^"]+)" for remote subject "api\.')
 
@@ -103,10 +103,11 @@ async def _echoes(platform: Bus, project: Bus) -> bool:
 
 
 async def _node_answers(platform: Bus, node: str) -> bool:
-    """Its refusal of the call will do, and so will the server's word that it is not connected."""
+    """Its refusal of the call will do. One that sends no heartbeat either is not connected."""
+    beats = await platform.nats.subscribe(subjects.heartbeat(node))
     subject = subjects.served(subjects.node_call(node, "echo"), subjects.DEFAULT_PROJECT)
     try:
-        await platform.nats.request(subject, b"{}", ECHO_SECONDS)
-    except nats.errors.Error as error:
-        return not isinstance(error, nats.errors.TimeoutError)
+        await platform.exchange(subject, b"{}", patience=ECHO_SECONDS, resend=0.5)
+    except Unavailable:
+        return not beats.pending_msgs
     return True
