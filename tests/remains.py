@@ -32,6 +32,7 @@ def remains(node):
     within_its_home = "/".join(node.parts[-3:])  # the rest depends on who looks
     for backing in Path("/sys/block").glob("loop*/loop/backing_file"):
         with suppress(OSError):
-            if within_its_home in backing.read_text():
+            file = backing.read_text()
+            if within_its_home in file and "/cache/mounts/" not in file:  # layers are kept warm
                 found.append(backing)
     return found
