@@ -61,10 +61,10 @@ async def listen(bus, subject=">"):
 
 
 async def marked(heard, mark, last):
-    """The subjects on which `mark` came, up to `last`."""
+    """The subjects on which `mark` came, up to `last`. A stream's deliveries do not count."""
     found = []
     while last not in found:
-        if (message := await heard.next_msg(30)).data == mark:
+        if (message := await heard.next_msg(30)).data == mark and not message.reply:
             found.append(message.subject)
     return found
 

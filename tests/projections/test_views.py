@@ -7,7 +7,7 @@ import pytest
 from dsec_events import events as ev
 from dsec_events.errors import NotFound, Problem
 from dsec_events.fold import REMEMBER_SECONDS
-from dsec_events.spec import MAX_GROUP, Usage
+from dsec_events.spec import MAX_GROUP, Quota, Usage
 from dsec_events.steps import Ending, Payload, Write
 from dsec_events.wire import MAX_MESSAGE_BYTES
 from dsec_projections import catalog, history
@@ -79,6 +79,7 @@ async def test_only_the_root_project_sees_the_cluster(cluster):
         *admission("a"),
         *start("a"),
         ev.NodeMetered("n1", 30, 0.5, 70, sandboxes=3, paused=1, asked_cpus=2, asked_memory_mb=99),
+        ev.QuotaSet("p", Quota()),
         ev.LayerLoaded("p", "n1", DIGEST, 4096, 1, 0.25, 7, 2, 0.5),
         ev.LayerLoaded(None, "n1", DIGEST, 8192, 1, 0.25, 7, 2, 0.5),
     )
