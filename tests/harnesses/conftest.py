@@ -1,28 +1,64 @@
 """The harnesses are in an environment of their own, and run there as their users would run them."""
 
+import json
 import subprocess
 from pathlib import Path
 
 import pytest
 
-PROGRAMS = Path(__file__).parents[2] / ".tools/harnesses/bin"
+ROOT = Path(__file__).parents[2]
+PROGRAMS = ROOT / ".tools/harnesses/bin"
+EXAMPLES = ROOT / "examples"
+INSIDE = Path(__file__).with_name("inside")
+"""What runs in the harnesses' environment, and tells the tests what it saw."""
 OFFLINE = {
     "HARBOR_TELEMETRY": "0",
     "HF_HUB_OFFLINE": "1",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "MSWEA_CONFIGURED": "1",
+    "MSWEA_SILENT_STARTUP": "1",
 }
+
+
+class Harness:
+    """Runs one of their programs in `folder`, against the shared cluster."""
+
+    def __init__(self, cluster, folder):
+        assert PROGRAMS.exists(), "the harnesses are not installed; use `./run test`"
+        self.folder = folder
+        self.env = cluster.env | OFFLINE | {"DSEC_URL": cluster.url, "HOME": str(folder)}
+
+    def __call__(self, program, *arguments, check=True):
+        with self.spawn(program, *arguments) as process:
+            try:
+                stdout, stderr = process.communicate()
+            finally:
+                process.kill()
+        assert not check or process.returncode == 0, f"{stdout[-3000:]}\n{stderr[-3000:]}"
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def spawn(self, program, *arguments):
+        return subprocess.Popen(
+            [PROGRAMS / program, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def report(self, script, *arguments):
+        """The JSON on the last line that a script in `inside/` prints."""
+        return json.loads(self("python", INSIDE / script, *arguments).stdout.splitlines()[-1])
 
 
 @pytest.fixture
 def harness(cluster, tmp_path):
-    """Run one of their programs in `tmp_path`, against the shared cluster."""
-    assert PROGRAMS.exists(), "the harnesses are not installed; use `./run test`"
-    env = cluster.env | OFFLINE | {"DSEC_URL": cluster.url, "HOME": str(tmp_path)}
+    return Harness(cluster, tmp_path)
 
-    def run(program, *arguments, check=True):
-        command = [PROGRAMS / program, *map(str, arguments)]
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert not check or done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
-        return done
 
-    return run
+@pytest.fixture(scope="module")
+def module_harness(cluster, tmp_path_factory):
+    """For one run that several tests look at: a harness takes seconds to import."""
+    return Harness(cluster, tmp_path_factory.mktemp("harness"))

@@ -1,0 +1,2 @@
+#!/bin/sh
+grep -c ' 5..$' requests.txt > errors

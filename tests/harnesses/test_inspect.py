@@ -1,0 +1,192 @@
+import json
+import random
+import signal
+
+import pytest
+
+from tests.cluster import until
+from tests.harnesses.conftest import EXAMPLES, INSIDE
+
+OURS = {"harness": "inspect"}
+SHOW = "echo $PWD $GREETING $(cat /built 2>/dev/null)"
+FILES = {
+    "image/Dockerfile": "FROM python\nARG WORD=plain\nRUN echo $WORD > /built\nWORKDIR /app\n",
+    "conf/dsec.yaml": "dockerfile: ../image/Dockerfile\nbuild_args: {WORD: chosen}\npids: 99\n",
+    "compose.yaml": """
+        services:
+          default:
+            build: image
+            command: sh -c 'echo served > /tmp/main'
+            init: true
+            working_dir: /srv
+            environment: [GREETING=hello, API_KEY]
+            network_mode: none
+            mem_limit: 0.25gb
+            deploy: {resources: {limits: {cpus: 0.5}}}
+        """,
+}
+REFUSED = {
+    "two.yaml": ("services: {a: {image: python}, b: {image: python}}", "2 services"),
+    "mounts.yaml": ("services: {a: {image: python, volumes: ['.:/x']}}", "lacks volumes"),
+    "host.yaml": ("services: {a: {image: python, network_mode: host}}", "network_mode: host"),
+    "variable.yaml": ("services: {a: {image: '${IMAGE}'}}", "interpolation"),
+    "size.yaml": ("services: {a: {image: python, mem_limit: lots}}", "'lots' is no size"),
+    "typo.yaml": ("memory: 512", "memory"),
+    "both.yaml": ("{image: python, dockerfile: Dockerfile}", "not both"),
+    "broken.yaml": ("{", "cannot use broken.yaml"),
+}
+
+
+def spellings(rng):
+    """Sizes with their MiB, and the same sizes spoilt, with None."""
+    for _ in range(100):
+        mebibytes = rng.randrange(1, 1 << 20)
+        number, unit = rng.choice(
+            [
+                (mebibytes << 20, ""),
+                (mebibytes << 10, "k"),
+                (mebibytes, "m"),
+                (mebibytes / 1024, "g"),
+            ]
+        )
+        text = f"{number}{rng.choice([unit, unit.upper()])}{rng.choice(['', 'b', 'B'])}"
+        yield text, mebibytes
+        at = rng.randrange(len(text) + 1)
+        yield text[:at] + rng.choice("-x,\n\u0663") + text[at:], None
+
+
+SIZES = dict(spellings(random.Random(0)))
+
+
+def bash(*commands):
+    return [["bash", {"command": command}] for command in commands]
+
+
+def leftovers(client):
+    builds = [image.name for image in client.list_images() if image.name.startswith("inspect")]
+    return client.list(labels=OURS) + builds
+
+
+def test_all_of_inspects_own_checks_pass(harness, client):
+    outcomes = harness.report("inspect_self_check.py")
+    assert {name: why for name, why in outcomes.items() if why != "passed"} == {}
+    assert len(outcomes) == 50
+    assert leftovers(client) == []
+
+
+def test_the_example_is_scored_and_its_eval_is_a_job(harness, client):
+    harness("inspect", "eval", EXAMPLES / "inspect_task.py", "--sandbox=dsec", "--log-format=json")
+    (path,) = (harness.folder / "logs").glob("*count-words*.json")
+    log = json.loads(path.read_text())
+    assert log["results"]["scores"][0]["metrics"]["accuracy"]["value"] == 1
+    made = client.list_info(job=f"inspect:{log['eval']['eval_id']}", state="ended")
+    assert sorted((each.labels["task"], each.labels["sample"]) for each in made) == [
+        ("count_words", "echo"),
+        ("count_words", "fruit"),
+    ]
+    assert leftovers(client) == []
+
+
+@pytest.fixture(scope="module")
+def evaluated(module_harness):
+    for name, text in (FILES | {name: text for name, (text, _) in REFUSED.items()}).items():
+        (module_harness.folder / name).parent.mkdir(exist_ok=True)
+        (module_harness.folder / name).write_text(text)
+    module_harness.env["API_KEY"] = "not-for-the-log"
+    served = "until [ -s /tmp/main ]; do sleep 0.01; done; cat /tmp/main; echo $API_KEY"
+    samples = {
+        "dockerfile": ["image/Dockerfile", bash(SHOW)],
+        "yaml": ["conf/dsec.yaml", bash(SHOW)],
+        "object": [{"env": {"GREETING": "hi"}, "memory_mb": 128}, bash(SHOW)],
+        "compose": ["compose.yaml", bash(SHOW, served)],
+        "mistakes": ["python", bash("echo \0", "head -c 11M /dev/zero", "echo on")],
+        "fault": ["python", [["stop_sandbox", {}], *bash("true")]],
+    }
+    plan = {"samples": samples, "refused": [*REFUSED, "absent.yaml"], "sizes": list(SIZES)}
+    return module_harness.report("inspect_tasks.py", json.dumps(plan))
+
+
+def sandbox_of(client, evaluated, sample):
+    job = f"inspect:{evaluated['eval']}"
+    (info,) = client.list_info(job=job, labels={"sample": sample}, state="ended")
+    return info
+
+
+@pytest.mark.parametrize(
+    ("sample", "shown", "settings"),
+    [
+        ("dockerfile", "/app plain\n", {"network": "none"}),
+        ("yaml", "/app chosen\n", {"pids": 99}),
+        ("object", "/ hi\n", {"image": "python", "memory_mb": 128}),
+        ("compose", "/srv hello plain\n", {"cpus": 0.5, "memory_mb": 256, "network": "none"}),
+    ],
+)
+def test_each_kind_of_configuration_is_honoured(client, evaluated, sample, shown, settings):
+    assert evaluated["samples"][sample]["tools"][0] == shown
+    info = sandbox_of(client, evaluated, sample)
+    assert {name: getattr(info, name) for name in settings} == settings
+
+
+def test_a_compose_file_has_its_command_run_and_its_keys_kept_out_of_the_log(client, evaluated):
+    assert evaluated["samples"]["compose"]["tools"][1] == "served\nnot-for-the-log\n"
+    history = repr(client.history(sandbox_of(client, evaluated, "compose").id))
+    assert "served" in history
+    assert "not-for-the-log" not in history
+
+
+def test_the_models_mistakes_are_shown_to_it(evaluated):
+    assert evaluated["samples"]["mistakes"] == {
+        "tools": ["parsing", "limit", "on\n"],
+        "error": None,
+        "scored": True,
+    }
+
+
+def test_a_fault_of_the_platform_is_an_error_and_is_not_scored(evaluated):
+    fault = evaluated["samples"]["fault"]
+    assert "SandboxEnded" in fault["error"]
+    assert not fault["scored"]
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(evaluated):
+    for name, (_, cause) in REFUSED.items():
+        assert cause in evaluated["refusals"][name]
+    assert "No such file" in evaluated["refusals"]["absent.yaml"]
+
+
+def test_sizes_are_read_as_compose_reads_them(evaluated):
+    assert evaluated["sizes"] == SIZES
+
+
+@pytest.mark.slow
+def test_inspects_own_tools_are_injected(harness):
+    calls = [
+        ["text_editor", {"command": "create", "path": "/tmp/note", "file_text": "written"}],
+        *bash("cat /tmp/note"),
+    ]
+    plan = {"samples": {"editor": ["python", calls]}}
+    report = harness.report("inspect_tasks.py", json.dumps(plan))
+    assert report["samples"]["editor"]["tools"][1] == "written"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_eval_is_cleaned_up(harness, client, ending):
+    def waiting():
+        return sum("sleep 600" in repr(each.steps()) for each in client.list(labels=OURS)) == 2
+
+    task = f"{INSIDE / 'inspect_tasks.py'}@waits"
+    with harness.spawn("inspect", "eval", task, "--display=plain") as process:
+        try:
+            until(waiting, 150)
+        finally:
+            process.send_signal(ending)
+            process.communicate(timeout=60)
+    if ending == signal.SIGKILL:
+        first, _ = client.list(labels=OURS)
+        harness("inspect", "sandbox", "cleanup", "dsec", first.id)
+        assert len(client.list(labels=OURS)) == 1
+        with client.create("busybox") as bystander:
+            harness("inspect", "sandbox", "cleanup", "dsec")
+            assert bystander.info().state == "running"
+    assert leftovers(client) == []
