@@ -44,7 +44,8 @@ class Namespace:
     def __init__(self, stack, *, mounts=False):
         kinds = ["--net", "--mount"] if mounts else ["--net"]
         command = ["unshare", *kinds, "sh", "-c", "echo; exec cat"]
-        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holder = subprocess.Popen(command, **pipes, start_new_session=True)  # it outlasts Ctrl-C
         stack.enter_context(holder).stdout.readline()
         self.pid = holder.pid
         self.enter = ["nsenter", *kinds, "--target", str(self.pid)]
