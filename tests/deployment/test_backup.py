@@ -1,6 +1,5 @@
 """The steps of docs/deployment.md."""
 
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -73,12 +72,12 @@ def lose_disk(host, keep=("dsec.toml", "secrets.json", "tls")):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def streams(host):
-    return json.loads(host.dsec("status", "--json").stdout)["deployment"]["streams"]
+def await_copies(host):
+    def all_have_the_log():
+        print(survey := host.json("status")["deployment"])  # shown if the wait is in vain
+        return survey and all(each["leader"] and not each["behind"] for each in survey["streams"])
 
-
-def all_have_the_log(host):
-    return all(each["leader"] and not each["behind"] for each in streams(host))
+    until(all_have_the_log, 120)
 
 
 @pytest.mark.slow
@@ -100,7 +99,7 @@ def test_one_server_becomes_three_which_outlive_a_disk_and_are_restored(tmp_path
             for host in (first, second, third):
                 lose_disk(host)
                 host.up()
-                until(lambda host=host: all_have_the_log(host), 60)
+                await_copies(host)
             is_whole(client)
             second.dsec("backup", tmp_path / "three")
             later = client.create("busybox").id

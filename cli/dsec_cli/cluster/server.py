@@ -8,7 +8,7 @@ import shutil
 import ssl
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.config import PLATFORM, Config
@@ -66,6 +66,15 @@ def check(home: Home, config: Config) -> None:
 
 def has_log(home: Home) -> bool:
     return (home.bus / "jetstream" / PLATFORM / "streams" / EVENTS).exists()
+
+
+def stored_bytes(home: Home, stream: str) -> int:
+    """Of this host's own copy. A whole one has at least as many as the stream counts."""
+    size = 0
+    for block in (home.bus / "jetstream" / PLATFORM / "streams" / stream).glob("msgs/*.blk"):
+        with suppress(FileNotFoundError):
+            size += block.stat().st_size
+    return size
 
 
 def command(home: Home) -> list[str]:

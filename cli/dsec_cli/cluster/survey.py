@@ -7,6 +7,7 @@ from nats.aio.msg import Msg
 
 from dsec_cli.cluster import jetstream, server
 from dsec_cli.cluster.config import Config
+from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roles import SERVICES
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
@@ -36,7 +37,8 @@ class _Beat(Struct):
     answering: bool = True
 
 
-async def take(config: Config) -> Survey:
+async def take(home: Home) -> Survey:
+    config = home.load()
     answering = await asyncio.gather(*(server.reachable([each]) for each in config.servers))
     up = [each for each, answers in zip(config.servers, answering, strict=True) if answers]
     survey = Survey(
@@ -47,18 +49,19 @@ async def take(config: Config) -> Survey:
     if up:
         bus = await Bus.connect(config.platform_url_at(up), name="dsec status")
         try:
-            streams = (_count_copies(bus, config, copies) for copies in survey.streams)
+            streams = (_count_copies(bus, home, config, copies) for copies in survey.streams)
             await asyncio.gather(_hear_holders(bus, survey.roles), *streams)
         finally:
             await bus.close()
     return survey
 
 
-async def _count_copies(bus: Bus, config: Config, copies: Copies) -> None:
+async def _count_copies(bus: Bus, home: Home, config: Config, copies: Copies) -> None:
     try:
-        group = (await jetstream.info(bus, copies.name, _PATIENCE_SECONDS)).cluster
+        info = await jetstream.info(bus, copies.name, _PATIENCE_SECONDS)
     except Unavailable:
         return  # only a leader knows
+    group = info.cluster
     replicas = {replica.name: replica for replica in group.replicas}
     for address in config.servers if group.leader else ():
         replica = replicas.get(server.name_of(address))
@@ -66,6 +69,9 @@ async def _count_copies(bus: Bus, config: Config, copies: Copies) -> None:
             copies.leader = str(address)
         elif replica is None or replica.lag or not replica.current:
             copies.behind[str(address)] = (replica.lag or None) if replica else None
+        # The leader takes a server that has lost its disk to have what it once had.
+        elif address == config.here and server.stored_bytes(home, copies.name) < info.state.bytes:
+            copies.behind[str(address)] = None
 
 
 async def _hear_holders(bus: Bus, roles: dict[str, str | None]) -> None:

@@ -155,7 +155,7 @@ def _survey() -> "Survey | None":
     from dsec_cli.cluster import survey
 
     try:
-        return asyncio.run(survey.take(config))
+        return asyncio.run(survey.take(own_home()))
     except (Unavailable, Unauthorized) as error:
         output.say(f"cannot ask the servers: {error}")
         return None
