@@ -2,7 +2,8 @@
 
 Each of these faults silences some calls for good, and none shows in the server's health:
 
-- One that hears of a peer's subscription before it knows the account never asks again.
+- One drops a peer's subscription in an account that it does not know, and never asks again. That
+  is a node's that joined while it was away; on 2.9 also any, for a moment of each reload.
 - On 2.9, a call that crosses accounts during a reload may cost an account all of its replies.
 - On 2.9, one that has been reloaded does not tell a peer that connects where replies go.
 """
@@ -10,13 +11,14 @@ Each of these faults silences some calls for good, and none shows in the server'
 import asyncio
 import logging
 import re
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 
 from nats.aio.msg import Msg
 
 from dsec_cli.cluster import logs, server
 from dsec_cli.cluster.child import Child
-from dsec_cli.cluster.config import Config
+from dsec_cli.cluster.config import PLATFORM, Config
 from dsec_cli.cluster.home import Home
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
@@ -30,7 +32,9 @@ ECHO_SECONDS = 2 * HEARTBEAT_SECONDS
 MAX_RELOADS_FOR_NODES = 3
 """In a row. A node that stays silent is still joining."""
 
-_UNKNOWN_NODE = re.compile(rb'Unknown account "node-([^"]+)" for remote subject "api\.')
+_DROPPED = re.compile(rb'Unknown account "([^"]+)" for remote subject "([^"]+)"')
+_LASTING = re.compile(rb"(api|scoped|log|nodes|roles|gate|_R_|\$NRG)\..*|_INBOX\.[^.]+\.\*")
+"""Subjects that nobody subscribes to a second time, as a reader of a stream does with its own."""
 
 
 class Mender:
@@ -41,7 +45,7 @@ class Mender:
         self._server = nats_server
         self._logged = logs.size(self._log)
         self._old = server.version() < (2, 10)
-        self._unheard: set[str] = set()  # nodes whose subscriptions the server has dropped
+        self._unheard: set[str] = set()  # accounts in which the server has dropped a subscription
         self._reloaded = self._unchecked = False
         self._reloads_in_a_row = 0
 
@@ -51,9 +55,10 @@ class Mender:
         if started:
             self._unheard.clear()
             self._reloaded = self._unchecked = False
-        self._unheard.update(name.decode() for name in _UNKNOWN_NODE.findall(news))
-        if missed := self._unheard & enforced.nodes.keys():
-            logger.warning("restarting the server, which missed the joining of %s", min(missed))
+        self._unheard.update(_accounts_cut_off(news))
+        known = {PLATFORM, "$SYS", *map(server.node_account_name, enforced.nodes)}
+        if missed := self._unheard & known:
+            logger.warning("restarting the server, which dropped a subscription in %s", min(missed))
             self._unheard.clear()
             await self._server.restart()
         elif self._old:
@@ -90,24 +95,33 @@ class Mender:
             return all(await asyncio.gather(_echoes(platform, project), *answers))
 
 
+def _accounts_cut_off(news: bytes) -> Iterator[str]:
+    """Only the platform's inboxes hear from other servers: the others' replies are imported."""
+    for name, subject in _DROPPED.findall(news):
+        account = name.decode(errors="replace")
+        if _LASTING.fullmatch(subject) and (account == PLATFORM or b"_INBOX" not in subject):
+            yield account
+
+
 async def _echoes(platform: Bus, project: Bus) -> bool:
     async def echo(message: Msg) -> None:
         await platform.publish(message.reply, message.data)
 
     call = subjects.node_call(wire.new_id(), "echo")  # of a node that there is not
     await platform.subscribe(subjects.served(call), echo)
-    try:
-        return bool(await project.exchange(subjects.public(call), b"{}", patience=ECHO_SECONDS))
-    except Unavailable:
-        return False
+    return await _is_answered(project, subjects.public(call))
 
 
 async def _node_answers(platform: Bus, node: str) -> bool:
     """Its refusal of the call will do. One that sends no heartbeat either is not connected."""
     beats = await platform.nats.subscribe(subjects.heartbeat(node))
     subject = subjects.served(subjects.node_call(node, "echo"), subjects.DEFAULT_PROJECT)
+    return await _is_answered(platform, subject) or not beats.pending_msgs
+
+
+async def _is_answered(bus: Bus, subject: str) -> bool:
     try:
-        await platform.exchange(subject, b"{}", patience=ECHO_SECONDS, resend=0.5)
+        await bus.exchange(subject, b"{}", patience=ECHO_SECONDS, resend=ECHO_SECONDS / 10)
     except Unavailable:
-        return not beats.pending_msgs
+        return False
     return True

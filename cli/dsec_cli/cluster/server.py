@@ -114,7 +114,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
             {"stream": subjects.ROOM},
         ],
         "imports": [
-            {"service": {"account": _node_account_name(node), "subject": _calls_to(node)}}
+            {"service": {"account": node_account_name(node), "subject": _calls_to(node)}}
             for node in roll.nodes
         ],
     }
@@ -198,7 +198,7 @@ def _node_account(
         {"stream": {"account": PLATFORM, "subject": each}}
         for each in (subjects.orders(node), subjects.ROOM)
     ]
-    return _node_account_name(node), {
+    return node_account_name(node), {
         "users": users,
         "imports": [*said, *heard],
         "exports": [{"service": _calls_to(node), "response_threshold": _LATEST_REPLY}],
@@ -206,7 +206,7 @@ def _node_account(
     }
 
 
-def _node_account_name(node: str) -> str:
+def node_account_name(node: str) -> str:
     return f"node-{node}"
 
 
