@@ -172,7 +172,7 @@ class _Then:
         return PastState(
             at=self._at,
             position=self._position,
-            nodes=[_node(*row, held=_tally(by_node[row[0]])) for row in nodes],
+            nodes=[_node(name, has, kinds, _tally(by_node[name])) for name, has, kinds in nodes],
             held=_tally(counts),
             sandboxes=[Member(*row) for row in listed[:limit]],
             more=len(listed) > limit,

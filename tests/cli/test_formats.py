@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsec.rows import rows_of
+from dsec.wording import origin
 from dsec_cli import formats, units
 from dsec_cli.commands.sql import read_query
 from dsec_events.errors import InvalidRequest
@@ -109,3 +110,10 @@ def test_a_query_that_cannot_be_read_is_not_guessed_at():
 )
 def test_an_amount_has_its_columns_unit(column, value, heading, shown):
     assert (units.heading(column), units.amount(column, value)) == (heading, shown)
+
+
+def test_digests_do_not_fill_a_column():
+    base, top = (f"sha256:{digit * 64}" for digit in "ab")
+    assert origin("python", ["tools:1", top], {}) == "python+tools:1+bbbbbbbbbbbb"
+    assert origin(base, [base, top], {}) == "bbbbbbbbbbbb (3 layers)"
+    assert origin(base, [top], {"dsec.forked_from": "box"}) == "fork of box"

@@ -7,6 +7,7 @@ import typer
 
 import dsec
 from dsec.report import SECTIONS
+from dsec.wording import origin
 from dsec_cli import output, units
 
 BRIEF_ROWS = 15
@@ -99,6 +100,8 @@ def _cell(column: str, value: object) -> object:
             return _local(value)
         case int() | float():
             return units.amount(column, value)
+        case str() if column == "image":
+            return origin(value, (), {})
     return value
 
 
