@@ -174,6 +174,7 @@ class Bus:
 
     async def close(self) -> None:
         self._wake_callers()
+        self.nats.options["max_reconnect_attempts"] = 1  # its loop can miss being cancelled
         impatience = asyncio.get_running_loop().call_later(_CLOSE_SECONDS, self.nats.hang_up)
         try:
             await self.nats.close()

@@ -5,14 +5,15 @@ Each of these faults silences some calls for good, and none shows in the server'
 - One drops a peer's subscription in an account that it does not know, and never asks again. That
   is a node's that joined while it was away; on 2.9 also any, for a moment of each reload.
 - On 2.9, a call that crosses accounts during a reload may cost an account all of its replies.
-- On 2.9, one that has been reloaded does not tell a peer that connects where replies go.
+- On 2.9, one that has been reloaded does not tell a peer that connects where replies go. One
+  more reload would, but could meet the election that follows and hide the new leader.
 """
 
 import asyncio
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 from nats.aio.msg import Msg
 
@@ -53,32 +54,37 @@ class Mender:
         news, self._logged = logs.since(self._log, self._logged)
         _, started, news = news.rpartition(b"Starting nats-server")
         if started:
-            self._unheard.clear()
-            self._reloaded = self._unchecked = False
+            self._forget()
         self._unheard.update(_accounts_cut_off(news))
+        reloading = self._old and b"Reloaded server configuration" in news
+        self._reloaded |= reloading
+        self._unchecked |= reloading
         known = {PLATFORM, "$SYS", *map(server.node_account_name, enforced.nodes)}
         if missed := self._unheard & known:
-            logger.warning("restarting the server, which dropped a subscription in %s", min(missed))
-            self._unheard.clear()
-            await self._server.restart()
-        elif self._old:
-            await self._keep_replies_coming(news, config, enforced)
-
-    async def _keep_replies_coming(self, news: bytes, config: Config, enforced: Roll) -> None:
-        if reloading := b"Reloaded server configuration" in news:
-            self._reloaded = self._unchecked = True
-        if self._reloaded and b"Route connection created" in news:
-            self._server.hang_up()
+            await self._restart(f"it dropped a subscription in the account {min(missed)}")
+        elif self._reloaded and b"Route connection created" in news:
+            await self._restart("it is of version 2.9, and a peer has connected since a reload")
         elif self._unchecked and not reloading:
-            try:
-                whole = await self._replies_come(config, enforced)
-            except Unavailable:  # it is not there to be asked
-                return
-            self._unchecked = False
-            self._reloads_in_a_row = 0 if whole else self._reloads_in_a_row + 1
-            if not whole:
-                logger.warning("reloading the server again, as the last reload cost it replies")
-                self._server.hang_up()
+            with suppress(Unavailable):  # it is not there to be asked
+                await self._check_replies(config, enforced)
+
+    async def _restart(self, why: str) -> None:
+        logger.warning("restarting nats, as %s", why)
+        self._forget()
+        await self._server.restart()
+        self._logged = logs.size(self._log)
+
+    def _forget(self) -> None:
+        self._unheard.clear()
+        self._reloaded = self._unchecked = False
+
+    async def _check_replies(self, config: Config, enforced: Roll) -> None:
+        whole = await self._replies_come(config, enforced)
+        self._unchecked = False
+        self._reloads_in_a_row = 0 if whole else self._reloads_in_a_row + 1
+        if not whole:
+            logger.warning("reloading nats again, as the last reload cost it replies")
+            self._server.hang_up()
 
     async def _replies_come(self, config: Config, enforced: Roll) -> bool:
         """From the platform's account and from each node's, through this server."""
