@@ -17,11 +17,9 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.harness import Figures, say
 from benchmarks.scale_nodes import CAPACITY
-from benchmarks.scale_unit import IMAGE, Unit, unit
+from benchmarks.scale_unit import IMAGE, PROCESSES, Unit, unit
 from dsec_events.spec import MAX_GROUP
 
-FOLDS = ("services", "projector")
-"""The processes that hold the fold."""
 IN_FLIGHT = 10_000
 """How many sandboxes the client waits for at once, in at most `MAX_CALLS` requests."""
 MAX_CALLS = 1000
@@ -148,14 +146,14 @@ async def steady(cluster: Unit, sandboxes: int, group: int, most: int, seconds: 
             live.append(number)
             await cluster.stop(request_id(live.popleft()))
 
-    samples: dict[str, list[float]] = {name: [] for name in FOLDS}
-    processes = [cluster.process(name) for name in FOLDS]
+    samples: dict[str, list[float]] = {name: [] for name in PROCESSES}
+    processes = [cluster.process(name) for name in PROCESSES]
     async with asyncio.TaskGroup() as tasks:
         for _ in callers(group):
             tasks.create_task(replace())
         for _ in range(SAMPLES):
             await asyncio.sleep(seconds / SAMPLES)
-            for name in FOLDS:
+            for name in PROCESSES:
                 samples[name].append(cluster.memory_mb(name))
     figures = {"steady_per_second": (made - requests) * group / (time.perf_counter() - began)}
     await cluster.check(requests * group)

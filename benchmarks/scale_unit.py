@@ -24,6 +24,7 @@ from dsec_events.nodes import AddNode, Membership, user_of
 from dsec_events.requests import Identify
 
 IMAGE = "bench"
+PROCESSES = ("services", "projector", "nats")
 PATIENCE_SECONDS = 600.0
 
 
@@ -46,7 +47,7 @@ class Unit:
 
     def cpu_seconds(self) -> Counter[str]:
         """By process, with the children that it has reaped. See proc_pid_stat(5)."""
-        pids = {name: self.process(name).pid for name in ("services", "projector", "nats")}
+        pids = {name: self.process(name).pid for name in PROCESSES}
         used: Counter[str] = Counter()
         for name, pid in (pids | {"nodes_and_client": os.getpid()}).items():
             fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

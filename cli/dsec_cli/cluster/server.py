@@ -33,7 +33,8 @@ _ANY_SERVER.check_hostname, _ANY_SERVER.verify_mode = False, ssl.CERT_NONE
 
 _LATEST_REPLY = "65m"  # a create may wait for an hour before it is answered
 # The server's heap is small and turns over quickly, so by default it would collect all the time.
-_COLLECTOR = "GOGC=400"
+# Under a long load its pooled buffers grow, and five times those is 2 GiB. The limit is a soft one.
+_COLLECTOR = ("GOGC=400", "GOMEMLIMIT=1GiB")
 # By default it stores no more than 75% of what was free at its start, whatever is freed later.
 _NO_LIMIT = 1 << 60
 
@@ -79,7 +80,7 @@ def stored_bytes(home: Home, stream: str) -> int:
 
 def command(home: Home) -> list[str]:
     """The server's command line, to be run in the home."""
-    return ["env", _COLLECTOR, program(), "--config", str(home.run / _CONFIG)]
+    return ["env", *_COLLECTOR, program(), "--config", str(home.run / _CONFIG)]
 
 
 def name_of(server: Address) -> str:
