@@ -73,7 +73,10 @@ def test_stopping_everything_hangs_no_call(create):
 
 @pytest.mark.parametrize("name", ["STOP", "TERM"])
 def test_a_transfer_goes_on_through_signals(box, name):
-    box.run(f"(while :; do kill -{name} -1; sleep .005; done) >/dev/null 2>&1 &")
+    after_this_shell = "while kill -0 $$; do sleep .005; done"
+    box.run(
+        f"({after_this_shell}; while :; do kill -{name} -1; sleep .005; done) >/dev/null 2>&1 &"
+    )
     box.write("/f", data := bytes(16 << 20))
     assert box.read("/f") == data
 
