@@ -56,10 +56,11 @@ class Gate:
         while True:
             try:
                 await self._follow(bus)
-                await self._mender.look(self._config, self._roll)
             except (Error, OSError) as error:
                 logger.warning("the server's accounts are behind the log: %s", error)
                 await asyncio.sleep(_POLL_SECONDS)
+            with suppress(Error, OSError):  # the server, or its log, is not there to be asked
+                await self._mender.look(self._config, self._roll)
 
     async def _follow(self, bus: Bus) -> None:
         roll, version = self._roll, self._version

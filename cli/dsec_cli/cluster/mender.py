@@ -13,7 +13,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 from nats.aio.msg import Msg
 
@@ -65,8 +65,7 @@ class Mender:
         elif self._reloaded and b"Route connection created" in news:
             await self._restart("it is of version 2.9, and a peer has connected since a reload")
         elif self._unchecked and not reloading:
-            with suppress(Unavailable):  # it is not there to be asked
-                await self._check_replies(config, enforced)
+            await self._check_replies(config, enforced)
 
     async def _restart(self, why: str) -> None:
         logger.warning("restarting nats, as %s", why)
