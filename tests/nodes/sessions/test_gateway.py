@@ -20,6 +20,7 @@ from dsec_layers.store import FolderStore
 from dsec_nodes.audit import Audit
 from dsec_nodes.guest.wire import HEADER, HELLO, POLL, VERSION, Op
 from dsec_nodes.sessions import Gateway, Journal, Journals
+from dsec_nodes.sessions.gateway import MAX_HELD_BYTES
 
 
 def ended(offset, data, *, last):
@@ -91,7 +92,9 @@ async def node(nats_url, tmp_path):
         subject = subjects.served(subjects.node_call("n", call.verb), "p")
         return await bus.call(subject, call, kind, patience=20)
 
-    yield SimpleNamespace(ask=ask, hold=hold, run=run, stream=stream, broken=broken)
+    yield SimpleNamespace(
+        ask=ask, hold=hold, run=run, stream=stream, broken=broken, shares=gateway._shares
+    )
     serving.cancel()
     await asyncio.wait([serving])
     await bus.close()
@@ -113,6 +116,18 @@ async def test_a_sandbox_is_not_there_for_another_project(node):
     await node.hold(honest)
     with pytest.raises(SandboxEnded, match="does not hold"):
         await node.run("other")
+
+
+async def test_a_project_that_has_its_share_of_the_node_is_refused_alone(node):
+    await node.hold(honest)
+    node.shares.take("p", MAX_HELD_BYTES // 2)
+    with pytest.raises(Unavailable, match="node n has too many") as refused:
+        await node.run()
+    assert refused.value.reason == "overloaded"
+    with pytest.raises(SandboxEnded):
+        await node.run("other")
+    node.shares.give_back("p", MAX_HELD_BYTES // 2)
+    assert (await node.run()).result.exit_code == 0
 
 
 async def test_a_fault_in_the_layers_voids_steps_and_reads(node):
