@@ -8,6 +8,7 @@ import msgspec
 import nats.errors
 from msgspec import Struct
 from nats.aio.msg import Msg
+from tenacity import AsyncRetrying, retry_if_exception_message, stop_after_delay, wait_fixed
 
 from dsec_events import wire
 from dsec_events.bus import Bus, status_of
@@ -92,7 +93,14 @@ async def upload(bus: Bus, stream: str, taken: Info, file: BinaryIO) -> None:
     """Make the stream from a snapshot, for as many servers as there now are."""
     config = taken.config | {"num_replicas": REPLICAS if bus.clustered else 1}
     request = {"config": config, "state": taken.state}
-    subject = (await _ask(bus, f"RESTORE.{stream}", request, _Accepted)).deliver_subject
+    placing = AsyncRetrying(  # a new leader takes a while to hear of the other servers
+        retry=retry_if_exception_message(match=".*(no suitable peers|insufficient resources)"),
+        wait=wait_fixed(1),
+        stop=stop_after_delay(2 * SILENCE_SECONDS),
+        reraise=True,
+    )
+    accepted: _Accepted = await placing(_ask, bus, f"RESTORE.{stream}", request, _Accepted)
+    subject = accepted.deliver_subject
     try:
         while chunk := file.read(_CHUNK_BYTES):
             if refusal := (await bus.nats.request(subject, chunk, SILENCE_SECONDS)).data:
