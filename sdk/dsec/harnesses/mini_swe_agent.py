@@ -56,7 +56,7 @@ class DsecEnvironment:
             arguments["workdir"] = config.cwd
         self.sandbox = keeper.create(config.image, arguments)
         """The SDK's handle: for `grade`, `snapshot` and files."""
-        weakref.finalize(self, keeper.dropped.put, self.sandbox.id)
+        weakref.finalize(self, keeper.dropped.put, self.sandbox.id).atexit = False
         try:
             self._uname = self._probe()
         except BaseException:

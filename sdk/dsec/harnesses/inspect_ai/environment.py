@@ -6,6 +6,7 @@ its own `SandboxUnavailableError` to the model, go on, and score the sample.
 
 import errno
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -106,8 +107,9 @@ class DsecEnvironment(SandboxEnvironment):
     def default_polling_interval(self) -> float:
         return 0.5  # a poll is quick, but each is a step in the sandbox's history
 
-    async def connection(self) -> SandboxConnection:
-        return SandboxConnection(type="dsec", command=f"dsec shell {self.sandbox.id}")
+    async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        command = ["dsec", "shell", self.sandbox.id, *(["--user", user] if user else [])]
+        return SandboxConnection(type="dsec", command=shlex.join(command))
 
     async def exec(
         self,
