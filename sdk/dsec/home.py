@@ -1,6 +1,9 @@
 """Where a client finds its cluster."""
 
 import os
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 from dsec_events.errors import Unavailable
@@ -11,6 +14,14 @@ def home() -> Path:
     return Path(os.environ.get("DSEC_HOME") or "~/.dsec").expanduser().absolute()
 
 
+def with_sudo(*arguments: str) -> str:
+    """The line that runs `dsec` as root. sudo drops DSEC_HOME, and replaces PATH."""
+    beside = Path(sys.executable).with_name("dsec")
+    program = str(beside) if beside.exists() else shutil.which("dsec") or "dsec"
+    chosen = [f"DSEC_HOME={home()}"] if os.environ.get("DSEC_HOME") else []
+    return shlex.join(["sudo", *chosen, program, *arguments])
+
+
 def cluster_url() -> str:
     """`DSEC_URL` if it is set, else the URL of the cluster that runs in `home()`."""
     if url := os.environ.get("DSEC_URL"):
@@ -18,8 +29,16 @@ def cluster_url() -> str:
     try:
         return (home() / "url").read_text().strip()
     except FileNotFoundError:
-        advice = "Start one with `dsec up --detach`, or set DSEC_URL."
+        if sys.platform != "linux":
+            advice = "Set DSEC_URL to what `dsec url` prints on the cluster's host."
+        elif os.geteuid() == 0:
+            advice = "Start one with `dsec up --detach`, or set DSEC_URL."
+        else:
+            advice = (
+                "To use root's, and start it if need be, type: "
+                f"{with_sudo('up', '--detach')} && export DSEC_URL=$({with_sudo('url')})"
+            )
         raise Unavailable(f"no cluster runs in {home()}. {advice}") from None
     except OSError as error:
-        advice = "Set DSEC_URL to what `sudo dsec url` prints."
+        advice = f"Type: export DSEC_URL=$({with_sudo('url')})"
         raise Unavailable(f"cannot read {error.filename}: {error.strerror}. {advice}") from None

@@ -9,17 +9,17 @@ from urllib.parse import urlsplit
 import pytest
 
 import dsec
+from dsec_cli.app import app
 from dsec_cli.cluster import logs, roles
 from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.config import Config, Secrets
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process, Roster
 from dsec_cli.cluster.settings import Settings
-from dsec_cli.main import app
 from dsec_events.wire import new_id
 from dsec_services.serve import ROLES
 from tests.cli.host import assert_nothing_left, running
-from tests.cluster import Cluster, until
+from tests.cluster import DSEC, Cluster, until
 
 
 def sleeper(sandbox):
@@ -162,7 +162,7 @@ def test_without_root_up_says_what_to_type(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["/opt/dsec", "up", "-d"])
     with pytest.raises(SystemExit, match="1"):
         app(["up", "-d"])
-    assert f"sudo DSEC_HOME={tmp_path}/home /opt/dsec up -d" in capsys.readouterr().err
+    assert f"sudo DSEC_HOME={tmp_path}/home {DSEC} up -d" in capsys.readouterr().err
     assert not (tmp_path / "home").exists()
 
 

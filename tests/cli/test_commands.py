@@ -12,8 +12,8 @@ from typer.main import get_command
 
 import dsec
 from dsec_cli import output
+from dsec_cli.app import app
 from dsec_cli.commands.options import pairs
-from dsec_cli.main import app
 from dsec_events.wire import new_id
 from tests.cluster import Cluster, until
 

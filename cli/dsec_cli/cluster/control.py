@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import secrets
-import shlex
 import signal
 import sys
 import time
@@ -16,6 +15,7 @@ from typing import NoReturn
 import uvloop
 from msgspec.structs import replace
 
+from dsec.home import with_sudo
 from dsec_cli.cluster import backup, logformat, restoring, systemd
 from dsec_cli.cluster.choices import Choices, adopt
 from dsec_cli.cluster.config import Config, resolve
@@ -40,12 +40,9 @@ _HANDOVER_SECONDS = 30.0
 _LONGEST_DOWN_SECONDS = START_SECONDS + 2 * STOP_SECONDS
 
 
-def require_root(home: Home) -> None:
+def require_root() -> None:
     if os.geteuid() != 0:
-        command = shlex.join(
-            [f"DSEC_HOME={home.root}", os.path.abspath(sys.argv[0]), *sys.argv[1:]]
-        )
-        raise Unavailable(f"making and ending sandboxes needs root. Type: sudo {command}")
+        raise Unavailable(f"this command needs root. Type: {with_sudo(*sys.argv[1:])}")
 
 
 def up(

@@ -39,8 +39,8 @@ def down(
     """
     from dsec_cli.cluster import control
 
+    control.require_root()
     home = own_home()
-    control.require_root(home)
     if not control.down(home, keep_sandboxes=keep_sandboxes):
         output.say(f"no cluster is running in {home.root}")
     elif keep_sandboxes:
@@ -62,8 +62,8 @@ def url(
     if rotate:
         from dsec_cli.cluster import control
 
+        control.require_root()
         home = own_home()
-        control.require_root(home)
         control.rotate(home)
         if home.load().peers:
             output.say(f"the old password works until you copy {home.secrets} to the other servers")
@@ -254,8 +254,8 @@ def serve(
         msgspec.convert(node_name, Id | None)
     except msgspec.ValidationError:
         raise InvalidRequest("a node's name is 1 to 64 letters, digits, `_` or `-`") from None
+    control.require_root()
     home = own_home()
-    control.require_root(home)
     config = home.load()
     name = node_name or config.node_name
     if config.secrets.node_password and (name != config.node_name or set(roles) - set(NODE_ROLES)):

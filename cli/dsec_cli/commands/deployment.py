@@ -48,8 +48,8 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new or empty one.")]) 
     """
     from dsec_cli.cluster import backup, control
 
+    control.require_root()
     home = own_home()
-    control.require_root(home)
     manifest = backup.take(home, folder)
     output.say(f"saved {_extent(manifest)} in {folder}")
     if store := home.load().store:
@@ -65,8 +65,8 @@ def restore(folder: Annotated[Path, typer.Argument(help="What `dsec backup` wrot
     """
     from dsec_cli.cluster import control
 
+    control.require_root()
     home = own_home()
-    control.require_root(home)
     manifest = control.restore(home, folder, output.say)
     output.say(f"restored {_extent(manifest)} in {home.root}. Now run `dsec up`.")
 

@@ -24,7 +24,7 @@ _DEVICES = {"/dev/net/tun": "tun", "/dev/fuse": "fuse"}
 def doctor(json: output.Json = False) -> None:
     """Say what this host lacks to run a cluster, and how to get it. Exits with 1 if anything.
 
-    Example: sudo dsec doctor
+    Example: dsec doctor
     """
     from dsec_layers.checks import REQUIRED_PROGRAMS
     from dsec_nodes.container import Check, checks

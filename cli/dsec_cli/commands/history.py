@@ -9,16 +9,23 @@ import msgspec
 import typer
 
 import dsec
-from dsec_cli import output
+from dsec_cli import completion, output
 from dsec_events.errors import InvalidRequest, NotFound, Unauthorized
 
 
 def history(
     source: Annotated[
         str | None,
-        typer.Argument(metavar="ID", help="A sandbox, an export file, or a job."),
+        typer.Argument(
+            metavar="ID",
+            help="A sandbox, an export file, or a job.",
+            autocompletion=completion.sandboxes,
+        ),
     ] = None,
-    job: Annotated[str | None, typer.Option(metavar="NAME", help="Sum up this job.")] = None,
+    job: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Sum up this job.", autocompletion=completion.jobs),
+    ] = None,
     json: output.Json = False,
 ) -> None:
     """Show what happened to a sandbox or a job, where the time went, and why.
@@ -61,7 +68,12 @@ def _show(found: dsec.History, now: float | None, json: bool) -> None:
 
 def state(
     id: Annotated[
-        str | None, typer.Argument(metavar="ID", help="A sandbox. Default: the whole cluster.")
+        str | None,
+        typer.Argument(
+            metavar="ID",
+            help="A sandbox. Default: the whole cluster.",
+            autocompletion=completion.sandboxes,
+        ),
     ] = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Show this node.")] = None,
     at: Annotated[
@@ -93,11 +105,18 @@ def state(
 
 
 def export(
-    arguments: Annotated[list[str], typer.Argument(metavar="[ID] FILE", show_default=False)],
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[ID] FILE", show_default=False, autocompletion=completion.sandboxes
+        ),
+    ],
     job: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="Write this job's trajectories to FILE.jsonl or FILE.parquet."
+            metavar="NAME",
+            help="Write this job's trajectories to FILE.jsonl or FILE.parquet.",
+            autocompletion=completion.jobs,
         ),
     ] = None,
     no_layers: Annotated[

@@ -13,7 +13,7 @@ import typer
 import dsec
 from dsec.layers import LeakWarning
 from dsec.oci import registry
-from dsec_cli import output
+from dsec_cli import completion, output
 
 Scrub = Annotated[
     bool, typer.Option("--scrub", help="Remove from git repositories what lies beyond HEAD.")
@@ -110,7 +110,10 @@ def ls(json: output.Json = False) -> None:
     )
 
 
-def inspect(name: str, json: output.Json = False) -> None:
+def inspect(
+    name: Annotated[str, typer.Argument(autocompletion=completion.images)],
+    json: output.Json = False,
+) -> None:
     """Show an image's layers, the defaults that its commands run with, and its leaks.
 
     Example: dsec image inspect busybox
@@ -138,7 +141,9 @@ def inspect(name: str, json: output.Json = False) -> None:
     )
 
 
-def rm(names: Annotated[list[str], typer.Argument(metavar="NAME")]) -> None:
+def rm(
+    names: Annotated[list[str], typer.Argument(metavar="NAME", autocompletion=completion.images)],
+) -> None:
     """Forget images' names. Sandboxes that use them are not affected.
 
     Example: dsec image rm repo:3

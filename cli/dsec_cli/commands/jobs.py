@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 import dsec
-from dsec_cli import output
+from dsec_cli import completion, output
 
-Name = Annotated[str, typer.Argument(metavar="JOB", show_default=False)]
+Name = Annotated[
+    str, typer.Argument(metavar="JOB", show_default=False, autocompletion=completion.jobs)
+]
 
 
 def ls(json: output.Json = False) -> None:

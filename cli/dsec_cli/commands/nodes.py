@@ -23,8 +23,8 @@ def add(name: Name) -> None:
     """
     from dsec_cli.cluster import control, joining
 
+    control.require_root()
     home = own_home()
-    control.require_root(home)
     print(joining.invite(home, name).token())
 
 
@@ -45,8 +45,8 @@ def join(
     """
     from dsec_cli.cluster import control, invitation, joining
 
+    control.require_root()
     home = own_home()
-    control.require_root(home)
     if token == "-":
         token = sys.stdin.buffer.read(invitation.MAX_BYTES + 1).decode(errors="replace")
     invited = invitation.parse(token)

@@ -5,19 +5,34 @@ from typing import Annotated
 
 import typer
 
+from dsec_cli import completion
 from dsec_events.errors import InvalidRequest
 
-SandboxId = Annotated[str, typer.Argument(metavar="ID", show_default=False)]
-SandboxIds = Annotated[list[str], typer.Argument(metavar="ID")]
+SandboxId = Annotated[
+    str, typer.Argument(metavar="ID", show_default=False, autocompletion=completion.sandboxes)
+]
+SandboxIds = Annotated[list[str], typer.Argument(metavar="ID", autocompletion=completion.sandboxes)]
 Image = Annotated[
-    str, typer.Argument(metavar="IMAGE", help="busybox, python, or an imported image.")
+    str,
+    typer.Argument(
+        metavar="IMAGE",
+        help="busybox, python, or an imported image.",
+        autocompletion=completion.images,
+    ),
 ]
 Command = Annotated[
     list[str], typer.Argument(metavar="CMD", help="After `--`: a program and its arguments.")
 ]
 
 Layers = Annotated[
-    list[str] | None, typer.Option("--layer", "-l", metavar="NAME", help="Stack a layer. Repeats.")
+    list[str] | None,
+    typer.Option(
+        "--layer",
+        "-l",
+        metavar="NAME",
+        help="Stack a layer. Repeats.",
+        autocompletion=completion.images,
+    ),
 ]
 Backend = Annotated[
     str | None, typer.Option(help="container (the default), function, microvm or vm.")
@@ -26,7 +41,10 @@ Cpus = Annotated[float | None, typer.Option(help="Default: 1.")]
 Memory = Annotated[int | None, typer.Option(help="Default: 1024.")]
 Disk = Annotated[int | None, typer.Option(help="Default: 10240.")]
 Pids = Annotated[int | None, typer.Option(help="Processes and threads. Default: 1024.")]
-Job = Annotated[str | None, typer.Option(help="The job that the sandbox belongs to.")]
+Job = Annotated[
+    str | None,
+    typer.Option(help="The job that the sandbox belongs to.", autocompletion=completion.jobs),
+]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Repeats.")]
 Lifetime = Annotated[float | None, typer.Option(help="Seconds until it is stopped.")]
 Qos = Annotated[str | None, typer.Option(help="latency, standard (the default) or best_effort.")]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import dsec
-from dsec_cli import output
+from dsec_cli import completion, output
 from dsec_cli.commands import options
 from dsec_events.errors import InvalidRequest, Unavailable
 
@@ -23,7 +23,12 @@ _COLOURS = {"-": "red", "+": "green", "@": "cyan"}
 def replay(
     source: Annotated[
         str | None,
-        typer.Argument(metavar="ID|FILE", help="A sandbox, or its export.", show_default=False),
+        typer.Argument(
+            metavar="ID|FILE",
+            help="A sandbox, or its export.",
+            show_default=False,
+            autocompletion=completion.sandboxes,
+        ),
     ] = None,
     to: Annotated[
         int | None,
@@ -63,7 +68,12 @@ def replay(
         ),
     ] = 60,
     job: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Replay a whole job, and list flaky tasks.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Replay a whole job, and list flaky tasks.",
+            autocompletion=completion.jobs,
+        ),
     ] = None,
     times: Annotated[
         int | None, typer.Option(metavar="N", help="With --job: replays of each. Default: 1.")

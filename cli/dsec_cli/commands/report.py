@@ -8,7 +8,7 @@ import typer
 import dsec
 from dsec.report import SECTIONS
 from dsec.wording import origin
-from dsec_cli import output, units
+from dsec_cli import completion, output, units
 
 BRIEF_ROWS = 15
 """Of each section that was not asked for by name."""
@@ -48,7 +48,9 @@ def report(
         str | None, typer.Option(metavar="TIME", help="Such as 2h (ago), 7d or 2026-03-01T09:00.")
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")] = None,
-    job: Annotated[str | None, typer.Option(help="Only this job's sandboxes.")] = None,
+    job: Annotated[
+        str | None, typer.Option(help="Only this job's sandboxes.", autocompletion=completion.jobs)
+    ] = None,
     json: output.Json = False,
 ) -> None:
     """Show how the cluster is used: capacity, latency, bursts, failures, waste and more.

@@ -12,7 +12,7 @@ import typer
 import dsec
 from dsec.oci import registry
 from dsec.wording import origin
-from dsec_cli import output
+from dsec_cli import completion, output
 from dsec_cli.commands import options
 from dsec_cli.commands.images import telling_leaks
 from dsec_cli.failures import describe
@@ -141,7 +141,9 @@ def _report_waiting(
 
 
 def ls(
-    job: Annotated[str | None, typer.Option(help="Only this job's.")] = None,
+    job: Annotated[
+        str | None, typer.Option(help="Only this job's.", autocompletion=completion.jobs)
+    ] = None,
     state: Annotated[
         str | None, typer.Option(help="Only those in this state, such as running or ended.")
     ] = None,

@@ -59,7 +59,6 @@ def sql(
 ) -> None:
     """Query the history. `dsec sql "show tables"` lists the views. Ctrl-C ends the query.
 
-    \b
     Example: dsec sql "select image, count(*) as n from sandboxes group by all"
     Example: dsec sql "from commands" --output commands.parquet
     """

@@ -171,9 +171,9 @@ def up(
         scheme = "tls" if config.secure else "nats"
         output.say(f"up at {scheme}://{where} in {home.root}; {ender} ends it")
 
+    control.require_root()
     home = own_home()
     chosen = _choices(context.params, home)
-    control.require_root(home)
     if not control.up(
         home, chosen, announce, detach=detach, separate=separate, log_format=log_format
     ):
@@ -202,8 +202,8 @@ def init(
     """
     from dsec_cli.cluster import control, deployment
 
+    control.require_root()
     home = own_home()
-    control.require_root(home)
     files = deployment.prepare(home, servers, _choices(context.params, home))
     others = "Copy them to the other control hosts, and run" if servers[1:] else "Now run"
     output.say(f"wrote {', '.join(files)} in {home.root}. {others} `dsec up`.")

@@ -1,0 +1,177 @@
+"""The tree of commands, their help, and how they fail."""
+
+import functools
+import inspect
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from dsec_cli import output
+from dsec_cli.commands import (
+    build,
+    cluster,
+    dashboard,
+    deployment,
+    doctor,
+    events,
+    functions,
+    grading,
+    history,
+    images,
+    jobs,
+    machines,
+    nodes,
+    processes,
+    projects,
+    replay,
+    report,
+    sandboxes,
+    snapshots,
+    sql,
+    transfers,
+    up,
+)
+from dsec_cli.failures import cause_of, describe
+from dsec_events.errors import Error
+
+OUR_FAULT = 125
+"""How a command that passes on another's exit code says that dsec failed, as Docker does."""
+_BY_SIGNAL = 128
+_SIGPIPE = 13
+_LONGEST_SUMMARY = 200
+_SECTIONS = _CLUSTER, _WORK, _LIFE, _FILES, _HISTORY, _SHARING, _HOSTS = (
+    "The cluster",
+    "Running commands",
+    "Sandboxes",
+    "Files and images",
+    "The history",
+    "Jobs and projects",
+    "Deployment",
+)
+
+
+class _Sectioned(TyperGroup):
+    """Typer groups commands only in its rich help, which is slow to load."""
+
+    def format_commands(self, ctx: object, formatter: Any) -> None:
+        for section in (*_SECTIONS, None):
+            rows = [
+                (
+                    name.ljust(max(map(len, self.commands))),
+                    each.get_short_help_str(_LONGEST_SUMMARY),
+                )
+                for name, each in self.commands.items()
+                if (getattr(each, "rich_help_panel", None) or None) == section
+            ]
+            if rows:
+                with formatter.section(section or "Commands"):
+                    formatter.write_dl(rows)
+
+
+def _group(help: str) -> typer.Typer:
+    return typer.Typer(
+        cls=_Sectioned,
+        help=help,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+def _add(
+    group: typer.Typer, *commands: Callable[..., None], under: str | None = None, failure: int = 1
+) -> None:
+    for command in commands:
+        # \b keeps a paragraph from being wrapped, so that the example can be copied.
+        help = inspect.cleandoc(command.__doc__ or "").replace("\n\nExample", "\n\n\b\nExample")
+        name = command.__name__.rstrip("_")
+        group.command(name, help=help, rich_help_panel=under)(_reporting(command, failure))
+
+
+def _reporting(command: Callable[..., None], failure: int) -> Callable[..., None]:
+    """Turn what the platform or the host refuses into one line. A bug keeps its traceback."""
+
+    @functools.wraps(command)
+    def reported(**arguments: object) -> None:
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            sys.exit(_BY_SIGNAL + signal.SIGINT)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python fails again as it flushes
+            sys.exit(_BY_SIGNAL + _SIGPIPE)
+        except Exception as error:
+            if not isinstance(cause_of(error), Error | OSError):
+                raise
+            output.say(describe(error))
+            sys.exit(failure)
+
+    return reported
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"dsec {version('dsec')}")
+        raise typer.Exit
+
+
+app = _group(
+    "Sandboxes for training and evaluating LLM agents.\n\n\b\n"
+    "Example: dsec up --detach && dsec run busybox -- echo hello"
+)
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+_add(app, up.up, cluster.down, cluster.status, cluster.url, doctor.doctor, under=_CLUSTER)
+_add(app, processes.run, processes.exec_, processes.shell, under=_WORK, failure=OUR_FAULT)
+_add(app, functions.call, under=_WORK, failure=OUR_FAULT)
+_add(app, grading.grade, under=_WORK)
+_add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew, under=_LIFE)
+_add(app, sandboxes.pause, sandboxes.resume, snapshots.fork, transfers.forward, under=_LIFE)
+_add(app, machines.console, machines.screenshot, under=_LIFE)
+_add(app, transfers.cp, snapshots.snapshot, under=_FILES)
+_add(app, history.history, history.state, history.export, under=_HISTORY)
+_add(app, replay.replay, under=_HISTORY, failure=OUR_FAULT)
+_add(app, events.events, sql.sql, report.report, dashboard.dashboard, under=_HISTORY)
+_add(app, up.init, deployment.units, deployment.backup, deployment.restore, under=_HOSTS)
+_add(app, cluster.serve, under=_HOSTS)
+
+image = _group("Import, build, list, inspect and remove images.")
+_add(image, images.import_, build.build, images.ls, images.inspect, images.rm, images.gc)
+_add(image, images.agent)
+app.add_typer(image, name="image", rich_help_panel=_FILES)
+
+job = _group("Pause, resume or stop all of a job's sandboxes, and keep its lease.")
+_add(job, jobs.ls, jobs.pause, jobs.resume, jobs.stop, jobs.renew, jobs.release)
+app.add_typer(job, name="job", rich_help_panel=_SHARING)
+
+node = _group("Add other hosts as nodes, drain them, and remove them.")
+_add(node, nodes.add, nodes.join, nodes.ls, nodes.drain, nodes.undrain, nodes.rm)
+app.add_typer(node, name="node", rich_help_panel=_HOSTS)
+
+project = _group("Make subprojects, and hand them quotas and credentials.")
+_add(project, projects.create, projects.ls, projects.quota, projects.rm)
+credential = _group("Issue, list and revoke a project's credentials.")
+_add(credential, projects.issue, projects.ls_, projects.revoke)
+project.add_typer(credential, name="credential")
+app.add_typer(project, name="project", rich_help_panel=_SHARING)
