@@ -20,7 +20,7 @@ from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process, Roster
 from dsec_events import subjects
 from dsec_events.bus import Bus
-from dsec_events.nodes import AddNode, Membership, user_of
+from dsec_events.nodes import AddNode, NodeInfo, user_of
 from dsec_events.requests import Identify
 
 IMAGE = "bench"
@@ -122,5 +122,5 @@ async def _add_node(bus: Bus, config: Config, name: str) -> tuple[str, str]:
     """Give it an account of its own, as `dsec node add` does. Returns its name and its URL."""
     password, password_hash = new_password()
     call = AddNode(node=name, password_hash=password_hash)
-    await bus.call(subjects.public(subjects.NODE_ADD), call, Membership, patience=PATIENCE_SECONDS)
+    await bus.call(subjects.public(subjects.NODE_ADD), call, NodeInfo, patience=PATIENCE_SECONDS)
     return name, config.url(user_of(name), password)

@@ -33,6 +33,7 @@ from dsec_cli.commands import (
     sandboxes,
     snapshots,
     sql,
+    status,
     transfers,
     up,
 )
@@ -59,10 +60,11 @@ class _Sectioned(TyperGroup):
     """Typer groups commands only in its rich help, which is slow to load."""
 
     def format_commands(self, ctx: object, formatter: Any) -> None:
+        width = max(map(len, self.commands))
         for section in (*_SECTIONS, None):
             rows = [
                 (
-                    name.ljust(max(map(len, self.commands))),
+                    name.ljust(width),
                     each.get_short_help_str(_LONGEST_SUMMARY),
                 )
                 for name, each in self.commands.items()
@@ -142,7 +144,7 @@ def _options(
     pass
 
 
-_add(app, up.up, cluster.down, cluster.status, cluster.url, doctor.doctor, under=_CLUSTER)
+_add(app, up.up, cluster.down, status.status, cluster.url, doctor.doctor, under=_CLUSTER)
 _add(app, processes.run, processes.exec_, processes.shell, under=_WORK, failure=OUR_FAULT)
 _add(app, functions.call, under=_WORK, failure=OUR_FAULT)
 _add(app, grading.grade, under=_WORK)

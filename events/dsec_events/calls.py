@@ -325,7 +325,7 @@ class Entry(Struct, frozen=True, array_like=True):
     """The permission bits."""
     uid: int
     gid: int
-    modified: float
+    modified_at: float
     target: str | None
     """Where a symlink points."""
 

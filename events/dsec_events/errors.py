@@ -1,9 +1,10 @@
 """What the platform did wrong, or refused to do. What a workload did is never an error."""
 
 import errno
-from typing import ClassVar
 
 import msgspec
+
+BY_CODE: dict[str, type["Error"]] = {}
 
 
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -14,7 +15,7 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
 
     def exception(self) -> "Error":
-        error = Error.by_code.get(self.code, Error)(self.message, reason=self.reason)
+        error = BY_CODE.get(self.code, Error)(self.message, reason=self.reason)
         error.code = self.code  # codes are an open set: one from a newer server survives
         return error
 
@@ -22,11 +23,10 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
 class Error(Exception):
     """The base of dsec's errors. `code` is stable; the message is for people."""
 
-    by_code: ClassVar[dict[str, type["Error"]]] = {}
     code = "internal"
 
     def __init_subclass__(cls) -> None:
-        Error.by_code.setdefault(cls.code, cls)
+        BY_CODE.setdefault(cls.code, cls)
 
     def __init__(self, message: str, *, reason: str | None = None) -> None:
         super().__init__(message)

@@ -18,13 +18,13 @@ def user_of(node: str) -> str:
 
 
 class NameNode(Call, frozen=True, kw_only=True):
-    """`dsec.cluster.get_node` and `.undrain`: answered with `Membership`."""
+    """`dsec.cluster.get_node` and `.undrain`: answered with `NodeInfo`."""
 
     node: Id
 
 
 class AddNode(NameNode, frozen=True, kw_only=True):
-    """`dsec.cluster.add_node`: answered with `Membership`, once the servers take the credential."""
+    """`dsec.cluster.add_node`: answered with `NodeInfo`, once the servers take the credential."""
 
     password_hash: PasswordHash
 
@@ -37,19 +37,19 @@ class RemoveNode(NameNode, frozen=True, kw_only=True):
 
 
 class Drain(NameNode, frozen=True, kw_only=True):
-    """`dsec.cluster.drain`: answered with `Membership`, once nothing more is placed there."""
+    """`dsec.cluster.drain`: answered with `NodeInfo`, once nothing more is placed there."""
 
     timeout: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
     """After so many seconds, what is left there is stopped."""
 
 
 class Claim(Call, frozen=True, kw_only=True):
-    """A host takes up a node's credential. Answered with `Membership`, if no other has."""
+    """A host takes up a node's credential. Answered with `NodeInfo`, if no other has."""
 
     host: Name
 
 
-class Membership(Struct, frozen=True, kw_only=True):
+class NodeInfo(Struct, frozen=True, kw_only=True):
     """A node's standing in the cluster."""
 
     name: str
@@ -66,7 +66,7 @@ class Membership(Struct, frozen=True, kw_only=True):
     """The one that took up that credential."""
 
 
-class Memberships(Struct, frozen=True):
+class Nodes(Struct, frozen=True):
     """The answer to `dsec.cluster.list_nodes`."""
 
-    nodes: list[Membership]
+    nodes: list[NodeInfo]

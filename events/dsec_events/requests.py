@@ -152,20 +152,22 @@ class Page(Struct, frozen=True):
     """Send this back for the next page. `None` on the last."""
 
 
-class NodeInfo(Struct, frozen=True):
+class NodeStatus(Struct, frozen=True):
+    """What any project may know of a node."""
+
     name: str
-    lost: bool
-    capacity: Capacity
+    state: str
+    """`up`, `draining`, `down` or `lost`."""
     sandboxes: int
-    state: str = "up"
-    """Or `draining`, `down` or `lost`."""
+    capacity: Capacity
+    lost: bool = False
 
 
 class Status(Struct, frozen=True, kw_only=True):
     """The answer to `dsec.cluster.status`."""
 
     log: str | None
-    nodes: list[NodeInfo]
+    nodes: list[NodeStatus]
     project: str
     quota: Quota
     held: Quota

@@ -40,7 +40,7 @@ Remark = Annotated[str, Meta(max_length=MAX_REMARK)]
 Labels = Annotated[dict[Name, Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)]
 
 
-class Origin(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+class Origin(Struct, frozen=True, gc=False):
     """A machine's memory and disk, which a snapshot step saved on one node, for forks."""
 
     node: Id
@@ -141,13 +141,14 @@ class Quota(Struct, frozen=True, kw_only=True):
     stored_mb: int | None = None
     """Of layers."""
 
-    def beyond(self, limits: "Quota") -> str | None:
-        """Say where this promises more than `limits` allow, if it does."""
-        for name in self.__struct_fields__:
-            asked, limit = getattr(self, name), getattr(limits, name)
-            if None not in (asked, limit) and asked > limit:
-                return f"{name}={asked} is more than the {limit} that its parent has"
-        return None
+
+def excess(quota: Quota, limits: Quota) -> str | None:
+    """Say where a quota promises more than `limits` allow, if it does."""
+    for name in quota.__struct_fields__:
+        asked, limit = getattr(quota, name), getattr(limits, name)
+        if None not in (asked, limit) and asked > limit:
+            return f"{name}={asked} is more than the {limit} that its parent has"
+    return None
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -165,15 +166,16 @@ class Capacity(Struct, frozen=True, kw_only=True):
     architecture: Id | None = None
     """As `uname -m` names it."""
 
-    def lacks(self, spec: Spec) -> str | None:
-        """Name what keeps this node from ever holding such a sandbox, if anything does."""
-        if spec.backend not in self.backends:
-            why = self.missing.get(spec.backend) or f"it has: {', '.join(self.backends)}"
-            return f"the {spec.backend} backend ({why})"
-        if spec.cpus > self.cpus:
-            return f"{spec.cpus:g} cpus (it has {self.cpus:g})"
-        if spec.memory_mb > self.memory_mb:
-            return f"{spec.memory_mb} MiB of memory (it has {self.memory_mb})"
-        if spec.disk_mb > self.disk_mb:
-            return f"{spec.disk_mb} MiB of disk (it has {self.disk_mb})"
-        return None
+
+def lack_of(capacity: Capacity, spec: Spec) -> str | None:
+    """Name what keeps a node from ever holding such a sandbox, if anything does."""
+    if spec.backend not in capacity.backends:
+        why = capacity.missing.get(spec.backend) or f"it has: {', '.join(capacity.backends)}"
+        return f"the {spec.backend} backend ({why})"
+    if spec.cpus > capacity.cpus:
+        return f"{spec.cpus:g} cpus (it has {capacity.cpus:g})"
+    if spec.memory_mb > capacity.memory_mb:
+        return f"{spec.memory_mb} MiB of memory (it has {capacity.memory_mb})"
+    if spec.disk_mb > capacity.disk_mb:
+        return f"{spec.disk_mb} MiB of disk (it has {capacity.disk_mb})"
+    return None

@@ -33,6 +33,10 @@ class Payload(Struct, frozen=True, omit_defaults=True):
 class Action(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
     user: str | None = None
 
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
 
 class Run(Action, frozen=True, kw_only=True, tag="run"):
     command: str | tuple[str, ...]

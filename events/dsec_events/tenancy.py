@@ -10,7 +10,7 @@ from dsec_events.projects import (
     MAX_DEPTH,
     MAX_PROJECTS,
 )
-from dsec_events.spec import Quota
+from dsec_events.spec import Quota, excess
 from dsec_events.state import Credential, Project, State
 from dsec_events.verdicts import SetAside
 
@@ -23,7 +23,7 @@ def govern(state: State, event: ev.ProjectEvent) -> SetAside | None:
         return SetAside.UNKNOWN
     match event:
         case ev.QuotaSet():
-            if project.above and event.quota.beyond(state.limits(project.above[0])):
+            if project.above and excess(event.quota, state.limits(project.above[0])):
                 return SetAside.OVER_QUOTA
             project.quota = event.quota
         case ev.ProjectRemoved():
@@ -53,7 +53,7 @@ def no_room(state: State, parent: str, quota: Quota) -> str | None:
         return f"a cluster has {MAX_PROJECTS:,} projects at most"
     if len(line) > 1 and len(state.below(line[-2])) >= MAX_BRANCH:
         return f"a project has {MAX_BRANCH} projects below it at most"
-    return quota.beyond(state.limits(parent))
+    return excess(quota, state.limits(parent))
 
 
 def _create(state: State, event: ev.ProjectCreated) -> SetAside | None:

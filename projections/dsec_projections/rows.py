@@ -262,7 +262,7 @@ def _step(step: Step, author: str | None, settled: int | None) -> Row:
         "sandbox_id": step.sandbox_id,
         "node": step.node,
         "id": step.id,
-        "kind": step.action.__struct_config__.tag,
+        "kind": step.action.kind,
         "started_at": step.started_at,
         "command": shlex.join(command) if isinstance(command, tuple) else command,
         "outcome": step.result and step.result.outcome,

@@ -3,9 +3,10 @@
 A function that takes a client blocks if given a `Client`, and is awaited if given an `AsyncClient`.
 """
 
-from dsec_events.past import PastState
+from dsec_events.past import PastNode, PastState, Tally
+from dsec_events.requests import Member
 from dsec_replay.exporting import export
-from dsec_replay.jobs import JobHistory, job_history
+from dsec_replay.jobs import Cause, JobHistory, Period, Straggler, job_history
 from dsec_replay.past import state
 from dsec_replay.recording import Recording, load
 from dsec_replay.rerun.jobs import JobReplay, Task, replay_job
@@ -16,15 +17,21 @@ from dsec_replay.timelines import Moment, timeline
 from dsec_replay.trajectories import export_job
 
 __all__ = [
+    "Cause",
     "Difference",
     "JobHistory",
     "JobReplay",
+    "Member",
     "Moment",
+    "PastNode",
     "PastState",
+    "Period",
     "Recording",
     "Replay",
     "Share",
+    "Straggler",
     "Summary",
+    "Tally",
     "Task",
     "export",
     "export_job",

@@ -5,14 +5,13 @@ import hashlib
 import os
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from dsec import AsyncClient, layers
+from dsec import AsyncClient
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
 from dsec_events.requests import History
@@ -61,7 +60,10 @@ class Recording:
         )
 
     async def read(self, payload: Payload) -> bytes:
-        """A payload of one of the steps, whole. Secrets in it are masked."""
+        """A payload of one of the steps, whole. Secrets in it are masked.
+
+        It is for a recording from a file or from an `AsyncClient`.
+        """
         return b"".join([chunk async for chunk in self.chunks(payload)])
 
     async def chunks(self, payload: Payload) -> AsyncIterator[bytes]:
@@ -77,55 +79,6 @@ class Recording:
             async for chunk in fetch_blob(self._source, self._naming[blob], blob):
                 yield chunk
 
-    async def install(
-        self, client: AsyncClient, progress: Progress = lambda _: None, image: Image | None = None
-    ) -> Image:
-        """Its `image`, or this variant, with the digests that the layers have in that cluster.
-
-        What that lacks is uploaded from the file and packed anew, which may change a digest.
-        """
-        image = image or self.image
-        stack: tuple[str, ...] = ()
-        for layer in image.layers:
-            try:
-                await client.inspect_image(layer)
-            except NotFound:
-                stack += (await self._bring(client, layer, stack, progress),)
-            else:
-                stack += (layer,)
-        # Two layers may have become one, and an overlay takes a layer once.
-        return replace(image, layers=tuple(reversed(dict.fromkeys(reversed(stack)))))
-
-    async def _bring(
-        self, client: AsyncClient, layer: str, below: tuple[str, ...], progress: Progress
-    ) -> str:
-        file, connection = self._source, connection_of(client)
-        if not isinstance(file, ExportFile) or layer not in file.layers:
-            with suppress(NotFound):
-                return await self._built_in(client, layer)
-            raise NotFound(
-                f"this cluster lacks the layer {layer} of sandbox {self.id}. Import its image "
-                "again, or use an export that has the layers."
-            )
-        # The cluster holds the tar to the digest in such a key, so no file can plant a layer.
-        key = f"oci/{file.layers[layer]}/{hashlib.sha256(' '.join(below).encode()).hexdigest()}"
-        made = await layers.find(connection, key) or await layers.pack(
-            connection, file.layer(layer), below=below, key=key, progress=progress
-        )
-        if made.digest != layer:
-            progress(f"layer {layer} was packed anew, and is {made.digest} here")
-        return made.digest
-
-    async def _built_in(self, client: AsyncClient, layer: str) -> str:
-        """A built-in image is made on first use, and may then turn out to have the layer."""
-        for name in (self.spec.image, *self.spec.layers):
-            try:
-                await client.inspect_image(name)
-            except NotFound as error:
-                if error.reason == "not_built":
-                    await (await client.create(name, lifetime=60)).stop()
-        return (await client.inspect_image(layer)).layers[0]
-
     @cached_property
     def _naming(self) -> dict[str, Step]:
         return {blob: step for step in self.steps for blob, _ in blobs_of(step)}
@@ -138,6 +91,10 @@ class Recording:
             return msgspec.convert(found[0], shape)
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"the {name} of {self.id} cannot be read: {error}") from None
+
+
+def file_of(recording: Recording) -> ExportFile | None:
+    return recording._source if isinstance(recording._source, ExportFile) else None
 
 
 def is_file(source: str | os.PathLike[str]) -> bool:

@@ -65,7 +65,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     """These add up to `seconds`. What took no time is left out."""
 
 
-def summary(history: History, now: float | None = None) -> Summary:
+def summary(history: History, *, now: float | None = None) -> Summary:
     """A live sandbox's time runs until `now`, or else until the last thing that was recorded."""
     moves = list(_moves(history.events))
     if not moves:

@@ -69,7 +69,7 @@ def timeline(history: History) -> list[Moment]:
         Moment(
             at=each.started_at,
             elapsed=each.started_at - starts[0],
-            kind=str(each.action.__struct_config__.tag),
+            kind=each.action.kind,
             detail=visible(f"{unescape(_action(each.action))} -> {_ending(each.result)}"),
             step=each.step,
             failed=bool(each.result and (each.result.exit_code or each.result.problem)),
@@ -81,7 +81,7 @@ def timeline(history: History) -> list[Moment]:
 
 def describe_action(action: AnyAction) -> str:
     """A step's kind and what it did, in one line without control characters."""
-    return visible(f"{action.__struct_config__.tag} {unescape(_action(action))}")
+    return visible(f"{action.kind} {unescape(_action(action))}")
 
 
 def _event(event: RecordedEvent) -> str:

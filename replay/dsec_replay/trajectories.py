@@ -180,7 +180,7 @@ def _record(step: Step) -> dict[str, Any]:
     given = action.content if isinstance(action, Write | Feed | WriteConsole) else None
     return {
         "step": step.step,
-        "kind": action.__struct_config__.tag,
+        "kind": action.kind,
         "id": step.id,
         "started_at": datetime.fromtimestamp(step.started_at, UTC),
         "duration": step.result and result.duration,

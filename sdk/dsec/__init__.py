@@ -2,8 +2,12 @@
 
 with dsec.Client() as client, client.create("python") as sandbox:
     print(sandbox.run("python3 -V").text)
+
+The names in `__all__` are public, and so are the adapters in `dsec.harnesses`. The package's other
+modules may change in any release.
 """
 
+from dsec import actions
 from dsec.build.failures import BuildFailed
 from dsec.client import AsyncClient, Client
 from dsec.console import AsyncConsole, Console
@@ -32,6 +36,7 @@ from dsec_events.errors import (
     NotFound,
     OutcomeUnknown,
     PermissionDenied,
+    Problem,
     QuotaExceeded,
     SandboxEnded,
     SandboxLost,
@@ -40,11 +45,19 @@ from dsec_events.errors import (
     UploadLost,
 )
 from dsec_events.jobs import JobInfo
-from dsec_events.nodes import Membership
-from dsec_events.projects import ProjectInfo
-from dsec_events.requests import History, ImageInfo, SandboxInfo, Status
-from dsec_events.spec import Quota, Vmm
-from dsec_events.steps import Step
+from dsec_events.nodes import NodeInfo
+from dsec_events.projects import CredentialInfo, ProjectInfo
+from dsec_events.requests import (
+    History,
+    ImageInfo,
+    LayerInfo,
+    NodeStatus,
+    RecordedEvent,
+    SandboxInfo,
+    Status,
+)
+from dsec_events.spec import Capacity, Image, Origin, Quota, Spec, Vmm
+from dsec_events.steps import Ending, Packed, Payload, Step
 
 __all__ = [
     "AsyncClient",
@@ -56,34 +69,45 @@ __all__ = [
     "AsyncSandbox",
     "AsyncShell",
     "BuildFailed",
+    "Capacity",
     "Changes",
     "Client",
     "Conflict",
     "Console",
+    "CredentialInfo",
     "DiskFull",
+    "Ending",
     "Entry",
     "Error",
     "FileError",
     "Forward",
     "Grade",
     "History",
+    "Image",
     "ImageInfo",
     "InvalidRequest",
     "IsADirectory",
     "Job",
     "JobInfo",
+    "LayerInfo",
     "LeakWarning",
-    "Membership",
+    "NodeInfo",
+    "NodeStatus",
     "NotADirectory",
     "NotFound",
+    "Origin",
     "OutcomeUnknown",
     "Output",
     "OutputDropped",
+    "Packed",
+    "Payload",
     "PermissionDenied",
+    "Problem",
     "Process",
     "ProjectInfo",
     "Quota",
     "QuotaExceeded",
+    "RecordedEvent",
     "Report",
     "Result",
     "Rollout",
@@ -94,10 +118,12 @@ __all__ = [
     "SandboxInfo",
     "SandboxLost",
     "Shell",
+    "Spec",
     "Status",
     "Step",
     "Unauthorized",
     "Unavailable",
     "UploadLost",
     "Vmm",
+    "actions",
 ]

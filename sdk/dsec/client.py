@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import BinaryIO, Self, Unpack
 
-from msgspec.structs import replace
-
-from dsec import creation, images, layers, nodes, projects, queries, report
+from dsec import creation, images, layers, listing, nodes, projects, queries, report
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import Connection
@@ -20,12 +18,12 @@ from dsec.report import SECTIONS, Report
 from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.rows import Rows
-from dsec.sandbox import AsyncSandbox, Sandbox, sandboxes
+from dsec.sandbox import AsyncSandbox, Sandbox, handle_on, sandboxes
 from dsec.times import When
 from dsec_events import requests, subjects
 from dsec_events.errors import NotFound
 from dsec_events.jobs import JobInfo, Jobs
-from dsec_events.nodes import Membership
+from dsec_events.nodes import NodeInfo
 from dsec_events.projects import ProjectInfo, Projects
 from dsec_events.requests import (
     GroupInfo,
@@ -123,14 +121,8 @@ class AsyncClient:
         labels: Mapping[str, str] | None = None,
     ) -> builtins.list[SandboxInfo]:
         """`list`, giving each sandbox's `info()` in place of a handle."""
-        found: builtins.list[SandboxInfo] = []
-        after: int | None = 0
-        while after is not None:
-            request = requests.List(job=job, state=state, labels=dict(labels or {}), after=after)
-            page = await self._connection.call(subjects.LIST, request, requests.Page)
-            found += page.sandboxes
-            after = page.after
-        return found
+        request = requests.List(job=job, state=state, labels=dict(labels or {}))
+        return await listing.sandboxes(self._connection, request)
 
     def job(self, name: str) -> AsyncJob:
         """A handle on all the sandboxes that have this `job`."""
@@ -150,12 +142,7 @@ class AsyncClient:
 
     async def history(self, id: str) -> History:
         """A sandbox's events and steps, with all that was acknowledged before this call."""
-        history = await self._connection.call(subjects.HISTORY, requests.Recall(id=id), History)
-        while history.more:
-            request = requests.Recall(id=id, after_step=history.steps[-1].step)
-            page = await self._connection.call(subjects.HISTORY, request, History)
-            history = replace(page, steps=history.steps + page.steps)
-        return history
+        return await listing.history(self._connection, id)
 
     async def sql(self, query: str, parameters: queries.Parameters = ()) -> Rows:
         """Run one SELECT over the views, with `parameters` in place of its `?` marks."""
@@ -304,20 +291,20 @@ class AsyncClient:
         """Return once the server has cut off the credential's users. Their sandboxes go on."""
         await projects.revoke(self._connection, name, project)
 
-    async def list_nodes(self) -> builtins.list[Membership]:
+    async def list_nodes(self) -> builtins.list[NodeInfo]:
         """Every node, with those that have yet to join. Like the next three, for the root only."""
         return await nodes.list_all(self._connection)
 
     async def drain_node(
         self, name: str, *, wait: bool = False, timeout: float | None = None
-    ) -> Membership:
+    ) -> NodeInfo:
         """Place nothing more on a node. What is left after `timeout` seconds is stopped.
 
         With `wait`, return only once it is empty.
         """
         return await nodes.drain(self._connection, name, wait, timeout)
 
-    async def undrain_node(self, name: str) -> Membership:
+    async def undrain_node(self, name: str) -> NodeInfo:
         """Let a node take sandboxes again, and call off the drain's timeout."""
         return await nodes.undrain(self._connection, name)
 
@@ -326,7 +313,7 @@ class AsyncClient:
         await nodes.remove(self._connection, name, force)
 
     def _handle(self, info: SandboxInfo | Member) -> AsyncSandbox:
-        return AsyncSandbox.of(self._connection, info)
+        return handle_on(self._connection, info)
 
 
 class Client(Face[AsyncClient]):

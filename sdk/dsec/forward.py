@@ -114,6 +114,10 @@ class Forward(Face[AsyncForward]):
     def port(self) -> int:
         return self._inner.port
 
+    @property
+    def remote_port(self) -> int:
+        return self._inner.remote_port
+
     def __enter__(self) -> Self:
         return self
 

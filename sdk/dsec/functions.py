@@ -14,7 +14,7 @@ from dsec.lanes import CLOSED, MAX_LANES, Lane, Lanes, create_among
 from dsec.line import Line
 from dsec.process import AsyncProcess, CallOptions, Command, prepare
 from dsec.result import Result
-from dsec.sandbox import AsyncSandbox
+from dsec.sandbox import AsyncSandbox, handle_on
 from dsec_events import calls, wire
 from dsec_events.errors import (
     Conflict,
@@ -122,7 +122,7 @@ class Functions:
         try:
             arguments = shape | {"id": id, "labels": labels}
             info = await create_among(self._holders, self._connection, arguments)
-            sandbox = AsyncSandbox.of(self._connection, info)
+            sandbox = handle_on(self._connection, info)
             result = await sandbox.run(command, **run)
         except Conflict as error:
             raise Conflict(f"the call {call.id!r} was made with other arguments: {error}") from None

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
+from dsec import listing
 from dsec.blocking import Face, blocking, blocking_as
 from dsec.connection import Connection
-from dsec.sandbox import AsyncSandbox, sandboxes
+from dsec.sandbox import AsyncSandbox, handle_on, sandboxes
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import Unavailable
 from dsec_events.jobs import ChangeJob, JobInfo, NameJob, RenewLease
@@ -32,14 +33,8 @@ class AsyncJob:
 
     async def sandboxes(self) -> list[AsyncSandbox]:
         """Its sandboxes that have not ended, oldest first. This wakes none of them."""
-        found: list[AsyncSandbox] = []
-        after: int | None = 0
-        while after is not None:
-            request = requests.List(job=self.name, after=after)
-            page = await self._connection.call(subjects.LIST, request, requests.Page)
-            found += [AsyncSandbox.of(self._connection, info) for info in page.sandboxes]
-            after = page.after
-        return found
+        found = await listing.sandboxes(self._connection, requests.List(job=self.name))
+        return [handle_on(self._connection, info) for info in found]
 
     async def pause(self) -> JobInfo:
         """Pause all of its sandboxes. One that waits to start is paused as soon as it has."""

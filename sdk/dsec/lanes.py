@@ -10,7 +10,7 @@ from typing import Any
 
 from dsec import creation
 from dsec.connection import Connection
-from dsec.sandbox import AsyncSandbox
+from dsec.sandbox import AsyncSandbox, handle_on
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import Error, NotFound, Unavailable
 from dsec_events.requests import ImageInfo, SandboxInfo
@@ -171,7 +171,7 @@ class Lanes:
                 self._fail(error)
         else:
             now = time.monotonic()
-            self._all.add(lane := Lane(AsyncSandbox.of(self._connection, info), meaning, now, now))
+            self._all.add(lane := Lane(handle_on(self._connection, info), meaning, now, now))
             self.give_back(lane)
 
     def _created(self, task: asyncio.Task[None]) -> None:

@@ -5,19 +5,19 @@ import asyncio
 from dsec.connection import Connection
 from dsec_events import nodes, subjects
 from dsec_events.errors import Conflict
-from dsec_events.nodes import Membership
+from dsec_events.nodes import NodeInfo
 from dsec_events.requests import Call
 
 _POLL_SECONDS = 0.25
 
 
-async def list_all(connection: Connection) -> list[Membership]:
-    return (await connection.call(subjects.NODE_LIST, Call(), nodes.Memberships)).nodes
+async def list_all(connection: Connection) -> list[NodeInfo]:
+    return (await connection.call(subjects.NODE_LIST, Call(), nodes.Nodes)).nodes
 
 
-async def drain(connection: Connection, name: str, wait: bool, timeout: float | None) -> Membership:
+async def drain(connection: Connection, name: str, wait: bool, timeout: float | None) -> NodeInfo:
     request = nodes.Drain(node=name, timeout=timeout)
-    node = await connection.call(subjects.DRAIN, request, Membership)
+    node = await connection.call(subjects.DRAIN, request, NodeInfo)
     while wait and node.sandboxes:
         await asyncio.sleep(_POLL_SECONDS)
         node = await _get(connection, name)
@@ -26,8 +26,8 @@ async def drain(connection: Connection, name: str, wait: bool, timeout: float | 
     return node
 
 
-async def undrain(connection: Connection, name: str) -> Membership:
-    return await connection.call(subjects.UNDRAIN, nodes.NameNode(node=name), Membership)
+async def undrain(connection: Connection, name: str) -> NodeInfo:
+    return await connection.call(subjects.UNDRAIN, nodes.NameNode(node=name), NodeInfo)
 
 
 async def remove(connection: Connection, name: str, force: bool) -> None:
@@ -35,5 +35,5 @@ async def remove(connection: Connection, name: str, force: bool) -> None:
     await connection.call(subjects.NODE_REMOVE, nodes.RemoveNode(node=name, force=force), object)
 
 
-async def _get(connection: Connection, name: str) -> Membership:
-    return await connection.call(subjects.NODE_GET, nodes.NameNode(node=name), Membership)
+async def _get(connection: Connection, name: str) -> NodeInfo:
+    return await connection.call(subjects.NODE_GET, nodes.NameNode(node=name), NodeInfo)

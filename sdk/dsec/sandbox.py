@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self, Unpack
 
-from dsec import files, grading, snapshots
+from dsec import files, grading, listing, snapshots
 from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.connection import Connection
 from dsec.console import AsyncConsole, Console
@@ -25,11 +25,9 @@ from dsec_events.calls import Entry
 from dsec_events.errors import NotFound
 from dsec_events.requests import (
     Change,
-    History,
     Identify,
     ImageInfo,
     Member,
-    Recall,
     Renew,
     SandboxInfo,
 )
@@ -43,11 +41,6 @@ class AsyncSandbox:
         self.id = id
         self._connection = connection
         self._line = Line(connection, id, node)
-
-    @classmethod
-    def of(cls, connection: Connection, info: SandboxInfo | Member) -> Self:
-        # Until it has started, a sandbox may still move to another node.
-        return cls(connection, info.id, info.node if info.state in ("running", "paused") else None)
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
@@ -83,13 +76,7 @@ class AsyncSandbox:
 
     async def steps(self) -> builtins.list[Step]:
         """What has been done in it, in order. One that is under way has no `result` yet."""
-        steps: builtins.list[Step] = []
-        while True:
-            request = Recall(id=self.id, after_step=steps[-1].step if steps else 0)
-            page = await self._connection.call(subjects.HISTORY, request, History)
-            steps += page.steps
-            if not page.more:
-                return steps
+        return (await listing.history(self._connection, self.id)).steps
 
     async def stop(self) -> SandboxInfo:
         """End it, and return once it has ended. Stopping it again does no harm."""
@@ -274,6 +261,11 @@ class AsyncSandbox:
             max_bytes=max_bytes,
         )
         return await grading.Grading(self._connection, self._line, rubric, options).run()
+
+
+def handle_on(connection: Connection, info: SandboxInfo | Member) -> AsyncSandbox:
+    settled = info.state in ("running", "paused")  # until then, it may still move to another node
+    return AsyncSandbox(connection, info.id, info.node if settled else None)
 
 
 def sandboxes(portal: Portal, inner: list[AsyncSandbox]) -> list["Sandbox"]:

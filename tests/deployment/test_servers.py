@@ -33,7 +33,7 @@ def test_any_one_host_may_go_down_and_come_back():
             host.up()
             for box in others:
                 box.stop()
-            until(lambda: not any(node.lost for node in client.status().nodes))
+            until(lambda: all(node.state == "up" for node in client.status().nodes))
         assert len(holders) > 1
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dsec_events import events as ev
 from dsec_events import wire
-from dsec_events.errors import Error, InvalidRequest, Problem
+from dsec_events.errors import BY_CODE, Error, InvalidRequest, Problem
 from dsec_events.requests import Create
 from tests.events.logs import line, random_log
 
@@ -25,9 +25,9 @@ def test_a_message_and_its_body_come_back_as_they_were(text, body):
     assert (wire.decode_reply(head, dict), bytes(rest)) == ({"text": text}, body)
 
 
-@given(st.sampled_from([*Error.by_code, "from_the_future"]), st.text())
+@given(st.sampled_from([*BY_CODE, "from_the_future"]), st.text())
 def test_an_error_keeps_its_code_class_and_reason(code, text):
-    with pytest.raises(Error.by_code.get(code, Error)) as caught:
+    with pytest.raises(BY_CODE.get(code, Error)) as caught:
         wire.decode_reply(wire.encode(Problem(code, text, "why").exception()), dict)
     assert caught.value.problem() == Problem(code, text, "why")
 

@@ -23,7 +23,8 @@ def last_for(seconds):
 
 
 def is_lost(deployment, host):
-    return any(node.name == host.name and node.lost for node in deployment.client.status().nodes)
+    nodes = deployment.client.status().nodes
+    return any(node.name == host.name and node.state in ("down", "lost") for node in nodes)
 
 
 @pytest.mark.parametrize("fault", [Host.crash, Host.cut_off], ids=["crashed", "cut_off"])

@@ -122,7 +122,7 @@ def test_a_silent_node_is_lost_and_on_its_return_cleans_up_and_takes_work(small)
         sandbox = client.create("busybox")
         with frozen(small.pid("node")):
             assert until(lambda: sandbox.info().end_reason) == "lost"
-            assert [node.lost for node in client.status().nodes] == [True]
+            assert [node.state for node in client.status().nodes] == ["lost"]
         until(lambda: not remains(small.home / NODE))
         with pytest.raises(dsec.SandboxLost, match="silent"):
             sandbox.run("true")

@@ -15,7 +15,7 @@ from dsec_cli.cluster.invitation import Invitation
 from dsec_events import nodes, subjects
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unauthorized, Unavailable
-from dsec_events.nodes import Membership
+from dsec_events.nodes import NodeInfo
 from dsec_events.requests import Call
 from dsec_layers.location import SharedFolder, open_store
 from dsec_layers.store import require_layout
@@ -83,7 +83,7 @@ def accept(home: Home, invitation: Invitation, store: str | None) -> None:
     choices.remember(home, config.secrets, text)
 
 
-def standing(config: Config, patience: float = PATIENCE_SECONDS) -> Membership:
+def standing(config: Config, patience: float = PATIENCE_SECONDS) -> NodeInfo:
     """What the cluster says of this host's node."""
     name = config.node_name
     try:
@@ -95,12 +95,10 @@ def standing(config: Config, patience: float = PATIENCE_SECONDS) -> Membership:
         ) from None
 
 
-async def _ask(
-    url: str, subject: str, call: Call, patience: float = PATIENCE_SECONDS
-) -> Membership:
+async def _ask(url: str, subject: str, call: Call, patience: float = PATIENCE_SECONDS) -> NodeInfo:
     bus = await Bus.connect(url)
     try:
-        return await bus.call(subject, call, Membership, patience=patience, resend=0.5)
+        return await bus.call(subject, call, NodeInfo, patience=patience, resend=0.5)
     finally:
         await bus.close()
 

@@ -20,7 +20,7 @@ from dsec_cli.cluster.roster import GRACE_SECONDS, Process, Roster
 from dsec_events import projects, requests, subjects
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, Unavailable
-from dsec_events.nodes import Membership
+from dsec_events.nodes import NodeInfo
 
 logger = logging.getLogger(__name__)
 
@@ -216,7 +216,7 @@ async def _leave(bus: Bus, node: str) -> None:
     try:
         async with asyncio.timeout(STOP_SECONDS):
             while True:
-                left = await bus.call(subject, call, Membership, patience=_CALL_SECONDS, resend=0.5)
+                left = await bus.call(subject, call, NodeInfo, patience=_CALL_SECONDS, resend=0.5)
                 if not left.sandboxes:
                     return
                 await asyncio.sleep(TICK_SECONDS)

@@ -1,30 +1,16 @@
-"""`down`, `status`, `url` and `serve`."""
+"""`down`, `url` and `serve`."""
 
-import asyncio
-import logging
-import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 import typer
 
 from dsec.home import cluster_url
 from dsec_cli import output
-from dsec_cli.commands.nodes import print_nodes
 from dsec_cli.commands.up import LogFormat, own_home
-from dsec_events import requests, subjects
-from dsec_events.bus import Bus, without_ca
-from dsec_events.errors import InvalidRequest, Unauthorized, Unavailable
-from dsec_events.nodes import Memberships
+from dsec_events.bus import without_ca
+from dsec_events.errors import InvalidRequest, Unauthorized
 from dsec_events.spec import Id
-
-if TYPE_CHECKING:
-    from dsec_cli.cluster.config import Config
-    from dsec_cli.cluster.survey import Copies, Survey
-
-logger = logging.getLogger(__name__)
-
-_STATUS_SECONDS = 2.0
 
 
 def down(
@@ -68,162 +54,6 @@ def url(
         if home.load().peers:
             output.say(f"the old password works until you copy {home.secrets} to the other servers")
     print(without_ca(home.load().project_url if rotate else cluster_url()))
-
-
-def status(json: output.Json = False) -> None:
-    """Show the cluster's processes, nodes and quota. Exits with 1 if it is not running.
-
-    Example: dsec status --json
-    """
-    supervisor, processes = _processes()
-    metrics = _metrics_urls() if supervisor or processes else {}
-    joined, survey = _joined(), _survey() if supervisor or processes else None
-    state: requests.Status | Memberships | None
-    try:
-        state = _ask_standing(joined) if joined else asyncio.run(_ask_status(cluster_url()))
-        problem = None
-    except Unavailable as error:
-        state, problem = None, str(error)
-    running = supervisor is not None or isinstance(state, requests.Status)
-    if json:
-        local = {
-            "running": running,
-            "supervisor": supervisor,
-            "processes": processes,
-            "metrics": metrics,
-            "deployment": msgspec.to_builtins(survey),
-        }
-        output.print_json({**local, "problem": problem, **(msgspec.to_builtins(state) or {})})
-    else:
-        if processes:
-            output.print_table(["PROCESS", "PID"], [(p["role"], p["pid"]) for p in processes])
-            print()
-        if "supervisor" in metrics:
-            print(f"metrics: {metrics['supervisor']}\n")
-        if survey:
-            _print_survey(survey)
-        if isinstance(state, Memberships):
-            print_nodes(state.nodes)
-        elif state:
-            _print_status(state)
-        if problem:
-            output.say(problem)
-        if processes and supervisor is None:
-            output.say("the supervisor is gone, so nothing is restarted. Run `dsec up`.")
-    if not running:
-        raise typer.Exit(1)
-
-
-def _processes() -> tuple[int | None, list[dict[str, object]]]:
-    """The supervisor's pid and its processes, if the cluster that clients use is the home's."""
-    from dsec_cli.cluster.roster import Roster
-
-    home = own_home()
-    if not os.access(home.run, os.R_OK) or (roster := Roster.read(home)) is None:
-        return None, []
-    if without_ca(os.environ.get("DSEC_URL", "")) not in ("", without_ca(home.load().project_url)):
-        return None, []
-    return roster.supervisor.pid if roster.supervisor.alive else None, [
-        {"role": process.role, "pid": process.pid, "serves": process.serves}
-        for process in roster.processes
-        if process.alive
-    ]
-
-
-def _joined() -> "Config | None":
-    """This host's settings, if all that it has to ask with is a node's credential."""
-    home = own_home()
-    if os.environ.get("DSEC_URL") or not (os.access(home.run, os.R_OK) and home.has_run):
-        return None
-    return config if (config := home.load()).secrets.node_password else None
-
-
-def _ask_standing(config: "Config") -> Memberships:
-    from dsec_cli.cluster import joining
-
-    try:
-        return Memberships([joining.standing(config, _STATUS_SECONDS)])
-    except Unauthorized as error:  # its processes are still worth showing
-        raise Unavailable(str(error)) from None
-
-
-def _survey() -> "Survey | None":
-    """Only a control host has the password for it."""
-    config = own_home().load()
-    if not (config.listen and config.peers):
-        return None
-    from dsec_cli.cluster import survey
-
-    try:
-        return asyncio.run(survey.take(own_home()))
-    except (Unavailable, Unauthorized) as error:
-        output.say(f"cannot ask the servers: {error}")
-        return None
-
-
-def _print_survey(survey: "Survey") -> None:
-    def copy(stream: "Copies", server: str) -> str:
-        if stream.leader is None:
-            return "no leader"
-        if server in stream.behind:
-            return f"{lag:,} behind" if (lag := stream.behind[server]) else "behind"
-        return "leader" if server == stream.leader else "current"
-
-    output.print_table(
-        ["SERVER", "STATE", *(stream.name for stream in survey.streams), "ROLES"],
-        [
-            (
-                server,
-                "up" if answers else "no answer",
-                *(copy(stream, server) for stream in survey.streams),
-                ",".join(role for role, host in survey.roles.items() if host == server),
-            )
-            for server, answers in survey.servers.items()
-        ],
-    )
-    print()
-    if vacant := [role for role, host in survey.roles.items() if host is None]:
-        output.say(f"no host holds {', '.join(vacant)}")
-
-
-def _metrics_urls() -> dict[str, str]:
-    from dsec_cli.cluster.monitoring import Target
-
-    return {name: target.url for name, target in Target.alive(own_home()).items()}
-
-
-async def _ask_status(url: str) -> requests.Status:
-    bus = await Bus.connect(url)
-    try:
-        subject, call = subjects.public(subjects.STATUS), requests.Call()
-        return await bus.call(subject, call, requests.Status, patience=_STATUS_SECONDS, resend=0.2)
-    finally:
-        await bus.close()
-
-
-def _print_status(state: requests.Status) -> None:
-    output.print_table(
-        ["NODE", "STATE", "SANDBOXES", "CPUS", "MEMORY_MB", "BACKENDS"],
-        [
-            (
-                node.name,
-                node.state,
-                node.sandboxes,
-                f"{node.capacity.cpus:g}",
-                node.capacity.memory_mb,
-                ",".join(node.capacity.backends),
-            )
-            for node in state.nodes
-        ],
-    )
-    print()
-    output.print_table(
-        [f"PROJECT {state.project}", "HELD", "QUOTA"],
-        [
-            (name, getattr(state.held, name), getattr(state.quota, name))
-            for name in state.quota.__struct_fields__
-        ],
-    )
 
 
 def serve(

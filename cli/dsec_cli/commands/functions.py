@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,8 +10,9 @@ import dsec
 from dsec_cli import output
 from dsec_cli.attach import show
 from dsec_cli.commands import options
+from dsec_cli.commands.launching import pull_if_meant
 from dsec_cli.commands.processes import check_whole
-from dsec_cli.commands.sandboxes import pull_if_meant
+from dsec_cli.commands.wishes import Wishes, with_wishes
 
 Files = Annotated[
     list[str] | None,
@@ -23,6 +24,7 @@ Outputs = Annotated[
 ]
 
 
+@with_wishes(without=("backend", "network", "lifetime", "retention", "idle_timeout"))
 def call(
     image: options.Image,
     command: options.Command,
@@ -30,20 +32,8 @@ def call(
     outputs: Outputs = None,
     interactive: options.Interactive = False,
     timeout: options.Timeout = None,
-    layers: options.Layers = None,
-    cpus: options.Cpus = None,
-    memory_mb: options.Memory = None,
-    disk_mb: options.Disk = None,
-    pids: options.Pids = None,
-    env: options.Env = None,
-    user: options.User = None,
-    workdir: options.Workdir = None,
-    job: options.Job = None,
-    labels: options.Labels = None,
-    protect: options.Protect = None,
-    hide: options.Hide = None,
-    secrets: options.Secrets = None,
-    qos: options.Qos = None,
+    *,
+    wishes: Wishes,
     id: Annotated[str | None, typer.Option(help="A call with this id runs only once.")] = None,
     json: output.Json = False,
 ) -> None:
@@ -56,31 +46,18 @@ def call(
     check_whole(command)
     wanted = dict(each.partition("=")[::2] for each in outputs or [])
     sent = (each.split("=", 1) if "=" in each else ("", each) for each in files or [])
-    wishes: dict[str, Any] = {
+    asked: Wishes = {
         "files": {path or Path(local).name: Path(local).read_bytes() for path, local in sent},
         "outputs": [*wanted],
         "stdin": sys.stdin.buffer.read() if interactive else None,
-        "env": options.pairs("--env", env),
-        "labels": options.pairs("--label", labels),
-        "secrets": options.secrets(secrets),
         "timeout": timeout,
-        "user": user,
-        "cwd": workdir,
+        "cwd": wishes.pop("workdir", None),
         "id": id,
-        "job": job,
-        "qos": qos,
-        "cpus": cpus,
-        "memory_mb": memory_mb,
-        "disk_mb": disk_mb,
-        "pids": pids,
-        "layers": layers,
-        "protect": protect,
-        "hide": hide,
     }
     with dsec.Client() as client:
         with output.progress() as report:
             pull_if_meant(client, image, report)
-        result = client.call(image, command, **wishes)
+        result = client.call(image, command, **asked, **wishes)
     if json:
         output.print_json(result)
     else:

@@ -61,9 +61,9 @@ def _show(found: dsec.History, now: float | None, json: bool) -> None:
     from dsec_replay import summary
 
     if json:
-        output.print_json(msgspec.structs.asdict(found) | {"summary": summary(found, now)})
+        output.print_json(msgspec.structs.asdict(found) | {"summary": summary(found, now=now)})
     else:
-        histories.print_sandbox(found, summary(found, now))
+        histories.print_sandbox(found, summary(found, now=now))
 
 
 def state(

@@ -9,7 +9,7 @@ import typer
 import dsec
 from dsec_cli import output
 from dsec_cli.commands.up import own_home
-from dsec_events.nodes import Membership
+from dsec_events.nodes import NodeInfo
 
 Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
 
@@ -108,7 +108,7 @@ def rm(
         client.remove_node(name, force=force)
 
 
-def print_nodes(nodes: list[Membership]) -> None:
+def print_nodes(nodes: list[NodeInfo]) -> None:
     output.print_table(
         ["NODE", "STATE", "SANDBOXES", "STOPS", "ARCHITECTURE", "HOST"],
         [

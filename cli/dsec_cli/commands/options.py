@@ -51,6 +51,12 @@ Qos = Annotated[str | None, typer.Option(help="latency, standard (the default) o
 Retention = Annotated[
     float | None, typer.Option(help="Seconds that it is kept once paused. Default: a week.")
 ]
+IdleTimeout = Annotated[
+    float | None, typer.Option(help="Idle seconds until it is stopped. Default: 3600.")
+]
+StartTimeout = Annotated[
+    float | None, typer.Option(help="Seconds to wait for quota and a node. Default: 300.")
+]
 Network = Annotated[
     list[str] | None,
     typer.Option(

@@ -10,12 +10,14 @@ import dsec
 from dsec_cli import output
 from dsec_cli.attach import attach, show
 from dsec_cli.commands import options
-from dsec_cli.commands.sandboxes import launch, pull_if_meant
+from dsec_cli.commands.launching import launch, pull_if_meant
+from dsec_cli.commands.wishes import Wishes, with_wishes
 from dsec_events.calls import MAX_OUTPUT_BYTES
 
 _SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
 
 
+@with_wishes(without=("idle_timeout",))
 def run(
     image: options.Image,
     command: Annotated[
@@ -26,24 +28,8 @@ def run(
     ] = None,
     interactive: options.Interactive = False,
     timeout: options.Timeout = None,
-    layers: options.Layers = None,
-    backend: options.Backend = None,
-    cpus: options.Cpus = None,
-    memory_mb: options.Memory = None,
-    disk_mb: options.Disk = None,
-    pids: options.Pids = None,
-    env: options.Env = None,
-    user: options.User = None,
-    workdir: options.Workdir = None,
-    job: options.Job = None,
-    labels: options.Labels = None,
-    network: options.Network = None,
-    protect: options.Protect = None,
-    hide: options.Hide = None,
-    secrets: options.Secrets = None,
-    lifetime: options.Lifetime = None,
-    qos: options.Qos = None,
-    retention: options.Retention = None,
+    *,
+    wishes: Wishes,
 ) -> None:
     """Run one command in a new sandbox, and then stop the sandbox.
 
@@ -53,30 +39,7 @@ def run(
         check_whole(command)
     with dsec.Client() as client:
         command = command or _default_command(client, image)
-        with (
-            launch(
-                client,
-                image,
-                layers=layers,
-                backend=backend,
-                cpus=cpus,
-                memory_mb=memory_mb,
-                disk_mb=disk_mb,
-                pids=pids,
-                env=options.pairs("--env", env),
-                user=user,
-                workdir=workdir,
-                job=job,
-                labels=options.pairs("--label", labels),
-                network=options.network(network),
-                protect=protect,
-                hide=hide,
-                secrets=options.secrets(secrets),
-                lifetime=lifetime,
-                qos=qos,
-                retention=retention,
-            ) as sandbox,
-        ):
+        with launch(client, image, **wishes) as sandbox:
             raise typer.Exit(_perform(sandbox, command, interactive, timeout=timeout))
 
 

@@ -74,13 +74,17 @@ def rm(name: Path) -> None:
     print(name)
 
 
-def issue(name: str, project: Of = None) -> None:
+def issue(
+    name: str,
+    project: Of = None,
+    job: Annotated[str | None, typer.Option(help="Good for this job's sandboxes only.")] = None,
+) -> None:
     """Make one more credential, and print its URL.
 
     Example: dsec project credential issue trainer --project team
     """
     with dsec.Client() as client:
-        print(client.issue_credential(name, project=project))
+        print(client.issue_credential(name, project=project, job=job))
 
 
 def ls_(project: Of = None, json: output.Json = False) -> None:

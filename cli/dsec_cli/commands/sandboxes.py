@@ -1,55 +1,27 @@
 """`create`, `ls`, `pause`, `resume`, `stop` and `renew`."""
 
-import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import dsec
-from dsec.oci import registry
 from dsec.wording import origin
 from dsec_cli import completion, output
 from dsec_cli.commands import options
-from dsec_cli.commands.images import telling_leaks
+from dsec_cli.commands.launching import launch
+from dsec_cli.commands.wishes import Wishes, with_wishes
 from dsec_cli.failures import describe
-from dsec_events import wire
 
-_PROGRESS_SECONDS = 0.5
 _CALLS_AT_ONCE = 32
-_ABANDON_TRIES = 10
-_ABANDON_PAUSE_SECONDS = 0.1
 
 
+@with_wishes()
 def create(
     image: options.Image,
-    layers: options.Layers = None,
-    backend: options.Backend = None,
-    cpus: options.Cpus = None,
-    memory_mb: options.Memory = None,
-    disk_mb: options.Disk = None,
-    pids: options.Pids = None,
-    env: options.Env = None,
-    user: options.User = None,
-    workdir: options.Workdir = None,
-    job: options.Job = None,
-    labels: options.Labels = None,
-    network: options.Network = None,
-    protect: options.Protect = None,
-    hide: options.Hide = None,
-    secrets: options.Secrets = None,
-    lifetime: options.Lifetime = None,
-    qos: options.Qos = None,
-    retention: options.Retention = None,
-    idle_timeout: Annotated[
-        float | None, typer.Option(help="Idle seconds until it is stopped. Default: 3600.")
-    ] = None,
-    start_timeout: Annotated[
-        float | None, typer.Option(help="Seconds to wait for quota and a node. Default: 300.")
-    ] = None,
+    *,
+    wishes: Wishes,
     id: Annotated[
         str | None, typer.Option(help="With the same id and options, you get the same sandbox.")
     ] = None,
@@ -60,84 +32,11 @@ def create(
     Example: dsec create python --layer repo:3 --memory-mb 2048
     """
     with dsec.Client() as client:
-        sandbox = launch(
-            client,
-            image,
-            layers=layers,
-            backend=backend,
-            cpus=cpus,
-            memory_mb=memory_mb,
-            disk_mb=disk_mb,
-            pids=pids,
-            env=options.pairs("--env", env),
-            user=user,
-            workdir=workdir,
-            job=job,
-            labels=options.pairs("--label", labels),
-            network=options.network(network),
-            protect=protect,
-            hide=hide,
-            secrets=options.secrets(secrets),
-            lifetime=lifetime,
-            qos=qos,
-            retention=retention,
-            idle_timeout=idle_timeout,
-            start_timeout=start_timeout,
-            id=id,
-        )
+        sandbox = launch(client, image, id, **wishes)
         if json:
             output.print_json(sandbox.info())
         else:
             print(sandbox.id)
-
-
-def launch(client: dsec.Client, image: str, id: str | None = None, **wishes: Any) -> dsec.Sandbox:
-    """Create a sandbox, saying meanwhile what it waits for."""
-    given = {name: value for name, value in wishes.items() if value is not None}
-    chosen = wire.new_id() if id is None else id
-    done = threading.Event()
-    with output.progress() as report:
-        pull_if_meant(client, image, report)
-        watch = (client, chosen, report, done)
-        threading.Thread(target=_report_waiting, args=watch, daemon=True).start()
-        try:
-            return client.create(image, id=chosen, **given)
-        except (KeyboardInterrupt, SystemExit):
-            if id is None:  # nobody has seen the id, so nobody else would stop it
-                _abandon(client, chosen)
-            raise
-        finally:
-            done.set()
-
-
-def pull_if_meant(client: dsec.Client, image: str, report: Callable[[str], None]) -> None:
-    """Fetch a missing image. A bare word, or a slip for a known name, is sent to no registry."""
-    if not (registry.is_reference(image) and {":", "/"} & set(image)):
-        return
-    try:
-        client.inspect_image(image)
-    except dsec.NotFound as error:
-        if error.reason == "absent" or registry.names_registry(image):
-            with telling_leaks():
-                client.import_image(registry.PREFIX + image, image, progress=report)
-
-
-def _abandon(client: dsec.Client, id: str) -> None:
-    """Stop a sandbox whose request may still be on its way into the log, or was never sent."""
-    for _ in range(_ABANDON_TRIES):
-        with suppress(dsec.NotFound):
-            client.get(id).stop()
-            return
-        time.sleep(_ABANDON_PAUSE_SECONDS)
-
-
-def _report_waiting(
-    client: dsec.Client, id: str, report: Callable[[str], None], done: threading.Event
-) -> None:
-    while not done.wait(_PROGRESS_SECONDS):
-        with suppress(dsec.Error):  # if it matters, `create` raises it too
-            if (waiting := client.get(id).info().waiting) and not done.is_set():
-                report(waiting)
 
 
 def ls(

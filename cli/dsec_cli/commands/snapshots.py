@@ -1,6 +1,6 @@
 """`snapshot` and `fork`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -8,6 +8,7 @@ import dsec
 from dsec_cli import output
 from dsec_cli.commands import options
 from dsec_cli.commands.images import telling_leaks
+from dsec_cli.commands.wishes import Wishes, with_wishes
 
 Exclude = Annotated[
     list[str] | None,
@@ -38,6 +39,7 @@ def snapshot(
         print(image.name)
 
 
+@with_wishes("layers", "env", "job", "labels", "lifetime", "network", "secrets")
 def fork(
     id: options.SandboxId,
     count: Annotated[int, typer.Argument(help="How many forks to make.")] = 1,
@@ -46,31 +48,16 @@ def fork(
         bool | None,
         typer.Option(help="Keep its memory and processes. Default: where that can be done."),
     ] = None,
-    layers: options.Layers = None,
-    env: options.Env = None,
-    job: options.Job = None,
-    labels: options.Labels = None,
-    lifetime: options.Lifetime = None,
-    network: options.Network = None,
-    secrets: options.Secrets = None,
+    *,
+    wishes: Wishes,
     json: output.Json = False,
 ) -> None:
     """Make sandboxes with another's files and settings, and a machine's memory. Print their ids.
 
     Example: dsec fork ID 16
     """
-    wishes: dict[str, Any] = {
-        "layers": layers,
-        "env": options.pairs("--env", env),
-        "job": job,
-        "labels": options.pairs("--label", labels),
-        "lifetime": lifetime,
-        "network": options.network(network) if network else None,
-        "secrets": options.secrets(secrets),
-    }
-    given = {name: value for name, value in wishes.items() if value is not None}
     with dsec.Client() as client:
-        forks = client.get(id).fork(count, exclude=exclude or (), memory=memory, **given)
+        forks = client.get(id).fork(count, exclude=exclude or (), memory=memory, **wishes)
         if json:
             output.print_json([each.info() for each in forks])
         else:

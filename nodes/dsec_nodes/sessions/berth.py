@@ -69,7 +69,7 @@ class Berth:
 def count(step: Step, result: Ending, backend: str | None = None) -> None:
     """Enter a step's end in the metrics, unless an earlier agent saw it."""
     if step.result is None:
-        metrics.STEPS.add(str(step.action.__struct_config__.tag), result.outcome)
+        metrics.STEPS.add(step.action.kind, result.outcome)
         if backend and isinstance(step.action, Run) and result.problem is None:
             metrics.COMMAND_SECONDS.observe(result.duration, backend)
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from dsec.wording import visible
 from dsec_events.calls import unescape
-from dsec_events.errors import Error, FileError
+from dsec_events.errors import BY_CODE, Error, FileError
 from dsec_events.steps import Ending, Run, Step
 from dsec_replay.rerun.diffs import diff
 from dsec_replay.rerun.noise import Noise
@@ -53,7 +53,7 @@ def is_own_doing(step: Step, ending: Ending) -> bool:
         return isinstance(step.action, Run) and step.action.shell is not None
     if problem.code == "not_found":
         return problem.reason is not None  # an errno's name
-    return issubclass(Error.by_code.get(problem.code, Error), FileError)
+    return issubclass(BY_CODE.get(problem.code, Error), FileError)
 
 
 def summarize(ending: Ending, noise: Noise) -> str:

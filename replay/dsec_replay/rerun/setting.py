@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from dsec import AsyncClient, AsyncSandbox, creation, layers
+from dsec.sandbox import handle_on
 from dsec.worker import ROLLOUT
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import Error, InvalidRequest, NotFound, Unauthorized
@@ -108,7 +109,7 @@ async def fresh_sandbox(
         if image.disk is not None:  # only a name can say that a layer is a bootable disk
             arguments["image"] = (await layers.tag(connection, id, image)).name
         info = await creation.create(connection, arguments, SandboxInfo)
-        yield AsyncSandbox.of(connection, info)
+        yield handle_on(connection, info)
         kept = keep
     finally:
         with suppress(TimeoutError):  # the cluster is away, and the sandbox's own limits end it

@@ -17,6 +17,7 @@ from dsec_events.steps import Step
 from dsec_replay.clients import either
 from dsec_replay.recording import Progress, Recording, load
 from dsec_replay.rerun import setting
+from dsec_replay.rerun.installing import install
 from dsec_replay.rerun.noise import Noise
 from dsec_replay.rerun.player import SLOWDOWN, Player
 from dsec_replay.rerun.results import Difference
@@ -129,7 +130,7 @@ async def perform(
     image = await setting.swapped(client, recording, plan.swap)
     secrets = Secrets(recording, plan.secrets)
     await secrets.check(last)
-    image = await recording.install(client, progress, image)
+    image = await install(client, recording, image, progress)
     real_time = plan.real_time or image.disk is not None  # nothing else says that it has booted
     moves = list(schedule(recording.steps, last, began, real_time=real_time))
     spec = _adapt(setting.spec_for(recording, image), plan, moves, keep=to is not None)

@@ -23,7 +23,7 @@ class SandboxOptions(TypedDict, total=False):
 def generous_limits(status: Status) -> SandboxOptions:
     """As much as a compiler wants, but no more than the largest node and the quota allow."""
     cpus, memory_mb, disk_mb = CPUS, MEMORY_MB, DISK_MB
-    if nodes := [node.capacity for node in status.nodes if not node.lost]:
+    if nodes := [node.capacity for node in status.nodes if node.state == "up"]:
         largest = max(nodes, key=lambda capacity: capacity.memory_mb)
         cpus = min(cpus, largest.cpus)
         memory_mb = min(memory_mb, largest.memory_mb // 2)

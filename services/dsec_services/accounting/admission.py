@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dsec_events.errors import Error, InvalidRequest, QuotaExceeded
 from dsec_events.events import Admitted, Delayed, Rejected
 from dsec_events.lifecycle import Phase
+from dsec_events.spec import lack_of
 from dsec_events.state import Holdings, Request, State
 from dsec_services.fairness import in_turn
 from dsec_services.service import Outputs
@@ -123,7 +124,7 @@ class Admission:
         for name, node in self._state.nodes.items():
             if node.removed:
                 continue
-            if lack := node.capacity.lacks(spec):
+            if lack := lack_of(node.capacity, spec):
                 lacking = f"{name} lacks {lack}"
             elif (room := room + node.capacity.sandboxes) >= count:
                 return None

@@ -16,7 +16,7 @@ from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import TRANSITIONS
 from dsec_events.projects import CredentialInfo, ProjectInfo
 from dsec_events.requests import Call
-from dsec_events.spec import Quota
+from dsec_events.spec import Quota, excess
 from dsec_events.state import State
 from dsec_events.tenancy import no_room
 from dsec_services.service import Ask, Handler, Incoming, Outputs, Send
@@ -176,7 +176,7 @@ class Directory:
 
         def then(verdict: Verdict) -> Outputs:
             if verdict.set_aside is SetAside.OVER_QUOTA:
-                why = quota.beyond(self._state.limits(self._state.project(id).above[0]))
+                why = excess(quota, self._state.limits(self._state.project(id).above[0]))
                 yield call.answer(QuotaExceeded(f"cannot set {asked.project}'s quota: {why}"))
             elif verdict.accepted:
                 yield call.answer(self._describe(id, asked.project))

@@ -8,7 +8,7 @@ from dsec_events import nodes, subjects
 from dsec_events.errors import Conflict, NotFound, QuotaExceeded, Unauthorized
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import TRANSITIONS
-from dsec_events.nodes import Membership
+from dsec_events.nodes import NodeInfo
 from dsec_events.requests import Call
 from dsec_events.state import State
 from dsec_services.accounting.directory import Directory
@@ -50,11 +50,11 @@ class Nodes:
         self._stopping.discard(serial)
         return ()
 
-    def _describe(self, name: str) -> Membership | NotFound:
+    def _describe(self, name: str) -> NodeInfo | NotFound:
         node, credential = self._state.listed_node(name), self._state.node_credential(name)
         added_at, host = (credential.issued_at, credential.host) if credential else (None, None)
         if node is not None:
-            return Membership(
+            return NodeInfo(
                 name=name,
                 state=node.state,
                 sandboxes=len(node.sandboxes),
@@ -65,7 +65,7 @@ class Nodes:
                 host=host,
             )
         if credential is not None:
-            return Membership(name=name, state="added", added_at=added_at, host=host)
+            return NodeInfo(name=name, state="added", added_at=added_at, host=host)
         return NotFound(f"there is no node {name}. `dsec node ls` lists them.")
 
     def _get(self, call: Incoming, now: float) -> Outputs:
@@ -74,7 +74,7 @@ class Nodes:
     def _list(self, call: Incoming, now: float) -> Outputs:
         call.parse(Call)
         known = map(self._describe, sorted({*self._state.nodes, *self._state.node_credentials}))
-        yield call.answer(nodes.Memberships([n for n in known if isinstance(n, Membership)]))
+        yield call.answer(nodes.Nodes([n for n in known if isinstance(n, NodeInfo)]))
 
     def _add(self, call: Incoming, now: float) -> Outputs:
         asked = call.parse(nodes.AddNode)
@@ -137,7 +137,7 @@ class Nodes:
 
         def then(_: Verdict) -> Outputs:
             found = self._describe(name)
-            if isinstance(found, Membership) and found.host != host:
+            if isinstance(found, NodeInfo) and found.host != host:
                 taken = f"another host has joined as node {name}: {found.host}"
                 return [call.answer(Conflict(f"{taken}. Each host needs its own `dsec node add`."))]
             return [call.answer(found)]

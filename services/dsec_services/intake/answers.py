@@ -9,7 +9,7 @@ from dsec_events.description import describe as describe
 from dsec_events.errors import Error, NotFound, SandboxEnded
 from dsec_events.jobs import JobInfo
 from dsec_events.lifecycle import Phase
-from dsec_events.requests import GroupInfo, Member, NodeInfo, Page, SandboxInfo, Status
+from dsec_events.requests import GroupInfo, Member, NodeStatus, Page, SandboxInfo, Status
 from dsec_events.state import Project, Request, Sandbox, State
 
 PAGE_BYTES = 1 << 20
@@ -94,7 +94,7 @@ def status(state: State, name: str) -> Status:
     return Status(
         log=state.log,
         nodes=[
-            NodeInfo(node_name, node.lost, node.capacity, len(node.sandboxes), node.state)
+            NodeStatus(node_name, node.state, len(node.sandboxes), node.capacity, node.lost)
             for node_name, node in state.nodes.items()
             if not node.removed
         ],

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat
-from dsec_events.spec import Image, Spec
+from dsec_events.spec import Image, Spec, lack_of
 from dsec_events.state import State
 
 CHOICES = 3
@@ -81,7 +81,7 @@ class Fleet:
         node, heard = self._state.nodes[name], self._heard.get(name)
         if spec.origin is not None and spec.origin.node != name:
             return "without its parent's memory"
-        if lack := node.capacity.lacks(spec):
+        if lack := lack_of(node.capacity, spec):
             return f"without {lack}"
         if node.draining or node.left:
             return "down" if node.left else "draining"

@@ -1,0 +1,65 @@
+"""Give the cluster that replays a recording the layers that it ran on."""
+
+import hashlib
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dsec import AsyncClient, Image, NotFound, layers
+from dsec_replay.clients import connection_of
+from dsec_replay.recording import Progress, Recording, file_of
+
+
+async def install(
+    client: AsyncClient, recording: Recording, image: Image, progress: Progress
+) -> Image:
+    """The recording's image, or a variant of it, with the digests that its layers have there.
+
+    What the cluster lacks is uploaded from the file and packed anew, which may change a digest.
+    """
+    stack: tuple[str, ...] = ()
+    for layer in image.layers:
+        try:
+            await client.inspect_image(layer)
+        except NotFound:
+            stack += (await _bring(client, recording, layer, stack, progress),)
+        else:
+            stack += (layer,)
+    # Two layers may have become one, and an overlay takes a layer once.
+    return replace(image, layers=tuple(reversed(dict.fromkeys(reversed(stack)))))
+
+
+async def _bring(
+    client: AsyncClient,
+    recording: Recording,
+    layer: str,
+    below: tuple[str, ...],
+    progress: Progress,
+) -> str:
+    file, connection = file_of(recording), connection_of(client)
+    if file is None or layer not in file.layers:
+        with suppress(NotFound):
+            return await _built_in(client, recording, layer)
+        raise NotFound(
+            f"this cluster lacks the layer {layer} of sandbox {recording.id}. Import its image "
+            "again, or use an export that has the layers."
+        )
+    # The cluster holds the tar to the digest in such a key, so no file can plant a layer.
+    key = f"oci/{file.layers[layer]}/{hashlib.sha256(' '.join(below).encode()).hexdigest()}"
+    made = await layers.find(connection, key) or await layers.pack(
+        connection, file.layer(layer), below=below, key=key, progress=progress
+    )
+    if made.digest != layer:
+        progress(f"layer {layer} was packed anew, and is {made.digest} here")
+    return made.digest
+
+
+async def _built_in(client: AsyncClient, recording: Recording, layer: str) -> str:
+    """A built-in image is made on first use, and may then turn out to have the layer."""
+    for name in (recording.spec.image, *recording.spec.layers):
+        try:
+            await client.inspect_image(name)
+        except NotFound as error:
+            if error.reason == "not_built":
+                await (await client.create(name, lifetime=60)).stop()
+    return (await client.inspect_image(layer)).layers[0]

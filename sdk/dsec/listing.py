@@ -1,0 +1,26 @@
+"""The replies that come a page at a time."""
+
+from msgspec.structs import replace
+
+from dsec.connection import Connection
+from dsec_events import subjects
+from dsec_events.requests import History, List, Page, Recall, SandboxInfo
+
+
+async def sandboxes(connection: Connection, request: List) -> list[SandboxInfo]:
+    found: list[SandboxInfo] = []
+    after: int | None = 0
+    while after is not None:
+        page = await connection.call(subjects.LIST, replace(request, after=after), Page)
+        found += page.sandboxes
+        after = page.after
+    return found
+
+
+async def history(connection: Connection, id: str) -> History:
+    found = await connection.call(subjects.HISTORY, Recall(id=id), History)
+    while found.more:
+        request = Recall(id=id, after_step=found.steps[-1].step)
+        page = await connection.call(subjects.HISTORY, request, History)
+        found = replace(page, steps=found.steps + page.steps)
+    return found
