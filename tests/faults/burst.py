@@ -14,7 +14,7 @@ PATIENCE = 240
 """Seconds, for anything that must come to pass. No test times the product."""
 WORKERS = 3
 MAX_ROLLOUTS = 3000
-MAX_RESIDENTS = 40
+MAX_GROUP = 200
 
 
 @dataclass
@@ -90,9 +90,12 @@ class Burst:
 
     def _settle_residents(self):
         nodes = {node.name for node in self.client.status().nodes}
+        count = len(nodes)
         while self.residents.keys() != nodes:
-            assert len(self.ledger.created) < MAX_RESIDENTS, f"only {[*self.residents]} take work"
-            for sandbox in self._create(len(nodes)):
+            assert count <= MAX_GROUP, f"only {[*self.residents]} take work"
+            group = self._create(count)
+            count *= 4  # a node that lacks the layers gets work only once the others are busy
+            for sandbox in group:
                 self.append(sandbox)
                 if (node := sandbox.info().node) in self.residents:
                     self.retire(sandbox)

@@ -114,9 +114,11 @@ def test_a_node_that_joined_while_a_server_was_away_is_reached_through_it(deploy
     absent = deployment.control[2]
     absent.down()
     late = deployment.add_node("late")
-    with Burst(deployment.client) as burst:
-        absent.up()
-        with deployment.connect(deployment.url_of(absent), patience=PATIENCE) as client:
-            burst.append(client.get(burst.residents[late.name][0].id))
-    audit(deployment, burst)
-    deployment.remove_node(late)
+    try:
+        with Burst(deployment.client) as burst:
+            absent.up()
+            with deployment.connect(deployment.url_of(absent), patience=PATIENCE) as client:
+                burst.append(client.get(burst.residents[late.name][0].id))
+        audit(deployment, burst)
+    finally:
+        deployment.remove_node(late)
