@@ -18,7 +18,7 @@ def user_of(node: str) -> str:
 
 
 class NameNode(Call, frozen=True, kw_only=True):
-    """`dsec.cluster.get_node` and `.undrain`: answered with `NodeInfo`."""
+    """`dsec.cluster.get_node` and `.undrain_node`: answered with `NodeInfo`."""
 
     node: Id
 
@@ -37,7 +37,7 @@ class RemoveNode(NameNode, frozen=True, kw_only=True):
 
 
 class Drain(NameNode, frozen=True, kw_only=True):
-    """`dsec.cluster.drain`: answered with `NodeInfo`, once nothing more is placed there."""
+    """`dsec.cluster.drain_node`: answered with `NodeInfo`, once nothing more is placed on it."""
 
     timeout: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
     """After so many seconds, what is left there is stopped."""

@@ -79,7 +79,7 @@ class NameProject(Call, frozen=True, kw_only=True):
 
 
 class IssueCredential(NameProject, frozen=True, kw_only=True):
-    """`dsec.project.issue`: answered with `CredentialInfo`, once the server takes it."""
+    """`dsec.project.issue_credential`: answered with `CredentialInfo`, once it logs in."""
 
     name: Word
     password_hash: PasswordHash
@@ -88,7 +88,7 @@ class IssueCredential(NameProject, frozen=True, kw_only=True):
 
 
 class RevokeCredential(NameProject, frozen=True, kw_only=True):
-    """`dsec.project.revoke`: answered with `{}`, once the server no longer takes it."""
+    """`dsec.project.revoke_credential`: answered with `{}`, once it no longer logs in."""
 
     name: Word
 

@@ -8,9 +8,9 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import CancelledError
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from dsec_events.errors import Unavailable
 
@@ -98,6 +98,14 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     except ImportError:  # it is not made for Windows
         return asyncio.new_event_loop()
     return uvloop.new_event_loop()
+
+
+class Handle:
+    """Naming a thing asks nothing of the cluster, but it may be awaited like any other call."""
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from ()
+        return self
 
 
 class Face(Generic[A]):

@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator, Iterator
 
-from dsec.blocking import Face, blocking
+from dsec.blocking import Face, Handle, blocking
 from dsec.line import Line, as_bytes, step_id
 from dsec.process import Output
 from dsec_events import calls
 
 
-class AsyncConsole:
+class AsyncConsole(Handle):
     """It needs nothing of the guest. Only its latest output is kept, and none is in the log."""
 
     def __init__(self, line: Line) -> None:

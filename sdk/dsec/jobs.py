@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from dsec import listing
-from dsec.blocking import Face, blocking, blocking_as
+from dsec.blocking import Face, Handle, blocking, blocking_as
 from dsec.connection import Connection
 from dsec.sandbox import AsyncSandbox, handle_on, sandboxes
 from dsec_events import requests, subjects, wire
@@ -17,7 +17,7 @@ _RESEND_SECONDS = 2.0
 _CHANGE_SECONDS = 3600.0  # tens of thousands of sandboxes may have to be written to swap
 
 
-class AsyncJob:
+class AsyncJob(Handle):
     """A handle on a job. A job needs no creating: it is a name that sandboxes share."""
 
     def __init__(self, connection: Connection, name: str) -> None:

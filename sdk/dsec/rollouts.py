@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Unpack
 
 from dsec import projects
-from dsec.blocking import Face, blocking
+from dsec.blocking import Face, Handle, blocking
 from dsec.connection import Connection
 from dsec.creation import Options
 from dsec.line import as_bytes
@@ -34,7 +34,7 @@ _LEDGER = f"""
 """
 
 
-class AsyncRollouts:
+class AsyncRollouts(Handle):
     """The rollouts of one job. Any process can have a handle on them, at any time."""
 
     def __init__(self, connection: Connection, job: str) -> None:

@@ -1,15 +1,15 @@
 """Lasting shells."""
 
-from collections.abc import Generator, Mapping
-from typing import Any, Self, Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
-from dsec.blocking import Face, blocking, blocking_as
+from dsec.blocking import Face, Handle, blocking, blocking_as
 from dsec.line import Line
 from dsec.process import AsyncProcess, Process, ShellOptions, launch
 from dsec.result import Result
 
 
-class AsyncShell:
+class AsyncShell(Handle):
     """A shell that keeps its directory, variables and functions from one command to the next.
 
     It starts with its first command, and again after `exit`. It runs one command at a time.
@@ -22,11 +22,6 @@ class AsyncShell:
 
     def __repr__(self) -> str:
         return f"<AsyncShell {self.name!r} in {self._line.sandbox}>"
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        """Naming a shell asks nothing of the cluster, but it may be awaited like any call."""
-        yield from ()
-        return self
 
     async def run(self, command: str, **options: Unpack[ShellOptions]) -> Result:
         process = await launch(self._line, command, {**self._setting, **options}, shell=self.name)

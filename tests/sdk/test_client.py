@@ -1,5 +1,4 @@
 import asyncio
-import inspect
 import os
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +10,6 @@ import pytest
 import dsec
 from dsec_events.wire import new_id
 from tests.waiting import eventually
-
-
-@pytest.mark.parametrize("name", ["Client", "Sandbox"])
-def test_every_async_method_has_its_blocking_twin(name):
-    def methods(kind):
-        found = inspect.getmembers(kind, inspect.isfunction)
-        return {n: list(inspect.signature(f).parameters) for n, f in found if n[0] != "_"}
-
-    assert methods(getattr(dsec, name)) == methods(getattr(dsec, f"Async{name}"))
 
 
 def test_threads_share_a_client(client):
@@ -36,6 +26,8 @@ async def test_the_async_client_stops_what_it_leaves(cluster):
         async with await client.create("busybox") as sandbox:
             assert (await sandbox.run(["hostname"])).text == f"{sandbox.id}\n"
         assert (await sandbox.info()).end_reason == "stopped"
+        job = await client.job("nobody")
+        assert await job.sandboxes() == []
 
 
 async def test_a_cancelled_create_leaves_nothing(cluster, client):

@@ -84,6 +84,11 @@ def tag_b(world):
     return world.send(subjects.IMAGE_TAG, name="new", image={"layers": [B]})
 
 
+async def test_a_misspelt_setting_of_an_image_is_named(world, orphan):
+    answer = world.ask(subjects.IMAGE_TAG, name="new", image={"layers": [B], "workdr": "/"})
+    assert "unknown field `workdr`" in answer()["error"]["message"]
+
+
 async def test_gc_deletes_what_has_no_name(world, orphan):
     assert (await collect(world), world.store.has(B)) == ([B], False)
     assert world.ask(subjects.IMAGE_FIND_LAYER, key="key")()["error"]["code"] == "not_found"

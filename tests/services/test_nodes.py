@@ -110,7 +110,7 @@ def test_a_name_is_one_nodes_and_a_credential_one_hosts(world, node):
 
 
 @pytest.mark.parametrize(
-    "call", ["add_node", "get_node", "list_nodes", "remove_node", "drain", "undrain"]
+    "call", ["add_node", "get_node", "list_nodes", "remove_node", "drain_node", "undrain_node"]
 )
 def test_only_the_root_project_manages_nodes(world, call):
     assert world.ask(f"cluster.{call}", project="team")()["error"]["code"] == "unauthorized"

@@ -213,6 +213,13 @@ def test_revoking_cuts_a_call_in_flight_and_disturbs_no_other(tenants, client):
         assert hers.run("true").exit_code == 0
 
 
+def test_the_command_line_issues_a_credential_for_one_job(cluster, client):
+    url = cluster.dsec("project", "credential", "issue", "scoped", "--job", "j").stdout.strip()
+    with dsec.Client(url) as scoped, pytest.raises(dsec.Unauthorized, match="for job j only"):
+        scoped.list(job="another")
+    client.revoke_credential("scoped")
+
+
 def test_a_client_can_revoke_its_own_credential(tenants):
     with dsec.Client(tenants[0].issue_credential("own")) as leaving:
         with pytest.raises(dsec.NotFound, match="first, own"):

@@ -11,7 +11,7 @@ from dsec_events.errors import Error, InvalidRequest, NotFound
 from dsec_events.events import ImageTagged
 from dsec_events.fold import Verdict
 from dsec_events.requests import ImageInfo, LayerInfo, TagImage
-from dsec_events.spec import MAX_LAYERS
+from dsec_events.spec import MAX_LAYERS, Image
 from dsec_events.state import State
 from dsec_layers import leaks
 from dsec_layers.store import Store
@@ -26,6 +26,14 @@ MAX_REPORTS = 1024
 
 _Subject = tuple[str, tuple[str, ...], bool]
 """What a report is about: the project, the layers, and whether they were to be scrubbed."""
+
+
+class _StrictImage(Image, frozen=True, forbid_unknown_fields=True):
+    """`Image` is in replies too, and so it would pass over a misspelt setting."""
+
+
+class _StrictTag(TagImage, frozen=True, kw_only=True):
+    image: _StrictImage
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +66,7 @@ class Tagger:
 
     def ask(self, call: Incoming, now: float) -> Outputs:
         """A repeat of a call that is under way joins it."""
+        call.parse(_StrictTag)
         job = _Job(call.project, call.parse(TagImage), call.head)
         if job.key in self._callers:
             self._callers[job.key].add(call.reply)
