@@ -1,8 +1,15 @@
+import re
+import subprocess
+
 import pytest
 
+from dsec_cli.cluster import logs, server
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.mender import Mender
+from dsec_events.bus import Bus
+from dsec_events.errors import Unauthorized
 from dsec_events.projects import Roll
+from tests.waiting import until
 
 
 class Server:
@@ -27,10 +34,27 @@ async def test_only_a_lasting_subscription_in_a_known_account_is_worth_a_restart
     tmp_path, account, subject, restarts
 ):
     (home := Home(tmp_path)).make()
-    mender, seen = Mender(home, server := Server()), []
+    mender, seen = Mender(home, nats := Server()), []
     line = f'[ERR] rid:10 - Unknown account "{account}" for remote subject "{subject}"\n'
     home.log("nats").write_text(line)
     for nodes in ({}, {"new": ""}, {"new": ""}):
         await mender.look(None, Roll(1, {}, nodes=nodes))
-        seen.append(server.restarts)
+        seen.append(nats.restarts)
     assert seen == restarts
+
+
+async def test_a_wrong_login_is_not_taken_for_the_servers_word(tmp_path):
+    log = tmp_path / "nats.log"
+    log.touch()
+    command = [server.program(), "-a", "127.0.0.1", "-p", "-1", "-l", log]
+    with subprocess.Popen([*command, "--user", "u", "--pass", "p"]) as nats:
+        try:
+            address = until(lambda: re.search(r"connections on (\S+)\n", log.read_text()))[1]
+            with pytest.raises(Unauthorized):
+                await Bus.connect(f"nats://u:wrong@{address}", name="DISABLED")
+            until(lambda: re.search("DISABLED.*\n", log.read_text()))
+        finally:
+            nats.kill()
+    news, offset = logs.servers_news(log, 0)
+    assert b"Starting nats-server" in news
+    assert (b"DISABLED" in news, offset) == (False, log.stat().st_size)

@@ -104,7 +104,7 @@ class Headroom:
 
     async def _revive_server(self, free: int) -> None:
         """Its log alone would not do: on a full disk, the line may never be written."""
-        news, self._logged = logs.since(self._home.log("nats"), self._logged)
+        news, self._logged = logs.servers_news(self._home.log("nats"), self._logged)
         self._stricken |= free < _EXHAUSTED_BYTES or _DISABLED in news
         if self._stricken and free >= 2 * _EXHAUSTED_BYTES:
             logger.warning("restarting nats, as its disk was full")

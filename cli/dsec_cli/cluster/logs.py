@@ -7,6 +7,7 @@ from pathlib import Path
 
 MAX_BYTES = 8 << 20
 _TAIL_BYTES = 512 << 10  # the longest message and traceback, with every character escaped
+_ABOUT_A_CLIENT = b" - cid:"
 
 
 def trim(path: Path) -> None:
@@ -38,8 +39,13 @@ def last_message(path: Path, *, after: int) -> str:
         return line
 
 
-def since(path: Path, offset: int) -> tuple[bytes, int]:
-    """What was written after `offset`, or since a trim, and the offset to go on from."""
+def servers_news(path: Path, offset: int) -> tuple[bytes, int]:
+    """nats-server's whole lines after `offset`, or since a trim, and the offset to go on from.
+
+    Those about a client are left out. They quote it, even if it could not log in.
+    """
     with path.open("rb") as log:
-        log.seek(offset if offset <= size(path) else 0)
-        return log.read(), log.tell()
+        offset = log.seek(offset if offset <= size(path) else 0)
+        lines = [line for line in log if line.endswith(b"\n")]
+    news = b"".join(line for line in lines if _ABOUT_A_CLIENT not in line)
+    return news, offset + sum(map(len, lines))

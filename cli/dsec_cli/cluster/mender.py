@@ -51,7 +51,7 @@ class Mender:
         self._reloads_in_a_row = 0
 
     async def look(self, config: Config, enforced: Roll) -> None:
-        news, self._logged = logs.since(self._log, self._logged)
+        news, self._logged = logs.servers_news(self._log, self._logged)
         _, started, news = news.rpartition(b"Starting nats-server")
         if started:
             self._forget()
