@@ -26,18 +26,22 @@ def events_of(record: Record) -> Sequence[ev.Event]:
     """Whether a sandbox is the node's own is for the fold to say."""
     if (node := record.node) is None:
         return ev.decode_events(record.data)
+
+    def disregarded(why: str) -> list[ev.Event]:
+        return [ev.Disregarded(node, why, at=record.microseconds / 1e6)]
+
     if len(record.data) > MAX_EVENT_BYTES:
-        return [ev.Disregarded(node, f"it has over {MAX_EVENT_BYTES:,} bytes")]
+        return disregarded(f"it has over {MAX_EVENT_BYTES:,} bytes")
     try:
         events = ev.decode_events(record.data)
     except ev.UnreadableLog as error:
-        return [ev.Disregarded(node, str(error)[:_QUOTED])]
+        return disregarded(str(error)[:_QUOTED])
     writer = f"{node_role(node)}/"
     for event in events:
         if type(event) not in _NODES_KINDS:
-            return [ev.Disregarded(node, f"a node does not write `{event.kind}`")]
+            return disregarded(f"a node does not write `{event.kind}`")
         if getattr(event, "node", None) != node or not event.writer.startswith(writer):
-            return [ev.Disregarded(node, f"its `{event.kind}` speaks for another")]
+            return disregarded(f"its `{event.kind}` speaks for another")
     return events
 
 

@@ -94,3 +94,8 @@ def test_a_node_records_steps_in_its_own_name_only():
     data = b"\n".join(map(wire.encode, written))
     assert steps_of(Record(1, data, 0)) == written
     assert steps_of(Record(1, data, 0, "n")) == [step()]
+
+
+def test_what_is_disregarded_has_the_servers_time():
+    (event,) = events_of(Record(1, b"noise", 0, "n", microseconds=1_700_000_000_500_000))
+    assert event.at == 1_700_000_000.5
