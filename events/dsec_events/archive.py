@@ -6,11 +6,15 @@
 Each stream keeps a random key in its settings. `log` and each `seal` are made with it, so logs can
 share a store, damage is found before anything is parsed, and a node, which may write to the store
 but cannot see the key, cannot forge a past.
+
+A restore gives the stream one more key, for the messages that it still holds and all later ones.
+So what the log went on to archive after the backup is never taken for the restored log's past.
 """
 
 import hashlib
 import hmac
 import re
+import secrets
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -53,6 +57,29 @@ class Archive(NamedTuple):
     """Reads Parquet, which takes a library that few processes ever need."""
 
 
+class Era(NamedTuple):
+    """The messages from `first` on are archived with this key, up to the next era's first."""
+
+    first: int
+    key: str
+
+
+def new_key() -> str:
+    return secrets.token_hex(16)
+
+
+def eras_of(keys: str) -> list[Era]:
+    """`keys` is a key, and then a space and `FIRST:KEY` for each later era."""
+    key, *later = keys.split(" ")
+    return [Era(1, key), *(Era(int(each.split(":")[0]), each.split(":")[1]) for each in later)]
+
+
+def with_era(keys: str, era: Era) -> str:
+    """An era of which nothing had been purged is dropped, so most restores add nothing."""
+    earliest, *later = [*(each for each in eras_of(keys) if each.first < era.first), era]
+    return " ".join([earliest.key, *(f"{first}:{key}" for first, key in later)])
+
+
 class Part(NamedTuple):
     first: int
     last: int
@@ -71,7 +98,7 @@ class Saved(NamedTuple):
 
 
 class Folder:
-    """The archive of one stream. It blocks."""
+    """The archive of one era of a stream. It blocks."""
 
     def __init__(self, archive: Archive, stream: str, key: str) -> None:
         self._files, self._decode = archive

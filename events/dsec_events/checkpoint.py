@@ -123,8 +123,8 @@ class Schedule:
         self._bytes_left = max(LEAST_BYTES, BYTES_PER_SANDBOX * sandboxes)
 
 
-def save(path: Path, state: State, last: Record) -> None:
-    """Save `state`, which must be the fold of the log up to and including `last`."""
+def save(path: Path, state: State, last: Record) -> bool:
+    """Save `state`, the fold of the log up to and including `last`, and say if that worked."""
     header = _Header(
         format=FORMAT,
         rules=state.rules,
@@ -160,6 +160,8 @@ def save(path: Path, state: State, last: Record) -> None:
         logger.warning("could not save the checkpoint %s: %s", path, error)
         with suppress(OSError):
             partial.unlink()
+        return False
+    return True
 
 
 async def resume(path: Path, stream: Stream, up_to: float = math.inf) -> tuple[State, int]:
@@ -180,7 +182,7 @@ async def resume(path: Path, stream: Stream, up_to: float = math.inf) -> tuple[S
 async def _fetch(path: Path, stream: Stream, extent: Extent, up_to: float) -> bool:
     """Replace the file with the store's latest sound checkpoint of this log, if there is one."""
     try:
-        folder = stream.folder(extent)
+        folder = stream.folder(extent, extent.first - 1)
         for saved in await asyncio.to_thread(folder.checkpoints):
             if saved.sequence <= up_to and saved.is_at(await stream.message(saved.sequence)):
                 try:

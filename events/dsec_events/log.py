@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -15,7 +14,7 @@ from nats.aio.msg import Msg
 from tenacity import AsyncRetrying, before_sleep_log, retry_if_exception_type, wait_exponential
 
 from dsec_events import metrics, subjects, wire
-from dsec_events.archive import Archive, Folder, Message, Part
+from dsec_events.archive import Archive, Folder, Message, Part, eras_of, new_key
 from dsec_events.bus import Bus, status_of
 from dsec_events.errors import Problem, Unavailable
 from dsec_events.events import Event, UnreadableLog
@@ -73,8 +72,8 @@ class Extent(msgspec.Struct, frozen=True, kw_only=True):
     size: int
     first_at: float
     last_at: float
-    key: str
-    """That of its archive."""
+    keys: str
+    """Those of its archive, as `eras_of` reads them."""
 
 
 def _until_it_works() -> AsyncRetrying:
@@ -114,7 +113,7 @@ class Stream:
             config = {
                 "name": self.name,
                 "subjects": [subjects.stream(self.name), subjects.stream(self.name, "*")],
-                "description": secrets.token_hex(),
+                "description": new_key(),
                 "storage": "file",
                 "discard": "new",
                 "deny_delete": True,
@@ -144,7 +143,7 @@ class Stream:
             size=state["bytes"],
             first_at=msgspec.convert(state["first_ts"], datetime).timestamp(),
             last_at=msgspec.convert(state["last_ts"], datetime).timestamp(),
-            key=info["config"].get("description", ""),
+            keys=info["config"].get("description", ""),
         )
 
     async def _extent_with(self, sequence: int) -> Extent:
@@ -164,19 +163,21 @@ class Stream:
             return False
         return True
 
-    def folder(self, extent: Extent) -> Folder:
+    def folder(self, extent: Extent, sequence: int) -> Folder:
+        """Where that message is archived, or is to be."""
         if self.archive is None:
             raise UnreadableLog(
                 f"messages before {extent.first:,} of the stream {self.name} are in the archive, "
                 "and this process was given no store to read it from."
             )
-        return Folder(self.archive, self.name, extent.key)
+        begun = [era for era in eras_of(extent.keys) if era.first <= sequence]
+        return Folder(self.archive, self.name, begun[-1].key)
 
     async def purge(self, last: int, of: Extent) -> None:
         """Drop the messages up to `last`, unless the stream is no longer the one that had them."""
         assert 0 < last < of.last  # the server takes a sequence of 0 or 1 to mean all
         extent = await self.extent()
-        if extent.key == of.key and extent.first <= last < extent.last:
+        if extent.keys == of.keys and extent.first <= last < extent.last:
             await self._api(f"STREAM.PURGE.{self.name}", {"seq": last + 1})
 
     async def patient_end(self) -> int:
@@ -254,10 +255,12 @@ class Stream:
         return self._pull(made["name"])
 
     async def _archived(self, after: int, extent: Extent) -> AsyncGenerator[Record, None]:
-        """Yield the messages between `after` and the stream's first, waiting for the store."""
-        folder = self.folder(extent)
+        """Yield the purged messages past `after` that are of one era, waiting for the store."""
+        folder = self.folder(extent, after + 1)
+        later = (era.first for era in eras_of(extent.keys) if era.first > after + 1)
+        end = next(later, extent.first)
         parts: list[Part] = await _until_it_works()(asyncio.to_thread, folder.parts)
-        while (wanted := extent.first - after - 1) > 0:
+        while (wanted := end - after - 1) > 0:
             messages: Sequence[Message] = await _until_it_works()(
                 asyncio.to_thread, folder.messages_from, after + 1, parts
             )

@@ -90,7 +90,7 @@ class Archiver:
         ):
             if not (messages := await self._cut(extent)):
                 return
-            folder, last = self._stream.folder(extent), messages[-1].sequence
+            folder, last = self._stream.folder(extent, extent.first), messages[-1].sequence
             if parts is None:
                 parts = await asyncio.to_thread(folder.parts)
             await asyncio.to_thread(_keep, folder, parts, messages)
@@ -139,11 +139,12 @@ def _keep(folder: Folder, parts: Sequence[Part], messages: list[Message]) -> Non
     for part in parts:
         if part.first <= last and part.last >= first:
             if _agrees(folder, part, messages):
-                kept |= part.first <= first and part.last >= last
+                # A longer file will not do: it may yet be set aside, for what else it has.
+                kept |= (part.first, part.last) == (first, last)
                 continue
             logger.warning(
-                "setting %s aside in the archive: it is damaged, or of messages that the log lost "
-                "when it was restored from a backup",
+                "setting %s aside in the archive: it is damaged, or of messages that the log has "
+                "lost since",
                 part.name,
             )
             with suppress(NotFound):  # another archiver has done it

@@ -217,8 +217,10 @@ class Projector:
     async def _save(self) -> None:
         await self._committed()  # a checkpoint that is ahead of the tables cannot be resumed from
         if self._unsaved is not None:
-            await asyncio.to_thread(checkpoint.save, self._saved, self._state, self._unsaved)
-            self._unsaved, self._saved_at = None, time.monotonic()
+            # A failed one is still owed: a full log gets no more events until it is archived.
+            if await asyncio.to_thread(checkpoint.save, self._saved, self._state, self._unsaved):
+                self._unsaved = None
+            self._saved_at = time.monotonic()
 
     async def _news(
         self, stream: Stream, after: int, end: int

@@ -65,7 +65,7 @@ def test_a_checkpoint_of_a_later_release_is_ignored(field):
 
 def test_a_checkpoint_that_cannot_be_saved_stops_nothing(tmp_path, caplog):
     (tmp_path / "file").touch()
-    checkpoint.save(tmp_path / "file" / "checkpoint", STATE, LAST)
+    assert not checkpoint.save(tmp_path / "file" / "checkpoint", STATE, LAST)
     assert "could not save" in caplog.text
 
 

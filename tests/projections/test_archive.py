@@ -1,6 +1,7 @@
 """The archiver and the readers of what it purged, on a real server and a real store."""
 
 import asyncio
+import io
 import math
 from contextlib import aclosing
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dsec_cli.cluster import jetstream
 from dsec_events import checkpoint, subjects
 from dsec_events.archive import Archive, Folder, Message
 from dsec_events.bus import Bus
@@ -20,6 +22,7 @@ from dsec_layers.location import open_store
 from dsec_layers.store import FolderStore
 from dsec_projections import archivefile
 from dsec_projections.archiver import KEPT_CHECKPOINTS, Archiver, Retention
+from tests.nats_server import NatsServer
 
 TINY = Retention(keep_seconds=10**9, keep_bytes=4000)
 
@@ -183,12 +186,48 @@ async def test_a_missing_or_damaged_file_stops_a_reader_and_is_named(log):
 
 
 async def test_what_a_restored_log_never_had_is_set_aside(log):
-    folder = log.stream.folder(await log.stream.extent())
+    folder = log.stream.folder(await log.stream.extent(), 1)
     lost = [Message(n, "log.events", 0, b"lost") for n in range(3, 7)]
     folder.put_part(3, 6, archivefile.encode(lost))
     await log.archive()
     assert await log.read() == log.sent
     assert [archivefile.decode(path.read_bytes()) for path in log.files("aside")] == [lost]
+
+
+async def test_a_file_that_is_set_aside_takes_no_purged_message_along(log):
+    folder = log.stream.folder(await log.stream.extent(), 1)
+    true = [
+        Message(each.sequence, subjects.stream(EVENTS, each.node), each.microseconds, each.data)
+        for each in (await log.records())[:4]
+    ]
+    folder.put_part(1, 5, archivefile.encode([*true, Message(5, "log.events", 0, b"lost")]))
+    await log.archive()
+    assert len(log.files("aside")) == 1
+    assert await log.read() == log.sent
+
+
+async def test_a_restored_log_and_its_original_keep_their_own_pasts_in_one_store(log, tmp_path):
+    await log.archive()
+    taken = await jetstream.download(log.bus, EVENTS, snapshot := io.BytesIO())
+    (server := NatsServer(tmp_path / "other")).start()
+    bus = await Bus.connect(server.url)
+    try:
+        await jetstream.upload(bus, EVENTS, taken, io.BytesIO(snapshot.getvalue()))
+        server.kill()
+        server.start()
+        restored = Log(bus, EVENTS, log.store, tmp_path)
+        restored.sent = list(log.sent)
+        assert (await checkpoint.resume(tmp_path / "fetched", restored.stream))[1] == 25
+        for each in (log, restored):
+            await each.append(25)
+        before = [await each.records() for each in (log, restored)]
+        for each in (log, restored):
+            await each.archive()
+        assert (await restored.first(), log.files("aside")) == (37, [])
+        assert [await each.records() for each in (log, restored)] == before
+    finally:
+        await bus.close()
+        server.kill()
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ def copy_store(source: Path, target: Path) -> None:
         if name.parts[1] == "scratch" or copy.exists():
             continue
         if path.is_dir():
-            copy.mkdir(parents=True, exist_ok=True)
+            copy.mkdir(path.stat().st_mode, parents=True, exist_ok=True)  # the archive's is 0700
             continue
         with suppress(FileNotFoundError):  # `gc` has just removed it
             Path(shutil.copy2(path, copy.with_name(f".{copy.name}.draft"))).replace(copy)

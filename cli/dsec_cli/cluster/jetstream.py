@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from tenacity import AsyncRetrying, retry_if_exception_message, stop_after_delay, wait_fixed
 
 from dsec_events import wire
+from dsec_events.archive import Era, new_key, with_era
 from dsec_events.bus import Bus, status_of
 from dsec_events.errors import Unavailable
 from dsec_events.log import REPLICAS
@@ -90,9 +91,14 @@ async def download(bus: Bus, stream: str, file: BinaryIO) -> Info:
 
 
 async def upload(bus: Bus, stream: str, taken: Info, file: BinaryIO) -> None:
-    """Make the stream from a snapshot, for as many servers as there now are."""
-    config = taken.config | {"num_replicas": REPLICAS if bus.clustered else 1}
-    request = {"config": config, "state": taken.state}
+    """Make the stream from a snapshot, for as many servers as there now are, in a new era."""
+    key, replicas = new_key(), REPLICAS if bus.clustered else 1
+
+    def config(state: State) -> dict[str, Any]:
+        keys = with_era(taken.config["description"], Era(state.first_seq, key))
+        return taken.config | {"num_replicas": replicas, "description": keys}
+
+    request = {"config": config(taken.state), "state": taken.state}
     placing = AsyncRetrying(  # a new leader takes a while to hear of the other servers
         retry=retry_if_exception_message(match=".*(no suitable peers|insufficient resources)"),
         wait=wait_fixed(1),
@@ -119,6 +125,8 @@ async def upload(bus: Bus, stream: str, taken: Info, file: BinaryIO) -> None:
                 await _await_copies(bus, stream, state)
         except TimeoutError:
             raise Unavailable(f"the servers did not copy {stream} to each other") from None
+    # The server's disk still has the snapshot's settings, and a purge may have met the snapshot.
+    await _ask(bus, f"UPDATE.{stream}", config(state), Info, resend=2)
 
 
 async def _await_copies(bus: Bus, stream: str, state: State) -> None:
