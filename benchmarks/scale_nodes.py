@@ -17,8 +17,9 @@ from nats.aio.msg import Msg
 
 from dsec_events import events as ev
 from dsec_events import subjects, wire
+from dsec_events.appending import Appender, Writer
 from dsec_events.bus import Bus
-from dsec_events.log import EVENTS, Appender, Writer
+from dsec_events.log import EVENTS
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Identity, Orders, Reconcile
 from dsec_events.spec import Capacity, Usage
 from dsec_events.state import node_role

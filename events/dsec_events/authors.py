@@ -8,7 +8,8 @@ Hence a new kind or version that nodes write needs new `RULES`, at which old rea
 from collections.abc import Sequence
 
 from dsec_events import events as ev
-from dsec_events.log import BATCH_BYTES, Record
+from dsec_events.appending import BATCH_BYTES
+from dsec_events.log import Record
 from dsec_events.state import node_role
 from dsec_events.steps import Step, decode_steps, payloads_of
 

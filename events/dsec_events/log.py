@@ -1,13 +1,12 @@
-"""The two JetStream streams: make them, follow them, and append to them in batches."""
+"""The two JetStream streams: make them, follow them, and purge what is archived."""
 
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractContextManager, aclosing
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 from nats.aio.msg import Msg
@@ -16,10 +15,9 @@ from tenacity import AsyncRetrying, before_sleep_log, retry_if_exception_type, w
 from dsec_events import metrics, subjects, wire
 from dsec_events.archive import Archive, Folder, Message, Part, eras_of, new_key
 from dsec_events.bus import Bus, status_of
-from dsec_events.errors import Problem, Unavailable
-from dsec_events.events import Event, UnreadableLog
+from dsec_events.errors import Unavailable
+from dsec_events.events import UnreadableLog
 from dsec_events.instruments import Readings
-from dsec_events.room import OVERLOADED, Room
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +26,8 @@ TRAJECTORIES = "TRAJECTORIES"
 
 REPLICAS = 3
 """Of each stream, where there are several servers."""
-BATCH_BYTES = 512 << 10
-"""A batch grows no further once it is this large."""
-BACKLOG_BYTES = 64 << 20
-"""Past this much that is not yet acknowledged, a writer refuses new work."""
+PATIENCE_SECONDS = 5.0
 
-_PATIENCE_SECONDS = 5.0
 _RESEND_SECONDS = 1.0  # a consumer may be placed on a server that is dead, and then none answers
 _NEW_LEADER_SECONDS = 15.0
 """How long a leader may lack a message that has been read, before it counts as lost."""
@@ -48,7 +42,6 @@ _PULL = wire.encode(
 )
 _SILENCE_SECONDS = 3.0  # three missed heartbeats: the consumer or its server is gone
 _CAUGHT_UP_MESSAGES = 100
-_FULL_SECONDS = 0.25
 
 
 class Record(msgspec.Struct, frozen=True, gc=False):
@@ -76,7 +69,7 @@ class Extent(msgspec.Struct, frozen=True, kw_only=True):
     """Those of its archive, as `eras_of` reads them."""
 
 
-def _until_it_works() -> AsyncRetrying:
+def until_it_works() -> AsyncRetrying:
     return AsyncRetrying(
         retry=retry_if_exception_type(Unavailable),
         wait=wait_exponential(multiplier=0.05, max=2),
@@ -106,7 +99,7 @@ class Stream:
 
     async def ensure(self) -> None:
         """Make the stream, unless it exists. Waits for the server for as long as it takes."""
-        await _until_it_works()(self._ensure)
+        await until_it_works()(self._ensure)
 
     async def _ensure(self) -> None:
         if await self._api(f"STREAM.INFO.{self.name}", {}) is None:
@@ -129,7 +122,7 @@ class Stream:
         """The sequence of the last message that the stream has acknowledged."""
         return (await self.extent()).last
 
-    async def extent(self, patience: float = _PATIENCE_SECONDS) -> Extent:
+    async def extent(self, patience: float = PATIENCE_SECONDS) -> Extent:
         info = await self._api(f"STREAM.INFO.{self.name}", {}, patience)
         # A server that is starting may deny the stream.
         if self._bus.clustered and not (info and _is_led(info.get("cluster", {}))):
@@ -185,7 +178,7 @@ class Stream:
 
     async def patient_extent(self) -> Extent:
         """`extent`, waiting for the server for as long as it takes."""
-        extent: Extent = await _until_it_works()(self.extent)
+        extent: Extent = await until_it_works()(self.extent)
         return extent
 
     def showing_lag(self, position: Callable[[], int]) -> AbstractContextManager[None]:
@@ -210,14 +203,14 @@ class Stream:
 
     async def patient_message(self, sequence: int) -> bytes | None:
         """`message`, waiting for the server for as long as it takes."""
-        message: bytes | None = await _until_it_works()(self.message, sequence)
+        message: bytes | None = await until_it_works()(self.message, sequence)
         return message
 
     async def follow(self, after: int) -> AsyncGenerator[Record, None]:
         """Yield every message past `after`, once and in order, through any outage."""
         last: bytes | None = None
         while True:
-            source: AsyncGenerator[Record, None] = await _until_it_works()(self._open, after, last)
+            source: AsyncGenerator[Record, None] = await until_it_works()(self._open, after, last)
             async with aclosing(source) as records:
                 async for record in records:
                     if record.sequence != after + 1:
@@ -259,9 +252,9 @@ class Stream:
         folder = self.folder(extent, after + 1)
         later = (era.first for era in eras_of(extent.keys) if era.first > after + 1)
         end = next(later, extent.first)
-        parts: list[Part] = await _until_it_works()(asyncio.to_thread, folder.parts)
+        parts: list[Part] = await until_it_works()(asyncio.to_thread, folder.parts)
         while (wanted := end - after - 1) > 0:
-            messages: Sequence[Message] = await _until_it_works()(
+            messages: Sequence[Message] = await until_it_works()(
                 asyncio.to_thread, folder.messages_from, after + 1, parts
             )
             for message in messages[:wanted]:
@@ -308,7 +301,7 @@ class Stream:
                 await self._bus.publish(f"$JS.API.CONSUMER.DELETE.{self.name}.{consumer}", b"")
 
     async def _api(
-        self, subject: str, request: object, patience: float = _PATIENCE_SECONDS
+        self, subject: str, request: object, patience: float = PATIENCE_SECONDS
     ) -> dict[str, Any] | None:
         """Ask JetStream. `None` means that there is no such thing."""
         reply = await self._bus.exchange(
@@ -345,93 +338,3 @@ def _position(message: Msg) -> tuple[int, int, int, int]:
     tokens = message.reply.split(".")
     sequence, delivery, at, behind = tokens[5:9] if len(tokens) == 9 else tokens[7:11]
     return int(sequence), int(delivery), int(at), int(behind)
-
-
-class _Batch:
-    def __init__(self) -> None:
-        self.lines = bytearray()
-        self.acknowledged = asyncio.Event()
-
-
-class Appender:
-    """Keeps one batch in flight and gathers the next: quick when idle, and cheap when busy."""
-
-    def __init__(self, bus: Bus, stream: str, node: str | None = None) -> None:
-        self._bus = bus
-        self._stream = stream
-        self._subject = subjects.stream(stream, node)
-        self._batches: deque[_Batch] = deque()
-        self._backlog = 0
-        self._work = asyncio.Event()
-        self._room = Room()
-
-    @property
-    def refusal(self) -> Problem | None:
-        """Why new work is not to be taken on now. What ends work is still appended."""
-        if (shortage := self._room.shortage) or self._backlog <= BACKLOG_BYTES:
-            return shortage
-        why = f"the stream {self._stream} does not take messages as fast as they come"
-        return Unavailable(why, reason=OVERLOADED).problem()
-
-    @property
-    def congested(self) -> bool:
-        """Whether so much waits that nothing more should be appended, if that can be helped."""
-        return self._backlog > 2 * BACKLOG_BYTES
-
-    def append(self, record: object) -> asyncio.Event:
-        """Queue a record as one line. What this returns is set once the stream has it."""
-        line = wire.encode(record) + b"\n"
-        if not self._batches or len(self._batches[-1].lines) + len(line) > BATCH_BYTES:
-            self._batches.append(_Batch())
-        batch = self._batches[-1]
-        batch.lines += line
-        self._backlog += len(line)
-        self._work.set()
-        return batch.acknowledged
-
-    async def run(self) -> NoReturn:
-        """Send the batches in order. One is sent again unchanged until it is acknowledged."""
-        notices = await self._bus.listen(subjects.ROOM, self._room.hear)
-        try:
-            with metrics.LOG_BACKLOG.reading(lambda: {(self._stream,): self._backlog}):
-                await self._keep_sending()
-        finally:
-            if not self._bus.nats.is_closed:
-                await notices.unsubscribe()
-
-    async def _keep_sending(self) -> NoReturn:
-        while True:
-            await self._work.wait()
-            while self._batches:
-                # Not the server's `max_bytes`: at that limit, 2.9 may drop the oldest message.
-                while self._room.is_full(self._stream):  # noqa: ASYNC110  # a notice may just lapse
-                    await asyncio.sleep(_FULL_SECONDS)
-                batch = self._batches.popleft()
-                data, began = bytes(batch.lines), time.monotonic()
-                try:
-                    await self._send(data)  # the usual case does not pay for setting up retries
-                except Unavailable:
-                    await _until_it_works()(self._send, data)
-                metrics.APPEND_SECONDS.observe(time.monotonic() - began, self._stream)
-                self._backlog -= len(data)
-                batch.acknowledged.set()
-            self._work.clear()
-
-    async def _send(self, data: bytes) -> None:
-        reply = await self._bus.exchange(self._subject, data, patience=_PATIENCE_SECONDS)
-        if b'"error"' in reply:
-            raise Unavailable(f"JetStream refused an append to {self._subject}: {reply.decode()}")
-
-
-class Writer:
-    """Stamps events with one writer's name and counter, by which the fold knows a repeat."""
-
-    def __init__(self, role: str) -> None:
-        self.name = f"{role}/{wire.new_id()[:8]}"
-        self._counter = 0
-
-    def stamp(self, event: Event, now: float) -> Event:
-        """An event that already has a time keeps it: it is being sent again after a restart."""
-        self._counter += 1
-        event.writer, event.n, event.at = self.name, self._counter, event.at or round(now, 6)
-        return event

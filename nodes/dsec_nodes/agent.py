@@ -5,10 +5,9 @@ control plane which of them the log still wants, and only then takes calls again
 """
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -22,25 +21,22 @@ from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, Unavailable
 from dsec_events.events import NodeJoined
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
-from dsec_events.spec import MACHINES, MAX_REMARK, Spec
+from dsec_events.spec import MAX_REMARK, Spec
 from dsec_layers.location import Location, open_store
-from dsec_nodes import host, idleness, ksm, swap, vitals
+from dsec_nodes import host, idleness, vitals
 from dsec_nodes.admission import Admission, Reading
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Backend, Load
 from dsec_nodes.cache.folder import CacheFolder
-from dsec_nodes.container import ContainerBackend
 from dsec_nodes.folder import NodeFolder
-from dsec_nodes.function import FunctionBackend
 from dsec_nodes.loads import Loads
-from dsec_nodes.machine import offer, yard
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
 from dsec_nodes.meters import Meters
 from dsec_nodes.network import Border
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
-from dsec_nodes.sessions import Gateway, Journals, journal
+from dsec_nodes.sessions import Gateway, Journals
 from dsec_nodes.supply import CachedSupply, LocalSupply, Supply
 
 logger = logging.getLogger(__name__)
@@ -70,80 +66,6 @@ class Settings:
     """The size of a swap file of its own."""
     ksm: bool = False
     machines: Options = field(default_factory=Options)
-
-
-async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:
-    """Serve until cancelled. The sandboxes go on running."""
-    folder = NodeFolder(settings.folder)
-    async with (
-        _backends(folder, ksm=settings.ksm) as backends,
-        _machines(folder, settings) as (machines, missing),
-        contextlib.AsyncExitStack() as stack,
-    ):
-        await asyncio.to_thread(swap.provide, folder.swap, settings.swap_mb)
-        (ksm.turn_on if settings.ksm else ksm.restore)(folder.ksm)
-        journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
-        bus = await Bus.connect(url, name=f"dsec node {settings.name}")
-        stack.push_async_callback(bus.close)
-        host.raise_file_limit()  # only now, so that sandboxes do not inherit it
-        agent = Agent(bus, settings, {**backends, **machines}, journals, missing)
-        stack.push_async_callback(agent.close)
-        await agent.run(ready)
-
-
-async def purge(folder: Path) -> None:
-    """Destroy every sandbox that a stopped agent left in `folder`, without telling the log.
-
-    The host gets back its swap and KSM settings.
-    """
-    node = NodeFolder(folder)
-    async with _backends(node) as backends:
-        for backend in backends.values():
-            for instance in (await backend.recover()).values():
-                await instance.destroy()
-        for name in MACHINES:
-            await asyncio.to_thread(yard.purge, node.machines / name)
-        journal.discard(node.journals)
-        ksm.restore(node.ksm)
-        await asyncio.to_thread(swap.remove, node.swap)
-
-
-@contextlib.asynccontextmanager
-async def _backends(
-    folder: NodeFolder, *, ksm: bool = False
-) -> AsyncIterator[Mapping[str, Backend]]:
-    with folder.locked():
-        container = await ContainerBackend.open(folder.containers, ksm=ksm)
-        function = FunctionBackend(folder.functions, container)
-        try:
-            yield {container.name: container, function.name: function}
-        finally:
-            await function.close()
-            await container.close()
-
-
-@contextlib.asynccontextmanager
-async def _machines(
-    folder: NodeFolder, settings: Settings
-) -> AsyncIterator[tuple[Mapping[str, Backend], dict[str, str]]]:
-    """The machine backends that this host can run, and why it cannot run the others."""
-    # The files of a shared store's cache cannot be mapped.
-    options = replace(settings.machines, pmem=False) if settings.shared else settings.machines
-    missing = offer.missing(options)
-    backends = {}
-    async with contextlib.AsyncExitStack() as stack:
-        for name in MACHINES:
-            if name in missing:
-                if await asyncio.to_thread(yard.inhabited, folder.machines / name):
-                    raise Unavailable(
-                        f"this node holds {name} sandboxes, but {missing[name]}. "
-                        "Mend that, or end them with `dsec down`"
-                    )
-                await asyncio.to_thread(yard.purge, folder.machines / name)
-            else:
-                backends[name] = offer.open_backend(name, folder.machines / name, options)
-                stack.push_async_callback(backends[name].close)
-        yield backends, missing
 
 
 class Agent:

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from dsec_events.errors import Conflict
+from dsec_events.private import write_private
 
 FORMAT = 1
 
@@ -48,9 +49,7 @@ class NodeFolder:
         return self._read().log
 
     def belong_to(self, log: str) -> None:
-        partial = self._label.with_suffix(".partial")
-        partial.write_bytes(msgspec.json.encode(_Label(log=log)))
-        partial.replace(self._label)
+        write_private(self._label, msgspec.json.encode(_Label(log=log)), precious=True)
 
     def _read(self) -> _Label:
         try:

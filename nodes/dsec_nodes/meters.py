@@ -21,6 +21,7 @@ from msgspec.structs import astuple
 
 from dsec_events.errors import Error
 from dsec_events.events import Metered, Reading
+from dsec_events.private import write_private
 from dsec_events.spec import Usage
 from dsec_nodes.resident import Resident, name_of
 
@@ -184,10 +185,8 @@ class Meters:
 
     def _save(self) -> None:
         meters = {name_of(each.deed.sandbox): watch.meter for each, watch in self._watches.items()}
-        draft = self._path.with_suffix(".draft")
         try:
-            draft.write_bytes(msgspec.msgpack.encode(_Saved(meters=meters)))
-            draft.replace(self._path)
+            write_private(self._path, msgspec.msgpack.encode(_Saved(meters=meters)))
         except OSError as error:  # the next agent carries on from an older copy
             logger.warning("could not save the meters to %s: %s", self._path, error)
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import msgspec
 
+from dsec_events.appending import Appender, Writer
 from dsec_events.bus import Bus
 from dsec_events.events import (
     Event,
@@ -22,7 +23,7 @@ from dsec_events.events import (
     Started,
     Stopped,
 )
-from dsec_events.log import EVENTS, Appender, Writer
+from dsec_events.log import EVENTS
 from dsec_events.state import node_role
 
 logger = logging.getLogger(__name__)

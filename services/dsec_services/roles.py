@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from dsec_events.appending import Writer
 from dsec_events.events import RULES, Event, RoleClaimed, RulesAnnounced
 from dsec_events.fold import SetAside, Verdict, fold
-from dsec_events.log import Writer
 from dsec_events.state import State
 from dsec_services.service import Ask, Handler, Incoming, Outputs, Send, Service, Work, for_caller
 

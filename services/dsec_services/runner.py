@@ -13,12 +13,13 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from dsec_events import checkpoint, metrics, subjects, wire
+from dsec_events.appending import Appender
 from dsec_events.archive import Archive
 from dsec_events.authors import events_of
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest, Unavailable
 from dsec_events.events import Event
-from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Record, Stream
+from dsec_events.log import EVENTS, TRAJECTORIES, Record, Stream
 from dsec_events.state import State
 from dsec_services import census
 from dsec_services.lobby import Lobby

@@ -10,8 +10,9 @@ from dsec_cli.cluster import invitation
 from dsec_cli.cluster.home import Home
 from dsec_events import events as ev
 from dsec_events import nodes, steps, subjects, wire
+from dsec_events.appending import Writer
 from dsec_events.bus import Bus
-from dsec_events.log import EVENTS, TRAJECTORIES, Writer
+from dsec_events.log import EVENTS, TRAJECTORIES
 from dsec_events.orders import Heartbeat, Inspect, Reconcile, Stored
 from dsec_events.spec import Capacity
 

@@ -6,9 +6,10 @@ from contextlib import aclosing
 import pytest
 
 from dsec_events import subjects
+from dsec_events.appending import BATCH_BYTES, Appender
 from dsec_events.bus import Bus
 from dsec_events.events import UnreadableLog
-from dsec_events.log import BATCH_BYTES, EVENTS, Appender, Stream
+from dsec_events.log import EVENTS, Stream
 from tests.waiting import eventually
 
 

@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager, suppress
 import dsec
 from dsec_events import events as ev
 from dsec_events import subjects
-from dsec_events.log import EVENTS, TRAJECTORIES, Appender, Writer
+from dsec_events.appending import Appender, Writer
+from dsec_events.log import EVENTS, TRAJECTORIES
 from dsec_events.requests import History, Recall, Sql, Table
 from dsec_events.spec import Capacity, Image, Spec, Usage
 from dsec_events.steps import Ending, Payload, Run, Step

@@ -9,9 +9,10 @@ import pytest
 from benchmarks.day import Day, publish
 from dsec_events import checkpoint, subjects
 from dsec_events import events as ev
+from dsec_events.appending import Writer
 from dsec_events.bus import Bus
 from dsec_events.errors import Unavailable
-from dsec_events.log import EVENTS, Stream, Writer
+from dsec_events.log import EVENTS, Stream
 from dsec_projections import projector, segments
 from dsec_projections.database import Database
 from tests.projections.cluster import Cluster, admission, exited, founding, life, start, step, stop

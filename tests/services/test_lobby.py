@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from dsec_events import log, subjects, wire
+from dsec_events import appending, log, subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import NotFound, Unavailable
 from dsec_events.requests import Call, Identify, Status
@@ -61,7 +61,7 @@ async def test_a_call_overtakes_the_flood_of_another_project(nats_url, tmp_path,
 
 
 async def test_a_full_stream_gets_nothing_and_reads_go_on(nats_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "BACKLOG_BYTES", 10)
+    monkeypatch.setattr(appending, "BACKLOG_BYTES", 10)
     async with intake(nats_url, tmp_path) as (bus, answers):
         stream = log.Stream(bus, log.EVENTS)
         shortage = Unavailable("full", reason=LOG_FULL).problem()

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from dsec_events import events as ev
 from dsec_events import subjects, wire
-from dsec_events.log import Writer
+from dsec_events.appending import Writer
 from dsec_events.orders import Heartbeat, Orders
 from dsec_events.spec import Capacity, Image, Quota, Usage
 from dsec_events.state import State

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dsec_events import events as ev
 from dsec_events import wire
-from dsec_events.log import Writer
+from dsec_events.appending import Writer
 from dsec_events.spec import Image
 from tests.simulation import bugs, seams
 from tests.simulation.auditor import Auditor, Violation

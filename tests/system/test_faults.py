@@ -11,6 +11,7 @@ import pytest
 
 import dsec
 from dsec_nodes import agent
+from dsec_nodes.serve import serve as serve_node
 from dsec_services import serve
 from tests.cluster import Cluster, frozen
 from tests.remains import journaled, remains
@@ -148,16 +149,14 @@ async def test_an_agent_that_is_pointed_at_another_log_destroys_nothing(small, n
         sandbox.write("/kept", "yes")
         other = asyncio.create_task(serve.serve(nats_url, serve.ROLES, settings, lambda: None))
         supervisor, reclaim, own = map(small.pid, ("supervisor", "reclaim", "node"))
-        with frozen(supervisor), frozen(reclaim):
-            os.kill(own, signal.SIGKILL)
-            until(
-                lambda: (
-                    not os.listdir(f"/proc/{own}/fd") and len(os.listdir(f"/proc/{own}/task")) == 1
-                )
-            )
-            with pytest.raises(ExceptionGroup) as caught:
-                await agent.serve(nats_url, node, lambda: None)
-        other.cancel()
-        await asyncio.wait([other])
-        assert caught.group_contains(dsec.Conflict, match="They were left running")
-        assert sandbox.read("/kept") == b"yes"
+        proc = f"/proc/{own}"
+        with frozen(reclaim):  # until the next agent serves, which may take longer than the silence
+            with frozen(supervisor):
+                os.kill(own, signal.SIGKILL)
+                until(lambda: not os.listdir(f"{proc}/fd") and len(os.listdir(f"{proc}/task")) == 1)
+                with pytest.raises(ExceptionGroup) as caught:
+                    await serve_node(nats_url, node, lambda: None)
+            other.cancel()
+            await asyncio.wait([other])
+            assert caught.group_contains(dsec.Conflict, match="They were left running")
+            assert sandbox.read("/kept") == b"yes"

@@ -17,10 +17,11 @@ import msgspec
 from msgspec import Struct
 
 from dsec_cli.cluster import jetstream
-from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.home import Home
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, InvalidRequest
 from dsec_events.log import EVENTS, TRAJECTORIES
+from dsec_events.private import write_private
 from dsec_layers.store import digest_of_file
 
 FORMAT = 1

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from dsec_cli.cluster import address, server, settings
 from dsec_cli.cluster.config import Config, Secrets, resolve
-from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.settings import Settings
 from dsec_events.errors import InvalidRequest
+from dsec_events.private import write_private
 from dsec_layers.location import SharedFolder, open_store
 from dsec_layers.store import require_layout
 from dsec_nodes import configfile

@@ -19,16 +19,10 @@ from dsec.home import with_sudo
 from dsec_cli.cluster import backup, logformat, restoring, systemd
 from dsec_cli.cluster.choices import Choices, adopt
 from dsec_cli.cluster.config import Config, resolve
+from dsec_cli.cluster.ending import STOP_SECONDS, end_orphans, purge
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Roster
-from dsec_cli.cluster.supervisor import (
-    KEEP_SIGNAL,
-    START_SECONDS,
-    STOP_SECONDS,
-    Supervisor,
-    end_orphans,
-    purge,
-)
+from dsec_cli.cluster.supervisor import KEEP_SIGNAL, START_SECONDS, Supervisor
 from dsec_cli.failures import describe
 from dsec_events.errors import Conflict, Error, Unavailable
 

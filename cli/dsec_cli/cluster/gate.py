@@ -17,11 +17,12 @@ from msgspec.structs import replace
 from dsec_cli.cluster import server
 from dsec_cli.cluster.child import Child
 from dsec_cli.cluster.config import Config
-from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.mender import Mender
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, Unavailable
+from dsec_events.private import write_private
 from dsec_events.projects import Enforced, Roll
 
 logger = logging.getLogger(__name__)

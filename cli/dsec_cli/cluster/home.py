@@ -13,9 +13,8 @@ projection/     the DuckDB file; disposable
 """
 
 import fcntl
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -26,6 +25,7 @@ from dsec_cli.cluster.config import FORMAT, Config, Secrets
 from dsec_cli.cluster.settings import Settings
 from dsec_events.errors import Unavailable
 from dsec_events.network import BUS_FILE
+from dsec_events.private import write_private
 
 
 class _Versioned(Struct):
@@ -142,21 +142,3 @@ class Home:
     def locked(self, name: str) -> bool:
         with self.lock(name) as held:
             return not held
-
-
-def write_private(path: Path, data: bytes, *, precious: bool = False) -> None:
-    """Replace a file in one step with one that only its owner can read, unless it is the same.
-
-    A power cut may leave it empty, unless it is `precious`.
-    """
-    with suppress(FileNotFoundError):
-        if path.read_bytes() == data and path.stat().st_mode & 0o077 == 0:
-            return  # which lets a cluster start on a full disk
-    draft = path.with_name(f".{path.name}.draft")
-    draft.unlink(missing_ok=True)
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(data)
-        if precious:
-            file.flush()
-            os.fsync(file.fileno())
-    draft.replace(path)

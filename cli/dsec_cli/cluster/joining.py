@@ -10,12 +10,13 @@ from dsec import projects
 from dsec_cli.cluster import choices
 from dsec_cli.cluster.choices import Choice
 from dsec_cli.cluster.config import Config, Secrets, resolve
-from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.invitation import Invitation
 from dsec_events import nodes, subjects
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unauthorized, Unavailable
 from dsec_events.nodes import NodeInfo
+from dsec_events.private import write_private
 from dsec_events.requests import Call
 from dsec_layers.location import SharedFolder, open_store
 from dsec_layers.store import require_layout

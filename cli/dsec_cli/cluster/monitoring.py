@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 from msgspec import Struct
 
-from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process
 from dsec_events import metrics
+from dsec_events.private import write_private
 
 if TYPE_CHECKING:
     from prometheus_client import Metric as Family

@@ -20,9 +20,9 @@ from dsec_cli.cluster.backup import Manifest
 from dsec_cli.cluster.child import TICK_SECONDS, Child
 from dsec_cli.cluster.choices import adopt
 from dsec_cli.cluster.config import Config, with_port
+from dsec_cli.cluster.ending import end_orphans
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Process, Roster
-from dsec_cli.cluster.supervisor import end_orphans
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, Error, InvalidRequest, Unavailable

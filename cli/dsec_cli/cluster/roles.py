@@ -110,6 +110,7 @@ def _parts(
         parts.append(lambda: serve.serve(url, services, settings, ready))
     if "node" in roles:
         from dsec_nodes import agent
+        from dsec_nodes.serve import serve as serve_node
 
         node = agent.Settings(
             node_name,
@@ -123,7 +124,7 @@ def _parts(
             ksm=chosen.node.ksm,
             machines=machines(chosen),
         )
-        parts.append(lambda: agent.serve(url, node, ready))
+        parts.append(lambda: serve_node(url, node, ready))
     if "cache" in roles:
         from dsec_nodes.cache import server as cache
 

@@ -10,7 +10,8 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
-from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.home import Home
+from dsec_events.private import write_private
 
 GRACE_SECONDS = 10.0
 

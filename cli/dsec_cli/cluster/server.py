@@ -12,11 +12,12 @@ from contextlib import closing, suppress
 
 from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.config import PLATFORM, Config
-from dsec_cli.cluster.home import Home, write_private
+from dsec_cli.cluster.home import Home
 from dsec_events import nodes, subjects, wire
 from dsec_events.bus import PING_SECONDS
 from dsec_events.errors import Unavailable
 from dsec_events.log import EVENTS
+from dsec_events.private import write_private
 from dsec_events.projects import Roll, scoped, user_of
 
 MAX_CONNECTIONS = 1024

@@ -7,32 +7,25 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import NoReturn, TypeVar
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NoReturn
 
-from dsec_cli.cluster import address, logs, monitoring, roles, server
+from dsec_cli.cluster import address, ending, logs, monitoring, roles, server
 from dsec_cli.cluster.child import TICK_SECONDS, Child
 from dsec_cli.cluster.config import Config, with_port
 from dsec_cli.cluster.gate import Gate
 from dsec_cli.cluster.headroom import Headroom
 from dsec_cli.cluster.home import Home
-from dsec_cli.cluster.roster import GRACE_SECONDS, Process, Roster
-from dsec_events import projects, requests, subjects
+from dsec_cli.cluster.roster import Process, Roster
 from dsec_events.bus import Bus
-from dsec_events.errors import Error, Unavailable
-from dsec_events.nodes import NodeInfo
+from dsec_events.errors import Unavailable
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 START_SECONDS = 120.0
-STOP_SECONDS = 300.0
 KEEP_SIGNAL = signal.SIGUSR1
 """Ends the processes, and leaves the sandboxes for the next `up`."""
 _FINISH_SECONDS = 10.0
-_CALL_SECONDS = 15.0
-_STOPS_AT_ONCE = 64
 
 
 class Supervisor:
@@ -67,14 +60,14 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self.stop)
         asyncio.get_running_loop().add_signal_handler(KEEP_SIGNAL, self.stop_and_keep_sandboxes)
-        await end_orphans(self._home)
+        await ending.end_orphans(self._home)
         try:
             async with monitoring.gathering(self._home, self._take_ports(), self._wanted):
                 await self._supervise(announce)
         finally:
             self._home.url.unlink(missing_ok=True)
         if not self._keeping:
-            await purge(self._home)
+            await ending.purge(self._home)
 
     def _take_ports(self) -> socket.socket:
         """Settle the server's port, and listen for scrapes."""
@@ -92,7 +85,7 @@ class Supervisor:
         home, config = self._home, self._config
         servers, gate, headroom = [], None, None
         if not config.store:
-            _purge_caches(home)
+            ending.purge_caches(home)
         if config.listen:
             servers = [Child(home, "nats", server.command(home), (), self._record)]
             headroom = Headroom(home, config, servers[0].restart)
@@ -143,9 +136,9 @@ class Supervisor:
             if self._keeping:
                 logger.info("the sandboxes are kept for the next `dsec up`")
             elif not config.deployed:
-                await _stop_sandboxes(bus)
+                await ending.stop_sandboxes(bus)
             elif "node" in self._groups:
-                await _leave(bus, config.node_name)
+                await ending.leave(bus, config.node_name)
 
     @asynccontextmanager
     async def _starting(self) -> AsyncIterator[None]:
@@ -180,82 +173,6 @@ class Supervisor:
                     logs.trim(path)
                 except OSError as error:
                     logger.warning("could not trim %s: %s", path, error)
-
-
-async def end_orphans(home: Home) -> None:
-    """End the processes of a supervisor that was killed. Their sandboxes live on."""
-    if roster := Roster.read(home):
-        for process in sorted(roster.processes, key=lambda each: each.role in ("cache", "nats")):
-            with suppress(TimeoutError):  # a node that waits for a dead cache ends with the next
-                await asyncio.wait_for(process.end(), 2 * GRACE_SECONDS)
-
-
-async def purge(home: Home) -> None:
-    """Destroy the sandboxes that stopped nodes left, and then forget that the cluster ran."""
-    from dsec_nodes import agent
-
-    _purge_caches(home)  # first, as a sandbox cannot end while it waits for a read
-    own = home.load().node_name if home.has_run else None
-    for folder in sorted(home.nodes.iterdir()):
-        locks = ("node", f"node-{folder.name}") if folder.name == own else (f"node-{folder.name}",)
-        if not any(map(home.locked, locks)):  # else `dsec serve` is running it
-            await agent.purge(folder)
-    Roster.remove(home)
-
-
-def _purge_caches(home: Home) -> None:
-    from dsec_nodes.cache import folder
-
-    for node in home.nodes.iterdir():
-        folder.purge(node)
-
-
-async def _leave(bus: Bus, node: str) -> None:
-    """Have the control plane stop this node's sandboxes, and send it no more."""
-    subject, call = subjects.leave(node), requests.Call()
-    try:
-        async with asyncio.timeout(STOP_SECONDS):
-            while True:
-                left = await bus.call(subject, call, NodeInfo, patience=_CALL_SECONDS, resend=0.5)
-                if not left.sandboxes:
-                    return
-                await asyncio.sleep(TICK_SECONDS)
-    except (Error, TimeoutError) as error:
-        logger.warning("some sandboxes will be recorded as lost: %r", error)
-
-
-async def _stop_sandboxes(bus: Bus) -> None:
-    """Stop all sandboxes in the ordinary way, so that the history has their ends."""
-
-    async def stop(ids: list[tuple[str, str]]) -> None:
-        while ids:
-            project, id = ids.pop()
-            await _ask(bus, project, subjects.STOP, requests.Identify(id=id), requests.SandboxInfo)
-
-    try:
-        async with asyncio.timeout(STOP_SECONDS):
-            while ids := await _some_live_sandboxes(bus):
-                logger.info("stopping %d sandboxes", len(ids))
-                async with asyncio.TaskGroup() as tasks:
-                    for _ in range(_STOPS_AT_ONCE):
-                        tasks.create_task(stop(ids))
-    except* (Error, TimeoutError) as errors:
-        logger.warning("some sandboxes will be recorded as lost: %r", errors.exceptions[0])
-
-
-async def _some_live_sandboxes(bus: Bus) -> list[tuple[str, str]]:
-    root = subjects.DEFAULT_PROJECT
-    tree = await _ask(bus, root, subjects.PROJECT_LIST, requests.Call(), projects.Projects)
-    found = []
-    for project in tree.projects:
-        page = await _ask(bus, project.id, subjects.LIST, requests.List(), requests.Page)
-        found += [(project.id, sandbox.id) for sandbox in page.sandboxes]
-    return found
-
-
-async def _ask(bus: Bus, project: str, name: str, call: requests.Call, kind: type[T]) -> T:
-    subject = subjects.served(name, project)
-    return await bus.call(subject, call, kind, patience=_CALL_SECONDS, resend=0.5)
 
 
 async def _cancel(tasks: list[asyncio.Task[NoReturn]]) -> None:

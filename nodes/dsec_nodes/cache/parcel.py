@@ -12,6 +12,7 @@ from typing import Literal, NoReturn
 
 import msgspec
 
+from dsec_events.private import write_private
 from dsec_layers.loader import Tally
 
 logger = logging.getLogger(__name__)
@@ -31,10 +32,8 @@ def leave(path: Path, tallies: dict[str, Tally]) -> None:
     if not tallies or path.exists():
         return
     parcel = _Parcel(tallies=dict(itertools.islice(tallies.items(), MAX_PER_ROUND)))
-    draft = path.with_suffix(".draft")
     try:
-        draft.write_bytes(msgspec.json.encode(parcel))
-        draft.replace(path)
+        write_private(path, msgspec.json.encode(parcel))
     except OSError as error:
         logger.warning("could not write %s: %s", path, error)
         return

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from dsec_events.errors import Unavailable
+from dsec_events.private import write_private
 from dsec_events.spec import Spec, Usage
 from dsec_nodes.backend import Load
 from dsec_nodes.container import hierarchy, spares
@@ -393,11 +394,7 @@ def open_cgroups(state: Path) -> Cgroups:
             key: f"{own.removesuffix(f'/{_V2_LEAF}')}/{name}"
             for key, own in hierarchy.own_cgroups().items()
         }
-        draft = record.with_suffix(".new")
-        with draft.open("wb", buffering=0) as file:
-            file.write(msgspec.json.encode(_Record(1, folders)))
-            os.fsync(file.fileno())
-        draft.replace(record)
+        write_private(record, msgspec.json.encode(_Record(1, folders)), precious=True)
     for folder in folders.values():
         os.makedirs(folder, exist_ok=True)
     return _V2(folders) if UNIFIED in folders else _V1(folders)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from dsec_events import metrics
+from dsec_events.appending import Appender
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, SandboxEnded
-from dsec_events.log import Appender
 from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.steps import Ending, Run, Step

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from nats.aio.msg import Msg
 
 from dsec_events import calls, metrics, subjects, wire
+from dsec_events.appending import Appender
 from dsec_events.bus import Bus
 from dsec_events.errors import Error, InvalidRequest, SandboxEnded, Unavailable
-from dsec_events.log import TRAJECTORIES, Appender
+from dsec_events.log import TRAJECTORIES
 from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.room import Shares

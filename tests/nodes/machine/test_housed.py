@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Spec, Vmm
-from dsec_nodes import agent
+from dsec_nodes import agent, serve
 from dsec_nodes.folder import NodeFolder
 from dsec_nodes.machine import kernel
 from dsec_nodes.machine.backend import MachineBackend
@@ -72,7 +72,7 @@ async def test_a_missing_kernel_costs_no_machine(machine, yard, tmp_path):
     options = Options(microvm="qemu", kernel=str(tmp_path / "moved"))
     settings = agent.Settings(name="node", folder=tmp_path, store=tmp_path, machines=options)
     with pytest.raises(Unavailable, match=r"holds microvm sandboxes.*moved"):
-        async with agent._machines(NodeFolder(tmp_path), settings):
+        async with serve._machines(NodeFolder(tmp_path), settings):
             pass
     assert yard.housings.find(NAME)
 

@@ -1,0 +1,98 @@
+"""How a host's sandboxes and processes end: in order through the log, and then by force."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import TypeVar
+
+from dsec_cli.cluster.child import TICK_SECONDS
+from dsec_cli.cluster.home import Home
+from dsec_cli.cluster.roster import GRACE_SECONDS, Roster
+from dsec_events import projects, requests, subjects
+from dsec_events.bus import Bus
+from dsec_events.errors import Error
+from dsec_events.nodes import NodeInfo
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STOP_SECONDS = 300.0
+_CALL_SECONDS = 15.0
+_STOPS_AT_ONCE = 64
+
+
+async def end_orphans(home: Home) -> None:
+    """End the processes of a supervisor that was killed. Their sandboxes live on."""
+    if roster := Roster.read(home):
+        for process in sorted(roster.processes, key=lambda each: each.role in ("cache", "nats")):
+            with suppress(TimeoutError):  # a node that waits for a dead cache ends with the next
+                await asyncio.wait_for(process.end(), 2 * GRACE_SECONDS)
+
+
+async def purge(home: Home) -> None:
+    """Destroy the sandboxes that stopped nodes left, and then forget that the cluster ran."""
+    from dsec_nodes import serve
+
+    purge_caches(home)  # first, as a sandbox cannot end while it waits for a read
+    own = home.load().node_name if home.has_run else None
+    for folder in sorted(home.nodes.iterdir()):
+        locks = ("node", f"node-{folder.name}") if folder.name == own else (f"node-{folder.name}",)
+        if not any(map(home.locked, locks)):  # else `dsec serve` is running it
+            await serve.purge(folder)
+    Roster.remove(home)
+
+
+def purge_caches(home: Home) -> None:
+    from dsec_nodes.cache import folder
+
+    for node in home.nodes.iterdir():
+        folder.purge(node)
+
+
+async def leave(bus: Bus, node: str) -> None:
+    """Have the control plane stop this node's sandboxes, and send it no more."""
+    subject, call = subjects.leave(node), requests.Call()
+    try:
+        async with asyncio.timeout(STOP_SECONDS):
+            while True:
+                left = await bus.call(subject, call, NodeInfo, patience=_CALL_SECONDS, resend=0.5)
+                if not left.sandboxes:
+                    return
+                await asyncio.sleep(TICK_SECONDS)
+    except (Error, TimeoutError) as error:
+        logger.warning("some sandboxes will be recorded as lost: %r", error)
+
+
+async def stop_sandboxes(bus: Bus) -> None:
+    """Stop all sandboxes in the ordinary way, so that the history has their ends."""
+
+    async def stop(ids: list[tuple[str, str]]) -> None:
+        while ids:
+            project, id = ids.pop()
+            await _ask(bus, project, subjects.STOP, requests.Identify(id=id), requests.SandboxInfo)
+
+    try:
+        async with asyncio.timeout(STOP_SECONDS):
+            while ids := await _some_live_sandboxes(bus):
+                logger.info("stopping %d sandboxes", len(ids))
+                async with asyncio.TaskGroup() as tasks:
+                    for _ in range(_STOPS_AT_ONCE):
+                        tasks.create_task(stop(ids))
+    except* (Error, TimeoutError) as errors:
+        logger.warning("some sandboxes will be recorded as lost: %r", errors.exceptions[0])
+
+
+async def _some_live_sandboxes(bus: Bus) -> list[tuple[str, str]]:
+    root = subjects.DEFAULT_PROJECT
+    tree = await _ask(bus, root, subjects.PROJECT_LIST, requests.Call(), projects.Projects)
+    found = []
+    for project in tree.projects:
+        page = await _ask(bus, project.id, subjects.LIST, requests.List(), requests.Page)
+        found += [(project.id, sandbox.id) for sandbox in page.sandboxes]
+    return found
+
+
+async def _ask(bus: Bus, project: str, name: str, call: requests.Call, kind: type[T]) -> T:
+    subject = subjects.served(name, project)
+    return await bus.call(subject, call, kind, patience=_CALL_SECONDS, resend=0.5)

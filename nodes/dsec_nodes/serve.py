@@ -1,0 +1,94 @@
+"""What a node's process does on its host: open the backends and run an agent, or purge them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dsec_events.bus import Bus
+from dsec_events.errors import Unavailable
+from dsec_events.spec import MACHINES
+from dsec_nodes import host, ksm, swap
+from dsec_nodes.agent import Agent, Settings
+from dsec_nodes.backend import Backend
+from dsec_nodes.container import ContainerBackend
+from dsec_nodes.folder import NodeFolder
+from dsec_nodes.function import FunctionBackend
+from dsec_nodes.machine import offer, yard
+from dsec_nodes.sessions import Journals, journal
+
+
+async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None:
+    """Serve until cancelled. The sandboxes go on running."""
+    folder = NodeFolder(settings.folder)
+    async with (
+        _backends(folder, ksm=settings.ksm) as backends,
+        _machines(folder, settings) as (machines, missing),
+        contextlib.AsyncExitStack() as stack,
+    ):
+        await asyncio.to_thread(swap.provide, folder.swap, settings.swap_mb)
+        (ksm.turn_on if settings.ksm else ksm.restore)(folder.ksm)
+        journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
+        bus = await Bus.connect(url, name=f"dsec node {settings.name}")
+        stack.push_async_callback(bus.close)
+        host.raise_file_limit()  # only now, so that sandboxes do not inherit it
+        agent = Agent(bus, settings, {**backends, **machines}, journals, missing)
+        stack.push_async_callback(agent.close)
+        await agent.run(ready)
+
+
+async def purge(folder: Path) -> None:
+    """Destroy every sandbox that a stopped agent left in `folder`, without telling the log.
+
+    The host gets back its swap and KSM settings.
+    """
+    node = NodeFolder(folder)
+    async with _backends(node) as backends:
+        for backend in backends.values():
+            for instance in (await backend.recover()).values():
+                await instance.destroy()
+        for name in MACHINES:
+            await asyncio.to_thread(yard.purge, node.machines / name)
+        journal.discard(node.journals)
+        ksm.restore(node.ksm)
+        await asyncio.to_thread(swap.remove, node.swap)
+
+
+@contextlib.asynccontextmanager
+async def _backends(
+    folder: NodeFolder, *, ksm: bool = False
+) -> AsyncIterator[Mapping[str, Backend]]:
+    with folder.locked():
+        container = await ContainerBackend.open(folder.containers, ksm=ksm)
+        function = FunctionBackend(folder.functions, container)
+        try:
+            yield {container.name: container, function.name: function}
+        finally:
+            await function.close()
+            await container.close()
+
+
+@contextlib.asynccontextmanager
+async def _machines(
+    folder: NodeFolder, settings: Settings
+) -> AsyncIterator[tuple[Mapping[str, Backend], dict[str, str]]]:
+    """The machine backends that this host can run, and why it cannot run the others."""
+    # The files of a shared store's cache cannot be mapped.
+    options = replace(settings.machines, pmem=False) if settings.shared else settings.machines
+    missing = offer.missing(options)
+    backends = {}
+    async with contextlib.AsyncExitStack() as stack:
+        for name in MACHINES:
+            if name in missing:
+                if await asyncio.to_thread(yard.inhabited, folder.machines / name):
+                    raise Unavailable(
+                        f"this node holds {name} sandboxes, but {missing[name]}. "
+                        "Mend that, or end them with `dsec down`"
+                    )
+                await asyncio.to_thread(yard.purge, folder.machines / name)
+            else:
+                backends[name] = offer.open_backend(name, folder.machines / name, options)
+                stack.push_async_callback(backends[name].close)
+        yield backends, missing
