@@ -160,7 +160,6 @@ class NodeStatus(Struct, frozen=True):
     """`up`, `draining`, `down` or `lost`."""
     sandboxes: int
     capacity: Capacity
-    lost: bool = False
 
 
 class Status(Struct, frozen=True, kw_only=True):

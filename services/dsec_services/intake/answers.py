@@ -94,7 +94,7 @@ def status(state: State, name: str) -> Status:
     return Status(
         log=state.log,
         nodes=[
-            NodeStatus(node_name, node.state, len(node.sandboxes), node.capacity, node.lost)
+            NodeStatus(node_name, node.state, len(node.sandboxes), node.capacity)
             for node_name, node in state.nodes.items()
             if not node.removed
         ],
