@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from dsec_cli import output
 from dsec_cli.commands import (
@@ -63,16 +63,25 @@ class _Sectioned(TyperGroup):
         width = max(map(len, self.commands))
         for section in (*_SECTIONS, None):
             rows = [
-                (
-                    name.ljust(width),
-                    each.get_short_help_str(_LONGEST_SUMMARY),
-                )
+                (name.ljust(width), each.get_short_help_str(_LONGEST_SUMMARY))
                 for name, each in self.commands.items()
                 if (getattr(each, "rich_help_panel", None) or None) == section
             ]
             if rows:
                 with formatter.section(section or "Commands"):
                     formatter.write_dl(rows)
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """In `dsec run busybox ls -l`, the option that fails is most likely the program's."""
+        unmarked = "--" not in args and any(each.name == "command" for each in self.params)
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer does not export its usage errors
+            if unmarked and hasattr(error, "option_name") and hasattr(error, "message"):
+                error.message += " (a program with options of its own goes after `--`)"
+            raise
 
 
 def _group(help: str) -> typer.Typer:
@@ -93,7 +102,9 @@ def _add(
         # \b keeps a paragraph from being wrapped, so that the example can be copied.
         help = inspect.cleandoc(command.__doc__ or "").replace("\n\nExample", "\n\n\b\nExample")
         name = command.__name__.rstrip("_")
-        group.command(name, help=help, rich_help_panel=under)(_reporting(command, failure))
+        group.command(name, cls=_Command, help=help, rich_help_panel=under)(
+            _reporting(command, failure)
+        )
 
 
 def _reporting(command: Callable[..., None], failure: int) -> Callable[..., None]:

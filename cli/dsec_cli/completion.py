@@ -39,7 +39,7 @@ def jobs() -> list[str]:
 
 def _offer(ask: Callable[[dsec.AsyncClient], Awaitable[Iterable[str]]]) -> list[str]:
     async def names() -> set[str]:
-        async with asyncio.timeout(_PATIENCE_SECONDS), dsec.AsyncClient(patience=0) as client:
+        async with asyncio.timeout(_PATIENCE_SECONDS), dsec.AsyncClient() as client:
             return set(await ask(client))
 
     try:

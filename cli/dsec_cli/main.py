@@ -21,8 +21,8 @@ def _open_closed_streams() -> None:
 
 
 def _import_nats() -> None:
-    """Without aiohttp, which it wants only for WebSockets and which is a third of our start."""
-    if "aiohttp" not in sys.modules:
+    """Without aiohttp, which it wants only for WebSockets and which is slow to import."""
+    if "aiohttp" not in sys.modules and not os.environ.get("DSEC_URL", "").startswith("ws"):
         sys.modules["aiohttp"] = None  # type: ignore[assignment]
         import nats  # noqa: F401
 

@@ -276,6 +276,11 @@ class Bus:
                 "Use a host name that the certificate has, and set DSEC_CA to the file of the "
                 "authority that signed it."
             )
+        if isinstance(cause, ConnectionRefusedError):
+            return Unavailable(
+                f"{failure}: nothing listens there. Run `dsec up --detach` on that host, or set "
+                "DSEC_URL anew."
+            )
         return Unavailable(f"{failure}: {str(cause) or type(cause).__name__}")
 
     def _check_welcome(self) -> None:

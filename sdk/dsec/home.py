@@ -18,8 +18,8 @@ def with_sudo(*arguments: str) -> str:
     """The line that runs `dsec` as root. sudo drops DSEC_HOME, and replaces PATH."""
     beside = Path(sys.executable).with_name("dsec")
     program = str(beside) if beside.exists() else shutil.which("dsec") or "dsec"
-    chosen = [f"DSEC_HOME={home()}"] if os.environ.get("DSEC_HOME") else []
-    return shlex.join(["sudo", *chosen, program, *arguments])
+    chosen = [f"DSEC_HOME={shlex.quote(str(home()))}"] if os.environ.get("DSEC_HOME") else []
+    return " ".join(["sudo", *chosen, shlex.join([program, *arguments])])
 
 
 def cluster_url() -> str:

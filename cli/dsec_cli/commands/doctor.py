@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from dsec.home import with_sudo
 from dsec_cli import output
 from dsec_events.errors import Unavailable
 
@@ -45,6 +46,8 @@ def doctor(json: output.Json = False) -> None:
             + [(name, "note", note) for name, note in notes.items()],
         )
     if not all(check.ok for check in found):
+        if sys.platform == "linux" and os.geteuid() != 0:
+            output.say(f"a cluster runs as root. To check as root, type: {with_sudo('doctor')}")
         raise typer.Exit(1)
 
 

@@ -54,7 +54,7 @@ def exec_(
 ) -> None:
     """Run a command in a sandbox.
 
-    Example: dsec exec -i 3f9c1a7e5b2d8c40 -- patch -p1 < fix.patch
+    Example: dsec exec -i 3f9c1a7e5b2d8c40 -- git apply < fix.patch
     """
     check_whole(command)
     with dsec.Client() as client:
