@@ -75,10 +75,6 @@ def moment(seconds: float | None) -> str | None:
     return None if seconds is None else f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
 
 
-def mebibytes(size: int) -> str:
-    return f"{size / (1 << 20):.1f} MiB"
-
-
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """Report long work on stderr: a spinner at a terminal, else a line for each new stage."""

@@ -26,6 +26,11 @@ _UNITS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
 """An ending, what a heading keeps of it, and how to show a value. The first that fits counts."""
 
 
+def size(count: int) -> str:
+    """So many bytes."""
+    return scaled(_MEMORY, count / 2**20)
+
+
 def heading(column: str) -> str:
     ending, kept, _ = next(each for each in _UNITS if column.endswith(each[0]))
     return (column.removesuffix(ending) + kept).replace("_", " ").upper()

@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 import dsec
-from dsec_cli import completion, output
+from dsec_cli import completion, output, units
 from dsec_events.errors import InvalidRequest, NotFound, Unauthorized
 
 
@@ -139,4 +139,4 @@ def export(
         else:
             count = dsec_replay.export_job(client, job, path, progress=progress)
             what = "1 trajectory" if count == 1 else f"{count:,} trajectories"
-    output.say(f"{path} has {what} ({output.mebibytes(os.path.getsize(path))})")
+    output.say(f"{path} has {what} ({units.size(os.path.getsize(path))})")

@@ -13,7 +13,7 @@ import typer
 import dsec
 from dsec.layers import LeakWarning
 from dsec.oci import registry
-from dsec_cli import completion, output
+from dsec_cli import completion, output, units
 
 Scrub = Annotated[
     bool, typer.Option("--scrub", help="Remove from git repositories what lies beyond HEAD.")
@@ -104,7 +104,7 @@ def ls(json: output.Json = False) -> None:
     output.print_table(
         ["NAME", "SIZE", "LAYERS", "MADE", "BUILT-IN"],
         [
-            (i.name, output.mebibytes(i.size), len(i.layers), output.moment(i.tagged_at), i.builtin)
+            (i.name, units.size(i.size), len(i.layers), output.moment(i.tagged_at), i.builtin)
             for i in images
         ],
     )
@@ -127,7 +127,7 @@ def inspect(
         {
             "name": image.name,
             "built-in": image.builtin,
-            "size": output.mebibytes(image.size),
+            "size": units.size(image.size),
             "made": output.moment(image.tagged_at),
             "layers": " ".join(image.layers),
             "disk": image.disk,
@@ -173,5 +173,5 @@ def gc(
     if json:
         output.print_json(layers)
         return
-    size = output.mebibytes(sum(layer.size for layer in layers))
+    size = units.size(sum(layer.size for layer in layers))
     print(f"{'would delete' if dry_run else 'deleted'} {len(layers)} layer(s), {size}")

@@ -10,6 +10,16 @@ from dsec_replay.clients import connection_of
 from dsec_replay.recording import Progress, Recording, file_of
 
 
+async def meaning(client: AsyncClient, name: str) -> Image:
+    try:
+        return (await client.inspect_image(name)).image()
+    except NotFound as error:
+        if error.reason != "not_built":
+            raise
+    await (await client.create(name, lifetime=60)).stop()  # a built-in image is made on first use
+    return (await client.inspect_image(name)).image()
+
+
 async def install(
     client: AsyncClient, recording: Recording, image: Image, progress: Progress
 ) -> Image:
@@ -55,11 +65,8 @@ async def _bring(
 
 
 async def _built_in(client: AsyncClient, recording: Recording, layer: str) -> str:
-    """A built-in image is made on first use, and may then turn out to have the layer."""
+    """A built-in image that is yet to be made may turn out to have the layer."""
     for name in (recording.spec.image, *recording.spec.layers):
-        try:
-            await client.inspect_image(name)
-        except NotFound as error:
-            if error.reason == "not_built":
-                await (await client.create(name, lifetime=60)).stop()
+        with suppress(NotFound):
+            await meaning(client, name)
     return (await client.inspect_image(layer)).layers[0]

@@ -10,7 +10,8 @@ from dsec.worker import ROLLOUT
 from dsec_events.errors import Error, InvalidRequest, NotFound, Problem
 from dsec_replay.clients import either
 from dsec_replay.recording import Progress, load
-from dsec_replay.rerun.setting import NO_SUCH_LAYER, meaning
+from dsec_replay.rerun.installing import meaning
+from dsec_replay.rerun.setting import NO_SUCH_LAYER
 from dsec_replay.rerun.single import Options, Plan, Replay, perform
 
 CONCURRENCY = 8

@@ -16,6 +16,7 @@ from dsec_events.requests import SandboxInfo
 from dsec_events.spec import Image, Spec, stack
 from dsec_replay.clients import connection_of
 from dsec_replay.recording import Recording
+from dsec_replay.rerun.installing import meaning
 
 REPLAY_OF = "dsec.replay_of"
 """The label by which a replay names its original."""
@@ -67,16 +68,6 @@ async def swapped(client: AsyncClient, recording: Recording, swap: Mapping[str, 
     if len(names) > 1 and any(part.disk for part in parts):
         raise InvalidRequest("a bootable disk is no layer, and takes none")
     return stack(parts)
-
-
-async def meaning(client: AsyncClient, name: str) -> Image:
-    try:
-        return (await client.inspect_image(name)).image()
-    except NotFound as error:
-        if error.reason != "not_built":
-            raise
-    await (await client.create(name, lifetime=60)).stop()  # a built-in image is made on first use
-    return (await client.inspect_image(name)).image()
 
 
 def spec_for(recording: Recording, image: Image) -> Spec:
