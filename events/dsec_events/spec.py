@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from dsec_events.network import Network
 
+MAX_AMOUNT = 1e15
 MAX_GROUP = 32_000
 MAX_LAYERS = 200
 MAX_REMARK = 4096
@@ -33,7 +34,7 @@ Environment = Annotated[
     Meta(max_length=1024),
 ]
 # What nodes report has bounds, so that no sum of it overflows and every table can hold it.
-Amount = Annotated[float, Meta(ge=-1e15, le=1e15)]
+Amount = Annotated[float, Meta(ge=-MAX_AMOUNT, le=MAX_AMOUNT)]
 Count = Annotated[int, Meta(ge=-(1 << 53), le=1 << 53)]
 Time = Annotated[float, Meta(ge=-1e9, le=1e11)]
 Remark = Annotated[str, Meta(max_length=MAX_REMARK)]

@@ -22,7 +22,7 @@ from msgspec.structs import astuple
 from dsec_events.errors import Error
 from dsec_events.events import Metered, Reading
 from dsec_events.private import write_private
-from dsec_events.spec import Usage
+from dsec_events.spec import MAX_AMOUNT, Usage
 from dsec_nodes.resident import Resident, name_of
 
 logger = logging.getLogger(__name__)
@@ -76,13 +76,15 @@ class Meter(msgspec.Struct, array_like=True, gc=False):
         self.peak_memory_mb = max(self.peak_memory_mb, counted.peak_memory_mb)
         held = self.peak_memory_mb if self.memory_mb is None else self.memory_mb
         self.sample(now, held, self.paused)
-        return Usage(
+        figures = (
             round(self.cpu_seconds, 6),
             round(self.peak_memory_mb, 3),
             round(counted.memory_mb_seconds or self.memory_mb_seconds, 4),
             round(self.paused_seconds, 3),
             round(self.paused_memory_mb_seconds, 3),
         )
+        # One that is out of bounds would have its whole message disregarded, others' reports too.
+        return Usage(*(min(figure, MAX_AMOUNT) for figure in figures))
 
 
 class _Saved(msgspec.Struct, kw_only=True):
