@@ -44,14 +44,15 @@ async def test_only_a_lasting_subscription_in_a_known_account_is_worth_a_restart
 
 
 async def test_a_wrong_login_is_not_taken_for_the_servers_word(tmp_path):
-    log = tmp_path / "nats.log"
+    log, config = tmp_path / "nats.log", tmp_path / "nats.conf"
     log.touch()
+    config.write_text("authorization { users: [{ user: u, password: p }] }")
     command = [server.program(), "-a", "127.0.0.1", "-p", "-1", "-l", log]
-    with subprocess.Popen([*command, "--user", "u", "--pass", "p"]) as nats:
+    with subprocess.Popen([*command, "-c", config]) as nats:
         try:
             address = until(lambda: re.search(r"connections on (\S+)\n", log.read_text()))[1]
             with pytest.raises(Unauthorized):
-                await Bus.connect(f"nats://u:wrong@{address}", name="DISABLED")
+                await Bus.connect(f"nats://DISABLED:wrong@{address}")
             until(lambda: re.search("DISABLED.*\n", log.read_text()))
         finally:
             nats.kill()
