@@ -1,4 +1,4 @@
-"""dsec as others get it: built from what git does not ignore, and installed far from this checkout."""
+"""dsec as others get it: built from a copy of the project, and installed far from this checkout."""
 
 import os
 import shutil
