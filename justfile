@@ -18,9 +18,10 @@ default:
 demo:
     @{{ root }} python examples/demo.py
 
-# Run the tests, on real sandboxes; arguments go to pytest
+# Run the tests, on real sandboxes, three files at a time; arguments go to pytest
 test *ARGS: _harnesses
-    @{{ root }} python -m pytest -m "not slow and not vm" "$@"
+    @{{ root }} python -m pytest -m "not slow and not vm" \
+        -n 3 --dist loadfile --no-loadscope-reorder "$@"
 
 # Run the long forms of the fault tests and others; arguments go to pytest
 test-slow *ARGS: _harnesses

@@ -166,6 +166,7 @@ class Status(Struct, frozen=True, kw_only=True):
     """The answer to `dsec.cluster.status`."""
 
     log: str | None
+    """The name that the log was given at its start, which tells one cluster from another."""
     nodes: list[NodeStatus]
     project: str
     quota: Quota

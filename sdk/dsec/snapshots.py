@@ -116,6 +116,8 @@ async def fork(
 ) -> GroupInfo:
     if "image" in overrides:
         raise InvalidRequest("a fork's image is its parent's; `layers` adds to it")
+    if not isinstance(memory, bool | None):
+        raise InvalidRequest("`memory` says whether forks keep it; their size is `memory_mb`")
     if count is None:
         raise InvalidRequest("`fork` takes the number of sandboxes to make")
     wishes = creation.parse({"image": "parent", "count": count, **overrides})  # as above

@@ -26,7 +26,7 @@ def facts():
         "command": _commands("dsec", typer.main.get_command(app)),
         "environment": _variables(),
         "error": (
-            e.code for e in vars(dsec).values() if isinstance(e, type) and hasattr(e, "code")
+            e.code for e in vars(dsec).values() if isinstance(e, type) and issubclass(e, dsec.Error)
         ),
         "event": surface_bus.event_facts(),
         "metric": _metrics(),

@@ -110,10 +110,6 @@ class Node(Table, frozen=True):
             raise Fault("node.overcommit", f"it is 0, or 1 or more; not {self.overcommit:g}")
         if self.kernel_modules and not self.kernel:
             raise Fault("node.kernel_modules", "the modules need a kernel to go with")
-        if self.kernel and not os.path.isfile(self.kernel):
-            raise Fault("node.kernel", f"{self.kernel} is not a file")
-        if self.kernel_modules and not os.path.isdir(self.kernel_modules):
-            raise Fault("node.kernel_modules", f"{self.kernel_modules} is not a folder")
 
 
 class Reclaim(Table, frozen=True):

@@ -215,6 +215,11 @@ def _choices(options: dict[str, object], home: "Home") -> "Choices":
     given = {name: value for name, value in options.items() if value is not None}
     if given.get("kernel_modules") and given.get("kernel", "default") == "default":
         raise InvalidRequest("--kernel-modules goes with --kernel FILE")
+    # One that goes missing later only takes the machines away, and the node says so.
+    if (kernel := str(given.get("kernel", "default"))) != "default" and not os.path.isfile(kernel):
+        raise InvalidRequest(f"--kernel {kernel} is not a file")
+    if (modules := given.get("kernel_modules")) and not os.path.isdir(str(modules)):
+        raise InvalidRequest(f"--kernel-modules {modules} is not a folder")
     values: dict[str, object] = {
         old: None for name, olds in _FORGETS.items() if given.get(name) for old in olds
     }
