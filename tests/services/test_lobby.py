@@ -53,11 +53,14 @@ async def intake(url, folder):
 async def test_a_call_overtakes_the_flood_of_another_project(nats_url, tmp_path, monkeypatch):
     monkeypatch.setattr(lobby, "MAX_CALLS", 1000)
     async with intake(nats_url, tmp_path) as (bus, answers):
-        for project in ["flood"] * 5000 + ["quiet"]:
+        for project in (sent := (["flood"] * 1249 + ["quiet"]) * 8):
             await bus.publish(subjects.served(subjects.LIST, project), b"{}", f"answers.{project}")
-        await eventually(lambda: len(answers) == 5001)
+        await eventually(lambda: len(answers) == len(sent))
     assert ("answers.flood", "overloaded") in answers
-    assert answers.index(("answers.quiet", None)) < 5000
+    asked = [n for n, project in enumerate(sent) if project == "quiet"]
+    answered = [n for n, answer in enumerate(answers) if answer == ("answers.quiet", None)]
+    # One that comes just as the queue has emptied has nothing to overtake.
+    assert any(after < before for before, after in zip(asked, answered, strict=True))
 
 
 async def test_a_full_stream_gets_nothing_and_reads_go_on(nats_url, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ class _Errors(logging.Handler):
     """A service logs what a call raises, and goes on."""
 
     def __init__(self, errors):
-        super().__init__()
+        super().__init__(logging.ERROR)
         self._errors = errors
 
     def emit(self, record):
@@ -74,8 +74,11 @@ def simulated(clock, network, chance, reached):
         for module in _readers_of_time():
             patch.setattr(module, "time", clock)
         patch.setattr(logging.root, "handlers", [_Errors(clock.errors)])
-        patch.setattr(logging.root.manager, "disable", logging.WARNING)
-        yield
+        logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(logging.NOTSET)
 
 
 @functools.cache
