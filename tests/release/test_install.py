@@ -119,3 +119,5 @@ def test_a_client_needs_no_compiler_no_root_and_nothing_of_linux(folder):
         cli = "from dsec_cli.main import main; sys.argv[1:] = {!r}.split(); main()"
         assert as_nobody(cli.format("run busybox -- echo hi")) == "hi\n"
         assert "local" in as_nobody(cli.format("status"))
+        with pytest.raises(AssertionError, match="dsec: a cluster runs only on Linux"):
+            as_nobody(cli.format("up"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -29,9 +30,11 @@ def status(json: output.Json = False) -> None:
 
     Example: dsec status --json
     """
-    supervisor, processes = _processes()
+    can_host = sys.platform == "linux"
+    supervisor, processes = _processes() if can_host else (None, [])
     metrics = _metrics_urls() if supervisor or processes else {}
-    joined, survey = _joined(), _survey() if supervisor or processes else None
+    joined = _joined() if can_host else None
+    survey = _survey() if supervisor or processes else None
     state: requests.Status | Nodes | None
     try:
         state = _ask_standing(joined) if joined else asyncio.run(_ask_status(cluster_url()))
