@@ -12,7 +12,14 @@ KILL_SECONDS = 60
 
 def kill(pid: int, is_ours: Callable[[], bool], *, reap: bool = False) -> None:
     """Blocks until it has exited. Safe to repeat. `is_ours` is asked once the pid is pinned."""
-    with suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as pinned:
+    try:
+        handle = os.pidfd_open(pid)
+    except OSError as error:
+        # Kernels differ in what they say of a process that is just being reaped.
+        if error.errno in (errno.ESRCH, errno.EINVAL, errno.ENOENT):
+            return
+        raise
+    with suppress(ProcessLookupError), open(handle, "rb", buffering=0) as pinned:
         if not is_ours():
             return
         signal.pidfd_send_signal(pinned.fileno(), signal.SIGKILL)
