@@ -111,7 +111,7 @@ def main() -> None:
             command(
                 "sql",
                 """select outcome, exit_code, count(*) as rollouts,
-                          round(avg(cpu_seconds), 2) as mean_cpu_seconds,
+                          round(avg(sandboxes.cpu_seconds), 2) as mean_cpu_seconds,
                           round(max(peak_memory_mb)) as peak_memory_mb
                    from commands join sandboxes on sandboxes.id = commands.sandbox_id
                    where job = 'demo' group by all order by all""",
