@@ -98,6 +98,8 @@ class Run(InputCall, frozen=True, kw_only=True):
     cwd: FilePath | None = None
     user: Name | None = None
     timeout: Seconds | None = None
+    cpu_timeout: Seconds | None = None
+    """A limit on the CPU seconds of the command and all that it starts."""
     max_output: Annotated[int, Meta(ge=0, le=MAX_OUTPUT_BYTES)] = DEFAULT_OUTPUT_BYTES
     shell: Name | None = None
     background: bool = False

@@ -56,6 +56,7 @@ class Run(Action, frozen=True, kw_only=True, tag="run"):
     """On the function backend: written before the command, while `outputs` are read after it."""
     outputs: tuple[str, ...] = ()
     max_files_bytes: int = 0
+    cpu_timeout: float | None = None
 
 
 class Write(Action, frozen=True, kw_only=True, tag="write"):
@@ -142,6 +143,8 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     problem: Problem | None = None
     ended_at: float | None = None
     """When the node learnt of it: after whatever caused it, and before any caller knew."""
+    uncounted_seconds: Amount = 0.0
+    """The part of `duration` that its `timeout` did not count, as the platform made it wait."""
 
 
 class Step(Struct, frozen=True, kw_only=True):

@@ -32,6 +32,7 @@ class ShellOptions(TypedDict, total=False):
 
     stdin: bytes | str | None
     timeout: float | None
+    cpu_timeout: float | None
     max_output: int
     id: str | None
 
@@ -107,6 +108,7 @@ class AsyncProcess:
             files={unescape(at): await self._collect(at, it) for at, it in ending.files.items()},
             missing={unescape(path): why for path, why in ending.missing.items()},
             cpu_seconds=ending.cpu_seconds,
+            uncounted_seconds=ending.uncounted_seconds,
         )
 
     async def _collect(self, path: str, file: Payload) -> bytes:

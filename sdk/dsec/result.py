@@ -26,6 +26,8 @@ class Result:
     """Its other `outputs`, each with why: `ENOENT`, `EISDIR`, `EFBIG` (past the limit), ..."""
     cpu_seconds: float | None = field(default=None, repr=False)
     """What a function's call used. Other backends count for the whole sandbox only."""
+    uncounted_seconds: float = field(default=0.0, repr=False)
+    """The part of `duration` that its `timeout` did not count, as the platform made it wait."""
 
     @property
     def text(self) -> str:

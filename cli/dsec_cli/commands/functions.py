@@ -32,6 +32,7 @@ def call(
     outputs: Outputs = None,
     interactive: options.Interactive = False,
     timeout: options.Timeout = None,
+    cpu_timeout: options.CpuTimeout = None,
     *,
     wishes: Wishes,
     id: Annotated[str | None, typer.Option(help="A call with this id runs only once.")] = None,
@@ -51,6 +52,7 @@ def call(
         "outputs": [*wanted],
         "stdin": sys.stdin.buffer.read() if interactive else None,
         "timeout": timeout,
+        "cpu_timeout": cpu_timeout,
         "cwd": wishes.pop("workdir", None),
         "id": id,
     }

@@ -81,6 +81,9 @@ Env = Annotated[
 User = Annotated[str | None, typer.Option("--user", "-u", help="A name, or UID[:GID].")]
 Workdir = Annotated[str | None, typer.Option("--workdir", "-w", help="The working directory.")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds until the command is killed.")]
+CpuTimeout = Annotated[
+    float | None, typer.Option(help="CPU seconds of all its processes until it is killed.")
+]
 Interactive = Annotated[
     bool, typer.Option("--interactive", "-i", help="Pass stdin on. Without this, it is empty.")
 ]

@@ -28,6 +28,7 @@ def run(
     ] = None,
     interactive: options.Interactive = False,
     timeout: options.Timeout = None,
+    cpu_timeout: options.CpuTimeout = None,
     *,
     wishes: Wishes,
 ) -> None:
@@ -40,7 +41,8 @@ def run(
     with dsec.Client() as client:
         command = command or _default_command(client, image)
         with launch(client, image, **wishes) as sandbox:
-            raise typer.Exit(_perform(sandbox, command, interactive, timeout=timeout))
+            code = _perform(sandbox, command, interactive, timeout=timeout, cpu_timeout=cpu_timeout)
+    raise typer.Exit(code)
 
 
 def exec_(
@@ -48,6 +50,7 @@ def exec_(
     command: options.Command,
     interactive: options.Interactive = False,
     timeout: options.Timeout = None,
+    cpu_timeout: options.CpuTimeout = None,
     env: options.Env = None,
     user: options.User = None,
     workdir: options.Workdir = None,
@@ -63,6 +66,7 @@ def exec_(
             command,
             interactive,
             timeout=timeout,
+            cpu_timeout=cpu_timeout,
             env=options.pairs("--env", env),
             user=user,
             cwd=workdir,

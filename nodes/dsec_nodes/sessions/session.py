@@ -280,6 +280,7 @@ def _run(call: calls.Run, stdin: Payload | None, files: dict[str, Payload]) -> s
         cwd=call.cwd,
         user=call.user,
         timeout=call.timeout,
+        cpu_timeout=call.cpu_timeout,
         max_output=call.max_output,
         shell=call.shell,
         background=call.background,

@@ -25,6 +25,10 @@ SELECT
     stored.output(outcome, record -> '$.result.stderr') AS stderr,
     decode(stdout || stderr, 'replace') AS text,
     record ->> '$.result.problem.code' AS error_code,
-    record ->> '$.result.problem.message' AS error_message
+    record ->> '$.result.problem.message' AS error_message,
+    (record ->> '$.action.cpu_timeout')::DOUBLE AS cpu_timeout,
+    CASE WHEN outcome IS NOT NULL
+         THEN coalesce((record ->> '$.result.uncounted_seconds')::DOUBLE, 0)
+    END AS uncounted_seconds
 FROM stored.steps
 WHERE kind = 'run';
