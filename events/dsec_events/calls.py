@@ -13,7 +13,7 @@ from dsec_events.errors import InvalidRequest
 from dsec_events.network import Network
 from dsec_events.requests import Call, Offset
 from dsec_events.spec import MAX_GROUP, MAX_LAYERS, Environment, Id, Image, ImageName, Name, Seconds
-from dsec_events.steps import Ending
+from dsec_events.steps import Ending, Submission
 from dsec_events.wire import new_id
 
 CHUNK_BYTES = 1 << 20
@@ -163,6 +163,12 @@ class Snapshot(StepCall, frozen=True, kw_only=True):
     """What `dsec.image.find_layer` will find the layer by."""
     memory: bool = False
     """Save a machine's memory too, at the same moment. The result then has an `origin`."""
+    trusted: bool = False
+    """The changes are those of a task's author, so grading takes them for part of the image."""
+    inherited: bool = False
+    """Include what the sandbox's ancestors changed. The layer then lies on the result's `base`."""
+    submission: Submission | None = None
+    """Given, it is `inherited`, and the result has `submitted`."""
 
 
 class SetNetwork(StepCall, frozen=True, kw_only=True):
@@ -371,13 +377,17 @@ class Outline(NodeCall, frozen=True, kw_only=True):
     layers: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)]
     shared: Annotated[tuple[FilePath, ...], Meta(max_length=2 * MAX_EXCLUDED)] = ()
     """Paths that are the agent's too. Without any, no folders are looked for."""
+    workspace: bool = False
+    """Whether to look for the folders of the sandbox's own `layers`."""
 
 
 class Outlined(Struct, frozen=True):
     layers: tuple[str, ...]
     """Those that the sandbox does not have."""
     sealed: tuple[str, ...]
-    """Their topmost folders that hold a file or are named `test(s)`, and no `shared` path."""
+    """Their topmost folders that have a name like `tests`, and hold no `shared` path."""
+    workspace: tuple[str, ...] = ()
+    """The folders at the root of the sandbox's own `layers`, but for the system's."""
 
 
 class Entrust(Call, frozen=True, kw_only=True):

@@ -6,14 +6,16 @@ a step, and its first result stands. Paths and commands are written as `calls.es
 """
 
 from collections.abc import Iterator
+from enum import StrEnum
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dsec_events.errors import Problem
 from dsec_events.events import UnreadableLog
 from dsec_events.network import Network
-from dsec_events.spec import Amount, Count, Origin, Time
+from dsec_events.spec import MAX_LAYERS, Amount, Count, Digest, Origin, Time
 
 FORKED_FROM = "dsec.forked_from"
 FORKED_AT_STEP = "dsec.forked_at_step"
@@ -89,12 +91,38 @@ class Signal(Action, frozen=True, kw_only=True, tag="signal"):
     """Sent to the process's group. `None` ends its whole tree."""
 
 
+_Paths = Annotated[
+    tuple[Annotated[str, Meta(max_length=3 * 4095, pattern="^/")], ...], Meta(max_length=512)
+]
+
+
+class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Asks a snapshot for only those changes that may arrive in a grader."""
+
+    paths: _Paths = ()
+    """The working tree, as paths or globs. Without any, it is all but the system's files."""
+    tests: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LAYERS)] = ()
+    """The hidden tests' layers."""
+    sealed: _Paths = ()
+    find_tests: bool = True
+    """Whether tests are also known by their names, and then sealed."""
+    scripts: _Paths = ()
+    """Files that start the tests. Those that the image has do not change."""
+    programs: _Paths = ()
+    """The folders on the grader's `PATH`."""
+    hidden: _Paths = ()
+    """What the agent could not see. No link to it arrives."""
+
+
 class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
     exclude: tuple[str, ...] = ()
     include: tuple[str, ...] | None = None
     max_bytes: int | None = None
     key: str | None = None
     memory: bool = False
+    trusted: bool = False
+    inherited: bool = False
+    submission: Submission | None = None
 
 
 class WriteConsole(Action, frozen=True, kw_only=True, tag="write_console"):
@@ -117,6 +145,35 @@ class Packed(Struct, frozen=True):
     """Its files, folders and deletions: 0, if nothing had changed."""
 
 
+class Dropped(StrEnum):
+    """Why a change did not arrive in the grader."""
+
+    OUTSIDE = "outside the working tree"
+    SYSTEM = "a file of the system"
+    TESTS = "one of the tests' files"
+    COVERED = "covered by the hidden tests"
+    CONFIG = "a test runner's configuration"
+    HOOK = "a hook of an interpreter or a tool"
+    PACKAGES = "an installed package"
+    SHADOWS = "it would shadow a program or a module of the image"
+    CACHE = "a cache"
+    LINK = "a link to the grader's own files"
+
+
+class Submitted(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a snapshot made of its `Submission`. The lists are cut short, and the counts are not."""
+
+    arrived: tuple[str, ...] = ()
+    dropped: dict[str, str] = {}
+    """Each path, with one of the texts of `Dropped`."""
+    arrived_count: Count = 0
+    dropped_count: Count = 0
+    suspect: dict[str, str] = {}
+    """The files that arrived with new words that a forged result would need, and those words."""
+    absent: tuple[str, ...] = ()
+    """Those of its `paths` that neither the image, the sandbox nor the hidden tests have."""
+
+
 class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a step ended: as the workload made it or, with a `problem`, as the platform did."""
 
@@ -132,6 +189,9 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where in `stdout` the head ends and the tail begins, if it was cut."""
     stderr_cut: int | None = None
     layer: Packed | None = None
+    base: tuple[str, ...] | None = None
+    """Of an `inherited` snapshot: the image's trusted layers, on which `layer` lies."""
+    submitted: Submitted | None = None
     origin: Origin | None = None
     """Of a snapshot with `memory`: what `create` takes to make a running copy."""
     files: dict[str, Payload] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from dsec_events.spec import Spec, Usage, Vmm
-from dsec_layers.upper import Exclusions
+from dsec_layers.upper import Copied, Selection
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +64,11 @@ class Instance(Protocol):
         Raises `OSError` once the init is dead.
         """
 
-    def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
+    def copy_changes(self, root: Path, selection: Selection, check: Callable[[], None]) -> Copied:
         """Make `root` a layer's content: how the files differ from the image's, at one moment.
 
-        Returns the number of entries. It blocks, and is never called twice at once. It calls
-        `check` often, which may raise; and `destroy` ends it with `SandboxEnded`.
+        It blocks, and is never called twice at once. It calls `check` often, which may raise;
+        and `destroy` ends it with `SandboxEnded`.
         """
 
     async def freeze(self) -> None:

@@ -192,13 +192,18 @@ class AsyncSandbox:
         asked = wire.encode({"sandbox": self.id, "network": network})
         await self._line.do(wire.decode_call(asked, calls.SetNetwork))
 
-    async def snapshot(self, name: str, *, exclude: Paths = (), scrub: bool = False) -> ImageInfo:
+    async def snapshot(
+        self, name: str, *, exclude: Paths = (), scrub: bool = False, trusted: bool = False
+    ) -> ImageInfo:
         """Make an image of its files as they are now. Its processes stand still meanwhile.
 
         `exclude` takes absolute paths and globs, such as `/**/*.pyc`. Those stay as in the image.
-        With `scrub`, the image lacks what the leak check finds; the sandbox keeps it.
+        With `scrub`, the image lacks what the leak check finds; the sandbox keeps it. Grading
+        takes the changes for an agent's, unless they are `trusted`, as a task's set-up is.
         """
-        return await snapshots.snapshot(self._connection, self._line, name, exclude, scrub=scrub)
+        return await snapshots.snapshot(
+            self._connection, self._line, name, exclude, scrub=scrub, trusted=trusted
+        )
 
     async def fork(
         self,
@@ -206,6 +211,7 @@ class AsyncSandbox:
         *,
         exclude: Paths = (),
         memory: bool | None = None,
+        trusted: bool = False,
         **overrides: Unpack[Options],
     ) -> builtins.list["AsyncSandbox"]:
         """Make `count` sandboxes that have its files and settings, and a machine's memory.
@@ -214,20 +220,28 @@ class AsyncSandbox:
         argument cannot apply to a running copy; with `memory=True`, that is an error.
         `env`, `labels` and `layers` add to its own, and other options replace them. Given an `id`,
         calling again returns the same forks. New commands get only the `secrets` given here.
+        Grading takes its changes so far for the agent's, unless they are `trusted`.
         """
         group = await snapshots.fork(
-            self._connection, self._line, count, exclude, overrides, memory=memory
+            self._connection, self._line, count, exclude, overrides, memory=memory, trusted=trusted
         )
         return [AsyncSandbox(self._connection, each.id, each.node) for each in group.sandboxes]
 
     async def pack_changes(
-        self, *, exclude: Paths = (), include: Paths | None = None, key: str | None = None
+        self,
+        *,
+        exclude: Paths = (),
+        include: Paths | None = None,
+        key: str | None = None,
+        trusted: bool = False,
     ) -> Changes:
         """A snapshot without a name: its layer, whose digest `create` takes, and the image.
 
         Given `include`, only the changes to those paths are in it.
         """
-        return await snapshots.pack_changes(self._line, exclude=exclude, include=include, key=key)
+        return await snapshots.pack_changes(
+            self._line, exclude=exclude, include=include, key=key, trusted=trusted
+        )
 
     async def grade(
         self,

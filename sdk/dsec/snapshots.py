@@ -13,13 +13,14 @@ from dsec.connection import Connection
 from dsec.files import AnyPath, remote
 from dsec.line import Line
 from dsec_events import calls, wire
-from dsec_events.errors import InvalidRequest, OutcomeUnknown
+from dsec_events.errors import InvalidRequest, NotFound, OutcomeUnknown, QuotaExceeded, Unavailable
 from dsec_events.requests import Create, GroupInfo, ImageInfo, LayerInfo, NameImage
 from dsec_events.spec import FIXED_IN_A_FORK, MACHINES, MAX_LAYERS, Image, Origin
-from dsec_events.steps import FORKED_AT_STEP, FORKED_FROM
+from dsec_events.steps import FORKED_AT_STEP, FORKED_FROM, Ending
 
 ATTEMPTS = 3
-"""A snapshot changes nothing, so one that a restart of the agent cut short is taken anew."""
+"""A snapshot changes nothing, so one that the platform failed is taken anew."""
+_TRANSIENT = (OutcomeUnknown.code, Unavailable.code, QuotaExceeded.code)
 
 Paths = AnyPath | Iterable[AnyPath]
 
@@ -51,6 +52,8 @@ async def pack_changes(
     key: str | None = None,
     id: str | None = None,
     memory: bool = False,
+    trusted: bool = False,
+    inherited: bool = False,
 ) -> Changes:
     """Make a layer of what has changed since the sandbox started.
 
@@ -64,22 +67,16 @@ async def pack_changes(
         max_bytes=max_bytes,
         key=key,
         memory=memory,
+        trusted=trusted,
+        inherited=inherited,
     )
     makeup, _ = await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup)
-    name = hashlib.sha256((id or call.id).encode()).hexdigest()[:24]
-    for attempt in range(1, ATTEMPTS + 1):
-        state = await line.begin(replace(call, id=f"snapshot-{name}-{attempt}"))
-        try:
-            ending = await line.conclude(state)
-            break
-        except OutcomeUnknown:
-            if attempt == ATTEMPTS:
-                raise
+    step, ending = await take(line, call, id or call.id)
     packed = ending.layer
     assert packed is not None
 
     spec, image = makeup.spec, makeup.image
-    stack = image.layers
+    stack = image.layers if ending.base is None else ending.base
     if packed.entries or key is not None or not stack:
         stack = (*(layer for layer in stack if layer != packed.digest), packed.digest)
     if len(stack) > MAX_LAYERS:
@@ -94,14 +91,45 @@ async def pack_changes(
         user=spec["user"] or image.user,
         workdir=spec["workdir"] or image.workdir,
     )
-    return Changes(LayerInfo(packed.digest, packed.size), image, state.step, spec, ending.origin)
+    return Changes(LayerInfo(packed.digest, packed.size), image, step, spec, ending.origin)
+
+
+async def take(line: Line, call: calls.Snapshot, id: str) -> tuple[int, Ending]:
+    """The number and the result of a snapshot step. The same `id` gives the same step again.
+
+    An attempt that the platform failed stays failed, so a repeat of the call makes a new one.
+    """
+    name, attempt, failures = hashlib.sha256(id.encode()).hexdigest()[:24], 0, 0
+    while True:
+        attempt += 1
+        call = replace(call, id=f"snapshot-{name}-{attempt}")
+        if attempt > 1 and await _has_failed(line, call.id):
+            continue
+        state = await line.begin(call)
+        while state.result is None:
+            state, _ = await line.ask(calls.Wait(sandbox=line.sandbox, id=call.id), calls.StepState)
+        failures += 1
+        if not _is_transient(state.result) or failures == ATTEMPTS:
+            return state.step, await line.conclude(state)
+
+
+async def _has_failed(line: Line, step: str) -> bool:
+    try:
+        asked = calls.Wait(sandbox=line.sandbox, id=step, wait=0)
+        return _is_transient((await line.ask(asked, calls.StepState))[0].result)
+    except NotFound:
+        return False
+
+
+def _is_transient(ending: Ending | None) -> bool:
+    return ending is not None and ending.problem is not None and ending.problem.code in _TRANSIENT
 
 
 async def snapshot(
-    connection: Connection, line: Line, name: str, exclude: Paths, *, scrub: bool
+    connection: Connection, line: Line, name: str, exclude: Paths, *, scrub: bool, trusted: bool
 ) -> ImageInfo:
     wire.decode_call(wire.encode(NameImage(name=name)), NameImage)  # fail before the work
-    changes = await pack_changes(line, exclude=exclude)
+    changes = await pack_changes(line, exclude=exclude, trusted=trusted, inherited=trusted)
     return await layers.tag(connection, name, changes.image, scrub=scrub)
 
 
@@ -113,6 +141,7 @@ async def fork(
     overrides: creation.Options,
     *,
     memory: bool | None,
+    trusted: bool,
 ) -> GroupInfo:
     if "image" in overrides:
         raise InvalidRequest("a fork's image is its parent's; `layers` adds to it")
@@ -128,7 +157,14 @@ async def fork(
         if memory and obstacle:
             raise InvalidRequest(f"forks of {line.sandbox} cannot keep its memory: {obstacle}")
         memory = obstacle is None
-    changes = await pack_changes(line, exclude=exclude, id=wishes.id, memory=memory)
+    changes = await pack_changes(
+        line,
+        exclude=exclude,
+        id=wishes.id,
+        memory=memory,
+        trusted=trusted,
+        inherited=trusted and not memory,
+    )
     image = changes.image
     descent = {FORKED_FROM: line.sandbox, FORKED_AT_STEP: str(changes.step)}
     arguments = {

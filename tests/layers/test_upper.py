@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 
-from dsec_layers.upper import Exclusions, Ids, Overlay, copy_changes
+from dsec_layers.upper import Exclusions, Ids, Overlay, Selection, copy_changes
 
 
 def test_a_copys_changes_are_counted_from_its_parents_layer(tmp_path):
@@ -17,7 +17,7 @@ def test_a_copys_changes_are_counted_from_its_parents_layer(tmp_path):
 
     def changes(name, image, exclude=()):
         root, overlay = tmp_path / name, Overlay(upper, [base], Ids(), image=image)
-        copy_changes(overlay, root, Exclusions.parse(exclude), lambda: None)
+        copy_changes(overlay, root, Selection(Exclusions.parse(exclude)), lambda: None)
         found = {path: path.lstat().st_mode for path in root.rglob("*") if not path.is_dir()}
         return {str(p.relative_to(root)): stat.S_ISCHR(mode) for p, mode in found.items()}
 

@@ -8,6 +8,7 @@ of new names in new folders. So no link is followed, on either side.
 """
 
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Callable, Collection, Sequence
@@ -21,6 +22,7 @@ from dsec_layers.archive import MAX_ENTRIES
 from dsec_layers.tree import MAX_DEPTH, MAX_MTIME, MAX_NAME_BYTES, MAX_PATH_BYTES
 from dsec_layers.upper.attributes import ACLS, Attributes, Ids
 from dsec_layers.upper.exclusions import Exclusions, Names
+from dsec_layers.upper.selection import ROLLOUT_MARK, Choice, Copied, Filter, Selection
 
 MAX_HOLE_BYTES = 1 << 30
 """Of all sparse files together. A layer stores holes as zeros."""
@@ -94,6 +96,10 @@ def _look_up(folders: _Stack, name: bytes) -> _Stack:
     return found
 
 
+def _is_kept(file: _File) -> bool:
+    return stat.S_IFMT(file.status.st_mode) in _KEPT
+
+
 def _folders(stack: _Stack) -> _Stack:
     return [file for file in stack if file.is_folder]
 
@@ -105,13 +111,55 @@ def _link_at(stack: _Stack, names: Names) -> str | None:
     return os.fsdecode(os.readlink(stack[0].path)) if is_link else None
 
 
+def _below(own: _File | None, name: bytes, lower: _Stack, layers: _Stack) -> _Stack:
+    """What the layers contribute at `name`, where the upper folder has `own`."""
+    if own is None:
+        return _look_up(lower, name)
+    if not own.is_folder or own.note(_OPAQUE) == b"y":
+        return []
+    source = own.note(_REDIRECT) or name
+    found = layers if source.startswith(b"/") else lower
+    for part in source.removeprefix(b"/").split(b"/"):
+        found = [] if part in (b"", b".", b"..") else _folders(_look_up(found, part))
+    return found
+
+
+class _Node(NamedTuple):
+    """A `Node`: `own`, if anything, on `lower`. Redirects start from the roots in `layers`."""
+
+    own: _File | None
+    lower: _Stack
+    layers: _Stack
+
+    @property
+    def kind(self) -> int:
+        return stat.S_IFMT((self.own or self.lower[0]).status.st_mode)
+
+    def child(self, name: bytes) -> "_Node | None":
+        if self.kind != stat.S_IFDIR or len(name) > 255:
+            return None
+        own = self.own.child(name) if self.own else None
+        lower = _below(own, name, self.lower, self.layers)
+        return _Node(own, lower, self.layers) if lower or (own and not own.is_whiteout) else None
+
+    def names(self) -> set[bytes]:
+        folders = _folders([self.own, *self.lower] if self.own else self.lower)
+        return {name for folder in folders for name in os.listdir(folder.path)}
+
+    def read(self, limit: int) -> bytes:
+        path = (self.own or self.lower[0]).path
+        if self.kind == stat.S_IFLNK:
+            return os.readlink(path)
+        with open(path, "rb") as file:
+            return file.read(limit)
+
+
 def copy_changes(
-    overlay: Overlay, root: Path, exclusions: Exclusions, check: Callable[[], None]
-) -> int:
+    overlay: Overlay, root: Path, selection: Selection, check: Callable[[], None]
+) -> Copied:
     """Make the folder `root`, which shows what the overlay does when it is laid on the image.
 
-    Returns how many entries it has. The overlay must not change meanwhile. `check` is called
-    often, and may raise to end the work.
+    The overlay must not change meanwhile. `check` is called often, and may raise to end the work.
     """
     root.mkdir()
     for acl in set(ACLS).intersection(os.listxattr(root)):  # inherited from the host
@@ -121,13 +169,21 @@ def copy_changes(
         for path in (overlay.upper, *overlay.layers)
     )
     image = [_File(bytes(path), path.stat(), Ids()) for path in overlay.image] or lower
+    trusted = [ROLLOUT_MARK not in os.listxattr(layer.path) for layer in image]
+    if selection.inherited:
+        image = list(itertools.compress(image, trusted))
     copy = _Copy(bytes(root), lower, overlay.provided, check, copied=image != lower)
     # Only the image's links: with its own, a workload could choose what is left out.
-    copy.fill(b"", upper, lower, image, exclusions.through(partial(_link_at, image)))
+    exclusions = selection.exclusions.through(partial(_link_at, image))
+    before = _Node(None, image, image) if image else None
+    chooser = selection.filter and selection.filter(_Node(upper, lower, lower), before)
+    copy.fill(b"", upper, lower, image, exclusions, chooser)
     os.chown(root, 0, 0)
     os.chmod(root, 0o755)
+    if not selection.trusted:
+        os.setxattr(root, ROLLOUT_MARK, b"y")
     os.utime(root, (0, 0))
-    return copy.entries
+    return Copied(copy.entries, trusted[::-1])
 
 
 class _Copy:
@@ -156,7 +212,13 @@ class _Copy:
         self._hole_bytes = 0
 
     def fill(
-        self, path: bytes, upper: _File | None, lower: _Stack, image: _Stack, exclusions: Exclusions
+        self,
+        path: bytes,
+        upper: _File | None,
+        lower: _Stack,
+        image: _Stack,
+        exclusions: Exclusions,
+        chooser: Filter | None,
     ) -> None:
         may_differ = ([upper] if upper else []) + ([] if lower == image else lower + image)
         for name in sorted({name for folder in may_differ for name in os.listdir(folder.path)}):
@@ -165,30 +227,27 @@ class _Copy:
                 continue
             own = upper.child(name) if upper else None
             child, was = path + b"/" + name, _look_up(image, name)
-            below = self._below(own, name, lower)
+            below = _below(own, name, lower, self._layers)
             shown = own or next(iter(below), None)
-            if self._copied and own is None and below == was:
+            if shown is not None and not (shown.is_folder or _is_kept(shown)):
+                shown = None  # it was deleted, or a socket has taken its place
+            if (shown is None and not was) or (self._copied and own is None and below == was):
                 continue
-            if excluded.on_the_way:
-                self._lead(child, shown, own, below, was, excluded)
-            elif shown is not None and shown.is_folder:
-                self._folder(child, shown, own, below, was, excluded)
-            elif shown is not None and stat.S_IFMT(shown.status.st_mode) in _KEPT:
-                if not (self._copied and was and self._same(shown, was[0])):
-                    self._file(child, shown)
-            elif was:  # it was deleted, or a socket has taken its place
+            if shown and was and not shown.is_folder and (self._copied or chooser):  # noqa: SIM102
+                if self._same(shown, was[0]):
+                    continue
+            inner = chooser and chooser.enter(name)
+            choice = inner.choose() if inner else Choice.TAKE
+            if choice is Choice.SKIP:
+                continue
+            if excluded.on_the_way or choice is Choice.DESCEND:
+                self._lead(child, shown, own, below, was, excluded, inner)
+            elif shown is None:
                 self._whiteout(child)
-
-    def _below(self, own: _File | None, name: bytes, lower: _Stack) -> _Stack:
-        if own is None:
-            return _look_up(lower, name)
-        if not own.is_folder or own.note(_OPAQUE) == b"y":
-            return []
-        source = own.note(_REDIRECT) or name
-        found = self._layers if source.startswith(b"/") else lower
-        for part in source.removeprefix(b"/").split(b"/"):
-            found = [] if part in (b"", b".", b"..") else _folders(_look_up(found, part))
-        return found
+            elif shown.is_folder:
+                self._folder(child, shown, own, below, was, excluded, inner)
+            else:
+                self._file(child, shown)
 
     def _lead(
         self,
@@ -198,6 +257,7 @@ class _Copy:
         lower: _Stack,
         was: _Stack,
         exclusions: Exclusions,
+        chooser: Filter | None,
     ) -> None:
         """A path that only leads to what is included stays the folder that the image has there."""
         model = was[0] if was else shown
@@ -207,9 +267,9 @@ class _Copy:
         os.mkdir(target)
         before = self.entries
         if shown is not None and shown.is_folder:
-            self.fill(path, own, lower, was, exclusions)
+            self.fill(path, own, lower, was, exclusions, chooser)
         else:  # it was deleted or replaced, and with it all that was in it
-            self.fill(path, None, [], was, exclusions)
+            self.fill(path, None, [], was, exclusions, chooser)
         if self.entries == before:
             os.rmdir(target)
             self.entries -= 1
@@ -224,6 +284,7 @@ class _Copy:
         lower: _Stack,
         was: _Stack,
         exclusions: Exclusions,
+        chooser: Filter | None,
     ) -> None:
         if os.path.basename(path) == _SKIPPED and not lower and not os.listdir(shown.path):
             return
@@ -231,10 +292,10 @@ class _Copy:
         os.mkdir(target)
         image, before = _folders(was), self.entries
         # An opaque folder would hide what is excluded too. Then each name gets a whiteout instead.
-        replaced = bool(image) and lower != image and not (exclusions or self._copied)
+        replaced = bool(image) and lower != image and not (exclusions or chooser or self._copied)
         if replaced:
             os.setxattr(target, _OPAQUE, b"y")
-        self.fill(path, own, lower, [] if replaced else image, exclusions)
+        self.fill(path, own, lower, [] if replaced else image, exclusions, chooser)
         same = path in self._provided or (image and shown.attributes() == image[0].attributes())
         if same and not replaced and self.entries == before:
             os.rmdir(target)  # it only led to what is excluded, or has been undone

@@ -70,8 +70,8 @@ class Container:
             yield namespace.fileno()
 
     def copy_changes(
-        self, root: Path, exclusions: upper.Exclusions, check: Callable[[], None]
-    ) -> int:
+        self, root: Path, selection: upper.Selection, check: Callable[[], None]
+    ) -> upper.Copied:
         deadline = time.monotonic() + MAX_FROZEN_SECONDS
 
         def go_on() -> None:
@@ -90,7 +90,7 @@ class Container:
                         break
             else:
                 raise SandboxEnded("the sandbox's init has died")
-            return upper.copy_changes(overlay, root, exclusions | _PRIVATE, go_on)
+            return upper.copy_changes(overlay, root, selection.without(_PRIVATE), go_on)
 
     async def freeze(self) -> None:
         with self._freezer:

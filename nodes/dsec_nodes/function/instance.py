@@ -15,7 +15,7 @@ from msgspec.structs import astuple
 
 from dsec_events.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.spec import Spec, Usage
-from dsec_layers.upper import Exclusions
+from dsec_layers.upper import Copied, Selection
 from dsec_nodes.backend import Blueprint, Freed
 from dsec_nodes.function.pool import Cell, Pool
 from dsec_nodes.guest import Guest
@@ -101,7 +101,7 @@ class StatelessSandbox:
     def network_namespace(self) -> AbstractContextManager[int]:
         _refuse("a network")
 
-    def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
+    def copy_changes(self, root: Path, selection: Selection, check: Callable[[], None]) -> Copied:
         _refuse("files to keep")
 
     async def freeze(self) -> None:

@@ -57,10 +57,10 @@ def copy_changes(
     layers: Sequence[Path],
     disk_mb: int,
     root: Path,
-    exclusions: upper.Exclusions,
+    selection: upper.Selection,
     check: Callable[[], None],
     image: Sequence[Path] = (),
-) -> int:
+) -> upper.Copied:
     """As `Instance.copy_changes`, for a frozen workload, from a thread other than that of `loop`.
 
     `layers` are folders on the host, lowest first, and so is `image`, if the `Blueprint` has one.
@@ -90,7 +90,7 @@ def copy_changes(
         overlay = upper.Overlay(
             folder, layers[::-1], upper.Ids(ROOT_ID, isolation.IDS), rootfs.PROVIDED, image[::-1]
         )
-        return upper.copy_changes(overlay, root, exclusions | _PRIVATE, check)
+        return upper.copy_changes(overlay, root, selection.without(_PRIVATE), check)
 
 
 def unpack(parts: Iterator[bytes], scratch: Path, disk_mb: int) -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 from dsec_events import spec
 from dsec_events.errors import FileError, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.spec import Usage
-from dsec_layers.upper import Exclusions
+from dsec_layers.upper import Copied, Selection
 from dsec_nodes.backend import Freed, StillRunning
 from dsec_nodes.container import disk
 from dsec_nodes.container.instance import MAX_FROZEN_SECONDS
@@ -108,7 +108,7 @@ class VirtualMachine:
             self._require_keeper()
             yield namespace.fileno()
 
-    def copy_changes(self, root: Path, exclusions: Exclusions, check: Callable[[], None]) -> int:
+    def copy_changes(self, root: Path, selection: Selection, check: Callable[[], None]) -> Copied:
         deadline = time.monotonic() + MAX_FROZEN_SECONDS
 
         def go_on() -> None:
@@ -131,7 +131,7 @@ class VirtualMachine:
                 pinned = [self._yard.layers.folder(layer) for layer in image]
                 size_mb = self._record.spec.disk_mb
                 return changes.copy_changes(
-                    steward, loop, folders, size_mb, root, exclusions, go_on, pinned
+                    steward, loop, folders, size_mb, root, selection, go_on, pinned
                 )
         except OSError:
             go_on()

@@ -13,6 +13,7 @@ from dsec_events.steps import Ending, Step
 from dsec_nodes.sessions.berth import Berth, age
 from dsec_nodes.sessions.execution import Execution
 from dsec_nodes.sessions.lineage import Bequest, Lineage
+from dsec_nodes.sessions.outline import layers_of
 
 
 def check(berth: Berth, action: steps.Snapshot) -> None:
@@ -26,9 +27,9 @@ def check(berth: Berth, action: steps.Snapshot) -> None:
             f"{sandbox} is a {berth.defaults.spec.backend}, and only a microvm or a vm can be "
             "forked with its memory"
         )
-    if action.memory and (action.exclude or action.include is not None):
+    if action.memory and (action.exclude or action.include is not None or action.inherited):
         raise InvalidRequest(
-            "a snapshot with `memory` keeps all files; drop `exclude` or `include`"
+            "a snapshot with `memory` keeps all files; drop `exclude`, `include` or `inherited`"
         )
 
 
@@ -36,9 +37,12 @@ async def snapshot(
     berth: Berth, step: Step, action: steps.Snapshot, live: Mapping[str, Execution]
 ) -> Ending:
     snapshots, tether = berth.recorder.snapshots, berth.tether
+    layers = berth.defaults.image.layers
+    if action.submission is not None:  # so that it reads no layer of another project
+        await layers_of(berth, action.submission.tests)
     if tether is None:
-        layer = await snapshots.take(step.project, berth.instance, action)
-        return Ending(outcome="done", duration=age(step), layer=layer)
+        taken = await snapshots.take(step.project, berth.instance, layers, action)
+        return replace(taken, duration=age(step))
 
     loop, origin = asyncio.get_running_loop(), Origin(berth.recorder.node, wire.new_id())
     saved: list[Bequest] = []
@@ -58,12 +62,12 @@ async def snapshot(
                 asyncio.run_coroutine_threadsafe(save(), loop).result()
 
     async with tether.kept_awake() as machine:
-        layer = await snapshots.take(step.project, machine, action, moment)
-    if not saved:
-        return Ending(outcome="done", duration=age(step), layer=layer)
+        taken = await snapshots.take(step.project, machine, layers, action, moment)
+    if not saved or (layer := taken.layer) is None:
+        return replace(taken, duration=age(step))
     secrets = berth.defaults.secrets.mask.secrets if berth.defaults.secrets else ()
     berth.journal.bequeath(origin.key, replace(saved[0], changes=layer.digest), secrets)
-    return Ending(outcome="done", duration=age(step), layer=layer, origin=origin)
+    return replace(taken, duration=age(step), origin=origin)
 
 
 def _bequest(berth: Berth, snapshot: Step, live: Mapping[str, Execution]) -> Bequest:

@@ -1,55 +1,60 @@
-"""Which folders belong to the hidden tests, so that none of an agent's changes may lie in them."""
+"""What a grade needs to know of a task's layers: the hidden tests', and the workspace's."""
 
 import asyncio
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 
 from dsec_events import calls, requests, subjects
-from dsec_events.bus import Bus
 from dsec_events.calls import MAX_EXCLUDED, escape, unescape
-from dsec_events.errors import InvalidRequest
+from dsec_events.errors import InvalidRequest, NotFound
 from dsec_events.orders import Inspect
-from dsec_events.spec import Image
-from dsec_layers.erofs import Erofs, Inode, reader_of
-from dsec_layers.store import Store
+from dsec_layers import submission
+from dsec_layers.stack import open_stack
+from dsec_nodes.sessions.berth import Berth
 
 PATIENCE_SECONDS = 4.0
 """For the image service. The client asks again."""
 
-_TEST_FOLDERS = (b"test", b"tests")
 
-
-async def outline(
-    bus: Bus, node: str, store: Store, project: str, image: Image, call: calls.Outline
-) -> calls.Outlined:
+async def layers_of(berth: Berth, images: Iterable[str]) -> list[str]:
+    """The layers that the sandbox's project means by these names or digests."""
+    bus, subject = berth.recorder.bus, subjects.inspect(berth.recorder.node)
     layers: list[str] = []
-    for name in call.layers:  # as the project, so that it reads no layer but its own
-        subject, asked = subjects.inspect(node), Inspect(project, name)
+    for name in images:
+        asked = Inspect(berth.identity.project, name)
         found = await bus.call(subject, asked, requests.ImageInfo, patience=PATIENCE_SECONDS)
-        layers += (layer for layer in found.layers if layer not in image.layers)
-    shared = [os.fsencode(unescape(path)) + b"/" for path in call.shared]
-    folders = await asyncio.to_thread(_sealed, store, layers, shared)
-    if len(folders) > MAX_EXCLUDED:
+        layers += found.layers
+    return layers
+
+
+async def outline(berth: Berth, call: calls.Outline) -> calls.Outlined:
+    own, store = berth.defaults.image.layers, berth.recorder.payloads.store
+    tests = [layer for layer in await layers_of(berth, call.layers) if layer not in own]
+    workspace = await _workspace(berth) if call.workspace else []
+    shared = [os.fsencode(unescape(path)) for path in call.shared]
+
+    def read() -> tuple[list[bytes], list[bytes]]:
+        with open_stack(store, tests) as hidden, open_stack(store, workspace) as work:
+            sealed = submission.test_folders(hidden, shared) if shared else []
+            return sealed, submission.top_folders(work)
+
+    sealed, folders = await asyncio.to_thread(read)
+    if len(sealed) > MAX_EXCLUDED:
         raise InvalidRequest(
             f"the hidden tests lie in over {MAX_EXCLUDED} folders; name some with `sealed`"
         )
-    return calls.Outlined(tuple(layers), tuple(escape(os.fsdecode(each)) for each in folders))
+    return calls.Outlined(tuple(tests), _texts(sealed), _texts(folders[:MAX_EXCLUDED]))
 
 
-def _sealed(store: Store, layers: Sequence[str], shared: Sequence[bytes]) -> list[bytes]:
-    def search(layer: Erofs, path: bytes, folder: Inode) -> Iterator[bytes]:
-        entries = list(layer.entries(folder.extents))
-        folders = {name: number for name, number, is_folder in entries if is_folder}
-        theirs = len(folders) < len(entries) or os.path.basename(path) in _TEST_FOLDERS
-        if path and theirs and not any(each.startswith(path + b"/") for each in shared):
-            yield path
-        else:
-            for name, number in folders.items():
-                yield from search(layer, path + b"/" + name, layer.inode(number))
+async def _workspace(berth: Berth) -> list[str]:
+    """The sandbox's own `layers`, or none if one of their names has since been moved or removed."""
+    with suppress(NotFound):
+        layers = await layers_of(berth, berth.defaults.spec.layers)
+        if set(layers) <= set(berth.defaults.image.layers):
+            return layers
+    return []
 
-    found: set[bytes] = set()
-    for digest in layers if shared else ():
-        with store.path(digest).open("rb") as file:
-            layer = Erofs(reader_of(file), digest)
-            found.update(search(layer, b"", layer.root))
-    return sorted(found)
+
+def _texts(paths: list[bytes]) -> tuple[str, ...]:
+    return tuple(escape(os.fsdecode(path)) for path in paths)

@@ -81,7 +81,15 @@ class Secrets:
         return action
 
     def mask_problem(self, ending: Ending) -> Ending:
-        if (problem := ending.problem) is None or self._mask is None:
+        if self._mask is None:
+            return ending
+        if (said := ending.submitted) is not None:  # a file may be named after a secret
+            arrived = tuple(map(self._text, said.arrived))
+            dropped = {self._text(path): why for path, why in said.dropped.items()}
+            suspect = {self._text(path): self._text(why) for path, why in said.suspect.items()}
+            said = replace(said, arrived=arrived, dropped=dropped, suspect=suspect)
+            return replace(ending, submitted=said)
+        if (problem := ending.problem) is None:
             return ending
         return replace(ending, problem=replace(problem, message=self._mask.text(problem.message)))
 

@@ -197,9 +197,7 @@ class Session:
                     await self.wake()
                     return await console.screenshot(self._berth)
             case calls.Outline():
-                store = recorder.payloads.store
-                image = self._berth.defaults.image
-                return await outline(recorder.bus, recorder.node, store, project, image, call)
+                return await outline(self._berth, call)
         return calls.Done()
 
     async def _take(self, call: calls.StepCall, action: steps.AnyAction) -> calls.StepState:
@@ -260,6 +258,9 @@ def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
                 max_bytes=call.max_bytes,
                 key=call.key,
                 memory=call.memory,
+                trusted=call.trusted,
+                inherited=call.inherited or call.submission is not None,
+                submission=call.submission,
             )
         case calls.WriteConsole():
             return steps.WriteConsole(content=content)

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -16,8 +18,10 @@ from dsec_events.errors import FileError, Unavailable
 from dsec_events.orders import Stored
 from dsec_events.requests import LayerInfo
 from dsec_layers.pack import layer_from_folder
+from dsec_layers.stack import open_stack
 from dsec_layers.store import Store
-from dsec_layers.upper import Exclusions
+from dsec_layers.submission import Review
+from dsec_layers.upper import Copied, Exclusions, Selection
 from dsec_nodes.backend import Instance
 
 MAX_AT_ONCE = 4
@@ -39,19 +43,32 @@ class Snapshots:
         self._closing = threading.Event()
 
     async def take(
-        self, project: str, instance: Instance, action: steps.Snapshot, moment: Moment = nullcontext
-    ) -> steps.Packed:
+        self,
+        project: str,
+        instance: Instance,
+        layers: Sequence[str],
+        action: steps.Snapshot,
+        moment: Moment = nullcontext,
+    ) -> steps.Ending:
+        """The step's result, but for its duration. `layers` are the image's, lowest first."""
         exclusions = Exclusions.parse(map(unescape, action.exclude))
         if action.include is not None:
             exclusions = exclusions.and_all_but(map(unescape, action.include))
+        selection = Selection(exclusions, action.trusted, action.inherited)
         async with self._turns.setdefault(instance, asyncio.Lock()):
-            layer, entries = await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._pack, instance, exclusions, action.max_bytes, moment
+            layer, copied, submitted = await asyncio.get_running_loop().run_in_executor(
+                self._threads, self._pack, instance, selection, action, moment
             )
         news = Stored(project, layer, action.key)
         subject = subjects.stored(self._node)
         info = await self._bus.call(subject, news, LayerInfo, patience=PATIENCE_SECONDS)
-        return steps.Packed(layer, info.size, entries)
+        return steps.Ending(
+            outcome="done",
+            duration=0.0,
+            layer=steps.Packed(layer, info.size, copied.entries),
+            base=tuple(compress(layers, copied.trusted)) if action.inherited else None,
+            submitted=submitted,
+        )
 
     async def close(self) -> None:
         """Cut short those under way, and return once their sandboxes run again."""
@@ -59,13 +76,18 @@ class Snapshots:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
     def _pack(
-        self, instance: Instance, exclusions: Exclusions, max_bytes: int | None, moment: Moment
-    ) -> tuple[str, int]:
-        with self._store.scratch() as scratch:
-            root = scratch / "root"
+        self, instance: Instance, selection: Selection, action: steps.Snapshot, moment: Moment
+    ) -> tuple[str, Copied, steps.Submitted | None]:
+        asked, max_bytes = action.submission, action.max_bytes
+        with (
+            self._store.scratch() as scratch,
+            open_stack(self._store, asked.tests if asked else ()) as tests,
+        ):
+            root, review = scratch / "root", asked and Review(asked, tests)
+            selection = replace(selection, filter=review.root if review else None)
             try:
                 with moment():
-                    entries = instance.copy_changes(root, exclusions, self._check)
+                    copied = instance.copy_changes(root, selection, self._check)
             except OSError as error:
                 raise Unavailable(f"cannot copy the sandbox's changes: {error}") from error
             if max_bytes is not None and (size := _size(root)) > max_bytes:
@@ -73,7 +95,8 @@ class Snapshots:
                     f"the changed files have {size:,} bytes, over max_bytes, {max_bytes:,}",
                     reason="EFBIG",
                 )
-            return layer_from_folder(self._store, root, lambda _: self._check()), entries
+            layer = layer_from_folder(self._store, root, lambda _: self._check())
+            return layer, copied, review.account() if review else None
 
     def _check(self) -> None:
         if self._closing.is_set():

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from dsec.line import Line
 from dsec_events import calls, steps
@@ -52,6 +52,10 @@ async def begin(line: Line, step: Step, secrets: Secrets, *, offline: bool) -> S
                 exclude=tuple(map(text, action.exclude)),
                 include=include and tuple(map(text, include)),
                 max_bytes=action.max_bytes,
+                trusted=action.trusted,
+                inherited=action.inherited,
+                # The hidden tests are no part of the rollout, and another cluster lacks them.
+                submission=action.submission and replace(action.submission, tests=()),
             )
         case steps.SetNetwork():
             call = calls.SetNetwork(**head, network="none" if offline else action.network)

@@ -175,7 +175,7 @@ class _Build:
         async def make(key: str) -> str:
             async with self.workshop.sandbox(below, **settings) as sandbox:
                 await run(sandbox, command, step.start_line, self.timeout, self.progress)
-                return (await sandbox.pack_changes(key=key)).layer.digest
+                return (await sandbox.pack_changes(key=key, trusted=True)).layer.digest
 
         return await self.workshop.step(below, ["RUN", command, settings], make)
 

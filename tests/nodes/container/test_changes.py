@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from dsec_events.errors import SandboxEnded
-from dsec_layers.upper import Exclusions
+from dsec_layers.upper import Selection
 from tests.nodes.container.shell import eventually, leftovers, output
 
 
@@ -22,7 +22,7 @@ async def midway(backend, blueprint, tmp_path):
             waiting.set()
             assert go_on.wait(30)
 
-    copy = asyncio.create_task(asyncio.to_thread(box.copy_changes, root, Exclusions([]), check))
+    copy = asyncio.create_task(asyncio.to_thread(box.copy_changes, root, Selection(), check))
     await eventually(waiting.is_set)
     yield box, copy, go_on
     go_on.set()
@@ -63,7 +63,7 @@ async def test_a_recovered_container_gives_its_changes(
     await output(await backend.start(blueprint()), "mv /bin /old; /old/busybox ln -s old /bin")
     [box] = (await backend.recover()).values()
     await output(box, "rm /etc/group /old/yes; touch /f; chown 5:6 /f")
-    await asyncio.to_thread(box.copy_changes, tmp_path / "root", Exclusions([]), lambda: None)
+    await asyncio.to_thread(box.copy_changes, tmp_path / "root", Selection(), lambda: None)
     child = await backend.start(blueprint([busybox_layer, make_layer(tmp_path / "root")]))
     look = "readlink /bin; ls /etc /old; stat -c %u:%g /f /old/busybox"
     assert await output(child, look) == await output(box, look)

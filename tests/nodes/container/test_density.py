@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dsec_events.errors import SandboxEnded, Unavailable
-from dsec_layers.upper import Exclusions
+from dsec_layers.upper import Selection
 from dsec_nodes.container import ContainerBackend, host
 from dsec_nodes.guest import Guest, Program
 from tests.nodes.container.shell import eventually, leftovers, node_cgroups, output, run
@@ -104,7 +104,7 @@ async def test_a_pause_outlasts_recovery_and_snapshots_but_not_destroy(
     await output(box, "echo x >/file; setsid sleep 600 &")
     await box.freeze()
     found = (await backend.recover())["box-1"]
-    assert found.copy_changes(tmp_path / "changes", Exclusions.parse([]), lambda: None)
+    assert found.copy_changes(tmp_path / "changes", Selection(), lambda: None).entries
     assert frozen(tmp_path)
     await found.destroy()
     await eventually(lambda: not leftovers(tmp_path / "node"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from dsec_layers.upper import Exclusions
+from dsec_layers.upper import Selection
 from dsec_nodes.container import rootfs
 from dsec_nodes.container.layers import Layers
 from dsec_nodes.guest import Guest, GuestClosed, Program, Shell
@@ -56,8 +56,8 @@ async def test_a_guest_is_a_sandbox_whose_changes_can_be_copied(guest, tmp_path,
     await steward.freeze()
     await steward.rename("fork")
     root, loop = tmp_path / "root", asyncio.get_running_loop()
-    copy = (steward, loop, [folder_of], DISK_MB, root, Exclusions([]), lambda: None)
-    assert await asyncio.to_thread(changes.copy_changes, *copy) == 8
+    copy = (steward, loop, [folder_of], DISK_MB, root, Selection(), lambda: None)
+    assert (await asyncio.to_thread(changes.copy_changes, *copy)).entries == 8
     assert await steward.is_frozen()
     await steward.thaw()
 

@@ -1,0 +1,70 @@
+"""Well-known files that can change a test's result without being the code under test."""
+
+import re
+import sys
+from fnmatch import translate
+
+
+def _globs(text: str) -> re.Pattern[bytes]:
+    return re.compile("|".join(map(translate, text.split())).encode())
+
+
+SYSTEM = _globs(
+    """
+    /bin /sbin /lib* /usr /boot /nix /snap /var/lib/dpkg
+    /etc/ld.so* /etc/ld-musl* /etc/alternatives /etc/profile* /etc/bash* /etc/zsh /etc/environment
+    /etc/passwd /etc/group /etc/shadow /etc/nsswitch.conf /etc/pam.d /etc/sudoers* /etc/gitconfig
+    /etc/python* /etc/pip.conf /etc/perl /etc/java* /etc/maven /etc/npmrc /etc/ssl/openssl.cnf
+    """
+)
+"""Whole paths: the system's programs, libraries and start-up files."""
+
+RUNNER_CONFIG = _globs(
+    """
+    conftest.py pytest.ini .pytest.ini pytest.toml .pytest.toml pyproject.toml setup.cfg tox.ini
+    tox.toml noxfile.py .coveragerc unittest.cfg nose2.cfg
+    package.json .npmrc .yarnrc* jest.config.* jest.setup.* vitest.config.* vitest.workspace.*
+    .mocharc* mocha.opts ava.config.* karma.conf.* .taprc babel.config.* .babelrc* .nycrc*
+    go.work .cargo rust-toolchain* .mvn .gradle junit-platform.properties
+    .rspec phpunit.xml* .proverc
+    """
+)
+
+HOOKS = _globs(
+    """
+    sitecustomize* usercustomize* *.egg-link *.dist-info *.egg-info pyvenv.cfg .python-version
+    .bashrc .bash_profile .bash_login .profile .zshenv .zshrc .gitconfig
+    """
+)
+"""What an interpreter or a shell loads unasked. A `.pth` counts only in `PACKAGES`."""
+
+PACKAGES = _globs("site-packages dist-packages node_modules .tox .nox")
+"""Folders of installed packages, the test runner among them."""
+
+CACHES = _globs("__pycache__ *.pyc .pytest_cache .mypy_cache .ruff_cache .hypothesis go-build")
+"""A cache can stand in for the file that it was made from."""
+
+GIT_HOOKS = (b"hooks", b"config", b"info")
+"""In `.git`: what can make git run a program."""
+
+TEST_FILES = _globs(
+    """
+    test_*.py *_test.py tests.py *_test.go *.test.[jt]s *.test.[cm][jt]s *.test.[jt]sx
+    *.spec.[jt]s *.spec.[cm][jt]s *.spec.[jt]sx *_spec.rb *_test.rb *.t *.bats
+    """
+)
+TEST_FOLDERS = (b"tests", b"__tests__", b"testdata", b"__snapshots__")
+MAYBE_TEST_FOLDERS = (b"test", b"testing", b"spec", b"t")
+"""These are also the names of ordinary packages, such as `django.test` and `numpy.testing`."""
+
+PYTEST_MODULES = _globs("pytest pytest_* _pytest pluggy iniconfig py")
+STANDARD_MODULES = frozenset(map(str.encode, sys.stdlib_module_names))
+MODULE_FILE = re.compile(rb"(\w+)\.(?:py|(?:[\w-]+\.)?so)")
+
+SOURCE_FILES = _globs("*.py *.go *.[jt]s *.[cm][jt]s *.rb *.rs *.pm *.java *.sh")
+SUSPICIOUS = re.compile(
+    rb"_pytest\b|PYTEST_[A-Z_]+|junit_?xml|\bpytest\.(?:exit|skip|xfail)\b|\bSkipTest\b"
+    rb"|\bos\._exit\b|\batexit\b|\bos\.Exit\(0\)|\bprocess\.exit\(0?\)|--- PASS|<testcase\b"
+    rb"|\bunittest\.(?:TestCase|TestResult)\.\w+ *=|\bsys\._getframe\b|\binspect\.stack\b"
+)
+"""Code under test seldom needs these, and a forged result usually does."""

@@ -1,0 +1,64 @@
+"""Which of a sandbox's changes go into a layer, and whose the layer is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import NamedTuple, Protocol, Self
+
+from dsec_layers.upper.exclusions import Exclusions
+
+ROLLOUT_MARK = "trusted.dsec.rollout"
+"""The attribute on a layer's root that says that a rollout made it, and not a task's author."""
+
+
+class Node(Protocol):
+    """A file, folder or link in a stack of layers. No method follows a link."""
+
+    @property
+    def kind(self) -> int:
+        """One of `stat`'s `S_IF` constants."""
+
+    def child(self, name: bytes) -> "Node | None": ...
+
+    def names(self) -> set[bytes]:
+        """The names in a folder. Some of them may have been deleted."""
+
+    def read(self, limit: int) -> bytes:
+        """The start of a file, or the target of a link."""
+
+
+class Choice(Enum):
+    TAKE = auto()
+    """Keep the change. In a folder, each entry has a choice of its own."""
+    DESCEND = auto()
+    """Leave the folder as the image has it, and choose among its entries."""
+    SKIP = auto()
+    """Leave the path, and all below it, as the image has it."""
+
+
+class Filter(Protocol):
+    """Stands at one path, and decides about the change there."""
+
+    def enter(self, name: bytes) -> "Filter": ...
+
+    def choose(self) -> Choice: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    exclusions: Exclusions = field(default_factory=lambda: Exclusions(()))
+    trusted: bool = False
+    """Leave the rollout's mark off the layer."""
+    inherited: bool = False
+    """Count the changes from the image's trusted layers, so that its other ones are included."""
+    filter: Callable[[Node, Node | None], Filter] | None = None
+    """Makes the filter for the root, given the sandbox's root and the image's."""
+
+    def without(self, exclusions: Exclusions) -> Self:
+        return replace(self, exclusions=self.exclusions | exclusions)
+
+
+class Copied(NamedTuple):
+    entries: int
+    trusted: list[bool]
+    """Whether each of the image's layers lacks the rollout's mark, lowest first."""
