@@ -8,7 +8,6 @@ import re
 import ssl
 from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
-from urllib.parse import quote, unquote
 
 import nats.errors
 from nats.aio.client import Client
@@ -17,6 +16,7 @@ from nats.aio.subscription import Subscription
 
 from dsec_events import wire
 from dsec_events.errors import Error, InvalidRequest, Unauthorized, Unavailable
+from dsec_events.urls import trust, without_ca, without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -33,37 +33,10 @@ INCOMING_BYTES = 256 << 20
 _CLOSE_SECONDS = 5.0
 """How long a server has to take what was still unsent at a close."""
 _NO_RESPONDERS = "503"
-_CA = "?ca="
 _ALONE = "alone-"
 """Begins the name of a queue group of one: see `listen`."""
 _REFUSALS = 3
 """A login that meets a reload may be refused by mistake. So many in a row are no mistake."""
-
-
-def with_ca(url: str, ca: str | None) -> str:
-    """A URL that names the file of authorities to trust. It is good on this host only."""
-    return url if ca is None else f"{url}{_CA}{quote(ca)}"
-
-
-def without_ca(url: str) -> str:
-    return url.partition(_CA)[0]
-
-
-def without_credentials(url: str) -> str:
-    return re.sub(r"(?<=//)[^/,]*@|^[^/,]*@", "", without_ca(url))
-
-
-def trust(url: str, ca: str | os.PathLike[str] | None = None) -> ssl.SSLContext | None:
-    """How to verify the server, if the URL asks for TLS."""
-    if not url.startswith("tls://"):
-        if ca is not None:
-            raise InvalidRequest(f"a CA was given, but {without_credentials(url)} is not tls://")
-        return None
-    ca = ca or unquote(url.partition(_CA)[2]) or os.environ.get("DSEC_CA") or None
-    try:
-        return ssl.create_default_context(cafile=ca)
-    except OSError as error:
-        raise InvalidRequest(f"cannot read CA certificates (PEM) from {ca}: {error}") from None
 
 
 def _is_news(record: logging.LogRecord) -> bool:

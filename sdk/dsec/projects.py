@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 from dsec.connection import Connection
 from dsec_events import projects, subjects
-from dsec_events.bus import without_ca
 from dsec_events.errors import NotFound, Unauthorized
 from dsec_events.projects import CredentialInfo, ProjectInfo
+from dsec_events.urls import without_ca
 
 
 class Limits(TypedDict, total=False):

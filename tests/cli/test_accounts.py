@@ -9,7 +9,8 @@ import pytest
 import dsec
 from dsec_cli.cluster.home import Home
 from dsec_events import wire
-from dsec_events.bus import Bus, without_credentials
+from dsec_events.bus import Bus
+from dsec_events.urls import without_credentials
 from tests.cli.host import command_lines
 
 

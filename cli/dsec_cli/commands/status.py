@@ -13,9 +13,10 @@ from dsec_cli import output
 from dsec_cli.commands.nodes import print_nodes
 from dsec_cli.commands.up import own_home
 from dsec_events import requests, subjects
-from dsec_events.bus import Bus, without_ca
+from dsec_events.bus import Bus
 from dsec_events.errors import Unauthorized, Unavailable
 from dsec_events.nodes import Nodes
+from dsec_events.urls import without_ca
 
 if TYPE_CHECKING:
     from dsec_cli.cluster.config import Config
