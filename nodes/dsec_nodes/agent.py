@@ -33,7 +33,7 @@ from dsec_nodes.loads import Loads
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
 from dsec_nodes.meters import Meters
-from dsec_nodes.network import Border
+from dsec_nodes.network.border import Border
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
 from dsec_nodes.sessions import Gateway, Journals
@@ -59,6 +59,8 @@ class Settings:
     """With a shared store, `store` holds only work in progress, and layers come from the cache."""
     network: Path | None = None
     """The operator's named services and exceptions. The file need not exist."""
+    proxy_log: Path | None = None
+    """Where the egress proxies print. They outlive the agent, so they cannot share its stderr."""
     memory_mb: int | None = None
     """A budget for its sandboxes, if they are not to have all of the host's memory."""
     overcommit: float | None = None
@@ -99,7 +101,13 @@ class Agent:
         self._outbox = Outbox(bus, settings.name, self._folder.outbox)
         self._audit = Audit(settings.name, self._outbox.note)
         self._gateway = Gateway(bus, settings.name, store, self._audit)
-        self._border = Border(settings.network, self._audit)
+        self._border = Border(
+            settings.folder,
+            settings.network,
+            settings.proxy_log,
+            self._audit,
+            self._tasks.create_task,
+        )
         self._meters = Meters(settings.name, self._folder.meters)
         self._loads = Loads(settings.name, CacheFolder(settings.folder).parcel)
         self._residents = Residents(
@@ -128,6 +136,7 @@ class Agent:
             self._tasks.create_task(self._keep_beating())
             answer = await self._join()
             self._tasks.create_task(self._audit.run())
+            await self._border.adopt(self._residents.identities())
             await self._residents.resume(unsent if answer.log == earlier_log else [])
             self._obey(answer, reconciling=True)
             self._tasks.create_task(self._meters.keep_sampling())

@@ -24,22 +24,29 @@ OTHERS = "(others)"
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9 ._:()-]")
 
+Counts = Counter[tuple[str, str]]
+"""What waits for one sandbox, by guard and detail."""
+
+
+def tally(counts: Counts, guard: str, detail: str, count: int = 1) -> None:
+    """Add to a sandbox's counts, within the limits on details."""
+    detail = _UNSAFE.sub("?", detail[:MAX_DETAIL_LENGTH])
+    has_room = (guard, detail) in counts or len(counts) < MAX_DETAILS
+    counts[guard, detail if has_room else OTHERS] += count
+
 
 class Audit:
     def __init__(self, node: str, record: Callable[[list[Blocked]], Awaitable[None]]) -> None:
         self._node = node
         self._record = record
-        self._waiting: dict[Identity, Counter[tuple[str, str]]] = {}
+        self._waiting: dict[Identity, Counts] = {}
         self._spent: Counter[Identity] = Counter()
         self._minute_ends = 0.0
         self._noted = asyncio.Event()
 
     def note(self, sandbox: Identity, guard: str, detail: str, count: int = 1) -> None:
         if sandbox in self._waiting or len(self._waiting) < MAX_WAITING:
-            counts = self._waiting.setdefault(sandbox, Counter())
-            detail = _UNSAFE.sub("?", detail[:MAX_DETAIL_LENGTH])
-            has_room = (guard, detail) in counts or len(counts) < MAX_DETAILS
-            counts[guard, detail if has_room else OTHERS] += count
+            tally(self._waiting.setdefault(sandbox, Counter()), guard, detail, count)
             self._noted.set()
 
     async def run(self) -> NoReturn:

@@ -9,7 +9,7 @@ from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
 from dsec_events.state import share
 from dsec_nodes.backend import Instance
-from dsec_nodes.network import Gate
+from dsec_nodes.network.border import Egress
 from dsec_nodes.pause import Pause
 from dsec_nodes.sessions import Session
 
@@ -35,7 +35,7 @@ class Resident:
     """Set while it runs: not before it has started, nor once it is being destroyed."""
     pause: Pause | None = None
     """Set once it has started."""
-    gate: Gate | None = None
+    egress: Egress | None = None
     """Set once it has been given a network."""
     ending: bool = False
 

@@ -24,7 +24,7 @@ from dsec_events.state import share
 from dsec_nodes.admission import Admission
 from dsec_nodes.backend import Backend, Blueprint, Machine
 from dsec_nodes.meters import Meters
-from dsec_nodes.network import Border, Gate
+from dsec_nodes.network.border import Border
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
 from dsec_nodes.pause import Pause, Pausing, Spawn
 from dsec_nodes.resident import Deed, Resident, decode_deed, name_of
@@ -110,7 +110,7 @@ class Residents:
                 self._gone[f"{entry.serial}-{entry.report.attempt}"] = entry.report
         for resident in list(self._held.values()):
             try:
-                await self._reopen_gate(resident)
+                self._recover_network(resident)
                 await (await self._open(resident)).recover()
             except (OSError, Error) as error:
                 await self._end(resident, f"it broke while the node agent was away ({error})")
@@ -202,7 +202,7 @@ class Residents:
         resident.instance = await backend.start(blueprint)
         deed = resident.deed = replace(deed, began=time.monotonic())
         if deed.spec.network != "none":
-            await self._open_gate(resident, deed.spec.network)
+            await self._open_network(resident, deed.spec.network)
         self.journals.begin(name, msgspec.json.encode(deed))
         if bequest is not None and spec.origin is not None:
             Journal(self.journals, name).inherit(sandbox, spec.origin, bequest)
@@ -232,43 +232,41 @@ class Residents:
         resident.pause = Pause(
             self._pausing, deed.sandbox, session.workload, session, journal, on_broken
         )
-        session.wake = resident.pause.wake
+        session.wake = functools.partial(_wake, resident)
         session.stir = functools.partial(self.meters.stir, resident)
         self.meters.open(resident)
         return resident.pause
 
     def _fault_since(self, resident: Resident, since: float) -> str | None:
         # A file's read that an earlier agent began asks about all time, and needs no network.
-        if since and resident.gate is not None and (cause := resident.gate.fault_since(since)):
+        if since and resident.egress and (cause := resident.egress.fault_since(since)):
             return cause
         return self.supply.fault_since(resident.deed.image.layers, resident.deed.mount, since)
 
     async def _set_network(self, resident: Resident, network: Network) -> None:
         self.border.check(network)
-        if resident.gate is None:
-            await self._open_gate(resident, network)
+        if resident.egress is None:
+            await self._open_network(resident, network)
         else:
-            resident.gate.enforce(network)
+            await self.border.enforce(resident.egress, network)
 
-    async def _open_gate(self, resident: Resident, network: Network) -> Gate:
+    async def _open_network(self, resident: Resident, network: Network) -> None:
         identity = resident.deed.sandbox
         assert resident.instance is not None
         served = resident.session is not None
-        gate = await self.border.open(identity, resident.instance, network)
+        egress = await self.border.open(identity, resident.instance, network)
         if served and resident.session is None:
-            await self.border.shut(gate)
+            await self.border.shut(egress)
             raise SandboxEnded(f"sandbox {identity.id} has ended")
-        resident.gate = gate
-        return gate
+        resident.egress = egress
 
-    async def _reopen_gate(self, resident: Resident) -> None:
+    def _recover_network(self, resident: Resident) -> None:
         deed = resident.deed
-        changed = Journal(self.journals, name_of(deed.sandbox)).network()
-        if changed is not None or deed.spec.network != "none":
-            network = deed.spec.network if changed is None else changed
-            gate = await self._open_gate(resident, network)
-            if network != "none":
-                gate.note_fault("the node agent restarted, which cut the sandbox's network")
+        assert resident.instance is not None
+        network = Journal(self.journals, name_of(deed.sandbox)).network()
+        if network is None and deed.spec.network != "none":
+            network = deed.spec.network
+        resident.egress = self.border.recover(deed.sandbox, resident.instance, network)
 
     def _begin_to_end(self, resident: Resident, lost: str | None = None) -> None:
         if not resident.ending:
@@ -292,8 +290,8 @@ class Residents:
         if resident.pause is not None:
             await resident.pause.close()
             resident.pause = None
-        if resident.gate is not None:
-            await self.border.shut(resident.gate)
+        if resident.egress is not None:
+            await self.border.shut(resident.egress)
         usage, name = Usage(), name_of(resident.deed.sandbox)
         if resident.instance is not None:
             try:
@@ -327,3 +325,11 @@ class Residents:
         """An order was repeated. Unless our answer may still be on its way, the log lacks it."""
         if identity.serial not in self.outbox:
             self.outbox.post(Entry(identity.serial, replace(report)))
+
+
+async def _wake(resident: Resident) -> None:
+    """Return once a sandbox is ready for a call: it runs, and has its network if it should."""
+    if resident.egress is not None:
+        await resident.egress.wait_until_up()
+    if resident.pause is not None:
+        await resident.pause.wake()

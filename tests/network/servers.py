@@ -73,7 +73,7 @@ def accept(listener, handler):
 
 
 def resolve(server, zone):
-    turns = {name: itertools.cycle(addresses) for name, addresses in zone.items()}
+    turns = {}
     while True:
         query, client = server.recvfrom(2048)
         response = dns.message.make_response(dns.message.from_wire(query), True)
@@ -83,7 +83,7 @@ def resolve(server, zone):
         if name not in zone:
             response.set_rcode(dns.rcode.NXDOMAIN)
         elif question.rdtype == dns.rdatatype.A:
-            address = next(turns[name])
+            address = next(turns.setdefault(name, itertools.cycle(zone[name])))
             response.answer.append(dns.rrset.from_text(question.name, 0, "IN", "A", address))
         server.sendto(response.to_wire(), client)
 
@@ -102,4 +102,6 @@ if __name__ == "__main__":
                 server = socket.socket(type=socket.SOCK_DGRAM)
                 server.bind((address, 53))
                 start(resolve, server, zone)
+        elif request.startswith("publish "):
+            NAMES[request.split()[1]] = [CDN]
         print(json.dumps(heard), flush=True)

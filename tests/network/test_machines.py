@@ -7,6 +7,8 @@ import pytest
 from dsec_nodes.machine import kernel
 from dsec_nodes.machine.housing import GATEWAY
 from tests.cluster import Cluster
+from tests.faults.restarts import agent_away
+from tests.network import test_restarts as restarts
 from tests.network import test_sandboxes as cases
 from tests.network.test_sandboxes import fetch, talk
 from tests.network.world import CDN, NODE, OTHER
@@ -39,7 +41,11 @@ test_rebinding = cases.test_a_name_cannot_be_turned_to_the_node
 test_bytes = cases.test_bytes_arrive_whole_and_each_side_closes_by_itself
 test_changes = cases.test_a_change_cuts_the_open_connections_that_it_forbids
 test_audit = cases.test_what_is_stopped_is_counted_in_the_log
-test_restart = cases.test_a_restart_keeps_the_policy_and_takes_the_blame
+test_dead_proxy = restarts.test_a_dead_proxy_voids_the_commands_that_it_carried_and_is_replaced
+
+
+def test_a_command_and_its_network_go_on_without_the_agent(create, cluster, client, world, charter):
+    restarts.check_a_command_goes_on_through(agent_away(cluster), create, client, world, charter)
 
 
 def test_a_policy_allows_what_it_names_and_no_more(create):

@@ -8,7 +8,8 @@ import urllib.request
 import pytest
 
 import dsec
-from dsec_nodes.network.gate import MAX_CONNECTIONS
+from dsec_nodes.network.limits import MAX_CONNECTIONS
+from tests.faults.restarts import proxies
 from tests.network.conftest import CHARTER
 from tests.network.world import (
     CDN,
@@ -225,18 +226,6 @@ def test_the_operators_file_is_followed_and_a_faulty_one_is_named(create, charte
     assert OTHER in sandbox.run("nslookup pypi.test").text
 
 
-def test_a_restart_keeps_the_policy_and_takes_the_blame(create, cluster):
-    sandbox, offline = create("open"), create("none")
-    sandbox.set_network(["pypi.test"])
-    talking, unharmed = talk(sandbox, "pypi.test"), offline.start("cat")
-    cluster.kill("node")
-    with pytest.raises(dsec.Unavailable, match="cut the sandbox's network"):
-        talking.wait()
-    unharmed.kill()
-    assert unharmed.wait().outcome == "signalled"
-    assert (fetch(sandbox, "pypi.test"), fetch(sandbox, OTHER)) == ("pypi.test", "refused")
-
-
 def test_a_build_obeys_its_network(client, tmp_path):
     def build(host, **options):
         (tmp_path / "Dockerfile").write_text(f"FROM busybox\nRUN wget -O /got http://{host}/\n")
@@ -252,10 +241,10 @@ def test_a_build_obeys_its_network(client, tmp_path):
 
 def test_the_node_is_left_as_it_was(client, cluster):
     def held():
-        folder = f"/proc/{cluster.pid('node')}/fd"
-        return len(os.listdir(folder)), socket.if_nameindex()
+        pids = (cluster.pid("node"), *proxies(cluster).values())
+        return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids), socket.if_nameindex()
 
-    with client.create("busybox") as sandbox:
+    with client.create("busybox", network="open") as sandbox:
         sandbox.run("true")
     descriptors, links = held()
     with client.create("busybox", network="open") as sandbox:

@@ -76,6 +76,10 @@ class World:
         """Each name that the internet's resolvers were asked, and each host of an HTTP request."""
         return self._ask(self.internet, "heard")
 
+    def publish(self, name):
+        """Let a name lead to `CDN`. A sandbox can wait for that while no agent runs."""
+        self._ask(self.internet, f"publish {name}")
+
     def enter(self):
         """Move this thread to the node, for good. What it starts from now on is there too."""
         with open(f"/proc/{self.node.pid}/ns/net") as namespace:

@@ -26,6 +26,14 @@ class Idle:
         await asyncio.Event().wait()
 
 
+class Border(Idle):
+    async def adopt(self, sandboxes):
+        pass
+
+    def recover(self, sandbox, instance, network):
+        return None
+
+
 class Meters(Idle):
     def close(self, resident, counted):
         return counted

@@ -60,12 +60,13 @@ def simulated(clock, network, chance, reached):
             "host": machine.host_module(clock),
             "NodeFolder": lambda folder: folder,
             "Admission": functools.partial(Admission, clock=clock.monotonic),
+            "Border": machine.Border,
             "Gateway": machine.Gateway,
             "LocalSupply": machine.Supply,
             "Meters": machine.Meters,
             "vitals": machine.Idle(),
         }
-        | dict.fromkeys(["Audit", "Border", "CacheFolder", "Loads", "open_store"], machine.Idle),
+        | dict.fromkeys(["Audit", "CacheFolder", "Loads", "open_store"], machine.Idle),
     }
     with pytest.MonkeyPatch.context() as patch:
         for module, names in seams.items():

@@ -31,8 +31,9 @@ async def end_orphans(home: Home) -> None:
 
 
 async def purge(home: Home) -> None:
-    """Destroy the sandboxes that stopped nodes left, and then forget that the cluster ran."""
+    """End the sandboxes and proxies that stopped nodes left, and forget that the cluster ran."""
     from dsec_nodes import serve
+    from dsec_nodes.network import files as proxies
 
     purge_caches(home)  # first, as a sandbox cannot end while it waits for a read
     own = home.load().node_name if home.has_run else None
@@ -40,6 +41,7 @@ async def purge(home: Home) -> None:
         locks = ("node", f"node-{folder.name}") if folder.name == own else (f"node-{folder.name}",)
         if not any(map(home.locked, locks)):  # else `dsec serve` is running it
             await serve.purge(folder)
+            await asyncio.to_thread(proxies.purge, folder)
     Roster.remove(home)
 
 

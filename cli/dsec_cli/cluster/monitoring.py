@@ -73,6 +73,7 @@ async def gathering(
 
     async def collect() -> list["Family"]:
         from dsec_cli.cluster import exposition
+        from dsec_nodes.network import files
 
         targets = Target.alive(home)
         targets.pop("supervisor", None)
@@ -83,6 +84,9 @@ async def gathering(
         if (nats := expected.get("nats")) and nats.alive:
             up["nats"] = True
             families += exposition.usage("nats", nats.pid)
+        for name, pid in files.running(home.nodes).items():
+            up[name] = True
+            families += exposition.usage(name, pid)
         metrics.UP.series.clear()
         for name, answered in up.items():
             metrics.UP.set(answered, name)

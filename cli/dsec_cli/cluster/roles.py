@@ -118,6 +118,7 @@ def _parts(
             home.store,
             shared=config.store,
             network=home.settings,
+            proxy_log=home.log("proxy"),
             memory_mb=chosen.node.memory_mb or None,
             overcommit=chosen.node.overcommit or None,
             swap_mb=chosen.node.swap_mb,

@@ -36,6 +36,7 @@ def status(json: output.Json = False) -> None:
     metrics = _metrics_urls() if supervisor or processes else {}
     joined = _joined() if can_host else None
     survey = _survey() if supervisor or processes else None
+    processes += _proxies() if can_host else []
     state: requests.Status | Nodes | None
     try:
         state = _ask_standing(joined) if joined else asyncio.run(_ask_status(cluster_url()))
@@ -76,16 +77,28 @@ def _processes() -> tuple[int | None, list[dict[str, object]]]:
     """The supervisor's pid and its processes, if the cluster that clients use is the home's."""
     from dsec_cli.cluster.roster import Roster
 
-    home = own_home()
-    if not os.access(home.run, os.R_OK) or (roster := Roster.read(home)) is None:
-        return None, []
-    if without_ca(os.environ.get("DSEC_URL", "")) not in ("", without_ca(home.load().project_url)):
+    if not _is_own_cluster() or (roster := Roster.read(own_home())) is None:
         return None, []
     return roster.supervisor.pid if roster.supervisor.alive else None, [
         {"role": process.role, "pid": process.pid, "serves": process.serves}
         for process in roster.processes
         if process.alive
     ]
+
+
+def _proxies() -> list[dict[str, object]]:
+    """The nodes' egress proxies. They are the agents' children, and may outlast the supervisor."""
+    from dsec_nodes.network import files
+
+    found = files.running(own_home().nodes) if _is_own_cluster() else {}
+    return [{"role": name, "pid": pid, "serves": ()} for name, pid in found.items()]
+
+
+def _is_own_cluster() -> bool:
+    home = own_home()
+    if not (os.access(home.run, os.R_OK) and home.has_run):
+        return False
+    return without_ca(os.environ.get("DSEC_URL", "")) in ("", without_ca(home.load().project_url))
 
 
 def _joined() -> "Config | None":

@@ -1,6 +1,5 @@
-"""A sandbox's way out: the node carries what its policy allows, and nothing else exists."""
+"""A sandbox's way out: the node carries what its policy allows, and nothing else exists.
 
-from dsec_nodes.network.border import Border
-from dsec_nodes.network.gate import Gate
-
-__all__ = ["Border", "Gate"]
+Egress proxies carry the traffic, in processes that outlive the agent: start at `proxy.py`. The
+agent's side begins at `border.py`. This file imports neither, so that a proxy starts quickly.
+"""

@@ -41,6 +41,11 @@ class CharterFile:
         self.fault: str | None = None
         self._content: bytes | None = None
 
+    @property
+    def unknown(self) -> bool:
+        """Whether it has been faulty from the start, so that nothing is allowed."""
+        return self.charter is _CLOSED
+
     def bus(self) -> str:
         """Where the cluster's servers listen now. Raises `OSError` if that is not known."""
         if self.path is None:

@@ -22,6 +22,7 @@ UNREADABLE = "no readable host name"
 _TLS_HANDSHAKE = 0x16
 _SERVER_NAME = bytes(2)
 _METHOD = re.compile(rb"[!-~]{1,64}(\s|\Z)")
+_PORT = re.compile(r"(:\d*)?")
 _REQUEST_LINE = re.compile(rb"\sHTTP/", re.IGNORECASE)
 
 
@@ -33,6 +34,11 @@ class Claims:
         self._step: Callable[[], bool] | None = self._sniff
         self._request: h11.Connection | None = None
         self._hello = bytearray()
+
+    @property
+    def done(self) -> bool:
+        """Whether no further byte can add to `names`."""
+        return self._step is None
 
     def feed(self, chunk: bytes) -> bool:
         """Take the client's next bytes, and say whether they added to `names`."""
@@ -114,7 +120,8 @@ class Claims:
     def _claim(self, host: bytes | None, authority: bytes) -> None:
         """`host` must be all that `authority` names, or a server might read it another way."""
         name = (host or b"").decode("ascii").lower()
-        if not re.fullmatch(rf"{re.escape(name)}(:\d*)?", authority.decode("ascii").lower()):
+        whole = authority.decode("ascii").lower()
+        if not (whole.startswith(name) and _PORT.fullmatch(whole, len(name))):
             raise ValueError("an odd authority")
         if name != self._address:
             if not is_host_name(name := name.removesuffix(".")) or len(self.names) >= MAX_NAMES:

@@ -1,12 +1,14 @@
 """One sandbox's connections and lookups. While there are none, it has no task and no timer."""
 
 import asyncio
+import errno
+import functools
 import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from ipaddress import IPv4Address
 from typing import Any
 
@@ -14,31 +16,39 @@ from dsec_events.network import BUS_ENDPOINT, Network
 from dsec_nodes.network import names, relay, uplink
 from dsec_nodes.network.charter import CharterFile
 from dsec_nodes.network.claims import Claims
+from dsec_nodes.network.limits import (
+    CHUNKS_PER_TURN,
+    CONNECTS_AT_ONCE,
+    CONNECTS_PER_SECOND,
+    MAX_CONNECTIONS,
+    MAX_LOOKUPS,
+    MAX_QUERIES,
+    PARSING_SECONDS_AT_ONCE,
+    PARSING_SHARE,
+)
 from dsec_nodes.network.policy import Policy
-from dsec_nodes.network.wiring import Endpoint, Packet, Verdict, Wiring, destination
+from dsec_nodes.network.ratelimit import RateLimit
+from dsec_nodes.network.sockets import Endpoint, Packet, Sockets, Verdict, destination
 
 logger = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 256
-MAX_NODE_CONNECTIONS = 4096
 CONNECT_SECONDS = 30
 HANDSHAKE_SECONDS = 5
-MAX_QUERIES = 128
-"""That wait. A further one is dropped, and its client asks again."""
-MAX_LOOKUPS = 8
 MAX_QUERY_BYTES = 1232
 REMEMBER_ADDRESSES = 1024
 REMEMBER_NAMES = 16
 """Of each address."""
 
+_SHORTAGES = (errno.EADDRNOTAVAIL, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""Failures to connect that are the host's, and say nothing about the server."""
+
 
 @dataclass
 class Commons:
-    """What a node's gates share."""
+    """What a proxy's gates share."""
 
     file: CharterFile
-    resolver: names.Resolver = field(default_factory=names.Resolver)
-    connections: int = 0
+    resolver: names.Resolver
 
 
 @dataclass(slots=True, eq=False)
@@ -56,9 +66,17 @@ class _Connection:
 
 class Gate:
     def __init__(
-        self, wiring: Wiring, network: Network, commons: Commons, blocked: Callable[[str], None]
+        self,
+        sockets: Sockets,
+        network: Network,
+        commons: Commons,
+        *,
+        blocked: Callable[[str], None],
+        failed: Callable[[str], None],
     ) -> None:
-        self._wiring = wiring
+        """`blocked` hears of each denial, and `failed` of each fault of the platform's."""
+        self._sockets = sockets
+        self._failed = failed
         self._commons = commons
         self._blocked = blocked
         self._tasks: set[asyncio.Task[None]] = set()
@@ -66,30 +84,25 @@ class Gate:
         self._opening: dict[tuple[int, Endpoint], _Connection] = {}
         self._looked_up: dict[IPv4Address, tuple[str, ...]] = {}
         self._lookups = asyncio.Semaphore(MAX_LOOKUPS)
-        self._fault: tuple[float, str] | None = None
+        self._turns = asyncio.Semaphore(CHUNKS_PER_TURN)
+        self._connects = RateLimit(CONNECTS_PER_SECOND, CONNECTS_AT_ONCE)
+        self._parsing = RateLimit(PARSING_SHARE, PARSING_SECONDS_AT_ONCE)
         self.enforce(network)
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(wiring.device.fileno(), self._hear_packet)
-        self._loop.add_reader(wiring.listener.fileno(), self._accept)
-        self._loop.add_reader(wiring.dns.fileno(), self._hear_query)
+        self._loop.add_reader(sockets.device.fileno(), self._hear_packet)
+        self._loop.add_reader(sockets.listener.fileno(), self._accept)
+        self._loop.add_reader(sockets.dns.fileno(), self._hear_query)
 
     def enforce(self, network: Network) -> None:
         """Take up a policy, under the present charter, and cut what it does not allow."""
-        self.network = network
         self._policy = Policy.of(network, self._commons.file.charter)
+        self.network = network
         for task, connection in self._connections.items():
             if not task.cancelling() and not self._permits(connection):
                 task.cancel()
 
-    def note_fault(self, cause: str) -> None:
-        self._fault = time.time(), cause
-
-    def fault_since(self, since: float) -> str | None:
-        """How the platform failed this sandbox's network at or after `since`, if it did."""
-        return self._fault[1] if self._fault and self._fault[0] >= since else None
-
     async def close(self) -> None:
-        for source in (self._wiring.device, self._wiring.listener, self._wiring.dns):
+        for source in (self._sockets.device, self._sockets.listener, self._sockets.dns):
             self._loop.remove_reader(source.fileno())
         for task in self._tasks:
             task.cancel()
@@ -97,7 +110,7 @@ class Gate:
             if self._tasks:
                 await asyncio.wait(self._tasks)
         finally:
-            self._wiring.close()
+            self._sockets.close()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := self._loop.create_task(work))
@@ -106,76 +119,95 @@ class Gate:
 
     def _finish(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
-        if (connection := self._connections.pop(task, None)) is not None:
-            self._commons.connections -= 1
-            self._settle(connection)
         if not task.cancelled() and (error := task.exception()) is not None:
             logger.error("a sandbox's connection or lookup failed", exc_info=error)
-            self.note_fault(f"the node failed to carry a connection or lookup: {error}")
+            self._failed(f"the node failed to carry a connection or lookup: {error}")
+        if (connection := self._connections.pop(task, None)) is not None:
+            self._settle(connection)
 
     # Connections
 
     def _hear_packet(self) -> None:
-        if (packet := self._wiring.receive()) is None:
+        if (packet := self._sockets.receive()) is None:
             return
         address, port = packet.to
         if not packet.opens_connection:
             if packet.protocol != "tcp":  # else it is a stray of a connection that has ended
                 where = f"{address}:{port}" if packet.protocol == "udp" else address
                 self._blocked(f"{packet.protocol} {where}")
-            self._wiring.answer(packet, Verdict.REFUSE)
+            self._sockets.answer(packet, Verdict.REFUSE)
         elif (packet.source_port, packet.to) not in self._opening:
             connection = _Connection(packet, self._looked_up.get(address, ()), Claims(str(address)))
             if self._permits(connection) and self._has_room():
                 self._opening[packet.source_port, packet.to] = connection
                 self._connections[self._start(self._carry(connection))] = connection
-                self._commons.connections += 1
             else:
-                self._wiring.answer(packet, Verdict.REFUSE)
+                self._sockets.answer(packet, Verdict.REFUSE)
 
     def _permits(self, connection: _Connection) -> bool:
         address, port = connection.first.to
         if self._policy.connects(address, port, connection.looked_up, connection.claims.names):
             return True
+        self._check_settings()
         self._blocked(str(connection))
         return False
 
     def _has_room(self) -> bool:
         if len(self._connections) >= MAX_CONNECTIONS:
             self._blocked(f"more than {MAX_CONNECTIONS} connections")
-        elif self._commons.connections >= MAX_NODE_CONNECTIONS:
-            self.note_fault(f"the node was at its limit of {MAX_NODE_CONNECTIONS} connections")
-        else:
-            return True
-        return False
+            return False
+        return True
+
+    def _check_settings(self) -> None:
+        """Call it on a denial, which is not the policy's if the operator's file was never read."""
+        if self._commons.file.unknown:
+            self._failed("the operator has to mend the node's settings")
 
     async def _carry(self, connection: _Connection) -> None:
         """The server is reached first, so that the sandbox's `connect` tells the truth."""
+        await self._connects.wait()
+        self._connects.spend(1)
         async with AsyncExitStack() as stack:
             try:
                 async with asyncio.timeout(CONNECT_SECONDS):
                     carry = await self._reach(connection, stack)
                 connection.inner = self._loop.create_future()
-                self._wiring.answer(connection.first, Verdict.ADMIT)
+                self._sockets.answer(connection.first, Verdict.ADMIT)
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     inner = await connection.inner
-            except OSError:
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    self._failed(f"the node could not open a connection: {error.strerror}")
                 return
             await carry(inner)
 
     async def _reach(
         self, connection: _Connection, stack: AsyncExitStack
     ) -> Callable[[socket.socket], Awaitable[None]]:
-        def check(chunk: bytes) -> None:
-            if connection.claims.feed(chunk) and not self._permits(connection):
-                raise PermissionError
-
         address, port = connection.first.to
         if (address, port) == BUS_ENDPOINT:
             return await stack.enter_async_context(uplink.opened(self._commons.file.bus()))
         relay.prepare(outer := stack.enter_context(socket.socket()))
         await self._loop.sock_connect(outer, (str(address), port))
-        return lambda inner: relay.relay(inner, outer, check)
+        check = functools.partial(self._check, connection)
+        return lambda inner: relay.relay(inner, outer, check, self._take_turn)
+
+    async def _check(self, connection: _Connection, chunk: bytes) -> None:
+        await self._take_turn(chunk)
+        if connection.claims.done:
+            return
+        await self._parsing.wait()
+        began = time.thread_time()
+        forbidden = connection.claims.feed(chunk) and not self._permits(connection)
+        self._parsing.spend(time.thread_time() - began)
+        if forbidden:
+            raise PermissionError
+
+    async def _take_turn(self, _: bytes) -> None:
+        """Keep a sandbox with many connections to the same share as one with a few."""
+        if len(self._connections) > CHUNKS_PER_TURN:
+            async with self._turns:
+                await asyncio.sleep(0)
 
     def _settle(self, connection: _Connection) -> None:
         """However its task ended, even before its first step, the sandbox hears of it."""
@@ -184,11 +216,11 @@ class Gate:
             inner.result().close()
         else:
             del self._opening[first.source_port, first.to]
-            self._wiring.answer(first, Verdict.REFUSE)
+            self._sockets.answer(first, Verdict.REFUSE)
 
     def _accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError, FileNotFoundError):
-            inner, (_, source_port) = self._wiring.listener.accept()
+            inner, (_, source_port) = self._sockets.listener.accept()
             try:
                 relay.prepare(inner)
                 self._hand_over(inner, source_port, destination(inner))
@@ -210,17 +242,18 @@ class Gate:
 
     def _hear_query(self) -> None:
         with suppress(BlockingIOError):
-            query, client = self._wiring.dns.recvfrom(MAX_QUERY_BYTES)
+            query, client = self._sockets.dns.recvfrom(MAX_QUERY_BYTES)
             if len(self._tasks) - len(self._connections) < MAX_QUERIES:
                 self._start(self._answer(query, client))
 
     async def _answer(self, query: bytes, client: tuple[str, int]) -> None:
         if response := await names.answer(query, self._resolves, self._look_up):
             with suppress(OSError):  # it asks again
-                self._wiring.dns.sendto(response, client)
+                self._sockets.dns.sendto(response, client)
 
     def _resolves(self, name: str) -> bool:
         if not (allowed := self._policy.resolves(name)):
+            self._check_settings()
             self._blocked(f"dns {name}")
         return allowed
 

@@ -6,37 +6,41 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address
 
+import dns.asyncbackend
 import dns.asyncresolver
 import dns.exception
 import dns.message
 import dns.opcode
 import dns.rcode
+import dns.rdata
+import dns.rdataclass
 import dns.rdatatype
 import dns.resolver
 import dns.rrset
 
 LOOKUP_SECONDS = 10
-MAX_THREADS = 64
+"""With the operator's servers. The host's resolver has the limits of its own configuration."""
 MAX_ADDRESSES = 12
 """So that an answer fits in 512 bytes, and no client needs TCP."""
 TTL_SECONDS = 5
 
 
 class Resolver:
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(MAX_THREADS, "dns")
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+    def __init__(self, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, "dns")
+        # dnspython would import these at their first use, when an upgrade may have removed them.
+        dns.asyncbackend.get_backend("asyncio")
+        for kind in (dns.rdatatype.A, dns.rdatatype.CNAME, dns.rdatatype.SOA):
+            dns.rdata.get_rdata_class(dns.rdataclass.IN, kind)  # type: ignore[no-untyped-call]
 
     async def addresses(self, name: str, servers: Sequence[str]) -> list[IPv4Address]:
         """Empty if there is no such name. Raises `OSError` if that is not known."""
-        async with asyncio.timeout(LOOKUP_SECONDS):
-            if servers:
+        if servers:
+            async with asyncio.timeout(LOOKUP_SECONDS):
                 found = await _ask(servers, name)
-            else:
-                loop = asyncio.get_running_loop()
-                found = await loop.run_in_executor(self._threads, _ask_the_host, name)
+        else:  # not timed out: the thread would run on, and one sandbox could come to hold them all
+            loop = asyncio.get_running_loop()
+            found = await loop.run_in_executor(self._threads, _ask_the_host, name)
         return [IPv4Address(address) for address in dict.fromkeys(found)][:MAX_ADDRESSES]
 
 

@@ -3,29 +3,33 @@
 import asyncio
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 CHUNK_BYTES = 128 << 10
 """Each way. The next is read only once this one is sent."""
+
+Hook = Callable[[bytes], Awaitable[None]]
+"""Sees a chunk before it is sent on. It may delay it, or end it all by raising `OSError`."""
 
 
 def prepare(end: socket.socket) -> None:
     """Until both ways have ended well, closing resets, so a cut never looks like an end of file.
 
-    That holds when the agent is killed, too.
+    That holds when the proxy is killed, too.
     """
     end.setblocking(False)
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Or the kernel would queue megabytes, at nobody's cost, for a side that does not read.
+    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * CHUNK_BYTES)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     reset_on_close(end, True)
 
 
-async def relay(inner: socket.socket, outer: socket.socket, check: Callable[[bytes], None]) -> None:
-    """`check` sees each chunk before it leaves, and ends it all by raising `OSError`."""
+async def relay(inner: socket.socket, outer: socket.socket, outward: Hook, inward: Hook) -> None:
     try:
         async with asyncio.TaskGroup() as ways:
-            ways.create_task(_carry(inner, outer, check))
-            ways.create_task(_carry(outer, inner, lambda _: None))
+            ways.create_task(_carry(inner, outer, outward))
+            ways.create_task(_carry(outer, inner, inward))
     except* OSError:
         pass  # one side broke off, and the reset tells the other
     else:
@@ -33,12 +37,10 @@ async def relay(inner: socket.socket, outer: socket.socket, check: Callable[[byt
         reset_on_close(outer, False)
 
 
-async def _carry(
-    source: socket.socket, sink: socket.socket, check: Callable[[bytes], None]
-) -> None:
+async def _carry(source: socket.socket, sink: socket.socket, hook: Hook) -> None:
     loop = asyncio.get_running_loop()
     while chunk := await loop.sock_recv(source, CHUNK_BYTES):
-        check(chunk)
+        await hook(chunk)
         await loop.sock_sendall(sink, chunk)
     sink.shutdown(socket.SHUT_WR)
 

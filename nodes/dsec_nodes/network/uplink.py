@@ -7,9 +7,10 @@ connections gets a server that answers. It still logs in by itself.
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,6 +23,8 @@ from dsec_nodes.network import relay
 KNOCK_SECONDS = 2.0
 """Short enough to get past a dead server before a client gives up."""
 GREETING_SECONDS = 10.0
+TRUST_SECONDS = 10
+"""How long the authorities are kept. Loading them for each connection would hold up the proxy."""
 
 _INFO = b"INFO "
 
@@ -33,7 +36,7 @@ async def opened(url: str) -> AsyncIterator[Callable[[socket.socket], Awaitable[
     Raises `OSError` if none does.
     """
     try:
-        context = trust(url)
+        context = _trust(url, int(time.monotonic() / TRUST_SECONDS))
     except InvalidRequest as error:
         raise OSError(str(error)) from None
     for server in without_ca(url).split(","):
@@ -48,6 +51,11 @@ async def opened(url: str) -> AsyncIterator[Callable[[socket.socket], Awaitable[
         yield partial(_carry, reader, writer, greeting)
     finally:
         writer.transport.abort()
+
+
+@lru_cache(maxsize=1)
+def _trust(url: str, _period: int) -> ssl.SSLContext | None:
+    return trust(url)
 
 
 async def _reach(

@@ -15,26 +15,20 @@ import struct
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from enum import IntEnum
-from ipaddress import IPv4Address
 from pathlib import Path
-from typing import NamedTuple
 
 from dsec_events.errors import Unavailable
 from dsec_nodes.backend import Instance
 from dsec_nodes.container import linux
 from dsec_nodes.machine.housing import GATEWAY
 from dsec_nodes.machine.vmm import TAP
+from dsec_nodes.network.sockets import MTU, Sockets, Verdict
 
 PROGRAM_SECONDS = 30
-MTU = 65_520
 BACKLOG = 256
 
 _DEVICE = "eth0"
 _TUNSETIFF, _TUNSETPERSIST, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x400454CB, 0x1, 0x1000
-_SO_ORIGINAL_DST = 80
-_SYN, _ACK = 0x02, 0x10
-_PROTOCOLS = {1: "icmp", 6: "tcp", 17: "udp"}
 
 # Every sandbox has the same address, from a block that is never routed (RFC 7335).
 _ADDRESS = "192.0.0.2"
@@ -43,13 +37,6 @@ _LINKS = f"""
     link set {_DEVICE} up
     route replace default dev {_DEVICE}
 """
-
-
-class Verdict(IntEnum):
-    """A packet's mark. The sandbox lacks the capability to set one."""
-
-    ADMIT = 1
-    REFUSE = 2
 
 
 def _ruleset(host: str, relay_port: int, dns_port: int) -> str:
@@ -97,48 +84,24 @@ def _guest_ruleset(dns_port: int) -> str:
     """
 
 
-class Endpoint(NamedTuple):
-    address: IPv4Address
-    port: int
-
-
-class Packet(NamedTuple):
-    data: bytes
-    protocol: str
-    source_port: int
-    to: Endpoint
-
-    @property
-    def opens_connection(self) -> bool:
-        return self.protocol == "tcp" and _payload(self.data)[13] & (_SYN | _ACK) == _SYN
-
-
-def _payload(packet: bytes) -> bytes:
-    start = (packet[0] & 0x0F) * 4
-    return packet[start : start + 20].ljust(20, b"\0")
-
-
-class Wiring:
+class Wiring(Sockets):
     def __init__(self, instance: Instance) -> None:
-        """Blocks. It takes over what an earlier agent left."""
+        """Blocks. It takes over what was left for an earlier proxy, which must have ended."""
         with ExitStack() as stack, _inside(instance):
-            self.device = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
+            device = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
             request = struct.pack("16sH22x", _DEVICE.encode(), _IFF_TUN | _IFF_NO_PI)
-            fcntl.ioctl(self.device, _TUNSETIFF, request)
-            # Without an agent, new connections then wait for the next one.
-            fcntl.ioctl(self.device, _TUNSETPERSIST, 1)
+            fcntl.ioctl(device, _TUNSETIFF, request)
+            # Without a proxy, new connections then wait for the next one.
+            fcntl.ioctl(device, _TUNSETPERSIST, 1)
             has_guest = any(name == TAP for _, name in socket.if_nameindex())
             host = GATEWAY if has_guest else "127.0.0.1"
-            self.listener = stack.enter_context(socket.create_server((host, 0), backlog=BACKLOG))
-            self.dns = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
-            self.dns.bind((host, 0))
-            self._sender = stack.enter_context(
+            listener = stack.enter_context(socket.create_server((host, 0), backlog=BACKLOG))
+            dns = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            dns.bind((host, 0))
+            sender = stack.enter_context(
                 socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_RAW)
             )
-            os.set_blocking(self.device.fileno(), False)
-            for each in (self.listener, self.dns, self._sender):
-                each.setblocking(False)
-            relay_port, dns_port = self.listener.getsockname()[1], self.dns.getsockname()[1]
+            relay_port, dns_port = listener.getsockname()[1], dns.getsockname()[1]
             rules, links = _ruleset(host, relay_port, dns_port), _LINKS
             if has_guest:
                 rules += _guest_ruleset(dns_port)
@@ -149,32 +112,8 @@ class Wiring:
                 links += f"address replace {_ADDRESS}/32 dev {_DEVICE}"
             _run("nftables", ["nft", "-f", "-"], rules)
             _run("iproute2", ["ip", "-batch", "-"], links)
-            self._resources = stack.pop_all()
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def receive(self) -> Packet | None:
-        data = self.device.read(MTU)
-        if not data or data[0] >> 4 != 4:
-            return None
-        protocol = _PROTOCOLS.get(data[9], f"protocol {data[9]}")
-        source, port = struct.unpack_from("!HH", _payload(data))
-        return Packet(data, protocol, source, Endpoint(IPv4Address(data[16:20]), port))
-
-    def answer(self, packet: Packet, verdict: Verdict) -> None:
-        self._sender.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, verdict)
-        # The kernel reports a refusal as an error. After any other, the sandbox sends again.
-        with suppress(OSError):
-            self._sender.sendto(packet.data, (str(packet.to.address), 0))
-
-
-def destination(accepted: socket.socket) -> Endpoint:
-    """Where a connection was going before it was handed to the listener."""
-    port, address = struct.unpack(
-        "!2xH4s8x", accepted.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
-    )
-    return Endpoint(IPv4Address(address), port)
+            stack.pop_all()
+        super().__init__(device, listener, dns, sender)
 
 
 @contextmanager

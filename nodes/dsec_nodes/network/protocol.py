@@ -1,0 +1,81 @@
+"""What the agent and an egress proxy say to each other, over a Unix socket of whole messages.
+
+The agent asks, and the proxy replies to each request in order. A proxy of the last release may
+still be running after an upgrade, so only add to this, with defaults.
+"""
+
+import array
+import socket
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from dsec_events.network import Network
+from dsec_events.orders import Identity
+
+MAX_MESSAGE_BYTES = 128 << 10
+MAX_DESCRIPTORS = 4
+
+
+class Hello(Struct, tag="hello"):
+    """The reply has `installation` and `slots`, and comes with the `FaultTable`'s descriptor."""
+
+
+class Attach(Struct, tag="attach"):
+    """Carry a sandbox's traffic. It comes with its `Sockets`, and the reply has its slot."""
+
+    sandbox: Identity
+    network: Network
+    fault: str | None = None
+    """Why it has had no network until now, if it should have."""
+
+
+class Enforce(Struct, tag="enforce"):
+    sandbox: Identity
+    network: Network
+
+
+class Detach(Struct, tag="detach"):
+    """Cut a sandbox's connections, and forget it. The reply has its last denials."""
+
+    sandbox: Identity
+
+
+class TakeDenials(Struct, tag="take_denials"):
+    """The reply has the denials that have waited longest."""
+
+
+Request = Hello | Attach | Enforce | Detach | TakeDenials
+
+
+class Denial(Struct):
+    sandbox: Identity
+    guard: str
+    detail: str
+    count: int
+
+
+class Reply(Struct, omit_defaults=True):
+    error: str | None = None
+    installation: str | None = None
+    slots: list[tuple[Identity, int]] = []
+    """Sandboxes, each with its place in the `FaultTable`."""
+    denials: list[Denial] = []
+
+
+def send(link: socket.socket, message: Request | Reply, descriptors: Sequence[int] = ()) -> None:
+    socket.send_fds(link, [msgspec.json.encode(message)], descriptors)
+
+
+def receive(link: socket.socket) -> tuple[bytes, list[int]]:
+    """One message and its descriptors. Raises `ConnectionError` once the other side has gone."""
+    descriptors = array.array("i")
+    room = socket.CMSG_SPACE(MAX_DESCRIPTORS * descriptors.itemsize)
+    # Not by `socket.recv_fds`, which drops its flags.
+    data, ancillary, _, _ = link.recvmsg(MAX_MESSAGE_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+    if not data:
+        raise ConnectionResetError("the connection was closed")
+    for _, _, packed in ancillary:
+        descriptors.frombytes(packed)
+    return data, list(descriptors)

@@ -1,0 +1,166 @@
+"""An egress proxy: the process that carries some sandboxes' connections and lookups.
+
+The agent starts it and hands it sandboxes, and it then needs nothing more: it follows the
+operator's file by itself, and keeps its denials until an agent takes them. It ends once it has
+neither a sandbox nor an agent.
+
+    python -m dsec_nodes.network.proxy LISTENER LOCK INSTALLATION CAPACITY [SETTINGS]
+"""
+
+import asyncio
+import encodings.idna  # noqa: F401  # an upgrade may remove what is not imported at the start
+import functools
+import logging
+import os
+import socket
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import uvloop
+
+from dsec_events.orders import HEARTBEAT_SECONDS, Identity
+from dsec_nodes import audit, host
+from dsec_nodes.network import charter, names, protocol
+from dsec_nodes.network.faults import FaultTable
+from dsec_nodes.network.gate import Commons, Gate
+from dsec_nodes.network.limits import MAX_LOOKUPS
+from dsec_nodes.network.protocol import Denial, Reply
+from dsec_nodes.network.sockets import Sockets
+
+logger = logging.getLogger("dsec_nodes.network.proxy")  # `__name__` is `__main__`
+
+MAX_DENIALS = 150
+"""A reply takes no further sandbox's once it has this many, so that it fits in a message."""
+
+_decode = msgspec.json.Decoder(protocol.Request).decode
+
+
+class EgressProxy:
+    def __init__(self, installation: str, capacity: int, settings: Path | None) -> None:
+        self._installation = installation
+        # Twice as many threads as can be in use, as the lookups of an ended sandbox run on.
+        resolver = names.Resolver(2 * capacity * MAX_LOOKUPS)
+        self._commons = Commons(charter.CharterFile(settings), resolver)
+        self._faults, self._faults_file = FaultTable.create(capacity)
+        self._free_slots = list(range(capacity))
+        self._slots: dict[Identity, int] = {}
+        self._gates: dict[Identity, Gate] = {}
+        self._denials: dict[Identity, audit.Counts] = {}
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Serve one agent at a time, so that all of one's requests come before the next one's."""
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._follow_settings()
+        while True:
+            link, _ = await loop.sock_accept(listener)
+            with link, suppress(ConnectionError):
+                link.setblocking(False)
+                while True:
+                    await self._answer(link)
+            if not self._gates:
+                return
+
+    def _follow_settings(self) -> None:
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._follow_settings)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        """Hold every sandbox to what the operator's file says now."""
+        if self._commons.file.refresh():
+            for gate in self._gates.values():
+                gate.enforce(gate.network)
+
+    async def _answer(self, link: socket.socket) -> None:
+        await _readable(link)
+        data, descriptors = protocol.receive(link)
+        try:
+            request = _decode(data)
+            reply = await self._perform(request, descriptors)
+        except (ValueError, msgspec.DecodeError) as error:  # as from the agent of a later release
+            protocol.send(link, Reply(error=str(error)))
+        else:
+            protocol.send(link, reply, [self._faults_file] if request == protocol.Hello() else [])
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    async def _perform(self, request: protocol.Request, descriptors: list[int]) -> Reply:
+        match request:
+            case protocol.Hello():
+                return Reply(installation=self._installation, slots=list(self._slots.items()))
+            case protocol.Attach():
+                self._refresh()
+                return Reply(slots=[(request.sandbox, self._attach(request, descriptors))])
+            case protocol.Enforce():
+                self._refresh()
+                self._gates[request.sandbox].enforce(request.network)
+                return Reply()
+            case protocol.Detach():
+                if (gate := self._gates.pop(request.sandbox, None)) is not None:
+                    await gate.close()
+                    self._free_slots.append(self._slots.pop(request.sandbox))
+                return Reply(denials=self._take_denials(request.sandbox))
+            case protocol.TakeDenials():
+                denials: list[Denial] = []
+                while self._denials and len(denials) < MAX_DENIALS:
+                    denials += self._take_denials(next(iter(self._denials)))
+                return Reply(denials=denials)
+
+    def _attach(self, request: protocol.Attach, descriptors: list[int]) -> int:
+        if len(descriptors) != protocol.MAX_DESCRIPTORS or not self._free_slots:
+            raise ValueError("the proxy has no room for another sandbox")
+        slot = self._free_slots[-1]
+        self._faults.clear(slot)
+        if request.fault is not None:
+            self._faults.note(slot, request.fault)
+        self._gates[request.sandbox] = Gate(
+            Sockets.from_descriptors(descriptors),
+            request.network,
+            self._commons,
+            blocked=functools.partial(self._note_denial, request.sandbox),
+            failed=functools.partial(self._faults.note, slot),
+        )
+        self._slots[request.sandbox] = self._free_slots.pop()
+        return slot
+
+    def _note_denial(self, sandbox: Identity, detail: str) -> None:
+        audit.tally(self._denials.setdefault(sandbox, Counter()), "network", detail)
+
+    def _take_denials(self, sandbox: Identity) -> list[Denial]:
+        counts = self._denials.pop(sandbox, Counter())
+        return [Denial(sandbox, *what, count) for what, count in counts.items()]
+
+
+async def _readable(link: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(link.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(link.fileno())
+
+
+async def _main(
+    listener: str, lock: str, installation: str, capacity: str, settings: str | None = None
+) -> NoReturn:
+    """It ends by `os._exit`: no connection may be closed while the lock says that all is well."""
+    logging.basicConfig(format="%(asctime)s proxy %(process)d: %(message)s")
+    charter.logger.disabled = True  # the agent reports a faulty file
+    try:
+        os.lockf(int(lock), os.F_TLOCK, 0)
+        host.raise_file_limit()
+        proxy = EgressProxy(installation, int(capacity), Path(settings) if settings else None)
+        await proxy.serve(socket.socket(fileno=int(listener)))
+    except BaseException:
+        logger.exception("the egress proxy failed")
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    uvloop.run(_main(*sys.argv[1:]))
