@@ -3,8 +3,12 @@
 import subprocess
 
 import pytest
+from tenacity import wait_none
 
+from dsec import NotFound, Unavailable
+from dsec.oci import registry
 from tests.images import oci
+from tests.images.unsteady import unsteady
 from tests.layers.archives import entry, tar_of
 
 
@@ -73,6 +77,38 @@ def test_skopeos_login_is_used(dsec, folder, tmp_path):
         login = ["login", "--tls-verify=false", f"--authfile={logins}", "-uuser", "-ppassword"]
         subprocess.run(["skopeo", *login, address], check=True)
         assert dsec("image", "import", name, REGISTRY_AUTH_FILE=logins).stdout == f"{name}\n"
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(registry, "wait_exponential_jitter", wait_none)
+
+
+@pytest.mark.parametrize(
+    ("part", "statuses"),
+    [
+        ("/v2/", [503, 502]),
+        ("/manifests/", [503, 500, 429]),
+        ("/blobs/", [503, 504]),
+        ("/blobs/", [None, 0, None]),
+    ],
+)
+def test_a_pull_outlasts_a_registrys_passing_failures(client, address, no_pauses, part, statuses):
+    with unsteady(address, {part: (due := list(statuses))}) as proxy:
+        image = client.import_image(f"docker://{proxy}/library/python:3.12-slim", "retried:1")
+    assert due == []
+    with client.create(image.name) as box:
+        assert box.read("/note") == b"pulled"
+
+
+def test_a_pull_gives_up_and_a_missing_image_is_asked_for_once(client, address, no_pauses):
+    failures = {"/python/manifests/": [503] * 100, "/absent/manifests/": [404] * 100}
+    with unsteady(address, failures) as proxy:
+        with pytest.raises(Unavailable, match="overloaded"):
+            client.import_image(f"docker://{proxy}/library/python:3.12-slim", "never:1")
+        with pytest.raises(NotFound):
+            client.import_image(f"docker://{proxy}/absent:1", "never:1")
+    assert [100 - len(due) for due in failures.values()] == [registry.MAX_PULL_ATTEMPTS, 1]
 
 
 def test_a_failure_says_what_to_do(dsec, tmp_path):

@@ -9,12 +9,16 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
+
 from dsec.layers import Progress
 from dsec.oci.contents import architecture
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
 
 PREFIX = "docker://"
 MAX_PULL_SECONDS = 3600.0
+MAX_PULL_ATTEMPTS = 5
+"""About 1, 2, 4 and 8 s apart."""
 MAX_REFERENCE_LENGTH = 512
 
 _PROGRESS_SECONDS = 0.5
@@ -25,9 +29,16 @@ _REFERENCE = re.compile(
     re.ASCII,
 )
 _ABSENT = re.compile(
-    "manifest unknown|name unknown|not found|denied|unauthorized|authentication required",
+    "manifest unknown|name unknown|not found|denied|unauthorized|authentication required"
+    "|StatusCode: 404",
     re.IGNORECASE,
 )
+_TRANSIENT = re.compile(
+    r"(?:status|code|registry|StatusCode):? (?:408|429|5\d\d)\b|too ?many ?requests"
+    r"|service unavailable|connection reset|broken pipe|\bEOF\b|timeout|timed out|stream error",
+    re.IGNORECASE,
+)
+_TRY_AGAIN = "registry_busy"
 
 
 def is_reference(text: str) -> bool:
@@ -39,7 +50,25 @@ def names_registry(text: str) -> bool:
 
 
 async def pull(reference: str, folder: Path, progress: Progress) -> None:
-    """Copy an image into an empty folder, unconverted: as OCI it would lose Docker's SHELL."""
+    """Copy an image into an empty folder, unconverted: as OCI it would lose Docker's SHELL.
+
+    A registry that is overloaded or breaks off is tried again, which skopeo itself does for only
+    some failures.
+    """
+    retrying = AsyncRetrying(
+        retry=retry_if_exception(lambda error: getattr(error, "reason", None) == _TRY_AGAIN),
+        stop=stop_after_attempt(MAX_PULL_ATTEMPTS),
+        wait=wait_exponential_jitter(),
+        reraise=True,
+    )
+    try:
+        async with asyncio.timeout(MAX_PULL_SECONDS):
+            await retrying(_pull_once, reference, folder, progress)
+    except TimeoutError:
+        raise Unavailable(f"pulling {reference} took over {MAX_PULL_SECONDS:g} s") from None
+
+
+async def _pull_once(reference: str, folder: Path, progress: Progress) -> None:
     command = _command(reference, folder)
     progress(f"pulling {reference}")
     process = await asyncio.create_subprocess_exec(
@@ -47,11 +76,8 @@ async def pull(reference: str, folder: Path, progress: Progress) -> None:
     )
     ended = asyncio.create_task(process.communicate())
     try:
-        async with asyncio.timeout(MAX_PULL_SECONDS):
-            while not (await asyncio.wait([ended], timeout=_PROGRESS_SECONDS))[0]:
-                progress(f"pulled {_size(folder) / 2**20:,.0f} MiB")
-    except TimeoutError:
-        raise Unavailable(f"pulling {reference} took over {MAX_PULL_SECONDS:g} s") from None
+        while not (await asyncio.wait([ended], timeout=_PROGRESS_SECONDS))[0]:
+            progress(f"pulled {_size(folder) / 2**20:,.0f} MiB")
     finally:
         if process.returncode is None:
             with suppress(ProcessLookupError):
@@ -102,6 +128,12 @@ def _size(folder: Path) -> int:
 
 def _failure(reference: str, said: str) -> NotFound | Unavailable:
     cause = said.strip().rpartition(" msg=")[2].strip('"').replace('\\"', '"')[-600:]
+    if _TRANSIENT.search(cause.replace(reference, "")):
+        return Unavailable(
+            f"cannot pull {reference}: its registry is overloaded or does not answer. Try again "
+            f"later, or {_by_file(reference)} skopeo says: {cause}",
+            reason=_TRY_AGAIN,
+        )
     if _ABSENT.search(cause):
         return NotFound(
             f"the registry has no image {reference}, or wants a login first (`skopeo login "
