@@ -163,4 +163,4 @@ def _local_errors(verb: str, local: Path) -> Iterator[None]:
     except OSError as error:
         path = os.fsdecode(error.filename2 or error.filename or local)
         message = f"cannot {verb} the local {path!r}: {error.strerror or error}"
-        raise file_error(error.errno or 0, message) from None
+        raise file_error(error.errno or 0, message) from error

@@ -11,6 +11,7 @@ PROGRAMS = ROOT / ".tools/harnesses/bin"
 EXAMPLES = ROOT / "examples"
 INSIDE = Path(__file__).with_name("inside")
 """What runs in the harnesses' environment, and tells the tests what it saw."""
+BROKEN_ENTRYPOINT = 'FROM python\nENTRYPOINT ["sh", "-c", "echo no licence >&2; exit 3"]\n'
 OFFLINE = {
     "HARBOR_TELEMETRY": "0",
     "HF_HUB_OFFLINE": "1",

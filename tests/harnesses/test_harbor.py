@@ -108,7 +108,8 @@ def test_an_agent_that_is_out_of_time_has_ended_before_the_tests_run(probed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "error"), [("fault", "SandboxEnded"), ("unbuildable", "SandboxBuildFailedError")]
+    ("task", "error"),
+    [("fault", "RuntimeRequestError"), ("unbuildable", "SandboxBuildFailedError")],
 )
 def test_what_is_not_the_agents_doing_is_an_error_without_a_reward(probed, task, error):
     assert probed[1][task]["exception_info"]["exception_type"] == error
@@ -119,8 +120,7 @@ def test_what_is_not_the_agents_doing_is_an_error_without_a_reward(probed, task,
 @pytest.mark.parametrize(
     ("task", "flags", "cause"),
     [
-        ({"docker-compose.yaml": "services: {}"}, [], "dsec cannot run"),
-        ({"settings": "gpus = 1"}, [], "does not support GPU"),
+        ({}, ["--cpus", "limit"], "requires a task value"),
         ({}, ["--mounts", '[{"type": "bind", "source": ".", "target": "/x"}]'], "mounts nothing"),
         ({}, ["--ek", "network=open"], "the task decides"),
     ],

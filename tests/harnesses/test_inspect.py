@@ -5,12 +5,13 @@ import signal
 import pytest
 
 from tests.cluster import until
-from tests.harnesses.conftest import EXAMPLES, INSIDE
+from tests.harnesses.conftest import BROKEN_ENTRYPOINT, EXAMPLES, INSIDE
 
 OURS = {"harness": "inspect"}
 SHOW = "echo $PWD $GREETING $(cat /built 2>/dev/null)"
 FILES = {
     "image/Dockerfile": "FROM python\nARG WORD=plain\nRUN echo $WORD > /built\nWORKDIR /app\n",
+    "broken/Dockerfile": BROKEN_ENTRYPOINT,
     "conf/dsec.yaml": "dockerfile: ../image/Dockerfile\nbuild_args: {WORD: chosen}\npids: 99\n",
     "compose.yaml": """
         services:
@@ -33,6 +34,13 @@ REFUSED = {
     "size.yaml": ("services: {a: {image: python, mem_limit: lots}}", "'lots' is no size"),
     "typo.yaml": ("memory: 512", "memory"),
     "both.yaml": ("{image: python, dockerfile: Dockerfile}", "not both"),
+    "empty/compose.yaml": ("", "it is empty"),
+    "empty/dsec.yaml": ("\ufeff# to do\r\n---\r\n", "it is empty"),
+    "empty/compose.yml": ("env: {A: b}", "no `services`"),
+    "blank.yaml": ("image:\nmemory_mb: 64", "is empty"),
+    "quotes.yaml": ("image: ''", "is empty"),
+    "context.yaml": ("context: image", "need a `dockerfile`"),
+    "image/dsec.yaml": ("memory_mb: 64", "Dockerfile beside it"),
     "broken.yaml": ("{", "cannot use broken.yaml"),
 }
 
@@ -101,6 +109,19 @@ def evaluated(module_harness):
         "compose": ["compose.yaml", bash(SHOW, served)],
         "mistakes": ["python", bash("echo \0", "head -c 11M /dev/zero", "echo on")],
         "fault": ["python", [["stop_sandbox", {}], *bash("true")]],
+        "swallowed-fault": ["python", [["swallow", {"fault": "lost"}], *bash("true")]],
+        "scorer-fault": ["python", []],
+        "entrypoint": ["broken/Dockerfile", bash("true")],
+        "wrecked": [
+            {"disk_mb": 16, "workdir": "/work"},
+            [
+                *bash("kill -9 -1; kill -9 $$", "rm -r /work; ln -s loop /loop"),
+                *(["write", {"path": path, "size": 1}] for path in ("/loop", "/bin/sh/x")),
+                ["write", {"path": "/x" * 5000, "size": 1}],
+                ["write", {"path": "/fill", "size": 17 << 20}],
+                ["echo", {"size": 3 << 20}],
+            ],
+        ],
     }
     plan = {"samples": samples, "refused": [*REFUSED, "absent.yaml"], "sizes": list(SIZES)}
     return module_harness.report("inspect_tasks.py", json.dumps(plan))
@@ -142,10 +163,42 @@ def test_the_models_mistakes_are_shown_to_it(evaluated):
     }
 
 
-def test_a_fault_of_the_platform_is_an_error_and_is_not_scored(evaluated):
-    fault = evaluated["samples"]["fault"]
-    assert "SandboxEnded" in fault["error"]
-    assert not fault["scored"]
+@pytest.mark.parametrize(
+    ("sample", "cause"),
+    [
+        ("fault", "SandboxEnded"),
+        ("swallowed-fault", "SandboxLost"),
+        ("scorer-fault", "SandboxLost"),
+        ("entrypoint", "no licence"),
+    ],
+)
+def test_what_is_not_the_models_doing_is_an_error_and_is_not_scored(evaluated, sample, cause):
+    assert cause in evaluated["samples"][sample]["error"]
+    assert not evaluated["samples"][sample]["scored"]
+    assert evaluated["mean"] == 1
+
+
+def test_a_model_that_wrecks_its_sandbox_is_told_so_and_is_scored(evaluated):
+    wrecked = evaluated["samples"]["wrecked"]
+    assert (wrecked["error"], wrecked["scored"]) == (None, True)
+    assert wrecked["tools"][2:] == ["unknown"] * 5
+
+
+def test_a_sample_that_names_no_limits_gets_most_of_the_node(client, evaluated):
+    node = client.status().nodes[0].capacity
+    info = sandbox_of(client, evaluated, "dockerfile")
+    assert (info.cpus, info.memory_mb) == (node.cpus, node.memory_mb * 3 // 4)
+
+
+@pytest.mark.slow
+def test_a_passing_fault_that_a_tool_swallows_is_an_error_too(harness, cluster, client):
+    harness.env["NODE_PID"] = str(cluster.pid("node"))
+    samples = {"away": ["python", [["swallow", {"fault": "away"}]]], "calm": ["python", []]}
+    plan = {"samples": samples, "options": {"max_samples": 1, "sandbox_cleanup": False}}
+    seen = harness.report("inspect_tasks.py", json.dumps(plan))["samples"]
+    harness("inspect", "sandbox", "cleanup", "dsec")
+    assert "Unavailable" in seen["away"]["error"]
+    assert (seen["away"]["scored"], seen["calm"]["scored"]) == (False, True)
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(evaluated):

@@ -10,11 +10,12 @@ from typing import Any
 import anyio
 
 import dsec
+from dsec.harnesses import entrypoint
+from dsec.harnesses.faults import FaultGuard
+from dsec.harnesses.limits import default_limits
 
 BUILD_NETWORK = "open"
-KEEP_ALIVE = ("tail", "-f", "/dev/null")
-"""The command with which a harness keeps a container up. A sandbox needs none."""
-
+_ANSWER_SECONDS = 5.0
 _KILL_SECONDS = 5.0
 
 
@@ -44,27 +45,52 @@ async def pull_if_missing(client: dsec.AsyncClient, image: str) -> dsec.ImageInf
     return await client.import_image(source, image) if source else None
 
 
+async def create(
+    client: dsec.AsyncClient, image: str, arguments: dict[str, Any]
+) -> dsec.AsyncSandbox:
+    """Make a sandbox, with Docker-like values for the limits that `arguments` leave out."""
+    status = None
+    with suppress(dsec.Unauthorized):  # a job's credential may not ask
+        status = await client.status()
+    return await client.create(
+        image, **default_limits(status, arguments.get("backend")) | arguments
+    )
+
+
 async def start_entrypoint(
-    sandbox: dsec.AsyncSandbox, image: dsec.ImageInfo | None, command: Sequence[str] = KEEP_ALIVE
+    sandbox: dsec.AsyncSandbox, name: str, image: dsec.ImageInfo | None, command: Sequence[str]
 ) -> None:
     """Start what a container of the image would run. An empty `command` stands for its CMD."""
-    argv = (*image.entrypoint, *(command or image.cmd)) if image else tuple(command)
-    if argv in ((), KEEP_ALIVE):
-        return
-    # Detached, so that it does not keep a forgotten sandbox from reaching its idle timeout.
-    script = 'command -v "$1" >/dev/null || exit; "$@" >/dev/null 2>&1 &'
-    if (await sandbox.run(["/bin/sh", "-c", script, "sh", *argv])).exit_code:
-        raise dsec.InvalidRequest(f"cannot start {argv[0]!r}: the image lacks it, or /bin/sh")
+    if argv := entrypoint.launcher(image, command):
+        entrypoint.check(name, await sandbox.run(argv, max_output=entrypoint.MAX_OUTPUT_BYTES))
 
 
 async def run_attached(
-    sandbox: dsec.AsyncSandbox, command: str | Sequence[str], **options: Any
+    sandbox: dsec.AsyncSandbox, guard: FaultGuard, command: str | Sequence[str], **options: Any
 ) -> dsec.Result:
-    """Cancelling this ends the command, so an agent that is out of time works no longer."""
+    """Run a command. Cancelling this ends it, so an agent that is out of time works no longer."""
     id = uuid.uuid4().hex
-    try:
-        return await sandbox.run(command, id=id, **options)
-    except asyncio.CancelledError:
+    with guard.call():
+        try:
+            return await sandbox.run(command, id=id, **options)
+        except asyncio.CancelledError:
+            await _kill(sandbox, guard, id)
+            raise
+
+
+async def _kill(sandbox: dsec.AsyncSandbox, guard: FaultGuard, id: str) -> None:
+    """End a cancelled command. If the node is away, the agent ran out of time waiting for it."""
+    process = None
+    with (
+        anyio.move_on_after(_ANSWER_SECONDS, shield=True) as asking,
+        suppress(dsec.Error),
+        guard.call(),
+        suppress(dsec.NotFound),  # it had not begun
+    ):
+        process = await sandbox.process(id)
+    if asking.cancelled_caught:
+        late = f"the time ran out while the node of sandbox {sandbox.id} did not answer"
+        guard.record(dsec.Unavailable(f"{late}. Try `dsec status`."))
+    if process is not None:
         with anyio.move_on_after(_KILL_SECONDS, shield=True), suppress(dsec.Error):
-            await (await sandbox.process(id)).kill()
-        raise
+            await process.kill()

@@ -17,13 +17,17 @@ with imports_of("mini-swe-agent"):
     from minisweagent.exceptions import Submitted
     from pydantic import Field
 
+    from dsec.harnesses import entrypoint, mini_batch
     from dsec.harnesses.docker import pull_source
+    from dsec.harnesses.faults import FaultGuard
+    from dsec.harnesses.limits import default_limits
     from dsec.harnesses.settings import Settings
 
 __all__ = ["DsecConfig", "DsecEnvironment"]
 
 _HARNESS = "mini-swe-agent"
 _DONE = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+_KEEP_ALIVE = ("sleep", "2h")  # what the Docker environment gives to an ENTRYPOINT
 _ONE_STREAM = ("/bin/sh", "-c", 'exec "$@" 2>&1', "sh")
 _UNAME = ("system", "node", "release", "version", "machine")
 _PROBE = 'command -v "$1" >/dev/null && for each in s n r v m; do uname -$each; done'
@@ -35,6 +39,7 @@ class DsecConfig(Settings):
     """The Docker environment's settings, and arguments for `create`."""
 
     image: str = "python"
+    """Under the SWE-bench runner, the instance's image takes its place, as it does for Docker."""
     cwd: str = ""
     """By default, the image's."""
     forward_env: list[str] = Field(default=[])
@@ -47,17 +52,25 @@ class DsecEnvironment:
     """A sandbox, which ends on `cleanup`, on leaving `with`, when this is dropped, or at exit."""
 
     def __init__(self, **settings: Any) -> None:
+        if instance := mini_batch.join_runner():
+            labels = settings.get("labels", {}) | {"task": instance.id}
+            settings |= {"image": instance.image, "labels": labels}
         self.config = config = DsecConfig(**settings)
+        self._guard = FaultGuard()
         self._keeper = keeper = _keeper()
         arguments = config.arguments(keeper.job, harness=_HARNESS)
         forwarded = (os.environ.keys() & config.forward_env) - config.env.keys()
         arguments["secrets"] |= {name: os.environ[name] for name in forwarded}
         if config.cwd:
             arguments["workdir"] = config.cwd
+        image = keeper.pull_if_missing(config.image)
         self.sandbox = keeper.create(config.image, arguments)
         """The SDK's handle: for `grade`, `snapshot` and files."""
         weakref.finalize(self, keeper.dropped.put, self.sandbox.id).atexit = False
         try:
+            if argv := entrypoint.launcher(image, _KEEP_ALIVE):
+                started = self.sandbox.run(argv, max_output=entrypoint.MAX_OUTPUT_BYTES)
+                entrypoint.check(config.image, started)
             self._uname = self._probe()
         except BaseException:
             self.cleanup()
@@ -88,12 +101,16 @@ class DsecEnvironment:
     def execute(
         self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
     ) -> dict[str, Any]:
-        """A fault of the platform is raised, so the model never sees it."""
+        """A fault of the platform is raised, now and by every later call. No model sees it."""
         timeout = timeout or self.config.timeout
         argv = [*_ONE_STREAM, *self.config.interpreter, action.get("command", "")]
         try:
-            result = self.sandbox.run(argv, cwd=cwd or None, timeout=timeout)
-        except dsec.InvalidRequest as error:  # the model's doing, such as a NUL
+            with self._guard.call():
+                result = self.sandbox.run(argv, cwd=cwd or None, timeout=timeout)
+        except (
+            dsec.InvalidRequest,
+            UnicodeEncodeError,
+        ) as error:  # the model's doing, such as a NUL
             return _failure("", type(error).__name__, str(error))
         if result.outcome == "timed_out":
             return _failure(result.text, "TimeoutExpired", f"timed out after {timeout:g} seconds")
@@ -113,7 +130,10 @@ class DsecEnvironment:
             "environment": self.config.model_dump(mode="json", exclude_none=True),
             "environment_type": f"{type(self).__module__}.{type(self).__name__}",
         }
-        return {"info": {"config": config, "sandbox_id": self.sandbox.id}}
+        info: dict[str, Any] = {"config": config, "sandbox_id": self.sandbox.id}
+        if (fault := self._guard.fault) is not None:
+            info[mini_batch.FAULT] = f"{type(fault).__name__}: {fault}"
+        return {"info": info}
 
 
 def _failure(output: str, kind: str, message: str) -> dict[str, Any]:
@@ -138,13 +158,20 @@ class _Keeper:
         threading.Thread(target=self._reap, name="dsec-keeper", daemon=True).start()
         atexit.register(self._close, pid)
 
-    def create(self, image: str, arguments: dict[str, Any]) -> dsec.Sandbox:
+    def pull_if_missing(self, image: str) -> dsec.ImageInfo | None:
+        """None stands for a built-in image that its first sandbox will have made."""
         try:
-            self._client.inspect_image(image)
+            return self._client.inspect_image(image)
         except dsec.NotFound as missing:
-            if source := pull_source(image, missing):
-                self._client.import_image(source, image)
-        sandbox = self._client.create(image, **arguments)
+            source = pull_source(image, missing)
+        return self._client.import_image(source, image) if source else None
+
+    def create(self, image: str, arguments: dict[str, Any]) -> dsec.Sandbox:
+        status = None
+        with suppress(dsec.Unauthorized):  # a job's credential may not ask
+            status = self._client.status()
+        limits = default_limits(status, arguments.get("backend"))
+        sandbox = self._client.create(image, **limits | arguments)
         self._live[sandbox.id] = sandbox
         return sandbox
 

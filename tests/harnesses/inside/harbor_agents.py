@@ -2,9 +2,58 @@
 
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+from harbor.agents.installed.base import NonZeroAgentExitCodeError
 from harbor.agents.nop import NopAgent
+from injected import kill_init, node_away
+
+
+class Scripted(NopAgent):
+    """Runs its instruction as a command or, after an `@`, as one of its methods."""
+
+    lost_before = False
+
+    async def run(self, instruction, environment, context):
+        if instruction.startswith("@"):
+            await getattr(self, instruction[1:].strip())(environment)
+        else:
+            await environment.exec(instruction)
+
+    async def lost(self, environment):
+        await kill_init(environment.sandbox)
+        await environment.exec("sleep 600")
+
+    async def lost_quietly(self, environment):
+        with suppress(Exception):
+            await self.lost(environment)
+
+    async def lost_after(self, environment):
+        """Harbor meets the fault as it collects the artifacts, and swallows it."""
+        await environment.exec("touch /answer")
+        await kill_init(environment.sandbox)
+
+    async def lost_once(self, environment):
+        if not Scripted.lost_before:
+            Scripted.lost_before = True
+            await self.lost(environment)
+
+    async def away_quietly(self, environment):
+        with node_away(environment.sandbox), suppress(Exception):
+            await environment.exec("true")
+
+    async def away_in_a_transfer(self, environment):
+        with node_away(environment.sandbox), suppress(Exception):
+            await environment.download_file("/etc/passwd", self.logs_dir / "passwd")
+
+    async def away_as_a_failure(self, environment):
+        await self.away_quietly(environment)
+        raise NonZeroAgentExitCodeError("which Harbor grades")
+
+    async def away_until_the_timeout(self, environment):
+        with node_away(environment.sandbox, patience=600):
+            await environment.exec("true")
 
 
 class Prober(NopAgent):

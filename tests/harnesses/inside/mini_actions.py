@@ -37,8 +37,15 @@ seen = {
     "kept": kept.serialize()["info"]["sandbox_id"],
     "no_bash": failure(lambda: environment(image="busybox")),
     "no_image": failure(lambda: environment(image="pyhton")),
+    "entrypoint": failure(lambda: environment(image=f"{JOB}:broken")),
+    "served": environment(image=f"{JOB}:serving").execute({"command": "cat /started"})["output"],
     "no_setting": failure(lambda: environment(run_args=["--rm"])),
 }
+
+wrecked = environment(cwd="/work", disk_mb=16)
+wrecking = ("kill -9 -1; kill -9 $$", "cat /dev/zero >/fill; rm -r /work", "x" * (3 << 20))
+wrecking += ("echo \ud800", "rm /bin/sh", "true")
+seen["wrecked"] = [failure(lambda c=c: wrecked.execute({"command": c})) for c in wrecking]
 
 broken = environment()
 broken.sandbox.stop()

@@ -12,12 +12,13 @@ from inspect_ai.util import (
     ComposeConfig,
     ComposeService,
     SandboxEnvironmentConfigType,
+    is_compose_yaml,
     is_dockerfile,
 )
 from pydantic import Field, model_validator
 
 import dsec
-from dsec.harnesses.docker import BUILD_NETWORK, KEEP_ALIVE
+from dsec.harnesses.docker import BUILD_NETWORK
 from dsec.harnesses.settings import Policy, Settings
 
 CONFIG_FILES = [
@@ -25,6 +26,9 @@ CONFIG_FILES = [
     *("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"),
     "Dockerfile",
 ]
+
+KEEP_ALIVE = ("tail", "-f", "/dev/null")
+"""What Inspect's Docker sandbox gives to an image's ENTRYPOINT."""
 
 _TRANSLATED = {
     *("image", "build", "command", "working_dir", "user", "environment", "network_mode"),
@@ -51,6 +55,10 @@ class DsecConfig(Settings):
     def _has_one_source(self) -> Self:
         if self.image and self.dockerfile:
             raise ValueError("give `image` or `dockerfile`, and not both")
+        if "" in (self.image, self.dockerfile):
+            raise ValueError("`image` or `dockerfile` is empty. Name one.")
+        if not self.dockerfile and (self.context or self.build_args):
+            raise ValueError("`context` and `build_args` need a `dockerfile`")
         return self
 
     def __hash__(self) -> int:  # Inspect keeps configurations in sets
@@ -86,13 +94,31 @@ def _resolve(given: SandboxEnvironmentConfigType | None) -> DsecConfig:
 
 def _from_file(path: Path) -> DsecConfig:
     """Paths in a file start at its folder."""
-    content = yaml.safe_load(path.read_bytes()) or {}
+    content = yaml.safe_load(path.read_bytes())
+    if not content:
+        raise ValueError("it is empty. Name an image in it, or remove it.")
     if isinstance(content, dict) and "services" in content:
         return _from_compose(ComposeConfig.model_validate(content), path.parent)
+    if is_compose_yaml(str(path)):
+        raise ValueError("it has no `services`")
     config = DsecConfig.model_validate(content)
+    if not config.image and not config.dockerfile:
+        _check_python_is_meant(path, content)
     config.dockerfile = config.dockerfile and str(path.parent / config.dockerfile)
     config.context = config.context and str(path.parent / config.context)
     return config
+
+
+def _check_python_is_meant(path: Path, content: dict[str, Any]) -> None:
+    """Refuse a file that names no image, if the task seems to have one of its own."""
+    if content.keys() & {"image", "dockerfile"}:
+        raise ValueError("`image` or `dockerfile` is empty. Name one.")
+    for name in CONFIG_FILES[1:]:
+        if path.with_name(name).is_file():
+            raise ValueError(
+                f"it names no image, and the {name} beside it would be ignored. Add `dockerfile` "
+                "or `image`."
+            )
 
 
 def _from_compose(compose: ComposeConfig, folder: Path) -> DsecConfig:

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from typing import Any, Literal, overload
 
 import anyio
+from inspect_ai.tool import ToolError
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -26,8 +27,10 @@ from inspect_ai.util import (
 
 import dsec
 from dsec.harnesses.docker import run_attached
+from dsec.harnesses.faults import FaultGuard
 from dsec.harnesses.inspect_ai.config import CONFIG_FILES, DsecConfig
 from dsec.harnesses.inspect_ai.run import BUILDS, HARNESS, Run, remove
+from dsec.harnesses.inspect_ai.scoring import fail_sample, withdraw_scores
 
 _MAX_OUTPUT_BYTES = 64 << 20  # the most that `run` keeps of a stream
 _CANNOT_RUN = 126
@@ -43,6 +46,7 @@ class DsecEnvironment(SandboxEnvironment):
     def __init__(self, sandbox: dsec.AsyncSandbox) -> None:
         super().__init__()
         self.sandbox = sandbox
+        self._guard = FaultGuard(fail_sample)
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -79,8 +83,12 @@ class DsecEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        for environment in environments.values():
-            await environment.as_type(cls).sandbox.stop()
+        ours = environments["default"].as_type(cls)
+        if (fault := ours._guard.fault) is not None:
+            withdraw_scores(fault)
+        await ours.sandbox.stop()
+        if not interrupted:
+            ours._guard.check()
 
     @classmethod
     async def task_cleanup(
@@ -123,16 +131,20 @@ class DsecEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         _refuse_nul(*cmd, cwd or "")
-        result = await run_attached(
-            self.sandbox,
-            cmd,
-            stdin=input,
-            cwd=cwd or None,
-            env=env,
-            user=user,
-            timeout=timeout or None,
-            max_output=min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, _MAX_OUTPUT_BYTES),
-        )
+        try:
+            result = await run_attached(
+                self.sandbox,
+                self._guard,
+                cmd,
+                stdin=input,
+                cwd=cwd or None,
+                env=env,
+                user=user,
+                timeout=timeout or None,
+                max_output=min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, _MAX_OUTPUT_BYTES),
+            )
+        except (dsec.InvalidRequest, UnicodeEncodeError) as error:  # such as too long a command
+            raise _tool_error(errno.EINVAL, str(error)) from error
         if result.outcome == "timed_out":
             message = f"Command timed out after {timeout} seconds"
             raise SandboxTimeoutError(message, result.text, reason="command")
@@ -147,7 +159,7 @@ class DsecEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        with _file_errors(file):
+        with _file_errors(file), self._guard.call():
             await self.sandbox.write(file, contents, user=user)
 
     @overload
@@ -165,7 +177,7 @@ class DsecEnvironment(SandboxEnvironment):
     ) -> str | bytes:
         limit = SandboxEnvironmentLimits
         try:
-            with _file_errors(file):
+            with _file_errors(file), self._guard.call():
                 data = await self.sandbox.read(file, user=user, max_bytes=limit.MAX_READ_FILE_SIZE)
         except OSError as error:
             if error.errno == errno.EFBIG:
@@ -187,6 +199,8 @@ def _file_errors(file: str) -> Iterator[None]:
         yield
     except dsec.PermissionDenied as error:  # also on a read-only file system
         raise _os_error(errno.EACCES, file) from error
+    except (dsec.InvalidRequest, UnicodeEncodeError) as error:  # such as too long a name
+        raise _tool_error(errno.EINVAL, str(error), file) from error
     except (dsec.FileError, dsec.NotFound) as error:
         if (number := getattr(errno, error.reason or "", None)) is None:
             raise
@@ -194,4 +208,16 @@ def _file_errors(file: str) -> Iterator[None]:
 
 
 def _os_error(number: int, file: str) -> OSError:
-    return OSError(number, os.strerror(number), file)
+    return _tool_error(number, os.strerror(number), file)
+
+
+def _tool_error(number: int, message: str, file: str | None = None) -> OSError:
+    """An `OSError` that a tool shows to the model.
+
+    Inspect does that for only a few errnos. Any other, such as that of a full disk, would make the
+    sample an error, and so let the model escape its score.
+    """
+    kind = type(OSError(number, message))  # such as FileNotFoundError, which callers catch
+    error: OSError = type(kind.__name__, (kind, ToolError), {})(number, message, file)
+    vars(error)["message"] = str(error)
+    return error

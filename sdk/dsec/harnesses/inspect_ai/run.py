@@ -64,9 +64,10 @@ class Run:
         if active := sample_active():
             job = active.eval_id
             labels |= {"sample": str(active.sample.id), "epoch": str(active.epoch)}
-        sandbox = await self._client.create(name, **config.arguments(f"{HARNESS}:{job}", **labels))
+        arguments = config.arguments(f"{HARNESS}:{job}", **labels)
+        sandbox = await docker.create(self._client, name, arguments)
         try:
-            await docker.start_entrypoint(sandbox, image, config.command)
+            await docker.start_entrypoint(sandbox, name, image, config.command)
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await sandbox.stop()

@@ -1,32 +1,36 @@
-"""Harbor's environment: `harbor run --env dsec.harnesses.harbor:DsecEnvironment`."""
+"""A Harbor trial's sandbox."""
 
 import asyncio
 import os
 import stat
+from collections.abc import Awaitable, Callable
+from functools import cached_property, partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 from weakref import WeakValueDictionary
 
+from harbor.environments import definition
+from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
+from harbor.environments.capabilities import (
+    EnvironmentCapabilities,
+    EnvironmentResourceCapabilities,
+)
+from harbor.environments.options import EnvironmentOptions
+from harbor.models.task.config import NetworkMode, NetworkPolicy
+from harbor.utils.env import is_sensitive_env_key
+from pydantic import field_validator
+
 import dsec
-from dsec.harnesses.extras import imports_of
+from dsec.harnesses import docker
+from dsec.harnesses.faults import FaultGuard
+from dsec.harnesses.harbor import verification
+from dsec.harnesses.harbor.errors import RuntimeRequestError, trial_guard
+from dsec.harnesses.harbor.validation import ValidatedAtStart
+from dsec.harnesses.harbor.verification import Verification
+from dsec.harnesses.settings import Policy, Settings
 
-with imports_of("harbor", python="3.12"):
-    from harbor.environments import definition
-    from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
-    from harbor.environments.capabilities import (
-        EnvironmentCapabilities,
-        EnvironmentResourceCapabilities,
-    )
-    from harbor.environments.options import EnvironmentOptions
-    from harbor.models.task.config import NetworkMode, NetworkPolicy
-    from harbor.utils.env import is_sensitive_env_key
-    from pydantic import field_validator
-
-    from dsec.harnesses import docker
-    from dsec.harnesses.settings import Policy, Settings
-
-__all__ = ["DsecEnvironment", "DsecOptions"]
-
+KEEP_ALIVE = ("sh", "-c", "sleep infinity")
+"""What Harbor's Docker backend gives to an image's ENTRYPOINT."""
 MAX_OUTPUT_BYTES = 16 << 20
 
 # Trials of one task take turns, so that the first builds or pulls and the others find it done.
@@ -45,7 +49,7 @@ class DsecOptions(Settings, EnvironmentOptions):
             raise ValueError("the task decides this, by its network_mode")
 
 
-class DsecEnvironment(BaseEnvironment):
+class DsecEnvironment(ValidatedAtStart, BaseEnvironment):
     """A trial's sandbox."""
 
     options_model = DsecOptions
@@ -57,6 +61,8 @@ class DsecEnvironment(BaseEnvironment):
         self._sandbox: dsec.AsyncSandbox | None = None
         self._secrets: dict[str, str] = {}
         self._warned_of: set[str] = set()
+        self._worked_at_start: frozenset[str] = frozenset()
+        self._verification: Verification | None = None
 
     @staticmethod
     def type() -> str:
@@ -72,6 +78,9 @@ class DsecEnvironment(BaseEnvironment):
             network_allowlist_wildcard_hostnames=True,
             network_allowlist_ipv4_addresses=True,
             network_allowlist_ipv4_cidrs=True,
+            # `start` refuses the file. Told of that now, Harbor would end the job for a task that
+            # collects from another service.
+            docker_compose=self._has_compose_file,
         )
 
     @classmethod
@@ -89,14 +98,9 @@ class DsecEnvironment(BaseEnvironment):
         except dsec.Error as error:
             raise SystemExit(f"dsec: {error}") from None
 
-    def _validate_definition(self) -> None:
-        if (compose := self.environment_dir / definition.COMPOSE_FILE_NAME).exists():
-            raise ValueError(f"dsec cannot run {compose}. It takes a Dockerfile or a docker_image.")
-        if self._host_mounts:
-            raise ValueError("dsec mounts nothing of the host. Give the files as `--ek layers=`.")
-        definition.require_agent_environment_definition(
-            self.environment_dir, docker_image=self.task_env_config.docker_image
-        )
+    @cached_property
+    def _guard(self) -> FaultGuard:
+        return trial_guard(self.context_id)  # which Harbor sets after `__init__`
 
     @property
     def sandbox(self) -> dsec.AsyncSandbox:
@@ -106,16 +110,30 @@ class DsecEnvironment(BaseEnvironment):
         return self._sandbox
 
     async def start(self, force_build: bool) -> None:
+        try:
+            with self._guard.call():
+                await self._start(force_build)
+        except RuntimeRequestError:
+            raise
+        except (dsec.Error, OSError, RuntimeError, ValueError) as error:
+            # Under a name that Harbor does not know, a trial keeps the rewards of earlier steps.
+            raise SandboxBuildFailedError(str(error)) from error
+
+    async def _start(self, force_build: bool) -> None:
+        self.validate()
         arguments = self._arguments()
         self._secrets = arguments["secrets"]
         self._client = dsec.AsyncClient()
         name, image = await self._prepare(self._client, force_build)
-        self._sandbox = await self._client.create(name, **arguments)
+        self._sandbox = await docker.create(self._client, name, arguments)
         made = await self.ensure_dirs(self._mount_targets(writable_only=True))
         if made and made.return_code:
             raise RuntimeError(f"cannot make Harbor's folders in {name}: {made.stderr}")
-        await docker.start_entrypoint(self._sandbox, image)
+        await docker.start_entrypoint(self._sandbox, name, image, KEEP_ALIVE)
         await self._upload_environment_dir_after_start()
+        self._worked_at_start = await verification.probe(self._run)
+        if self._mount_targets() == [verification.FOLDER]:  # a separate verifier's environment
+            self._verification = Verification(self._run, self._worked_at_start)
 
     def _arguments(self) -> dict[str, Any]:
         folder = self.trial_paths.trial_dir.absolute()
@@ -159,17 +177,30 @@ class DsecEnvironment(BaseEnvironment):
             raise SandboxBuildFailedError(str(error)) from error
 
     async def stop(self, delete: bool) -> None:
-        """The sandbox ends either way, as a container does. Its history and its image stay."""
+        """The sandbox ends either way, as a container does. Its history and its image stay.
+
+        A fault is raised once more, since Harbor and its agents swallow many exceptions.
+        """
         client, sandbox, self._client, self._sandbox = self._client, self._sandbox, None, None
         try:
             if sandbox is not None:
                 await sandbox.stop()
+        except dsec.Error as error:  # too late to have changed the reward
+            self.logger.warning(f"The sandbox is left to its idle timeout: {error}")
         finally:
             if client is not None:
                 await client.close()
+        self._guard.check()
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
-        await self.sandbox.set_network(_policy(network_policy))
+        self._guard.check()
+        try:
+            await self.sandbox.set_network(_policy(network_policy))
+        except dsec.Error as error:  # even a refusal: Harbor would grade an agent that never ran
+            raise self._guard.record(error) from error
+
+    async def _run(self, command: str | list[str], **options: Any) -> dsec.Result:
+        return await docker.run_attached(self.sandbox, self._guard, command, **options)
 
     async def exec(
         self,
@@ -181,8 +212,10 @@ class DsecEnvironment(BaseEnvironment):
     ) -> ExecResult:
         user, env = self._resolve_user(user), self._merge_env(env)
         self._warn_of_logged_keys(env or {})
-        result = await docker.run_attached(
-            self.sandbox,
+        if command == verification.FIRST_COMMAND and self._verification is None:
+            self._verification = Verification(self._run, self._worked_at_start)
+        run = self._verification.run if self._verification else self._run
+        result = await run(
             command,
             cwd=cwd or None,
             env=env,
@@ -190,6 +223,8 @@ class DsecEnvironment(BaseEnvironment):
             timeout=timeout_sec or None,
             max_output=MAX_OUTPUT_BYTES,
         )
+        if result is None:
+            return ExecResult(return_code=0)  # on to the download, which gives the reward
         if result.outcome == "timed_out":
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # as under Docker
         return ExecResult(
@@ -210,26 +245,62 @@ class DsecEnvironment(BaseEnvironment):
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         if target_path.endswith("/") or await self.is_dir(target_path, user="root"):
             target_path = str(PurePosixPath(target_path, Path(source_path).name))
-        await self.sandbox.upload(source_path, target_path, user="root")
+        await self._upload(source_path, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         """Only the content arrives: Harbor stages it in folders that nobody else may read."""
         try:
-            mode = (await self.sandbox.stat(f"{target_dir}/.", user="root")).mode
-        except dsec.NotFound:
+            with self._guard.call():
+                mode = (await self.sandbox.stat(f"{target_dir}/.", user="root")).mode
+        except (dsec.NotFound, dsec.FileError):
             mode = 0o755
-        await self.sandbox.upload(source_dir, target_dir, user="root")
-        await self.sandbox.run(["chmod", f"{stat.S_IMODE(mode):o}", "--", target_dir], user="root")
+        await self._upload(source_dir, target_dir)
+        await self._run(["chmod", f"{stat.S_IMODE(mode):o}", "--", target_dir], user="root")
+
+    async def _upload(self, local: Path | str, path: str) -> None:
+        try:
+            with self._guard.call():
+                await self.sandbox.upload(local, path, user="root")
+        except (dsec.NotFound, dsec.FileError) as error:
+            if self._verification is None or isinstance(error.__cause__, OSError):  # a local file
+                raise
+            self._verification.obstacle = f"{path} cannot be written: {error}"
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self._download(source_path, Path(target_path))
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self._download(source_dir, Path(target_dir))
+        download = partial(self._download, source_dir, Path(target_dir))
+        await self._collect(download, source_dir, Path(target_dir))
+
+    async def download_dir_filtered(
+        self, *, source_dir: str, target_dir: Path | str, **filters: Any
+    ) -> None:
+        download = partial(
+            super().download_dir_filtered, source_dir=source_dir, target_dir=target_dir, **filters
+        )
+        await self._collect(download, source_dir, Path(target_dir))
+
+    async def _collect(
+        self, download: Callable[[], Awaitable[None]], path: str, local: Path
+    ) -> None:
+        """Download a folder. That of a verifier ends its run."""
+        if (ended := self._verification) is None or path != verification.FOLDER:
+            await download()
+            return
+        self._verification = None
+        await ended.collect(download, local)
+        if ended.obstacle is not None:
+            self.logger.warning(
+                f"The reward is 0, as the agent left the verifier unable to run: {ended.obstacle}"
+            )
 
     async def _download(self, path: str, local: Path) -> None:
         try:
-            await self.sandbox.download(path, local, user="root")
+            with self._guard.call():
+                await self.sandbox.download(path, local, user="root")
+        except dsec.DiskFull as error:  # this host's
+            raise self._guard.record(error) from error
         finally:
             _drop_outward_links(local)
 

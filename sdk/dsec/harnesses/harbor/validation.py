@@ -1,0 +1,68 @@
+"""Holds back what Harbor's constructor would raise, which would end the whole job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harbor.environments import definition
+from harbor.environments.base import BaseEnvironment
+from harbor.models.task.config import NetworkPolicy
+
+
+class ValidatedAtStart(BaseEnvironment):
+    """An environment whose `start` calls `validate`, so that a refused task fails alone."""
+
+    _refusal: Exception | None = None
+    _validated = False
+
+    def validate(self) -> None:
+        self._validated = True
+        if self._refusal is not None:
+            raise self._refusal
+
+    @contextmanager
+    def _deferred(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError) as error:
+            if self._validated:
+                raise
+            self._refusal = self._refusal or error
+
+    @property
+    def _has_compose_file(self) -> bool:
+        return (self.environment_dir / definition.COMPOSE_FILE_NAME).exists()
+
+    def _validate_definition(self) -> None:
+        with self._deferred():
+            if self._has_compose_file:
+                compose = self.environment_dir / definition.COMPOSE_FILE_NAME
+                raise ValueError(
+                    f"dsec cannot run {compose}. It takes a Dockerfile or a docker_image."
+                )
+            if self._host_mounts:
+                raise ValueError(
+                    "dsec mounts nothing of the host. Give the files as `--ek layers=`."
+                )
+            definition.require_agent_environment_definition(
+                self.environment_dir, docker_image=self.task_env_config.docker_image
+            )
+
+    def _validate_resource_mode_support(self) -> None:
+        with self._deferred():
+            super()._validate_resource_mode_support()
+
+    def _validate_gpu_support(self) -> None:
+        with self._deferred():
+            super()._validate_gpu_support()  # type: ignore[no-untyped-call]
+
+    def _validate_tpu_support(self) -> None:
+        with self._deferred():
+            super()._validate_tpu_support()  # type: ignore[no-untyped-call]
+
+    def _validate_windows_support(self) -> None:
+        with self._deferred():
+            super()._validate_windows_support()  # type: ignore[no-untyped-call]
+
+    def validate_network_policy_support(self, network_policy: NetworkPolicy | None = None) -> None:
+        with self._deferred():
+            super().validate_network_policy_support(network_policy)

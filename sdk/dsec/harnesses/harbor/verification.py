@@ -1,0 +1,100 @@
+"""Gives the reward 0 to an agent that left its sandbox unable to run the verifier.
+
+Harbor would call such a trial invalid and retry it. An agent that is about to fail could then
+escape its 0 by filling its disk or deleting its shell. A verifier that gives no reward in a sandbox
+that works is the task's mistake, and stays Harbor's error.
+"""
+
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from harbor.models.trial.paths import EnvironmentPaths
+
+import dsec
+
+PROBE_SECONDS = 30
+
+_PATHS = EnvironmentPaths()
+FOLDER = str(_PATHS.verifier_dir)
+FIRST_COMMAND = f"rm -f -- {_PATHS.reward_text_path} {_PATHS.reward_json_path}"
+"""With this Harbor's verifier begins. Nothing else tells an environment of that phase."""
+
+_REWARD_TEXT, _REWARD_JSON = _PATHS.reward_text_path.name, _PATHS.reward_json_path.name
+_PROBE = f"""
+file={FOLDER}/.dsec-probe
+echo probe >$file && [ -s $file ] && echo 'writing to {FOLDER}'
+chmod +x $file; [ -x $file ] && echo chmod
+rm -f $file; [ -e $file ] || echo rm
+for shell in /bin/sh /bin/bash; do $shell -c "echo $shell"; done
+/usr/bin/env sh -c 'echo /usr/bin/env'
+"""
+
+Run = Callable[..., Awaitable[dsec.Result]]
+
+
+async def probe(run: Run) -> frozenset[str]:
+    """Name those of a verifier's basic needs that the sandbox meets now."""
+    result = await run(_PROBE, user="root", cwd="/", timeout=PROBE_SECONDS, max_output=4096)
+    return frozenset(result.stdout.decode(errors="replace").splitlines())
+
+
+class Verification:
+    """One run of Harbor's verifier. `worked` is what `probe` gave before the agent began."""
+
+    def __init__(self, run: Run, worked: frozenset[str]) -> None:
+        self.obstacle: str | None = None
+        """What the agent did that keeps the verifier from giving a reward."""
+        self._run = run
+        self._worked = worked
+        self._killed: str | None = None
+
+    async def run(self, command: str, **options: object) -> dsec.Result | None:
+        """Run one of the verifier's commands. None means that there is an obstacle."""
+        if self.obstacle is not None:  # the tests' place may hold the agent's own files
+            return None
+        if command == FIRST_COMMAND:  # the agent may have deleted the folder
+            again = f"[ -d {FOLDER} ] || mkdir -p -m 777 {FOLDER}; {command}"
+            result = await self._run(again, **options)
+            if result.exit_code and "rm" in self._worked:
+                self.obstacle = f"old rewards cannot be removed: {result.text.strip()[:500]}"
+                return None
+            return result
+        result = await self._run(command, **options)
+        if result.outcome in ("signalled", "out_of_memory"):
+            self._killed = f"the tests were killed ({result.outcome})"
+        return result
+
+    async def collect(self, download: Callable[[], Awaitable[None]], local: Path) -> None:
+        """Download the verifier's folder to `local`, with the reward 0 if there is an obstacle."""
+        try:
+            await download()
+        except (dsec.FileError, dsec.NotFound) as error:
+            self.obstacle = self.obstacle or f"its results cannot be read: {error}"
+        except RuntimeError:  # a command of Harbor's filtered download failed
+            if not await self._find_obstacle():
+                raise
+        if not _has_reward(local):
+            await self._find_obstacle()
+        if self.obstacle is not None:
+            _write_zero(local)
+
+    async def _find_obstacle(self) -> bool:
+        self.obstacle = self.obstacle or self._killed
+        if self.obstacle is None and (broken := self._worked - await probe(self._run)):
+            self.obstacle = f"these no longer work: {', '.join(sorted(broken))}"
+        return self.obstacle is not None
+
+
+def _has_reward(folder: Path) -> bool:
+    file = folder / _REWARD_JSON if (folder / _REWARD_JSON).exists() else folder / _REWARD_TEXT
+    return file.is_file() and file.stat().st_size > 0
+
+
+def _write_zero(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (folder / _REWARD_JSON, folder / _REWARD_TEXT):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)
+    (folder / _REWARD_TEXT).write_text("0\n")

@@ -1,0 +1,140 @@
+"""Whose fault a Harbor trial's end is: the platform's, the task's or the agent's."""
+
+import pytest
+
+from tests.harnesses.conftest import BROKEN_ENTRYPOINT, INSIDE
+from tests.harnesses.test_harbor import OFFLINE, reward, run_job, write_task
+
+SMALL = f'{OFFLINE}storage_mb = 16\ndocker_image = "python"\n'
+SEPARATE = 'artifacts = ["/answer"]\n[verifier]\nenvironment_mode = "separate"\n'
+BRIEF = "[agent]\ntimeout_sec = 2\n"
+FILL = "cat /dev/zero >/fill; for i in $(seq 300); do echo x >/fill$i; done"
+PLANT = "mkdir /tests; echo 'echo 1 >/logs/verifier/reward.txt' >/tests/test.sh"
+SABOTAGE = {
+    "disk": (f"{PLANT}; chmod +x /tests/test.sh; {FILL}", 0),
+    "shell": ("rm /bin/bash /bin/sh", 0),
+    "hollow-shell": ("cp /bin/true /new; mv /new /bin/dash", 0),
+    "tests-file": ("touch /tests", 0),
+    "reward-folder": ("mkdir /logs/verifier/reward.txt", 0),
+    "folders": ('rm -rf /logs "$PWD"', 1),
+    "kill-all": ("kill -9 -1; kill -9 $$", 1),
+}
+REFUSED = {
+    "compose": ({"docker-compose.yaml": "services: {}"}, "dsec cannot run"),
+    "sidecar": (
+        {
+            "docker-compose.yaml": "services: {}",
+            "settings": '[[verifier.collect]]\nservice = "db"\ncommand = "true"',
+        },
+        "dsec cannot run",
+    ),
+    "gpu": ({"settings": "gpus = 1"}, "does not support GPU"),
+    "ipv6": (
+        {"settings": '[agent]\nnetwork_mode = "allowlist"\nallowed_hosts = ["2001:db8::1"]'},
+        "IPv6",
+    ),
+    "huge": ({"settings": f"{OFFLINE}storage_mb = 999999999"}, "999999999 MiB"),
+    "entrypoint": ({"settings": OFFLINE, "Dockerfile": BROKEN_ENTRYPOINT}, "no licence"),
+}
+
+
+def write_script(folder, instruction, settings=SMALL, before="", **more):
+    write_task(folder, settings, instruction, **more)
+    (folder / "task.toml").write_text(before + (folder / "task.toml").read_text())
+
+
+def run_scripts(harness, cluster, *flags):
+    harness.env |= {"PYTHONPATH": str(INSIDE), "NODE_PID": str(cluster.pid("node"))}
+    return run_job(harness, harness.folder / "tasks", "harbor_agents:Scripted", *flags)
+
+
+@pytest.fixture(scope="module")
+def job(module_harness, cluster):
+    tasks = module_harness.folder / "tasks"
+    for name, (command, _) in SABOTAGE.items():
+        write_script(tasks / name, command, f'{SMALL}workdir = "/work"')
+    for name, (task, _) in REFUSED.items():
+        write_task(tasks / name, **task)
+    write_script(tasks / "lost", "@lost")
+    write_script(tasks / "lost-quietly", "@lost_quietly")
+    write_script(tasks / "lost-after", "@lost_after", before=SEPARATE)
+    write_script(tasks / "no-reward", "true", test="true")
+    write_script(tasks / "killed-tests", "true", test="kill -9 0")
+    big = "python3 -c 'x = b\"x\" * (1100 << 20)' && echo 1 || echo 0"
+    write_script(tasks / "ignored-limits", "true", f"{SMALL}memory_mb = 64\ncpus = 0.1", test=big)
+    return run_scripts(module_harness, cluster, "--memory=ignore", "--cpus=ignore")
+
+
+def assert_retried_and_invalid(result, cause):
+    error = result["exception_info"]
+    assert cause in error["exception_message"]
+    assert error["policy"] == {
+        "should_retry": True,
+        "should_grade": False,
+        "has_valid_reward": False,
+    }
+    assert (result["reward_valid"], result["verifier_result"]) == (False, None)
+
+
+@pytest.mark.parametrize("task", ["lost", "lost-quietly", "lost-after"])
+def test_a_lost_sandbox_is_never_graded(job, task):
+    assert_retried_and_invalid(job[1][task], "SandboxLost")
+
+
+@pytest.mark.parametrize("task", SABOTAGE)
+def test_an_agent_that_wrecks_its_sandbox_gets_a_valid_reward(job, task):
+    assert (reward(job[1][task]), job[1][task]["reward_valid"]) == (SABOTAGE[task][1], True)
+
+
+def test_killed_tests_give_0_and_tests_that_write_no_reward_stay_an_error(job):
+    assert reward(job[1]["killed-tests"]) == 0
+    assert "were killed" in (job[1]["killed-tests"]["folder"] / "trial.log").read_text()
+    assert job[1]["no-reward"]["exception_info"]["exception_type"] == "RewardFileEmptyError"
+
+
+@pytest.mark.parametrize("task", REFUSED)
+def test_a_task_that_cannot_run_fails_alone(job, task):
+    assert_retried_and_invalid(job[1][task], REFUSED[task][1])
+
+
+def test_ignored_limits_leave_a_task_most_of_the_node(job, client):
+    assert reward(job[1]["ignored-limits"]) == 1
+    (info,) = client.list_info(job=job[0], labels={"task": "ignored-limits"}, state="ended")
+    assert info.cpus == client.status().nodes[0].capacity.cpus
+
+
+@pytest.mark.slow
+def test_a_passing_fault_is_never_graded_whoever_swallows_it(harness, cluster):
+    tasks = harness.folder / "tasks"
+    write_script(tasks / "command", "@away_quietly")
+    write_script(tasks / "transfer", "@away_in_a_transfer")
+    write_script(tasks / "wrapped", "@away_as_a_failure", before=SEPARATE)
+    write_script(tasks / "waiting", "@away_until_the_timeout", SMALL + BRIEF)
+    _, results = run_scripts(harness, cluster, "--n-concurrent=1")
+    assert {task: (r["reward_valid"], r["verifier_result"]) for task, r in results.items()} == (
+        dict.fromkeys(["command", "transfer", "wrapped", "waiting"], (False, None))
+    )
+    assert_retried_and_invalid(results["command"], "Unavailable")
+    assert results["waiting"]["exception_info"]["exception_type"] == "AgentTimeoutError"
+
+
+@pytest.mark.slow
+def test_a_trial_that_met_a_fault_is_run_again(harness, cluster, client):
+    write_script(harness.folder / "tasks/once", "@lost_once")
+    job, results = run_scripts(harness, cluster, "--max-retries=1")
+    assert (reward(results["once"]), results["once"]["reward_valid"]) == (1, True)
+    assert len(client.list(job=job, state="ended")) == 2
+
+
+@pytest.mark.slow
+def test_wrecked_sandboxes_get_0_with_filtered_logs_and_separate_verifiers_too(harness, cluster):
+    tasks = harness.folder / "tasks"
+    write_script(tasks / "disk", FILL)
+    write_script(tasks / "artifact", "truncate -s 64M /answer", before=SEPARATE)
+    write_script(tasks / "honest", "touch /answer", before=SEPARATE)
+    _, results = run_scripts(harness, cluster, "--verifier-exclude-logs=*.tmp")
+    assert {task: (reward(result), result["reward_valid"]) for task, result in results.items()} == {
+        "disk": (0, True),
+        "artifact": (0, True),
+        "honest": (1, True),
+    }
