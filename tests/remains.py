@@ -20,8 +20,8 @@ def journaled(node):
 
 def cgroups(node):
     """The node's own, one in each hierarchy."""
-    folders = json.loads((node / "containers" / "cgroups.json").read_text())["folders"]
-    return [Path(folder) for folder in set(folders.values())]
+    record = json.loads((node / "containers" / "cgroups.json").read_text())
+    return [Path(folder) for folder in {*record["folders"].values(), record["pressure"]} - {None}]
 
 
 def remains(node):

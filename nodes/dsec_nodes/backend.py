@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 
 from dsec_events.spec import Spec, Usage, Vmm
 from dsec_layers.upper import Copied, Selection
+from dsec_nodes.contention import CpuTimes
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,9 @@ class Instance(Protocol):
 
     def usage(self) -> Usage:
         """What it has used so far. Memory-seconds are left to the node's samples, if 0."""
+
+    def cpu_times(self) -> CpuTimes:
+        """How long it has run and waited for a CPU, as the host sees it. It is cheap."""
 
     async def destroy(self) -> Usage:
         """End every process and free all that the sandbox held. Safe to repeat."""

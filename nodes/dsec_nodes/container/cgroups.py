@@ -18,6 +18,7 @@ from dsec_nodes.backend import Load
 from dsec_nodes.container import hierarchy, spares
 from dsec_nodes.container.hierarchy import UNIFIED, counter, read, write
 from dsec_nodes.container.plan import Plan, Result
+from dsec_nodes.contention import CpuTimes
 
 SPARE_PIDS = 32
 """For the init's own chores, such as moving a file, when the workload has used up its share."""
@@ -28,6 +29,8 @@ _CPU_PERIOD_US = 100_000  # the kernel's default
 _CORES = os.cpu_count() or 1
 _MIB = 1 << 20
 _LATENCY_WEIGHT = 16  # times a standard sandbox's; the inits together have it too
+_MAX_WEIGHT = 100  # times a standard sandbox's, which is all that v2 allows
+_MAX_THREADS = 256  # whose waits are read one by one
 _PREFIX = "sandbox-"  # keeps names apart from the kernel's files
 _V2_LEAF = "dsec-processes"
 _V2_ENABLE = " ".join(f"+{name}" for name in hierarchy.V2_CONTROLLERS)
@@ -41,6 +44,8 @@ class Handover(NamedTuple):
     oom_counter: Result
     freezer: Result
     joins: list[Result]
+    cpuacct: str | None = None
+    """On v1, where the init makes a cgroup for each command whose CPU time it counts."""
 
 
 class Cgroups(ABC):
@@ -51,10 +56,14 @@ class Cgroups(ABC):
     """
 
     counts_swap: bool
+    _WEIGHT: tuple[str, int]
+    """The file that ranks a cgroup for the CPU, and a standard sandbox's value."""
 
-    def __init__(self, folders: dict[str, str]) -> None:
+    def __init__(self, folders: dict[str, str], pressure: str | None) -> None:
         self.folders = folders
+        self._pressure = pressure
         self._distinct = {folder: key for key, folder in folders.items()}  # v1 may co-mount
+        self._tops = list(dict.fromkeys([*self._distinct, *([pressure] if pressure else [])]))
 
     @abstractmethod
     def home(self, name: str) -> str:
@@ -76,7 +85,7 @@ class Cgroups(ABC):
 
     @abstractmethod
     def create(self, name: str) -> int | None:
-        """Make the top cgroups. Returns a descriptor for `home`, if the init must be born there."""
+        """Make the top cgroups. Returns a descriptor of the v2 one that the init is born in."""
 
     @abstractmethod
     def freeze(self, name: str) -> bool:
@@ -95,6 +104,36 @@ class Cgroups(ABC):
 
     @abstractmethod
     def memory_mb(self, name: str) -> float: ...
+
+    @abstractmethod
+    def _cpu_seconds(self, name: str) -> tuple[float, float]:
+        """How long the workload has run, and how long its quota has held it back."""
+
+    @abstractmethod
+    def _threads(self, name: str) -> list[str]: ...
+
+    def cpu_times(self, name: str) -> CpuTimes:
+        used, throttled = self._cpu_seconds(name)
+        if self._pressure is not None:
+            with suppress(FileNotFoundError):  # the sandbox is older than that folder
+                full = read(f"{self._pressure}/{_PREFIX}{name}/cpu.pressure").rpartition("=")[2]
+                return CpuTimes(used, throttled, stalled=int(full) / 1e6)
+        waits = {}
+        for thread in self._threads(name)[-_MAX_THREADS:]:
+            with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+                waits[thread] = int(read(f"/proc/{thread}/schedstat").split()[1]) / 1e9
+        return CpuTimes(used, throttled, thread_waits=waits)
+
+    def weigh(self, name: str, spec: Spec, sandboxes: float) -> None:
+        """Give a sandbox the share of the CPU that so many of its kind have."""
+        if spec.qos != "best_effort":  # which has no weight
+            file, standard = self._WEIGHT
+            weight = sandboxes * (_LATENCY_WEIGHT if spec.qos == "latency" else 1)
+            write(f"{self.of('cpu', name)}/{file}", round(standard * min(weight, _MAX_WEIGHT)))
+
+    def beside(self, name: str) -> set[str]:
+        """The cgroups, other than one below that of pids, that a workload's process belongs in."""
+        return {f"{top}/{_PREFIX}{name}" for top in self._tops} - {self.of("pids", name)}
 
     def crowded(self) -> bool:
         return os.stat(self._folder("pids")).st_nlink > spares.CROWD  # a link for each child
@@ -116,7 +155,7 @@ class Cgroups(ABC):
         return f"{home[home.rindex(f'/{node}/') :]}\n" in membership
 
     def names(self) -> set[str]:
-        entries = (entry for folder in self._distinct for entry in os.listdir(folder))
+        entries = (entry for folder in self._tops for entry in os.listdir(folder))
         return {entry.removeprefix(_PREFIX) for entry in entries if entry.startswith(_PREFIX)}
 
     def remove(self, name: str) -> None:
@@ -129,15 +168,21 @@ class Cgroups(ABC):
     def close(self) -> None:
         with suppress(FileNotFoundError):
             if not self.names():
-                for folder in self._distinct:
+                for folder in self._tops:
                     hierarchy.remove(folder)
 
 
 class _V1(Cgroups):
-    """The init is in its sandbox's pids cgroup, above the two that have the limits."""
+    """The init is in its sandbox's pids cgroup, above the two that have the limits.
 
-    def __init__(self, folders: dict[str, str]) -> None:
-        super().__init__(folders)
+    Where the host mounts v2 as well, the init is born in a cgroup there that has no controllers,
+    and only tells how long the sandbox waits for a CPU.
+    """
+
+    _WEIGHT = ("cpu.shares", 1024)
+
+    def __init__(self, folders: dict[str, str], pressure: str | None) -> None:
+        super().__init__(folders, pressure)
         self._spares = spares.SpareCgroups(folders["memory"])
         # Another controller in the same hierarchy would carry its own state over.
         self._reuses = list(folders.values()).count(folders["memory"]) == 1
@@ -152,16 +197,19 @@ class _V1(Cgroups):
     def home(self, name: str) -> str:
         return f"{self.folders['pids']}/{_PREFIX}{name}"
 
-    def create(self, name: str) -> None:
-        for folder in self._distinct:
+    def create(self, name: str) -> int | None:
+        for folder in self._tops:
             make = self._spares.make if folder == self.folders["memory"] else os.mkdir
             make(f"{folder}/{_PREFIX}{name}")
+        if self._pressure is None:
+            return None
+        return os.open(f"{self._pressure}/{_PREFIX}{name}", os.O_RDONLY | os.O_DIRECTORY)
 
     def remove(self, name: str) -> None:
         super().remove(name)  # which fails while the sandbox has any process
         if self._reuses and self.crowded():
             self._spares.keep(self.of("memory", name))
-        for folder in self._distinct:
+        for folder in self._tops:
             hierarchy.remove(f"{folder}/{_PREFIX}{name}")
 
     def close(self) -> None:
@@ -187,11 +235,13 @@ class _V1(Cgroups):
             plan.write(f"{memory}/memory.memsw.limit_in_bytes", spec.memory_mb * _MIB)
         else:
             plan.write(f"{memory}/memory.swappiness", 0)
-        _rank(plan, cpu, spec, "cpu.shares", 1024)
+        _rank(plan, cpu, spec, *self._WEIGHT)
         _limit_pids(plan, pids, spec, init_id)
         oom_counter = plan.open(f"{memory}/memory.oom_control", os.O_RDONLY)
         freezer = plan.open(f"/cgroup/freezer/{_PREFIX}{name}/freezer.self_freezing", os.O_RDONLY)
-        return Handover(pids, oom_counter, freezer, joins)
+        cpuacct = f"/cgroup/cpuacct/{_PREFIX}{name}"
+        plan.chown(cpuacct, init_id)
+        return Handover(pids, oom_counter, freezer, joins, cpuacct)
 
     def freeze(self, name: str) -> bool:
         state = f"{self.of('freezer', name)}/freezer.state"
@@ -220,6 +270,13 @@ class _V1(Cgroups):
             int(read(f"{self.of('memory', name)}/memory.max_usage_in_bytes")) / _MIB,
         )
 
+    def _cpu_seconds(self, name: str) -> tuple[float, float]:
+        used = int(read(f"{self.of('cpuacct', name)}/cpuacct.usage"))
+        return used / 1e9, counter(f"{self.of('cpu', name)}/cpu.stat", "throttled_time") / 1e9
+
+    def _threads(self, name: str) -> list[str]:
+        return read(f"{self.of('freezer', name)}/tasks").split()
+
     def load(self) -> Load:
         memory = self.folders["memory"]
         used = int(read(f"{memory}/memory.usage_in_bytes"))
@@ -231,8 +288,10 @@ class _V1(Cgroups):
 class _V2(Cgroups):
     """The init is in a cgroup of the sandbox's name below `inits/`, with no controllers."""
 
-    def __init__(self, folders: dict[str, str]) -> None:
-        super().__init__(folders)
+    _WEIGHT = ("cpu.weight", 100)
+
+    def __init__(self, folders: dict[str, str], pressure: str | None) -> None:
+        super().__init__(folders, pressure)
         self._root = folders[UNIFIED]
         _enable_controllers(os.path.dirname(self._root))
         write(f"{self._root}/cgroup.subtree_control", _V2_ENABLE)
@@ -269,7 +328,7 @@ class _V2(Cgroups):
         commands = f"/cgroup/{UNIFIED}/{_PREFIX}{name}"
         if self.counts_swap:
             plan.write(f"{commands}/memory.swap.max", 0)
-        _rank(plan, commands, spec, "cpu.weight", 100)
+        _rank(plan, commands, spec, *self._WEIGHT)
         return limit_on_v2(plan, commands, spec, init_id)
 
     def freeze(self, name: str) -> bool:
@@ -306,6 +365,14 @@ class _V2(Cgroups):
         commands = f"{self._root}/{_PREFIX}{name}"
         peak = int(read(f"{commands}/memory.peak"))
         return Usage(counter(f"{commands}/cpu.stat", "usage_usec") / 1e6, peak / _MIB)
+
+    def _cpu_seconds(self, name: str) -> tuple[float, float]:
+        stat = hierarchy.counters(f"{self.of(UNIFIED, name)}/cpu.stat")
+        return int(stat["usage_usec"]) / 1e6, int(stat["throttled_usec"]) / 1e6
+
+    def _threads(self, name: str) -> list[str]:
+        groups = (group for group, _, _ in os.walk(self.of(UNIFIED, name)))
+        return [thread for group in groups for thread in read(f"{group}/cgroup.threads").split()]
 
     def load(self) -> Load:
         used = int(read(f"{self._root}/memory.current"))
@@ -366,18 +433,20 @@ def _enable_controllers(parent: str) -> None:
 class _Record(msgspec.Struct):
     version: int
     folders: dict[str, str]
+    pressure: str | None = None
+    """The v2 cgroup below which the kernel reports each sandbox's waits for a CPU, if it does."""
 
 
-def _recorded(path: Path) -> dict[str, str]:
+def _recorded(path: Path) -> _Record:
     try:
         record = msgspec.json.decode(path.read_bytes(), type=_Record)
     except FileNotFoundError:
-        return {}
+        return _Record(1, {})
     except msgspec.DecodeError as error:
         raise Unavailable(f"{path} is damaged ({error}); remove it if no sandbox runs") from error
     if record.version != 1:
         raise Unavailable(f"{path} was written by a newer dsec; upgrade this node")
-    return record.folders
+    return record
 
 
 def open_cgroups(state: Path) -> Cgroups:
@@ -386,15 +455,21 @@ def open_cgroups(state: Path) -> Cgroups:
     They are made below this process's own. An agent that comes back in another cgroup, as from
     a new login, goes on using those that its sandboxes are in.
     """
-    record = state / "cgroups.json"
-    folders = _recorded(record)
-    if not any(map(os.path.isdir, folders.values())):
+
+    def below(own: str) -> str:
         name = f"dsec-{hashlib.sha256(bytes(state)).hexdigest()[:16]}"
-        folders = {
-            key: f"{own.removesuffix(f'/{_V2_LEAF}')}/{name}"
-            for key, own in hierarchy.own_cgroups().items()
-        }
-        write_private(record, msgspec.json.encode(_Record(1, folders)), precious=True)
-    for folder in folders.values():
+        return f"{own.removesuffix(f'/{_V2_LEAF}')}/{name}"
+
+    path = state / "cgroups.json"
+    record = _recorded(path)
+    folders, pressure = record.folders, record.pressure
+    if not any(map(os.path.isdir, folders.values())):
+        folders = {key: below(own) for key, own in hierarchy.own_cgroups().items()}
+        pressure = None
+    if pressure is None and (own := hierarchy.own_pressure_cgroup()):
+        pressure = folders.get(UNIFIED) or below(own)
+    if record != (current := _Record(1, folders, pressure)):
+        write_private(path, msgspec.json.encode(current), precious=True)
+    for folder in filter(None, (*folders.values(), pressure)):
         os.makedirs(folder, exist_ok=True)
-    return _V2(folders) if UNIFIED in folders else _V1(folders)
+    return (_V2 if UNIFIED in folders else _V1)(folders, pressure)

@@ -32,9 +32,13 @@ def write(path: str, value: object) -> None:
         os.close(fd)
 
 
+def counters(path: str) -> dict[str, str]:
+    """The values in a file of `name value` lines."""
+    return dict(line.split() for line in read(path).splitlines())
+
+
 def counter(path: str, name: str) -> int:
-    """One value from a file of `name value` lines."""
-    return int(dict(line.split() for line in read(path).splitlines())[name])
+    return int(counters(path)[name])
 
 
 def remove(path: str) -> None:
@@ -71,13 +75,26 @@ def _unescape(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)
 
 
-def own_cgroups() -> dict[str, str]:
-    """This process's folders in the one cgroup version that has every controller we need."""
+def _own_folders() -> dict[str, str]:
     with open("/proc/self/mountinfo", errors="surrogateescape") as mountinfo:
         membership = read("/proc/self/cgroup")
         if parent := os.environ.get(PARENT_VARIABLE):
             membership += f"0::{parent}\n"
-        folders = locate(membership, mountinfo.read())
+        return locate(membership, mountinfo.read())
+
+
+def own_pressure_cgroup() -> str | None:
+    """This process's v2 cgroup, if one below it would report how long it waits for a CPU."""
+    folder = _own_folders().get(UNIFIED)
+    with suppress(OSError):  # the kernel has no PSI, or has it turned off
+        if folder and os.access(folder, os.W_OK) and read(f"{folder}/cpu.pressure"):
+            return folder
+    return None
+
+
+def own_cgroups() -> dict[str, str]:
+    """This process's folders in the one cgroup version that has every controller we need."""
+    folders = _own_folders()
     if "memory" in folders or UNIFIED not in folders:
         if missing := [name for name in V1_CONTROLLERS if name not in folders]:
             raise Unavailable(

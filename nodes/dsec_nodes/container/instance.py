@@ -14,11 +14,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dsec_events.errors import FileError, SandboxEnded, Unavailable
-from dsec_events.spec import Usage
+from dsec_events.spec import Spec, Usage
 from dsec_layers import upper
 from dsec_nodes.backend import Freed
 from dsec_nodes.container import changes, hierarchy, paging, rootfs
 from dsec_nodes.container.cgroups import Cgroups
+from dsec_nodes.contention import CpuTimes
 
 DESTROY_SECONDS = 60
 FREEZE_SECONDS = 30
@@ -120,6 +121,15 @@ class Container:
     def usage(self) -> Usage:
         with self._unless_ended():
             return self._cgroups.usage(self._name)
+
+    def cpu_times(self) -> CpuTimes:
+        with self._unless_ended():
+            return self._cgroups.cpu_times(self._name)
+
+    def weigh(self, spec: Spec, sandboxes: float) -> None:
+        """Give it the share of the CPU that so many sandboxes with this spec have."""
+        with self._unless_ended():
+            self._cgroups.weigh(self._name, spec, sandboxes)
 
     @contextmanager
     def _frozen(self, go_on: Callable[[], None]) -> Iterator[None]:

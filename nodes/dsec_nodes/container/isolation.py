@@ -158,10 +158,8 @@ def enclose(
     users = _make_user_namespace(plan, root_id)
     sysctls = plan.open("proc/sys", os.O_PATH)
     init = plan.open("/init", os.O_PATH)
-    # A mount of its own, which is detached with the scaffold: `..` will lead nowhere from it.
-    plan.mkdir("commands")
-    plan.bind(handover.commands, "commands")
-    commands = plan.open("commands", os.O_RDONLY | os.O_DIRECTORY)
+    commands = _open_cgroup(plan, handover.commands, "commands")
+    cpuacct = [_open_cgroup(plan, handover.cpuacct, "cpuacct")] if handover.cpuacct else []
 
     plan.call("setfsgid", root_id)
     plan.call("setfsuid", root_id)
@@ -176,8 +174,16 @@ def enclose(
     _keep_capabilities(plan)
 
     fds: list[Argument] = [null, null, null, LISTENER, commands, handover.oom_counter, refusals]
-    fds += [handover.freezer, *handover.joins]
-    return Launch(init, init_arguments(blueprint.spec, len(handover.joins)), fds)
+    fds += [handover.freezer, *handover.joins, *cpuacct]
+    argv = init_arguments(blueprint.spec, len(handover.joins))
+    return Launch(init, [*argv, "--cpuacct"] if cpuacct else argv, fds)
+
+
+def _open_cgroup(plan: Plan, cgroup: str, mount: str) -> Result:
+    """A mount of its own, which is detached with the scaffold: `..` will lead nowhere from it."""
+    plan.mkdir(mount)
+    plan.bind(cgroup, mount)
+    return plan.open(mount, os.O_RDONLY | os.O_DIRECTORY)
 
 
 def init_arguments(spec: Spec, joins: int) -> list[str]:

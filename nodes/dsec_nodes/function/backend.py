@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from dsec_nodes.container import ContainerBackend
 from dsec_nodes.container.mould import Mould
 from dsec_nodes.function.instance import StatelessSandbox
 from dsec_nodes.function.pool import UNUSED_SECONDS, Pool
+from dsec_nodes.function.queue import CallQueue
 
 HOSTNAME = "function"
 MAX_NODE_WARM = 512
@@ -35,6 +37,8 @@ class FunctionBackend:
         self._folder = folder
         self._containers = containers
         self._pools: dict[tuple[object, ...], Pool] = {}
+        # One for each `qos`: the kernel ranks those, so none should wait behind another here.
+        self._queues: defaultdict[str, CallQueue] = defaultdict(CallQueue)
         self._threads = ThreadPoolExecutor(MAX_MAKING, "cell")
         self._life = wire.new_id()  # a cell of an earlier agent may have withstood its end
         self._numbers = itertools.count()
@@ -67,7 +71,8 @@ class FunctionBackend:
         key = (blueprint.project, blueprint.layers, *shape)
         if key not in self._pools:
             has_room = partial(self._has_room, blueprint.project)
-            self._pools[key] = Pool(partial(self._mould, blueprint), self._threads, has_room)
+            mould, queue = partial(self._mould, blueprint), self._queues[blueprint.spec.qos]
+            self._pools[key] = Pool(mould, self._threads, has_room, queue)
         return self._pools[key]
 
     def _mould(self, blueprint: Blueprint) -> Mould:

@@ -5,8 +5,14 @@ import socket
 import struct
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    suppress,
+)
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -17,7 +23,9 @@ from dsec_events.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.spec import Spec, Usage
 from dsec_layers.upper import Copied, Selection
 from dsec_nodes.backend import Blueprint, Freed
+from dsec_nodes.contention import CpuTimes
 from dsec_nodes.function.pool import Cell, Pool
+from dsec_nodes.function.queue import Ticket
 from dsec_nodes.guest import Guest
 
 FORMAT = 1
@@ -38,6 +46,8 @@ class Visit:
     guest: Guest
     usage: Usage
     """Known once the visit is over."""
+    turn: Callable[[], AbstractAsyncContextManager[None]]
+    """Waits until the node has a CPU for the call's command."""
 
 
 class StatelessSandbox:
@@ -56,6 +66,7 @@ class StatelessSandbox:
         self._awake = asyncio.Event()
         self._awake.set()
         self._cell: Cell | None = None
+        self._leave_queue: Callable[[], None] = lambda: None
         self._ran_seconds, self._running_since = 0.0, 0.0  # of the call, without its pauses
         self._pausing = asyncio.Lock()  # the mould's next cell has this one's name
         self._ended = False
@@ -86,7 +97,7 @@ class StatelessSandbox:
             await self._awake.wait()
             self._unless_ended()
             self._cell, self._ran_seconds, self._running_since = cell, 0.0, time.monotonic()
-            visit = Visit(cell.guest, Usage())
+            visit = Visit(cell.guest, Usage(), partial(self._queue, cell))
             try:
                 yield visit
             finally:
@@ -94,6 +105,17 @@ class StatelessSandbox:
                 async with self._pausing:
                     visit.usage = cell.container.usage()
                     self._count(visit.usage)
+
+    @asynccontextmanager
+    async def _queue(self, cell: Cell) -> AsyncIterator[None]:
+        blueprint = self._unless_ended()
+        queue, spec = self._pool(blueprint).queue, blueprint.spec
+        weigh = partial(cell.container.weigh, spec)
+        ticket = Ticket(blueprint.project, spec.cpus, cell.container.cpu_times, weigh)
+        self._leave_queue = partial(queue.withdraw, ticket)
+        async with queue.turn(ticket):
+            self._unless_ended()
+            yield
 
     async def connect(self) -> socket.socket:
         _refuse("an init of its own")
@@ -128,8 +150,13 @@ class StatelessSandbox:
     def usage(self) -> Usage:
         return self._with_call(self._cell.container.usage()) if self._cell else self._usage
 
+    def cpu_times(self) -> CpuTimes:
+        """Those of the call that is under way."""
+        return self._cell.container.cpu_times() if self._cell else CpuTimes()
+
     async def destroy(self) -> Usage:
         self._ended = True
+        self._leave_queue()
         self._wake()
         if self._cell is not None:
             self._cell.guest.close()  # which ends its call, and so the cell

@@ -13,6 +13,7 @@ from typing import TypeVar
 from dsec_events.errors import Error, Unavailable
 from dsec_nodes.container.instance import Container
 from dsec_nodes.container.mould import Mould
+from dsec_nodes.function.queue import CallQueue
 from dsec_nodes.guest import Guest, GuestError
 
 logger = logging.getLogger(__name__)
@@ -38,8 +39,14 @@ class Pool:
     """The cells of one image and shape. It grows with the calls at once, and shrinks with time."""
 
     def __init__(
-        self, mould: Callable[[], Mould], threads: Executor, has_room: Callable[[], bool]
+        self,
+        mould: Callable[[], Mould],
+        threads: Executor,
+        has_room: Callable[[], bool],
+        queue: CallQueue,
     ) -> None:
+        self.queue = queue
+        """Where the calls in its cells wait for a CPU, with those of other pools."""
         self.warm: deque[Cell] = deque()
         """The oldest first. Calls take the newest, so that those not needed grow old."""
         self._mould = mould

@@ -15,7 +15,17 @@ from dsec_nodes.guest.errors import (
     UnknownHandle,
 )
 from dsec_nodes.guest.lasting import LastingChannel
-from dsec_nodes.guest.process import Chunk, Exit, Failure, Fed, Kind, Program, Progress, Stage
+from dsec_nodes.guest.process import (
+    Chunk,
+    Exit,
+    Failure,
+    Fed,
+    Kind,
+    Program,
+    Progress,
+    Stage,
+    Times,
+)
 from dsec_nodes.guest.refusals import Refusal
 from dsec_nodes.guest.shell import Shell
 
@@ -41,6 +51,7 @@ __all__ = [
     "Shell",
     "ShellBusy",
     "Stage",
+    "Times",
     "UnknownHandle",
     "applets",
 ]

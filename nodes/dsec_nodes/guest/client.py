@@ -4,6 +4,8 @@ import asyncio
 import signal as signals
 import socket
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Self, TypeVar
 
 from dsec_nodes.guest import wire
@@ -19,7 +21,7 @@ from dsec_nodes.guest.errors import (
     UnknownHandle,
 )
 from dsec_nodes.guest.lasting import LastingChannel
-from dsec_nodes.guest.process import Fed, Program, Progress
+from dsec_nodes.guest.process import Fed, Program, Progress, Times
 from dsec_nodes.guest.refusals import Refusal
 from dsec_nodes.guest.wire import MAX_FEED, MAX_POLL, MAX_WAIT_SECONDS, Op, Status
 
@@ -104,6 +106,15 @@ class Guest:
         """
         limit = min(limit, MAX_POLL)
         body = wire.encode_spawn(handle, program, stdin, limit, wait)
+        if program.backstop is not None:
+            with suppress(BadProgram):  # an older init, which can only keep the timeout itself
+                return await self._ask_progress(Op.SPAWN_TIMED, body, 0, 0, limit, wait)
+            if program.count_cpu:
+                raise BadProgram(
+                    "`cpu_timeout` needs a newer init than this sandbox has; create a new sandbox, "
+                    "and in a disk image of your own, install dsec's agent again"
+                )
+            body = wire.encode_spawn(handle, replace(program, backstop=None), stdin, limit, wait)
         return await self._ask_progress(Op.SPAWN, body, 0, 0, limit, wait)
 
     async def poll(
@@ -172,6 +183,16 @@ class Guest:
     async def kill(self, handle: int) -> None:
         """Begin to end a running process and its whole tree. `poll` tells when all are gone."""
         await self._ask(Op.KILL, wire.HANDLE.pack(handle), bytes)
+
+    async def expire(self, handle: int, limit: float) -> Times | None:
+        """As `kill`, if the process has run for `limit` seconds. It then ends as timed out.
+
+        Gives `None` if the init is too old for this.
+        """
+        with suppress(BadProgram):
+            body = wire.encode_expire(handle, limit)
+            return await self._ask(Op.EXPIRE, body, wire.decode_times, wire.TIMES.size)
+        return None
 
     async def sweep(self, handle: int) -> None:
         """End what a process left behind when it ended, even if it has been released since.

@@ -44,6 +44,21 @@ class Program:
     kind: Kind = Kind.COMMAND
     shell: int = 0
     """The handle of the shell that runs a `SHELL_COMMAND`."""
+    backstop: float | None = None
+    """When the init ends it, in place of `timeout`: the caller sees to that with `Guest.expire`.
+    Infinity is never."""
+    count_cpu: bool = False
+    """With a `backstop`: count the CPU time of its whole tree."""
+    elapsed: float = 0.0
+    """Seconds that it has spent already, on starting its shell."""
+
+
+@dataclass(frozen=True, slots=True)
+class Times:
+    """How long a process has run, without pauses, and the CPU time of its tree if it is counted."""
+
+    elapsed: float
+    cpu_seconds: float
 
 
 class Stage(IntEnum):

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -35,9 +36,11 @@ class Shell:
     is the same shell. `Guest.release(handle)` ends it.
     """
 
-    __slots__ = ("_guest", "handle")
+    __slots__ = ("_guest", "_uncounted", "handle")
 
-    def __init__(self, guest: Guest, handle: int) -> None:
+    def __init__(self, guest: Guest, handle: int, uncounted: Callable[[], float] = float) -> None:
+        """`uncounted` gives the seconds by which the platform has delayed the shell's start."""
+        self._uncounted = uncounted
         self._guest = guest
         self.handle = handle
 
@@ -69,6 +72,8 @@ class Shell:
             open_stdin=program.open_stdin,
             kind=Kind.SHELL_COMMAND,
             shell=self.handle,
+            backstop=program.backstop,
+            count_cpu=program.count_cpu,
         )
         with suppress(NoShell):
             return await self._guest.spawn(handle, command, stdin=stdin, wait=wait, limit=limit)
@@ -76,9 +81,7 @@ class Shell:
         try:
             ending, stderr = await self._start(program)
             if ending is None:
-                if program.timeout is not None:
-                    left = program.timeout - (time.monotonic() - began)
-                    command = replace(command, timeout=max(left, 0.001))
+                command = replace(command, elapsed=time.monotonic() - began)
                 return await self._guest.spawn(handle, command, stdin=stdin, wait=wait, limit=limit)
         except (NoShell, UnknownHandle):  # it was ended just after it had started
             ending, stderr = _CANNOT_RUN, b""
@@ -86,15 +89,14 @@ class Shell:
 
     async def _start(self, first: Program) -> tuple[Exit | None, bytes]:
         """Start the shell. If it does not get ready, say how it ended and what it said."""
-        shell = replace(
-            first, command=_START, timeout=None, max_output=8192, flow=False, open_stdin=True
-        )
+        shell = replace(first, command=_START, max_output=8192, flow=False, open_stdin=True)
+        shell = replace(shell, timeout=None, backstop=None, count_cpu=False)
         deadline = time.monotonic() + min(first.timeout or START_SECONDS, START_SECONDS)
         progress = await self._guest.spawn(self.handle, shell, stdin=_SETTLE)
         while progress.exit is None:
             if progress.stdout.data.endswith(b"ready\n"):
                 return None, b""
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline + self._uncounted() - time.monotonic()) <= 0:
                 break
             # The largest offset is never reached, so a prompt on stderr does not end the wait.
             offsets = (progress.stdout.end, (1 << 63) - 1)

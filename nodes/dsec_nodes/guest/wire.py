@@ -8,7 +8,17 @@ from enum import IntEnum
 from struct import Struct
 
 from dsec_nodes.guest.errors import BadProgram, GuestViolation
-from dsec_nodes.guest.process import Chunk, Exit, Failure, Fed, Kind, Program, Progress, Stage
+from dsec_nodes.guest.process import (
+    Chunk,
+    Exit,
+    Failure,
+    Fed,
+    Kind,
+    Program,
+    Progress,
+    Stage,
+    Times,
+)
 from dsec_nodes.guest.refusals import Refusal, name_refusal
 
 VERSION = 1
@@ -33,11 +43,15 @@ SIGNAL = Struct("<QB")
 RESIZE = Struct("<QHH")
 FED = Struct("<QB")
 REFUSAL = Struct("<iII")
+EXPIRE = Struct("<QQ")
+TIMES = Struct("<QQ")
 _SPAWN = Struct("<QQQIIIBBHHIII")
+_TIMED = Struct("<IB")
 _STATE = Struct("<BHQBHH")
 _CHUNK = Struct("<QQIB")
 PROGRESS_OVERHEAD = _STATE.size + FED.size + 2 * _CHUNK.size + MAX_SUBJECT
 
+_MAX_SECONDS = 1e9
 _EXEC, _SCRIPT, _APPLET, _SHELL_COMMAND = range(4)
 _OPEN_STDIN, _TTY, _FLOW, _MAKE_CWD = 1, 2, 4, 8
 _ENDED, _TIMED_OUT, _KILLED, _OOM_KILLED, _REFUSALS = 1, 2, 4, 8, 16
@@ -58,6 +72,8 @@ class Op(IntEnum):
     LIST = 9
     SWEEP = 10
     REFUSALS = 11
+    SPAWN_TIMED = 12
+    EXPIRE = 13
 
 
 class Status(IntEnum):
@@ -88,6 +104,7 @@ def wait_ms(seconds: float) -> int:
 
 
 def encode_spawn(handle: int, program: Program, stdin: bytes, limit: int, wait: float) -> bytes:
+    """The body of a `SPAWN_TIMED` if the program has a backstop, and else of a `SPAWN`."""
     _check(program, stdin)
     kind, argv = _arguments(program)
     env = [f"{name}={value}" for name, value in program.env.items()]
@@ -104,13 +121,22 @@ def encode_spawn(handle: int, program: Program, stdin: bytes, limit: int, wait: 
         | _MAKE_CWD * program.make_cwd
     )
     rows, columns = program.tty or (0, 0)
-    timeout_ms = 0 if program.timeout is None else math.ceil(min(program.timeout, 1e9) * 1000)
+    timeout, timed = program.backstop, b""
+    if timeout is not None:
+        timed = _TIMED.pack(min(round(program.elapsed * 1000), 0xFFFFFFFF), program.count_cpu)
+    elif program.timeout is not None:
+        timeout = max(program.timeout - program.elapsed, 0.001)
+    timeout_ms = 0 if timeout is None else math.ceil(min(timeout, _MAX_SECONDS) * 1000)
     sizes = (program.max_output, limit, wait_ms(wait))
     counts = (len(argv), len(env), len(strings))
     head = _SPAWN.pack(
         handle, program.shell, timeout_ms, *sizes, kind, flags, rows, columns, *counts
     )
-    return head + strings + stdin
+    return head + timed + strings + stdin
+
+
+def encode_expire(handle: int, limit: float) -> bytes:
+    return EXPIRE.pack(handle, math.ceil(min(limit, _MAX_SECONDS) * 1e6))
 
 
 def check_terminal_size(size: tuple[int, int]) -> None:
@@ -163,6 +189,12 @@ def decode_handles(body: bytes) -> list[int]:
 def decode_refusals(body: bytes) -> list[Refusal]:
     _require(len(body) % REFUSAL.size == 0, "a ragged list of refusals")
     return [name_refusal(*entry) for entry in REFUSAL.iter_unpack(body)]
+
+
+def decode_times(body: bytes) -> Times:
+    _require(len(body) == TIMES.size, "times of the wrong size")
+    elapsed_us, cpu_us = TIMES.unpack(body)
+    return Times(min(elapsed_us / 1e6, _MAX_SECONDS), min(cpu_us / 1e6, _MAX_SECONDS))
 
 
 def decode_fed(body: bytes) -> Fed:

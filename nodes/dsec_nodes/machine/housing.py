@@ -122,8 +122,7 @@ class Housings:
         return f"{self.cgroups.of('pids', name)}/work"
 
     def _enter(self, name: str, pid: int) -> None:
-        others = {self.cgroups.of(key, name) for key in self.cgroups.folders}
-        for cgroup in (self._monitors(name), *others - {self.cgroups.of("pids", name)}):
+        for cgroup in (self._monitors(name), *self.cgroups.beside(name)):
             write(f"{cgroup}/cgroup.procs", pid)
 
     def _limit(self, name: str, spec: Spec, guest_mb: int) -> None:

@@ -16,6 +16,7 @@ from dsec_layers.upper import Copied, Selection
 from dsec_nodes.backend import Freed, StillRunning
 from dsec_nodes.container import disk
 from dsec_nodes.container.instance import MAX_FROZEN_SECONDS
+from dsec_nodes.contention import CpuTimes
 from dsec_nodes.machine import changes, console, devices
 from dsec_nodes.machine.shelf import owned_key
 from dsec_nodes.machine.steward import ANSWER_SECONDS, Steward
@@ -182,6 +183,9 @@ class VirtualMachine:
 
     def usage(self) -> Usage:
         return self._yard.housings.cgroups.usage(self._name)
+
+    def cpu_times(self) -> CpuTimes:
+        return self._yard.housings.cgroups.cpu_times(self._name)
 
     def require_alive(self) -> None:
         if not (self._turn.locked() or self.asleep):

@@ -6,12 +6,15 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import msgspec
+
 from dsec_events import steps
 from dsec_events.errors import Unavailable
 from dsec_events.steps import Ending, Payload, Step
 from dsec_nodes.guest import Exit, Guest, GuestViolation, Program, Progress, Shell, Stage
 from dsec_nodes.guest.wire import MAX_FEED, MAX_WAIT_SECONDS
 from dsec_nodes.sessions.capture import Capture
+from dsec_nodes.sessions.deadline import Deadline
 from dsec_nodes.sessions.payloads import Payloads
 from dsec_nodes.sessions.programs import SHELLS, check_applet, handle_of, printable
 
@@ -47,7 +50,26 @@ class Execution:
             limit = max(run.max_output, LOSSLESS_KEPT_BYTES) if run.lossless else run.max_output
         self._stdout, self._stderr = Capture(limit), Capture(limit)
 
-    async def spawn(self, program: Program) -> Progress:
+    async def perform(
+        self,
+        program: Program,
+        announce: Callable[[], None],
+        make_deadline: Callable[[steps.Run, Guest, int], Deadline],
+    ) -> Ending:
+        """See the process to its end. `announce` is called first, unless it ends quickly."""
+        run = self.step.action
+        if not isinstance(run, steps.Run) or (run.timeout is None and run.cpu_timeout is None):
+            progress = await self._spawn(program)
+            return await self._conclude(progress, await self._follow(progress, announce))
+        deadline = make_deadline(run, self._guest, self._handle)
+        with deadline.enforced():
+            progress = await self._spawn(deadline.limit(program), deadline.uncounted)
+            ending = await self._follow(progress, announce)
+        ending, uncounted, cpu_seconds = await deadline.judge(ending)
+        result = await self._conclude(progress, ending)
+        return msgspec.structs.replace(result, uncounted_seconds=uncounted, cpu_seconds=cpu_seconds)
+
+    async def _spawn(self, program: Program, uncounted: Callable[[], float] = float) -> Progress:
         """Start the process, or find the one that an earlier agent started.
 
         The init never starts a handle that it holds, and holds it until the journal has the result.
@@ -60,21 +82,22 @@ class Execution:
         wait = QUICK_SECONDS if inline else 0
         if isinstance(action, steps.Run):
             if action.shell is not None:
-                spawn = Shell(self._guest, handle_of(action.shell, SHELLS)).spawn
+                spawn = Shell(self._guest, handle_of(action.shell, SHELLS), uncounted).spawn
             if action.background:
                 wait = 0
         stdin = await self._payloads.read(content, 0, content.size) if content and inline else b""
         return await spawn(self._handle, program, stdin=stdin, wait=wait)
 
-    async def finish(self, progress: Progress, announce: Callable[[], None]) -> Ending:
-        """See the process to its end. `announce` is called first, unless it has ended already."""
+    async def _follow(self, progress: Progress, announce: Callable[[], None]) -> Exit:
         self._capture(progress)
         if progress.exit is None:
             announce()
             content = self._input()
             if content is not None and content.blob is not None:
                 await self._send(content, 0, progress.stdin.offset, close=True)
-        ending = progress.exit or await self._exit()
+        return progress.exit or await self._exit()
+
+    async def _conclude(self, progress: Progress, ending: Exit) -> Ending:
         self.ended, self.was_refused = True, ending.refused
         if not isinstance(self.step.action, steps.Run):
             check_applet(ending)

@@ -13,8 +13,8 @@ from dsec_events import calls, steps, wire
 from dsec_events.calls import CHUNK_BYTES, VOID, unescape
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
 from dsec_events.steps import Ending, Payload, Step
-from dsec_nodes.function.instance import StatelessSandbox
-from dsec_nodes.guest import Guest, GuestClosed, GuestViolation, applets
+from dsec_nodes.function.instance import StatelessSandbox, Visit
+from dsec_nodes.guest import GuestClosed, GuestViolation, applets
 from dsec_nodes.sessions.berth import Berth
 from dsec_nodes.sessions.execution import QUICK_SECONDS, Execution
 from dsec_nodes.sessions.faults import check_faults
@@ -77,7 +77,7 @@ async def perform(
     assert isinstance(berth.instance, StatelessSandbox)
     assert isinstance(run, steps.Run)
     async with berth.instance.visit() as visit:
-        call = _Call(berth, payloads, visit.guest, step, run, functools.cache(announce))
+        call = _Call(berth, payloads, visit, step, run, functools.cache(announce))
         try:
             ending = await call.perform()
         except (GuestClosed, GuestViolation) as error:  # the next call has another cell
@@ -92,14 +92,15 @@ class _Call:
         self,
         berth: Berth,
         payloads: Payloads,
-        guest: Guest,
+        visit: Visit,
         step: Step,
         run: steps.Run,
         announce: Callable[[], None],
     ) -> None:
         self._berth = berth
         self._payloads = payloads
-        self._guest = guest
+        self._guest = visit.guest
+        self._turn = visit.turn
         self._step = step
         self._run = run
         self._announce = announce
@@ -113,7 +114,8 @@ class _Call:
             handle = next(self._handles)
             await self._do(handle, write)
             await self._guest.release(handle)
-        ending = await self._do(self._step.step, self._run)
+        async with self._turn():
+            ending = await self._do(self._step.step, self._run)
         if not self._run.outputs:
             return ending
         await self._guest.sweep(self._step.step)  # or what it left running could still write
@@ -131,8 +133,8 @@ class _Call:
     async def _do(self, handle: int, action: steps.Run | steps.Write) -> Ending:
         step = replace(self._step, action=action)
         execution = Execution(step, handle, self._guest, self._payloads)
-        progress = await execution.spawn(self._berth.defaults.program(action))
-        ending = await execution.finish(progress, self._announce)
+        program = self._berth.defaults.program(action)
+        ending = await execution.perform(program, self._announce, self._berth.deadline)
         if execution.was_refused:
             for refusal in await self._guest.refusals():
                 self._berth.recorder.audit.note(self._berth.identity, *refusal)

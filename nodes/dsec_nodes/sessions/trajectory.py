@@ -239,8 +239,11 @@ class Trajectory:
                     return await function.perform(
                         self._berth, self.payloads, step, action, announce
                     )
-                progress = await execution.spawn(self._berth.defaults.program(action))
-                ending = await execution.finish(progress, lambda: self._announce(execution))
+                ending = await execution.perform(
+                    self._berth.defaults.program(action),
+                    partial(self._announce, execution),
+                    partial(self._berth.deadline, unwatched=0.0 if asked else age(step)),
+                )
                 if execution.was_refused:
                     for refusal in await self._berth.guest.refusals():
                         self._berth.recorder.audit.note(self._berth.identity, *refusal)

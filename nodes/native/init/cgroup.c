@@ -169,6 +169,10 @@ int group_open_entrance(const struct group *group) {
     return openat(FD_CGROUP, entrance_of(group), O_WRONLY | O_CLOEXEC);
 }
 
+int group_open(const struct group *group, const char *name) {
+    return openat(FD_CGROUP, file_of(group->path, name), O_RDONLY | O_CLOEXEC);
+}
+
 void group_allow_forks(struct group *group, bool allow) {
     if (group->sealed == allow &&
         write_setting(FD_CGROUP, file_of(group->path, "pids.max"), allow ? "max" : "0"))
@@ -178,7 +182,7 @@ void group_allow_forks(struct group *group, bool allow) {
 /* Returns for how many members `act` succeeded. */
 static size_t visit(const struct group *group, int (*act)(pid_t, int), int signal, pid_t spared,
                     pid_t also_spared) {
-    int fd = openat(FD_CGROUP, file_of(group->path, "cgroup.procs"), O_RDONLY | O_CLOEXEC);
+    int fd = group_open(group, "cgroup.procs");
     char text[4 * KIB];
     size_t signalled = 0;
     pid_t pid = 0;

@@ -24,6 +24,8 @@ bool group_join(const struct group *group);
 /* The file that moves a process in, or -1. The kernel judges a move by who opened this: version 2
  * wants the init's uid, and version 1 the uid of the process that is moved. */
 int group_open_entrance(const struct group *group);
+/* One of the group's files, for reading, or -1. */
+int group_open(const struct group *group, const char *name);
 bool cgroups_are_v2(void);
 
 void group_allow_forks(struct group *group, bool allow);

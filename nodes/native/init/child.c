@@ -65,6 +65,7 @@ static void enter_limits(const struct child *child) {
     must(child->joined || group_join(child->process->group), "joining the command's cgroup");
     for (int i = 0; i < join_count; i++)
         must(write_all(FD_FIRST_JOIN + i, "0", 1), "joining the sandbox's cgroups");
+    must(cputime_join(&child->process->cputime, 0), "joining the command's cpuacct cgroup");
     narrow_affinity();
     /* Only a preference: when the host runs out of memory, the workload goes before the node. */
     write_setting(AT_FDCWD, "/proc/self/oom_score_adj", oom_score);
@@ -132,7 +133,8 @@ static _Noreturn void run_courier(const struct child *child) {
         child_fail(STAGE_EXEC, "reaching the shell");
     if (moves && !cgroups_are_v2())
         entrance = group_open_entrance(process->group);
-    if (moves && dprintf(entrance, "%d", shell->pid) <= 0)
+    if ((moves && dprintf(entrance, "%d", shell->pid) <= 0) ||
+        !cputime_join(&process->cputime, shell->pid))
         child_fail(STAGE_EXEC, "reaching the shell");
     courier_exec(shell->pid, shell->streams.in.fd, child->news, &report, child->request->arguments);
     child_fail(STAGE_EXEC, "reaching the shell");

@@ -2,6 +2,7 @@
 #include "child.h"
 #include "clock.h"
 #include "courier.h"
+#include "cputime.h"
 #include "loop.h"
 #include "refusals.h"
 #include "server.h"
@@ -53,6 +54,8 @@ static bool take_options(int argc, char **argv) {
     for (char **option = argv + 7; *option; option++) {
         if (strcmp(*option, "--unconfined") == 0)
             confined = false;
+        else if (strcmp(*option, "--cpuacct") == 0)
+            cputime_configure(FD_FIRST_JOIN + atoi(argv[4]));
         else if (strcmp(*option, "--hold-mb") == 0 && option[1])
             processes_hold(atoi(*++option) * (uint64_t)MIB);
         else

@@ -94,11 +94,16 @@ static bool start(struct process *process, const struct request *request) {
     sigset_t all, ours;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, &ours);
-    if (process->group && (process->pid = group_fork(process->group, &child.joined)) == 0)
+    if (process->group && request->timed.count_cpu &&
+        !cputime_start(&process->cputime, process->group))
+        process->pid = -1;
+    else if (process->group && (process->pid = group_fork(process->group, &child.joined)) == 0)
         child_run(&child);
     sigprocmask(SIG_SETMASK, &ours, NULL);
-    if (process->pid < 0)
+    if (process->pid < 0) {
+        cputime_stop(&process->cputime, process->group);
         group_drop(process->group);
+    }
     for (int i = 0; i < 3; i++)
         close_fd(&child.stdio[i]);
     close_fd(&child.report);
@@ -128,14 +133,15 @@ enum status process_spawn(const struct request *request) {
     struct process *process = has_room(spawn) ? malloc(sizeof *process) : NULL;
     if (!process)
         return FULL;
-    uint64_t now = clock_us();
+    uint64_t began = clock_us();
+    began -= MIN(began, request->timed.elapsed_ms * UINT64_C(1000));
     *process = (struct process){
         .handle = spawn->handle,
         .user = strdup(request->user),
         .report = -1,
         .news = -1,
-        .started_us = now,
-        .deadline_us = spawn->timeout_ms ? now + spawn->timeout_ms * 1000 : NEVER,
+        .started_us = began,
+        .deadline_us = spawn->timeout_ms ? began + spawn->timeout_ms * 1000 : NEVER,
         .oom_kills = cgroups_oom_kills(),
         .applet = spawn->kind == KIND_APPLET,
         .shell = shell,
@@ -206,6 +212,14 @@ static void doom(struct process *process, uint8_t reason) {
 
 void process_kill(struct process *process) { doom(process, STATE_KILLED); }
 
+struct times process_expire(struct process *process, uint64_t limit_us) {
+    uint64_t elapsed_us =
+        process_ended(process) ? process->state.duration_us : clock_us() - process->started_us;
+    if (elapsed_us >= limit_us)
+        doom(process, STATE_TIMED_OUT);
+    return (struct times){elapsed_us, cputime_read(&process->cputime, process->group)};
+}
+
 bool process_sweep_orphans(uint64_t handle) {
     struct group *group = group_of(handle);
     if (!group)
@@ -249,6 +263,7 @@ static void finish(struct process *process) {
     streams_finish(&process->streams);
     if (is_doomed(process))
         group_allow_forks(process->group, true);
+    cputime_stop(&process->cputime, process->group);
     group_drop(process->group);
     if (process->shell && is_doomed(process))
         process->state.wait_status = SIGKILL; /* the courier's own says nothing of the command */

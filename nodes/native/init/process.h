@@ -1,6 +1,7 @@
 /* The processes that the init holds for the node, from spawn to release. */
 #pragma once
 #include "cgroup.h"
+#include "cputime.h"
 #include "streams.h"
 
 /* What a child writes to its report pipe before it gives up. */
@@ -16,6 +17,7 @@ struct process {
     pid_t pid;     /* 0 once reaped */
     char *user;
     struct group *group;
+    struct cputime cputime;
     struct streams streams;
     int report; /* closed at exec, so only the init's own code can write a failure to it */
     uint64_t untrace_us; /* of a doomed process: when those that hold it back are killed too */
@@ -42,6 +44,8 @@ struct process *process_find(uint64_t handle);
 enum status process_spawn(const struct request *request);
 void process_signal(struct process *process, int signal);
 void process_kill(struct process *process);
+/* End it as timed out, if it has run for `limit_us`. */
+struct times process_expire(struct process *process, uint64_t limit_us);
 /* Kill what a process that has ended, and may be released, left behind. False once none is left. */
 bool process_sweep_orphans(uint64_t handle);
 void process_release(struct process *process);

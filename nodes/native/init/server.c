@@ -170,6 +170,9 @@ static void serve_process(uint32_t id, enum op op, const struct request *request
         process_signal(process, request->signal.number);
     } else if (op == OP_KILL) {
         process_kill(process);
+    } else if (op == OP_EXPIRE) {
+        struct times times = process_expire(process, request->expire.limit_us);
+        put(&times, sizeof times);
     } else if (op == OP_RELEASE) {
         process_release(process);
     } else if (streams->in.tty) {
@@ -201,7 +204,7 @@ static void serve(struct header header, char *body) {
     } else if (header.code == OP_SWEEP) {
         put(&(uint8_t){process_sweep_orphans(request.handle)}, 1);
         reply(header.id, OK);
-    } else if (header.code == OP_SPAWN) {
+    } else if (header.code == OP_SPAWN || header.code == OP_SPAWN_TIMED) {
         serve_spawn(header.id, &request);
     } else if ((process = process_find(request.handle))) {
         serve_process(header.id, header.code, &request, process);

@@ -36,15 +36,20 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
         [OP_LIST] = 0,
         [OP_SWEEP] = sizeof request->handle,
         [OP_REFUSALS] = 0,
+        [OP_SPAWN_TIMED] = sizeof(struct timed_spawn),
+        [OP_EXPIRE] = sizeof(struct expire),
     };
     if (op < OP_HELLO || op >= COUNT(fixed_sizes) || size < fixed_sizes[op])
         return false;
     size_t fixed = fixed_sizes[op];
-    *request = (struct request){.data = body + fixed, .data_size = size - fixed};
+    memset(request, 0, sizeof *request);
+    request->data = body + fixed;
+    request->data_size = size - fixed;
     memcpy(request, body, fixed);
 
     switch (op) {
     case OP_SPAWN:
+    case OP_SPAWN_TIMED:
         return parse_spawn(request, body + fixed, size - fixed);
     case OP_FEED:
         return request->data_size <= MAX_FEED;

@@ -26,6 +26,8 @@ enum op {
     OP_LIST,
     OP_SWEEP,
     OP_REFUSALS,
+    OP_SPAWN_TIMED,
+    OP_EXPIRE,
 };
 enum status { OK, UNKNOWN_HANDLE, FULL, INVALID, SHELL_BUSY, NO_SHELL };
 enum kind { KIND_EXEC, KIND_SCRIPT, KIND_APPLET, KIND_SHELL_COMMAND };
@@ -51,6 +53,22 @@ struct PACKED spawn {
     uint8_t kind, flags;
     uint16_t rows, columns;
     uint32_t argc, envc, strings_size;
+};
+
+/* A SPAWN whose limits the node watches. Its `timeout_ms` is only a backstop. */
+struct PACKED timed_spawn {
+    struct spawn spawn;
+    uint32_t elapsed_ms; /* what the command has spent already, on starting its shell */
+    uint8_t count_cpu;
+};
+
+/* End the process as timed out, if it has run for this long. Answered by its times. */
+struct PACKED expire {
+    uint64_t handle, limit_us;
+};
+
+struct PACKED times {
+    uint64_t elapsed_us, cpu_us;
 };
 
 struct PACKED poll {
@@ -112,6 +130,8 @@ struct request {
     union {
         uint64_t handle;
         struct spawn spawn;
+        struct timed_spawn timed; /* after a plain SPAWN, the rest of it is zero */
+        struct expire expire;
         struct poll poll;
         struct feed feed;
         struct signal signal;

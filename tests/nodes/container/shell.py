@@ -47,7 +47,8 @@ async def eventually(condition):
 
 def node_cgroups(folder):
     record = json.loads((folder / "cgroups.json").read_text())
-    return [Path(path) for path in record["folders"].values()]
+    folders = dict.fromkeys([*record["folders"].values(), record["pressure"]])
+    return [Path(path) for path in folders if path]
 
 
 def init_pid(folder, name):

@@ -47,7 +47,7 @@ static bool try_request(char *data, size_t size) {
     if (size == 0 || !request_parse(&request, *data, data + 1, size - 1))
         return false;
     assert(request.data + request.data_size == data + size);
-    if (*data == OP_SPAWN) {
+    if (*data == OP_SPAWN || *data == OP_SPAWN_TIMED) {
         char *string = request.arguments;
         for (uint64_t i = 0; i < (uint64_t)request.spawn.argc + request.spawn.envc; i++)
             string = next_string(string);

@@ -6,12 +6,14 @@ import socket
 import struct
 import subprocess
 import tarfile
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dsec_events.spec import MAX_AMOUNT
 from dsec_nodes.guest import (
     BadProgram,
     Guest,
@@ -75,6 +77,14 @@ def test_refusals_are_short_words_or_a_violation(body):
         for refusal in wire.decode_refusals(body):
             assert refusal.detail.replace("_", "").isalnum()
             assert len(refusal.detail) < 40
+
+
+@seeded
+@given(damaged(wire.TIMES.pack(5, 3)) | st.binary())
+def test_times_are_bounded_or_a_violation(body):
+    with contextlib.suppress(GuestViolation):
+        times = wire.decode_times(body)
+        assert 0 <= min(astuple(times)) <= max(astuple(times)) <= MAX_AMOUNT
 
 
 @pytest.mark.parametrize(
@@ -145,6 +155,8 @@ def test_the_init_parses_damaged_requests_safely(fuzz):
     program = Program(["a", "b"], env={"K": "v"}, user="u", timeout=1)
     bodies = {
         wire.Op.SPAWN: wire.encode_spawn(1, program, b"in", 10, 1),
+        wire.Op.SPAWN_TIMED: wire.encode_spawn(1, replace(program, backstop=9), b"in", 10, 1),
+        wire.Op.EXPIRE: wire.encode_expire(1, 2),
         wire.Op.POLL: wire.POLL.pack(1, 2, 3, 4, 5, 1),
         wire.Op.FEED: wire.FEED.pack(1, 2, 3, 1) + b"data",
         wire.Op.RESIZE: wire.RESIZE.pack(1, 2, 3),

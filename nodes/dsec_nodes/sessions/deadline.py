@@ -1,0 +1,145 @@
+"""Enforces a command's `timeout` and `cpu_timeout`, leaving out what the platform made it wait."""
+
+import asyncio
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from dsec_events import steps
+from dsec_events.calls import VOID
+from dsec_events.errors import Error, Unavailable
+from dsec_events.spec import MACHINES, Spec
+from dsec_nodes.contention import CORES, Contention, CpuTimes
+from dsec_nodes.guest import Exit, Guest, GuestError, GuestFull, Program, Times, UnknownHandle
+
+UNCOUNTED_FACTOR = 10
+UNCOUNTED_SECONDS = 600.0
+"""The most that goes uncounted is this, plus that many times the command's `timeout`."""
+READINGS = 10
+"""How often the sandbox's counters are read in one `timeout`, within the gaps below."""
+MIN_GAP_SECONDS = 0.1
+MAX_GAP_SECONDS = 2.0
+_MIN_SLEEP_SECONDS = 0.025  # PSI loses what lasts less than one of the kernel's ticks
+_KILLED = int(signal.SIGKILL)
+
+
+class Deadline:
+    """The limits of one command.
+
+    The init has the command's clock, which stands still in a pause, and ends the command when it is
+    asked to. The verdict is taken from the final times, so it does not depend on when that was.
+    """
+
+    def __init__(
+        self,
+        run: steps.Run,
+        guest: Guest,
+        handle: int,
+        *,
+        spec: Spec,
+        cpu_times: Callable[[], CpuTimes],
+        unwatched: float,
+    ) -> None:
+        """`unwatched` is how long it has run under an earlier agent, or in a fork's parent."""
+        self._guest, self._handle, self._unwatched = guest, handle, unwatched
+        self._timeout = math.inf if run.timeout is None else run.timeout
+        self._cpu_timeout = run.cpu_timeout
+        self._max_uncounted = UNCOUNTED_SECONDS + UNCOUNTED_FACTOR * self._timeout
+        self._gap = min(max(self._timeout / READINGS, MIN_GAP_SECONDS), MAX_GAP_SECONDS)
+        self._read = cpu_times
+        # A guest's kernel holds the workload to its quota, and the host sees only the monitor.
+        self._cpus = CORES if spec.backend in MACHINES else spec.cpus
+        self._contention: Contention | None = None
+        self._inherited = 0.0
+        self._began = time.monotonic()
+        self.uncounted()
+
+    def limit(self, program: Program) -> Program:
+        backstop = self._timeout + self._max_uncounted
+        return replace(program, backstop=backstop, count_cpu=self._cpu_timeout is not None)
+
+    def uncounted(self) -> float:
+        """How many seconds the platform has made the command wait so far."""
+        with suppress(OSError, Error):  # the sandbox is ending, as its session is about to hear
+            now, times = time.monotonic(), self._read()
+            if self._contention is not None:
+                self._contention.add(now, times)
+            else:
+                self._contention = Contention(self._cpus, now, times)
+                # Any of the sandbox's waits so far may have fallen in the unwatched time.
+                waited = times.stalled + times.thread_waits_since(CpuTimes()) - times.throttled
+                self._inherited = min(max(waited, 0.0), self._unwatched)
+        lost = self._contention.lost if self._contention else 0.0
+        return min(self._inherited + lost, self._max_uncounted)
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        watching = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
+
+    async def judge(self, ending: Exit) -> tuple[Exit, float, float | None]:
+        """The final ending, the seconds that were not counted, and the CPU time if it was."""
+        cpu_seconds = None
+        brief = ending.duration < min(MIN_GAP_SECONDS, self._timeout) and self._cpu_timeout is None
+        uncounted = 0.0 if brief else min(self.uncounted(), ending.duration)
+        over = ending.duration - uncounted >= self._timeout
+        if self._cpu_timeout is not None:
+            with suppress(UnknownHandle):  # its shell did not start
+                if times := await self._guest.expire(self._handle, math.inf):
+                    cpu_seconds = round(self._on_the_host(times.cpu_seconds), 6)
+                    over |= cpu_seconds >= self._cpu_timeout
+        if ending.timed_out and uncounted >= self._max_uncounted:
+            raise Unavailable(
+                f"the command waited {uncounted:.0f} s for its overloaded node, which is the "
+                "limit, so it has no result; try again, with fewer busy sandboxes on the node",
+                reason=VOID,
+            )
+        if over and not (ending.timed_out or ending.killed):
+            ending = replace(ending, timed_out=True, signal=_KILLED, exit_code=128 + _KILLED)
+        return ending, round(uncounted, 6), cpu_seconds
+
+    async def _watch(self) -> None:
+        """Read the counters now and then, and ask the init once a limit may have been reached."""
+        known, known_at = Times(0.0, 0.0), -math.inf if self._unwatched else self._began
+        limit, shortest = self._timeout, _MIN_SLEEP_SECONDS
+
+        def left() -> float:
+            soonest = min(limit - known.elapsed, self._cpu_due(known.cpu_seconds))
+            return known_at + soonest - time.monotonic()
+
+        with suppress(GuestError):  # whoever waits for the command hears of it too
+            while True:
+                await asyncio.sleep(max(min(left(), self._gap), shortest))
+                limit = self._timeout + self.uncounted()
+                if left() > 0:
+                    continue
+                try:
+                    times = await self._guest.expire(self._handle, limit)
+                except (UnknownHandle, GuestFull):  # its shell is starting, or calls crowd the init
+                    continue
+                if times is None or times.elapsed >= limit:
+                    return
+                if self._cpu_due(times.cpu_seconds) <= 0:
+                    await self._guest.expire(self._handle, 0)
+                    return
+                paused = times.elapsed == known.elapsed
+                shortest = min(2 * shortest, MAX_GAP_SECONDS) if paused else _MIN_SLEEP_SECONDS
+                known, known_at = times, time.monotonic()
+
+    def _cpu_due(self, cpu_seconds: float) -> float:
+        """The least time in which the command can use up the rest of its `cpu_timeout`."""
+        if self._cpu_timeout is None:
+            return math.inf
+        return (self._cpu_timeout - self._on_the_host(cpu_seconds)) / math.ceil(self._cpus)
+
+    def _on_the_host(self, cpu_seconds: float) -> float:
+        """A guest may count a wait for the host's CPU as time that it ran. The host does not."""
+        if self._contention is None or self._unwatched:
+            return cpu_seconds
+        return min(cpu_seconds, self._contention.used)
