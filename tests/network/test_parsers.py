@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from dsec_events.network import MAX_RULES, Rule, is_host_name, parse_rule, validate
 from dsec_nodes.network import charter, names
-from dsec_nodes.network.claims import MAX_HEAD_BYTES, UNREADABLE, Claims
+from dsec_nodes.network.claims import MAX_BLANKS, MAX_HEAD_BYTES, UNREADABLE, Claims
 
 HOSTS = st.from_regex(r"([a-z0-9-]{1,9}\.){0,3}[a-z]{2,6}x", fullmatch=True)
 PORTS = st.none() | st.integers(1, 65535)
@@ -181,6 +181,21 @@ def test_claims_are_found_however_the_bytes_are_cut(size):
 )
 def test_what_is_too_much_to_read_is_not_let_through(data):
     assert UNREADABLE in claimed(data, len(data))
+
+
+@given(st.integers(200, 20_000), st.sampled_from([b" ", b"\t", b"\r\n "]))
+def test_a_long_run_of_blanks_passes_only_in_a_body(size, blank):
+    """h11 takes quadratic time to reject a line that has one, so it must not see that line."""
+    blanks = blank * 20 * MAX_BLANKS
+    put = b"PUT / HTTP/1.1\r\nHost: a\r\n"
+    chunked = put + b"Transfer-Encoding: chunked\r\n\r\n"
+    for sound in (
+        put + b"Content-Length: %d\r\n\r\n%s" % (len(blanks), blanks),
+        chunked + b"%x\r\n%s\r\n0\r\n\r\n" % (len(blanks), blanks),
+    ):
+        assert claimed(sound + blanks + GET % b"b", size) == {"a", "b"}
+    for start in (put + b"X:", chunked + b"0\r\nX:", chunked + b"1;"):
+        assert UNREADABLE in claimed(start + blanks, size)
 
 
 @given(st.one_of([damaged(data) for data, _ in STREAMS]), st.integers(1, 600))

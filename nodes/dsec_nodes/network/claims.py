@@ -15,10 +15,14 @@ from dsec_events.network import is_host_name
 MAX_HEAD_BYTES = 64 << 10
 MAX_NAMES = 16
 MAX_STEPS = 1000
-"""For one chunk, or a flood of tiny requests would hold up the node."""
+"""For one chunk, or a flood of tiny requests would hold up the proxy."""
+MAX_BLANKS = 256
+"""In a row, outside a body."""
 UNREADABLE = "no readable host name"
 """Claimed by TLS or HTTP whose host we cannot tell. No rule covers it."""
 
+_PIECE_BYTES = 2048
+_BLANKS_AS_SPACES = bytes.maketrans(b"\t\r\n", b"   ")
 _TLS_HANDSHAKE = 0x16
 _SERVER_NAME = bytes(2)
 _METHOD = re.compile(rb"[!-~]{1,64}(\s|\Z)")
@@ -84,9 +88,6 @@ class Claims:
 
     def _read_http(self) -> bool:
         assert self._request is not None
-        if self._buffer:
-            self._request.receive_data(bytes(self._buffer))
-            self._buffer.clear()
         match event := self._request.next_event():
             case h11.Request():
                 if not event.http_version.startswith(b"1."):
@@ -98,9 +99,26 @@ class Claims:
                     url = event.target if b"://" in event.target else b"//" + event.target
                     self._claim(urlsplit(url).hostname, urlsplit(url).netloc)
             case h11.EndOfMessage():
-                self._buffer += self._request.trailing_data[0]
+                self._buffer[:0] = self._request.trailing_data[0]
                 self._step = self._sniff
-        return event is not h11.NEED_DATA
+            case h11.NEED_DATA:
+                return self._hand_on(self._request)
+        return True
+
+    def _hand_on(self, request: h11.Connection) -> bool:
+        """Give h11 more bytes, but never a whole line with a long run of blanks.
+
+        It would take quadratic time to reject one. In a body such a run is harmless, and h11 keeps
+        none of a body, so the run is passed in pieces, with a look at what it has kept after each.
+        """
+        if _has_long_blank(request.trailing_data[0]):
+            raise ValueError("too many blanks")
+        if not self._buffer:
+            return False
+        size = _PIECE_BYTES if _has_long_blank(self._buffer) else len(self._buffer)
+        request.receive_data(bytes(self._buffer[:size]))
+        del self._buffer[:size]
+        return True
 
     def _read_tls(self) -> bool:
         """One record. A hello can be cut into any number of them."""
@@ -127,6 +145,10 @@ class Claims:
             if not is_host_name(name := name.removesuffix(".")) or len(self.names) >= MAX_NAMES:
                 raise ValueError("not a name, or too many")
             self.names.add(name)
+
+
+def _has_long_blank(data: bytes | bytearray) -> bool:
+    return b" " * (MAX_BLANKS + 1) in data.translate(_BLANKS_AS_SPACES)
 
 
 def _server_names(hello: bytes) -> list[bytes]:
