@@ -5,6 +5,7 @@ a cut-off or damaged archive for a complete one, so it reads through a stream th
 """
 
 import hashlib
+import re
 import subprocess
 import tarfile
 from collections.abc import Iterator
@@ -13,10 +14,12 @@ from pathlib import Path
 from typing import IO, cast
 
 from dsec_events.errors import InvalidRequest
+from dsec_layers.erofs.nodes import MAX_FILE_BYTES, Ranges
 from dsec_layers.programs import running
 
 MAX_ENTRIES = 1_000_000
-MAX_HEADER_BYTES = 256 << 10  # for one entry: its long names, pax records and sparse map
+MAX_HEADER_BYTES = 256 << 10  # for one entry: its long names and pax records
+MAX_SPARSE_MAP_BYTES = 64 << 20  # for one entry, in the form that `unpack` writes
 MAX_GLOBAL_RECORDS = 64
 MAX_UNPACKED_BYTES = 64 << 30
 # Against bombs: beyond FREE_BYTES, an archive may grow only to MAX_EXPANSION times its size.
@@ -27,6 +30,7 @@ MAX_SECONDS = 3600.0
 _READ_BYTES = 1 << 20
 _ENTRY_BYTES = 4096  # what even an empty file or folder may take on a disk
 _END_MARK = bytes(tarfile.BLOCKSIZE)
+_SPARSE_MAP_BLOCK = re.compile(rb"[0-9\n]{512}")
 _DECOMPRESSORS = {
     b"\x1f\x8b": ("gzip",),
     b"BZh": ("bzip2",),
@@ -38,7 +42,7 @@ _DECOMPRESSORS = {
 _PARSE_ERRORS = (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError)
 
 Entry = tuple[tarfile.TarInfo, Iterator[bytes]]
-"""A header, and the content of a regular file, to be read before the next entry."""
+"""A header, and the bytes of a regular file's `data_ranges`, to be read before the next entry."""
 
 
 @contextmanager
@@ -85,6 +89,7 @@ class _Stream:
         self._position = 0
         self.limit = limit
         self.header_end: int | None = MAX_HEADER_BYTES
+        self.sparse_map_bytes = 0
         self.last_read = b""
         self.hash = hashlib.sha256()
 
@@ -98,6 +103,10 @@ class _Stream:
         self.last_read = self._source.read(size)
         self._position += len(self.last_read)
         self.hash.update(self.last_read)
+        may_be_map = self.sparse_map_bytes < MAX_SPARSE_MAP_BYTES
+        if may_be_map and self.header_end and _SPARSE_MAP_BLOCK.fullmatch(self.last_read):
+            self.sparse_map_bytes += len(self.last_read)
+            self.header_end += len(self.last_read)
         if self._position > self.limit:
             raise _too_large(self.limit)
         return self.last_read
@@ -125,7 +134,8 @@ def _entries(stream: _Stream, digest: str | None) -> Iterator[Entry]:
             if header.size < 0:
                 raise _broken("a header gives a negative size")
             count += 1
-            unpacked += max(header.size, _ENTRY_BYTES)  # a sparse file counts with its holes
+            data_bytes = sum(end - start for start, end in data_ranges(header))
+            unpacked += max(data_bytes, _ENTRY_BYTES)
             if count > MAX_ENTRIES:
                 raise InvalidRequest(
                     f"the archive has over {MAX_ENTRIES:,} entries; split it into several layers"
@@ -135,7 +145,8 @@ def _entries(stream: _Stream, digest: str | None) -> Iterator[Entry]:
             if len(tar.pax_headers) > MAX_GLOBAL_RECORDS:
                 raise InvalidRequest(f"the archive has over {MAX_GLOBAL_RECORDS} global headers")
             stream.header_end = None
-            yield header, _content(tar, header)
+            yield header, _content(stream, header.offset_data, data_bytes)
+            stream.sparse_map_bytes = 0
             stream.header_end = tar.offset + MAX_HEADER_BYTES
     if stream.last_read != _END_MARK and (stream.last_read or digest is None):
         raise _broken(f"there is neither an entry nor an end mark at byte {tar.offset:,}")
@@ -150,12 +161,28 @@ def _entries(stream: _Stream, digest: str | None) -> Iterator[Entry]:
         )
 
 
-def _content(tar: tarfile.TarFile, header: tarfile.TarInfo) -> Iterator[bytes]:
-    with _parsing():
-        file = tar.extractfile(header)
-        assert file
-        while chunk := file.read(_READ_BYTES):
-            yield chunk
+def data_ranges(header: tarfile.TarInfo) -> Ranges:
+    """The parts of an entry's file that the archive holds. The rest are holes."""
+    sparse = cast("list[tuple[int, int]] | None", header.sparse)
+    if sparse is None:
+        return ((0, header.size),) if header.size else ()
+    if header.size > MAX_FILE_BYTES:
+        raise InvalidRequest(f"the archive has a sparse file of over {MAX_FILE_BYTES:,} bytes")
+    ranges, done = [(start, start + size) for start, size in sparse if size], 0
+    for start, end in ranges:
+        if not done <= start < end <= header.size:
+            raise _broken("the parts of a sparse file overlap, or lie outside it")
+        done = end
+    return ranges
+
+
+def _content(stream: _Stream, at: int, size: int) -> Iterator[bytes]:
+    stream.seek(at)
+    while size:
+        if not (chunk := stream.read(min(size, _READ_BYTES))):
+            raise _broken("it ends in the middle of an entry")
+        size -= len(chunk)
+        yield chunk
 
 
 @contextmanager
@@ -176,5 +203,5 @@ def _broken(cause: str) -> InvalidRequest:
 def _too_large(limit: int) -> InvalidRequest:
     return InvalidRequest(
         f"the archive unpacks to over {limit:,} bytes, the limit for one of its size; "
-        "send it neither compressed nor sparse, or split it into several layers"
+        "send it uncompressed, or split it into several layers"
     )

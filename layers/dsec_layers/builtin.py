@@ -9,13 +9,20 @@ from dsec_events.spec import Image
 from dsec_layers import debian
 from dsec_layers.busybox import write_busybox_tar
 from dsec_layers.cache import cached_layer
-from dsec_layers.pack import MKFS_OPTIONS, Progress, layer_from_tar
+from dsec_layers.pack import Progress, layer_from_tar
 from dsec_layers.sdk import write_sdk_tar
 from dsec_layers.store import Store, digest_of
 
 SDK_LAYER = "dsec-sdk"
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_FORMAT = (
+    "-Enoinline_data",
+    "-U64736563-0000-4000-8000-000000000001",
+    "-x2147483647",
+    "--preserve-mtime",
+)
+"""Names the layers' format in the cache, in `mkfs.erofs`'s terms. A change discards the cache."""
 
 
 def _busybox(store: Store, progress: Progress) -> Image:
@@ -29,7 +36,7 @@ def _python(store: Store, progress: Progress) -> Image:
     def make(cache: Store) -> str:
         return _layer(cache, lambda tar: debian.write_debian_tar(tar, suite, progress), progress)
 
-    recipe = digest_of("\n".join((*debian.RECIPE, *MKFS_OPTIONS)).encode())
+    recipe = digest_of("\n".join((*debian.RECIPE, *_FORMAT)).encode())
     layer = cached_layer(store, f"python-{suite}-{platform.machine()}", recipe, make, progress)
     return Image(layers=(layer,), env={"PATH": _PATH, "LANG": "C.UTF-8"})
 

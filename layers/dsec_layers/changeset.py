@@ -1,14 +1,16 @@
-"""Lays out an OCI changeset, so that as a layer it does what applying it to those below would."""
+"""Makes an OCI changeset a layer that does what applying it to those below would."""
 
 import os
 import stat
 import tarfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from dsec_events.errors import InvalidRequest
+from dsec_layers.erofs.nodes import Node, whiteout
 from dsec_layers.stack import MAX_LINKS, OPAQUE, Found, Stack
-from dsec_layers.tree import Tree, is_kept, normalise, refusal
+from dsec_layers.tree import Tree, is_kept, names_of, normalise, refusal
 
 MAX_COPIED_BYTES = 4 << 30
 """Of lower layers' files, which a hard link cannot share with this one."""
@@ -18,53 +20,112 @@ _RESERVED = b".wh..wh."
 OPAQUE_MARK = b".wh..wh..opq"
 
 
+@dataclass(slots=True)
+class _Marks:
+    """What the changeset removes from lower layers, at one path and below it."""
+
+    deleted: bool = False
+    emptied: bool = False
+    inside: dict[bytes, "_Marks"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """A path, with what this layer and those below have there."""
+
+    parent: "_Place | None"
+    name: bytes
+    node: Node | None
+    marks: _Marks | None
+    below: Found | None
+    """None too if this layer deletes, empties or replaces a folder on the way."""
+
+    @property
+    def kept_below(self) -> Found | None:
+        return None if self.marks and self.marks.deleted else self.below
+
+    @property
+    def link(self) -> bytes | None:
+        if self.node is not None:
+            return self.node.target or None
+        found = self.kept_below
+        return b"".join(found.content()) if found and found.is_link else None
+
+    @property
+    def path(self) -> bytes:
+        names, place = [], self
+        while place.parent is not None:
+            names.append(place.name)
+            place = place.parent
+        return b"/".join(reversed(names))
+
+    def enter(self, name: bytes) -> "_Place":
+        node, marks, below = self.node, self.marks, self.kept_below
+        if (marks and marks.emptied) or (node is not None and not node.is_folder):
+            below = None
+        return _Place(
+            self,
+            name,
+            None if node is None else node.entries.get(name),
+            marks and marks.inside.get(name),
+            below and below.child(name),
+        )
+
+
 class Changeset(Tree):
     """Whiteouts apply only to lower layers, wherever in the archive they stand."""
 
-    def __init__(self, root: Path, at: str | None, below: Stack) -> None:
+    def __init__(self, spool: BinaryIO, at: str | None, below: Stack) -> None:
         self._below = below
-        self._deleted: set[bytes] = set()
-        self._emptied: set[bytes] = set()
+        self._marks = _Marks()
         self._copied_bytes = 0
-        super().__init__(root, at)
+        super().__init__(spool, at)
 
     def add(self, header: tarfile.TarInfo, content: Iterator[bytes]) -> None:
         path = self._resolve(header.name)
         folder, name = os.path.split(path)
         if name == OPAQUE_MARK:
             self._make_folder(folder)
-            self._emptied.add(folder)
+            self._marks_at(folder).emptied = True
         elif b"/" + _RESERVED in b"/" + path:
             return  # AUFS's bookkeeping, which old images carry
         elif name.startswith(WHITEOUT):
             if (name := name.removeprefix(WHITEOUT)) in (b"", b".", b".."):
                 raise refusal(header.name, "is a whiteout that names no file")
-            self._deleted.add(os.path.join(folder, name))
+            self._marks_at(os.path.join(folder, name)).deleted = True
         else:
-            if header.ischr() or header.isblk():  # left out, yet it replaces what was there
-                self._deleted.add(path)
+            if path and (header.ischr() or header.isblk()):  # left out, yet it replaces what was
+                self._marks_at(path).deleted = True
             super().add(header, content)
 
-    def finish(self) -> None:
-        if b"" in self._emptied:  # the overlay ignores the mark on a layer's root
-            self._emptied.remove(b"")
-            self._deleted |= self._below.root_names()
-        for path in sorted(self._deleted):
-            if path in self._folder_mtimes:
-                self._emptied.add(path)
-            elif self._needs_whiteout(path):
-                self._make_folder(os.path.dirname(path))
-                os.mknod(self._on_host(path), stat.S_IFCHR, os.makedev(0, 0))
-                os.utime(self._on_host(path), (0, 0))  # or the digest would depend on the clock
-        for folder in self._emptied:
-            os.setxattr(self._on_host(folder), OPAQUE, b"y")
-        super().finish()
+    def finish(self) -> Node:
+        if self._marks.emptied:  # the overlay ignores the mark on a layer's root
+            self._marks.emptied = False
+            for name in self._below.root.names() if self._below.root else ():
+                self._marks_at(name).deleted = True
+        ahead = [self._top()] if self._marks.inside else []
+        while ahead:
+            place = ahead.pop()
+            node, marks = place.node, place.marks or _Marks()
+            if node is not None and node.is_folder and (marks.deleted or marks.emptied):
+                node.set_xattr(OPAQUE, b"y")
+            # One that hides nothing would be listed, as a file that cannot be opened.
+            elif node is None and marks.deleted and place.below:
+                self._put(place.path, whiteout())
+            ahead += map(place.enter, marks.inside)
+        return super().finish()
 
-    def _needs_whiteout(self, path: bytes) -> bool:
-        """One that hides nothing would be listed in its folder, as a file that cannot be opened."""
-        return not (self._is_file_here(path) or self._is_cut_off(path)) and bool(
-            self._below.find(path)
-        )
+    def _marks_at(self, path: bytes) -> _Marks:
+        marks = self._marks
+        for name in names_of(path):
+            if name not in marks.inside:
+                self._budget.add_entry(name)
+                marks.inside[name] = _Marks()
+            marks = marks.inside[name]
+        return marks
+
+    def _top(self) -> _Place:
+        return _Place(None, b"", self._root, self._marks, self._below.root)
 
     def _place(self, at: bytes) -> bytes:
         return self._follow(at)
@@ -81,90 +142,62 @@ class Changeset(Tree):
 
     def _follow(self, folder: bytes) -> bytes:
         """Where a path leads, with the image's root as the root that no link can climb out of."""
-        if folder in self._folder_mtimes:
+        if self._is_folder_here(folder):
             return folder
-        path, ahead, links = b"", folder.split(b"/")[::-1], 0
+        here, ahead, links = self._top(), folder.split(b"/")[::-1], 0
         while ahead:
             name = ahead.pop()
             if name == b"..":
-                path = os.path.dirname(path)
+                here = here.parent or here
             elif name not in (b"", b"."):
-                step = normalise(path + b"/" + name)
-                if (target := self._link_at(step)) is None:
-                    path = step
+                step = here.enter(name)
+                if (target := step.link) is None:
+                    here = step
                     continue
                 if (links := links + 1) > MAX_LINKS:
                     raise ValueError("lies behind a loop of links")
-                path = b"" if target.startswith(b"/") else path
+                here = self._top() if target.startswith(b"/") else here
                 ahead += reversed(target.split(b"/"))
-        return path
+        return normalise(here.path)
 
-    def _link_at(self, path: bytes) -> bytes | None:
-        if self._is_file_here(path):
-            here = self._on_host(path)
-            return os.readlink(here) if os.path.islink(here) else None
-        found = None if path in self._folder_mtimes else self._find_below(path)
-        return b"".join(found.content()) if found and stat.S_ISLNK(found.inode.mode) else None
-
-    def _imply(self, folder: bytes) -> None:
-        found = self._find_below(folder) if folder else None
-        if found and stat.S_ISDIR(found.inode.mode):
-            self._copy_attributes(folder, found)
-            self._folder_mtimes[folder] = found.inode.mtime_ns
-        else:
-            super()._imply(folder)
+    def _inherited(self, names: Sequence[bytes], first: int) -> Mapping[int, Node]:
+        place, folders = self._top(), {}
+        for depth, name in enumerate(names):
+            place = place.enter(name)
+            if (found := place.kept_below) is None or not found.is_folder:
+                break
+            if depth >= first:
+                folders[depth] = self._take_attributes(Node(mode=stat.S_IFDIR), found)
+        return folders
 
     def _add_hard_link(self, path: bytes, header: tarfile.TarInfo) -> None:
         source = self._resolve(header.linkname)
-        if source not in self._folder_mtimes and not self._is_file_here(source):
-            found = self._find_below(source)
-            if found and not stat.S_ISDIR(found.inode.mode):
-                self._copy_up(source, found)
+        if self._find(source) is None:
+            place = self._top()
+            for name in names_of(source):
+                place = place.enter(name)
+            if (found := place.kept_below) and not found.is_folder:
+                self._put(source, self._take_attributes(self._copy_of(found), found))
         super()._add_hard_link(path, header)
 
-    def _copy_up(self, path: bytes, found: Found) -> None:
-        self._copied_bytes += found.inode.size
+    def _copy_of(self, found: Found) -> Node:
+        if found.is_link:
+            return Node(mode=stat.S_IFLNK, target=b"".join(found.content()))
+        if not found.is_file:
+            return Node(mode=stat.S_IFIFO)
+        ranges = found.inode.data_ranges()
+        self._copied_bytes += sum(end - start for start, end in ranges)
         if self._copied_bytes > MAX_COPIED_BYTES:
             raise InvalidRequest(
                 f"the archive has hard links to over {MAX_COPIED_BYTES:,} bytes of lower layers' "
                 "files; put the links in the same layer as their files"
             )
-        self._make_folder(os.path.dirname(path))
-        target, inode = self._on_host(path), found.inode
-        if stat.S_ISLNK(inode.mode):
-            os.symlink(b"".join(found.content()), target)
-        elif stat.S_ISFIFO(inode.mode):
-            os.mkfifo(target)
-        else:
-            with open(target, "xb") as file:
-                file.writelines(found.content())
-        self._copy_attributes(path, found)
-        os.utime(target, ns=(inode.mtime_ns, inode.mtime_ns), follow_symlinks=False)
+        return self._file(found.image.data(found.inode.extents), (found.inode.size, ranges))
 
-    def _copy_attributes(self, path: bytes, found: Found) -> None:
-        target, inode = self._on_host(path), found.inode
-        os.chown(target, inode.uid, inode.gid, follow_symlinks=False)
-        if not stat.S_ISLNK(inode.mode):
-            os.chmod(target, stat.S_IMODE(inode.mode))
-            for name, value in sorted(inode.xattrs.items()):
-                if is_kept(os.fsdecode(name)):
-                    os.setxattr(target, name, value)
-
-    def _is_file_here(self, path: bytes) -> bool:
-        """Whether this layer has anything but a folder there."""
-        return (
-            path not in self._folder_mtimes
-            and os.path.dirname(path) in self._folder_mtimes
-            and os.path.lexists(self._on_host(path))
-        )
-
-    def _find_below(self, path: bytes) -> Found | None:
-        return None if path in self._deleted or self._is_cut_off(path) else self._below.find(path)
-
-    def _is_cut_off(self, path: bytes) -> bool:
-        """Whether this layer deletes, empties or replaces a folder on the way to the path."""
-        while path:
-            path = os.path.dirname(path)
-            if path in self._deleted or path in self._emptied or self._is_file_here(path):
-                return True
-        return False
+    def _take_attributes(self, node: Node, found: Found) -> Node:
+        inode = found.inode
+        node.mode |= stat.S_IMODE(inode.mode)
+        node.uid, node.gid, node.mtime_ns = inode.uid, inode.gid, inode.mtime_ns
+        node.xattrs = {k: v for k, v in inode.xattrs.items() if is_kept(os.fsdecode(k))}
+        self._budget.add_details(node)
+        return node

@@ -14,7 +14,6 @@ REQUIRED_PROGRAMS = {
     "env": "coreutils",
     "git": "git",
     "gzip": "gzip",
-    "mkfs.erofs": "erofs-utils",
     "mmdebstrap": "mmdebstrap",
     "mount": "mount",
     "setpriv": "util-linux",

@@ -1,6 +1,6 @@
 """Where in a layer a git repository may lie. Recorded in the store, so a layer is walked once."""
 
-import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from dsec_layers.store import Store
 
 VERSION = 1
 MAX_LANDMARKS = 1000
+MAX_LANDMARK_BYTES = 1 << 20
+"""Of their paths. Past either limit, the whole layer is to be searched."""
 
 
 class Landmarks(msgspec.Struct, frozen=True):
@@ -31,27 +33,33 @@ def landmarks_of(store: Store, layer: str) -> Landmarks:
     return record_landmarks(store, layer, store.path(layer))
 
 
-def record_landmarks(store: Store, layer: str, image: Path) -> Landmarks:
+def record_landmarks(
+    store: Store, layer: str, image: Path, check: Callable[[], None] = lambda: None
+) -> Landmarks:
     with image.open("rb") as file:
-        found = _survey(Erofs(reader_of(file), layer))
+        found = _survey(Erofs(reader_of(file), layer), check)
     store.put_landmarks(layer, msgspec.json.encode(found))
     return found
 
 
-def _survey(image: Erofs) -> Landmarks:
-    folders, trees = [], []
-    ahead = [(b"", image.root)]
+def _survey(image: Erofs, check: Callable[[], None]) -> Landmarks:
+    """Only a landmark's path is spelled out, so a tree's depth costs nothing."""
+    folders: list[bytes] = []
+    trees: list[bytes] = []
+    names: list[bytes] = []
+    ahead, path_bytes = [(0, b"", image.root.number)], 0
     while ahead:
-        path, inode = ahead.pop()
-        is_landmark = path.endswith(b".git")
+        depth, own_name, own_number = ahead.pop()
+        names[depth:] = [own_name]
+        inode, is_landmark = image.inode(own_number), own_name.endswith(b".git")
         for name, number, is_folder in image.entries(inode.extents):
+            check()
             is_landmark = is_landmark or name == b"HEAD"
             if is_folder:
-                ahead.append((os.path.join(path, name), image.inode(number)))
-        if is_landmark:
-            folders.append(path)
-        if REDIRECT in inode.xattrs:
-            trees.append(path)
-    if len(folders) + len(trees) > MAX_LANDMARKS:
-        return Landmarks(VERSION, folders[:1], [b""])
+                ahead.append((depth + 1, name, number))
+        for found in [folders] * is_landmark + [trees] * (REDIRECT in inode.xattrs):
+            found.append(b"/".join(names[1:]))
+            path_bytes += len(found[-1])
+        if len(folders) + len(trees) > MAX_LANDMARKS or path_bytes > MAX_LANDMARK_BYTES:
+            return Landmarks(VERSION, [b""], [b""])
     return Landmarks(VERSION, folders, trees)

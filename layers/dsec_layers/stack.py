@@ -1,18 +1,18 @@
 """What a stack of layers shows at a path, by the overlay's rules. Nothing is mounted."""
 
-import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
-from dsec_layers.erofs import Erofs, Extents, Inode, Reader, reader_of
+from dsec_layers.erofs import Erofs, Inode, Reader, reader_of
 from dsec_layers.manifest import Corrupt, Manifest, read_manifest
 from dsec_layers.store import FolderStore, Store, digest_of
 
 OPAQUE = b"trusted.overlay.opaque"
 REDIRECT = b"trusted.overlay.redirect"
+ROLLOUT = b"trusted.dsec.rollout"
+"""On a layer's root, it says that a rollout made the layer, and not a task's author."""
 MAX_LINKS = 40
 """On the way to one entry, as in the kernel."""
 MAX_CHUNKS = 32
@@ -20,11 +20,11 @@ MAX_CHUNKS = 32
 
 
 class _Layer:
-    """Opened only once a lookup gets as far down as this."""
+    """Opened at the first lookup."""
 
     def __init__(self, store: Store, digest: str, files: ExitStack) -> None:
         self._store, self._digest, self._files = store, digest, files
-        self._listings: dict[Extents, dict[bytes, int]] = {}
+        self._listings: dict[int, dict[bytes, int]] = {}
         self._chunks: dict[int, bytes] = {}
 
     @cached_property
@@ -61,35 +61,24 @@ class _Layer:
         return self._chunks[index]
 
     def names(self, folder: Inode) -> dict[bytes, int]:
-        if folder.extents not in self._listings:
-            self._listings[folder.extents] = self.image.names(folder.extents)
-        return self._listings[folder.extents]
-
-    def look_up(self, path: list[bytes]) -> tuple[Inode | None, list[bytes] | None]:
-        """What this layer has there, and where to look in the next, unless this hides it."""
-        onward: list[bytes] = []
-        inode, hides = self.image.root, False
-        for depth, name in enumerate(path):
-            if not stat.S_ISDIR(inode.mode):
-                return None, None
-            if (number := self.names(inode).get(name)) is None:
-                return None, None if hides else [*onward, *path[depth:]]
-            inode = self.image.inode(number)
-            redirect = inode.xattrs.get(REDIRECT, name)
-            if redirect.startswith(b"/"):
-                onward, hides = redirect[1:].split(b"/"), False
-            else:
-                onward.append(redirect)
-            hides = hides or inode.xattrs.get(OPAQUE) == b"y"
-        if is_whiteout(inode):
-            return None, None
-        return inode, onward if stat.S_ISDIR(inode.mode) and not hides else None
+        if folder.number not in self._listings:
+            self._listings[folder.number] = self.image.names(folder.extents)
+        return self._listings[folder.number]
 
 
-@dataclass(frozen=True, slots=True)
+_Parts = list[tuple[int, Inode]]
+"""A file, or the folders that merge at one path, topmost first, each with its layer's index."""
+
+
 class Found:
-    image: Erofs
-    inode: Inode
+    """What the stack shows at one path. A step from here costs the same at any depth."""
+
+    __slots__ = ("_children", "_layers", "_parts", "image", "inode")
+
+    def __init__(self, layers: list[_Layer], parts: _Parts) -> None:
+        self._layers, self._parts = layers, parts
+        self._children: dict[bytes, Found | None] = {}
+        self.image, self.inode = layers[parts[0][0]].image, parts[0][1]
 
     @property
     def is_folder(self) -> bool:
@@ -106,61 +95,88 @@ class Found:
     def content(self) -> Iterator[bytes]:
         return self.image.content(self.inode.extents)
 
+    def child(self, name: bytes) -> "Found | None":
+        if name not in self._children:
+            self._children[name] = self._look_up(name)
+        return self._children[name]
+
+    def entries(self) -> dict[bytes, "Found"]:
+        """What is in a folder. Anything else has no entries."""
+        return {name: found for name in sorted(self.names()) if (found := self._look_up(name))}
+
+    def names(self) -> set[bytes]:
+        """Every name that any layer has in this folder. Some of them may have been deleted."""
+        parts = self._parts if self.is_folder else ()
+        return {name for index, folder in parts for name in self._layers[index].names(folder)}
+
+    def _look_up(self, name: bytes) -> "Found | None":
+        parts: _Parts = []
+        for index, folder in self._parts if self.is_folder else ():
+            layer = self._layers[index]
+            if (number := layer.names(folder).get(name)) is None:
+                continue
+            inode = layer.image.inode(number)
+            if not stat.S_ISDIR(inode.mode):
+                parts = parts or ([] if is_whiteout(inode) else [(index, inode)])
+                break
+            parts.append((index, inode))
+            if inode.xattrs.get(OPAQUE) == b"y":
+                break
+            if (name := inode.xattrs.get(REDIRECT, name)).startswith(b"/"):
+                origin = _descend(_root(self._layers, index + 1), name[1:])
+                parts += origin._parts if origin and origin.is_folder else ()
+                break
+        return Found(self._layers, parts) if parts else None
+
 
 class Stack:
     """Paths are relative to the root, which is the empty one. Only `resolve` follows links."""
 
     def __init__(self, top_first: list[_Layer]) -> None:
         self._layers = top_first
-        self.find = cache(self._find)
 
-    def root_names(self) -> set[bytes]:
-        """Every name in any layer's root. Some of them may have been deleted."""
-        return {name for layer in self._layers for name in layer.names(layer.image.root)}
+    @cached_property
+    def root(self) -> Found | None:
+        """`None` if there are no layers."""
+        return _root(self._layers, 0)
+
+    def find(self, path: bytes) -> Found | None:
+        return _descend(self.root, path)
 
     def entries(self, folder: bytes) -> dict[bytes, Found]:
-        """What is in a folder. Anything else has no entries."""
-        merged: dict[bytes, Found] = {}
-        for layer, inode in self._parts(folder):
-            if stat.S_ISDIR(inode.mode):
-                for name, number in layer.names(inode).items():
-                    if name not in merged:
-                        merged[name] = Found(layer.image, layer.image.inode(number))
-        return {
-            name: merged[name] for name in sorted(merged) if not is_whiteout(merged[name].inode)
-        }
+        found = self.find(folder)
+        return found.entries() if found else {}
 
     def resolve(self, path: bytes) -> bytes | None:
         """Where a path leads, if anywhere. No link can climb out of the root."""
-        here, ahead, links = b"", path.split(b"/")[::-1], 0
+        way: list[tuple[bytes, Found]] = []
+        ahead, links = path.split(b"/")[::-1], 0
         while ahead:
             name = ahead.pop()
             if name == b"..":
-                here = os.path.dirname(here)
+                del way[-1:]
             elif name not in (b"", b"."):
-                found = self.find(step := os.path.join(here, name))
-                if found is None or links > MAX_LINKS:
+                here = way[-1][1] if way else self.root
+                if (found := here and here.child(name)) is None or links > MAX_LINKS:
                     return None
                 if found.is_link:
                     target, links = b"".join(found.content()), links + 1
-                    here = b"" if target.startswith(b"/") else here
+                    way = [] if target.startswith(b"/") else way
                     ahead += reversed(target.split(b"/"))
                 else:
-                    here = step
-        return here
+                    way.append((name, found))
+        return b"/".join(name for name, _ in way)
 
-    def _find(self, path: bytes) -> Found | None:
-        return next((Found(layer.image, inode) for layer, inode in self._parts(path)), None)
 
-    def _parts(self, path: bytes) -> Iterator[tuple[_Layer, Inode]]:
-        """Top first. Only a folder has several."""
-        names: list[bytes] | None = path.split(b"/") if path else []
-        for layer in self._layers:
-            if names is None:
-                break
-            inode, names = layer.look_up(names)
-            if inode:
-                yield layer, inode
+def _root(layers: list[_Layer], first: int) -> Found | None:
+    parts = [(index, layers[index].image.root) for index in range(first, len(layers))]
+    return Found(layers, parts) if parts else None
+
+
+def _descend(found: Found | None, path: bytes) -> Found | None:
+    for name in path.split(b"/") if path else ():
+        found = found and found.child(name)
+    return found
 
 
 def is_whiteout(inode: Inode) -> bool:

@@ -1,26 +1,27 @@
-"""Lays an archive's entries out in a private folder, from which a layer is made.
+"""Makes an archive's entries the tree of a layer.
 
-Nothing else writes there, a folder is never replaced, and an entry is only ever made inside a
-folder that this module made itself. So no path that reaches the kernel passes through a link.
+The tree is in memory, and the files' data in one spool file. So no name from an archive ever
+reaches the host's kernel.
 """
 
-import errno
 import math
 import os
+import stat
 import tarfile
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import BinaryIO, NamedTuple
 
 from dsec_events.errors import InvalidRequest
+from dsec_layers.archive import data_ranges
+from dsec_layers.erofs.format import MAX_NAME_BYTES, MAX_XATTR_NAME_BYTES, MAX_XATTR_VALUE_BYTES
+from dsec_layers.erofs.nodes import MAX_MTIME, Budget, Node, Ranges, Write, pieces_of
+from dsec_layers.stack import ROLLOUT
 
-MAX_NAME_BYTES = 254  # mkfs.erofs 1.5 cuts a name of 255 short, and then cannot find the file
-MAX_PATH_BYTES = 3072  # mkfs.erofs needs the rest of PATH_MAX for the way to the scratch folder
+MAX_PATH_BYTES = 128 << 10
 MAX_LINK_BYTES = 4095
-MAX_DEPTH = 128
-MAX_FOLDERS = 500_000
 MAX_OWNER = 2**32 - 2
-MAX_MTIME = 2**32 - 1
+MAX_XATTR_BYTES = 128 << 10
+"""Of one entry."""
 
 # A layer's folder overrides the mode and owner of the same folder below it, and what will be below
 # is unknown here. So the folders that every system has get the modes that every system gives them.
@@ -41,21 +42,29 @@ _STANDARD_LINKS = {
     b"var/lock": "/run/lock",
 }
 XATTR_RECORD = "SCHILY.xattr."
-_SKIPPED = b"lost+found"  # mkfs.erofs 1.5 silently drops every name that begins so
+_CAPABILITY = b"security.capability"
+_CAPABILITY_SIZES = {b"\0\0\2": 20, b"\0\0\3": 24}  # by revision
+
+
+class _Spooled(NamedTuple):
+    spool: BinaryIO
+    at: int
+
+    def copy_to(self, write: Write, ranges: Ranges) -> None:
+        self.spool.seek(self.at)
+        for offset, size in pieces_of(ranges):
+            write(offset, self.spool.read(size))
 
 
 class Tree:
     """Paths are bytes, relative to the layer's root, which is itself the empty path."""
 
-    def __init__(self, root: Path, at: str | None) -> None:
-        self._root = os.fsencode(root)
-        self._folder_mtimes = {b"": 0}
+    def __init__(self, spool: BinaryIO, at: str | None) -> None:
+        """`spool` is an empty file, which must stay open until the layer has been written."""
+        self._spool = spool
+        self._budget = Budget()
+        self._root = Node(mode=stat.S_IFDIR | _STANDARD_MODES[b""])
         self.devices_left_out = 0
-        root.mkdir()
-        for acl in ("system.posix_acl_default", "system.posix_acl_access"):
-            if acl in os.listxattr(root):  # inherited from the host; the layer must not have it
-                os.removexattr(root, acl)
-        self._imply(b"")
         self._at = self._mount_point("/" if at is None else at)
         self._make_folder(self._at)
 
@@ -65,109 +74,113 @@ class Tree:
             # A sandbox gets its own /dev, and to the overlay device 0:0 is a deletion.
             self.devices_left_out += 1
             return
-        # Many root file systems have an empty folder of that name, which nobody will miss.
-        if b"/" + _SKIPPED in b"/" + (path.removesuffix(_SKIPPED) if header.isdir() else path):
-            raise refusal(
-                header.name, "has a name that begins with lost+found, which mkfs.erofs drops"
-            )
         self._make_folder(os.path.dirname(path))
         if header.isdir():
             self._add_folder(path, header)
-        elif path in self._folder_mtimes:
+        elif self._is_folder_here(path):
             raise refusal(header.name, "would replace a folder")
         elif header.islnk():
             self._add_hard_link(path, header)
         else:
             self._add_file(path, header, content)
 
-    def finish(self) -> None:
-        """Date the folders, now that nothing more will be made in them."""
-        for path, mtime in self._folder_mtimes.items():
-            os.utime(self._on_host(path), ns=(mtime, mtime))
+    def finish(self) -> Node:
+        """The root, once every entry has been added."""
+        return self._root
 
     def _add_folder(self, path: bytes, header: tarfile.TarInfo) -> None:
-        if path not in self._folder_mtimes:
-            self._remove(path)
-            self._create_folder(path)
-        self._folder_mtimes[path] = _mtime_ns(header)
+        folder = self._find(path)
+        if folder is None or not folder.is_folder:
+            folder = self._put(path, Node(mode=stat.S_IFDIR))
+        folder.mtime_ns = _mtime_ns(header)
         if not (path == self._at and path in _STANDARD_MODES):
-            _set_attributes(self._on_host(path), header)
+            _set_attributes(folder, header)
+            self._budget.add_details(folder)
+        mark = header.pax_headers.get(XATTR_RECORD + ROLLOUT.decode())
+        if path == self._at and mark is not None:  # it only ever makes a layer less trusted
+            self._root.set_xattr(ROLLOUT, _encode(mark)[:MAX_XATTR_VALUE_BYTES])
 
     def _add_hard_link(self, path: bytes, header: tarfile.TarInfo) -> None:
-        source = self._resolve(header.linkname)
-        if (
-            os.path.dirname(source) not in self._folder_mtimes
-            or source in self._folder_mtimes
-            or not os.path.lexists(self._on_host(source))
-        ):
+        source = self._find(self._resolve(header.linkname))
+        if source is None or source.is_folder:
             raise refusal(
                 header.name,
                 f"is a hard link to {header.linkname[:200]!r}, which is no earlier file in it",
             )
-        if source == path:  # what tar writes for a file that it was given twice
-            return
-        self._remove(path)
-        try:
-            os.link(self._on_host(source), self._on_host(path), follow_symlinks=False)
-        except OSError as error:
-            if error.errno == errno.EMLINK:
-                raise refusal(header.name, "is one hard link too many for its file") from error
-            raise
+        self._put(path, source)
 
     def _add_file(self, path: bytes, header: tarfile.TarInfo, content: Iterator[bytes]) -> None:
-        self._remove(path)
-        target = self._on_host(path)
         if header.isreg():
-            with open(target, "xb") as file:
-                file.writelines(content)
+            node = self._file(content, (header.size, data_ranges(header)))
         elif header.issym():
             link = _encode(header.linkname)
             if not 0 < len(link) <= MAX_LINK_BYTES or b"\0" in link:
                 raise refusal(header.name, "is a link whose target is empty, too long or has NUL")
-            os.symlink(link, target)
+            node = Node(mode=stat.S_IFLNK | 0o777, target=link)
         elif header.isfifo():
-            os.mkfifo(target)
+            node = Node(mode=stat.S_IFIFO)
         else:
             raise refusal(header.name, f"has the unknown type {header.type!r}")
-        _set_attributes(target, header)
-        mtime = _mtime_ns(header)
-        os.utime(target, ns=(mtime, mtime), follow_symlinks=False)
+        node.mtime_ns = _mtime_ns(header)
+        _set_attributes(node, header)
+        self._budget.add_details(node)
+        self._put(path, node)
 
-    def _make_folder(self, path: bytes) -> None:
-        if path not in self._folder_mtimes:
-            self._make_folder(os.path.dirname(path))
-            self._create_folder(path)
-            self._imply(path)
+    def _file(self, data: Iterable[bytes], holes: tuple[int, Ranges] | None = None) -> Node:
+        """A regular file. `holes` has the size of one that may be sparse, and where `data` lies."""
+        content = _Spooled(self._spool, self._spool.tell())
+        self._spool.writelines(data)
+        written = self._spool.tell() - content.at
+        size, ranges = holes or (written, ((0, written),) if written else ())
+        for _ in ranges[1:]:
+            self._budget.add_item()
+        return Node(mode=stat.S_IFREG, size=size, ranges=ranges, content=content)
 
-    def _create_folder(self, path: bytes) -> None:
-        if len(self._folder_mtimes) >= MAX_FOLDERS:
-            raise InvalidRequest(f"the archive has over {MAX_FOLDERS:,} folders; split it")
-        try:
-            os.mkdir(self._on_host(path))
-        except FileExistsError:
-            raise refusal(
-                os.fsdecode(path), "is a link or a file, yet a later entry lies inside it"
-            ) from None
-        self._folder_mtimes[path] = 0
-
-    def _imply(self, folder: bytes) -> None:
-        """Give a folder that the archive has not listed its owner and mode."""
-        os.chown(self._on_host(folder), 0, 0)
-        os.chmod(self._on_host(folder), _STANDARD_MODES.get(folder, 0o755))
-
-    def _remove(self, path: bytes) -> None:
+    def _put(self, path: bytes, node: Node) -> Node:
         """A later entry replaces an earlier one; it never writes into it."""
-        with suppress(FileNotFoundError):
-            os.unlink(self._on_host(path))
+        folder, name = os.path.split(path)
+        self._budget.add_entry(name)
+        self._make_folder(folder).entries[name] = node
+        return node
+
+    def _find(self, path: bytes) -> Node | None:
+        node = self._root
+        for name in names_of(path):
+            if name not in node.entries:
+                return None
+            node = node.entries[name]
+        return node
+
+    def _is_folder_here(self, path: bytes) -> bool:
+        return (node := self._find(path)) is not None and node.is_folder
+
+    def _make_folder(self, path: bytes) -> Node:
+        folder, names = self._root, names_of(path)
+        inherited: Mapping[int, Node] | None = None
+        for depth, name in enumerate(names):
+            if name not in folder.entries:
+                inherited = self._inherited(names, depth) if inherited is None else inherited
+                self._budget.add_entry(name)
+                head = b"/".join(names[: min(depth + 1, 3)])  # no standard folder lies so deep
+                folder.entries[name] = inherited.get(depth) or self._implied(folder, head)
+            if not (folder := folder.entries[name]).is_folder:
+                place = os.fsdecode(b"/".join(names[: depth + 1]))
+                raise refusal(place, "is a link or a file, yet a later entry lies inside it")
+        return folder
+
+    def _inherited(self, names: Sequence[bytes], first: int) -> Mapping[int, Node]:
+        """By depth, from `first` on: the folders of a path that take after lower layers' own."""
+        return {}
+
+    def _implied(self, parent: Node, path: bytes) -> Node:
+        """A folder that the archive has not listed."""
+        return Node(mode=stat.S_IFDIR | _STANDARD_MODES.get(path, 0o755))
 
     def _resolve(self, name: str) -> bytes:
         try:
             return normalise(self._at + b"/" + _encode(name))
         except ValueError as error:
             raise refusal(name, str(error)) from None
-
-    def _on_host(self, path: bytes) -> bytes:
-        return self._root + b"/" + path
 
     def _mount_point(self, at: str) -> bytes:
         try:
@@ -186,6 +199,10 @@ class Tree:
         return at
 
 
+def names_of(path: bytes) -> list[bytes]:
+    return path.split(b"/") if path else []
+
+
 def normalise(path: bytes) -> bytes:
     names = [name for name in path.split(b"/") if name not in (b"", b".")]
     path = b"/".join(names)
@@ -193,33 +210,40 @@ def normalise(path: bytes) -> bytes:
         raise ValueError("has '..' in its path")
     if b"\0" in path:
         raise ValueError("has a NUL byte in its path")
-    if any(len(name) > MAX_NAME_BYTES for name in names):
+    if max(map(len, names), default=0) > MAX_NAME_BYTES:
         raise ValueError(f"has a name of over {MAX_NAME_BYTES} bytes")
-    if len(path) > MAX_PATH_BYTES or len(names) > MAX_DEPTH:
-        raise ValueError(f"has a path of over {MAX_PATH_BYTES} bytes or {MAX_DEPTH} levels")
+    if len(path) > MAX_PATH_BYTES:
+        raise ValueError(f"has a path of over {MAX_PATH_BYTES:,} bytes")
     return path
 
 
-def _set_attributes(target: bytes, header: tarfile.TarInfo) -> None:
+def _set_attributes(node: Node, header: tarfile.TarInfo) -> None:
     if not (0 <= header.uid <= MAX_OWNER and 0 <= header.gid <= MAX_OWNER):
         raise refusal(header.name, f"has an owner or group outside 0 to {MAX_OWNER}")
-    # First, because a change of owner clears setuid bits and capabilities.
-    os.chown(target, header.uid, header.gid, follow_symlinks=False)
+    node.uid, node.gid = header.uid, header.gid
     if header.issym():
         return
-    os.chmod(target, header.mode & 0o7777)
-    for record, value in sorted(header.pax_headers.items()):
-        name = record.removeprefix(XATTR_RECORD)
-        if name != record and is_kept(name) and not header.isfifo():
-            try:
-                os.setxattr(target, _encode(name), _encode(value))
-            except (OSError, ValueError) as error:
-                cause = error.strerror if isinstance(error, OSError) else error
-                raise refusal(
-                    header.name,
-                    f"has the attribute {name[:200]!r}, which is malformed or more than the "
-                    f"store's file system can hold ({cause})",
-                ) from error
+    node.mode = stat.S_IFMT(node.mode) | header.mode & 0o7777
+    if header.pax_headers and not header.isfifo():
+        node.xattrs = {**node.xattrs, **dict(_xattrs(header))}
+        if sum(len(name) + len(value) + 8 for name, value in node.xattrs.items()) > MAX_XATTR_BYTES:
+            raise refusal(header.name, f"has over {MAX_XATTR_BYTES:,} bytes of attributes")
+
+
+def _xattrs(header: tarfile.TarInfo) -> Iterator[tuple[bytes, bytes]]:
+    for record, text in header.pax_headers.items():
+        if record.startswith(XATTR_RECORD) and is_kept(record.removeprefix(XATTR_RECORD)):
+            name, value = _encode(record.removeprefix(XATTR_RECORD)), _encode(text)
+            if name == _CAPABILITY:
+                is_sound = len(value) == _CAPABILITY_SIZES.get(value[1:4]) and value[0] <= 1
+            else:
+                is_sound = name != b"user." and b"\0" not in name
+            if len(name) > MAX_XATTR_NAME_BYTES or len(value) > MAX_XATTR_VALUE_BYTES:
+                is_sound = False
+            if not is_sound:
+                fault = f"has the attribute {os.fsdecode(name)[:200]!r}, which is malformed"
+                raise refusal(header.name, f"{fault} or too large")
+            yield name, value
 
 
 def is_kept(xattr: str) -> bool:

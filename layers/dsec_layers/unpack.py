@@ -7,13 +7,15 @@ import os
 import stat
 import tarfile
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from dsec_events.errors import InvalidRequest
 from dsec_layers.changeset import OPAQUE_MARK, WHITEOUT
-from dsec_layers.erofs import Erofs, Extents, Inode, reader_of
-from dsec_layers.stack import OPAQUE, REDIRECT, Found, Stack, is_whiteout, open_stack
+from dsec_layers.erofs import Erofs, Inode, reader_of
+from dsec_layers.erofs.nodes import Ranges
+from dsec_layers.stack import OPAQUE, REDIRECT, ROLLOUT, Found, Stack, is_whiteout, open_stack
 from dsec_layers.store import Store
-from dsec_layers.tree import XATTR_RECORD, is_kept
+from dsec_layers.tree import MAX_PATH_BYTES, XATTR_RECORD, is_kept
 
 _TYPES = {
     stat.S_IFDIR: tarfile.DIRTYPE,
@@ -22,63 +24,110 @@ _TYPES = {
     stat.S_IFIFO: tarfile.FIFOTYPE,
 }
 """A tar file has no sockets, and a sandbox has its own devices."""
+_SIZE_FIELD, _CHECKSUM_FIELD = slice(124, 136), slice(148, 156)
 
 
 def tar_of_layer(store: Store, layer: str, below: Sequence[str]) -> Iterator[bytes]:
     """`below` are the layers that it lies on, lowest first."""
     with store.path(layer).open("rb") as file, open_stack(store, [*below, layer]) as stack:
-        image = Erofs(reader_of(file), layer)
-        first_names: dict[tuple[Erofs, Extents], bytes] = {}
-        for path, found in _walk(b"", Found(image, image.root), stack):
-            if found is None:
+        first_names: dict[tuple[Erofs, int], bytes] = {}
+        for path, entry in _walk(Erofs(reader_of(file), layer), stack):
+            if entry is None:
                 yield _bytes_of(tarfile.TarInfo(_text(path)))
-            elif stat.S_IFMT(found.inode.mode) in _TYPES:
-                first = first_names.setdefault((found.image, found.inode.extents), path)
-                yield from _entry(path, found, first)
+            elif stat.S_IFMT(entry.inode.mode) in _TYPES:
+                first = path
+                if entry.inode.links > 1 and not stat.S_ISDIR(entry.inode.mode):
+                    first = first_names.setdefault((entry.image, entry.inode.number), path)
+                yield from _entry(path, entry, first)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _walk(
-    path: bytes, found: Found, stack: Stack, merged: bool = False
-) -> Iterator[tuple[bytes, Found | None]]:
-    """Each entry, after its folder. One with nothing found is a mark, such as a whiteout."""
-    folder, name = os.path.split(path)
-    if name.startswith(WHITEOUT):
-        raise InvalidRequest(
-            f"a layer has the file {_text(path)[:200]!r}, whose name means a deletion in "
-            "a tar file. Export without the layers."
-        )
-    if is_whiteout(found.inode):
-        yield os.path.join(folder, WHITEOUT + name), None
-        return
-    yield path, found
-    if not found.is_folder:
-        return
-    # A changeset cannot rename a folder, so it gets all that lower layers show there.
-    renamed = REDIRECT in found.inode.xattrs
-    if path and not merged and (renamed or found.inode.xattrs.get(OPAQUE) == b"y"):
-        yield os.path.join(path, OPAQUE_MARK), None
-    if merged or renamed:
-        entries = stack.entries(path)
+class _Entry(NamedTuple):
+    image: Erofs
+    inode: Inode
+    merged: Found | None = None
+    """What the whole stack shows there, for an entry in a renamed folder."""
+
+
+def _walk(image: Erofs, stack: Stack) -> Iterator[tuple[bytes, _Entry | None]]:
+    """Each entry, after its folder. A path with no entry is a mark, such as a whiteout."""
+    yield b"", (root := _Entry(image, image.root))
+    ahead, path = [(0, _entries(root))], b""
+    while ahead:
+        folder_bytes, entries = ahead[-1]
+        if (each := next(entries, None)) is None:
+            ahead.pop()
+            continue
+        folder, (name, entry) = path[:folder_bytes], each
+        path = os.path.join(folder, name)
+        if name.startswith(WHITEOUT):
+            raise _refusal(path, "whose name means a deletion in a tar file")
+        if len(path) > MAX_PATH_BYTES - len(OPAQUE_MARK) - 1:
+            raise _refusal(path, f"whose path has about {MAX_PATH_BYTES:,} bytes or more")
+        if is_whiteout(entry.inode):
+            yield os.path.join(folder, WHITEOUT + name), None
+            continue
+        yield path, entry
+        if stat.S_ISDIR(entry.inode.mode):
+            # A changeset cannot rename a folder, so it gets all that lower layers show there.
+            renamed = REDIRECT in entry.inode.xattrs
+            if entry.merged is None and (renamed or entry.inode.xattrs.get(OPAQUE) == b"y"):
+                yield os.path.join(path, OPAQUE_MARK), None
+                entry = entry._replace(merged=stack.find(path) if renamed else None)
+            ahead.append((len(path), _entries(entry)))
+
+
+def _entries(folder: _Entry) -> Iterator[tuple[bytes, _Entry]]:
+    if folder.merged:
+        for name, found in folder.merged.entries().items():
+            yield name, _Entry(found.image, found.inode, found)
     else:
-        numbers = found.image.names(found.inode.extents)
-        entries = {name: Found(found.image, found.image.inode(n)) for name, n in numbers.items()}
-    for name, entry in entries.items():
-        yield from _walk(os.path.join(path, name), entry, stack, merged or renamed)
+        for name, number, _ in folder.image.entries(folder.inode.extents):
+            yield name, _Entry(folder.image, folder.image.inode(number))
 
 
-def _entry(path: bytes, found: Found, first_name: bytes) -> Iterator[bytes]:
-    header = _header(path, found.inode)
-    if first_name != path and not found.is_folder:
+def _refusal(path: bytes, fault: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"a layer has the file {_text(path)[:200]!r}, {fault}. Export without the layers."
+    )
+
+
+def _entry(path: bytes, entry: _Entry, first_name: bytes) -> Iterator[bytes]:
+    image, inode = entry.image, entry.inode
+    header, size = _header(path, inode), 0
+    if first_name != path:
         header.type, header.linkname = tarfile.LNKTYPE, _text(first_name)
-    elif found.is_link:
-        header.linkname = _text(b"".join(found.content()))
-    elif found.is_file:
-        header.size = found.inode.size
-    yield _bytes_of(header)
-    if header.size:
-        yield from found.content()
-        yield bytes(-header.size % tarfile.BLOCKSIZE)
+    elif header.issym():
+        header.linkname = _text(b"".join(image.content(inode.extents)))
+    elif header.isreg():
+        header.size, ranges = inode.size, inode.data_ranges()
+        size = sum(end - start for start, end in ranges)
+    yield _bytes_of(header) if size == header.size else _sparse_header(header, ranges, size)
+    if size:
+        yield from image.data(inode.extents)
+        yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def _sparse_header(header: tarfile.TarInfo, ranges: Ranges, data_bytes: int) -> bytes:
+    """The header and the map of a sparse file, in version 1.0 of GNU tar's pax format."""
+    parts = [*ranges, (header.size, header.size)]  # GNU tar takes the file's size from the last
+    lines = [b"%d\n" % len(parts), *(b"%d\n%d\n" % (start, end - start) for start, end in parts)]
+    sparse_map = b"".join(lines)
+    sparse_map += bytes(-len(sparse_map) % tarfile.BLOCKSIZE)
+    records = {"major": "1", "minor": "0", "realsize": str(header.size)}
+    header.pax_headers = {
+        **header.pax_headers,
+        **{f"GNU.sparse.{key}": value for key, value in records.items()},
+    }
+    # From 8 GiB on, tarfile would put the stored size in a record, and then misread that entry.
+    # So the size goes into the header's own field, in GNU's binary form where it needs that.
+    header.size, stored = 0, len(sparse_map) + data_bytes
+    blocks = _bytes_of(header)
+    block = bytearray(blocks[-tarfile.BLOCKSIZE :])
+    block[_SIZE_FIELD] = b"%011o\0" % stored if stored < 8**11 else b"\x80" + stored.to_bytes(11)
+    block[_CHECKSUM_FIELD] = b" " * 8
+    block[_CHECKSUM_FIELD] = b"%06o\0 " % sum(block)
+    return blocks[: -tarfile.BLOCKSIZE] + block + sparse_map
 
 
 def _header(path: bytes, inode: Inode) -> tarfile.TarInfo:
@@ -89,7 +138,7 @@ def _header(path: bytes, inode: Inode) -> tarfile.TarInfo:
     records = {
         XATTR_RECORD + _text(name): _text(value)
         for name, value in sorted(inode.xattrs.items())
-        if is_kept(_text(name))
+        if is_kept(_text(name)) or (name == ROLLOUT and not path)
     }
     if nanoseconds:
         records["mtime"] = f"{header.mtime}.{nanoseconds:09}"

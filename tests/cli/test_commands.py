@@ -140,7 +140,7 @@ def test_doctor_names_what_is_lacking_and_the_cure(idle):
     assert all(check["ok"] for check in idle.json("doctor"))
     done = idle.dsec("doctor", check=False, env={"PATH": "/nowhere"})
     assert done.returncode == 1
-    assert "apt install erofs-utils" in done.stdout
+    assert "apt install zstd" in done.stdout
 
 
 def test_every_command_has_an_example():

@@ -146,7 +146,7 @@ def test_a_link_on_the_way_to_the_paths_does_not_arrive(agent):
 
 
 @pytest.mark.parametrize(
-    "mess", [f"touch {'n' * 255}", "truncate -s 8G sparse", "head -c 2000000 /dev/zero >big"]
+    "mess", ["for i in $(seq 300); do echo >$i; done", "head -c 2000000 /dev/zero >big"]
 )
 def test_files_that_no_layer_can_hold_are_the_agents_fault(client, agent, mess):
     do(agent, mess)

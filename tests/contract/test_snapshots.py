@@ -206,23 +206,69 @@ def test_snapshots_and_commands_may_overlap(box):
     assert len({each.result().layer for each in packs}) == 1
 
 
-@pytest.mark.parametrize(
-    ("script", "reason"),
-    [
-        (f"touch {'n' * 255}", "ENAMETOOLONG"),
-        (f"mkdir -p {'d/' * 1500}", "ENAMETOOLONG"),
-        (f"mkdir -p {('n' * 250 + '/') * 13}", "ENAMETOOLONG"),
-        ("mkdir lost+found /lost+found; touch lost+found/f", "EINVAL"),
-        ("truncate -s 1000G hole", "EFBIG"),
-    ],
-    ids=["name", "depth", "path", "reserved", "holes"],
-)
-def test_what_no_layer_can_hold_is_named_and_can_be_excluded(box, fork, script, reason):
-    sh(box, f"mkdir /w; cd /w; {script}; mkdir -p /{'d/' * 127}; touch /{'n' * 254}")
-    with pytest.raises(dsec.FileError, match=r"'/w/.*exclude") as raised:
-        box.fork(1)
-    assert raised.value.reason == reason
-    sh(fork(box, exclude=["/w"]), f"test -d /{'d/' * 127}; test -f /{'n' * 254}")
+MESS = """
+import contextlib, fcntl, os
+os.makedirs("/w/lost+found/lost+found.d")
+os.chdir("/w")
+for name in ("n" * 255, "lost+found/f", "capable", "noted", "leased"):
+    open(name, "w").write("x")
+with contextlib.suppress(OSError):  # some kernels store this, and then refuse to read it
+    os.setxattr("capable", "security.capability", b"")
+os.setxattr("noted", "user.large", b"v" * 4000)
+for name, size in (("scratch", 2 << 30), ("huge", 1 << 40)):
+    with open(name, "wb") as file:
+        file.truncate(size)
+with open("huge", "r+b") as file:
+    file.seek(1 << 39)
+    file.write(b"middle")
+for name, levels in (("d", 3000), ("l" * 255, 40)):
+    os.chdir("/w")
+    for level in range(levels):
+        os.mkdir(name)
+        open(f"after-{level % 2}", "w").write(str(level))
+        os.chdir(name)
+os.set_inheritable(leased := os.open("/w/leased", os.O_RDWR), True)
+fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+if os.fork() == 0:
+    os.closerange(0, 3)
+    os.execvp("sleep", ["sleep", "900"])
+"""
+CHECK_MESS = """
+import os, sys
+os.chdir(sys.argv[1])
+assert [open(name).read() for name in ("n" * 255, "lost+found/f", "capable", "leased")] == [*"xxxx"]
+assert os.path.isdir("lost+found/lost+found.d")
+assert os.getxattr("noted", "user.large") == b"v" * 4000
+assert [os.path.getsize(name) for name in ("scratch", "huge")] == [2 << 30, 1 << 40]
+assert os.pread(os.open("scratch", os.O_RDONLY), 9, 1 << 30) == bytes(9)
+assert os.pread(os.open("huge", os.O_RDONLY), 8, (1 << 39) - 1) == b"\\0middle\\0"
+for name, levels in (("d", 3000), ("l" * 255, 40)):
+    os.chdir(sys.argv[1])
+    for level in range(levels):
+        assert open(f"after-{level % 2}").read() == str(level)
+        os.chdir(name)
+"""
+
+
+def test_any_tree_can_be_forked_and_graded(debian, fork, slowness):
+    def check(box, place):
+        result = box.run(["python3", "-c", CHECK_MESS, place], timeout=100 * slowness)
+        assert result.exit_code == 0, result.text
+
+    made = debian.run(["python3", "-c", MESS], timeout=100 * slowness)
+    assert made.exit_code == 0, made.text
+    changes = debian.pack_changes()
+    assert changes.layer.size < 32 << 20
+    check(child := fork(debian), "/w")
+    sh(child, "mv /w /moved")  # so that all of it is copied again, out of a layer
+    check(fork(child), "/moved")
+    assert child.grade(["python3", "-c", CHECK_MESS, "/moved"], paths="/moved").reward == 1
+
+
+def test_more_data_than_a_node_keeps_in_memory(box, fork):
+    sh(box, "mkdir /w; cd /w; head -c 1000000 /dev/urandom >small; ln small again")
+    sh(box, "cd /w; for i in $(seq 35); do cat small; done >large; ln large same")
+    assert sh(fork(box), "md5sum /w/*") == sh(box, "md5sum /w/*")
 
 
 def test_the_layers_have_a_limit(client, create, fork, tmp_path):

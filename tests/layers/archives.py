@@ -1,9 +1,11 @@
 """Tar files to order, and what a store holds afterwards."""
 
 import io
+import os
+import subprocess
 import tarfile
 
-from dsec_layers.pack import layer_from_tar
+from dsec_layers.pack import layer_from_file, layer_from_tar
 
 
 def entry(name, data=b"", **fields):
@@ -38,6 +40,16 @@ def pack(store, archive, at=None, progress=lambda line: None):
     path = store.root.parent / "archive"
     path.write_bytes(archive)
     return layer_from_tar(store, path, at=at, progress=progress)
+
+
+def layer_from_folder(store, root):
+    """A layer as mkfs.erofs makes it, and as the first release did."""
+    options = ["--quiet", "-Enoinline_data", f"-x{2**31 - 1}", "--preserve-mtime"]
+    options.append("-U64736563-0000-4000-8000-000000000001")
+    env = os.environ | {"SOURCE_DATE_EPOCH": str(2**32 - 1)}
+    with store.scratch() as scratch:
+        subprocess.run(["mkfs.erofs", *options, scratch / "layer", root], check=True, env=env)
+        return layer_from_file(store, scratch / "layer", lambda: None)
 
 
 def contents(store, part="*"):

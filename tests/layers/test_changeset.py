@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dsec_events.errors import InvalidRequest
-from dsec_layers.pack import layer_from_folder, layer_from_tar
+from dsec_layers.pack import layer_from_tar
 from dsec_layers.stack import open_stack
 from dsec_layers.store import digest_of
-from tests.layers.archives import entry, folder, hard_link, symlink, tar_of
+from tests.layers.archives import entry, folder, hard_link, layer_from_folder, symlink, tar_of
 
 NOTE = {"SCHILY.xattr.user.note": "n"}
 BASE = [
@@ -116,7 +116,7 @@ def test_a_digest_stands_in_for_the_end_mark(store, tmp_path):
 def test_a_lookup_follows_a_renamed_folder(store, tmp_path):
     (tmp_path / "upper/moved").mkdir(parents=True)
     os.setxattr(tmp_path / "upper/moved", "trusted.overlay.redirect", b"/usr/lib")
-    layers = [*apply(store, BASE), layer_from_folder(store, tmp_path / "upper", print)]
+    layers = [*apply(store, BASE), layer_from_folder(store, tmp_path / "upper")]
     with open_stack(store, layers) as stack:
         assert b"".join(stack.find(b"moved/c").content()) == b"c"
 

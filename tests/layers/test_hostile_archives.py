@@ -36,8 +36,8 @@ REFUSED = {
     "hard link to nothing": (tar_of(hard_link("h", "/absent")), "no earlier file"),
     "hard link to a folder": (tar_of(folder("d"), hard_link("h", "d")), "no earlier file"),
     "empty link": (tar_of(symlink("l", "")), "target is empty"),
-    "long name": (tar_of(entry("x" * 255)), "over 254 bytes"),
-    "deep path": (tar_of(entry("d/" * 200 + "x")), "128 levels"),
+    "long name": (tar_of(entry("x" * 256)), "over 255 bytes"),
+    "deep path": (tar_of(entry("d/" * 70_000 + "x")), "path of over"),
     "owner": (tar_of(entry("x", uid=2**32 - 1)), "owner or group"),
     "type": (tar_of(entry("x", type=b"Z")), "unknown type"),
     "capability": (
@@ -49,8 +49,12 @@ REFUSED = {
     "negative size": (raw_header(tarfile.REGTYPE, -512) + bytes(1024), "damaged"),
     "huge file": (raw_header(tarfile.REGTYPE, 1 << 50), "unpacks to over"),
     "huge sparse file": (
-        tar_of(entry("x", pax_headers={"GNU.sparse.map": "0,0", "GNU.sparse.size": "9" * 13})),
-        "unpacks to over",
+        tar_of(entry("x", pax_headers={"GNU.sparse.map": "0,0", "GNU.sparse.size": "9" * 14})),
+        "sparse file of over",
+    ),
+    "overlapping parts": (
+        tar_of(entry("x", b"abcd", pax_headers={"GNU.sparse.map": "0,2,1,2"})),
+        "overlap",
     ),
     "empty": (b"", "not a tar file"),
     "text": (b"hello\n" * 500, "not a tar file"),

@@ -12,9 +12,8 @@ from dsec_events.errors import InvalidRequest
 from dsec_layers import landmarks, leaks
 from dsec_layers.leaks import confined, files
 from dsec_layers.location import open_store
-from dsec_layers.pack import layer_from_folder
 from dsec_layers.stack import REDIRECT
-from tests.layers.archives import contents, entry, folder, pack, tar_of
+from tests.layers.archives import contents, entry, folder, layer_from_folder, pack, tar_of
 from tests.layers.repositories import at_a, commit, fix_and_reset, git
 
 
@@ -29,7 +28,7 @@ def repo(root):
 
 
 def layer_of(store, root):
-    return layer_from_folder(store, root, lambda _: None)
+    return layer_from_folder(store, root)
 
 
 def findings(store, root):

@@ -64,7 +64,20 @@ def test_a_layer_keeps_what_the_archive_says(store, mount_layer):
 
 
 def test_any_file_name_works(store, mount_layer):
-    names = ["BZh9", "!", "-rf", " ", "a\nb", "ü😀", "\udcff", "x" * 254, "...", ".wh.a", "a\\b"]
+    names = [
+        "BZh9",
+        "!",
+        "-rf",
+        " ",
+        "a\nb",
+        "ü😀",
+        "\udcff",
+        "x" * 255,
+        "lost+found",
+        "...",
+        ".wh.a",
+        "a\\b",
+    ]
     root = mount_layer(pack(store, tar_of(*(entry(n, os.fsencode(n)) for n in names))))
     assert sorted(os.listdir(root)) == sorted(names)
     assert [(root / name).read_bytes() for name in names] == list(map(os.fsencode, names))
@@ -141,10 +154,3 @@ def test_a_full_disk_is_not_the_archives_fault(small_store, tmp_path):
     with pytest.raises(Unavailable, match="is full"):
         layer_from_tar(small_store, tmp_path / "tar", progress=print)
     assert contents(small_store) == []
-
-
-@pytest.mark.parametrize("name", ["lost+found", "a/lost+found/b", "lost+found.txt"])
-def test_a_name_that_mkfs_would_drop_is_refused(store, name):
-    pack(store, tar_of(folder("lost+found")))
-    with pytest.raises(InvalidRequest, match="begins with lost"):
-        pack(store, tar_of(entry(name)))

@@ -5,10 +5,10 @@ import os
 import pytest
 
 from dsec_events.errors import InvalidRequest
-from dsec_layers.pack import layer_from_folder, layer_from_tar
+from dsec_layers.pack import layer_from_tar
 from dsec_layers.stack import REDIRECT, open_stack
 from dsec_layers.unpack import tar_of_layer
-from tests.layers.archives import entry, hard_link, pack, symlink, tar_of
+from tests.layers.archives import entry, hard_link, layer_from_folder, pack, symlink, tar_of
 from tests.layers.test_changeset import BASE, CASES, apply
 
 
@@ -42,7 +42,7 @@ def test_a_renamed_folder_brings_what_is_in_it(store, tmp_path):
     (moved := tmp_path / "upper" / "usr").mkdir(parents=True)
     os.setxattr(moved, REDIRECT, b"/d")
     (moved / "new").write_text("new")
-    layer = layer_from_folder(store, moved.parent, lambda _: None)
+    layer = layer_from_folder(store, moved.parent)
     with open_stack(store, [base, again(store, layer, [base])]) as stack:
         assert list(stack.entries(b"usr")) == [b"new", b"sub"]
         assert stack.find(b"usr/sub/deep").is_file

@@ -7,7 +7,7 @@ import stat
 from dsec_layers.upper import Exclusions, Ids, Overlay, Selection, copy_changes
 
 
-def test_a_copys_changes_are_counted_from_its_parents_layer(tmp_path):
+def test_a_copys_changes_are_counted_from_its_parents_layer(tmp_path, mount):
     def write(folder, *names):
         for name in names:
             (path := tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -16,15 +16,17 @@ def test_a_copys_changes_are_counted_from_its_parents_layer(tmp_path):
         return tmp_path / folder
 
     def changes(name, image, exclude=()):
-        root, overlay = tmp_path / name, Overlay(upper, [base], Ids(), image=image)
-        copy_changes(overlay, root, Selection(Exclusions.parse(exclude)), lambda: None)
+        layer, overlay = tmp_path / name, Overlay(upper, [base], Ids(), image=image)
+        copy_changes(overlay, layer, Selection(Exclusions.parse(exclude)), lambda: None)
+        root = mounted[name] = mount("-t", "erofs", "-o", "ro", layer)
         found = {path: path.lstat().st_mode for path in root.rglob("*") if not path.is_dir()}
         return {str(p.relative_to(root)): stat.S_ISCHR(mode) for p, mode in found.items()}
 
+    mounted = {}
     base = write("base", "w/base", "other/base")
     upper = write("upper", "w/same", "w/edited", "w/gone", "w/spared", "folder/gone")
     changes("parent", ())
-    image = [tmp_path / "parent", base]
+    image = [mounted["parent"], base]
     assert changes("none", image) == {}
 
     (upper / "w/edited").write_text("new")

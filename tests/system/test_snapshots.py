@@ -8,6 +8,9 @@ import dsec
 from dsec_replay import timeline
 from tests.cluster import Cluster, until
 
+SLOW = [f"/**/*{number}*x" for number in range(250)]
+"""Patterns that match nothing, and that make a snapshot take long enough to be met."""
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -16,7 +19,7 @@ def cluster():
 
 
 def copies(cluster):
-    return list(cluster.home.glob("**/scratch/*/root"))
+    return list(cluster.home.glob("**/scratch/*/layer"))
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def midway(cluster, client):
     with client.create("busybox") as box, ThreadPoolExecutor() as threads:
         box.run("mkdir /w; cd /w; touch 0; for i in $(seq 5000); do : >$i; done")
         process = box.start("cat")
-        forks = threads.submit(box.fork, 1)
+        forks = threads.submit(box.fork, 1, exclude=SLOW)
         until(lambda: copies(cluster))
         yield box, process, forks
 

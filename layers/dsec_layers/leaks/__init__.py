@@ -12,7 +12,7 @@ from dsec_layers.leaks.files import Files, Unreadable, shown
 from dsec_layers.leaks.history import History
 from dsec_layers.leaks.repository import Repository, is_repository
 from dsec_layers.leaks.scrub import Scrubbing
-from dsec_layers.pack import layer_from_folder
+from dsec_layers.pack import layer_from_tree, spool_file
 from dsec_layers.stack import open_stack
 from dsec_layers.store import Store
 
@@ -61,8 +61,8 @@ def scrub(store: Store, layers: Sequence[str]) -> Report:
     findings: list[str] = []
     lenders: dict[bytes, bytes] = {}
     has_leaked, folder = False, b""
-    with store.writing(), store.scratch() as scratch, open_stack(store, layers) as stack:
-        files, changes = Files(stack), Scrubbing(scratch / "root", None, stack)
+    with spool_file(store) as spool, open_stack(store, layers) as stack:
+        files, changes = Files(stack), Scrubbing(spool, None, stack)
         try:
             for folder in _repositories(store, layers, files):
                 with _examined(store, files, folder) as (repository, git, history):
@@ -82,10 +82,7 @@ def scrub(store: Store, layers: Sequence[str]) -> Report:
         ]
         if not has_leaked:
             return Report(_abridged(findings))
-        changes.finish()
-        return Report(
-            _abridged(findings), layer_from_folder(store, scratch / "root", lambda _: None)
-        )
+        return Report(_abridged(findings), layer_from_tree(store, changes.finish(), lambda _: None))
 
 
 def _repositories(store: Store, layers: Sequence[str], files: Files) -> list[bytes]:

@@ -12,6 +12,8 @@ MAX_TEXT_BYTES = 64 << 20
 """Of refs, reflogs and the like."""
 MAX_COPIED_BYTES = 16 << 30
 MAX_ENTRIES = 1_000_000
+MAX_PATH_BYTES = 4096
+"""Of a folder that is listed. Git cannot use a longer one."""
 MAX_SHOWN_CHARACTERS = 120
 
 
@@ -37,6 +39,8 @@ class Files:
 
     def entries(self, folder: bytes) -> dict[bytes, Found]:
         self.seconds_left()
+        if len(folder) > MAX_PATH_BYTES:
+            raise Unreadable(f"the image's check met a path of over {MAX_PATH_BYTES:,} bytes")
         real = self.stack.resolve(folder)
         found = {} if real is None else self.stack.entries(real)
         self._entries += len(found)
@@ -69,12 +73,17 @@ class Files:
 
     def copy(self, found: Found, target: Path) -> None:
         self.seconds_left()
-        self._copied_bytes += found.inode.size
+        self._copied_bytes += found.inode.size  # with its holes, which git would read
         if self._copied_bytes > MAX_COPIED_BYTES:
             raise Unreadable(f"the image has over {MAX_COPIED_BYTES:,} bytes of git objects")
         with target.open("wb") as file:
             os.fchmod(file.fileno(), 0o644)
-            file.writelines(found.content())
+            for start, size in found.inode.extents:
+                if start is None:
+                    file.seek(size, os.SEEK_CUR)
+                else:
+                    file.writelines(found.image.content([(start, size)]))
+            file.truncate()
 
 
 def shown(text: bytes) -> str:

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Iterable
 
 from dsec_layers.changeset import Changeset
+from dsec_layers.erofs.nodes import Node
 from dsec_layers.leaks.confined import Git
 from dsec_layers.leaks.history import History
 from dsec_layers.leaks.repository import Repository
@@ -22,8 +23,10 @@ class Scrubbing(Changeset):
         path = repository.path
         for folder in (b"objects/info", b"objects/pack", b"refs/heads", b"refs/tags"):
             self._make_folder(path(folder))
-        self._emptied |= {path(b"objects"), path(b"refs")}
-        self._deleted |= {*repository.side_files(), path(b"shallow")}
+        for folder in (b"objects", b"refs"):
+            self._marks_at(path(folder)).emptied = True
+        for side_file in (*repository.side_files(), path(b"shallow")):
+            self._marks_at(side_file).deleted = True
 
         refs = sorted(history.refs.items())
         self._write(path(b"packed-refs"), (b"%b %b\n" % (oid, name) for name, oid in refs))
@@ -38,20 +41,15 @@ class Scrubbing(Changeset):
                 self._write(os.path.splitext(target)[0] + b".promisor", ())
 
     def _write(self, path: bytes, content: Iterable[bytes], mode: int = 0o666) -> None:
-        with open(self._on_host(path), "xb") as file:
-            file.writelines(content)
-        self._take_after_folder(path, mode)
-        os.utime(self._on_host(path), ns=(0, 0))  # so that the same image gives the same layer
+        node = self._file(content)
+        _take_after(self._make_folder(os.path.dirname(path)), self._put(path, node), mode)
 
-    def _imply(self, folder: bytes) -> None:
-        found = self._below.find(folder)
-        if folder and not (found and found.is_folder):
-            self._take_after_folder(folder, 0o7777)
-        else:
-            super()._imply(folder)
+    def _implied(self, parent: Node, path: bytes) -> Node:
+        return _take_after(parent, Node(mode=stat.S_IFDIR), 0o7777)
 
-    def _take_after_folder(self, path: bytes, mode: int) -> None:
-        """What is new belongs to the owner of its folder, and is open to the same users."""
-        folder = os.stat(self._on_host(os.path.dirname(path)))
-        os.chown(self._on_host(path), folder.st_uid, folder.st_gid)
-        os.chmod(self._on_host(path), stat.S_IMODE(folder.st_mode) & mode)
+
+def _take_after(folder: Node, node: Node, mode: int) -> Node:
+    """What is new belongs to the owner of its folder, and is open to the same users."""
+    node.uid, node.gid = folder.uid, folder.gid
+    node.mode |= stat.S_IMODE(folder.mode) & mode
+    return node

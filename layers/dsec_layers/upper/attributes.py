@@ -1,13 +1,14 @@
 """A file's owner, mode and extended attributes, in the ids that its sandbox knows."""
 
-import os
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-ACLS = ("system.posix_acl_access", "system.posix_acl_default")
+from dsec_layers.erofs.nodes import NO_XATTRS
 
+_ACLS = (b"system.posix_acl_access", b"system.posix_acl_default")
 _NOBODY = 65_534
-_CAPABILITY = "security.capability"
+_CAPABILITY = b"security.capability"
 _CAPABILITY_V3 = struct.Struct("<I16sI")  # revision and flags, the sets, and whose root they suit
 _REVISION_2, _REVISION_MASK = 0x02000000, 0xFF000000
 _ACL_HEADER_BYTES = 4
@@ -29,22 +30,27 @@ class Attributes(NamedTuple):
     uid: int
     gid: int
     mode: int
-    xattrs: dict[str, bytes]
+    xattrs: Mapping[bytes, bytes]
 
     @classmethod
-    def read(cls, path: bytes, status: os.stat_result, ids: Ids) -> Self:
+    def inside(cls, ids: Ids, uid: int, gid: int, mode: int, xattrs: Mapping[bytes, bytes]) -> Self:
         """The overlay's own attributes, and the host's security labels, are not among them."""
-        xattrs = {
-            name: _unshift(name, os.getxattr(path, name, follow_symlinks=False), ids)
-            for name in sorted(os.listxattr(path, follow_symlinks=False))
-            if name in (_CAPABILITY, *ACLS) or name.startswith("user.")
+        kept = {
+            name: _unshift(name, value, ids)
+            for name, value in xattrs.items()
+            if is_kept(name, value)
         }
-        return cls(ids.inside(status.st_uid), ids.inside(status.st_gid), status.st_mode, xattrs)
+        return cls(ids.inside(uid), ids.inside(gid), mode, kept or NO_XATTRS)
 
 
-def _unshift(name: str, value: bytes, ids: Ids) -> bytes:
-    """The kernel has checked these values, as it does whenever one is set or read."""
-    if name in ACLS:
+def is_kept(name: bytes, value: bytes) -> bool:
+    if name in _ACLS:
+        return len(value) % _ACL_ENTRY.size == _ACL_HEADER_BYTES
+    return name == _CAPABILITY or name.startswith(b"user.")
+
+
+def _unshift(name: bytes, value: bytes, ids: Ids) -> bytes:
+    if name in _ACLS:
         return value[:_ACL_HEADER_BYTES] + b"".join(
             _ACL_ENTRY.pack(tag, permissions, ids.inside(id) if tag in _ACL_NAMED else id)
             for tag, permissions, id in _ACL_ENTRY.iter_unpack(value[_ACL_HEADER_BYTES:])

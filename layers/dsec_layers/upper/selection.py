@@ -7,9 +7,6 @@ from typing import NamedTuple, Protocol, Self
 
 from dsec_layers.upper.exclusions import Exclusions
 
-ROLLOUT_MARK = "trusted.dsec.rollout"
-"""The attribute on a layer's root that says that a rollout made it, and not a task's author."""
-
 
 class Node(Protocol):
     """A file, folder or link in a stack of layers. No method follows a link."""
@@ -53,6 +50,8 @@ class Selection:
     """Count the changes from the image's trusted layers, so that its other ones are included."""
     filter: Callable[[Node, Node | None], Filter] | None = None
     """Makes the filter for the root, given the sandbox's root and the image's."""
+    max_bytes: int | None = None
+    """Of the files' data, and of the layer."""
 
     def without(self, exclusions: Exclusions) -> Self:
         return replace(self, exclusions=self.exclusions | exclusions)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec_events.errors import InvalidRequest, Unavailable
-from dsec_layers.pack import MAPPABLE_BYTES
+from dsec_layers.erofs.writer import MAPPABLE_BYTES
 from dsec_nodes.container import disk, linux
 from dsec_nodes.machine.plan import Seat
 from dsec_nodes.machine.vmm import Housing

@@ -1,30 +1,29 @@
 """The work of a snapshot step: from a sandbox's changes to a layer that the log knows."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import compress
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 from dsec_events import steps, subjects
 from dsec_events.bus import Bus
 from dsec_events.calls import unescape
-from dsec_events.errors import FileError, Unavailable
+from dsec_events.errors import Unavailable
 from dsec_events.orders import Stored
 from dsec_events.requests import LayerInfo
-from dsec_layers.pack import layer_from_folder
+from dsec_layers.pack import layer_from_file
 from dsec_layers.stack import open_stack
 from dsec_layers.store import Store
 from dsec_layers.submission import Review
+from dsec_layers.turns import Turns, Yielding
 from dsec_layers.upper import Copied, Exclusions, Selection
 from dsec_nodes.backend import Instance
 
-MAX_AT_ONCE = 4
+MAX_AT_ONCE, MAX_PROJECT_AT_ONCE = 8, 3
 """On a node. The others wait their turn, and their sandboxes run on meanwhile."""
 PATIENCE_SECONDS = 120.0
 """For the image service."""
@@ -38,8 +37,8 @@ class Snapshots:
         self._bus = bus
         self._node = node
         self._store = store
-        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, "snapshot")
-        self._turns: WeakValueDictionary[Instance, asyncio.Lock] = WeakValueDictionary()
+        self._turns = Turns(MAX_AT_ONCE, MAX_PROJECT_AT_ONCE, "snapshot")
+        self._locks: WeakValueDictionary[Instance, asyncio.Lock] = WeakValueDictionary()
         self._closing = threading.Event()
 
     async def take(
@@ -54,11 +53,10 @@ class Snapshots:
         exclusions = Exclusions.parse(map(unescape, action.exclude))
         if action.include is not None:
             exclusions = exclusions.and_all_but(map(unescape, action.include))
-        selection = Selection(exclusions, action.trusted, action.inherited)
-        async with self._turns.setdefault(instance, asyncio.Lock()):
-            layer, copied, submitted = await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._pack, instance, selection, action, moment
-            )
+        selection = Selection(exclusions, action.trusted, action.inherited, None, action.max_bytes)
+        pack = partial(self._pack, instance, selection, action.submission, moment)
+        async with self._locks.setdefault(instance, asyncio.Lock()):
+            layer, copied, submitted = await self._turns.run(project, pack)
         news = Stored(project, layer, action.key)
         subject = subjects.stored(self._node)
         info = await self._bus.call(subject, news, LayerInfo, patience=PATIENCE_SECONDS)
@@ -73,36 +71,32 @@ class Snapshots:
     async def close(self) -> None:
         """Cut short those under way, and return once their sandboxes run again."""
         self._closing.set()
-        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        await self._turns.close()
 
     def _pack(
-        self, instance: Instance, selection: Selection, action: steps.Snapshot, moment: Moment
+        self,
+        instance: Instance,
+        selection: Selection,
+        asked: steps.Submission | None,
+        moment: Moment,
     ) -> tuple[str, Copied, steps.Submitted | None]:
-        asked, max_bytes = action.submission, action.max_bytes
+        give_way = Yielding()
+
+        def check() -> None:
+            if self._closing.is_set():
+                raise Unavailable("the node's agent is stopping")
+            give_way()
+
         with (
             self._store.scratch() as scratch,
             open_stack(self._store, asked.tests if asked else ()) as tests,
         ):
-            root, review = scratch / "root", asked and Review(asked, tests)
+            image, review = scratch / "layer", asked and Review(asked, tests)
             selection = replace(selection, filter=review.root if review else None)
             try:
                 with moment():
-                    copied = instance.copy_changes(root, selection, self._check)
+                    copied = instance.copy_changes(image, selection, check)
             except OSError as error:
                 raise Unavailable(f"cannot copy the sandbox's changes: {error}") from error
-            if max_bytes is not None and (size := _size(root)) > max_bytes:
-                raise FileError(
-                    f"the changed files have {size:,} bytes, over max_bytes, {max_bytes:,}",
-                    reason="EFBIG",
-                )
-            layer = layer_from_folder(self._store, root, lambda _: self._check())
+            layer = layer_from_file(self._store, image, check)
             return layer, copied, review.account() if review else None
-
-    def _check(self) -> None:
-        if self._closing.is_set():
-            raise Unavailable("the node's agent is stopping")
-
-
-def _size(root: Path) -> int:
-    files = (os.lstat(f"{folder}/{name}") for folder, _, names in os.walk(root) for name in names)
-    return sum({file.st_ino: file.st_size for file in files}.values())

@@ -7,11 +7,13 @@
 #include <sys/xattr.h>
 
 #define DATA_BYTES (256 * KIB)
-/* Deeper folders seem empty. No layer can hold them, so the host refuses or excludes them. */
-#define MAX_DEPTH 256
+/* A deeper folder is closed while we are in one of its folders, so that depth has no limit. */
+#define OPEN_LEVELS 64
+/* In version 0, folders from the 256th level on seemed empty. */
+#define VERSION 1
 
 enum record_kind {
-    ENTRY,   /* a `struct entry`, and its name */
+    ENTRY,   /* a `struct entry`, and its name; `number` is VERSION */
     XATTR,   /* of the last entry: a name, a NUL and a value */
     DATA,    /* of the last entry, at `number`: a part of a file, or a symlink's target */
     LEAVE,   /* the present folder is complete */
@@ -55,6 +57,8 @@ static void put_xattrs(const char *name) {
     for (char *key = keys; key < keys + total; key += strlen(key) + 1) {
         char *value = stpcpy(bytes, key) + 1;
         ssize_t size = lgetxattr(name, key, value, XATTR_SIZE_MAX);
+        if (size < 0 && errno == EINVAL)
+            continue; /* an empty capability can be stored, and not read */
         must(size >= 0, name);
         put(XATTR, 0, bytes, value + size - bytes);
     }
@@ -84,43 +88,68 @@ static bool was_sent(const struct stat *file) {
     return was;
 }
 
-static void put_entry(const char *name, int depth);
-
-static void put_folder(const char *name, int depth) {
-    if (depth >= MAX_DEPTH) {
-        put(LEAVE, 0, "", 0);
-        return;
-    }
-    must(chdir(name) == 0, name);
-    DIR *folder = opendir(".");
-    must(folder, name);
-    for (struct dirent *child; errno = 0, (child = readdir(folder));)
-        if (strcmp(child->d_name, ".") && strcmp(child->d_name, ".."))
-            put_entry(child->d_name, depth + 1);
-    must(errno == 0 && chdir("..") == 0, name);
-    closedir(folder);
-    put(LEAVE, 0, "", 0);
-}
-
-static void put_entry(const char *name, int depth) {
+/* Returns whether it is a folder, whose entries must come next. */
+static bool put_entry(const char *name) {
     struct stat file;
     must(lstat(name, &file) == 0, name);
     struct entry entry = {file.st_mode, file.st_uid,  file.st_gid,
                           file.st_nlink, file.st_ino, file.st_rdev,
                           file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec};
     char *end = stpcpy(mempcpy(bytes, &entry, sizeof entry), name);
-    put(ENTRY, 0, bytes, end - bytes);
+    put(ENTRY, VERSION, bytes, end - bytes);
     if (was_sent(&file))
-        return;
+        return false;
     put_xattrs(name);
-    if (S_ISDIR(file.st_mode)) {
-        put_folder(name, depth);
-    } else if (S_ISREG(file.st_mode)) {
+    if (S_ISREG(file.st_mode)) {
         put_content(name);
     } else if (S_ISLNK(file.st_mode)) {
         ssize_t size = readlink(name, bytes, sizeof bytes);
         must(size >= 0, name);
         put(DATA, 0, bytes, size);
+    }
+    return S_ISDIR(file.st_mode);
+}
+
+/* Describes entries up to the next folder, and makes that the working one. False at the end. */
+static bool put_until_folder(DIR *folder) {
+    for (struct dirent *child; errno = 0, (child = readdir(folder));) {
+        const char *name = child->d_name;
+        if (strcmp(name, ".") && strcmp(name, "..") && put_entry(name)) {
+            must(chdir(name) == 0, name);
+            return true;
+        }
+    }
+    must(errno == 0, ".");
+    return false;
+}
+
+static void put_tree(void) {
+    struct level {
+        DIR *folder;
+        long place; /* where to read on, if it had to be closed */
+    } *levels = NULL;
+    size_t room = 0;
+    bool entered = put_entry(".");
+    for (size_t depth = 0;; depth += entered ? 1 : -1) {
+        if (depth == room) {
+            room = 2 * room + OPEN_LEVELS;
+            must((levels = realloc(levels, room * sizeof *levels)), ".");
+        }
+        struct level *level = &levels[depth];
+        if (entered || depth >= OPEN_LEVELS)
+            must((level->folder = opendir(".")), ".");
+        if (!entered && depth >= OPEN_LEVELS)
+            seekdir(level->folder, level->place);
+        entered = put_until_folder(level->folder);
+        level->place = telldir(level->folder);
+        if (!entered || depth >= OPEN_LEVELS)
+            closedir(level->folder);
+        if (entered)
+            continue;
+        put(LEAVE, 0, "", 0);
+        if (depth == 0)
+            return;
+        must(chdir("..") == 0, "..");
     }
 }
 
@@ -131,6 +160,6 @@ void export_tree(int out) {
                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     must(sent != MAP_FAILED, ".");
     madvise(sent, UINT32_MAX / 8 + 1, MADV_NOHUGEPAGE);
-    put_entry(".", 0);
+    put_tree();
     _exit(fflush(stream) != 0);
 }

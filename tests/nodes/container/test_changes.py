@@ -57,13 +57,11 @@ async def test_a_thaw_waits_for_the_copy(midway):
     assert await asyncio.wait_for(command, 20) == "thawed"
 
 
-async def test_a_recovered_container_gives_its_changes(
-    backend, blueprint, busybox_layer, make_layer, tmp_path
-):
+async def test_a_recovered_container_gives_its_changes(backend, blueprint, busybox_layer, tmp_path):
     await output(await backend.start(blueprint()), "mv /bin /old; /old/busybox ln -s old /bin")
     [box] = (await backend.recover()).values()
     await output(box, "rm /etc/group /old/yes; touch /f; chown 5:6 /f")
     await asyncio.to_thread(box.copy_changes, tmp_path / "root", Selection(), lambda: None)
-    child = await backend.start(blueprint([busybox_layer, make_layer(tmp_path / "root")]))
+    child = await backend.start(blueprint([busybox_layer, tmp_path / "root"]))
     look = "readlink /bin; ls /etc /old; stat -c %u:%g /f /old/busybox"
     assert await output(child, look) == await output(box, look)

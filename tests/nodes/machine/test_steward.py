@@ -61,6 +61,17 @@ async def test_a_guest_is_a_sandbox_whose_changes_can_be_copied(guest, tmp_path,
     assert await steward.is_frozen()
     await steward.thaw()
 
+    layers = Layers()
+    with layers.hold([root]):
+        assert_copied(layers.folder(root))
+    layers.close()
+    assert (
+        await output(guest, "hostname; cat /etc/hostname; hostname -i") == "fork\nfork\n127.0.1.1"
+    )
+    assert (await steward.usage()).cpu_seconds > 0
+
+
+def assert_copied(root):
     a = (root / "d/a").stat()
     assert (a.st_uid, a.st_gid, stat.S_IMODE(a.st_mode), a.st_nlink) == (7, 8, 0o4750, 2)
     assert (root / "d/b").read_text() == "one\n"
@@ -68,10 +79,6 @@ async def test_a_guest_is_a_sandbox_whose_changes_can_be_copied(guest, tmp_path,
     assert (root / "d/p").is_fifo()
     assert (root / "d/sparse").stat().st_size == (500 << 20) + 2
     assert (root / "bin/vi").is_char_device()
-    assert (
-        await output(guest, "hostname; cat /etc/hostname; hostname -i") == "fork\nfork\n127.0.1.1"
-    )
-    assert (await steward.usage()).cpu_seconds > 0
 
 
 @pytest.mark.vm

@@ -9,9 +9,11 @@ import stat
 import pytest
 
 from dsec_events.errors import FileError
-from dsec_nodes.container import disk
-from dsec_nodes.machine import link
-from dsec_nodes.machine.changes import ENTRY, RECORD, Kind, unpack
+from dsec_layers.erofs import Erofs, reader_of
+from dsec_layers.erofs.nodes import Budget
+from dsec_layers.upper import Exclusions, Ids, Overlay, Selection, copy_changes
+from dsec_nodes.machine import description, link
+from dsec_nodes.machine.description import ENTRY, RECORD, Description, Kind
 
 FOLDER, FILE, LINK = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o644, stat.S_IFLNK | 0o777
 
@@ -41,7 +43,7 @@ def invent(rng, path, expected):
         kind = rng.choice(("file", "link", "whiteout", *["folder"] * (path.count(b"/") < 3)))
         if kind == "file":
             hole = rng.choice((0, 9000))
-            yield entry(name, FILE, hole + len(data) + 3)
+            yield entry(name, FILE, hole + len(data) + 3, inode=rng.getrandbits(32))
             yield record(Kind.XATTR, b"user.note\0" + data)
             yield record(Kind.DATA, data, hole)
             expected[place] = (FILE, bytes(hole) + data + bytes(3), {"user.note": data})
@@ -50,116 +52,121 @@ def invent(rng, path, expected):
             expected[place] = (LINK, b"../outside", {})
         elif kind == "whiteout":
             yield entry(name, stat.S_IFCHR, links=9)
-            expected[place] = (stat.S_IFCHR, None, {})
         else:
             yield entry(name, FOLDER) + record(Kind.XATTR, b"trusted.overlay.redirect\0/old")
             yield from invent(rng, place, expected)
             yield record(Kind.LEAVE)
-            expected[place] = (FOLDER, None, {"trusted.overlay.redirect": b"/old"})
+            expected[place] = (FOLDER, None, {})
 
 
-def survey(root):
+def survey(image, folder, path=b""):
+    """What a layer has, as `invent` describes it."""
     found = {}
-    for folder, folders, files in os.walk(bytes(root)):
-        for path in (folder + b"/" + name for name in folders + files):
-            status, content = os.lstat(path), None
-            assert not stat.S_ISBLK(status.st_mode)
-            assert status.st_rdev == 0
-            if stat.S_ISLNK(status.st_mode):
-                content = os.readlink(path)
-            elif stat.S_ISREG(status.st_mode):
-                with open(path, "rb") as file:
-                    content = file.read(1 << 16)
-            names = os.listxattr(path, follow_symlinks=False)
-            xattrs = {name: os.getxattr(path, name, follow_symlinks=False) for name in names}
-            found[path.removeprefix(bytes(root))] = (status.st_mode, content, xattrs)
+    for name, number, is_folder in image.entries(folder.extents):
+        inode = image.inode(number)
+        xattrs = {os.fsdecode(key): value for key, value in inode.xattrs.items() if b"user" in key}
+        content = None
+        if inode.size < 1 << 20 and not is_folder:
+            content = b"".join(image.content(inode.extents))
+        found[path + b"/" + name] = (inode.mode, content, xattrs)
+        found |= survey(image, inode, path + b"/" + name) if is_folder else {}
     return found
 
 
 @pytest.fixture
-def scratch(tmp_path):
-    """Makes empty folders, and fails the test if what is beside them has changed."""
-    outside = tmp_path / "outside"
-    outside.mkdir()
-    (outside / "file").write_text("the host's")
-    before, made = (survey(outside), outside.stat().st_mode, outside.stat().st_uid), []
+def copy(tmp_path):
+    """Makes a layer of what a guest says each time that it is asked, and surveys that."""
 
-    def make():
-        made.append(tmp_path / str(len(made)))
-        made[-1].mkdir()
-        return made[-1]
+    def copy(*accounts, disk_mb=8, **selection):
+        accounts, target = iter(accounts), tmp_path / "layer"
+        target.unlink(missing_ok=True)
+        said = Description(lambda: iter(next(accounts)), Ids(), disk_mb, Budget(), lambda: None)
+        overlay = Overlay(said.read(), [], Ids(), copy_remaining=said.copy_remaining)
+        copy_changes(overlay, target, Selection(**selection), lambda: None)
+        with target.open("rb") as file:
+            return survey(image := Erofs(reader_of(file), "layer"), image.root)
 
-    yield make
-    assert (survey(outside), outside.stat().st_mode, outside.stat().st_uid) == before
-    assert set(tmp_path.iterdir()) == {outside, *made}
+    yield copy
+    assert set(os.listdir(tmp_path)) <= {"layer"}
 
 
-def test_any_tree_arrives_as_it_was(scratch):
+@pytest.mark.parametrize("kept_bytes", [1 << 20, 100, 0])
+def test_any_tree_arrives_as_it_was(copy, monkeypatch, kept_bytes):
+    monkeypatch.setattr(description, "MAX_KEPT_BYTES", kept_bytes)
     for seed in range(40):
         rng, expected = random.Random(seed), {}
         data = b"".join(tree(*invent(rng, b"", expected)))
-        assert survey(unpack(in_parts(rng, data), scratch(), 8)) == expected
+        assert copy(in_parts(rng, data), in_parts(rng, data)) == expected
 
 
-def test_a_damaged_account_is_refused_or_harmless(scratch):
-    refused = 0
-    for seed in range(300):
-        rng = random.Random(seed)
-        records = tree(*invent(rng, b"", {}))
+def test_a_damaged_account_is_refused_or_harmless(copy, monkeypatch):
+    def damaged():
+        records = tree(*invent(random.Random(seed), b"", {}))
         if seed % 2:
             records.insert(rng.randrange(len(records)), rng.choice(records))
             del records[rng.randrange(len(records))]
         data = bytearray(b"".join(records))
         for _ in range(0 if seed % 2 else 3):
             data[rng.randrange(len(data))] = rng.choice((0, 0xFF, ord("/"), rng.randrange(256)))
-        folder = scratch()
+        return in_parts(rng, bytes(data))
+
+    monkeypatch.setattr(description, "MAX_KEPT_BYTES", 40)
+    refused = 0
+    for seed in range(600):
+        rng = random.Random(seed)
         try:
-            unpack(in_parts(rng, bytes(data)), folder, 8)
+            copy(damaged(), damaged())
         except FileError:
             refused += 1
-        assert set(os.listdir(folder)) <= {"upper", "links"}
-        survey(folder)
-    assert 50 < refused < 300
+    assert 100 < refused < 600
 
 
-def test_no_name_leads_through_a_link(scratch, tmp_path):
-    outside = bytes(tmp_path / "outside")
-    to_folder = entry(b"a", LINK) + record(Kind.DATA, outside)
-    to_file = entry(b"a", LINK, links=2) + record(Kind.DATA, outside + b"/file")
+def test_impossible_names_are_refused(copy):
+    link = entry(b"a", LINK, links=2) + record(Kind.DATA, b"/outside")
     for records in (
-        (to_folder, entry(b"a", FOLDER), entry(b"new", FILE), record(Kind.LEAVE)),
-        (to_folder, entry(b"a/new", FILE)),
-        (to_file, entry(b"a", FILE, 1), record(Kind.DATA, b"x")),
-        (to_file, entry(b"b", FILE, 1, links=2), record(Kind.DATA, b"x")),
+        (link, entry(b"a", FOLDER), entry(b"new", FILE), record(Kind.LEAVE)),
+        (link, entry(b"a/new", FILE)),
+        (link, entry(b"b", FILE, 1, links=2), record(Kind.DATA, b"x")),
         (entry(b"..", FOLDER), record(Kind.LEAVE)),
+        (entry(b"n" * 256, FILE),),
     ):
         with pytest.raises(FileError):
-            unpack(iter(tree(*records)), scratch(), 8)
+            copy(tree(*records))
 
 
-def test_devices_and_foreign_attributes_are_dropped(scratch):
+def test_devices_and_foreign_attributes_are_dropped(copy, tmp_path):
     device = entry(b"disk", stat.S_IFBLK | 0o666, device=os.makedev(7, 0))
     label = entry(b"file", FILE) + record(Kind.XATTR, b"trusted.overlay.metacopy\0")
-    assert survey(unpack(iter(tree(device, label)), scratch(), 8)) == {
-        b"/disk": (stat.S_IFSOCK | 0o666, None, {}),
-        b"/file": (FILE, b"", {}),
-    }
+    assert copy(tree(device, label)) == {b"/file": (FILE, b"", {})}
+    assert b"metacopy" not in (tmp_path / "layer").read_bytes()
 
 
-def test_it_holds_no_more_than_the_disk(scratch):
+def test_it_holds_no_more_than_the_disk(copy):
     def scattered(count):
         bytes_apart = (record(Kind.DATA, b"x", n << 12) for n in range(count))
-        return iter(tree(entry(b"a", FILE, 1 << 30), *bytes_apart))
+        return tree(entry(b"a", FILE, 1 << 30), *bytes_apart)
 
-    assert (unpack(scattered(250), scratch(), 1) / "a").stat().st_size == 1 << 30
+    assert list(copy(scattered(250), disk_mb=1)) == [b"/a"]
     with pytest.raises(FileError, match="more than its disk"):
-        unpack(scattered(260), scratch(), 1)
+        copy(scattered(260), disk_mb=1)
 
 
-def test_it_leaves_room_on_the_nodes_disk(scratch, monkeypatch):
-    monkeypatch.setattr(disk, "MIN_HOST_FREE_MB", 1 << 40)
-    with pytest.raises(FileError, match="no room"):
-        unpack(iter(tree(entry(b"a", FILE))), scratch(), 1)
+def test_a_second_account_cannot_write_outside_its_files(copy, monkeypatch):
+    def account(offset):
+        return tree(entry(b"a", FILE, 9, inode=1) + record(Kind.DATA, b"data", offset))
+
+    monkeypatch.setattr(description, "MAX_KEPT_BYTES", 0)
+    with pytest.raises(FileError, match="changed while"):
+        copy(account(0), account(4096))
+    with pytest.raises(FileError, match="ends too soon"):
+        copy(account(0), tree())
+
+
+def test_a_folder_that_the_first_release_does_not_list_is_not_taken_for_empty(copy):
+    deep = tree(*[entry(b"d", FOLDER)] * 256, *[record(Kind.LEAVE)] * 256)
+    with pytest.raises(FileError, match="earlier dsec"):
+        copy(deep)
+    assert copy(deep, exclusions=Exclusions.parse(["/d"])) == {}
 
 
 @pytest.fixture

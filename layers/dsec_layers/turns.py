@@ -1,0 +1,84 @@
+"""Runs slow work on layers in threads, so that no project and no job holds up the others."""
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+YIELD_SECONDS = 0.001
+
+
+class Turns:
+    """A pool of threads that projects share fairly.
+
+    A project's first job may take any free thread. Its further ones, up to `per_project`, start
+    only while half of the threads are free, so a newcomer seldom waits. A thread that comes free
+    goes to the project that has the fewest, and among equals to the one that has waited longest.
+    """
+
+    def __init__(self, threads: int, per_project: int, name: str = "") -> None:
+        # Threads of its own: in the loop's pool, quick calls to the store would wait behind these.
+        self._pool = ThreadPoolExecutor(threads, name)
+        self._threads = threads
+        self._per_project = per_project
+        self._running: Counter[str] = Counter()
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+
+    async def run(self, project: str, work: Callable[[], T]) -> T:
+        """Cancelling this does not end work that has begun, which keeps its turn until it ends."""
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[None] = loop.create_future()
+        self._waiting.setdefault(project, deque()).append(turn)
+        self._give_turns()
+        try:
+            await turn
+            job = loop.run_in_executor(self._pool, work)
+        except BaseException:
+            if not turn.cancelled():
+                self._end_turn(project)
+            raise
+        job.add_done_callback(lambda _: self._end_turn(project))
+        return await asyncio.shield(job)
+
+    async def close(self) -> None:
+        """Cancel the jobs that wait, and return once those under way have ended."""
+        for turns in self._waiting.values():
+            for turn in turns:
+                turn.cancel()
+        await asyncio.to_thread(self._pool.shutdown)
+
+    def _end_turn(self, project: str) -> None:
+        self._running -= Counter([project])
+        self._give_turns()
+
+    def _give_turns(self) -> None:
+        while self._waiting:
+            project = min(self._waiting, key=self._running.__getitem__)
+            own, total = self._running[project], self._running.total()
+            if own >= self._per_project or total >= (self._threads // 2 if own else self._threads):
+                return
+            turns = self._waiting.pop(project)
+            if not (turn := turns.popleft()).cancelled():
+                turn.set_result(None)
+                self._running[project] += 1
+            if turns:
+                self._waiting[project] = turns  # behind the other projects
+
+
+class Yielding:
+    """Called often by a thread that computes, it lets the event loop and other threads run.
+
+    Python itself makes a thread wait 5 ms for the interpreter's lock, after each system call.
+    """
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + YIELD_SECONDS
+
+    def __call__(self) -> None:
+        if time.monotonic() >= self._due:
+            time.sleep(1e-6)
+            self._due = time.monotonic() + YIELD_SECONDS

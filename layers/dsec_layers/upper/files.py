@@ -1,0 +1,93 @@
+"""A file in one of an overlay's layers or in its upper folder, wherever those are kept."""
+
+import hashlib
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+
+from dsec_layers.erofs.format import BLOCK_BYTES
+from dsec_layers.erofs.nodes import Content, Ranges
+from dsec_layers.upper.attributes import Attributes, Ids
+
+
+class File(ABC):
+    """No method follows a link. Two are equal if they are the same inode."""
+
+    __slots__ = (
+        "gid",
+        "identity",
+        "ids",
+        "is_whiteout",
+        "links",
+        "mode",
+        "mtime_ns",
+        "size",
+        "uid",
+    )
+
+    identity: Hashable
+    ids: Ids
+    is_whiteout: bool
+    mode: int
+    uid: int
+    gid: int
+    links: int
+    size: int
+    mtime_ns: int
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, File) and self.identity == other.identity
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    def attributes(self) -> Attributes:
+        return Attributes.inside(self.ids, self.uid, self.gid, self.mode, self.xattrs())
+
+    @abstractmethod
+    def xattrs(self) -> Mapping[bytes, bytes]:
+        """As they are stored, with those of the overlay."""
+
+    @abstractmethod
+    def child(self, name: bytes) -> "File | None": ...
+
+    @abstractmethod
+    def names(self) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def target(self) -> bytes:
+        """A symlink's."""
+
+    @abstractmethod
+    def ranges(self) -> Ranges:
+        """Where a regular file has data."""
+
+    @abstractmethod
+    def content(self) -> Content:
+        """What a layer takes the data from. It is small, as one is kept for each file."""
+
+    @abstractmethod
+    def head(self, limit: int) -> bytes:
+        """The start of a regular file, or nothing if that is not at hand."""
+
+    def fingerprint(self) -> bytes:
+        """Equal for two regular files of one size if their bytes are, wherever their holes lie."""
+        fingerprint = Fingerprint()
+        self.content().copy_to(fingerprint.add, self.ranges())
+        return fingerprint.digest()
+
+
+class Fingerprint:
+    """A hash of a file's blocks that are not all zeros. It takes them in order."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, offset: int, data: bytes) -> None:
+        for at in range(0, len(data), BLOCK_BYTES):
+            if (block := data[at : at + BLOCK_BYTES]).count(0) != len(block):
+                self._hash.update(b"%d %d " % (offset + at, len(block)) + block)
+
+    def digest(self) -> bytes:
+        return self._hash.digest()
