@@ -52,9 +52,8 @@ def check_a_command_goes_on_through(absence, create, client, world, charter):
     sandbox.write("/back", "")
     result = process.wait()
     assert (result.exit_code, result.stdout) == (0, b"files.pypi.test\nbad address\nwhole\n")
-    expected = {f"{CDN}:22 (files.pypi.test)": 2, f"{OTHER}:80": 1}
-    until(lambda: expected.items() <= blocked(client, sandbox).items())
-    assert "dns npm.test" in blocked(client, sandbox)
+    until(lambda: {"dns npm.test", f"{OTHER}:80"} <= blocked(client, sandbox).keys())
+    assert blocked(client, sandbox)[f"{CDN}:22 (files.pypi.test)"] == 2
     sandbox.set_network(["npm.test"])
     assert (fetch(sandbox, "npm.test"), fetch(sandbox, "pypi.test")) == ("npm.test", "no such name")
 

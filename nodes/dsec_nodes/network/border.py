@@ -264,7 +264,7 @@ class Border:
                     await asyncio.wait_for(proxy.gone.wait(), POLL_SECONDS)
         except Error as error:
             metrics.RESTARTS.add("proxy")
-            logger.warning("%s; see %s", error, self._config.log, extra={"child": "proxy"})
+            logger.warning("%s", error, extra={"child": "proxy"})
         await proxy.end()
         del self._proxies[proxy.files.number]
         for egress in self._networks.values():

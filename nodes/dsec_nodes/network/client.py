@@ -154,7 +154,10 @@ class ProxyClient:
                 self._receive()
         if not answer.done() or (reply := answer.result()) is None:
             self.disconnect()
-            raise ProxyEnded(f"the egress proxy {self.files.name} ended, or did not answer")
+            raise ProxyEnded(
+                f"the egress proxy {self.files.name} ended or did not answer "
+                "(see logs/proxy.log on its node)"
+            )
         if reply.error is not None:
             raise Unavailable(f"the egress proxy {self.files.name} refused: {reply.error}")
         return reply
