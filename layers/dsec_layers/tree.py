@@ -6,6 +6,7 @@ reaches the host's kernel.
 
 import math
 import os
+import re
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -42,6 +43,7 @@ _STANDARD_LINKS = {
     b"var/lock": "/run/lock",
 }
 XATTR_RECORD = "SCHILY.xattr."
+_DECIMAL_TIME = re.compile(r"([0-9]{1,10})\.([0-9]{1,9})")
 _CAPABILITY = b"security.capability"
 _CAPABILITY_SIZES = {b"\0\0\2": 20, b"\0\0\3": 24}  # by revision
 
@@ -255,6 +257,8 @@ def is_kept(xattr: str) -> bool:
 
 def _mtime_ns(header: tarfile.TarInfo) -> int:
     """Whole seconds come out exactly, because a .pyc file is valid only for its source's."""
+    if exact := _DECIMAL_TIME.fullmatch(header.pax_headers.get("mtime", "")):
+        return min(int(exact[1] + exact[2].ljust(9, "0")), MAX_MTIME * 10**9)
     seconds = min(header.mtime, MAX_MTIME) if header.mtime > 0 else 0
     fraction, _ = math.modf(seconds)
     return int(seconds) * 10**9 + min(round(fraction * 10**6), 10**6 - 1) * 1000

@@ -77,7 +77,7 @@ def plant(rng, root, acls=True):
                 os.setxattr(path, name, rng.randbytes(rng.choice((0, 5, 3600))))
             if acls and rng.random() < 0.1:
                 os.setxattr(path, "system.posix_acl_access", ACL)
-        time = rng.randrange(2**31) * 10**9 + rng.randrange(10**5) * 1000
+        time = rng.randrange(2**31) * 10**9 + rng.randrange(10**9)
         os.utime(path, ns=(time, time), follow_symlinks=False)
 
 

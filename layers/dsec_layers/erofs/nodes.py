@@ -8,13 +8,13 @@ from typing import Protocol
 from msgspec import Struct
 
 MAX_TREE_BYTES = 2 << 30
-"""Of memory, as `Budget` estimates it. That is about 3 million files."""
+"""Of memory, as `Budget` estimates it. That is about 2.5 million files."""
 MAX_FILE_BYTES = 16 << 40
 """With its holes. A sandbox's disk holds no larger one."""
 MAX_MTIME = 2**32 - 1
 NO_XATTRS: Mapping[bytes, bytes] = MappingProxyType({})
 
-_ENTRY_BYTES = 700
+_ENTRY_BYTES = 600
 _ITEM_BYTES = 150
 _PIECE_BYTES = 1 << 20
 

@@ -25,9 +25,9 @@ from dsec_layers.stack import OPAQUE, REDIRECT, ROLLOUT
 from dsec_layers.upper.attributes import Ids
 from dsec_layers.upper.exclusions import Exclusions, Names
 from dsec_layers.upper.files import File
+from dsec_layers.upper.limits import require_within, reserve_room
 from dsec_layers.upper.mounted import open_tree
 from dsec_layers.upper.selection import Choice, Copied, Filter, Selection
-from dsec_layers.upper.writing import require_within, reserve_room
 
 _KEPT = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFIFO)
 _ORIGIN = b"trusted.overlay.origin"
@@ -159,7 +159,7 @@ def copy_changes(
                 root.set_xattr(ROLLOUT, b"y")
             layout = Layout(root, check)
             require_within(layout, selection.max_bytes)
-            reserve_room(layout, file.fileno())
+            reserve_room(layout, file.fileno(), selection.destination)
             layout.write(file.fileno())
         overlay.copy_remaining()
     return Copied(layout.entries, trusted[::-1])

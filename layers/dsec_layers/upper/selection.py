@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 from dsec_layers.upper.exclusions import Exclusions
@@ -52,6 +53,8 @@ class Selection:
     """Makes the filter for the root, given the sandbox's root and the image's."""
     max_bytes: int | None = None
     """Of the files' data, and of the layer."""
+    destination: Path | None = None
+    """A folder on the disk that the layer will be moved to, which must have room for it too."""
 
     def without(self, exclusions: Exclusions) -> Self:
         return replace(self, exclusions=self.exclusions | exclusions)

@@ -17,7 +17,7 @@ from dsec_events.orders import Stored
 from dsec_events.requests import LayerInfo
 from dsec_layers.pack import layer_from_file
 from dsec_layers.stack import open_stack
-from dsec_layers.store import Store
+from dsec_layers.store import FolderStore, Store
 from dsec_layers.submission import Review
 from dsec_layers.turns import Turns, Yielding
 from dsec_layers.upper import Copied, Exclusions, Selection
@@ -53,7 +53,13 @@ class Snapshots:
         exclusions = Exclusions.parse(map(unescape, action.exclude))
         if action.include is not None:
             exclusions = exclusions.and_all_but(map(unescape, action.include))
-        selection = Selection(exclusions, action.trusted, action.inherited, None, action.max_bytes)
+        selection = Selection(
+            exclusions,
+            action.trusted,
+            action.inherited,
+            max_bytes=action.max_bytes,
+            destination=self._store.root if isinstance(self._store, FolderStore) else None,
+        )
         pack = partial(self._pack, instance, selection, action.submission, moment)
         async with self._locks.setdefault(instance, asyncio.Lock()):
             layer, copied, submitted = await self._turns.run(project, pack)

@@ -20,7 +20,7 @@ ROOT_USER = "0:0"
 MAX_TABLE_BYTES = 16 << 20
 
 # A sandbox has its own, whatever its image holds.
-_NOT_THE_IMAGES = ("/dev", "/proc", "/sys", "/etc/hostname", "/etc/hosts")
+_NOT_THE_IMAGES = ("/dev", "/proc", "/sys", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 _LIST_AT = 3  # so many questions about one folder, and a listing saves round trips
 _NUMBER = re.compile("[0-9]{1,10}")
 

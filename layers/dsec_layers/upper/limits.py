@@ -1,9 +1,10 @@
-"""Writes a snapshot's layer, once its size is known to be within `max_bytes` and the disk."""
+"""Holds a snapshot's layer to `max_bytes` and to the disk's room, before it is written."""
 
 import errno
 import os
+from pathlib import Path
 
-from dsec_events.errors import FileError, Unavailable
+from dsec_events.errors import Error, FileError, Unavailable
 from dsec_layers.erofs.writer import Layout
 
 OVERHEAD_BYTES = 64 << 10
@@ -30,27 +31,30 @@ def require_within(layout: Layout, max_bytes: int | None) -> None:
     )
 
 
-def reserve_room(layout: Layout, fd: int) -> None:
+def reserve_room(layout: Layout, fd: int, destination: Path | None) -> None:
     """Take the layer's blocks at once, so that other snapshots do not count on them too."""
     if layout.size <= SMALL_BYTES:
         return
-    disk = os.fstatvfs(fd)
-    total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+    for disk in (os.statvfs(destination or fd), os.statvfs(fd)):
+        total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+        if total and layout.size > free - min(SPARE_BYTES, total // 20):
+            raise _no_room(layout, disk)
     try:
-        if not total or layout.size <= free - min(SPARE_BYTES, total // 20):
-            os.posix_fallocate(fd, 0, layout.size)
-            return
+        os.posix_fallocate(fd, 0, layout.size)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         os.ftruncate(fd, 0)
+        raise _no_room(layout, os.statvfs(fd)) from error
+
+
+def _no_room(layout: Layout, disk: os.statvfs_result) -> Error:
+    total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
     fault = (
-        f"the changes take {layout.size / 2**20:,.0f} MiB, and the store's disk has "
+        f"the changes take {layout.size >> 20:,} MiB, and the store's disk has "
         f"{free >> 20:,} of its {total >> 20:,} MiB free"
     )
     if layout.size > total // FAIR_SHARES:
-        raise FileError(
-            f"{fault}; exclude or remove some. The largest is {layout.largest_file()}",
-            reason="ENOSPC",
-        )
-    raise Unavailable(f"{fault}; free some space and try again", reason="store_full")
+        advice = f"exclude or remove some. The largest is {layout.largest_file()}"
+        return FileError(f"{fault}; {advice}", reason="ENOSPC")
+    return Unavailable(f"{fault}; free some space and try again", reason="store_full")
