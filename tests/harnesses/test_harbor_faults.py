@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.harnesses.conftest import BROKEN_ENTRYPOINT, INSIDE
+from tests.cluster import Cluster
+from tests.harnesses.conftest import BROKEN_ENTRYPOINT, INSIDE, Harness
 from tests.harnesses.test_harbor import OFFLINE, reward, run_job, write_task
 
 SMALL = f'{OFFLINE}storage_mb = 16\ndocker_image = "python"\n'
@@ -58,8 +59,9 @@ def job(module_harness, cluster):
     write_script(tasks / "lost", "@lost")
     write_script(tasks / "lost-quietly", "@lost_quietly")
     write_script(tasks / "lost-after", "@lost_after", before=SEPARATE)
+    write_script(tasks / "lost-in-tests", "@lost_in_the_tests", test="sleep $(cat /marker)")
     write_script(tasks / "no-reward", "true", test="true")
-    write_script(tasks / "killed-tests", "true", test="kill -9 0")
+    write_script(tasks / "killed-tests", "true", test="kill -9 $$")
     big = "python3 -c 'x = b\"x\" * (1100 << 20)' && echo 1 || echo 0"
     write_script(tasks / "ignored-limits", "true", f"{SMALL}memory_mb = 64\ncpus = 0.1", test=big)
     return run_scripts(module_harness, cluster, "--memory=ignore", "--cpus=ignore")
@@ -76,7 +78,7 @@ def assert_retried_and_invalid(result, cause):
     assert (result["reward_valid"], result["verifier_result"]) == (False, None)
 
 
-@pytest.mark.parametrize("task", ["lost", "lost-quietly", "lost-after"])
+@pytest.mark.parametrize("task", ["lost", "lost-quietly", "lost-after", "lost-in-tests"])
 def test_a_lost_sandbox_is_never_graded(job, task):
     assert_retried_and_invalid(job[1][task], "SandboxLost")
 
@@ -116,6 +118,27 @@ def test_a_passing_fault_is_never_graded_whoever_swallows_it(harness, cluster):
     )
     assert_retried_and_invalid(results["command"], "Unavailable")
     assert results["waiting"]["exception_info"]["exception_type"] == "AgentTimeoutError"
+
+
+@pytest.mark.slow
+def test_a_restart_of_the_node_agent_in_a_command_changes_no_reward(tmp_path):
+    networked = 'docker_image = "python"\nnetwork_mode = "public"'
+    write_script(tmp_path / "tasks/t", "@restarted", networked, test="[ -e /answer ] && echo 1")
+    with Cluster() as own:
+        _, results = run_scripts(Harness(own, tmp_path), own)
+    assert (reward(results["t"]), results["t"]["reward_valid"]) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_fault_in_a_later_step_voids_the_rewards_of_earlier_ones(harness, cluster):
+    task = harness.folder / "tasks/steps"
+    write_script(task, "", f'{SMALL}[[steps]]\nname = "a"\n[[steps]]\nname = "b"\n')
+    for step, instruction in {"a": "true", "b": "@away_as_a_failure"}.items():
+        (task / "steps" / step).mkdir(parents=True)
+        (task / "steps" / step / "instruction.md").write_text(instruction)
+    result = run_scripts(harness, cluster)[1]["steps"]
+    assert reward(result["step_results"][0]) == 1
+    assert not result["reward_valid"]
 
 
 @pytest.mark.slow

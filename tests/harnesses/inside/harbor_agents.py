@@ -1,13 +1,16 @@
 """Agents for `harbor run --agent harbor_agents:NAME`."""
 
+import asyncio
 import json
+import os
+import signal
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from harbor.agents.installed.base import NonZeroAgentExitCodeError
 from harbor.agents.nop import NopAgent
-from injected import kill_init, node_away
+from injected import kill_init, kill_init_at, new_marker, node_away
 
 
 class Scripted(NopAgent):
@@ -33,6 +36,18 @@ class Scripted(NopAgent):
         """Harbor meets the fault as it collects the artifacts, and swallows it."""
         await environment.exec("touch /answer")
         await kill_init(environment.sandbox)
+
+    async def lost_in_the_tests(self, environment):
+        await environment.exec(f"echo {(marker := new_marker())} >/marker")
+        self.killing = asyncio.create_task(kill_init_at(marker))
+
+    async def restarted(self, environment):
+        command = "touch /began; until [ -e /go ]; do sleep .02; done; touch /answer"
+        running = asyncio.create_task(environment.exec(command))
+        await environment.exec("until [ -e /began ]; do sleep .02; done")
+        os.kill(int(os.environ["NODE_PID"]), signal.SIGKILL)
+        await environment.exec("touch /go")
+        await running
 
     async def lost_once(self, environment):
         if not Scripted.lost_before:

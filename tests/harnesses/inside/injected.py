@@ -8,18 +8,34 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
+def new_marker():
+    return str(uuid.uuid4().int % 10**9)
+
+
+def _init_above(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+    assert len(status["NSpid"]) > 1, "this process is in no container"
+    return int(pid) if status["NSpid"][-1] == "1" else _init_above(status["PPid"][0])
+
+
 def _init_of(marker):
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if (process / "cmdline").read_bytes() == f"sleep\0{marker}\0".encode():
-                return int((process / "status").read_text().partition("PPid:")[2].split()[0])
+                return _init_above(process.name)
     return None
 
 
 async def kill_init(sandbox):
     """Lose a container, by killing its init."""
-    marker = str(uuid.uuid4().int % 10**9)
+    marker = new_marker()
     await sandbox.start(["sleep", marker])
+    await kill_init_at(marker)
+
+
+async def kill_init_at(marker):
+    """Wait for `sleep MARKER` to run in a container, and kill that container's init."""
     while not (init := _init_of(marker)):
         await asyncio.sleep(0.02)
     os.kill(init, signal.SIGKILL)

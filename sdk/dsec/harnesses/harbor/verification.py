@@ -15,6 +15,7 @@ import dsec
 
 PROBE_SECONDS = 30
 
+_SIGNALS = 64
 _PATHS = EnvironmentPaths()
 FOLDER = str(_PATHS.verifier_dir)
 FIRST_COMMAND = f"rm -f -- {_PATHS.reward_text_path} {_PATHS.reward_json_path}"
@@ -61,8 +62,8 @@ class Verification:
                 return None
             return result
         result = await self._run(command, **options)
-        if result.outcome in ("signalled", "out_of_memory"):
-            self._killed = f"the tests were killed ({result.outcome})"
+        if result.exit_code - 128 in range(1, _SIGNALS + 1):  # also as a shell reports it
+            self._killed = f"the tests were killed by signal {result.exit_code - 128}"
         return result
 
     async def collect(self, download: Callable[[], Awaitable[None]], local: Path) -> None:

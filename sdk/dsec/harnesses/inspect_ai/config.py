@@ -81,7 +81,7 @@ def _resolve(given: SandboxEnvironmentConfigType | None) -> DsecConfig:
             return given
         case ComposeConfig():
             return _from_compose(given, Path())
-        case str() if Path(given).suffix in (".yaml", ".yml", ".json"):
+        case str() if Path(given).suffix.lower() in (".yaml", ".yml", ".json"):
             return _from_file(Path(given))
         case str() if is_dockerfile(given):
             return DsecConfig(dockerfile=given)
