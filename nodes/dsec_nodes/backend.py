@@ -65,8 +65,8 @@ class Instance(Protocol):
         Raises `OSError` once the init is dead.
         """
 
-    def copy_changes(self, root: Path, selection: Selection, check: Callable[[], None]) -> Copied:
-        """Make `root` a layer's content: how the files differ from the image's, at one moment.
+    def copy_changes(self, target: Path, selection: Selection, check: Callable[[], None]) -> Copied:
+        """Write the layer `target`: how the files differ from the image's, at one moment.
 
         It blocks, and is never called twice at once. It calls `check` often, which may raise;
         and `destroy` ends it with `SandboxEnded`.

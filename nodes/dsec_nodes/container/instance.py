@@ -71,7 +71,7 @@ class Container:
             yield namespace.fileno()
 
     def copy_changes(
-        self, root: Path, selection: upper.Selection, check: Callable[[], None]
+        self, target: Path, selection: upper.Selection, check: Callable[[], None]
     ) -> upper.Copied:
         deadline = time.monotonic() + MAX_FROZEN_SECONDS
 
@@ -91,7 +91,7 @@ class Container:
                         break
             else:
                 raise SandboxEnded("the sandbox's init has died")
-            return upper.copy_changes(overlay, root, selection.without(_PRIVATE), go_on)
+            return upper.copy_changes(overlay, target, selection.without(_PRIVATE), go_on)
 
     async def freeze(self) -> None:
         with self._freezer:
@@ -139,7 +139,7 @@ class Container:
             self._copying = True
         try:
             with self._unless_ended():
-                for seconds in self._freezing():
+                for seconds in self._freezing(must_stand=False):
                     time.sleep(seconds)
                     go_on()
             yield
@@ -148,13 +148,19 @@ class Container:
                 self._copying = False
                 self._thaw_unless_held()
 
-    def _freezing(self) -> Iterator[float]:
-        """Yields how long to wait, until every process stands still."""
+    def _freezing(self, *, must_stand: bool = True) -> Iterator[float]:
+        """Yields how long to wait, until every process stands still.
+
+        One that does not is in a system call, and will stop when that returns. A snapshot then
+        goes ahead, or a workload could fail it at will.
+        """
         began = time.monotonic()
         still = self._cgroups.freeze(self._name)
         self._nudge_init()
         while not still:
             if (waited := time.monotonic() - began) > FREEZE_SECONDS:
+                if not must_stand:
+                    return
                 raise Unavailable(
                     f"a process of the sandbox would not stand still in {FREEZE_SECONDS} s; "
                     "it may be waiting for a disk or the blob store"

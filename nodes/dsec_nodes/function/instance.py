@@ -123,7 +123,7 @@ class StatelessSandbox:
     def network_namespace(self) -> AbstractContextManager[int]:
         _refuse("a network")
 
-    def copy_changes(self, root: Path, selection: Selection, check: Callable[[], None]) -> Copied:
+    def copy_changes(self, target: Path, selection: Selection, check: Callable[[], None]) -> Copied:
         _refuse("files to keep")
 
     async def freeze(self) -> None:

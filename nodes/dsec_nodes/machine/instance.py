@@ -109,7 +109,7 @@ class VirtualMachine:
             self._require_keeper()
             yield namespace.fileno()
 
-    def copy_changes(self, root: Path, selection: Selection, check: Callable[[], None]) -> Copied:
+    def copy_changes(self, target: Path, selection: Selection, check: Callable[[], None]) -> Copied:
         deadline = time.monotonic() + MAX_FROZEN_SECONDS
 
         def go_on() -> None:
@@ -132,7 +132,7 @@ class VirtualMachine:
                 pinned = [self._yard.layers.folder(layer) for layer in image]
                 size_mb = self._record.spec.disk_mb
                 return changes.copy_changes(
-                    steward, loop, folders, size_mb, root, selection, go_on, pinned
+                    steward, loop, folders, size_mb, target, selection, go_on, pinned
                 )
         except OSError:
             go_on()
@@ -221,7 +221,7 @@ class VirtualMachine:
         steward = await self.steward()
         was_frozen = await steward.is_frozen()
         try:
-            await steward.freeze()
+            await steward.freeze(must_stand=False)
             yield steward
         finally:
             if not (was_frozen or self._ending):

@@ -132,13 +132,18 @@ class Steward:
                 on_failure.pop_all()
             return stream
 
-    async def freeze(self) -> None:
-        """Stop the workload and its commands' clock. If that fails, it may be partly stopped."""
+    async def freeze(self, *, must_stand: bool = True) -> None:
+        """Stop the workload and its commands' clock. If that fails, it may be partly stopped.
+
+        Without `must_stand`, a process that stays in a system call for too long is no failure.
+        """
         await self._run(plans.freezing(True))
         loop = asyncio.get_running_loop()
         began = loop.time()
         while not await self._count("cgroup.events", "frozen "):
             if (waited := loop.time() - began) > FREEZE_SECONDS:
+                if not must_stand:
+                    return
                 raise TimeoutError(f"a process would not stand still in {FREEZE_SECONDS:g} s")
             await asyncio.sleep(max(waited / 10, 0.001))
 

@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
-from dsec_events.errors import SandboxEnded
+from dsec_events.errors import SandboxEnded, Unavailable
 from dsec_layers.upper import Selection
+from dsec_nodes.container import instance
 from tests.nodes.container.shell import eventually, leftovers, output
 
 
@@ -65,3 +66,19 @@ async def test_a_recovered_container_gives_its_changes(backend, blueprint, busyb
     child = await backend.start(blueprint([busybox_layer, tmp_path / "root"]))
     look = "readlink /bin; ls /etc /old; stat -c %u:%g /f /old/busybox"
     assert await output(child, look) == await output(box, look)
+
+
+async def test_a_process_that_will_not_stand_still_fails_a_pause_but_no_snapshot(
+    backend, blueprint, tmp_path, monkeypatch
+):
+    box = await backend.start(blueprint())
+    await output(box, "touch /file")
+    cgroups = type(box._cgroups)
+    freeze = cgroups.freeze
+    monkeypatch.setattr(cgroups, "freeze", lambda *arguments: freeze(*arguments) and False)
+    monkeypatch.setattr(instance, "FREEZE_SECONDS", 0.05)
+    with pytest.raises(Unavailable, match="stand still"):
+        await box.freeze()
+    copy = (tmp_path / "layer", Selection(), lambda: None)
+    assert (await asyncio.to_thread(box.copy_changes, *copy)).entries == 1
+    assert await output(box, "echo thawed") == "thawed"
