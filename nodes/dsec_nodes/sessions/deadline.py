@@ -12,7 +12,7 @@ from dsec_events import steps
 from dsec_events.calls import VOID
 from dsec_events.errors import Error, Unavailable
 from dsec_events.spec import MACHINES, Spec
-from dsec_nodes.contention import CORES, Contention, CpuTimes
+from dsec_nodes.contention import CORES, MAX_SPREAD, Contention, CpuTimes
 from dsec_nodes.guest import Exit, Guest, GuestError, GuestFull, Program, Times, UnknownHandle
 
 UNCOUNTED_FACTOR = 10
@@ -57,6 +57,11 @@ class Deadline:
         self._began = time.monotonic()
         self.uncounted()
 
+    @property
+    def taken_over(self) -> bool:
+        """Whether the command began under an earlier agent, or in a fork's parent."""
+        return self._unwatched > 0
+
     def limit(self, program: Program) -> Program:
         backstop = self._timeout + self._max_uncounted
         return replace(program, backstop=backstop, count_cpu=self._cpu_timeout is not None)
@@ -69,9 +74,9 @@ class Deadline:
                 self._contention.add(now, times)
             else:
                 self._contention = Contention(self._cpus, now, times)
-                # Any of the sandbox's waits so far may have fallen in the unwatched time.
+                # The most that it can have lost unwatched: any of the sandbox's waits so far.
                 waited = times.stalled + times.thread_waits_since(CpuTimes()) - times.throttled
-                self._inherited = min(max(waited, 0.0), self._unwatched)
+                self._inherited = min(max(waited, 0.0) * min(CORES, MAX_SPREAD), self._unwatched)
         lost = self._contention.lost if self._contention else 0.0
         return min(self._inherited + lost, self._max_uncounted)
 
@@ -102,7 +107,18 @@ class Deadline:
             )
         if over and not (ending.timed_out or ending.killed):
             ending = replace(ending, timed_out=True, signal=_KILLED, exit_code=128 + _KILLED)
+        self._check_unwatched(ending, uncounted)
         return ending, round(uncounted, 6), cpu_seconds
+
+    def _check_unwatched(self, ending: Exit, uncounted: float) -> None:
+        """Void a command that is in time only by waits that nobody saw it make."""
+        counted = ending.duration - max(uncounted - self._inherited, 0.0)
+        if self._inherited and counted >= self._timeout and not (ending.timed_out or ending.killed):
+            raise Unavailable(
+                "the command ended past its timeout, and how much of that it spent waiting for a "
+                "CPU was lost in a restart of the node's agent or in a fork; try again",
+                reason=VOID,
+            )
 
     async def _watch(self) -> None:
         """Read the counters now and then, and ask the init once a limit may have been reached."""

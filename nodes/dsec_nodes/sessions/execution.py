@@ -9,6 +9,7 @@ from dataclasses import replace
 import msgspec
 
 from dsec_events import steps
+from dsec_events.calls import VOID
 from dsec_events.errors import Unavailable
 from dsec_events.steps import Ending, Payload, Step
 from dsec_nodes.guest import Exit, Guest, GuestViolation, Program, Progress, Shell, Stage
@@ -66,6 +67,12 @@ class Execution:
             progress = await self._spawn(deadline.limit(program), deadline.uncounted)
             ending = await self._follow(progress, announce)
         ending, uncounted, cpu_seconds = await deadline.judge(ending)
+        if ending.timed_out and deadline.taken_over and _depends_on_the_agent(run, progress):
+            raise Unavailable(
+                "the command timed out, and may have been waiting to pass its input or output "
+                "while the node's agent restarted, so it has no result; try again",
+                reason=VOID,
+            )
         result = await self._conclude(progress, ending)
         return msgspec.structs.replace(result, uncounted_seconds=uncounted, cpu_seconds=cpu_seconds)
 
@@ -187,3 +194,10 @@ class Execution:
             stdout_cut=stdout.cut,
             stderr_cut=stderr.cut,
         )
+
+
+def _depends_on_the_agent(run: steps.Run, progress: Progress) -> bool:
+    """Whether a process stands still without an agent to bring its input or take its output."""
+    if run.stdin is not None:
+        return run.lossless or run.stdin.blob is not None
+    return run.lossless or progress.stdin.offset > 0  # a client has been writing to it
