@@ -7,6 +7,12 @@ CORES = sorted(os.sched_getaffinity(0))
 SPIN = "while :; do :; done"
 
 
+def compute(seconds):
+    """Shell text that uses this much CPU time in the shell itself, on a machine of any speed."""
+    used = "read -r ns _ </proc/$$/schedstat"
+    return f"until {used}; [ $ns -gt {seconds * 1e9:.0f} ]; do :; done"
+
+
 @contextmanager
 def busy_neighbour(client, backend="container"):
     """A sandbox that spins on every core, and leaves a standard one a 17th of a core.

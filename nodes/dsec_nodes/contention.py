@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 MAX_SPREAD = 8
 """The most CPUs over which one wait is taken to have moved between two readings."""
+MAX_THREAD_WAIT_SECONDS = 1.0
+"""Without PSI: how far before a reading a wait that it shows is taken to have begun."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +25,14 @@ class CpuTimes:
     thread_waits: Mapping[str, float] = field(default_factory=dict)
     """Without PSI: how long each living thread has waited for a CPU, for whatever reason."""
 
+    def waited_since(self, before: "CpuTimes") -> float:
+        """Roughly how long it has waited for a CPU, throttling included."""
+        return self.stalled - before.stalled + self.thread_waits_since(before)
+
     def thread_waits_since(self, before: "CpuTimes") -> float:
+        """The longest of any thread. In a sum, many threads would wait for each other."""
         earlier = before.thread_waits
-        return sum(max(wait - earlier.get(id, 0.0), 0.0) for id, wait in self.thread_waits.items())
+        return max([0.0, *(wait - earlier.get(id, 0.0) for id, wait in self.thread_waits.items())])
 
 
 class Contention:
@@ -42,7 +49,7 @@ class Contention:
         self._spread = min(math.ceil(cpus) + 1, cores, MAX_SPREAD)
         self._began, self._first = now, first
         self._at, self._last = now, first
-        self._lost = self._lost_last = 0.0
+        self._lost = self._surely_lost = self._lost_last = self._unexplained = 0.0
 
     @property
     def used(self) -> float:
@@ -54,12 +61,25 @@ class Contention:
         """Never more than leaves the sandbox the time that its own quota would have cost it."""
         return max(min(self._lost, self._at - self._began - self.used / self._quota), 0.0)
 
+    @property
+    def doubtful(self) -> float:
+        """The part of `lost` in which the sandbox may as well have been asleep."""
+        return max(self.lost - max(self._surely_lost, 0.0), 0.0)
+
     def add(self, now: float, times: CpuTimes) -> None:
         last, seconds = self._last, now - self._at
+        off_cpu = seconds - (times.used - last.used)
         throttled = times.throttled - last.throttled
-        least = times.stalled - last.stalled - throttled
-        most = max(least * self._spread, times.thread_waits_since(last) - throttled)
-        lost = min(max(least, min(most, seconds - (times.used - last.used))), seconds)
-        # The kernel counts a throttle when it ends, so the last interval may have had its start.
+        if times.thread_waits:
+            # The kernel counts a thread's wait when it ends, so it may have begun earlier.
+            off_cpu += self._unexplained
+            least = lost = min(times.thread_waits_since(last) - throttled, max(off_cpu, 0.0))
+        else:
+            least = min(times.stalled - last.stalled - throttled, seconds)
+            most = least * self._spread
+            lost = most if least < 0 else max(least, min(most, off_cpu))
+        # So it does a throttle, whose start the last interval may have taken for lost time.
         self._lost += max(lost, -self._lost_last)
+        self._surely_lost += max(least, -self._lost_last)
         self._at, self._last, self._lost_last = now, times, max(lost, 0.0)
+        self._unexplained = min(max(off_cpu - self._lost_last, 0.0), MAX_THREAD_WAIT_SECONDS)

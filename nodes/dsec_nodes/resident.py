@@ -1,6 +1,6 @@
 """One sandbox, as the node that holds it knows it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dsec_events.orders import Identity
 from dsec_events.spec import Image, Spec
 from dsec_events.state import share
+from dsec_nodes.activity import Activity
 from dsec_nodes.backend import Instance
 from dsec_nodes.network.border import Egress
 from dsec_nodes.pause import Pause
@@ -38,6 +39,7 @@ class Resident:
     egress: Egress | None = None
     """Set once it has been given a network."""
     ending: bool = False
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def paused(self) -> bool:

@@ -2,15 +2,9 @@
 
 import pytest
 
-from tests.neighbours import CORES, SPIN, busy_neighbour
+from tests.neighbours import CORES, SPIN, busy_neighbour, compute
 
 ON_ONE_CORE = f"taskset {1 << CORES[0]:x}"
-
-
-def compute(seconds):
-    """Shell text that uses this much CPU time in the shell itself, on a machine of any speed."""
-    used = "read -r ns _ </proc/$$/schedstat"
-    return f"until {used}; [ $ns -gt {seconds * 1e9:.0f} ]; do :; done"
 
 
 @pytest.fixture(params=["run", "shell", "start", "call"])

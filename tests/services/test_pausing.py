@@ -98,6 +98,17 @@ def test_pressure_pauses_just_enough_and_the_least_important_first(world, node):
     assert [id for id, _ in pauses(world)] == ["d", "c", "b", "a"]
 
 
+def test_one_that_computes_is_never_paused_as_idle_and_last_under_pressure(world, node):
+    world.create("build", qos="best_effort")
+    world.create("quick", qos="latency")
+    candidates = cold(node, build=0, quick=1)
+    node.obeying = False
+    for pressure_mb, paused in (0, []), (50, ["quick"]), (150, ["quick", "build"]):
+        node.beat(cold=candidates, swap_free_mb=1000, pressure_mb=pressure_mb)
+        world.settle()
+        assert pauses(world) == [(id, "pressure") for id in paused]
+
+
 def test_placement_keeps_within_the_overcommit_and_a_pause_makes_room(world, node):
     node.capacity = replace(node.capacity, memory_mb=1024, overcommit=2.0)
     node.join()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.spec import Capacity, Usage
 from dsec_nodes.backend import Freed, Load
+from dsec_nodes.contention import CpuTimes
 from dsec_nodes.host import Memory
 
 MEMORY_MB = 16_384
@@ -68,6 +69,9 @@ class Instance:
 
     def memory_mb(self):
         return 51.0
+
+    def cpu_times(self):
+        return CpuTimes()
 
     async def destroy(self):
         self.alive = False

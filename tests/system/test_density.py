@@ -5,6 +5,7 @@ import pytest
 import dsec
 from dsec_nodes import ksm, swap
 from tests.cluster import Cluster, until
+from tests.neighbours import SPIN
 
 HOLD = """
 mkfifo /ask /reply
@@ -43,6 +44,16 @@ def test_pressure_pauses_the_best_effort_sandbox_and_kills_nothing(client):
     assert [box.run(ASK).stdout for box in (older, cheap, newest)] == [b"77\n"] * 3
 
 
+def test_pressure_passes_over_a_sandbox_that_computes(client):
+    building = holding(client, 100, qos="best_effort", cpus=0.1)
+    building.run(f"({SPIN}) &")
+    idle = holding(client, 100, qos="latency")
+    with client.create("busybox", memory_mb=256) as growing:
+        growing.start(HOLD % 65 + ASK + "; sleep 600")
+        until(lambda: idle.info().state == "paused")
+        assert building.info().state == "running"
+
+
 def test_overcommit_caps_what_running_sandboxes_ask_for(client):
     boxes = client.create_many(3, "busybox", memory_mb=300)
     with pytest.raises(dsec.Error, match="overcommit"):
@@ -71,12 +82,17 @@ def test_idle_sandboxes_are_paused_and_down_restores_the_host_after_a_crash():
         file = cluster.home / "nodes/local/swap"
         assert (swap.is_on(file), ksm.SWITCH.read_text()) == (True, "1\n")
         with dsec.Client(cluster.url) as client:
+            building = client.create("busybox", cpus=0.1)
+            building.run(f"({SPIN}) &")
             box = holding(client, 10)
             until(lambda: box.info().state == "paused")
             assert box.run(ASK).stdout == b"77\n"
-            forgotten = client.create("busybox", idle_timeout=3)
+            forgotten = client.create("busybox", idle_timeout=4)
             until(lambda: forgotten.info().state == "paused")
             until(lambda: forgotten.info().state == "ended")
+            assert building.info().state == "running"
+            building.run("killall sh")
+            until(lambda: building.info().state == "paused")
         for role in ("supervisor", "node"):
             cluster.kill(role)
         cluster.down()

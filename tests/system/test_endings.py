@@ -1,8 +1,11 @@
 """Sandboxes that end by themselves, and what they leave in the books."""
 
+import time
+
 import pytest
 
 import dsec
+from tests.neighbours import SPIN
 from tests.waiting import until
 
 
@@ -19,6 +22,14 @@ def test_idle_and_expired_sandboxes_end_but_busy_and_renewed_ones_live(client):
     with pytest.raises(dsec.SandboxEnded) as caught:
         idle.run("true")
     assert caught.value.reason == "idle_timeout"
+
+
+def test_a_sandbox_that_computes_outlives_its_idle_timeout_but_not_for_ever(client):
+    spinning = client.create("busybox", idle_timeout=0.8, cpus=0.1)
+    began = time.monotonic()
+    spinning.run(f"({SPIN}) &")
+    assert until(lambda: spinning.info().end_reason) == "idle_timeout"
+    assert time.monotonic() - began > 4 * 0.8
 
 
 def test_used_cpu_shows_in_the_status_and_in_sql(client):

@@ -54,6 +54,7 @@ def doctor(json: output.Json = False) -> None:
 def _notes() -> dict[str, str]:
     """What a cluster can do without, and what it then lacks."""
     from dsec_nodes import host
+    from dsec_nodes.container import hierarchy
     from dsec_nodes.container.host import schedules_cores
 
     swap_mb = host.memory().swap_mb
@@ -62,6 +63,10 @@ def _notes() -> dict[str, str]:
         if swap_mb
         else "none, so a pause frees no anonymous memory: dsec up --swap-mb N",
         "cpu.idle": "present" if _has_cpu_idle() else "not found; qos=best_effort needs it",
+        "CPU pressure": "present"
+        if hierarchy.own_pressure_cgroup()
+        else "not reported, so a timeout counts what short-lived processes wait for a CPU: "
+        "boot with psi=1, and mount cgroup v2",
         "core scheduling": "present"
         if schedules_cores()
         else "absent, so a latency sandbox may share a core with another's thread",

@@ -466,7 +466,7 @@ def open_cgroups(state: Path) -> Cgroups:
     if not any(map(os.path.isdir, folders.values())):
         folders = {key: below(own) for key, own in hierarchy.own_cgroups().items()}
         pressure = None
-    if pressure is None and (own := hierarchy.own_pressure_cgroup()):
+    if pressure is None and (own := hierarchy.own_pressure_cgroup()) and os.access(own, os.W_OK):
         pressure = folders.get(UNIFIED) or below(own)
     if record != (current := _Record(1, folders, pressure)):
         write_private(path, msgspec.json.encode(current), precious=True)

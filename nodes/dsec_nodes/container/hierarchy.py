@@ -87,7 +87,7 @@ def own_pressure_cgroup() -> str | None:
     """This process's v2 cgroup, if one below it would report how long it waits for a CPU."""
     folder = _own_folders().get(UNIFIED)
     with suppress(OSError):  # the kernel has no PSI, or has it turned off
-        if folder and os.access(folder, os.W_OK) and read(f"{folder}/cpu.pressure"):
+        if folder and read(f"{folder}/cpu.pressure"):
             return folder
     return None
 

@@ -110,8 +110,7 @@ def _keeps_its_place(ticket: Ticket) -> bool:
     if earlier is None:
         return True
     at, last = earlier
-    waited = times.stalled - last.stalled + times.thread_waits_since(last)
-    return times.used - last.used + waited >= BUSY_FRACTION * (now - at)
+    return times.used - last.used + times.waited_since(last) >= BUSY_FRACTION * (now - at)
 
 
 def _weigh(ticket: Ticket, sandboxes: float) -> None:

@@ -75,7 +75,7 @@ class Deadline:
             else:
                 self._contention = Contention(self._cpus, now, times)
                 # The most that it can have lost unwatched: any of the sandbox's waits so far.
-                waited = times.stalled + times.thread_waits_since(CpuTimes()) - times.throttled
+                waited = times.waited_since(CpuTimes()) - times.throttled
                 self._inherited = min(max(waited, 0.0) * min(CORES, MAX_SPREAD), self._unwatched)
         lost = self._contention.lost if self._contention else 0.0
         return min(self._inherited + lost, self._max_uncounted)
@@ -99,7 +99,10 @@ class Deadline:
                 if times := await self._guest.expire(self._handle, math.inf):
                     cpu_seconds = round(self._on_the_host(times.cpu_seconds), 6)
                     over |= cpu_seconds >= self._cpu_timeout
-        if ending.timed_out and uncounted >= self._max_uncounted:
+        # One that polls for ever must not earn an error with sleeps that passed for waits.
+        asleep = self._contention.doubtful if self._contention else 0.0
+        starved = uncounted >= self._max_uncounted and asleep < uncounted / UNCOUNTED_FACTOR
+        if ending.timed_out and starved:
             raise Unavailable(
                 f"the command waited {uncounted:.0f} s for its overloaded node, which is the "
                 "limit, so it has no result; try again, with fewer busy sandboxes on the node",

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 
 from dsec_events.events import PauseRequested
 from dsec_events.lifecycle import Phase
-from dsec_events.orders import Heartbeat
+from dsec_events.orders import Cold, Heartbeat
 from dsec_events.state import Sandbox, State
 from dsec_services.service import Ask, Outputs
 
 _RANKS = {"best_effort": 0, "standard": 1, "latency": 2}
+
+
+def _computes(cold: Cold) -> bool:
+    """Whether it uses the CPU, though no call is under way."""
+    return cold.idle_seconds == 0
 
 
 @dataclass(slots=True)
@@ -48,12 +53,15 @@ class Memory:
             if (sandbox := held.get(cold.sandbox.serial)) and sandbox.serial not in counted
             if sandbox.phase is Phase.RUNNING and sandbox.confirmed == sandbox.generation
         ]
-        candidates.sort(key=lambda each: (_RANKS[each[2]], -each[0].idle_seconds))
+        candidates.sort(
+            key=lambda each: (_computes(each[0]), _RANKS[each[2]], -each[0].idle_seconds)
+        )
         for cold, sandbox, qos in candidates:
             fits = freed_mb + cold.memory_mb < beat.swap_free_mb
+            idle = cold.idle_seconds >= self._idle_seconds and not _computes(cold)
             if freed_mb < beat.pressure_mb:
                 reason = "pressure"
-            elif cold.idle_seconds >= self._idle_seconds and qos != "latency" and fits:
+            elif idle and qos != "latency" and fits:
                 reason = "idle"
             else:
                 continue
