@@ -82,7 +82,7 @@ class Execution:
         The init never starts a handle that it holds, and holds it until the journal has the result.
         """
         action, content = self.step.action, self._input()
-        inline = content is None or content.blob is None
+        inline = content is None or _fits_in_the_spawn(content)
         if content is not None:
             program = replace(program, open_stdin=not inline)
         spawn = self._guest.spawn
@@ -100,7 +100,7 @@ class Execution:
         if progress.exit is None:
             announce()
             content = self._input()
-            if content is not None and content.blob is not None:
+            if content is not None and not _fits_in_the_spawn(content):
                 await self._send(content, 0, progress.stdin.offset, close=True)
         return progress.exit or await self._exit()
 
@@ -196,8 +196,13 @@ class Execution:
         )
 
 
+def _fits_in_the_spawn(content: Payload) -> bool:
+    """Such input is there when the command's clock starts, however busy the agent is."""
+    return content.size <= MAX_FEED
+
+
 def _depends_on_the_agent(run: steps.Run, progress: Progress) -> bool:
     """Whether a process stands still without an agent to bring its input or take its output."""
     if run.stdin is not None:
-        return run.lossless or run.stdin.blob is not None
+        return run.lossless or not _fits_in_the_spawn(run.stdin)
     return run.lossless or progress.stdin.offset > 0  # a client has been writing to it

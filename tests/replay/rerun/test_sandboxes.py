@@ -27,6 +27,12 @@ def hanging(running, original):
     return until(lambda: next((each for each in running(original) if each.steps()), None))
 
 
+def test_a_cpu_timeout_is_replayed(client, create):
+    box = create()
+    assert box.run("while :; do :; done", cpu_timeout=0.05).outcome == "timed_out"
+    assert replay(client, box.id).diverged_at is None
+
+
 def test_layers_stay_pinned_and_one_can_be_swapped(client, create, toolkit):
     kit = toolkit("one")
     box = create(layers=[kit])
