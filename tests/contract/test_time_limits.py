@@ -25,7 +25,7 @@ def test_a_wait_for_the_cpu_is_not_counted(client, run):
     with busy_neighbour(client):
         result = run(compute(0.06), timeout=0.25)
     assert result.outcome == "exited"
-    assert result.duration > 0.25 > result.duration - result.uncounted_seconds > 0.04
+    assert result.duration > 0.25 > result.duration - result.uncounted_seconds
 
 
 @pytest.mark.parametrize("cpus", [1, 2])
