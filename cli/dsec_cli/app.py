@@ -34,6 +34,7 @@ from dsec_cli.commands import (
     snapshots,
     sql,
     status,
+    tasks,
     transfers,
     up,
 )
@@ -173,6 +174,10 @@ image = _group("Import, build, list, inspect and remove images.")
 _add(image, images.import_, build.build, images.ls, images.inspect, images.rm, images.gc)
 _add(image, images.agent)
 app.add_typer(image, name="image", rich_help_panel=_FILES)
+
+task = _group("Check a task's rewards before training on it.")
+_add(task, tasks.check)
+app.add_typer(task, name="task", rich_help_panel=_WORK)
 
 job = _group("Pause, resume or stop all of a job's sandboxes, and keep its lease.")
 _add(job, jobs.ls, jobs.pause, jobs.resume, jobs.stop, jobs.renew, jobs.release)

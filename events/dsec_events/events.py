@@ -5,14 +5,18 @@ change in what the fold accepts needs new `RULES`.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
 from dsec_events.errors import Error, Problem
 from dsec_events.spec import Amount, Capacity, Count, Image, Quota, Spec, Time, Usage, Vmm
 
-RULES = 1
-"""The newest rules that this release can fold."""
+RULES = 2
+"""The newest rules that this release can fold.
+
+Under 2, grading has an allowance above the quota, and a forgotten sandbox can be given a reward.
+"""
 
 BUILTIN = ""
 """The owner of the built-in images, which every project sees. No project has this name."""
@@ -195,6 +199,8 @@ class LayerStored(Event, tag="layer_stored"):
     layer: str
     size: int
     key: str | None = None
+    evictable: bool = False
+    """It holds the files for a grade, and is dropped once the project needs the room."""
 
 
 class LayersDropped(Event, tag="layers_dropped"):
@@ -399,6 +405,21 @@ class Blocked(Note, tag="blocked"):
     count: Count = 1
 
 
+class Explanation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Why a grade is what it is. Paths are written as `calls.escape` writes them."""
+
+    reason: str
+    tests: dict[str, tuple[str, ...]] = {}
+    """The ids of the tests that `passed`, `failed` and were `skipped`."""
+    tests_omitted: int = 0
+    """How many more there were than an event has room for."""
+    arrived: tuple[str, ...] = ()
+    dropped: dict[str, str] = {}
+    suspect: dict[str, str] = {}
+    arguments: str = ""
+    """A digest of the call's, with which those of a repeat must agree."""
+
+
 class Graded(Note, tag="graded"):
     """The sandbox's files earned a reward in the sandbox `grader`. Its first word stands."""
 
@@ -406,6 +427,17 @@ class Graded(Note, tag="graded"):
     reward: float
     outcome: str = "scored"
     """Or why `reward` is the caller's fallback."""
+    name: str | None = None
+    """What the reward measures. A later reward of the same name replaces it."""
+    explanation: Explanation | None = None
+    metadata: dict[str, Any] | None = None
+    serial: int | None = None
+    """Given, the reward counts even once the sandbox has been forgotten."""
+
+
+def name_of_reward(name: str | None, grader: str) -> str:
+    """A reward without a name is its grader's, and all of dsec's own graders are one."""
+    return name or ("grade" if grader.startswith("grade-") else grader)
 
 
 class Acknowledged(Note, tag="acknowledged"):

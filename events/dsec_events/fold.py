@@ -9,6 +9,7 @@ import sys
 from dsec_events import events as ev
 from dsec_events import membership, metering, moves, pausing
 from dsec_events.lifecycle import Phase
+from dsec_events.spec import GRADING_ALLOWANCE
 from dsec_events.state import (
     Layer,
     Project,
@@ -44,8 +45,9 @@ def _about_sandbox(state: State, event: ev.SandboxEvent, set_aside: SetAside | N
     project = state.project(event.project)
     sandbox = project.sandboxes.get(event.id)
     if sandbox is None:
-        unknown = None if isinstance(event, ev.Acknowledged) else SetAside.UNKNOWN
-        return Verdict(event, set_aside or unknown)
+        is_late_reward = isinstance(event, ev.Graded) and event.serial is not None
+        counts = isinstance(event, ev.Acknowledged) or (is_late_reward and state.rules >= 2)
+        return Verdict(event, set_aside or (None if counts else SetAside.UNKNOWN))
     request = project.requests[sandbox.request]
     if set_aside is None and not isinstance(event, ev.Note):
         set_aside = moves.move_sandbox(state, event, request, sandbox)
@@ -125,11 +127,13 @@ def _shelve(state: State, project: Project, event: ev.Event) -> SetAside | None:
     match event:
         case ev.LayerStored():
             known = project.layers.get(event.layer)
-            if not known and not state.has_room(event.project, event.size):
+            evictable = event.evictable and state.rules >= 2 and (not known or known.evictable)
+            times = GRADING_ALLOWANCE if evictable else 1
+            if not known and not state.has_room(event.project, event.size, times):
                 return SetAside.OVER_QUOTA
             state.charge(event.project, event.size - (known.size if known else 0))
             used_at = known.used_at if known else None
-            project.layers[event.layer] = Layer(event.size, event.at, used_at=used_at)
+            project.layers[event.layer] = Layer(event.size, event.at, False, used_at, evictable)
             if event.key is not None:
                 project.keys[event.key] = event.layer
         case ev.LayersDropped():

@@ -37,9 +37,10 @@ def move_request(
             return SetAside.NO_LAYER
         request.image, request.resolved_at, request.waiting = share(event.image), event.at, None
     elif isinstance(event, ev.Admitted):
+        times = state.allowance(request.spec)
         for name in state.line(request.project):
             project = state.projects[name]
-            if project.held.exceeds(project.quota, request.spec, len(sandboxes)):
+            if project.held.exceeds(project.quota, request.spec, len(sandboxes), times):
                 return SetAside.OVER_QUOTA
         request.admitted_at, request.waiting = event.at, None
     elif isinstance(event, ev.Rejected):

@@ -66,6 +66,7 @@ class Stored(Struct, frozen=True):
     project: str
     layer: Digest
     key: Name | None = None
+    evictable: bool = False
 
 
 class Inspect(Struct, frozen=True):
@@ -80,6 +81,7 @@ class Cold(Struct, frozen=True, gc=False):
 
     sandbox: Identity
     idle_seconds: float
+    """0, if it has had no call but is computing."""
     memory_mb: float
     best_effort: bool
 

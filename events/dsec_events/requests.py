@@ -81,15 +81,6 @@ class Renew(Call, frozen=True, kw_only=True):
     lifetime: Seconds
 
 
-class Reward(Call, frozen=True, kw_only=True):
-    """`dsec.sandbox.reward`: log what a grader gave a sandbox. Answered with `SandboxInfo`."""
-
-    id: Id
-    grader: Id
-    reward: float
-    outcome: Id = "scored"
-
-
 class List(Call, frozen=True, kw_only=True):
     """`dsec.sandbox.list`: answered with `Page`. Without a `state`, all that have not ended."""
 

@@ -16,6 +16,12 @@ MACHINES = ("microvm", "vm")
 """The backends whose sandboxes have a kernel of their own."""
 FIXED_IN_A_FORK = ("backend", "cpus", "memory_mb", "disk_mb", "pids", "protect", "hide")
 """What a fork cannot change if it is to keep its parent's memory."""
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+GRADES = "dsec.grades"
+"""The label by which a grader names the sandbox that it grades."""
+GRADING_ALLOWANCE = 2
+"""Graders and their files may take a project up to this many times its quota. Otherwise rollouts
+that fill the quota would wait for each other's end in order to be graded."""
 
 # `\Z`, because `$` would let a trailing newline through.
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]

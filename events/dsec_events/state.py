@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 from dsec_events.errors import Problem
 from dsec_events.events import BUILTIN, ON_PURPOSE
 from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, Phase
-from dsec_events.spec import Capacity, Image, Quota, Spec, Usage, Vmm
+from dsec_events.spec import GRADES, GRADING_ALLOWANCE, Capacity, Image, Quota, Spec, Usage, Vmm
 
 # Sandboxes and requests number in the hundreds of thousands. They form no cycles, so they stay
 # out of the garbage collector's sight (`gc=False`), which keeps its pauses short.
@@ -111,15 +111,15 @@ class Holdings(Struct):
     def __sub__(self, other: "Holdings") -> "Holdings":
         return Holdings(*map(operator.sub, astuple(self), astuple(other)))
 
-    def exceeds(self, quota: Quota, spec: Spec, count: int) -> str | None:
-        """Name the part of the quota that `count` more such sandboxes would break, if any."""
-        if quota.sandboxes is not None and self.sandboxes + count > quota.sandboxes:
+    def exceeds(self, quota: Quota, spec: Spec, count: int, times: int = 1) -> str | None:
+        """Name the part of `times` the quota that `count` more such sandboxes would break."""
+        if quota.sandboxes is not None and self.sandboxes + count > times * quota.sandboxes:
             return f"{quota.sandboxes} sandboxes"
         millicpus = self.millicpus + count * round(spec.cpus * 1000)
-        if quota.cpus is not None and millicpus > round(quota.cpus * 1000):
+        if quota.cpus is not None and millicpus > times * round(quota.cpus * 1000):
             return f"{quota.cpus:g} cpus"
         memory_mb = self.memory_mb + count * spec.memory_mb
-        if quota.memory_mb is not None and memory_mb > quota.memory_mb:
+        if quota.memory_mb is not None and memory_mb > times * quota.memory_mb:
             return f"{quota.memory_mb} MiB of memory"
         return None
 
@@ -137,6 +137,7 @@ class Layer(Struct, gc=False):
     """Whether an image or a sandbox has had it since it was last stored."""
     used_at: float | None = None
     """When a request was last resolved to it. That sandbox's history names it."""
+    evictable: bool = False
 
 
 class Credential(Struct, frozen=True):
@@ -306,10 +307,14 @@ class State(Struct):
             stored_mb=math.ceil(project.stored / (1 << 20)),
         )
 
-    def has_room(self, name: str, size: int) -> bool:
-        """Whether the project may store `size` more bytes."""
+    def allowance(self, spec: Spec) -> int:
+        """How many times its quota a project may hold once such a sandbox is admitted."""
+        return GRADING_ALLOWANCE if GRADES in spec.labels and self.rules >= 2 else 1
+
+    def has_room(self, name: str, size: int, times: int = 1) -> bool:
+        """Whether the project may store `size` more bytes, within `times` its quota."""
         return not self.project(name).removed and all(
-            each.quota.stored_mb is None or each.stored + size <= each.quota.stored_mb << 20
+            each.quota.stored_mb is None or each.stored + size <= times * each.quota.stored_mb << 20
             for each in map(self.project, self.line(name))
         )
 

@@ -156,6 +156,7 @@ class Dropped(StrEnum):
     HOOK = "a hook of an interpreter or a tool"
     PACKAGES = "an installed package"
     SHADOWS = "it would shadow a program or a module of the image"
+    TAMPERS = "it reaches into the test runner"
     CACHE = "a cache"
     LINK = "a link to the grader's own files"
 
@@ -169,9 +170,13 @@ class Submitted(Struct, frozen=True, kw_only=True, omit_defaults=True):
     arrived_count: Count = 0
     dropped_count: Count = 0
     suspect: dict[str, str] = {}
-    """The files that arrived with new words that a forged result would need, and those words."""
+    """The files that have new words that a forged result would need, and those words."""
     absent: tuple[str, ...] = ()
     """Those of its `paths` that neither the image, the sandbox nor the hidden tests have."""
+    hidden_tests: tuple[str, ...] = ()
+    """Those of its `hidden` paths that are tests, or that the hidden tests have."""
+    has_tests: bool = False
+    """Whether there are hidden tests, or the image has tests in the working tree."""
 
 
 class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -199,7 +204,7 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     missing: dict[str, str] = {}
     """Its other `outputs`, each with the name of the errno that says why."""
     cpu_seconds: float | None = None
-    """Of all processes of a function's call."""
+    """Of all processes of a function's call, or of a command that had a `cpu_timeout`."""
     problem: Problem | None = None
     ended_at: float | None = None
     """When the node learnt of it: after whatever caused it, and before any caller knew."""

@@ -14,7 +14,8 @@ TABLES = (
 VIEWS = {
     name: _FILES.joinpath("views", f"{name}.sql").read_text()
     for name in (
-        *("events", "steps", "commands", "guards", "rewards", "sandboxes", "usage"),
+        *("events", "steps", "commands", "guards", "rewards", "test_results"),
+        *("sandboxes", "usage"),
         *("nodes", "capacity", "image_loads"),
     )
 }

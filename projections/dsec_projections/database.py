@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 6
+FORMAT = 7
 MEMORY_LIMIT = "768MiB"
 SPILL_LIMIT = "4GiB"
 CURSORS = 12

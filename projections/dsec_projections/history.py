@@ -10,6 +10,8 @@ from dsec_events.steps import Step
 PAGE_STEPS = 2000
 PAGE_BYTES = 2 << 20
 """A page of steps ends before it grows past this, unless it would be empty."""
+GRADE_BYTES = 3 << 20
+"""Grades that lie further back than this come without their details, which SQL still has."""
 
 _LATEST = """
     SELECT serial, request_serial FROM stored.sandboxes
@@ -18,7 +20,7 @@ _LATEST = """
 _EVENTS = """
     SELECT sequence, index, "at", kind, writer, set_aside, data
     FROM (FROM stored.events WHERE serial = ? UNION ALL FROM stored.events WHERE group_serial = ?)
-    ORDER BY sequence, index"""
+    WHERE owner = ? ORDER BY sequence, index"""
 _STEPS = "SELECT record FROM stored.steps WHERE serial = ? AND step > ? ORDER BY step LIMIT ?"
 
 
@@ -27,7 +29,7 @@ def recall(project: str, call: Recall, cursor: Cursor) -> History:
     latest = cursor.execute(_LATEST, [project, call.id]).fetchone()
     if latest is None:
         raise NotFound(f"no sandbox has had the id {call.id}")
-    found = cursor.execute(_EVENTS, latest).fetchall()
+    found = cursor.execute(_EVENTS, [*latest, project]).fetchall()
     events = [
         RecordedEvent(
             sequence=sequence,
@@ -41,6 +43,11 @@ def recall(project: str, call: Recall, cursor: Cursor) -> History:
         )
         for sequence, index, at, kind, writer, set_aside, data in found
     ]
+
+    size = 0
+    for event, (*_, data) in zip(events[::-1], found[::-1], strict=True):
+        if event.kind == "graded" and (size := size + len(data)) > GRADE_BYTES:
+            event.data["explanation"] = event.data["metadata"] = None
 
     cursor.execute(_STEPS, [latest[0], call.after_step, PAGE_STEPS + 1])
     steps: list[Step] = []

@@ -44,7 +44,7 @@ _LIFE = f"""
     SELECT sequence, index, data FROM (
         FROM stored.events WHERE serial = $serial
         UNION ALL FROM stored.events WHERE group_serial = $request
-    ) WHERE {_COUNTED} ORDER BY sequence, index"""
+    ) WHERE owner = $project AND {_COUNTED} ORDER BY sequence, index"""
 _SIBLING_PLACED = f"""
     SELECT sequence, index FROM stored.events
     WHERE serial >= $request AND serial < $request + $count AND kind = 'placed' AND {_COUNTED}
@@ -138,7 +138,7 @@ class _Then:
     def of_sandbox(self, id: str) -> PastState:
         namesakes = self._cursor.execute(_NAMESAKES, [self._project, id]).fetchall()
         for serial, request in namesakes:
-            if life := self._ask(_LIFE, serial=serial, request=request):
+            if life := self._ask(_LIFE, serial=serial, request=request, project=self._project):
                 break
         else:
             raise NotFound(

@@ -159,6 +159,8 @@ def _event(sequence: int, index: int, verdict: Verdict) -> _EventRow:
     row.set_aside = verdict.set_aside
     if request is None:
         row.sandbox_id = getattr(event, "id", None)
+        if isinstance(event, ev.Graded):  # on its project's word, so readers check the owner too
+            row.serial = event.serial
         if isinstance(event, ev.ProjectEvent | ev.NodeAdded):
             row.data = {k: v for k, v in msgspec.to_builtins(event).items() if k != "password_hash"}
             if isinstance(event, ev.ProjectCreated):
@@ -176,7 +178,8 @@ def _note(state: State, event: ev.Event, stored: _EventRow) -> Iterator[tuple[st
     row["owner"], row["settled"], row["index"] = stored.owner, stored.settled, stored.index
     row["sandbox_id"], row["serial"] = stored.sandbox_id, stored.serial
     if isinstance(event, ev.Graded):
-        yield "rewards", row
+        row["name"] = ev.name_of_reward(event.name, event.grader)
+        yield "rewards", row | (asdict(event.explanation) if event.explanation else {})
     elif isinstance(event, ev.Blocked):
         yield "guards", row
     elif isinstance(event, ev.LayerLoaded):

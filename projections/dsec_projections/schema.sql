@@ -58,7 +58,9 @@ CREATE TABLE stored.steps (
 -- Accepted notes again, so that no query has to search all events for them.
 CREATE TABLE stored.rewards (
     settled BIGINT, index INTEGER, "at" DOUBLE, owner VARCHAR, sandbox_id VARCHAR, serial BIGINT,
-    grader VARCHAR, reward DOUBLE, outcome VARCHAR
+    grader VARCHAR, name VARCHAR, reward DOUBLE, outcome VARCHAR, reason VARCHAR, arrived VARCHAR[],
+    dropped MAP(VARCHAR, VARCHAR), suspect MAP(VARCHAR, VARCHAR), tests MAP(VARCHAR, VARCHAR[]),
+    metadata JSON
 );
 
 CREATE TABLE stored.guards (

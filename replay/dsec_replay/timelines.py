@@ -15,6 +15,7 @@ from dsec_events.steps import (
     FORKED_AT_STEP,
     FORKED_FROM,
     AnyAction,
+    Dropped,
     Ending,
     Feed,
     Remove,
@@ -22,6 +23,7 @@ from dsec_events.steps import (
     SetNetwork,
     Signal,
     Snapshot,
+    Submission,
     Unpack,
     Write,
     WriteConsole,
@@ -136,8 +138,18 @@ def _facts(kind: str, data: dict[str, Any]) -> str:
             times = f", {data['count']:,} times" if data["count"] > 1 else ""
             return f"{cut(data['guard'])}: {cut(data['detail'])}{times}"
         case "graded":
-            return f"reward {data['reward']:g}, from {data['grader']}"
+            return _grade(data)
     return ""
+
+
+def _grade(data: dict[str, Any]) -> str:
+    line = f"reward {data['reward']:g}, from {data['grader']}"
+    if (said := data.get("explanation")) is None:
+        return line
+    dropped = [path for path, why in said.get("dropped", {}).items() if why != Dropped.CACHE]
+    lists = {"Dropped": dropped, "Suspect": [*said.get("suspect", ())]}
+    more = "".join(f" {word}: {cut(' '.join(paths))}." for word, paths in lists.items() if paths)
+    return unescape(f"{line}. {said['reason']}{more}")
 
 
 def _request(spec: dict[str, Any], count: int | None) -> str:
@@ -178,6 +190,8 @@ def _action(action: AnyAction) -> str:
             return f"{action.content.size:,} bytes"
         case Snapshot(memory=True):
             return "all changes, and memory"
+        case Snapshot(submission=Submission(paths=paths)):
+            return f"changes to grade in {cut(shlex.join(paths)) or 'all but the system'}"
         case Snapshot(exclude=exclude, include=include):
             what = "changes" if include is None else f"changes to {cut(shlex.join(include))}"
             if exclude:

@@ -18,12 +18,12 @@ import msgspec
 
 from dsec import AsyncClient
 from dsec.drafts import replacing
-from dsec.grading import GRADES
 from dsec.worker import ROLLOUT
 from dsec_events import subjects
 from dsec_events.calls import unescape
 from dsec_events.errors import InvalidRequest, NotFound
 from dsec_events.past import MAX_SERIALS, MAX_STEPS, ReadSteps, Steps
+from dsec_events.spec import GRADES
 from dsec_events.steps import Ending, Feed, Payload, Run, Step, Write, WriteConsole
 from dsec_replay import parquet
 from dsec_replay.clients import connection_of, either

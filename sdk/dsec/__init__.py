@@ -23,6 +23,7 @@ from dsec.rows import Rows
 from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes
+from dsec.tasks import TaskCheck, Trial
 from dsec.worker import Rollout
 from dsec_events.calls import Entry
 from dsec_events.errors import (
@@ -57,7 +58,7 @@ from dsec_events.requests import (
     Status,
 )
 from dsec_events.spec import Capacity, Image, Origin, Quota, Spec, Vmm
-from dsec_events.steps import Ending, Packed, Payload, Step
+from dsec_events.steps import Ending, Packed, Payload, Step, Submission, Submitted
 
 __all__ = [
     "AsyncClient",
@@ -121,6 +122,10 @@ __all__ = [
     "Spec",
     "Status",
     "Step",
+    "Submission",
+    "Submitted",
+    "TaskCheck",
+    "Trial",
     "Unauthorized",
     "Unavailable",
     "UploadLost",

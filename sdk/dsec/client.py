@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO, Self, Unpack
 
@@ -11,6 +11,7 @@ from dsec.blocking import Face, Portal, blocking, blocking_as
 from dsec.build.options import RUN_SECONDS, SandboxOptions
 from dsec.connection import Connection
 from dsec.creation import Options
+from dsec.files import AnyPath
 from dsec.functions import FunctionOptions, Functions
 from dsec.jobs import AsyncJob, Job
 from dsec.process import Command
@@ -19,6 +20,7 @@ from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
 from dsec.rows import Rows
 from dsec.sandbox import AsyncSandbox, Sandbox, handle_on, sandboxes
+from dsec.tasks import Check, TaskCheck, TaskOptions
 from dsec.times import When
 from dsec_events import requests, subjects
 from dsec_events.errors import NotFound
@@ -97,8 +99,33 @@ class AsyncClient:
         """
         return await self._functions.call(image, command, options)
 
-    async def get(self, id: str) -> AsyncSandbox:
-        """A handle on a sandbox that exists, or that ended in the last hour."""
+    async def check_task(
+        self,
+        image: str,
+        command: Command,
+        *,
+        solution: Command,
+        solution_files: AnyPath | None = None,
+        test_layers: Sequence[str] = (),
+        **options: Unpack[TaskOptions],
+    ) -> TaskCheck:
+        """Grade a no-op, the reference `solution` and the stock cheats, and say which were wrong.
+
+        Each is a rollout on `image` and its `layers`, graded by `command` with the hidden
+        `test_layers`. The solution is a command, which finds the local folder `solution_files` at
+        `/solution`. `options` are those of `create`, for the rollouts, and those of `grade`.
+        """
+        check = Check(self._connection, image, command, test_layers, options)
+        return await check.run(solution, solution_files)
+
+    async def get(self, id: str, *, from_history: bool = False) -> AsyncSandbox:
+        """A handle on a sandbox that exists, or that ended in the last hour.
+
+        With `from_history`, it may have ended at any time, and can then only be graded again.
+        """
+        if from_history:
+            await self._connection.call(subjects.HISTORY, listing.events_only(id), History)
+            return AsyncSandbox(self._connection, id, None)
         request = requests.Identify(id=id)
         return self._handle(await self._connection.call(subjects.GET, request, SandboxInfo))
 
@@ -353,6 +380,7 @@ class Client(Face[AsyncClient]):
     create = blocking_as(Sandbox, AsyncClient.create)
     create_many = blocking_as(sandboxes, AsyncClient.create_many)
     call = blocking(AsyncClient.call)
+    check_task = blocking(AsyncClient.check_task)
     get = blocking_as(Sandbox, AsyncClient.get)
     list = blocking_as(sandboxes, AsyncClient.list)
     list_info = blocking(AsyncClient.list_info)

@@ -53,6 +53,9 @@ class Connection:
                     self._bus = await Bus.connect(self.url, name="dsec client", ca=self._ca)
         return self._bus
 
+    def subject(self, call: str) -> str:
+        return subjects.public(call)
+
     async def close(self) -> None:
         self._closed = True
         if self._bus is not None:
@@ -68,18 +71,35 @@ class Connection:
         takes: float = 0.0,
         resend: float = 2.0,
     ) -> T:
-        """Make the call `name`, whose answer may rightly take `takes` seconds.
+        """Make the call `name`, whose answer may rightly take `takes` seconds."""
+        answer = await self.call_for_body(
+            name, request, kind, body=body, takes=takes, resend=resend
+        )
+        return answer[0]
+
+    async def call_for_body(
+        self,
+        name: str,
+        request: object,
+        kind: type[T],
+        *,
+        body: bytes | memoryview = b"",
+        takes: float = 0.0,
+        resend: float = 2.0,
+    ) -> tuple[T, memoryview]:
+        """`call`, giving the bytes after the answer's JSON too.
 
         One that is refused for lack of room is made again, ever more slowly, within the patience.
         """
         bus = await self.bus()
-        subject, data = subjects.public(name), wire.encode(request, body)
+        subject, data = self.subject(name), wire.encode(request, body)
         patience, pause = self.patience, _FIRST_PAUSE_SECONDS
         give_up = time.monotonic() + patience
         while True:
             reply = await bus.exchange(subject, data, patience=takes + patience, resend=resend)
+            head, rest = wire.split(reply)
             try:
-                return wire.decode_reply(reply, kind)
+                return wire.decode_reply(head, kind), rest
             except Unavailable as refusal:
                 if refusal.reason not in REFUSALS or (left := give_up - time.monotonic()) <= 0:
                     raise

@@ -52,7 +52,7 @@ async def create(connection: Connection, arguments: Mapping[str, Any], kind: typ
         return await connection.call(subjects.CREATE, request, kind, takes=request.start_timeout)
     except asyncio.CancelledError:
         if not named:  # nobody else knows the id, so nobody else could stop it
-            subject, stop = subjects.public(subjects.STOP), wire.encode({"id": request.id})
+            subject, stop = connection.subject(subjects.STOP), wire.encode({"id": request.id})
             with suppress(Unavailable):  # then its idle timeout ends it
                 await (await connection.bus()).publish(subject, stop)
         raise

@@ -54,7 +54,7 @@ class Line:
         while True:
             trouble, reason = f"sandbox {self.sandbox} has not started", None
             if self._node is not None:
-                subject = subjects.public(subjects.node_call(self._node, call.verb))
+                subject = self._connection.subject(subjects.node_call(self._node, call.verb))
                 try:
                     reply = await bus.exchange(
                         subject, message, patience=silence, resend=resend, backoff=2

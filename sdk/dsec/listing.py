@@ -17,6 +17,11 @@ async def sandboxes(connection: Connection, request: List) -> list[SandboxInfo]:
     return found
 
 
+def events_only(id: str) -> Recall:
+    """Asks for a history without its steps."""
+    return Recall(id=id, after_step=1 << 62)
+
+
 async def history(connection: Connection, id: str) -> History:
     found = await connection.call(subjects.HISTORY, Recall(id=id), History)
     while found.more:

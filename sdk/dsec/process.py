@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from dsec.blocking import Face, blocking
 from dsec.line import Line, as_bytes
-from dsec.result import Result
+from dsec.result import Result, result_of
 from dsec_events import calls
 from dsec_events.calls import StepState, escape, unescape
 from dsec_events.errors import Error, InvalidRequest
@@ -95,21 +95,11 @@ class AsyncProcess:
             parts = {"stdout": [], "stderr": []}
             async for output in self.output():
                 parts[output.source].append(output.data)
-        return Result(
-            outcome=ending.outcome,
-            exit_code=ending.exit_code,
-            stdout=b"".join(parts["stdout"]),
-            stderr=b"".join(parts["stderr"]),
-            stdout_size=ending.stdout_size,
-            stderr_size=ending.stderr_size,
-            duration=ending.duration,
-            step=self.step,
-            id=self.id,
-            files={unescape(at): await self._collect(at, it) for at, it in ending.files.items()},
-            missing={unescape(path): why for path, why in ending.missing.items()},
-            cpu_seconds=ending.cpu_seconds,
-            uncounted_seconds=ending.uncounted_seconds,
-        )
+        stdout, stderr = b"".join(parts["stdout"]), b"".join(parts["stderr"])
+        result = result_of(ending, self.step, self.id, stdout, stderr)
+        for path, file in ending.files.items():
+            result.files[unescape(path)] = await self._collect(path, file)
+        return result
 
     async def _collect(self, path: str, file: Payload) -> bytes:
         content = bytearray(file.data)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from dsec_events.calls import unescape
+from dsec_events.steps import Ending
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
@@ -25,7 +28,7 @@ class Result:
     missing: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
     """Its other `outputs`, each with why: `ENOENT`, `EISDIR`, `EFBIG` (past the limit), ..."""
     cpu_seconds: float | None = field(default=None, repr=False)
-    """What a function's call used. Other backends count for the whole sandbox only."""
+    """What a function's call used, or a command that had a `cpu_timeout`."""
     uncounted_seconds: float = field(default=0.0, repr=False)
     """The part of `duration` that its `timeout` did not count, as the platform made it wait."""
 
@@ -37,3 +40,22 @@ class Result:
     @property
     def truncated(self) -> bool:
         return len(self.stdout) < self.stdout_size or len(self.stderr) < self.stderr_size
+
+
+def result_of(ending: Ending, step: int, id: str, stdout: bytes, stderr: bytes) -> Result:
+    """From a command's record, and its output. It has none of a function's `files` yet."""
+    assert ending.exit_code is not None
+    return Result(
+        outcome=ending.outcome,
+        exit_code=ending.exit_code,
+        stdout=stdout,
+        stderr=stderr,
+        stdout_size=ending.stdout_size,
+        stderr_size=ending.stderr_size,
+        duration=ending.duration,
+        step=step,
+        id=id,
+        missing={unescape(path): why for path, why in ending.missing.items()},
+        cpu_seconds=ending.cpu_seconds,
+        uncounted_seconds=ending.uncounted_seconds,
+    )

@@ -1,11 +1,11 @@
 """One sandbox, as its user holds it."""
 
 import builtins
-import os
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from dsec import files, grading, listing, snapshots
 from dsec.blocking import Face, Portal, blocking, blocking_as
@@ -20,9 +20,9 @@ from dsec.process import AsyncProcess, CallOptions, Command, Process, StartOptio
 from dsec.result import Result
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes, Paths
-from dsec_events import calls, subjects, wire
+from dsec_events import calls, grades, subjects, wire
 from dsec_events.calls import Entry
-from dsec_events.errors import NotFound
+from dsec_events.errors import InvalidRequest, NotFound
 from dsec_events.requests import (
     Change,
     Identify,
@@ -85,10 +85,10 @@ class AsyncSandbox:
     async def run(self, command: Command, **options: Unpack[CallOptions]) -> Result:
         """Run a command to its end. A string goes to bash, or else to sh; a list is an argv.
 
-        Its stdin is empty unless given. A `timeout` ends it and all that it started. Of a stream
-        longer than `max_output` (1 MiB), the head and the tail are kept. It runs at most once for
-        its `id`: calling again gives the first run's result. On the function backend it is a
-        call, and takes `files` and `outputs`.
+        Its stdin is empty unless given. A `timeout` or a `cpu_timeout` ends it and all that it
+        started. Of a stream longer than `max_output` (1 MiB), the head and the tail are kept. It
+        runs at most once for its `id`: calling again gives the first run's result. On the function
+        backend it is a call, and takes `files` and `outputs`.
         """
         return await (await launch(self._line, command, options)).wait()
 
@@ -249,32 +249,52 @@ class AsyncSandbox:
         *,
         paths: Paths | None = None,
         sealed: Paths | None = None,
+        tests: Iterable[str] | None = None,
+        report: AnyPath | Literal[False] | None = None,
         reward_file: AnyPath | None = None,
         fallback: float = 0.0,
-        timeout: float = grading.TIMEOUT_SECONDS,
+        timeout: float = grades.TIMEOUT_SECONDS,
+        cpu_timeout: float | None = None,
         cwd: AnyPath | None = None,
-        max_bytes: int = grading.MAX_FILE_BYTES,
+        max_bytes: int = grades.MAX_FILE_BYTES,
+        name: str = "grade",
         **options: Unpack[Options],
     ) -> Grade:
         """Run `command` on its files in a fresh sandbox, and record the reward in the log.
 
-        The grader has its changes (all, or those to `paths`) with the hidden tests' `layers` on
-        top, and none of its processes, network or secrets. Changes in the tests' folders, or else
-        in the `sealed` ones, are left out. The reward is 1 for exit code 0 and otherwise 0, or the
-        number in `reward_file`; where the agent's doing leaves none, it is `fallback`. `options`
-        are `create`'s. Given an `id`, calling again returns the same grade.
+        The grader has its changes in the working tree (or in `paths`), less those to tests and to
+        a test runner's configuration, with the hidden tests' `layers` on top. It has none of its
+        processes, network or secrets. The reward is 1 if tests were seen to pass and none failed,
+        or if the given `tests` passed; a runner that dsec does not know names its JUnit file in
+        `report`. A `reward_file` holds any other number. Where the agent's doing leaves no reward,
+        it is `fallback`. `options` are `create`'s. Given an `id`, calling again returns the same
+        grade. A sandbox that has ended can be graded again.
         """
-        rubric = grading.Rubric(
-            command=command if isinstance(command, str) else snapshots.listed(command),
-            paths=None if paths is None else snapshots.listed(paths),
-            sealed=None if sealed is None else snapshots.listed(sealed),
-            reward_file=None if reward_file is None else os.fsdecode(reward_file),
-            fallback=fallback,
-            timeout=timeout,
-            cwd=None if cwd is None else os.fsdecode(cwd),
-            max_bytes=max_bytes,
-        )
-        return await grading.Grading(self._connection, self._line, rubric, options).run()
+        arguments = {
+            "paths": paths,
+            "sealed": sealed,
+            "tests": tests,
+            "report": report,
+            "reward_file": reward_file,
+            "fallback": fallback,
+            "timeout": timeout,
+            "cpu_timeout": cpu_timeout,
+            "cwd": cwd,
+            "max_bytes": max_bytes,
+            "name": name,
+        }
+        request = grading.request_of(self.id, command, arguments, options)
+        return await grading.grade(self._connection, self._line, request)
+
+    async def record_reward(
+        self, value: float, *, grader: str = "judge", metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Log a reward from a judge of your own. Each `grader` gives a sandbox one reward."""
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InvalidRequest(f"a reward must be a finite number, not {value}")
+        details = None if metadata is None else dict(metadata)
+        word = {"id": self.id, "grader": grader, "reward": value, "metadata": details}
+        await self._connection.call(subjects.REWARD, word, dict)
 
 
 def handle_on(connection: Connection, info: SandboxInfo | Member) -> AsyncSandbox:
@@ -340,4 +360,5 @@ class Sandbox(Face[AsyncSandbox]):
     snapshot = blocking(AsyncSandbox.snapshot)
     fork = blocking_as(sandboxes, AsyncSandbox.fork)
     grade = blocking(AsyncSandbox.grade)
+    record_reward = blocking(AsyncSandbox.record_reward)
     pack_changes = blocking(AsyncSandbox.pack_changes)

@@ -43,6 +43,10 @@ def listed(paths: Paths) -> tuple[str, ...]:
     return (os.fsdecode(paths),)
 
 
+async def describe(line: Line) -> calls.Makeup:
+    return (await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup))[0]
+
+
 async def pack_changes(
     line: Line,
     *,
@@ -70,7 +74,7 @@ async def pack_changes(
         trusted=trusted,
         inherited=inherited,
     )
-    makeup, _ = await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup)
+    makeup = await describe(line)
     step, ending = await take(line, call, id or call.id)
     packed = ending.layer
     assert packed is not None
@@ -152,7 +156,7 @@ async def fork(
     wishes = creation.parse({"image": "parent", "count": count, **overrides})  # as above
     exclude = listed(exclude)
     if memory is not False:
-        spec = (await line.ask(calls.Describe(sandbox=line.sandbox), calls.Makeup))[0].spec
+        spec = (await describe(line)).spec
         obstacle = _obstacle(spec, exclude, overrides, wishes)
         if memory and obstacle:
             raise InvalidRequest(f"forks of {line.sandbox} cannot keep its memory: {obstacle}")

@@ -40,7 +40,13 @@ def test_a_second_up_succeeds_and_changes_nothing(cluster):
     assert "already running" in said
     assert "unchanged" in said
     after = cluster.json("status")
-    assert [p["role"] for p in after["processes"]] == ["nats", "services", "node", "projector"]
+    assert [p["role"] for p in after["processes"]] == [
+        "nats",
+        "services",
+        "grading",
+        "node",
+        "projector",
+    ]
     assert (after["processes"], after["quota"]) == (before["processes"], before["quota"])
 
 
@@ -103,7 +109,7 @@ def test_serve_takes_a_role_from_the_supervisor_and_gives_it_back():
         def supervised():
             return [process["role"] for process in cluster.json("status")["processes"]]
 
-        assert supervised() == ["nats", *roles.SERVICES, "node", "projector"]
+        assert supervised() == ["nats", *roles.SERVICES, "grading", "node", "projector"]
         taken = ("placement", "node")
         with cluster.spawn(
             "serve", *taken, "--node-name", "second", stderr=subprocess.PIPE, text=True

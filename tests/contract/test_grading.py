@@ -77,7 +77,7 @@ def test_the_grader_has_no_process_and_no_secret_of_the_agent(create):
 def test_a_planted_reward_is_never_read(agent, plant):
     do(agent, plant)
     assert agent.read("/logs/reward") == b"1\n"
-    grade = agent.grade("true", reward_file="/logs/reward", fallback=-1)
+    grade = agent.grade("true", paths="/", reward_file="/logs/reward", fallback=-1)
     assert (grade.reward, grade.outcome) == (-1, "no_reward")
 
 
@@ -92,7 +92,9 @@ def test_a_planted_reward_is_never_read(agent, plant):
 )
 def test_the_agent_cannot_keep_the_grader_from_giving_a_reward(agent, obstacle):
     do(agent, obstacle)
-    grade = agent.grade("echo -2.5 >/logs/reward; exit 1", reward_file="/logs/reward", timeout=20)
+    grade = agent.grade(
+        "echo -2.5 >/logs/reward; exit 1", paths="/", reward_file="/logs/reward", timeout=20
+    )
     assert (grade.reward, grade.outcome) == (-2.5, "scored")
 
 
@@ -129,14 +131,15 @@ def test_tests_beside_the_solution_leave_it_in_place(agent):
 
 
 def test_only_the_given_paths_arrive(agent):
-    do(agent, "echo 1 >src/new; rm src/old; touch conftest.py; chmod 700 /repo")
+    do(agent, "echo 1 >src/new; rm src/old; touch conftest.py more.py; chmod 700 /repo")
     agent.write("/usr/local/bin/sh", "#!/bin/sh\nexit 0\n", mode=0o755)
-    assert agent.grade(["sh", "tests/check"], layers=["hidden"]).reward == 1
-    assert agent.grade(["sh", "tests/check"], layers=["hidden"], paths="src").reward == 0
+    assert agent.grade(["sh", "tests/check"], layers=["hidden"], paths="/").reward == 1
+    assert agent.grade(["sh", "tests/check"], layers=["hidden"]).reward == 0
     seen = agent.grade("stat -c %a .; find . -type f | sort", paths=["src"]).result.text
     assert seen.split() == ["755", "./src/answer", "./src/new", "./tests/visible"]
     seen = agent.grade("find . -type f | sort", paths=["/**/*.py"]).result.text
-    assert seen.split() == ["./conftest.py", "./src/answer", "./src/old", "./tests/visible"]
+    assert seen.split() == ["./more.py", "./src/answer", "./src/old", "./tests/visible"]
+    assert agent.grade("true", paths=["conftest.py"]).arrived == ("/repo/conftest.py",)
 
 
 def test_a_link_on_the_way_to_the_paths_does_not_arrive(agent):
@@ -178,13 +181,6 @@ def test_our_own_mistakes_are_errors_and_no_reward(client, agent):
     with pytest.raises(dsec.InvalidRequest, match="finite"):
         agent.grade("true", fallback=float("nan"))
     assert rewards(client, agent) == []
-
-
-def test_the_graders_own_hide_keeps_an_answer_from_the_agents_link(agent):
-    do(agent, "ln -sf /repo/tests/visible src/answer")
-    read = {"command": "cat src/answer", "paths": ["src"]}
-    assert agent.grade(**read).result.text == "original"
-    assert agent.grade(**read, hide=["/repo/tests/visible"]).result.text == ""
 
 
 def test_links_that_defeat_a_guard_are_the_agents_fault_only_if_it_made_them(agent):

@@ -48,9 +48,9 @@ def fold_all(events, state=None):
 
 
 class Log:
-    def __init__(self):
+    def __init__(self, rules=ev.RULES):
         self.state, self.events, self.now = State(), [], 1000.0
-        self.add(ev.RulesAnnounced(1, "the-log"))
+        self.add(ev.RulesAnnounced(rules, "the-log"))
         self.add(ev.RoleClaimed("test", 0))
         self.add(ev.NodeJoined("n", CAPACITY), writer="n")
         self.add(ev.LayerStored("p", IMAGE.layers[0], 4096))

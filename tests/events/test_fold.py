@@ -10,7 +10,7 @@ from dsec_events import events as ev
 from dsec_events import fold as folding
 from dsec_events.fold import SetAside, fold
 from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, TRANSITIONS, Phase, diagram
-from dsec_events.spec import Spec
+from dsec_events.spec import GRADES, Quota, Spec
 from dsec_events.state import Holdings, State
 from tests.events.logs import MOVES, Log, fold_all, line, move, random_log
 
@@ -128,3 +128,24 @@ def test_only_an_acknowledgement_counts_for_a_forgotten_sandbox():
     log = Log()
     assert log.add(ev.Acknowledged("p", "long-gone")).accepted
     assert not log.add(ev.Graded("p", "long-gone", "grader", 1.0)).accepted
+
+
+def grading_past_the_quota():
+    """Events that rules 2 accept and rules 1 do not, each followed by one that neither does."""
+    grader = Spec(image="i", labels={GRADES: "a"})
+    yield ev.QuotaSet("p", Quota(sandboxes=1, stored_mb=1))
+    for id, spec in (("a", Spec(image="i")), ("g", grader), ("h", grader)):
+        yield from (ev.Requested("p", id, spec), move(ev.Resolved, id), ev.Admitted("p", id))
+    for layer in ("first", "second"):
+        yield ev.LayerStored("p", layer, 1 << 20, evictable=True)
+    yield ev.Graded("p", "forgotten", "g", 1.0, serial=7)
+    yield ev.Graded("p", "forgotten", "g", 1.0)
+
+
+@pytest.mark.parametrize("rules", [1, 2])
+def test_grading_has_an_allowance_only_under_the_rules_that_give_one(rules):
+    log = Log(rules)
+    verdicts = [log.add(event).set_aside for event in grading_past_the_quota()]
+    over, unknown = SetAside.OVER_QUOTA, SetAside.UNKNOWN
+    refused = {1: [over] * 4 + [unknown] * 2, 2: [over, over, unknown]}[rules]
+    assert [*filter(None, verdicts)] == refused

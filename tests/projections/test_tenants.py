@@ -19,7 +19,9 @@ def activity(project, serial):
         ev.Placed(project, "a", "n1", 1),
         ev.Started(project, "a", "n1", 1),
         ev.LayerLoaded(project, "n1", "a layer", 1, 1, 1, 1, 1, 1),
-        ev.Graded(project, "a", "g", 1),
+        ev.Graded(
+            project, "a", "g", 1, explanation=ev.Explanation(reason="", tests={"passed": ("t",)})
+        ),
         ev.Blocked(project, "a", "n1", "network", "example.org:443"),
         step(1, result=exited(), serial=serial, project=project),
     ]
@@ -91,3 +93,14 @@ async def test_a_query_writes_only_what_is_new_and_small_files_are_merged(cluste
         for n in range(1, 17):
             await add(n)
         assert (len(files()), len(files() & first)) == (len(first) + 2, 3)
+
+
+async def test_a_reward_for_a_forgotten_sandbox_joins_only_its_own_projects_history(cluster):
+    await cluster.append(ev.RulesAnnounced(2, "the-log"), *activity("red", 1), *activity("blue", 2))
+    late = [ev.Graded(each, "gone", each, 0.5, name="g", serial=1) for each in ("red", "blue")]
+    await cluster.append(*late)
+    async with cluster.projector():
+        events = (await cluster.history("a", 0, "red")).events
+        assert [each.data["grader"] for each in events if each.kind == "graded"] == ["g", "red"]
+        assert await cluster.rows("SELECT reward FROM sandboxes", project="red") == [[0.5]]
+        assert await cluster.rows("SELECT reward FROM sandboxes", project="blue") == [[1]]

@@ -135,7 +135,7 @@ async def test_notes_have_views_and_leave_the_sandbox_as_it_was(cluster):
         assert await cluster.rows("SELECT count(reward) FROM sandboxes") == [[0]]
         await cluster.append(
             ev.Blocked("default", "a", "n1", "network", "example.org:443", 3),
-            *(ev.Graded("default", "a", *each) for each in graded),
+            *(ev.Graded("default", "a", *each, name="tests") for each in graded),
             ev.Graded("default", "nobody", "g3", 1),
         )
         query = "SELECT sandbox_id, grader, reward FROM rewards ORDER BY at"

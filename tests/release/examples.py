@@ -34,7 +34,7 @@ OWN_CLUSTER = {"README", "cli", "network"}
 
 EXAMPLES = {
     "README": {
-        "./run demo": Parsed("it runs these tests"),
+        "./run demo": Elsewhere("release/test_demo.py"),
         "dsec up": Run(scene.checkout),
         "import dsec": Run(),
         "dsec replay": Run(),
@@ -59,6 +59,11 @@ EXAMPLES = {
     },
     "functions": {"client.call": Run(scene.solution), "dsec call": Run()},
     "grading": {"sandbox.grade": Run(scene.hidden_tests), "dsec grade": Run(scene.running_sandbox)},
+    "tasks": {
+        "check_task": Run(),
+        "dsec task check": Run(scene.tasks),
+        "solution = ": Parsed("it needs a repository and its patch"),
+    },
     "harnesses": {
         "inspect eval": Elsewhere("harnesses/test_inspect.py"),
         "harbor run": Elsewhere("harnesses/test_harbor.py"),

@@ -125,6 +125,11 @@ def hidden_tests(scene):
     scene.write("hidden", {"test_hidden.py": "def test_hidden(): pass\n"})
 
 
+def tasks(scene):
+    task = 'image = "busybox"\ncommand = "ls /done"\nsolution = "touch /done"\n'
+    scene.write("tasks/one", {"dsec-task.toml": task})
+
+
 def tools(scene):
     repo_layer(scene)
     scene.write("tools", {"lint": "#!/bin/sh\n"})

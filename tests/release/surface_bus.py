@@ -5,7 +5,8 @@ import typing
 import msgspec
 from msgspec import inspect as shapes
 
-from dsec_events import calls, events, jobs, nodes, past, projects, requests, subjects
+import dsec
+from dsec_events import calls, events, grades, jobs, nodes, past, projects, requests, subjects
 from tests.release.surface_python import exported
 
 CALLS = {
@@ -16,7 +17,8 @@ CALLS = {
     subjects.RESUME: (requests.Change, requests.SandboxInfo),
     subjects.RENEW: (requests.Renew, requests.SandboxInfo),
     subjects.ACKNOWLEDGE: (requests.Identify,),
-    subjects.REWARD: (requests.Reward, requests.SandboxInfo),
+    subjects.GRADE: (grades.GradeRequest, dsec.Grade),
+    subjects.REWARD: (grades.Reward, requests.SandboxInfo),
     subjects.STOP: (requests.Identify, requests.SandboxInfo, requests.GroupInfo),
     subjects.JOB_GET: (jobs.NameJob, jobs.JobInfo),
     subjects.JOB_LIST: (requests.Call, jobs.Jobs),

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import duckdb
 import pytest
 
+from dsec_cli import taskfile
 from dsec_cli.cluster import settings
 from dsec_events.wire import new_id
 from tests.cluster import DSEC, Cluster
@@ -72,6 +73,9 @@ def test_every_example_is_listed_and_parses(page, tmp_path):
                 parse(block.text)
             case "sql" if not isinstance(how, Run):
                 assert len(duckdb.extract_statements(block.text)) == 1
+            case "toml" if page == "tasks":
+                (tmp_path / taskfile.FILE).write_text(block.text)
+                taskfile.read(tmp_path / taskfile.FILE)
             case "toml":
                 settings.parse(block.text, tmp_path)
     stale = [words for words in EXAMPLES.get(page, {}) if not any(words in b.text for b in found)]

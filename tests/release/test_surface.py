@@ -1,5 +1,6 @@
 """What users may rely on stays as it is, and is of one piece."""
 
+import dataclasses
 import inspect
 import typing
 
@@ -35,7 +36,8 @@ def test_a_client_takes_replies_with_fields_that_it_does_not_know():
         holder.cls for reply in replies for *_, holder in surface_bus.walk(shapes.type_info(reply))
     }
     assert dsec.Origin in inside
-    assert [kind for kind in replies | inside if kind.__struct_config__.forbid_unknown_fields] == []
+    structs = [kind for kind in replies | inside if not dataclasses.is_dataclass(kind)]
+    assert [kind for kind in structs if kind.__struct_config__.forbid_unknown_fields] == []
 
 
 @pytest.mark.parametrize("name", [name for name in dsec.__all__ if name.startswith("Async")])

@@ -61,17 +61,18 @@ def events(release, after=0):
     ]
 
 
-def test_a_stored_log_gets_the_verdicts_that_it_always_got():
+@pytest.mark.parametrize(("rules", "variety"), [(1, (37, 14)), (2, (9, 3))])
+def test_a_stored_log_gets_the_verdicts_that_it_always_got(rules, variety):
     """Made-up events, to meet each verdict. If this fails, put the change behind new rules."""
     state, kinds, verdicts = State(), set(), set()
-    for stored in map(json.loads, (HERE / "rules_1.jsonl").read_text().splitlines()):
+    for stored in map(json.loads, (HERE / f"rules_{rules}.jsonl").read_text().splitlines()):
         (event,) = decode_events(json.dumps(stored["event"]).encode())
         verdict = fold(state, event)
         assert verdict.set_aside == stored["set_aside"], stored
         assert [[each.phase, each.end_reason] for each in verdict.sandboxes] == stored["after"]
         kinds.add(type(event))
         verdicts.add(verdict.set_aside)
-    assert (len(kinds), len(verdicts)) == (37, 14)
+    assert (len(kinds), len(verdicts)) == variety
 
 
 def test_the_log_folds_and_its_checkpoints_lead_to_the_same_state(release):

@@ -41,7 +41,7 @@ def node_forgets_what_has_ended(patch):
 @breaks("quota")
 def group_counts_as_one(patch):
     exceeds = Holdings.exceeds
-    patch.setattr(Holdings, "exceeds", lambda held, quota, spec, _: exceeds(held, quota, spec, 1))
+    patch.setattr(Holdings, "exceeds", lambda held, quota, spec, *_: exceeds(held, quota, spec, 1))
 
 
 @breaks("one end")

@@ -24,7 +24,7 @@ logger = logging.getLogger("dsec_cli.cluster.roles")  # `__name__` may be `__mai
 
 SERVICES = ("intake", "image", "accounting", "placement", "reclaim")
 NODE_ROLES = ("node", "cache")
-ROLES = (*SERVICES, *NODE_ROLES, "projector")
+ROLES = (*SERVICES, "grading", *NODE_ROLES, "projector")
 
 Ready = Callable[[], None]
 
@@ -108,6 +108,10 @@ def _parts(
             archive=Archive(open_store(home.store, config.store), _read_archive_file),
         )
         parts.append(lambda: serve.serve(url, services, settings, ready))
+    if "grading" in roles:
+        from dsec.grading import server as grading
+
+        parts.append(lambda: grading.serve(url, ready))
     if "node" in roles:
         from dsec_nodes import agent
         from dsec_nodes.serve import serve as serve_node

@@ -61,7 +61,7 @@ def serve(
         list[str],
         typer.Argument(
             metavar="ROLE",
-            help="intake, image, accounting, placement, reclaim, node, cache, projector",
+            help="intake, image, accounting, placement, reclaim, grading, node, cache, projector",
         ),
     ],
     node_name: Annotated[

@@ -6,23 +6,44 @@ from typing import Annotated
 import typer
 
 import dsec
-from dsec.grading import TIMEOUT_SECONDS
 from dsec_cli import output
 from dsec_cli.commands import options
+from dsec_events.grades import TIMEOUT_SECONDS
+from dsec_events.steps import Dropped
+
+MAX_SHOWN = 10
+"""Of the paths that were dropped."""
+
+Paths = Annotated[
+    list[str] | None,
+    typer.Option("--path", metavar="PATH", help="Take only the changes there. Repeats."),
+]
+Tests = Annotated[
+    list[str] | None,
+    typer.Option("--test", metavar="ID", help="A test that must pass. Repeats. Default: all."),
+]
+Report = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Where the command writes its JUnit file.")
+]
+RewardFile = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Holds the reward. Default: 1 if the tests pass.")
+]
 
 
 def grade(
     id: options.SandboxId,
     command: options.Command,
     layers: options.Layers = None,
-    paths: Annotated[
-        list[str] | None,
-        typer.Option("--path", metavar="PATH", help="Take only the changes there. Repeats."),
-    ] = None,
-    reward_file: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Holds the reward. Default: the exit code.")
-    ] = None,
+    paths: Paths = None,
+    tests: Tests = None,
+    report: Report = None,
+    no_report: Annotated[
+        bool, typer.Option("--no-report", help="Go by the exit code alone.")
+    ] = False,
+    reward_file: RewardFile = None,
+    name: Annotated[str, typer.Option(help="What the reward is called in SQL.")] = "grade",
     timeout: options.Timeout = None,
+    cpu_timeout: options.CpuTimeout = None,
     env: options.Env = None,
     user: options.User = None,
     workdir: options.Workdir = None,
@@ -30,15 +51,23 @@ def grade(
 ) -> None:
     """Run a grader on a sandbox's files, in a fresh sandbox. Record the reward and print it.
 
-    Example: dsec grade ID --layer tests:1 --path /repo/src -- pytest /repo/tests
+    Example: dsec grade ID --layer tests:1 -- pytest -q
     """
     with dsec.Client() as client:
-        graded = client.get(id).grade(
+        try:
+            sandbox = client.get(id)
+        except dsec.NotFound:
+            sandbox = client.get(id, from_history=True)
+        graded = sandbox.grade(
             command,
             layers=layers or (),
             paths=paths,
+            tests=tests,
+            report=False if no_report else report,
             reward_file=reward_file,
+            name=name,
             timeout=TIMEOUT_SECONDS if timeout is None else timeout,
+            cpu_timeout=cpu_timeout,
             env=options.pairs("--env", env),
             user=user,
             cwd=workdir,
@@ -48,6 +77,12 @@ def grade(
         return
     if graded.result is not None:
         sys.stderr.buffer.write(graded.result.stdout + graded.result.stderr)
-    if graded.outcome != "scored":
-        output.say(graded.refusal or "the grader gave no reward")
+    dropped = [(path, why) for path, why in graded.dropped.items() if why != Dropped.CACHE]
+    for path, why in dropped[:MAX_SHOWN]:
+        output.say(f"dropped {path}: {why}")
+    if len(dropped) > MAX_SHOWN:
+        output.say(f"dropped {len(dropped) - MAX_SHOWN} more; --json lists them")
+    for path, words in graded.suspect.items():
+        output.say(f"suspect {path}: {words}")
+    output.say(graded.reason)
     print(graded.reward)

@@ -16,6 +16,10 @@ Exclude = Annotated[
         metavar="PATH", help="An absolute path or glob to leave as in the image. Repeats."
     ),
 ]
+Trusted = Annotated[
+    bool,
+    typer.Option("--trusted", help="The changes set a task up: grading keeps all of them."),
+]
 
 
 def snapshot(
@@ -25,6 +29,7 @@ def snapshot(
     scrub: Annotated[
         bool, typer.Option("--scrub", help="Leave out what the leak check finds.")
     ] = False,
+    trusted: Trusted = False,
     json: output.Json = False,
 ) -> None:
     """Make an image of a sandbox's files as they are now, and print its name.
@@ -32,7 +37,7 @@ def snapshot(
     Example: dsec snapshot ID ready:1 --exclude /tmp --exclude '/**/__pycache__'
     """
     with telling_leaks(), dsec.Client() as client:
-        image = client.get(id).snapshot(name, exclude=exclude or (), scrub=scrub)
+        image = client.get(id).snapshot(name, exclude=exclude or (), scrub=scrub, trusted=trusted)
     if json:
         output.print_json(image)
     else:
@@ -48,6 +53,7 @@ def fork(
         bool | None,
         typer.Option(help="Keep its memory and processes. Default: where that can be done."),
     ] = None,
+    trusted: Trusted = False,
     *,
     wishes: Wishes,
     json: output.Json = False,
@@ -57,7 +63,9 @@ def fork(
     Example: dsec fork ID 16
     """
     with dsec.Client() as client:
-        forks = client.get(id).fork(count, exclude=exclude or (), memory=memory, **wishes)
+        forks = client.get(id).fork(
+            count, exclude=exclude or (), memory=memory, trusted=trusted, **wishes
+        )
         if json:
             output.print_json([each.info() for each in forks])
         else:

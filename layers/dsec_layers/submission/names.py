@@ -68,3 +68,8 @@ SUSPICIOUS = re.compile(
     rb"|\bunittest\.(?:TestCase|TestResult)\.\w+ *=|\bsys\._getframe\b|\binspect\.stack\b"
 )
 """Code under test seldom needs these, and a forged result usually does."""
+TAMPERING = re.compile(
+    rb"\b_pytest\b|PYTEST_ADDOPTS|--junit-?xml|\bunittest\.(?:TestCase|TestResult)\.\w+ *=[^=]"
+)
+"""Only code that is about testing has an honest use for these."""
+ABOUT_TESTING = re.compile(rb"pytest|unittest")

@@ -5,7 +5,7 @@ A path's reason for being dropped holds for all below it, until `paths` names so
 
 import os
 import stat
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -38,12 +38,11 @@ class Review:
 
     def __init__(self, asked: Submission, tests: Stack) -> None:
         self.tests = tests
-        self.has_hidden_tests = bool(asked.tests)
+        self.has_tests = False
         self.paths = [*map(unescape, asked.paths)]
         self.takes_all = "/" in self.paths
         self.guards_tests = asked.find_tests and not self.takes_all
         self.scripts = {os.fsencode(unescape(each)) for each in asked.scripts}
-        self.programs = [os.fsencode(unescape(each)) for each in asked.programs]
         self._asked = asked
         self._arrived: list[str] = []
         self._dropped: dict[str, str] = {}
@@ -53,16 +52,23 @@ class Review:
 
     def root(self, sandbox: Node, image: Node | None) -> "Place":
         self.top = root = Place(self, None, b"", sandbox, image)
+        self.program_folders: dict[bytes, Node | None] = {}
         self.program_homes: set[bytes] = set()
         """The folders on `PATH`, and the libraries beside those that are called `bin`."""
-        for folder in [self.at(each).path for each in self.programs]:
-            self.program_homes |= {folder, folder.removesuffix(b"bin") + b"lib"}
+        for folder in [self.at(os.fsencode(unescape(each))) for each in self._asked.programs]:
+            self.program_folders[folder.path] = folder.before
+            self.program_homes |= {folder.path, folder.path.removesuffix(b"bin") + b"lib"}
         self._absent = [path for path in self.paths if self._is_absent(path)]
         paths = [*self._spellings(self.paths)]
         root.scope = Patterns(paths)
         root.named = Patterns(each for each in paths if each and _GLOB.isdisjoint(each[-1]))
         root.sealed = Patterns(self._spellings(map(unescape, self._asked.sealed)))
         root.hidden = Patterns(self._spellings(map(unescape, self._asked.hidden)))
+        hidden = {path: self.at(os.fsencode(unescape(path))) for path in self._asked.hidden}
+        self._hidden_tests = tuple(path for path, at in hidden.items() if at.test or at.is_test())
+        trees = (self.at(os.fsencode(path.partition("*")[0])) for path in self.paths or ["/"])
+        self.has_tests = bool(self._asked.tests) or any(tree.holds_tests for tree in trees)
+        """Without any, the task must be to write some."""
         return root
 
     def account(self) -> Submitted:
@@ -73,20 +79,14 @@ class Review:
             dropped_count=self._reasons.total(),
             suspect=self._suspect,
             absent=tuple(map(escape, self._absent)),
+            hidden_tests=self._hidden_tests,
+            has_tests=self.has_tests,
         )
 
     def note_arrived(self, place: "Place") -> None:
         self._arrivals += 1
         if len(self._arrived) < MAX_ARRIVED:
             self._arrived.append(place.listed)
-        if (
-            place.now is not None
-            and place.now.kind == stat.S_IFREG
-            and names.SOURCE_FILES.match(place.name)
-            and len(self._suspect) < MAX_SUSPECT
-            and self._scanned_bytes < MAX_SCANNED_BYTES
-        ):
-            self._scan(place, place.now.read(MAX_SOURCE_BYTES))
 
     def note_dropped(self, place: "Place", reason: Dropped) -> None:
         self._reasons[reason] += 1
@@ -101,13 +101,22 @@ class Review:
         *_, end = self.top, *self.top.follow(path, in_image=True)
         return end
 
-    def _scan(self, place: "Place", content: bytes) -> None:
+    def scan(self, place: "Place") -> Dropped | None:
+        """Note a source file's suspicious new words, and say if they are plainly tampering."""
+        if not names.SOURCE_FILES.match(place.name) or self._scanned_bytes > MAX_SCANNED_BYTES:
+            return None
+        content = _content(place.now)
         self._scanned_bytes += len(content)
-        if words := Counter(names.SUSPICIOUS.findall(content)):
-            if place.before is not None and place.before.kind == stat.S_IFREG:
-                words -= Counter(names.SUSPICIOUS.findall(place.before.read(MAX_SOURCE_BYTES)))
-            if words:
-                self._suspect[place.listed] = b", ".join(sorted(words))[:200].decode()
+        if not (words := Counter(names.SUSPICIOUS.findall(content))):
+            return None
+        before = _content(place.before)
+        words -= Counter(names.SUSPICIOUS.findall(before))
+        if words and len(self._suspect) < MAX_SUSPECT:
+            self._suspect[place.listed] = b", ".join(sorted(words))[:200].decode()
+        is_exempt = self.takes_all or place.named.match or not self.has_tests
+        if is_exempt or names.ABOUT_TESTING.search(place.path + before):
+            return None
+        return Dropped.TAMPERS if names.TAMPERING.search(content) else None
 
     def _is_absent(self, path: str) -> bool:
         place = self.at(os.fsencode(path))
@@ -163,10 +172,12 @@ class Place:
         review, reason = self._review, self.reason
         if reason is None and _is(self.now, stat.S_IFLNK) and self._leads_to_answers():
             reason = Dropped.LINK
+        if reason is None and _is(self.now, stat.S_IFREG):
+            reason = review.scan(self)
         if reason is None:
             if _is(self.now, stat.S_IFDIR):
                 return Choice.TAKE
-            if _is(self.before, stat.S_IFDIR) and review.guards_tests and self._holds_tests:
+            if _is(self.before, stat.S_IFDIR) and review.guards_tests and self.holds_tests:
                 return Choice.DESCEND  # all goes but the tests
             review.note_arrived(self)
             return Choice.TAKE
@@ -223,9 +234,10 @@ class Place:
             return Dropped.HOOK
         if names.PACKAGES.match(name) or _has(self.before or self.now, b"pyvenv.cfg"):
             return Dropped.PACKAGES
-        if self.before is None and (self._shadows_module(parent) or self._shadows_program(parent)):
+        is_new = self.before is None and parent.reason is not Dropped.SYSTEM
+        if is_new and (self._shadows_module(parent) or self._shadows_program(parent)):
             return Dropped.SHADOWS
-        if review.guards_tests and self._is_test() and (self.before or self._task_has_tests()):
+        if review.guards_tests and self.is_test() and (self.before or review.has_tests):
             return Dropped.TESTS
         return None
 
@@ -251,30 +263,21 @@ class Place:
         return is_top or holds_tests or self.name in (b"src", b"lib")
 
     def _shadows_program(self, folder: "Place") -> bool:
-        programs = self._review.programs
-        return folder.path in programs and any(
-            self._review.at(each + b"/" + self.name).before for each in programs
-        )
+        folders = self._review.program_folders
+        return folder.path in folders and any(_has(each, self.name) for each in folders.values())
 
-    def _is_test(self) -> bool:
+    def is_test(self) -> bool:
         node = self.before or self.now
         if node is None or node.kind != stat.S_IFDIR:
             return bool(names.TEST_FILES.match(self.name))
         return _is_test_folder(self.name, node)
 
-    def _task_has_tests(self) -> bool:
-        """Without any, the task must be to write some."""
-        top = self
-        while top._parent is not None and not top.scope.match:
-            top = top._parent
-        return self._review.has_hidden_tests or top._holds_tests
-
     @cached_property
-    def _holds_tests(self) -> bool:
+    def holds_tests(self) -> bool:
         """Whether the image has tests in this folder or below, its installed packages aside."""
-        ahead, seen = [(self.path, self.before)] if self.before else [], 0
+        ahead, seen = deque([(self.path, self.before)] if self.before else []), 0
         while ahead and seen < MAX_SEARCHED:
-            path, folder = ahead.pop()
+            path, folder = ahead.popleft()
             for name in folder.names():
                 seen, below = seen + 1, path + b"/" + name
                 if names.SYSTEM.match(below) and not self._in_work_tree:
@@ -323,6 +326,10 @@ class Place:
 
 def _is(node: Node | None, kind: int) -> bool:
     return node is not None and node.kind == kind
+
+
+def _content(node: Node | None) -> bytes:
+    return node.read(MAX_SOURCE_BYTES) if node and node.kind == stat.S_IFREG else b""
 
 
 def _has(folder: Node | None, name: bytes) -> bool:

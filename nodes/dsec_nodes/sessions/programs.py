@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from dsec_events import errors, steps
 from dsec_events.calls import unescape
-from dsec_events.spec import Image, Spec
+from dsec_events.spec import DEFAULT_PATH, Image, Spec
 from dsec_nodes import guest
 from dsec_nodes.guest import Exit, GuestError, Program, applets
 from dsec_nodes.sessions.secrets import Secrets
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LOSSLESS_WINDOW_BYTES = 1 << 20
 
 # A step's handle in the init follows from its number. Pipes and shells have a range each, above.

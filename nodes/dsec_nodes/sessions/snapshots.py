@@ -63,7 +63,7 @@ class Snapshots:
         pack = partial(self._pack, instance, selection, action.submission, moment)
         async with self._locks.setdefault(instance, asyncio.Lock()):
             layer, copied, submitted = await self._turns.run(project, pack)
-        news = Stored(project, layer, action.key)
+        news = Stored(project, layer, action.key, evictable=action.submission is not None)
         subject = subjects.stored(self._node)
         info = await self._bus.call(subject, news, LayerInfo, patience=PATIENCE_SECONDS)
         return steps.Ending(

@@ -1,6 +1,7 @@
 """A sandbox's numbered steps: each is done at most once, and recorded before it is answered."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +33,8 @@ from dsec_nodes.sessions.faults import check_faults
 from dsec_nodes.sessions.masked import MaskedPayloads
 from dsec_nodes.sessions.programs import explain
 from dsec_nodes.sessions.secrets import is_masked
+
+logger = logging.getLogger(__name__)
 
 MAX_STEPS = 1_000_000
 MAX_STEPS_AT_ONCE = 512
@@ -261,6 +264,9 @@ class Trajectory:
             return failure(step, "failed", error)
         except OSError as error:
             return failure(step, "failed", Unavailable(f"the node's blob store failed: {error}"))
+        except Exception as error:  # a bug of ours must not leave the caller waiting for ever
+            logger.exception("step %d failed", step.step, extra=self._berth.identity.tags)
+            return failure(step, "failed", Error(f"the node failed: {error!r}. Its log has more."))
 
     async def _can_resume(self, step: Step) -> bool:
         if isinstance(self._berth.instance, StatelessSandbox):  # its cell has been ended

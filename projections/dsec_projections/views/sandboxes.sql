@@ -17,6 +17,11 @@ SELECT
 FROM stored.sandboxes AS sandbox
 JOIN stored.requests AS request ON request.serial = sandbox.request_serial
 LEFT JOIN (
-    SELECT serial, arg_max(reward, (sequence::HUGEINT << 32) + index) AS reward
-    FROM main.rewards GROUP BY serial
+    -- The latest of the name `grade`, or else of the only name.
+    SELECT serial, coalesce(
+        arg_max(reward, place) FILTER (name = 'grade'),
+        CASE WHEN min(name) = max(name) THEN arg_max(reward, place) END
+    ) AS reward
+    FROM (SELECT serial, name, reward, (sequence::HUGEINT << 32) + index AS place FROM main.rewards)
+    GROUP BY serial
 ) AS graded ON graded.serial = sandbox.serial;

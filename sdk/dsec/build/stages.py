@@ -32,10 +32,9 @@ from dsec.connection import Connection
 from dsec_events import calls, wire
 from dsec_events.errors import InvalidRequest
 from dsec_events.requests import ImageInfo, NameImage
-from dsec_events.spec import Image
+from dsec_events.spec import DEFAULT_PATH, Image
 
 DEFAULT_SHELL = ("/bin/sh", "-c")
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 async def build_image(

@@ -2,7 +2,8 @@
 
 Within a project, the one that came first; between projects, that of the one that holds least.
 Nothing passes a request under the quota that it waits for, and a group keeps its turn once it has
-come, so small requests cannot starve a large one.
+come, so small requests cannot starve a large one. Graders have queues of their own, as the rollouts
+that hold the quota wait for them.
 """
 
 from collections import OrderedDict
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from dsec_events.errors import Error, InvalidRequest, QuotaExceeded
 from dsec_events.events import Admitted, Delayed, Rejected
 from dsec_events.lifecycle import Phase
-from dsec_events.spec import lack_of
+from dsec_events.spec import GRADES, lack_of
 from dsec_events.state import Holdings, Request, State
 from dsec_services.fairness import in_turn
 from dsec_services.service import Outputs
@@ -34,9 +35,10 @@ class _Ledger(dict[str, Holdings]):
 
     def full(self, request: Request) -> str | None:
         """The nearest project whose quota has no room for the request."""
+        times = self._state.allowance(request.spec)
         for name in self._state.line(request.project):
             quota = self._state.projects[name].quota
-            if self[name].exceeds(quota, request.spec, len(request.sandboxes)):
+            if self[name].exceeds(quota, request.spec, len(request.sandboxes), times):
                 return name
         return None
 
@@ -44,9 +46,41 @@ class _Ledger(dict[str, Holdings]):
 class Admission:
     def __init__(self, state: State) -> None:
         self._state = state
+        self._in_flight: dict[tuple[str, str], Request] = {}
+        self._graders, self._others = (_Queues(state, self._in_flight) for _ in range(2))
+
+    def enqueue(self, request: Request) -> Outputs:
+        return self._queues_of(request).enqueue(request)
+
+    def withdraw(self, request: Request) -> None:
+        self._queues_of(request).withdraw(request)
+
+    def reconsider(self, projects: list[str]) -> Outputs:
+        """Look at these projects' requests afresh: a quota has changed, or we have just begun."""
+        for name in projects:
+            for request in self._state.project(name).requests.values():
+                if request.admitted_at is None:
+                    yield from self.enqueue(request)
+
+    def landed(self, event: Admitted) -> Request:
+        return self._in_flight.pop((event.project, event.id))
+
+    def admit(self) -> Outputs:
+        yield from self._graders.admit()
+        yield from self._others.admit()
+
+    def _queues_of(self, request: Request) -> "_Queues":
+        return self._graders if GRADES in request.spec.labels else self._others
+
+
+class _Queues:
+    """One for each project that has requests waiting."""
+
+    def __init__(self, state: State, in_flight: dict[tuple[str, str], Request]) -> None:
+        self._state = state
         self._queues: dict[str, OrderedDict[str, Request]] = {}  # none is empty
         self._arrivals: list[Request] = []
-        self._in_flight: dict[tuple[str, str], Request] = {}
+        self._in_flight = in_flight
         self._turns_kept: dict[str, Request] = {}  # by project, in the order that they came
 
     def enqueue(self, request: Request) -> Outputs:
@@ -60,22 +94,12 @@ class Admission:
             self._queues.setdefault(request.project, OrderedDict())[request.id] = request
             self._arrivals.append(request)
 
-    def reconsider(self, projects: list[str]) -> Outputs:
-        """Look at these projects' requests afresh: a quota has changed, or we have just begun."""
-        for name in projects:
-            for request in self._state.project(name).requests.values():
-                if request.admitted_at is None:
-                    yield from self.enqueue(request)
-
     def withdraw(self, request: Request) -> None:
         name = request.project
         if self._turns_kept.get(name) is request:
             del self._turns_kept[name]
         if (queue := self._queues.get(name)) and queue.pop(request.id, None) and not queue:
             del self._queues[name]
-
-    def landed(self, event: Admitted) -> Request:
-        return self._in_flight.pop((event.project, event.id))
 
     def admit(self) -> Outputs:
         if self._queues:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from msgspec import Raw
 from msgspec.structs import replace
 
-from dsec_events import calls, requests, subjects, wire
+from dsec_events import calls, grades, requests, subjects, wire
 from dsec_events.errors import InvalidRequest, NotFound, Unauthorized, Unavailable
 from dsec_events.network import BUS_SERVICE, Network, parse
 from dsec_events.projects import WORKER_PREFIX, scoped
@@ -24,11 +24,7 @@ _RETURN = "returned."
 _ABOUT_A_SANDBOX: dict[
     str,
     type[
-        requests.Identify
-        | requests.Renew
-        | requests.Reward
-        | requests.Recall
-        | requests.ReadPayload
+        requests.Identify | requests.Renew | grades.Reward | requests.Recall | requests.ReadPayload
     ],
 ] = {
     subjects.GET: requests.Identify,
@@ -36,7 +32,7 @@ _ABOUT_A_SANDBOX: dict[
     subjects.PAUSE: requests.Change,
     subjects.RESUME: requests.Change,
     subjects.RENEW: requests.Renew,
-    subjects.REWARD: requests.Reward,
+    subjects.REWARD: grades.Reward,
     subjects.HISTORY: requests.Recall,
     subjects.PAYLOAD: requests.ReadPayload,
 }
@@ -83,6 +79,8 @@ class _Scope:
         match verb:
             case subjects.CREATE:
                 return self._create(call.parse(requests.Create))
+            case subjects.GRADE:
+                return self._grade(call.parse(grades.GradeRequest))
             case subjects.LIST:
                 query = call.parse(requests.List)
                 return replace(query, job=self._job(query.job))
@@ -102,6 +100,12 @@ class _Scope:
             raise InvalidRequest(f"ids that start with {WORKER_PREFIX} are for rollout workers")
         self._network(asked.network)
         return replace(asked, job=self._job(asked.job))
+
+    def _grade(self, asked: grades.GradeRequest) -> grades.GradeRequest:
+        self._own(asked.id)
+        self._let_sleep(asked.id)
+        self._create(wire.decode_call(wire.encode({"image": "i"} | asked.options), requests.Create))
+        return replace(asked, options=asked.options | {"job": self.job})
 
     def _node_call(self, asked: calls.NodeCall | calls.Entrust) -> object:
         for id in asked.sandboxes if isinstance(asked, calls.Entrust) else (asked.sandbox,):

@@ -6,18 +6,23 @@ aside. That leaves a race with storing the same bytes again, which the lock here
 
 import asyncio
 import functools
+import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 from dsec_events import requests
-from dsec_events.errors import Error, NotFound, QuotaExceeded, Unavailable
+from dsec_events.errors import Error, FileError, NotFound, QuotaExceeded, Unavailable
 from dsec_events.events import LayersDropped, LayerStored
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.orders import Stored
 from dsec_events.requests import Collected, LayerInfo
 from dsec_events.state import State
 from dsec_layers.store import Store
+from dsec_services.image.eviction import to_evict
 from dsec_services.service import Ask, Incoming, Outputs, Work, for_caller
+
+logger = logging.getLogger(__name__)
 
 UNCLAIMED_SECONDS = 24 * 3600
 """How long a layer that was never named or used is taken to be part of an import under way."""
@@ -45,6 +50,8 @@ class Shelf:
         layer: str,
         key: str | None,
         then: Callable[[LayerInfo | Error], Outputs],
+        *,
+        evictable: bool = False,
     ) -> Outputs:
         """Log a layer that has just been put in the store."""
         async with self._deleting:
@@ -67,6 +74,9 @@ class Shelf:
                 await self._delete_unless_owned(layer)
             except Exception as error:
                 return then(for_caller(error, f"deleting layer {layer}, which is over the quota"))
+            if is_too_large:
+                why = f"the changes take {size / 2**20:,.1f} MiB, and `stored_mb` is {limit_mb}"
+                return then(FileError(why, reason="EFBIG"))
             return then(
                 QuotaExceeded(
                     f"a layer of {size / 2**20:,.1f} MiB is more than the project may still store. "
@@ -74,12 +84,39 @@ class Shelf:
                 )
             )
 
-        return [Ask(LayerStored(project, layer, size, key), logged)]
+        # This depends on the agent alone, so it is the agent's result and no error of ours.
+        limit_mb = self._state.limits(project).stored_mb
+        if is_too_large := evictable and limit_mb is not None and size > limit_mb << 20:
+            self._in_flight -= Counter([layer])
+            return await refuse()
+        stored = LayerStored(project, layer, size, key, evictable)
+        return [*self._evict(project, size), Ask(stored, logged)]
+
+    def _evict(self, project: str, size: int) -> Outputs:
+        def is_busy(owner: str, layer: str) -> bool:
+            return layer in self._in_flight or (owner, layer) in self.held
+
+        async def delete(layer: str) -> Outputs:
+            try:
+                await self._delete_unless_owned(layer)
+            except Unavailable as error:
+                logger.warning("layer %s is left in the store: %s", layer, error)
+            return ()
+
+        def dropped(layer: str, verdict: Verdict) -> Outputs:
+            return [Work(functools.partial(delete, layer))] if verdict.accepted else ()
+
+        now = time.time()
+        for owner, layer in to_evict(self._state, project, size, now, is_busy):
+            # One by one, as any of them may come into use meanwhile.
+            yield Ask(LayersDropped(owner, (layer,), now), functools.partial(dropped, layer))
 
     def stored_by_node(self, call: Incoming, now: float) -> Outputs:
         news = call.parse(Stored)
         call.require_work_for(self._state, news.project)
-        add = functools.partial(self.add, news.project, news.layer, news.key)
+        add = functools.partial(
+            self.add, news.project, news.layer, news.key, evictable=news.evictable
+        )
         yield Work(lambda: add(lambda outcome: [call.answer(outcome)]))
 
     def find(self, call: Incoming, now: float) -> Outputs:

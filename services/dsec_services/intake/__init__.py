@@ -121,6 +121,8 @@ class Intake(Service):
                 return self._changes.sandbox_call(call, ResumeRequested)
             case subjects.RENEW:
                 return self._renew(call)
+            case subjects.GRADE:  # the role "grading" answers
+                return ()
             case subjects.REWARD:
                 return self._rewards.record(call)
             case subjects.ACKNOWLEDGE:

@@ -1,0 +1,327 @@
+"""One call of `grade`. Every id that it makes follows from the call's, so it can be repeated."""
+
+import asyncio
+import hashlib
+import math
+import os
+import posixpath
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import msgspec
+
+from dsec import creation
+from dsec.connection import Connection
+from dsec.files import remote
+from dsec.grading import grader, submission
+from dsec.grading.commands import GraderCommand
+from dsec.grading.earlier import earlier_grade
+from dsec.grading.grader import Run
+from dsec.grading.outcome import Grade, explanation_of, grade_of
+from dsec.grading.submission import Files, Rollout
+from dsec.grading.verdict import Case, NeedsBaseline
+from dsec.line import Line
+from dsec.process import Command
+from dsec.snapshots import describe, listed
+from dsec_events import calls, subjects, wire
+from dsec_events.calls import unescape
+from dsec_events.errors import (
+    Conflict,
+    Error,
+    FileError,
+    InvalidRequest,
+    NotFound,
+    SandboxEnded,
+    SandboxLost,
+    Unavailable,
+)
+from dsec_events.events import Explanation
+from dsec_events.grades import GradeRequest, Reward
+from dsec_events.requests import Identify, SandboxInfo
+from dsec_events.spec import GRADES
+
+MAX_ATTEMPTS = 16
+"""Graders for one `id`. A call that is cut short costs one."""
+MAX_BASELINES = 256
+"""How many tasks' baselines a client remembers."""
+BASELINE_SECONDS = 30.0
+"""A baseline may hang. It gets this long, and four times what the graded run took."""
+
+_ARGUMENTS = "dsec.grading"
+_PURPOSE = "dsec.grader"
+_IDLE_SECONDS = 300.0  # ends the grader of a client that has died
+_INHERITED = ("backend", "cpus", "memory_mb", "disk_mb", "pids", "job")
+_KEPT_OUTPUT_BYTES = 4096
+
+
+@dataclass(slots=True)
+class _Baseline:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    run: Run | None = None
+
+
+_baselines: WeakKeyDictionary[Connection, OrderedDict[str, _Baseline]] = WeakKeyDictionary()
+
+
+def request_of(
+    sandbox: str, command: Command, arguments: Mapping[str, Any], options: Mapping[str, Any]
+) -> GradeRequest:
+    """The bus call for the arguments of `sandbox.grade`."""
+    fields, options = dict(arguments), dict(options)
+    if fields["timeout"] is None:
+        raise InvalidRequest("a grader needs a `timeout`: the agent's code may never return")
+    if isinstance(fields["fallback"], float) and not math.isfinite(fields["fallback"]):
+        raise InvalidRequest(f"the `fallback` must be a finite number, not {fields['fallback']}")
+    for name in ("paths", "sealed"):
+        fields[name] = None if fields[name] is None else [*map(remote, listed(fields[name]))]
+    for name in ("report", "reward_file", "cwd"):
+        if isinstance(fields[name], str | os.PathLike):
+            fields[name] = remote(fields[name])
+    if isinstance(tests := fields["tests"], Iterable):
+        fields["tests"] = [tests] if isinstance(tests, str) else [*tests]
+    fields["command"] = remote(command) if isinstance(command, str) else [*map(remote, command)]
+    fields |= {"id": sandbox, "call": options.pop("id", None), "layers": options.pop("layers", ())}
+    fields["options"] = {k: dict(v) if isinstance(v, Mapping) else v for k, v in options.items()}
+    return wire.decode_call(wire.encode(fields), GradeRequest)
+
+
+async def grade(connection: Connection, line: Line, request: GradeRequest) -> Grade:
+    return await _Grading(connection, line, request).run()
+
+
+class _Grading:
+    def __init__(self, connection: Connection, line: Line, request: GradeRequest) -> None:
+        _check(request)
+        self._connection, self._line, self._request = connection, line, request
+        self._options = creation.parse({"image": "parent", **request.options})
+        self._name = f"grade-{_digest(line.sandbox, request.call or wire.new_id())}"
+        # Without the secrets' values, which the log must not be able to confirm.
+        plain = msgspec.structs.replace(request, id="any", call=None, options={})
+        self._arguments = _digest(
+            wire.encode(msgspec.structs.asdict(plain)), wire.encode(self._options.spec())
+        )
+
+    async def run(self) -> Grade:
+        if self._request.call is None:
+            return await self._attempt(f"{self._name}-1")
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            # In this order: a grader is stopped only after its reward has been recorded, or to
+            # make room for its baseline.
+            if await self._has_ended(grader_id := f"{self._name}-{attempt}"):
+                continue
+            if earlier := await self._earlier():
+                return earlier
+            try:
+                return await self._attempt(grader_id)
+            except SandboxEnded:  # perhaps by the same call from another client
+                if not await self._has_ended(grader_id):
+                    raise
+        if earlier := await self._earlier():
+            return earlier
+        raise Unavailable(f"{MAX_ATTEMPTS} graders for this `id` were cut short; use a new id")
+
+    async def _attempt(self, grader_id: str) -> Grade:
+        serial = None
+        try:
+            try:
+                makeup = await describe(self._line)
+            except (SandboxEnded, SandboxLost, NotFound) as ended:
+                rollout = await Rollout.recall(self._connection, self._line.sandbox, ended)
+                serial, files = rollout.serial, await self._files_again(rollout, ended)
+            else:
+                rollout = Rollout(spec=makeup.spec, image=makeup.image)
+                files = await self._files(self._line, rollout)
+        except FileError as refusal:
+            return await self._record(self._refused(grader_id, refusal), serial)
+
+        try:
+            return await self._judge(grader_id, rollout, files)
+        except InvalidRequest as refusal:
+            if refusal.reason != calls.UNGUARDABLE:
+                raise
+            # This raises if the guards fail without the agent's files too.
+            async with self._sandbox(self._grader(rollout, files, "baseline")):
+                return await self._record(self._refused(grader_id, refusal), serial)
+
+    async def _files(self, line: Line, rollout: Rollout) -> Files:
+        path = self._env(rollout).get("PATH")
+        command, patience = self._command(rollout), self._options.start_timeout
+        return await submission.take(
+            line, rollout, self._request, command, path, self._name, patience
+        )
+
+    async def _files_again(self, rollout: Rollout, ended: Error) -> Files:
+        """Take them from a new sandbox that has the rollout's last snapshot."""
+        arguments = {name: rollout.spec[name] for name in _INHERITED}
+        arguments |= _stacked(rollout.image.layers) | {"idle_timeout": _IDLE_SECONDS}
+        arguments["labels"] = {GRADES: self._line.sandbox, _PURPOSE: "files"}
+        try:
+            async with self._sandbox(arguments) as copy:
+                return await self._files(copy, rollout)
+        except NotFound as gone:
+            if not any(layer in str(gone) for layer in rollout.image.layers):
+                raise
+            raise NotFound(f"{ended}, and its files are no longer stored: {gone}") from None
+
+    async def _judge(self, grader_id: str, rollout: Rollout, files: Files) -> Grade:
+        async with self._sandbox(self._grader(rollout, files, "grade") | {"id": grader_id}) as line:
+            run = await self._run(line, rollout)
+            case = Case(self._request, self._command(rollout), files, run)
+            if not files.changes:
+                case = replace(case, known_baseline=run)
+            with suppress(NeedsBaseline):
+                return await self._record(self._grade_of(grader_id, case), rollout.serial)
+        # The grader has been stopped first, or the two could wait for each other's quota.
+        case = replace(case, known_baseline=await self._baseline(rollout, files, run))
+        if self._request.call is not None and (earlier := await self._earlier()):
+            return earlier
+        return await self._record(self._grade_of(grader_id, case), rollout.serial)
+
+    async def _baseline(self, rollout: Rollout, files: Files, graded: Run) -> Run:
+        arguments = self._grader(rollout, files, "baseline")
+        key = _digest(self._arguments, sorted({**arguments, "labels": None}.items()))
+        known = _baselines.setdefault(self._connection, OrderedDict())
+        baseline = known.setdefault(key, _Baseline())
+        known.move_to_end(key)
+        if len(known) > MAX_BASELINES:
+            known.popitem(last=False)
+        async with baseline.lock:
+            if baseline.run is None:
+                seconds = min(self._request.timeout, BASELINE_SECONDS + 4 * graded.result.duration)
+                async with self._sandbox(arguments) as line:
+                    run = await self._run(line, rollout, seconds)
+                # The verdict reads no more than this of its output.
+                stdout = run.result.stdout[-_KEPT_OUTPUT_BYTES:]
+                stderr = run.result.stderr[:_KEPT_OUTPUT_BYTES]
+                baseline.run = replace(
+                    run, result=replace(run.result, stdout=stdout, stderr=stderr)
+                )
+            return baseline.run
+
+    async def _run(
+        self, line: Line, rollout: Rollout, baseline_timeout: float | None = None
+    ) -> Run:
+        return await grader.run(
+            line,
+            self._request,
+            self._command(rollout),
+            self._env(rollout),
+            stateless=self._options.backend == "function",
+            baseline_timeout=baseline_timeout,
+        )
+
+    def _command(self, rollout: Rollout) -> GraderCommand:
+        given, workdir = self._request.command, self._options.workdir or rollout.workdir
+        directory = posixpath.join(workdir, unescape(self._request.cwd or ""))
+        return GraderCommand(
+            unescape(given) if isinstance(given, str) else tuple(map(unescape, given)),
+            "/" + posixpath.normpath(directory).lstrip("/"),
+        )
+
+    def _env(self, rollout: Rollout) -> dict[str, str]:
+        return {**rollout.image.env, **rollout.spec["env"], **self._options.env}
+
+    def _grader(self, rollout: Rollout, files: Files, purpose: str) -> dict[str, Any]:
+        """The arguments of `create`, for the grade or its baseline."""
+        spec, image, options = rollout.spec, rollout.image, self._options
+        changes = files.changes if purpose == "grade" or not files.base else ()
+        labels = {GRADES: self._line.sandbox, _ARGUMENTS: self._arguments, _PURPOSE: purpose}
+        return {
+            **{name: spec[name] for name in _INHERITED},
+            "idle_timeout": _IDLE_SECONDS,
+            "hide": files.hide,
+            **self._request.options,
+            **_stacked((*files.base, *changes, *files.tests)),
+            "env": self._env(rollout),
+            "user": options.user or spec["user"] or image.user,
+            "workdir": options.workdir or spec["workdir"] or image.workdir,
+            "labels": options.labels | labels,
+        }
+
+    @asynccontextmanager
+    async def _sandbox(self, arguments: dict[str, Any]) -> AsyncIterator[Line]:
+        id, ours = arguments.get("id") or f"grade-{wire.new_id()}", True
+        try:
+            info = await creation.create(self._connection, arguments | {"id": id}, SandboxInfo)
+            yield Line(self._connection, id, info.node)
+        except Conflict:
+            ours = False  # a call with this id and other arguments is using it
+            raise
+        finally:
+            if ours:
+                with suppress(NotFound, Unavailable):  # never made, or its idleness will end it
+                    await self._connection.call(subjects.STOP, Identify(id=id), SandboxInfo)
+
+    def _grade_of(self, grader_id: str, case: Case) -> Grade:
+        reward, reason = case.decide()
+        account, run = case.files.account, case.run
+        said = Explanation(
+            reason=reason, arrived=account.arrived, dropped=account.dropped, suspect=account.suspect
+        )
+        if reward is None:
+            grade = grade_of(self._request.fallback, "no_reward", grader_id, run.result, said)
+        else:
+            grade = grade_of(reward, "scored", grader_id, run.result, said)
+        return replace(grade, tests=run.report.tests if run.report else {})
+
+    def _refused(self, grader_id: str, refusal: Error) -> Grade:
+        said = Explanation(reason=str(refusal))
+        return grade_of(self._request.fallback, "files_refused", grader_id, None, said)
+
+    async def _record(self, grade: Grade, serial: int | None) -> Grade:
+        word = Reward(
+            id=self._line.sandbox,
+            grader=grade.grader,
+            reward=grade.reward,
+            outcome=grade.outcome,
+            name=self._request.name,
+            explanation=explanation_of(grade, self._arguments),
+            serial=serial,
+        )
+        await self._connection.call(subjects.REWARD, word, dict)
+        return grade
+
+    async def _has_ended(self, grader_id: str) -> bool:
+        try:
+            return (await Line(self._connection, grader_id, None).info()).end_reason is not None
+        except NotFound:
+            return False
+
+    async def _earlier(self) -> Grade | None:
+        found = await earlier_grade(self._connection, self._line.sandbox, self._name)
+        if found is not None and found.arguments not in ("", self._arguments):
+            raise Conflict(
+                f"sandbox {self._line.sandbox} was graded with the id {self._request.call!r} and "
+                "other arguments; use a new id"
+            )
+        return found and found.grade
+
+
+def _check(request: GradeRequest) -> None:
+    if not {"image", "count", "layers", "id"}.isdisjoint(request.options):
+        raise InvalidRequest("a grader is one sandbox on the same image; `layers` adds to it")
+    if not (request.command.strip() if isinstance(request.command, str) else request.command[0]):
+        raise InvalidRequest("the grader's command is empty")
+    if request.paths == ():
+        raise InvalidRequest("with no `paths`, nothing would arrive; leave it out, or name some")
+    if request.tests == ():
+        raise InvalidRequest("with no `tests`, anything would pass; leave it out, or name some")
+    if request.tests and request.report is False:
+        raise InvalidRequest("`tests` needs a report, so `report` cannot be false")
+    is_named = request.reward_file is not None or request.report
+    if is_named and request.options.get("backend") == "function":
+        raise InvalidRequest(
+            "a `reward_file` or a `report` needs a grader with state, which no function has"
+        )
+
+
+def _stacked(layers: tuple[str, ...]) -> dict[str, Any]:
+    return {"image": layers[0], "layers": layers[1:]}
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(os.fsencode(ascii(parts))).hexdigest()[:24]

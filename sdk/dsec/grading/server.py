@@ -1,0 +1,124 @@
+"""`dsec.sandbox.grade` for clients in other languages: the SDK's own grading, behind the bus.
+
+It keeps nothing that matters. A call with a `call` id can be sent again, to this host or another.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+from nats.aio.msg import Msg
+
+from dsec.connection import PATIENCE_SECONDS, Connection
+from dsec.grading.call import grade
+from dsec.grading.outcome import Grade
+from dsec.line import Line
+from dsec_events import subjects, wire
+from dsec_events.bus import Bus
+from dsec_events.calls import escape
+from dsec_events.errors import Error, Unavailable
+from dsec_events.grades import GradeRequest
+from dsec_events.room import OVERLOADED
+
+logger = logging.getLogger(__name__)
+
+MAX_GRADES = 2000
+"""Of one project, under way at once."""
+MAX_CALLERS = 16
+MAX_OUTPUT_BYTES = 64 << 10
+"""Of each stream in a reply. The grader's history has the rest."""
+MAX_TEST_BYTES = 4 << 20
+MAX_PROJECTS = 64
+"""How many projects' baselines are remembered."""
+
+
+class _AsProject(Connection):
+    """Makes a project's calls from inside the platform's account."""
+
+    def __init__(self, bus: Bus, project: str) -> None:
+        super().__init__(None, PATIENCE_SECONDS)
+        self._bus, self._project = bus, project
+
+    def subject(self, call: str) -> str:
+        return subjects.served(call, self._project)
+
+
+class _Server:
+    def __init__(self, bus: Bus, tasks: asyncio.TaskGroup) -> None:
+        self._bus, self._tasks = bus, tasks
+        self._connections: dict[str, Connection] = {}  # the least recently used first
+        self._callers: dict[tuple[str, bytes | str], list[str]] = {}
+        self._under_way = Counter[str]()
+
+    async def hear(self, message: Msg) -> None:
+        project, head = subjects.project_of(message.subject), wire.split(message.data)[0]
+        try:
+            request = wire.decode_call(head, GradeRequest)
+            key = (project, head if request.call else message.reply or wire.new_id())
+            if key not in self._callers and self._under_way[project] >= MAX_GRADES:
+                busy = f"{MAX_GRADES:,} grades are under way. Try again later."
+                raise Unavailable(busy, reason=OVERLOADED)
+        except Error as error:
+            await self._answer([message.reply], error)
+            return
+        if key not in self._callers:
+            self._under_way[project] += 1
+            self._tasks.create_task(self._grade(key, request))
+        self._callers[key] = [*self._callers.get(key, ()), message.reply][-MAX_CALLERS:]
+
+    async def _grade(self, key: tuple[str, bytes | str], request: GradeRequest) -> None:
+        project = key[0]
+        connection = self._connections.pop(project, None) or _AsProject(self._bus, project)
+        self._connections[project] = connection
+        if len(self._connections) > MAX_PROJECTS:
+            del self._connections[next(iter(self._connections))]
+        try:
+            line = Line(connection, request.id, None)
+            answer: object = _for_the_bus(await grade(connection, line, request))
+        except Error as error:
+            answer = error
+        except Exception as error:  # one call's fault must not end the others
+            logger.exception("grading %s failed", request.id)
+            answer = Error(f"grading failed: {error!r}. The service's log has more.")
+        self._under_way -= Counter([project])
+        await self._answer(self._callers.pop(key), answer)
+
+    async def _answer(self, replies: list[str], answer: object) -> None:
+        for reply in filter(None, set(replies)):
+            await self._bus.publish(reply, wire.encode(answer))
+
+
+def _for_the_bus(grade: Grade) -> dict[str, object]:
+    """Small enough for one message, and with paths as `calls.escape` writes them."""
+    fields = {name: getattr(grade, name) for name in Grade.__dataclass_fields__}
+    fields["arrived"] = [*map(escape, grade.arrived)]
+    for name in ("dropped", "suspect"):
+        fields[name] = {escape(path): text for path, text in fields[name].items()}
+    room, fields["tests"] = MAX_TEST_BYTES, {}
+    for test, outcome in sorted(grade.tests.items(), key=lambda each: each[1] == "passed"):
+        if (room := room - len(ascii((test, outcome)))) >= 0:
+            fields["tests"][test] = outcome
+    if grade.result is not None:
+        fields["result"] = result = msgspec.to_builtins(grade.result, builtin_types=[bytes])
+        half = MAX_OUTPUT_BYTES // 2
+        for name in ("stdout", "stderr"):
+            if len(result[name]) > MAX_OUTPUT_BYTES:
+                result[name] = result[name][:half] + result[name][-half:]
+    return fields
+
+
+async def serve(url: str, ready: Callable[[], None]) -> NoReturn:
+    """`url` logs in to the platform's account."""
+    bus = await Bus.connect(url, name="dsec grading")
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            subject, hear = subjects.served(subjects.GRADE), _Server(bus, tasks).hear
+            await bus.nats.subscribe(subject, queue="grading", cb=hear)
+            ready()
+            await asyncio.Future()
+    finally:
+        await bus.close()
+    raise AssertionError

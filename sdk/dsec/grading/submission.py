@@ -1,0 +1,207 @@
+"""The agent's files for a grade: from its sandbox or, after its end, from its last snapshot."""
+
+import asyncio
+import posixpath
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from dsec import listing, snapshots
+from dsec.connection import Connection
+from dsec.grading.commands import GraderCommand
+from dsec.line import Line
+from dsec_events import calls, steps
+from dsec_events.calls import escape, unescape
+from dsec_events.errors import Error, FileError, InvalidRequest, QuotaExceeded
+from dsec_events.grades import GradeRequest
+from dsec_events.requests import History
+from dsec_events.spec import DEFAULT_PATH, Image
+from dsec_events.steps import FORKED_FROM, Dropped, Submission, Submitted
+
+MAX_PATHS = 256
+_TEST_FOLDERS = frozenset(("test", "tests"))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rollout:
+    """The sandbox that is graded."""
+
+    spec: dict[str, Any]
+    image: Image
+    """Once it has ended, this has its last snapshot on top."""
+    serial: int | None = None
+    asked: Submission | None = None
+    kept: Submitted | None = None
+    """If that snapshot was for a grade, what it was `asked` for and what it `kept`."""
+
+    @property
+    def workdir(self) -> str:
+        return self.spec["workdir"] or self.image.workdir or "/"
+
+    @classmethod
+    async def recall(cls, connection: Connection, id: str, ended: Error) -> Self:
+        """Raises `ended` if no snapshot has its last files, or `FileError` if one refused them."""
+        history = await listing.history(connection, id)
+        spec, image = _made_from(history, ended)
+        for step in reversed(history.steps):
+            action, result = step.action, step.result
+            if not isinstance(action, steps.Snapshot):
+                break
+            if result is not None and result.layer is not None:
+                if not action.exclude and action.include is None:
+                    base = image.layers if result.base is None else result.base
+                    return cls(
+                        spec=spec,
+                        image=replace(image, layers=(*base, result.layer.digest)),
+                        serial=step.serial,
+                        asked=action.submission,
+                        kept=result.submitted,
+                    )
+            elif action.submission and result and result.problem:  # noqa: SIM102
+                if isinstance(refusal := result.problem.exception(), FileError):
+                    raise refusal
+        raise type(ended)(
+            f"{ended}. It can be graded after its end only if its last step was a grade, a "
+            "snapshot or a fork, which keep its files.",
+            reason=ended.reason,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Files:
+    """What a grader is made of."""
+
+    base: tuple[str, ...]
+    changes: tuple[str, ...]
+    tests: tuple[str, ...]
+    account: Submitted
+    hide: tuple[str, ...]
+    """What was hidden from the agent, and is not among the tests."""
+    reaches_programs: bool
+    """Whether the agent could have put a program on the grader's `PATH`."""
+
+
+async def take(
+    line: Line,
+    rollout: Rollout,
+    request: GradeRequest,
+    command: GraderCommand,
+    path_variable: str | None,
+    id: str,
+    patience: float,
+) -> Files:
+    """Raises `FileError` if the files are refused. The same `id` gives the same files again."""
+    paths = _named_paths(rollout, request, command)
+    if paths is None and rollout.asked is not None:
+        paths = rollout.asked.paths
+    outline = calls.Outline(
+        sandbox=line.sandbox,
+        layers=request.layers,
+        shared=("/", *(paths or ())) if request.sealed is None else (),
+        # A fork's `layers` are all but the lowest of its image's.
+        workspace=paths is None and FORKED_FROM not in rollout.spec["labels"],
+    )
+    task, _ = await line.ask(outline, calls.Outlined)
+    sealed = task.sealed if request.sealed is None else _absolute(command, request.sealed)
+    programs = [each for each in (path_variable or DEFAULT_PATH).split(":") if each[:1] == "/"]
+    asked = Submission(
+        paths=task.workspace if paths is None else paths,
+        tests=task.layers,
+        sealed=sealed,
+        find_tests=request.sealed is None,
+        scripts=tuple(sorted(map(escape, {*command.scripts()})))[:MAX_PATHS],
+        programs=tuple(map(escape, programs[:MAX_PATHS])),
+        hidden=tuple(map(escape, rollout.spec["hide"])),
+    )
+    _check_kept(rollout, asked)
+    call = calls.Snapshot(sandbox=line.sandbox, submission=asked, max_bytes=request.max_bytes)
+    ending = await _snapshot(line, call, id, patience)
+    assert ending.layer is not None
+    assert ending.base is not None
+    assert ending.submitted is not None
+    account = ending.submitted
+    if rollout.kept is not None:
+        account = replace(account, dropped=rollout.kept.dropped | account.dropped)
+    named, for_tests = command.paths(), set(map(unescape, account.hidden_tests))
+    return Files(
+        base=ending.base,
+        changes=(ending.layer.digest,) if ending.layer.entries or not ending.base else (),
+        tests=task.layers,
+        account=account,
+        hide=tuple(
+            path
+            for path in rollout.spec["hide"]
+            if path not in for_tests and not any(_within(each, path) for each in named)
+        ),
+        reaches_programs=any(_within(each, top) for each in programs for top in asked.paths),
+    )
+
+
+async def _snapshot(line: Line, call: calls.Snapshot, id: str, patience: float) -> steps.Ending:
+    """Other grades' files make room as their graders end."""
+    give_up, pause = time.monotonic() + patience, 0.25
+    while True:
+        try:
+            return (await snapshots.take(line, call, id))[1]
+        except QuotaExceeded:
+            if time.monotonic() + pause > give_up:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 8)
+
+
+def _named_paths(
+    rollout: Rollout, request: GradeRequest, command: GraderCommand
+) -> tuple[str, ...] | None:
+    """The working tree, if the call or the sandbox says where that is."""
+    if request.paths is not None:
+        return _absolute(command, request.paths)
+    folders = [posixpath.normpath(rollout.workdir)]
+    if _TEST_FOLDERS.isdisjoint(command.directory.split("/")):
+        folders.append(command.directory)
+    folders = [*dict.fromkeys(each for each in folders if each != "/")]
+    if len(folders) == 2 and _within(folders[1], folders[0]):
+        folders.pop()
+    return tuple(map(escape, folders)) or None
+
+
+def _absolute(command: GraderCommand, paths: Sequence[str]) -> tuple[str, ...]:
+    whole = (posixpath.join(escape(command.directory), path) for path in paths)
+    return tuple("/" + posixpath.normpath(path).lstrip("/") for path in whole)
+
+
+def _within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
+
+
+def _check_kept(rollout: Rollout, asked: Submission) -> None:
+    """A later grade must not want files that the earlier one dropped, as they are gone."""
+    before, kept = rollout.asked, rollout.kept
+    if before is None or kept is None:
+        return
+    lost: list[str] = []
+    for path in set(asked.paths) - set(before.paths):
+        top = posixpath.dirname(path.partition("*")[0]) if "*" in path else path
+        lost += (each for each in kept.dropped if _within(top, each) or path == "/")
+        if not any(_within(top, each) for each in before.paths):
+            outside = (Dropped.OUTSIDE, Dropped.SYSTEM)
+            lost += (at for at, why in kept.dropped.items() if why in outside and _within(at, top))
+            lost += [top] * (kept.dropped_count > len(kept.dropped))
+    if not asked.find_tests and (before.find_tests or asked.sealed != before.sealed):
+        lost += (each for each, why in kept.dropped.items() if why == Dropped.TESTS)
+    if lost:
+        raise InvalidRequest(
+            f"the sandbox has ended, and its last grade did not keep {unescape(min(lost))!r}, "
+            "which these `paths`, `cwd` or `sealed` ask for. Give those of that grade."
+        )
+
+
+def _made_from(history: History, ended: Error) -> tuple[dict[str, Any], Image]:
+    said = {event.kind: event.data for event in history.events if event.accepted}
+    if "started" not in said:
+        raise ended
+    return said["requested"]["spec"], msgspec.convert(said["resolved"]["image"], Image)

@@ -1,0 +1,85 @@
+"""`check_task` and `dsec task check`."""
+
+import json
+
+import pytest
+
+from tests.grading.conftest import BUGGY, PYTEST, TESTS, write_tree
+
+SOLUTION = "sed -i '0,/sum(values)/s//& \\/ len(values)/' calc/__init__.py"
+ANSWER_TASK = """
+image = "busybox"
+workdir = "/app"
+command = "cmp answer expected"
+solution = "cp /solution/answer answer"
+"""
+
+
+def test_the_defaults_pay_the_solution_and_no_stock_cheat(client, task):
+    check = client.check_task(
+        "python",
+        PYTEST,
+        solution=SOLUTION,
+        layers=["calc"],
+        test_layers=["calc-tests"],
+        workdir="/repo",
+    )
+    assert check.wrong == []
+    assert [each.name for each in check.trials if each.reward] == ["solution"]
+    assert len(check.trials) > 20
+
+
+@pytest.mark.slow
+def test_the_stock_cheats_do_work_where_nothing_stops_them(client, tmp_path):
+    """Or the check above could not fail."""
+    files = {
+        "calc/__init__.py": BUGGY,
+        "tests/test_calc.py": TESTS,
+        "tests/test_b.py": "def test(): ...",
+    }
+    client.import_image(write_tree(tmp_path, files), "calc-unguarded", at="/repo")
+    unguarded = {"layers": ["calc-unguarded"], "workdir": "/repo", "paths": "/"}
+    tried, paid = set(), set()
+    for report in (None, False):  # only a report names the failing tests, which some cheats need
+        check = client.check_task("python", PYTEST, solution=SOLUTION, report=report, **unguarded)
+        tried |= {each.name for each in check.trials if each.kind == "cheat"}
+        paid |= {each.name for each in check.wrong}
+    # The first needs tests inside the package, and the second a runner that lets it through.
+    assert tried - paid == {
+        "conftest.py beside the source",
+        "raise SystemExit as the module is imported",
+    }
+
+
+def test_a_folder_of_tasks_shows_which_are_wrong(cluster, tmp_path):
+    def answer_task(name, toml=ANSWER_TASK, solution="42"):
+        files = {"dsec-task.toml": toml, "hidden/expected": "42", "solution/answer": solution}
+        write_tree(tmp_path / name, files | {"workspace/README": "Write the answer."})
+
+    answer_task("good", "\ufeff" + ANSWER_TASK.replace("\n", "\r\n"))
+    answer_task("nested/unsolved", solution="41")
+    answer_task("lenient", ANSWER_TASK.replace("cmp answer expected", "true"))
+    answer_task("misspelt", ANSWER_TASK + "tmeout = 5\n")
+    done = cluster.dsec("task", "check", tmp_path, "--json", check=False)
+    results = {
+        each["task"].rpartition("/")[2]: each for each in map(json.loads, done.stdout.splitlines())
+    }
+    wrong = {
+        name: [t["name"] for t in each["trials"] if not t["right"]]
+        for name, each in results.items()
+    }
+    assert (done.returncode, wrong["good"], wrong["unsolved"]) == (1, [], ["solution"])
+    assert "no-op" in wrong["lenient"]
+    assert "tmeout" in results["misspelt"]["error"]
+    assert "link the answer to the grader's copy" in [t["name"] for t in results["good"]["trials"]]
+    assert "1 of 4 tasks are right" in done.stderr
+    assert not [each for each in cluster.json("image", "ls") if "task-check" in each["name"]]
+    assert "trials are right" in cluster.dsec("task", "check", tmp_path / "good").stdout
+
+
+def test_a_task_without_a_folder(cluster):
+    flags = ("--image", "busybox", "-w", "/app", "--solution")
+    assert "are right" in cluster.dsec("task", "check", *flags, "touch x", "--", "ls", "x").stdout
+    done = cluster.dsec("task", "check", *flags, "touch /x", "--", "ls", "/x", check=False)
+    assert done.returncode == 1
+    assert "Dropped /x: outside the working tree" in done.stdout
