@@ -12,7 +12,7 @@ from pathlib import Path
 from dsec_events.errors import Unavailable
 
 _SITE = "usr/lib/python3/dist-packages"
-_MODULES = ("dsec", "dsec_events", "msgspec", "nats", "typing_extensions")
+_MODULES = ("dsec", "dsec_events", "msgspec", "nats", "tenacity", "typing_extensions")
 _MISMATCH = """\
 import sys
 
