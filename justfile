@@ -14,7 +14,7 @@ root := if `id -u` == "0" { "" } else { 'sudo --preserve-env env "PATH=$PATH"' }
 default:
     @just --list --unsorted
 
-# Run 16 rollouts on a real Python package, and show their rewards and history
+# Grade 16 honest, idle and cheating rollouts on a real Python package, and show why
 demo:
     @{{ root }} python examples/demo.py
 
