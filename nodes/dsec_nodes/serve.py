@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dsec_events.bus import Bus
 from dsec_events.errors import Unavailable
 from dsec_events.spec import MACHINES
-from dsec_nodes import host, ksm, swap
+from dsec_nodes import host, ksm, swap, sysctls
 from dsec_nodes.agent import Agent, Settings
 from dsec_nodes.backend import Backend
 from dsec_nodes.container import ContainerBackend
@@ -30,6 +30,7 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
     ):
         await asyncio.to_thread(swap.provide, folder.swap, settings.swap_mb)
         (ksm.turn_on if settings.ksm else ksm.restore)(folder.ksm)
+        sysctls.raise_ceilings(folder.path)
         journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
         bus = await Bus.connect(url, name=f"dsec node {settings.name}")
         stack.push_async_callback(bus.close)
@@ -42,7 +43,7 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
 async def purge(folder: Path) -> None:
     """Destroy every sandbox that a stopped agent left in `folder`, without telling the log.
 
-    The host gets back its swap and KSM settings.
+    The host gets back its swap, its KSM setting and its kernel's ceilings.
     """
     node = NodeFolder(folder)
     async with _backends(node) as backends:
@@ -53,6 +54,7 @@ async def purge(folder: Path) -> None:
             await asyncio.to_thread(yard.purge, node.machines / name)
         journal.discard(node.journals)
         ksm.restore(node.ksm)
+        sysctls.restore_ceilings(node.path)
         await asyncio.to_thread(swap.remove, node.swap)
 
 

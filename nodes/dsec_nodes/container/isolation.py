@@ -1,7 +1,9 @@
 """The two plans: one prepares the launcher, the other turns its child into a container."""
 
+import itertools
 import math
 import os
+import random
 import resource
 import socket
 import struct
@@ -43,6 +45,8 @@ _SCAFFOLD = "scaffold"
 LISTENER = Passed(1)
 _DISK = Passed(2)
 _MAX_INIT_BYTES = 1 << 30
+_OWNERS = range(INIT_GROUP - (1 << 26), INIT_GROUP - (1 << 22))  # machines have the ids above
+_owners = itertools.count(random.randrange(len(_OWNERS)))
 
 
 class Launch(NamedTuple):
@@ -209,12 +213,23 @@ def _enter_root(plan: Plan, root: str) -> None:
 
 
 def _make_user_namespace(plan: Plan, root_id: int) -> Result:
+    """Its owner is a host id that no other container has, or has had lately.
+
+    The kernel counts message queues, inotify's instances and watches, pending signals, locked
+    memory and namespaces against that owner too, and frees some only after a container's end.
+    """
+    plan.call_anew("setresuid", lambda: (-1, _new_owner(), -1))
     keeper = plan.result(NEW_USER_NAMESPACE)  # PID 2, as the first child in a new namespace
+    plan.call("setresuid", -1, 0, -1)
     plan.write("proc/2/uid_map", f"0 {root_id} {IDS}")
     plan.write("proc/2/gid_map", f"0 {root_id} {IDS}")
     users = plan.open("proc/2/ns/user", os.O_RDONLY)
     plan.call("wait4", keeper, 0, linux.WALL, 0)
     return users
+
+
+def _new_owner() -> int:
+    return _OWNERS[next(_owners) % len(_OWNERS)]
 
 
 def _enter_namespaces(

@@ -31,19 +31,16 @@ class Launcher:
     def pid(self) -> int:
         return self._process.pid
 
-    def run(
-        self, plan: Plan, fds: Sequence[int], meanwhile: Callable[[], None], encoded: bytes = b""
-    ) -> None:
+    def run(self, plan: Plan, fds: Sequence[int], meanwhile: Callable[[], None]) -> None:
         """Run `plan` as PID 1 of new PID and mount namespaces. Returns once it has exec'd.
 
-        The plan does not pass its `await_agent` until `meanwhile` has returned. One that is run
-        often can come `encoded` already.
+        The plan does not pass its `await_agent` until `meanwhile` has returned.
         """
         with self._lock:
             if self._process.poll() is not None:
                 self.close()
                 self._start()
-            reports = self._send(encoded or plan.encode(), fds)
+            reports = self._send(plan.encode(), fds)
         with reports:
             meanwhile()
             with suppress(BrokenPipeError):  # it has failed already, and its report says how

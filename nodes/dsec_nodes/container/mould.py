@@ -37,7 +37,7 @@ class Mould:
             self._plan = isolation.container_plan(
                 blueprint, cgroups, devices, self._claim, guards, in_memory=True
             )
-            self._encoded = self._plan.encode()
+            self._plan.encode()  # which refuses one that is too large
             self._resources = stack.pop_all()
 
     def cast(self) -> Container:
@@ -52,7 +52,7 @@ class Mould:
                     stack.callback(os.close, cgroup)
                     fds.append(cgroup)
                 limit_cpu = partial(self._cgroups.limit_cpu, name, spec)
-                self._launcher.run(self._plan, fds, limit_cpu, self._encoded)
+                self._launcher.run(self._plan, fds, limit_cpu)
         except BaseException:
             container.demolish()
             raise

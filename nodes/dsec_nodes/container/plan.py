@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import starmap
@@ -65,9 +66,16 @@ def _encode_step(name: str, arguments: tuple[Argument, ...]) -> bytes:
 class Plan:
     def __init__(self) -> None:
         self._steps: list[tuple[str, tuple[Argument, ...]]] = []
+        self._anew: dict[int, Callable[[], tuple[Argument, ...]]] = {}
+        self._encoded: list[bytes] = []
 
     def encode(self) -> bytes:
-        encoded = b"".join(starmap(_encode_step, self._steps))
+        """For one run. Encoding a plan again is cheap."""
+        self._encoded += starmap(_encode_step, self._steps[len(self._encoded) :])
+        for step, arguments in self._anew.items():
+            self._steps[step] = self._steps[step][0], arguments()
+            self._encoded[step] = _encode_step.__wrapped__(*self._steps[step])
+        encoded = b"".join(self._encoded)
         if len(encoded) > MAX_BYTES or len(self._steps) > MAX_STEPS:
             raise InvalidRequest(
                 "a container cannot have this many layers and guarded paths together; "
@@ -83,6 +91,11 @@ class Plan:
 
     def call(self, name: str, *arguments: Argument) -> None:
         self._steps.append((name, arguments))
+
+    def call_anew(self, name: str, arguments: Callable[[], tuple[Argument, ...]]) -> None:
+        """A call whose arguments are made anew for each run of the plan."""
+        self._anew[len(self._steps)] = arguments
+        self.call(name)
 
     def result(self, name: str, *arguments: Argument) -> Result:
         self._steps.append((name, arguments))

@@ -172,8 +172,14 @@ bool streams_open(struct streams *streams, const struct request *request, int ch
     streams->out[0] = streams->out[1] = (struct output){.fd = -1, .owed = UNLIMITED, .ring = ring};
     child[0] = child[1] = child[2] = -1;
 
-    if (spawn->flags & SPAWN_TTY)
-        return open_terminal(streams, spawn, child);
+    if (spawn->flags & SPAWN_TTY) {
+        bool opened = open_terminal(streams, spawn, child);
+        if (opened || streams->out[0].fd >= 0 || errno != ENOSPC)
+            return opened;
+        /* The workload holds all of its terminals. That is no fault of the platform, so the child
+         * gets pipes, fails to take its terminal, and says so as the command's result. */
+        streams->in.tty = streams->out[0].tty = false;
+    }
     bool has_input = spawn->flags & SPAWN_OPEN_STDIN || request->data_size;
     return (!has_input || open_pipe(&streams->in.fd, &child[0], true, bulk)) &&
            open_pipe(&streams->out[0].fd, &child[1], false, bulk) &&
