@@ -6,6 +6,7 @@ import time
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -87,6 +88,17 @@ class Loader:
         self._guesses = asyncio.Semaphore(MAX_GUESSES)
         self._stalled: Counter[str] = Counter()
         self._outage_began = self._last_failure = float("-inf")
+        self._waiting: Counter[str] = Counter()
+        self._waited_for: set[str] = set()
+        self._stuck_since = 0.0
+        self.wait_began = asyncio.Event()
+        """Set once a reader has begun to wait for the store since the last `take_waits`."""
+
+    def take_waits(self) -> tuple[float, set[str]]:
+        """Since when no waiting reader was served, and the layers waited for since last time."""
+        layers, self._waited_for = self._waited_for, set(self._waiting)
+        self.wait_began.clear()
+        return self._stuck_since if self._waiting else time.monotonic(), layers
 
     async def size(self, layer: str) -> int:
         """Also proves that the layer can be read."""
@@ -95,6 +107,32 @@ class Loader:
 
     async def read(self, layer: str, offset: int, length: int) -> bytes:
         """Short only at the layer's end. The witness hears of an `Error` before it is raised."""
+        if self._is_cached(layer, offset, length):
+            return await self._read_patiently(layer, offset, length)
+        with self._waiting_for(layer):
+            return await self._read_patiently(layer, offset, length)
+
+    def _is_cached(self, digest: str, offset: int, length: int) -> bool:
+        if (layer := self._layers.get(digest)) is None:
+            return False
+        step = layer.manifest.chunk_size
+        chunks = layer.manifest.chunks[offset // step : -(-(offset + length) // step)]
+        return all(map(self._holds, chunks))
+
+    @contextmanager
+    def _waiting_for(self, layer: str) -> Iterator[None]:
+        if not self._waiting:
+            self._stuck_since = time.monotonic()
+        self._waiting[layer] += 1
+        self._waited_for.add(layer)
+        self.wait_began.set()
+        try:
+            yield
+        finally:
+            self._waiting -= Counter([layer])
+            self._stuck_since = time.monotonic()
+
+    async def _read_patiently(self, layer: str, offset: int, length: int) -> bytes:
         stalled, began = False, time.monotonic()
         try:
             while True:

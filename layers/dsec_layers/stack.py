@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
-from dsec_layers.erofs import Erofs, Inode, Reader, reader_of
-from dsec_layers.manifest import Corrupt, Manifest, read_manifest
+from dsec_layers.erofs import Erofs, Inode, Reader
+from dsec_layers.integrity import checked_reader, damaged
+from dsec_layers.manifest import Manifest, read_manifest
 from dsec_layers.store import FolderStore, Store, digest_of
 
 OPAQUE = b"trusted.overlay.opaque"
@@ -34,7 +35,8 @@ class _Layer:
 
     @cached_property
     def _read_whole(self) -> Reader:
-        return reader_of(self._files.enter_context(self._store.path(self._digest).open("rb")))
+        file = self._files.enter_context(self._store.path(self._digest).open("rb"))
+        return checked_reader(self._store, self._digest, file)
 
     @cached_property
     def _manifest(self) -> Manifest:
@@ -56,7 +58,7 @@ class _Layer:
                 self._digest, index * step, min(step, size - index * step)
             )
             if digest_of(data) != self._manifest.chunks[index]:
-                raise Corrupt(f"layer {self._digest} is damaged in the store; import it again")
+                raise damaged(self._digest, "is damaged in the store")
             self._chunks[index] = data
         return self._chunks[index]
 

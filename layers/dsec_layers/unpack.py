@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from dsec_events.errors import InvalidRequest
 from dsec_layers.changeset import OPAQUE_MARK, WHITEOUT
-from dsec_layers.erofs import Erofs, Inode, reader_of
+from dsec_layers.erofs import Erofs, Inode
 from dsec_layers.erofs.nodes import Ranges
+from dsec_layers.integrity import checked_reader
 from dsec_layers.stack import OPAQUE, REDIRECT, ROLLOUT, Found, Stack, is_whiteout, open_stack
 from dsec_layers.store import Store
 from dsec_layers.tree import MAX_PATH_BYTES, XATTR_RECORD, is_kept
@@ -31,7 +32,7 @@ def tar_of_layer(store: Store, layer: str, below: Sequence[str]) -> Iterator[byt
     """`below` are the layers that it lies on, lowest first."""
     with store.path(layer).open("rb") as file, open_stack(store, [*below, layer]) as stack:
         first_names: dict[tuple[Erofs, int], bytes] = {}
-        for path, entry in _walk(Erofs(reader_of(file), layer), stack):
+        for path, entry in _walk(Erofs(checked_reader(store, layer, file), layer), stack):
             if entry is None:
                 yield _bytes_of(tarfile.TarInfo(_text(path)))
             elif stat.S_IFMT(entry.inode.mode) in _TYPES:

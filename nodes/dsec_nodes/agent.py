@@ -28,7 +28,9 @@ from dsec_nodes.admission import Admission, Reading
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Backend, Load
 from dsec_nodes.cache.folder import CacheFolder
+from dsec_nodes.disk_space import DiskSpace
 from dsec_nodes.folder import NodeFolder
+from dsec_nodes.layer_waits import LayerWaits
 from dsec_nodes.loads import Loads
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
@@ -110,11 +112,15 @@ class Agent:
         )
         self._meters = Meters(settings.name, self._folder.meters)
         self._loads = Loads(settings.name, CacheFolder(settings.folder).parcel)
+        self._disk_space = DiskSpace(settings.folder)
+        self._layer_waits = LayerWaits(CacheFolder(settings.folder).status)
         self._residents = Residents(
             node=settings.name,
             journals=journals,
             backends=backends,
             supply=self._supply,
+            layer_waits=self._layer_waits,
+            disk_space=self._disk_space,
             gateway=self._gateway,
             border=self._border,
             outbox=self._outbox,
@@ -134,6 +140,8 @@ class Agent:
         async with self._tasks:
             self._tasks.create_task(self._outbox.run())
             self._tasks.create_task(self._keep_beating())
+            self._tasks.create_task(self._disk_space.run())
+            self._tasks.create_task(self._layer_waits.run())
             answer = await self._join()
             self._tasks.create_task(self._audit.run())
             await self._border.adopt(self._residents.identities())
@@ -155,6 +163,7 @@ class Agent:
     async def close(self) -> None:
         await self._border.close()
         self._supply.close()
+        self._disk_space.close()
 
     async def _keep_beating(self) -> NoReturn:
         """Also while joining: placement's absence must not cost the node its sandboxes."""

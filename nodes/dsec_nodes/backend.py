@@ -21,7 +21,7 @@ class Blueprint:
     hostname: str
     spec: Spec
     layers: tuple[Path, ...]
-    """EROFS files, lowest first. A path always holds the same bytes."""
+    """EROFS files, lowest first. A path holds the same bytes for as long as its revision lasts."""
     project: str = ""
     """Only its own sandboxes may start from what one of its sandboxes saved."""
     disk: str | None = None
@@ -29,6 +29,8 @@ class Blueprint:
     image: tuple[Path, ...] = ()
     """With an `origin`, `layers` are its parent's. These have that one's changes too, and its own
     changes are counted from them."""
+    revisions: tuple[tuple[Path, str], ...] = ()
+    """Of the files that can be damaged and mended. Whatever caches one goes by its revision."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +55,31 @@ class StillRunning(OSError):
     """A page-out failed, and nothing else holds the workload still. So it is not paused."""
 
 
+class Disk(Protocol):
+    """A sandbox's disk, which is a sparse file on the host."""
+
+    @property
+    def file(self) -> str: ...
+
+    @property
+    def loop_device(self) -> int | None: ...
+
+    def used_bytes(self) -> int:
+        """What its file system has accepted, which may not be in the file yet. 0 if unknown."""
+
+    async def limit(self, size_bytes: int | None) -> None:
+        """Have its file system refuse to hold more. Raises `OSError` if it cannot be told now."""
+
+    async def kill_workload(self) -> None:
+        """Kill the sandbox's commands. The sandbox and its files stay."""
+
+
 class Instance(Protocol):
     """One started sandbox. It outlives the process that holds this object."""
+
+    @property
+    def disk(self) -> Disk | None:
+        """None if it has no file on the host's disk that the node can find."""
 
     async def connect(self) -> socket.socket:
         """Open a stream to the sandbox's init. Raises `OSError` once the init is dead."""
@@ -89,6 +114,9 @@ class Instance(Protocol):
 
     def cpu_times(self) -> CpuTimes:
         """How long it has run and waited for a CPU, as the host sees it. It is cheap."""
+
+    def threads(self) -> list[str]:
+        """The ids of the host's threads that run its workload now."""
 
     async def destroy(self) -> Usage:
         """End every process and free all that the sandbox held. Safe to repeat."""

@@ -10,6 +10,7 @@ from dsec_events.spec import Image, Spec
 from dsec_events.state import share
 from dsec_nodes.activity import Activity
 from dsec_nodes.backend import Instance
+from dsec_nodes.disk_space import Baseline
 from dsec_nodes.network.border import Egress
 from dsec_nodes.pause import Pause
 from dsec_nodes.sessions import Session
@@ -25,6 +26,9 @@ class Deed(msgspec.Struct, frozen=True, gc=False):
     """The life of the layer cache that it reads from, if it does."""
     began: float = 0.0
     """When its backend had made it, by the host's monotonic clock."""
+    revisions: tuple[str, ...] = ()
+    """Of its layers' files when it started, if they are the store's own."""
+    disk_baseline: Baseline | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -23,6 +23,9 @@ from dsec_events.spec import MACHINES, Spec, Usage
 from dsec_events.state import share
 from dsec_nodes.admission import Admission
 from dsec_nodes.backend import Backend, Blueprint, Machine
+from dsec_nodes.disk_space import DiskSpace
+from dsec_nodes.layer_faults import LayerFaults
+from dsec_nodes.layer_waits import LayerWait, LayerWaits
 from dsec_nodes.meters import Meters
 from dsec_nodes.network.border import Border
 from dsec_nodes.outbox import AnyReport, Entry, Outbox
@@ -49,6 +52,8 @@ class Residents:
     journals: Journals
     backends: Mapping[str, Backend]
     supply: Supply
+    layer_waits: LayerWaits
+    disk_space: DiskSpace
     gateway: Gateway
     border: Border
     outbox: Outbox
@@ -97,6 +102,7 @@ class Residents:
             for name, instance in (await backend.recover()).items():
                 if name in deeds:
                     self._held[name] = Resident(decode_deed(deeds[name]), instance=instance)
+                    await self._watch_disk(self._held[name], fresh=False)
                 else:  # the log never heard that it started, so nobody has used it
                     await instance.destroy()
         for name in deeds.keys() - self._held.keys():
@@ -111,7 +117,7 @@ class Residents:
         for resident in list(self._held.values()):
             try:
                 self._recover_network(resident)
-                await (await self._open(resident)).recover()
+                await (await self._open(resident, recovered=True)).recover()
             except (OSError, Error) as error:
                 await self._end(resident, f"it broke while the node agent was away ({error})")
 
@@ -153,8 +159,8 @@ class Residents:
             self.border.check(resident.deed.spec.network)
             # Before its turn, so that waiting for one layer holds up no other sandbox.
             bequest = self._bequest(resident.deed)
-            layers, mount = await self.supply.files(resident.deed.image.layers)
-            resident.deed = replace(resident.deed, mount=mount)
+            layers, mount, revisions = await self.supply.files(resident.deed.image.layers)
+            resident.deed = replace(resident.deed, mount=mount, revisions=revisions)
             async with self._starting:
                 if not resident.ending:
                     await self._make(resident, layers, bequest)
@@ -194,13 +200,17 @@ class Residents:
         if backend is None:
             raise Error(f"node {self.node} has no {deed.spec.backend} backend")
         sandbox, spec = deed.sandbox, deed.spec
-        blueprint = Blueprint(name, sandbox.id, spec, layers, sandbox.project, deed.image.disk)
+        revisions = tuple(zip(layers, deed.revisions, strict=False))  # the cache's files have none
+        blueprint = Blueprint(
+            name, sandbox.id, spec, layers, sandbox.project, deed.image.disk, revisions=revisions
+        )
         if bequest is not None:
             files = dict(zip(deed.image.layers, layers, strict=True))
             beneath = tuple(files[each] for each in bequest.lineage.base)
             blueprint = dataclasses.replace(blueprint, layers=beneath, image=layers)
         resident.instance = await backend.start(blueprint)
-        deed = resident.deed = replace(deed, began=time.monotonic())
+        await self._watch_disk(resident, fresh=bequest is None)
+        deed = resident.deed = replace(resident.deed, began=time.monotonic())
         if deed.spec.network != "none":
             await self._open_network(resident, deed.spec.network)
         self.journals.begin(name, msgspec.json.encode(deed))
@@ -213,8 +223,20 @@ class Residents:
         while len(self._layers) > REMEMBER_LAYERS:
             self._layers.popitem(last=False)
 
-    async def _open(self, resident: Resident, *, fresh_fork: bool = False) -> Pause:
+    async def _watch_disk(self, resident: Resident, *, fresh: bool) -> None:
         deed = resident.deed
+        assert resident.instance is not None
+        if (disk := resident.instance.disk) is not None:
+            baseline = await self.disk_space.add(
+                name_of(deed.sandbox), disk, deed.spec.disk_mb, deed.disk_baseline, fresh=fresh
+            )
+            resident.deed = replace(deed, disk_baseline=baseline)
+
+    async def _open(
+        self, resident: Resident, *, fresh_fork: bool = False, recovered: bool = False
+    ) -> Pause:
+        deed = resident.deed
+        layer_faults = LayerFaults(self.supply, resident, recovered=recovered)
         journal = Journal(self.journals, name_of(deed.sandbox))
         on_broken = functools.partial(self._begin_to_end, resident)
         assert resident.instance is not None
@@ -225,9 +247,10 @@ class Residents:
             resident.instance,
             journal,
             on_broken=on_broken,
-            fault_since=functools.partial(self._fault_since, resident),
+            fault_since=functools.partial(self._fault_since, resident, layer_faults),
             set_network=functools.partial(self._set_network, resident),
             fresh_fork=fresh_fork,
+            layer_wait=functools.partial(self.layer_waits.read, resident, LayerWait()),
         )
         resident.pause = Pause(
             self._pausing, deed.sandbox, session.workload, session, journal, on_broken
@@ -237,11 +260,14 @@ class Residents:
         self.meters.open(resident)
         return resident.pause
 
-    def _fault_since(self, resident: Resident, since: float) -> str | None:
-        # A file's read that an earlier agent began asks about all time, and needs no network.
-        if since and resident.egress and (cause := resident.egress.fault_since(since)):
+    async def _fault_since(
+        self, resident: Resident, layer_faults: LayerFaults, since: float
+    ) -> str | None:
+        disk_failure = self.disk_space.failure(name_of(resident.deed.sandbox))
+        if cause := disk_failure or await layer_faults.since(since):
             return cause
-        return self.supply.fault_since(resident.deed.image.layers, resident.deed.mount, since)
+        # A file's read that an earlier agent began asks about all time, and needs no network.
+        return resident.egress.fault_since(since) if since and resident.egress else None
 
     async def _set_network(self, resident: Resident, network: Network) -> None:
         self.border.check(network)
@@ -293,6 +319,7 @@ class Residents:
         if resident.egress is not None:
             await self.border.shut(resident.egress)
         usage, name = Usage(), name_of(resident.deed.sandbox)
+        self.disk_space.remove(name)
         if resident.instance is not None:
             try:
                 async with self._stopping:

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from dsec_events.errors import NotFound, Unavailable
+from dsec_events.errors import Error, Unavailable
+from dsec_layers.integrity import Check, Verifier, damaged
 from dsec_layers.store import Store, hex_of
 from dsec_nodes.cache.bulletin import Bulletin, Reader, last
 from dsec_nodes.cache.folder import CacheFolder
@@ -26,6 +27,8 @@ class Supplied(NamedTuple):
     files: tuple[Path, ...]
     mount: str | None
     """The mount of the cache that the files belong to, if to any."""
+    revisions: tuple[str, ...] = ()
+    """Of each file, if they are the store's own, which can be damaged and mended."""
 
 
 class Supply(Protocol):
@@ -37,20 +40,38 @@ class Supply(Protocol):
     def fault_since(self, layers: Sequence[str], mount: str | None, since: float) -> str | None:
         """Why reading one of the layers failed after `since`, or is held up now."""
 
+    def failure_since(self, layers: Sequence[str], since: float) -> str | None:
+        """Why a reader of one of the layers got an error after `since`."""
+
+    async def damage(self, layers: Sequence[str], revisions: Sequence[str]) -> str | None:
+        """Why files that were supplied in these revisions can no longer be trusted."""
+
     def close(self) -> None: ...
 
 
 class LocalSupply:
-    """The store's own files, on this host's disk."""
+    """The store's own files, on this host's disk. Each is hashed at its first use."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._verifier = Verifier(store)
+        self._threads = ThreadPoolExecutor(_MAX_LOOKUPS, "verify")
+        self._hashing: dict[str, asyncio.Future[Check | Error]] = {}
 
     async def files(self, layers: Sequence[str]) -> Supplied:
+        checks = await self._checks(layers)
+        paths = tuple(Path(check.path) for check in checks)
+        return Supplied(paths, None, tuple(check.revision for check in checks))
+
+    async def damage(self, layers: Sequence[str], revisions: Sequence[str]) -> str | None:
         try:
-            return Supplied(tuple(map(self._store.path, layers)), None)
-        except NotFound as error:
-            raise Unreadable(str(error)) from None
+            checks = await self._checks(layers)
+        except Unreadable as error:
+            return str(error)
+        # A sandbox that an older release started has no revisions.
+        for layer, check, revision in zip(layers, checks, revisions, strict=False):
+            if check.revision != revision:
+                return f"the file of layer {layer} has changed under the sandbox; create a new one"
+        return None
 
     def serves(self, mount: str | None) -> bool:
         return mount is None
@@ -58,8 +79,43 @@ class LocalSupply:
     def fault_since(self, layers: Sequence[str], mount: str | None, since: float) -> None:
         return None
 
+    def failure_since(self, layers: Sequence[str], since: float) -> None:
+        return None
+
     def close(self) -> None:
-        pass
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _checks(self, layers: Sequence[str]) -> list[Check]:
+        """Raises `Unreadable` unless all are intact. It waits only for files that have changed."""
+        recalled = [self._verifier.recall(layer) or self._hash(layer) for layer in layers]
+        checks = []
+        for layer, each in zip(layers, recalled, strict=True):
+            check = each if isinstance(each, Check) else await asyncio.shield(each)
+            if isinstance(check, Error):
+                problem = damaged(layer, f"is missing or unreadable ({check})")
+            elif not check.intact:
+                problem = damaged(layer, f"is damaged: {check.path} does not have that digest")
+            else:
+                if check.is_due:
+                    self._hash(layer)
+                checks.append(check)
+                continue
+            raise Unreadable(str(problem), reason=problem.reason)
+        return checks
+
+    def _hash(self, layer: str) -> asyncio.Future[Check | Error]:
+        """A failure is a result here, as a check that was only due has nobody to raise it to."""
+
+        def check() -> Check | Error:
+            try:
+                return self._verifier.check(layer)
+            except Error as error:
+                return error
+
+        if layer not in self._hashing:
+            self._hashing[layer] = asyncio.get_running_loop().run_in_executor(self._threads, check)
+            self._hashing[layer].add_done_callback(lambda _: self._hashing.pop(layer))
+        return self._hashing[layer]
 
 
 class CachedSupply:
@@ -97,11 +153,14 @@ class CachedSupply:
         bulletin = self._news()
         if bulletin is None or bulletin.mount != mount:
             return f"the sandbox's layers cannot be read: {CACHE_ENDED}"
-        for layer in layers:
-            fault = bulletin.faults.get(layer)
-            if cause := fault.cause if fault and fault.at >= since else bulletin.stalls.get(layer):
-                return f"layer {layer} could not be read: {cause}"
-        return None
+        return _failure(bulletin, layers, since) or _first_cause(bulletin.stalls, layers)
+
+    def failure_since(self, layers: Sequence[str], since: float) -> str | None:
+        bulletin = self._news()
+        return None if bulletin is None else _failure(bulletin, layers, since)
+
+    async def damage(self, layers: Sequence[str], revisions: Sequence[str]) -> None:
+        """The cache checks each chunk as it is read."""
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -120,3 +179,15 @@ class CachedSupply:
                 raise Unavailable("the node's layer cache is not running; see `dsec serve cache`")
             await asyncio.sleep(0.02)
         return bulletin.mount
+
+
+def _failure(bulletin: Bulletin, layers: Sequence[str], since: float) -> str | None:
+    faults = ((layer, bulletin.faults.get(layer)) for layer in layers)
+    return _first_cause({layer: f.cause for layer, f in faults if f and f.at >= since}, layers)
+
+
+def _first_cause(causes: Mapping[str, str], layers: Sequence[str]) -> str | None:
+    for layer in layers:
+        if layer in causes:
+            return f"layer {layer} could not be read: {causes[layer]}"
+    return None

@@ -18,6 +18,18 @@ def shared():
         yield deployment
 
 
+def stop_those_that_lost_a_write(client, burst):
+    for sandbox in client.list(job=burst.ledger.job):
+        try:
+            sandbox.stat("/")
+        except dsec.Unavailable as error:
+            if "failed under the sandbox" not in str(error):
+                raise
+            burst.residents = {n: r for n, r in burst.residents.items() if r[0].id != sandbox.id}
+            sandbox.stop()
+            burst.ledger.stopped.add(sandbox.id)
+
+
 def test_a_node_with_a_full_disk_takes_no_sandbox_and_keeps_its_own(deployment):
     client, (full, other) = deployment.client, deployment.nodes
     with Burst(client) as burst:
@@ -30,7 +42,8 @@ def test_a_node_with_a_full_disk_takes_no_sandbox_and_keeps_its_own(deployment):
             assert full.name in {end.node for end in ends}
             full.kill("node")
         burst.advance(12)
-    audit(deployment, burst, excused=(dsec.OutcomeUnknown, dsec.FileError))
+    stop_those_that_lost_a_write(client, burst)
+    audit(deployment, burst, excused=(dsec.OutcomeUnknown, dsec.FileError, dsec.Unavailable))
 
 
 def test_a_server_with_a_full_disk_has_new_work_refused_until_there_is_room(deployment):

@@ -31,6 +31,8 @@ def residents():
         journals=None,
         backends={},
         supply=None,
+        layer_waits=None,
+        disk_space=None,
         gateway=None,
         border=None,
         outbox=Posted(),

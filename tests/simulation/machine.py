@@ -42,13 +42,15 @@ class Meters(Idle):
 
 class Supply(Idle):
     async def files(self, layers):
-        return (), None
+        return (), None, ()
 
     def serves(self, mount):
         return True
 
 
 class Instance:
+    disk = None
+
     def __init__(self, machine, blueprint):
         self.machine, self.name = machine, blueprint.name
         self.key = blueprint.project, blueprint.hostname

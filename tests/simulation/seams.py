@@ -66,7 +66,8 @@ def simulated(clock, network, chance, reached):
             "Meters": machine.Meters,
             "vitals": machine.Idle(),
         }
-        | dict.fromkeys(["Audit", "CacheFolder", "Loads", "open_store"], machine.Idle),
+        | dict.fromkeys(["Audit", "CacheFolder", "Loads", "open_store"], machine.Idle)
+        | dict.fromkeys(["DiskSpace", "LayerWaits"], machine.Idle),
     }
     with pytest.MonkeyPatch.context() as patch:
         for module, names in seams.items():

@@ -21,6 +21,7 @@ class CacheFolder:
         self.chunks = self.path / "chunks-v1"
         self.bulletin = self.path / "bulletin.json"
         self.parcel = self.path / "parcel.json"
+        self.status = self.path / "status"
         self.mounts = self.path / "mounts"
         self.keeper = Keeper(self.path / "keeper")
 

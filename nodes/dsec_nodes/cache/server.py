@@ -15,7 +15,7 @@ from dsec_layers.chunks import Chunks
 from dsec_layers.loader import THREADS, Loader
 from dsec_layers.location import Location, open_store
 from dsec_layers.store import hex_of
-from dsec_nodes.cache import fuse, parcel
+from dsec_nodes.cache import fuse, parcel, status
 from dsec_nodes.cache.bulletin import Author
 from dsec_nodes.cache.folder import CacheFolder
 
@@ -75,6 +75,7 @@ async def serve(settings: Settings, ready: Callable[[], None]) -> None:
                         spawn=tasks.create_task,
                     )
                     tasks.create_task(parcel.keep_leaving(folder.parcel, loader.tallies))
+                    tasks.create_task(status.keep_writing(folder.status, loader))
                     tasks.create_task(folder.keeper.keep_alive(connection))
                     server = fuse.Server(*connection, _LayerFiles(loader), tasks.create_task)
                     ready()

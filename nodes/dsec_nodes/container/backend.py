@@ -13,12 +13,13 @@ from typing import Self
 
 from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_nodes.backend import Blueprint, Instance, Load
-from dsec_nodes.container import disk, host, isolation, rootfs
+from dsec_nodes.container import disk, host, isolation, rootfs, sandbox_disk
 from dsec_nodes.container.cgroups import open_cgroups
 from dsec_nodes.container.instance import Container
 from dsec_nodes.container.launcher import Launcher
 from dsec_nodes.container.layers import Layers
 from dsec_nodes.container.mould import Mould
+from dsec_nodes.container.sandbox_disk import ContainerDisk
 from dsec_nodes.container.spares import SpareDisks
 
 MAX_LAYERS = 200  # a plan must fit in one packet
@@ -50,6 +51,8 @@ class ContainerBackend:
         folder = folder.resolve()
         self._containers = folder / "containers"
         self._containers.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._disk_files = folder / "disks"
+        self._disk_files.mkdir(mode=0o700, exist_ok=True)
         (folder / "launcher").mkdir(exist_ok=True)
         with ExitStack() as stack:
             lock = os.open(self._containers, os.O_RDONLY)
@@ -62,7 +65,7 @@ class ContainerBackend:
             stack.callback(self._cgroups.close)
             self._layers = Layers()
             stack.callback(self._layers.close)
-            self._disks = SpareDisks(self._containers)
+            self._disks = SpareDisks(self._disk_files)
             stack.callback(self._disks.close)
             preparation = isolation.launcher_plan(folder / "launcher", self._cgroups, ksm=ksm)
             self._launcher = Launcher(preparation)
@@ -107,8 +110,13 @@ class ContainerBackend:
             raise Unavailable("this node's kernel has no cpu.idle, so it cannot run best_effort")
 
     def _recover(self) -> dict[str, Instance]:
-        names = {*os.listdir(self._containers), *self._cgroups.names()}
-        return {name: self._container(name) for name in names}
+        files = {sandbox_disk.sandbox_of(file): file for file in os.listdir(self._disk_files)}
+        files.pop("", None)  # a spare
+        names = {*os.listdir(self._containers), *self._cgroups.names(), *files}
+        found = {name: self._container(name) for name in names}
+        for name, file in files.items():
+            found[name].disk = ContainerDisk(f"{self._disk_files}/{file}", self._cgroups)
+        return {**found}
 
     def _container(self, name: str) -> Container:
         return Container(name, str(self._containers), self._cgroups, self._destroyers)
@@ -122,7 +130,10 @@ class ContainerBackend:
             with listener, ExitStack() as stack:
                 devices = stack.enter_context(self._layers.hold(layers))
                 guards = rootfs.find_guards(blueprint.spec, map(self._layers.folder, layers))
-                device = self._disks.take(blueprint.spec.disk_mb, stack)
+                device, unused = self._disks.take(blueprint.spec.disk_mb, stack)
+                file = f"{self._disk_files}/{sandbox_disk.file_name(blueprint.name, device.number)}"
+                os.rename(unused, file)
+                container.disk = ContainerDisk(file, self._cgroups)
                 # The child's copy of the disk keeps the device ours even if we die now.
                 fds = [listener.fileno(), device.fd]
                 if (cgroup := self._cgroups.create(blueprint.name)) is not None:

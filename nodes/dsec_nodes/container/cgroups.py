@@ -110,7 +110,8 @@ class Cgroups(ABC):
         """How long the workload has run, and how long its quota has held it back."""
 
     @abstractmethod
-    def _threads(self, name: str) -> list[str]: ...
+    def threads(self, name: str) -> list[str]:
+        """The ids of the workload's threads."""
 
     def cpu_times(self, name: str) -> CpuTimes:
         used, throttled = self._cpu_seconds(name)
@@ -119,7 +120,7 @@ class Cgroups(ABC):
                 full = read(f"{self._pressure}/{_PREFIX}{name}/cpu.pressure").rpartition("=")[2]
                 return CpuTimes(used, throttled, stalled=int(full) / 1e6)
         waits = {}
-        for thread in self._threads(name)[-_MAX_THREADS:]:
+        for thread in self.threads(name)[-_MAX_THREADS:]:
             with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
                 waits[thread] = int(read(f"/proc/{thread}/schedstat").split()[1]) / 1e9
         return CpuTimes(used, throttled, thread_waits=waits)
@@ -274,7 +275,7 @@ class _V1(Cgroups):
         used = int(read(f"{self.of('cpuacct', name)}/cpuacct.usage"))
         return used / 1e9, counter(f"{self.of('cpu', name)}/cpu.stat", "throttled_time") / 1e9
 
-    def _threads(self, name: str) -> list[str]:
+    def threads(self, name: str) -> list[str]:
         return read(f"{self.of('freezer', name)}/tasks").split()
 
     def load(self) -> Load:
@@ -370,7 +371,7 @@ class _V2(Cgroups):
         stat = hierarchy.counters(f"{self.of(UNIFIED, name)}/cpu.stat")
         return int(stat["usage_usec"]) / 1e6, int(stat["throttled_usec"]) / 1e6
 
-    def _threads(self, name: str) -> list[str]:
+    def threads(self, name: str) -> list[str]:
         groups = (group for group, _, _ in os.walk(self.of(UNIFIED, name)))
         return [thread for group in groups for thread in read(f"{group}/cgroup.threads").split()]
 

@@ -7,22 +7,29 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from dsec_events.errors import Unavailable
 from dsec_nodes.container import loop
 
 MAX_DISK_MB = 4 << 20
 MIN_HOST_FREE_MB = 256
+UNUSED = ".unused-"
+"""How the file of a disk that no sandbox has yet is named."""
 # The disk does not outlive the host, so nothing is flushed; and it is mostly holes, so nothing
-# is zeroed or read ahead.
+# is zeroed or read ahead. What is deleted becomes a hole again.
 MOUNT_OPTIONS = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
-MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache"
+MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache,discard"
 _BLOCK = 4096
+_INODE_BYTES, _BYTES_PER_INODE = 256, 16384
+_BLOCKS_PER_GROUP, _GROUPS_PER_BLOCK = 8 * _BLOCK, _BLOCK // 32
+_USUAL_RESERVED_PART, _MAX_USUAL_RESERVED_BLOCKS = 50, 4096  # ext4's own
 _FORMAT = (
-    *("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-I", "256", "-i", "16384", "-m", "0"),
+    *("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-m", "0"),
+    *("-I", str(_INODE_BYTES), "-i", str(_BYTES_PER_INODE)),
     *("-O", "none,extent,flex_bg,sparse_super2,uninit_bg,ext_attr,filetype,dir_index,dir_nlink"),
     *("-O", "sparse_super,large_file,huge_file,extra_isize"),
     *("-E", "num_backup_sb=0,lazy_itable_init=1,nodiscard"),
@@ -40,17 +47,48 @@ def require_room(folder: Path, extra_mb: int = 0) -> None:
         raise Unavailable(f"{folder} has less than {needed_mb} MiB free; make room there")
 
 
-def create(folder: Path, size_mb: int) -> loop.LoopDevice:
-    """A disk that holds `upper/` and `work/`. Its file has no name, and goes with the device."""
+class NewDisk(NamedTuple):
+    device: loop.LoopDevice
+    file: str
+
+
+def create(folder: Path, size_mb: int, stack: ExitStack) -> NewDisk:
+    """A disk that holds `upper/` and `work/`. It goes when `stack` closes, unless it is in use.
+
+    Its file has a temporary name until then, and lasts as long as the device or another name.
+    """
     template = fresh_blocks(size_mb)
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file, ExitStack() as on_failure:
+    descriptor, path = tempfile.mkstemp(prefix=UNUSED, dir=folder)
+    stack.callback(remove_file, path)
+    with open(descriptor, "wb", buffering=0) as file:
         file.truncate(size_mb << 20)
         # While the file is empty, because attaching flushes it to the host's disk.
-        device = on_failure.enter_context(loop.attach(file.fileno()))
-        for offset, data in template:
-            os.pwrite(device.fd, data, offset)
-        on_failure.pop_all()
-    return device
+        device = stack.enter_context(loop.attach(descriptor))
+    for offset, data in template:
+        os.pwrite(device.fd, data, offset)
+    return NewDisk(device, path)
+
+
+def remove_file(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def reserved_blocks(size_mb: int, limit_bytes: int | None) -> int:
+    """The value for ext4's `reserved_clusters` with which a disk holds at most `limit_bytes`."""
+    blocks = (size_mb << 20) // _BLOCK
+    usual = min(blocks // _USUAL_RESERVED_PART, _MAX_USUAL_RESERVED_BLOCKS)
+    if limit_bytes is None:
+        return usual
+    groups = -(-blocks // _BLOCKS_PER_GROUP)
+    metadata = blocks * _INODE_BYTES // _BYTES_PER_INODE + 2 * groups + groups // _GROUPS_PER_BLOCK
+    return max(blocks - metadata - limit_bytes // _BLOCK, usual)
+
+
+def used_bytes(space: os.statvfs_result) -> int:
+    """How much of the host's disk a file system of ours needs, once all of it is written out."""
+    inodes = space.f_files - space.f_ffree
+    return (space.f_blocks - space.f_bfree) * _BLOCK + inodes * _INODE_BYTES
 
 
 def fresh_blocks(size_mb: int) -> list[tuple[int, bytearray]]:

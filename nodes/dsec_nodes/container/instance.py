@@ -17,8 +17,9 @@ from dsec_events.errors import FileError, SandboxEnded, Unavailable
 from dsec_events.spec import Spec, Usage
 from dsec_layers import upper
 from dsec_nodes.backend import Freed
-from dsec_nodes.container import changes, hierarchy, paging, rootfs
+from dsec_nodes.container import changes, disk, hierarchy, paging, rootfs
 from dsec_nodes.container.cgroups import Cgroups
+from dsec_nodes.container.sandbox_disk import ContainerDisk
 from dsec_nodes.contention import CpuTimes
 
 DESTROY_SECONDS = 60
@@ -29,6 +30,7 @@ _PRIVATE = upper.Exclusions.parse(rootfs.PRIVATE)
 
 class Container:
     def __init__(self, name: str, folder: str, cgroups: Cgroups, threads: Executor) -> None:
+        self.disk: ContainerDisk | None = None
         self._name = name
         self._folder = folder
         self._cgroups = cgroups
@@ -126,6 +128,10 @@ class Container:
         with self._unless_ended():
             return self._cgroups.cpu_times(self._name)
 
+    def threads(self) -> list[str]:
+        with self._unless_ended():
+            return self._cgroups.threads(self._name)
+
     def weigh(self, spec: Spec, sandboxes: float) -> None:
         """Give it the share of the CPU that so many sandboxes with this spec have."""
         with self._unless_ended():
@@ -201,6 +207,8 @@ class Container:
 
     def demolish(self) -> None:
         """Blocks. The mounts, the disk and the namespaces go with the last process."""
+        if self.disk is not None:  # first, so that the kernel frees its blocks and not this thread
+            disk.remove_file(self.disk.file)
         deadline = time.monotonic() + DESTROY_SECONDS
         while not self._try_to_demolish():
             if time.monotonic() > deadline:

@@ -17,8 +17,9 @@ _AUTOCLEAR = 4
 _GET_STATUS64 = 0x4C05
 _CONFIGURE = 0x4C0A
 _CTL_GET_FREE = 0x4C82
-_CONFIG = struct.Struct("=I4x52xI240x")  # of struct loop_config: fd, and info.lo_flags
-_STATUS = struct.Struct("=QQ216x")  # of struct loop_info64: the backing file's device and inode
+_CONFIG = struct.Struct("=I4x52xI64s176x")  # of struct loop_config: fd, lo_flags, lo_file_name
+# Of struct loop_info64: the backing file's device and inode, and lo_file_name.
+_STATUS = struct.Struct("=QQ40x64s112x")
 _MAX_ATTEMPTS = 100
 _claiming = threading.Lock()  # or our own threads would all be offered the same free device
 
@@ -39,8 +40,8 @@ class LoopDevice:
         os.close(self.fd)
 
 
-def attach(file: int, flags: int = 0) -> LoopDevice:
-    config = _CONFIG.pack(file, flags | _AUTOCLEAR)
+def attach(file: int, flags: int = 0, label: str = "") -> LoopDevice:
+    config = _CONFIG.pack(file, flags | _AUTOCLEAR, label.encode())
     mode = os.O_RDONLY if flags & READ_ONLY else os.O_RDWR
     with open(CONTROL, "rb", buffering=0) as control, _claiming:
         for _ in range(_MAX_ATTEMPTS):
@@ -58,15 +59,15 @@ def attach(file: int, flags: int = 0) -> LoopDevice:
     raise OSError(errno.EBUSY, f"other processes took {_MAX_ATTEMPTS} free loop devices in a row")
 
 
-def reopen(number: int, file: os.stat_result) -> LoopDevice | None:
-    """Take hold of a device, if it still serves this very file."""
+def reopen(number: int, file: os.stat_result, label: str = "") -> LoopDevice | None:
+    """Take hold of a device, if it still serves this very file and was attached with this label."""
     try:
         fd = os.open(f"/dev/loop{number}", os.O_RDONLY)
     except OSError:
         return None
     with suppress(OSError):
         status = _STATUS.unpack(fcntl.ioctl(fd, _GET_STATUS64, bytes(_STATUS.size)))
-        if status == (file.st_dev, file.st_ino):
+        if status == (file.st_dev, file.st_ino, label.encode().ljust(64, b"\0")):
             return LoopDevice(number, fd)
     os.close(fd)
     return None

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from dsec_events.errors import Unavailable
 from dsec_nodes.container import disk, hierarchy, linux
-from dsec_nodes.container.loop import LoopDevice
 
 CROWD = 256
 """With fewer sandboxes than this, nothing is slow enough to be worth keeping."""
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 class _Disk(NamedTuple):
     size_mb: int
-    device: LoopDevice
+    disk: disk.NewDisk
     held: ExitStack
 
 
@@ -42,16 +41,18 @@ class SpareDisks:
         self._ready: deque[_Disk] = deque()
         self._maker = ThreadPoolExecutor(1, "spare-disk")
         self._ordered = threading.Semaphore(MAX_DISKS)
+        for left in folder.glob(f"{disk.UNUSED}*"):  # an earlier agent's
+            left.unlink()
 
-    def take(self, size_mb: int, stack: ExitStack) -> LoopDevice:
+    def take(self, size_mb: int, stack: ExitStack) -> disk.NewDisk:
         """A disk, spare or new, which is held until `stack` closes."""
         disk.require_room(self._folder)
         with self._lock:
             if spare := next((d for d in self._ready if d.size_mb == size_mb), None):
                 self._ready.remove(spare)
                 stack.enter_context(spare.held)
-                return spare.device
-        return stack.enter_context(disk.create(self._folder, size_mb))
+                return spare.disk
+        return disk.create(self._folder, size_mb, stack)
 
     def order(self, size_mb: int) -> None:
         """Have one made in the background. It may push out the oldest."""
@@ -66,12 +67,12 @@ class SpareDisks:
     def _make(self, size_mb: int) -> None:
         try:
             with ExitStack() as stack:
-                device = stack.enter_context(disk.create(self._folder, size_mb))
+                new = disk.create(self._folder, size_mb, stack)
                 flags = disk.MOUNT_OPTIONS.split(",")
-                mount = linux.mount_detached("ext4", device.path, 0, *flags, read_only=False)
+                mount = linux.mount_detached("ext4", new.device.path, 0, *flags, read_only=False)
                 stack.callback(os.close, mount)
                 with self._lock:
-                    self._ready.append(_Disk(size_mb, device, stack.pop_all()))
+                    self._ready.append(_Disk(size_mb, new, stack.pop_all()))
                     if len(self._ready) > MAX_DISKS:
                         stack.enter_context(self._ready.popleft().held)
         except (OSError, Unavailable) as error:

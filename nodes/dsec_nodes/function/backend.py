@@ -68,7 +68,7 @@ class FunctionBackend:
 
     def _pool(self, blueprint: Blueprint) -> Pool:
         shape = (getattr(blueprint.spec, name) for name in _SHAPE)
-        key = (blueprint.project, blueprint.layers, *shape)
+        key = (blueprint.project, blueprint.layers, blueprint.revisions, *shape)
         if key not in self._pools:
             has_room = partial(self._has_room, blueprint.project)
             mould, queue = partial(self._mould, blueprint), self._queues[blueprint.spec.qos]

@@ -51,6 +51,8 @@ class Visit:
 
 
 class StatelessSandbox:
+    disk = None  # a cell's files are in its memory
+
     def __init__(
         self,
         record: Path,
@@ -153,6 +155,9 @@ class StatelessSandbox:
     def cpu_times(self) -> CpuTimes:
         """Those of the call that is under way."""
         return self._cell.container.cpu_times() if self._cell else CpuTimes()
+
+    def threads(self) -> list[str]:
+        return self._cell.container.threads() if self._cell else []
 
     async def destroy(self) -> Usage:
         self._ended = True

@@ -135,6 +135,7 @@ class MachineBackend:
         self, yard: Yard, blueprint: Blueprint, vmm: spec.Vmm, boot: Kernel
     ) -> VirtualMachine:
         asked, layers = blueprint.spec, _distinct(blueprint)
+        revisions = dict(blueprint.revisions)
         async with yard.holding(layers):
             folders = [yard.layers.folder(Path(layer)) for layer in layers]
             guards = await asyncio.to_thread(rootfs.find_guards, asked, folders)
@@ -150,7 +151,7 @@ class MachineBackend:
             memory_mb=_even(asked.memory_mb + extra_mb),
             disk_mb=asked.disk_mb,
             boot=boot,
-            block_layers=(*layout.blocks, yard.bundle(layout.bundled))
+            block_layers=(*layout.blocks, yard.bundle(layout.bundled, revisions))
             if layout.bundled
             else layout.blocks,
             pmem_layers=layout.pmem,
@@ -167,7 +168,8 @@ class MachineBackend:
         async with _making(yard, blueprint.name, record) as (machine, housing):
             await to_the_end(asyncio.to_thread(devices.write_disk, housing, asked.disk_mb))
             if self._options.templates:
-                key = key_of(VERSION, vmm, self._vmm.version, hardware, layout.seats)
+                contents = [revisions.get(Path(layer)) for layer in layers]
+                key = key_of(VERSION, vmm, self._vmm.version, hardware, layout.seats, contents)
                 await self._prepare_by_template(yard, machine, layout.seats, key)
             else:
                 await self._boot(machine, layout.seats)

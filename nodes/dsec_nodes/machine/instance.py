@@ -18,6 +18,7 @@ from dsec_nodes.container import disk
 from dsec_nodes.container.instance import MAX_FROZEN_SECONDS
 from dsec_nodes.contention import CpuTimes
 from dsec_nodes.machine import changes, console, devices
+from dsec_nodes.machine.sandbox_disk import MachineDisk
 from dsec_nodes.machine.shelf import owned_key
 from dsec_nodes.machine.steward import ANSWER_SECONDS, Steward
 from dsec_nodes.machine.vmm import BootDisk, Housing, Monitor, Port
@@ -46,6 +47,8 @@ class VirtualMachine:
         self._attaching = asyncio.Lock()
         self._usage: Usage | None = None
         self._ending = False
+        size_mb = None if self.own_disk else record.spec.disk_mb
+        self.disk = MachineDisk(str(housing.disk), size_mb, self._connected_steward)
 
     @property
     def vmm(self) -> spec.Vmm:
@@ -187,6 +190,9 @@ class VirtualMachine:
     def cpu_times(self) -> CpuTimes:
         return self._yard.housings.cgroups.cpu_times(self._name)
 
+    def threads(self) -> list[str]:
+        return self._yard.housings.cgroups.threads(self._name)
+
     def require_alive(self) -> None:
         if not (self._turn.locked() or self.asleep):
             self._require_monitor()
@@ -287,6 +293,12 @@ class VirtualMachine:
                 await monitor.squeeze(0)
             self._monitor = monitor
         return self._monitor
+
+    def _connected_steward(self) -> Steward:
+        """For chores that must neither wake the guest nor wait for it."""
+        if self._turn.locked() or self._steward is None or self._steward.closed:
+            raise OSError(errno.ENOTCONN, "the guest's steward is not connected")
+        return self._steward
 
     async def _dial(self, port: Port) -> socket.socket:
         return await (await self._running()).connect(port)

@@ -243,6 +243,19 @@ def renaming(hostname: str) -> Plan:
     return plan
 
 
+def disk_limit(disk: str, reserved_blocks: int) -> Plan:
+    """`disk` is a name in /dev."""
+    plan = Plan()
+    plan.write(f"/sys/fs/ext4/{disk}/reserved_clusters", reserved_blocks)
+    return plan
+
+
+def killing() -> Plan:
+    plan = Plan()
+    plan.write(f"{WORKLOAD}/cgroup.kill", 1)
+    return plan
+
+
 def cache_dropping() -> Plan:
     plan = Plan()
     plan.call("sync")

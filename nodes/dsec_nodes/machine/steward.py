@@ -170,6 +170,12 @@ class Steward:
         """Write out what is dirty, and free what can be read again, so that a snapshot is small."""
         await self._run(plans.cache_dropping())
 
+    async def limit_disk(self, reserved_blocks: int) -> None:
+        await self._run(plans.disk_limit((await self._block_devices())[0], reserved_blocks))
+
+    async def kill_workload(self) -> None:
+        await self._run(plans.killing())
+
     async def export(self) -> None:
         """Begin to describe the upper folder of a frozen workload, for `read_export`."""
         await self._run(plans.export(), Op.EXPORT)

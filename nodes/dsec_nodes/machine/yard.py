@@ -9,7 +9,7 @@ saved/KEY/       a machine's record, disk and snapshot, for its forks
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Self, TypeVar
@@ -80,14 +80,16 @@ class Yard:
         quarter_mb = shutil.disk_usage(folder).total >> 22
         self.saved = Shelf(folder / "saved", Bounds(MAX_SAVED, quarter_mb, SAVED_SECONDS))
 
-    def bundle(self, layers: tuple[str, ...]) -> str:
-        return str(self.bundles.path(key_of(layers)) / devices.BUNDLE)
+    def bundle(self, layers: tuple[str, ...], revisions: Mapping[Path, str]) -> str:
+        key = key_of(layers, [revisions.get(Path(layer)) for layer in layers])
+        return str(self.bundles.path(key) / devices.BUNDLE)
 
     async def launch(self, housing: Housing, record: Record, snapshot: Path | None) -> Monitor:
         """Start a monitor. It keeps its files open, so they need to exist only now."""
         async with AsyncExitStack() as stack:
             if record.bundled:
-                stack.enter_context(self.bundles.borrow(key := key_of(record.bundled)))
+                key = Path(record.hardware.block_layers[-1]).parent.name
+                stack.enter_context(self.bundles.borrow(key))
                 async with self.bundles.making(key):
                     if key not in self.bundles:
                         async with self.bundles.draft(key) as draft:

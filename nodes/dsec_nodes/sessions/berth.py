@@ -16,7 +16,7 @@ from dsec_events.steps import Ending, Run, Step
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance
 from dsec_nodes.guest import Guest
-from dsec_nodes.sessions.deadline import Deadline
+from dsec_nodes.sessions.deadline import Deadline, LayerWaitSeconds
 from dsec_nodes.sessions.faults import FaultSince
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.lineage import Lineage
@@ -65,11 +65,19 @@ class Berth:
     tether: Tether | None
     """Only a machine has one."""
     lineage: Lineage
+    layer_wait: LayerWaitSeconds
 
     def deadline(self, run: Run, guest: Guest, handle: int, unwatched: float = 0.0) -> Deadline:
         """The limits of a command that `guest` runs, which is a cell's for a function."""
-        spec, cpu_times = self.defaults.spec, self.instance.cpu_times
-        return Deadline(run, guest, handle, spec=spec, cpu_times=cpu_times, unwatched=unwatched)
+        return Deadline(
+            run,
+            guest,
+            handle,
+            spec=self.defaults.spec,
+            cpu_times=self.instance.cpu_times,
+            layer_wait=self.layer_wait,
+            unwatched=unwatched,
+        )
 
 
 def count(step: Step, result: Ending, backend: str | None = None) -> None:

@@ -18,12 +18,18 @@ from dsec_nodes.guest import Exit, Guest, GuestError, GuestFull, Program, Times,
 UNCOUNTED_FACTOR = 10
 UNCOUNTED_SECONDS = 600.0
 """The most that goes uncounted is this, plus that many times the command's `timeout`."""
+FETCHING_FACTOR = 3
+FETCHING_SECONDS = 30.0
+"""Likewise of waits for a layer cache that works, as a workload can cause those without end."""
 READINGS = 10
 """How often the sandbox's counters are read in one `timeout`, within the gaps below."""
 MIN_GAP_SECONDS = 0.1
 MAX_GAP_SECONDS = 2.0
 _MIN_SLEEP_SECONDS = 0.025  # PSI loses what lasts less than one of the kernel's ticks
 _KILLED = int(signal.SIGKILL)
+
+LayerWaitSeconds = Callable[[], tuple[float, float]]
+"""How long a sandbox has waited for a layer cache that was fetching, and for one that stalled."""
 
 
 class Deadline:
@@ -41,6 +47,7 @@ class Deadline:
         *,
         spec: Spec,
         cpu_times: Callable[[], CpuTimes],
+        layer_wait: LayerWaitSeconds,
         unwatched: float,
     ) -> None:
         """`unwatched` is how long it has run under an earlier agent, or in a fork's parent."""
@@ -54,6 +61,7 @@ class Deadline:
         self._cpus = CORES if spec.backend in MACHINES else spec.cpus
         self._contention: Contention | None = None
         self._inherited = 0.0
+        self._layer_wait, self._earlier_layer_wait = layer_wait, layer_wait()
         self._began = time.monotonic()
         self.uncounted()
 
@@ -78,7 +86,14 @@ class Deadline:
                 waited = times.waited_since(CpuTimes()) - times.throttled
                 self._inherited = min(max(waited, 0.0) * min(CORES, MAX_SPREAD), self._unwatched)
         lost = self._contention.lost if self._contention else 0.0
-        return min(self._inherited + lost, self._max_uncounted)
+        return min(self._inherited + lost + sum(self._waited_for_layers()), self._max_uncounted)
+
+    def _waited_for_layers(self) -> tuple[float, float]:
+        fetching, stalled = self._layer_wait()
+        most = FETCHING_SECONDS + FETCHING_FACTOR * self._timeout
+        return min(
+            fetching - self._earlier_layer_wait[0], most
+        ), stalled - self._earlier_layer_wait[1]
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -106,6 +121,15 @@ class Deadline:
             raise Unavailable(
                 f"the command waited {uncounted:.0f} s for its overloaded node, which is the "
                 "limit, so it has no result; try again, with fewer busy sandboxes on the node",
+                reason=VOID,
+            )
+        stalled = 0.0 if brief else self._waited_for_layers()[1]
+        in_doubt = stalled and ending.duration - uncounted + stalled >= self._timeout
+        if in_doubt and not (over or ending.timed_out or ending.killed):
+            # What it did meanwhile may have needed that time too, stall or no stall.
+            raise Unavailable(
+                f"the node's layer cache held the command up for {stalled:.1f} s, without which it "
+                "may or may not have ended in time, so it has no result; try again",
                 reason=VOID,
             )
         if over and not (ending.timed_out or ending.killed):

@@ -1,16 +1,20 @@
-"""An unreadable layer or a broken network gives the workload errors that are not its own doing."""
+"""A bad layer, disk or network gives the workload errors that are not its own doing."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from dsec_events.calls import VOID
 from dsec_events.errors import Unavailable
 
-FaultSince = Callable[[float], str | None]
+FaultSince = Callable[[float], Awaitable[str | None]]
 """How the platform failed a sandbox at or after this `time.time()`, if it did."""
 
 
-def check_faults(fault_since: FaultSince, started_at: float) -> None:
-    if (cause := fault_since(started_at)) is not None:
+async def no_faults(since: float) -> None:
+    return None
+
+
+async def check_faults(fault_since: FaultSince, started_at: float) -> None:
+    if (cause := await fault_since(started_at)) is not None:
         raise Unavailable(
             f"the platform failed the sandbox meanwhile, so the result is void: {cause}",
             reason=VOID,

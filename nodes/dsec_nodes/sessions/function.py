@@ -83,7 +83,7 @@ async def perform(
         except (GuestClosed, GuestViolation) as error:  # the next call has another cell
             lost = f"the call's cell broke, so it has no result: {printable(error)}"
             raise Unavailable(lost, reason=VOID) from None
-    check_faults(berth.fault_since, step.started_at)
+    await check_faults(berth.fault_since, step.started_at)
     return replace(ending, cpu_seconds=round(visit.usage.cpu_seconds, 6))
 
 

@@ -23,7 +23,8 @@ from dsec_nodes.backend import Instance, Machine
 from dsec_nodes.function.instance import StatelessSandbox
 from dsec_nodes.guest import Guest, GuestError
 from dsec_nodes.sessions.berth import Berth, Recorder, SetNetwork
-from dsec_nodes.sessions.faults import FaultSince
+from dsec_nodes.sessions.deadline import LayerWaitSeconds
+from dsec_nodes.sessions.faults import FaultSince, no_faults
 from dsec_nodes.sessions.journal import Journal
 from dsec_nodes.sessions.lineage import AFRESH
 from dsec_nodes.sessions.payloads import Payloads
@@ -88,10 +89,11 @@ class Gateway:
         instance: Instance,
         journal: Journal,
         on_broken: Callable[[str], None],
-        fault_since: FaultSince = lambda _: None,
+        fault_since: FaultSince = no_faults,
         set_network: SetNetwork = _keep_network,
         *,
         fresh_fork: bool = False,
+        layer_wait: LayerWaitSeconds = lambda: (0.0, 0.0),
     ) -> Session:
         """Serve a sandbox, taking up the steps that `journal` shows to be under way.
 
@@ -138,6 +140,7 @@ class Gateway:
             set_network,
             tether,
             lineage,
+            layer_wait,
         )
         session = Session(berth, on_broken, self._drop)
         session.pipes.adopt(handles)

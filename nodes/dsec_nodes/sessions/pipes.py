@@ -58,7 +58,7 @@ class Pipes:
         if progress.done:  # a repeat of the call would read the file again, which does no harm
             await self.close(call.pipe)
         if progress.exit is not None:
-            check_faults(self._berth.fault_since, since)
+            await check_faults(self._berth.fault_since, since)
         return _piece(progress, closed=progress.done)
 
     async def connect(self, call: calls.Connect) -> bytes:
@@ -77,7 +77,7 @@ class Pipes:
             if call.duplex and progress.exit is None:
                 return wire.encode(Piece(last=True))
         if progress.exit is not None and not call.duplex:
-            check_faults(self._berth.fault_since, self._read_since.get(handle, 0))
+            await check_faults(self._berth.fault_since, self._read_since.get(handle, 0))
         return _piece(progress)
 
     async def push(self, call: calls.Push, data: memoryview) -> calls.Taken:
@@ -122,11 +122,11 @@ class Pipes:
                     progress = await self._berth.guest.poll(
                         self._held(pipe), len(listing), wait=call.wait, until_end=True
                     )
-            check_faults(self._berth.fault_since, since)
+            await check_faults(self._berth.fault_since, since)
             check_applet(progress.exit)
             return calls.Listing(await asyncio.to_thread(_entries, bytes(listing)))
         except TimeoutError:
-            check_faults(self._berth.fault_since, since)
+            await check_faults(self._berth.fault_since, since)
             late = f"{path!r} was not listed within {_LISTING_SECONDS:g} s"
             raise FileError(late, reason="ETIMEDOUT") from None
         finally:

@@ -235,7 +235,11 @@ class Trajectory:
             try:
                 if isinstance(action, steps.Snapshot):
                     self._announce(execution)
-                    return await forks.snapshot(self._berth, step, action, self.live)
+                    # Before too, or a layer of spoilt files would be stored, under a build's key.
+                    await check_faults(self._berth.fault_since, step.started_at)
+                    ending = await forks.snapshot(self._berth, step, action, self.live)
+                    await check_faults(self._berth.fault_since, step.started_at)
+                    return ending
                 if isinstance(self._berth.instance, StatelessSandbox):
                     execution.ended = True  # its output is read from the result alone
                     announce = partial(self._announce, execution)
@@ -251,9 +255,9 @@ class Trajectory:
                     for refusal in await self._berth.guest.refusals():
                         self._berth.recorder.audit.note(self._berth.identity, *refusal)
             except Error:
-                check_faults(self._berth.fault_since, step.started_at)
+                await check_faults(self._berth.fault_since, step.started_at)
                 raise
-            check_faults(self._berth.fault_since, step.started_at)
+            await check_faults(self._berth.fault_since, step.started_at)
             return ending
         except (GuestClosed, GuestViolation):
             raise

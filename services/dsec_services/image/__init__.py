@@ -10,6 +10,7 @@ from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.events import (
     BUILTIN,
     Delayed,
+    Failed,
     ImageTagged,
     ImageUntagged,
     LayerStored,
@@ -23,6 +24,7 @@ from dsec_events.orders import Inspect
 from dsec_events.spec import MAX_LAYERS, Image, stack
 from dsec_events.state import Request, State
 from dsec_layers.builtin import BUILTIN_IMAGES, SDK_LAYER, build_builtin
+from dsec_layers.integrity import DAMAGED
 from dsec_layers.store import Store
 from dsec_services.image import names
 from dsec_services.image.downloads import Downloads
@@ -79,6 +81,9 @@ class Images(Service):
     def react(self, verdict: Verdict, now: float) -> Outputs:
         if isinstance(verdict.event, Requested) and verdict.accepted and verdict.request:
             return self._resolve(verdict.request)
+        failure = verdict.event
+        if isinstance(failure, Failed) and verdict.accepted and failure.problem.reason == DAMAGED:
+            return self._forget_damaged(failure.problem.message)
         return ()
 
     def tick(self, now: float) -> Outputs:
@@ -111,6 +116,13 @@ class Images(Service):
                 yield Rejected(project, request.id, names.too_many(len(image.layers)).problem())
             else:
                 yield Resolved(project, request.id, image, tuple(parts) if parts[1:] else ())
+
+    def _forget_damaged(self, report: str) -> Outputs:
+        """Nobody can import a built-in image again, so its next use makes it anew."""
+        self._tagger.forget_layers_in(report)
+        for name, tag in self.state.project(BUILTIN).images.items():
+            if any(layer in report for layer in tag.image.layers):
+                yield ImageUntagged(BUILTIN, name)
 
     async def _forget_if_missing(self, name: str, image: Image) -> Outputs:
         """As after a change of store. Nobody could import it again, so it is to be made anew."""

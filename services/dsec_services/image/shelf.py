@@ -18,7 +18,8 @@ from dsec_events.fold import SetAside, Verdict
 from dsec_events.orders import Stored
 from dsec_events.requests import Collected, LayerInfo
 from dsec_events.state import State
-from dsec_layers.store import Store
+from dsec_layers.integrity import Verifier
+from dsec_layers.store import FolderStore, Store
 from dsec_services.image.eviction import to_evict
 from dsec_services.service import Ask, Incoming, Outputs, Work, for_caller
 
@@ -34,6 +35,7 @@ class Shelf:
     def __init__(self, state: State, store: Store) -> None:
         self._state = state
         self._store = store
+        self._verifier = Verifier(store) if isinstance(store, FolderStore) else None
         self._deleting = asyncio.Lock()
         self._in_flight: Counter[str] = Counter()
         self.held: Counter[tuple[str, str]] = Counter()
@@ -120,7 +122,10 @@ class Shelf:
         yield Work(lambda: add(lambda outcome: [call.answer(outcome)]))
 
     def find(self, call: Incoming, now: float) -> Outputs:
-        """Whoever asks is about to use the layer, so it is logged anew, to keep `gc` off it."""
+        """Whoever asks is about to use the layer, so it is logged anew, to keep `gc` off it.
+
+        A damaged layer counts as absent, so that the import or build makes it again.
+        """
         key = call.parse(requests.FindLayer).key
         absent = NotFound(f"no layer has the key {key}")
         if (layer := self._state.project(call.project).keys.get(key)) is None:
@@ -129,7 +134,12 @@ class Shelf:
         def kept(outcome: LayerInfo | Error) -> Outputs:
             yield call.answer(outcome if isinstance(outcome, LayerInfo) else absent)
 
-        yield Work(functools.partial(self.add, call.project, layer, key, kept))
+        async def keep() -> Outputs:
+            if not await asyncio.to_thread(self._is_intact, layer):
+                return [call.answer(absent)]
+            return await self.add(call.project, layer, key, kept)
+
+        yield Work(keep)
 
     def collect(self, call: Incoming, now: float) -> Outputs:
         asked = call.parse(requests.Collect)
@@ -153,6 +163,13 @@ class Shelf:
             yield call.answer(collected)
         else:
             yield Ask(LayersDropped(call.project, tuple(garbage), used_before), dropped)
+
+    def _is_intact(self, layer: str) -> bool:
+        """A layer in a bucket is not downloaded for this."""
+        try:
+            return self._verifier is None or self._verifier.is_intact(layer)
+        except Error:
+            return False
 
     def _size_if_whole(self, layer: str) -> int:
         self._store.manifest(layer)  # a deletion may have come between the manifest and the blob

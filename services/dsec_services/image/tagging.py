@@ -91,6 +91,12 @@ class Tagger:
             return self._name(job, known)
         return [Work(functools.partial(self._check, job))]
 
+    def forget_layers_in(self, report: str) -> None:
+        """A scrub whose layer is named as damaged is done again at the next import."""
+        for subject, known in list(self._reports.items()):
+            if known.layer is not None and known.layer in report:
+                del self._reports[subject]
+
     async def _check(self, job: _Job) -> Outputs:
         layers, report = job.request.image.layers, leaks.Report()
         examine = leaks.scrub if job.request.scrub else leaks.check

@@ -38,11 +38,11 @@ async def test_spares_carry_nothing_over_and_go_with_the_backend(blueprint, tmp_
         used = memory_cgroups("box-2")
         await first.destroy()
         await eventually(lambda: backend._disks._ready)
-        spare = backend._disks._ready[0].device.number
+        spare = backend._disks._ready[0].disk.device.number
 
         second = await backend.start(blueprint(memory_mb=64))
         assert memory_cgroups("box-3") == used
-        assert spare not in [disk.device.number for disk in backend._disks._ready]
+        assert spare not in [each.disk.device.number for each in backend._disks._ready]
         assert (await run(second, "cat /file")).code == 1
         assert (await second.destroy()).peak_memory_mb < 8
 

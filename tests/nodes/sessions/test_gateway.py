@@ -132,7 +132,12 @@ async def test_a_project_that_has_its_share_of_the_node_is_refused_alone(node):
 
 async def test_a_fault_in_the_layers_voids_steps_and_reads(node):
     asked, before = [], time.time()
-    await node.hold(honest, fault_since=lambda since: asked.append(since) or "the store is down")
+
+    async def fault_since(since):
+        asked.append(since)
+        return "the store is down"
+
+    await node.hold(honest, fault_since=fault_since)
     result = (await node.run()).result
     assert (result.outcome, result.exit_code, result.stdout) == ("failed", None, None)
     assert result.problem.code == Unavailable.code

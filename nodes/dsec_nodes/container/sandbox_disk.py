@@ -1,0 +1,66 @@
+"""A running container's disk, as the node measures and limits it."""
+
+import errno
+import os
+import signal
+from contextlib import suppress
+
+from dsec_nodes.container import disk, hierarchy, loop
+from dsec_nodes.container.cgroups import Cgroups
+
+_SEPARATOR = "@"
+
+
+def file_name(sandbox: str, loop_device: int) -> str:
+    return f"{sandbox}{_SEPARATOR}{loop_device}"
+
+
+def sandbox_of(file_name: str) -> str:
+    return file_name.rpartition(_SEPARATOR)[0]
+
+
+class ContainerDisk:
+    """Its file's name is all that is stored of it."""
+
+    __slots__ = ("_cgroups", "_name", "_root", "file", "loop_device")
+
+    def __init__(self, file: str, cgroups: Cgroups) -> None:
+        self.file = file
+        self.loop_device = int(file.rpartition(_SEPARATOR)[2])
+        self._name = sandbox_of(os.path.basename(file))
+        self._cgroups = cgroups
+        self._root: tuple[str, int] | None = None
+
+    def used_bytes(self) -> int:
+        """The overlay at the init's root reports the figures of the disk."""
+        with suppress(OSError, ValueError):  # the init has died
+            if self._root is None:
+                members = hierarchy.read(f"{self._cgroups.home(self._name)}/cgroup.procs")
+                (init,) = members.split()  # else it has just forked, so ask again later
+                self._root = (root := f"/proc/{init}/root"), os.statvfs(root).f_fsid
+            root, identity = self._root
+            if (space := os.statvfs(root)).f_fsid == identity:  # else the pid is another's
+                return disk.used_bytes(space)
+        return 0
+
+    async def limit(self, size_bytes: int | None) -> None:
+        file = os.stat(self.file)
+        if (device := loop.reopen(self.loop_device, file)) is None:
+            raise OSError(errno.ENODEV, "the sandbox's disk is gone")
+        with device:  # which keeps its number from going to another sandbox
+            setting = f"/sys/fs/ext4/loop{device.number}/reserved_clusters"
+            hierarchy.write(setting, disk.reserved_blocks(file.st_size >> 20, size_bytes))
+
+    async def kill_workload(self) -> None:
+        top = self._cgroups.of("pids", self._name)
+        below = f"{top[top.rindex('/dsec-') :]}/"
+        for group, _, _ in os.walk(top):
+            for pid in hierarchy.read(f"{group}/cgroup.procs").split():
+                with suppress(ProcessLookupError, FileNotFoundError):
+                    process = os.pidfd_open(int(pid))
+                    try:
+                        # Neither the init nor a stranger who has got the pid since.
+                        if below in hierarchy.read(f"/proc/{pid}/cgroup"):
+                            signal.pidfd_send_signal(process, signal.SIGKILL)
+                    finally:
+                        os.close(process)

@@ -1,0 +1,27 @@
+"""A machine's disk, as the node measures and limits it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dsec_nodes.container import disk
+from dsec_nodes.machine.steward import Steward
+
+
+@dataclass(frozen=True, slots=True)
+class MachineDisk:
+    file: str
+    size_mb: int | None
+    """None if the guest boots a user's disk, whose file system the node cannot limit."""
+    steward: Callable[[], Steward]
+    """Raises `OSError` while the guest cannot be reached."""
+    loop_device: None = None
+
+    def used_bytes(self) -> int:
+        return 0  # to ask the guest each time would cost too much
+
+    async def limit(self, size_bytes: int | None) -> None:
+        if self.size_mb is not None:
+            await self.steward().limit_disk(disk.reserved_blocks(self.size_mb, size_bytes))
+
+    async def kill_workload(self) -> None:
+        await self.steward().kill_workload()
