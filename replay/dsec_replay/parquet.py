@@ -33,7 +33,8 @@ _COLUMNS = {
     "error_code": "VARCHAR",
     "error_message": "VARCHAR",
     "reward": "DOUBLE",
-    "rewards": "STRUCT(grader VARCHAR, reward DOUBLE, outcome VARCHAR)[]",
+    "rewards": "STRUCT(grader VARCHAR, reward DOUBLE, outcome VARCHAR, name VARCHAR)[]",
+    "finished": "BOOLEAN",
     "steps": f"""STRUCT(
         step BIGINT, kind VARCHAR, id VARCHAR, started_at TIMESTAMP, duration DOUBLE,
         command VARCHAR, cwd VARCHAR, shell VARCHAR, background BOOLEAN, path VARCHAR,

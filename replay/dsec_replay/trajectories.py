@@ -6,6 +6,7 @@ large payload, however long a trajectory is. Parquet is made from those lines.
 
 import asyncio
 import codecs
+import logging
 import os
 import shlex
 import tempfile
@@ -21,7 +22,14 @@ from dsec.drafts import replacing
 from dsec.worker import ROLLOUT
 from dsec_events import subjects
 from dsec_events.calls import unescape
-from dsec_events.errors import InvalidRequest, NotFound
+from dsec_events.errors import (
+    Error,
+    InvalidRequest,
+    NotFound,
+    OutcomeUnknown,
+    SandboxLost,
+    Unavailable,
+)
 from dsec_events.past import MAX_SERIALS, MAX_STEPS, ReadSteps, Steps
 from dsec_events.spec import GRADES
 from dsec_events.steps import Ending, Feed, Payload, Run, Step, Write, WriteConsole
@@ -33,6 +41,11 @@ VERSION = 1
 PAGE_SANDBOXES = 4096
 PAGE_BYTES = 4 << 20
 
+# A sandbox that ran out of time was abandoned, unless it has been graded. One that was stopped
+# without a reward, after the platform had failed one of its steps, was given up for that.
+_ORDERLY_ENDS = ("stopped", "idle_timeout", "lifetime", "retention")
+_FAULTS = tuple(kind.code for kind in (Error, OutcomeUnknown, SandboxLost, Unavailable))
+
 _SANDBOXES = f"""
     WITH page AS (
         SELECT
@@ -43,19 +56,32 @@ _SANDBOXES = f"""
         WHERE job = $1 AND serial > $2
             AND labels['{GRADES}'] IS NULL AND labels['{ROLLOUT}'] IS NULL
         ORDER BY serial LIMIT $3
+    ), standing AS (
+        FROM rewards SEMI JOIN page USING (serial)
+        QUALIFY row_number() OVER (PARTITION BY serial, name ORDER BY sequence DESC, index DESC) = 1
+    ), faulted AS (
+        SELECT serial FROM steps SEMI JOIN page USING (serial) WHERE error_code IN {_FAULTS}
     ), graded AS (
-        SELECT page.*, coalesce(given.rewards, []) AS rewards
+        SELECT
+            page.*, coalesce(given.rewards, []) AS rewards,
+            state = 'ended' AND started_at IS NOT NULL AND CASE
+                WHEN given.rewards IS NOT NULL THEN end_reason IN {_ORDERLY_ENDS}
+                ELSE end_reason = 'stopped' AND serial NOT IN (FROM faulted)
+            END AS finished
         FROM page LEFT JOIN (
             SELECT serial, list(
-                {{'grader': grader, 'reward': reward, 'outcome': outcome}} ORDER BY sequence, index
+                {{'name': name, 'grader': grader, 'reward': reward, 'outcome': outcome}}
+                ORDER BY sequence, index
             ) AS rewards
-            FROM rewards SEMI JOIN page USING (serial) GROUP BY serial
+            FROM standing GROUP BY serial
         ) AS given USING (serial)
     )
     FROM graded
     QUALIFY sum(strlen(to_json(graded))) OVER (ORDER BY serial) - strlen(to_json(graded))
         < {PAGE_BYTES}
     ORDER BY serial"""
+
+logger = logging.getLogger(__name__)
 
 _encode = msgspec.json.Encoder().encode
 
@@ -66,11 +92,14 @@ async def export_job(
     job: str,
     path: str | os.PathLike[str],
     *,
+    unfinished: bool = False,
     progress: Progress = lambda _: None,
 ) -> int:
     """Write a job's trajectories to a `.jsonl` or `.parquet` file, and return how many.
 
-    Graders and rollout workers are left out. The file appears whole or not at all.
+    Rollouts that still run, were lost or were abandoned are left out unless `unfinished` is true,
+    and a warning says how many. Graders and rollout workers are always left out. The file appears
+    whole or not at all.
     """
     suffix = Path(path).suffix.lower()
     if suffix not in (".jsonl", ".parquet"):
@@ -79,14 +108,14 @@ async def export_job(
         )
     with replacing(path) as file:
         if suffix == ".jsonl":
-            return await _Lines(client, file).write_job(job, progress)
+            return await _Lines(client, file).write_job(job, unfinished, progress)
         # Beside the file, since the system's temporary folder may be small, or in memory.
         with tempfile.TemporaryDirectory(
             prefix=".dsec-", dir=Path.cwd() / Path(path).parent
         ) as folder:
             with (source := Path(folder, "lines")).open("wb") as draft:
                 lines = _Lines(client, draft, parquet.MAX_RECORD_BYTES)
-                count = await lines.write_job(job, progress)
+                count = await lines.write_job(job, unfinished, progress)
             progress("writing Parquet")
             await parquet.convert(source, lines.longest, file)
         return count
@@ -98,25 +127,37 @@ class _Lines:
         self._size = 0
         self.longest = 0
 
-    async def write_job(self, job: str, progress: Progress) -> int:
-        count = after = 0
+    async def write_job(self, job: str, unfinished: bool, progress: Progress) -> int:
+        count = left_out = after = 0
         while page := await self._client.sql(_SANDBOXES, [job, after, PAGE_SANDBOXES]):
-            steps = _steps(self._client, [each["serial"] for each in page])
-            step = await anext(steps, None)
-            for sandbox in page:
-                self._size, separator = 0, b""
-                self._write(_encode({"version": VERSION} | sandbox)[:-1] + b',"steps":[')
-                while step is not None and step.serial == sandbox["serial"]:
-                    self._write(separator)
-                    await self._value(_record(step), step)
-                    step, separator = await anext(steps, None), b","
-                self._write(b"]}\n")
-                self._check_size(sandbox["sandbox_id"])
-            count, after = count + len(page), page[-1]["serial"]
+            wanted = [each for each in page if unfinished or each["finished"]]
+            await self._write_records(wanted)
+            count, left_out = count + len(wanted), left_out + len(page) - len(wanted)
+            after = page[-1]["serial"]
             progress(f"trajectories written: {count:,}")
+        remark = (
+            f"unfinished rollouts left out: {left_out:,}. They still run, never started, or were "
+            "lost or abandoned. To have them too, give `--unfinished` or `unfinished=True`."
+        )
         if not count:
-            raise NotFound(f"job {job} has had no sandboxes")
+            has = f"has no finished rollouts; {remark}" if left_out else "has had no sandboxes"
+            raise NotFound(f"job {job} {has}")
+        if left_out:
+            logger.warning(remark)
         return count
+
+    async def _write_records(self, sandboxes: list[dict[str, Any]]) -> None:
+        steps = _steps(self._client, [each["serial"] for each in sandboxes])
+        step = await anext(steps, None)
+        for sandbox in sandboxes:
+            self._size, separator = 0, b""
+            self._write(_encode({"version": VERSION} | sandbox)[:-1] + b',"steps":[')
+            while step is not None and step.serial == sandbox["serial"]:
+                self._write(separator)
+                await self._value(_record(step), step)
+                step, separator = await anext(steps, None), b","
+            self._write(b"]}\n")
+            self._check_size(sandbox["sandbox_id"])
 
     async def _value(self, value: object, step: Step) -> None:
         """Write JSON, in which a payload is text."""

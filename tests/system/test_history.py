@@ -71,7 +71,7 @@ def test_a_state_at_a_line_of_the_history(cluster, client, job):
 
 def test_trajectories_are_the_same_in_both_formats(cluster, client, job, tmp_path, monkeypatch):
     name, ids = job
-    cluster.dsec("export", "--job", name, tmp_path / "job.jsonl")
+    cluster.dsec("export", "--job", name, tmp_path / "job.jsonl", "--unfinished")
     lines = [json.loads(line) for line in (tmp_path / "job.jsonl").read_bytes().splitlines()]
     assert [(each["sandbox_id"], each["reward"]) for each in lines] == [
         *zip(ids, [1, None, None], strict=True)
@@ -83,7 +83,7 @@ def test_trajectories_are_the_same_in_both_formats(cluster, client, job, tmp_pat
 
     monkeypatch.setattr(trajectories, "PAGE_SANDBOXES", 2)
     (folder := tmp_path / "k=[v]*").mkdir()
-    assert dsec_replay.export_job(client, name, folder / "job.parquet") == 3
+    assert dsec_replay.export_job(client, name, folder / "job.parquet", unfinished=True) == 3
     made = (folder / "job.parquet").rename(tmp_path / "job.parquet")
     rows = duckdb.execute("select to_json(t) from read_parquet(?) t", [str(made)]).fetchall()
     assert [undated(json.loads(row)) for (row,) in rows] == undated(lines)

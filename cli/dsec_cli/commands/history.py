@@ -122,6 +122,12 @@ def export(
     no_layers: Annotated[
         bool, typer.Option("--no-layers", help="Leave out the layers: the reader has the images.")
     ] = False,
+    unfinished: Annotated[
+        bool,
+        typer.Option(
+            "--unfinished", help="With --job, also write rollouts that still run or were lost."
+        ),
+    ] = False,
 ) -> None:
     """Write a sandbox's history to a file that any cluster replays, or a job's for training.
 
@@ -131,12 +137,16 @@ def export(
 
     if len(arguments) != (2 if job is None else 1):
         raise InvalidRequest("write `dsec export ID FILE`, or `dsec export --job NAME FILE`")
+    if unfinished and job is None:
+        raise InvalidRequest("--unfinished goes with --job")
     path = arguments[-1]
     with dsec.Client() as client, output.progress() as progress:
         if job is None:
             dsec_replay.export(client, arguments[0], path, layers=not no_layers, progress=progress)
             what = f"the history of {arguments[0]}"
         else:
-            count = dsec_replay.export_job(client, job, path, progress=progress)
+            count = dsec_replay.export_job(
+                client, job, path, unfinished=unfinished, progress=progress
+            )
             what = "1 trajectory" if count == 1 else f"{count:,} trajectories"
     output.say(f"{path} has {what} ({units.size(os.path.getsize(path))})")

@@ -1,0 +1,85 @@
+"""Which rollouts and rewards a job's export holds."""
+
+import json
+import os
+import signal
+
+import duckdb
+import pytest
+
+import dsec
+import dsec_replay
+from dsec_events.wire import new_id
+from dsec_replay import trajectories
+from tests.cluster import Cluster, until
+from tests.contract.test_faults import init_of
+from tests.contract.test_restarts import TIMEOUT, stay_away
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_only_finished_rollouts_are_exported_unless_asked(
+    cluster, client, tmp_path, monkeypatch, caplog
+):
+    job, file = new_id(), tmp_path / "job.jsonl"
+    names = ("running", "lost", "abandoned", "stopped", "expired")
+    boxes = {name: client.create("busybox", job=job, labels={"is": name}) for name in names}
+    for name, box in boxes.items():
+        box.run(["echo", name])
+    with boxes["running"]:
+        with pytest.raises(dsec.NotFound, match=r"no finished rollouts.*left out: 5"):
+            dsec_replay.export_job(client, job, file)
+        for name in ("running", "lost", "expired"):
+            boxes[name].record_reward(1)
+        boxes["lost"].start(["sleep", marker := str(int(new_id(), 16) % 10**9)])
+        os.kill(until(lambda: init_of(marker)), signal.SIGKILL)
+        boxes["abandoned"].renew(0.1)
+        boxes["expired"].renew(0.1)
+        boxes["stopped"].stop()
+        until(lambda: len(client.list(job=job)) == 1)
+
+        assert "left out: 3" in cluster.dsec("export", "--job", job, file).stderr
+        assert [each["steps"][0]["stdout"] for each in read(file)] == ["stopped\n", "expired\n"]
+
+        monkeypatch.setattr(trajectories, "PAGE_SANDBOXES", 2)  # the first has nothing to write
+        assert dsec_replay.export_job(client, job, file) == 2
+        assert "left out: 3" in caplog.text
+
+        assert "left out" not in cluster.dsec("export", "--job", job, file, "--unfinished").stderr
+        assert [each["finished"] for each in read(file)] == [False, False, False, True, True]
+
+
+def test_the_latest_reward_of_each_name_stands(client, tmp_path):
+    job = new_id()
+    with client.create("busybox", job=job) as judged:
+        judged.record_reward(0.7, grader="judge")
+        judged.record_reward(-0.05, grader="length")
+    with client.create("busybox", job=job) as regraded:
+        regraded.grade("false", name="tests")
+        regraded.grade("true", name="tests")
+    with client.create("busybox", job=job) as both:
+        both.grade("true")
+        both.record_reward(-0.05, grader="length")
+    file = tmp_path / "job.parquet"
+    assert dsec_replay.export_job(client, job, file) == 3
+    rows = duckdb.execute("select reward, rewards from read_parquet(?)", [str(file)]).fetchall()
+    assert [(one, [(r["name"], r["reward"]) for r in each]) for one, each in rows] == [
+        (None, [("judge", 0.7), ("length", -0.05)]),
+        (1, [("tests", 1)]),
+        (1, [("grade", 1), ("length", -0.05)]),
+    ]
+
+
+@pytest.mark.slow
+def test_a_rollout_that_was_given_up_after_a_fault_is_unfinished(tmp_path):
+    with Cluster() as own, dsec.Client(own.url) as client:
+        with client.create("busybox", job="j") as box:
+            talked_to = box.start("cat", timeout=TIMEOUT)
+            talked_to.write("first\n")
+            stay_away(own, TIMEOUT + 1)
+            with pytest.raises(dsec.Unavailable):
+                talked_to.wait()
+        with pytest.raises(dsec.NotFound, match="left out: 1"):
+            dsec_replay.export_job(client, "j", tmp_path / "job.jsonl")
