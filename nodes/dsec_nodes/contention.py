@@ -24,6 +24,8 @@ class CpuTimes:
     wait behind the sandbox's own threads. It includes throttling, and it is a mean over CPUs."""
     thread_waits: Mapping[str, float] = field(default_factory=dict)
     """Without PSI: how long each living thread has waited for a CPU, for whatever reason."""
+    swapping_in: float = 0.0
+    """How long it has waited for memory that a pause had pushed to swap."""
 
     def waited_since(self, before: "CpuTimes") -> float:
         """Roughly how long it has waited for a CPU, throttling included."""
@@ -55,6 +57,10 @@ class Contention:
     def used(self) -> float:
         """The sandbox's CPU time between the first reading and the last."""
         return self._last.used - self._first.used
+
+    @property
+    def swapping_in(self) -> float:
+        return self._last.swapping_in - self._first.swapping_in
 
     @property
     def lost(self) -> float:

@@ -12,6 +12,11 @@ mkfifo /ask /reply
 awk 'BEGIN { for (i = 0; i < %d * 256; i++) heap[i] = sprintf("%%4000d", i)
   for (;;) { getline i <"/ask"; close("/ask"); print heap[i] + 0 >"/reply"; close("/reply") } }' &
 """
+TOUCH_HEAP = """
+import sys
+heap = bytes(range(256)) * (1 << 19)
+for _ in sys.stdin: print(heap[::4096].count(0), flush=True)
+"""
 ASK = "echo 77 >/ask; cat /reply"
 
 
@@ -60,6 +65,19 @@ def test_overcommit_caps_what_running_sandboxes_ask_for(client):
         client.create("busybox", memory_mb=300, start_timeout=2)
     boxes[0].pause()
     assert client.create("busybox", memory_mb=300).run("true").exit_code == 0
+
+
+def test_reading_memory_back_after_a_pause_is_not_counted(client):
+    box = client.create("python", memory_mb=256)
+    box.run("mkfifo /ask /reply")
+    box.start(f"python3 -c '{TOUCH_HEAP}' <>/ask 1<>/reply")
+    ask = "echo >/ask; head -n 1 /reply"
+    assert box.run(ask, timeout=60).stdout == b"32768\n"
+    box.pause()
+    until(lambda: any(each.kind == "paused" for each in client.history(box.id).events))
+    woken = box.run(ask, timeout=60)
+    assert woken.stdout == b"32768\n"
+    assert woken.uncounted_seconds > woken.duration / 10
 
 
 def test_a_pause_outlives_the_agent(tight, client):

@@ -106,6 +106,9 @@ class Cgroups(ABC):
     def memory_mb(self, name: str) -> float: ...
 
     @abstractmethod
+    def swapped_bytes(self, name: str) -> int: ...
+
+    @abstractmethod
     def _cpu_seconds(self, name: str) -> tuple[float, float]:
         """How long the workload has run, and how long its quota has held it back."""
 
@@ -115,15 +118,21 @@ class Cgroups(ABC):
 
     def cpu_times(self, name: str) -> CpuTimes:
         used, throttled = self._cpu_seconds(name)
-        if self._pressure is not None:
-            with suppress(FileNotFoundError):  # the sandbox is older than that folder
-                full = read(f"{self._pressure}/{_PREFIX}{name}/cpu.pressure").rpartition("=")[2]
-                return CpuTimes(used, throttled, stalled=int(full) / 1e6)
+        if (stalled := self.stalled_seconds(name, "cpu")) is not None:
+            return CpuTimes(used, throttled, stalled)
         waits = {}
         for thread in self.threads(name)[-_MAX_THREADS:]:
             with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
                 waits[thread] = int(read(f"/proc/{thread}/schedstat").split()[1]) / 1e9
         return CpuTimes(used, throttled, thread_waits=waits)
+
+    def stalled_seconds(self, name: str, resource: str) -> float | None:
+        """PSI's `full`, if the host has it: for how long all that could run waited for this."""
+        if self._pressure is not None:
+            with suppress(FileNotFoundError):  # the sandbox is older than that folder
+                pressure = read(f"{self._pressure}/{_PREFIX}{name}/{resource}.pressure")
+                return int(pressure.rpartition("=")[2]) / 1e6
+        return None
 
     def weigh(self, name: str, spec: Spec, sandboxes: float) -> None:
         """Give a sandbox the share of the CPU that so many of its kind have."""
@@ -265,6 +274,9 @@ class _V1(Cgroups):
     def memory_mb(self, name: str) -> float:
         return int(read(f"{self.of('memory', name)}/memory.usage_in_bytes")) / _MIB
 
+    def swapped_bytes(self, name: str) -> int:
+        return counter(f"{self.of('memory', name)}/memory.stat", "total_swap")
+
     def usage(self, name: str) -> Usage:
         return Usage(
             int(read(f"{self.of('cpuacct', name)}/cpuacct.usage")) / 1e9,
@@ -361,6 +373,9 @@ class _V2(Cgroups):
 
     def memory_mb(self, name: str) -> float:
         return int(read(f"{self.of(UNIFIED, name)}/memory.current")) / _MIB
+
+    def swapped_bytes(self, name: str) -> int:
+        return int(read(f"{self.of(UNIFIED, name)}/memory.swap.current"))
 
     def usage(self, name: str) -> Usage:
         commands = f"{self._root}/{_PREFIX}{name}"

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dsec_events.errors import FileError, SandboxEnded, Unavailable
@@ -36,6 +37,7 @@ class Container:
         self._cgroups = cgroups
         self._threads = threads
         self._usage = Usage()
+        self._swap_in = paging.SwapIn(cgroups, name)
         self._destroying = asyncio.Lock()
         self._ending = False
         # A pause and a snapshot share the freezer, and the last to let go thaws it.
@@ -111,6 +113,8 @@ class Container:
             return await paging.page_out(self._cgroups, self._name)
 
     async def thaw(self) -> None:
+        with suppress(SandboxEnded), self._unless_ended():
+            self._swap_in.begin()
         with self._freezer:
             self._paused = False
             self._thaw_unless_held()
@@ -126,7 +130,8 @@ class Container:
 
     def cpu_times(self) -> CpuTimes:
         with self._unless_ended():
-            return self._cgroups.cpu_times(self._name)
+            times, swapping_in = self._cgroups.cpu_times(self._name), self._swap_in.seconds()
+        return replace(times, swapping_in=swapping_in) if swapping_in else times
 
     def threads(self) -> list[str]:
         with self._unless_ended():

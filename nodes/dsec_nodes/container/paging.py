@@ -1,4 +1,4 @@
-"""Pushing a frozen workload's memory out to swap."""
+"""Pushing a frozen workload's memory out to swap, and timing its way back."""
 
 import asyncio
 import os
@@ -15,6 +15,35 @@ MAX_ROUND_SECONDS = 300
 _SETTLED_MB = 1.0
 _WRITING = ("writeback", "file_writeback")  # as cgroup v1 and v2 name it
 _ANONYMOUS = ("active_anon", "inactive_anon", "unevictable")
+
+
+class SwapIn:
+    """Adds up how long a workload waits for its memory after a pause.
+
+    The kernel does not tell those waits from others for the disk. So the time counts only between
+    two readings in which some of its memory came back.
+    """
+
+    def __init__(self, cgroups: Cgroups, name: str) -> None:
+        self._cgroups, self._name = cgroups, name
+        self._swapped_bytes, self._stalled, self._seconds = 0, 0.0, 0.0
+
+    def begin(self) -> None:
+        """The workload is about to run again."""
+        if self._cgroups.counts_swap:
+            self._read()
+
+    def seconds(self) -> float:
+        if swapped_bytes := self._swapped_bytes:
+            stalled = self._stalled
+            self._read()
+            if self._swapped_bytes < swapped_bytes:
+                self._seconds += self._stalled - stalled
+        return self._seconds
+
+    def _read(self) -> None:
+        self._swapped_bytes = self._cgroups.swapped_bytes(self._name)
+        self._stalled = self._cgroups.stalled_seconds(self._name, "io") or 0.0
 
 
 async def page_out(cgroups: Cgroups, name: str) -> Freed:

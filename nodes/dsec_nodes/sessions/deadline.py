@@ -20,7 +20,7 @@ UNCOUNTED_SECONDS = 600.0
 """The most that goes uncounted is this, plus that many times the command's `timeout`."""
 FETCHING_FACTOR = 3
 FETCHING_SECONDS = 30.0
-"""Likewise of waits for a layer cache that works, as a workload can cause those without end."""
+"""Likewise of waits for a layer cache that works, or for swap, which a workload can draw out."""
 READINGS = 10
 """How often the sandbox's counters are read in one `timeout`, within the gaps below."""
 MIN_GAP_SECONDS = 0.1
@@ -55,6 +55,7 @@ class Deadline:
         self._timeout = math.inf if run.timeout is None else run.timeout
         self._cpu_timeout = run.cpu_timeout
         self._max_uncounted = UNCOUNTED_SECONDS + UNCOUNTED_FACTOR * self._timeout
+        self._max_reading = FETCHING_SECONDS + FETCHING_FACTOR * self._timeout
         self._gap = min(max(self._timeout / READINGS, MIN_GAP_SECONDS), MAX_GAP_SECONDS)
         self._read = cpu_times
         # A guest's kernel holds the workload to its quota, and the host sees only the monitor.
@@ -85,15 +86,15 @@ class Deadline:
                 # The most that it can have lost unwatched: any of the sandbox's waits so far.
                 waited = times.waited_since(CpuTimes()) - times.throttled
                 self._inherited = min(max(waited, 0.0) * min(CORES, MAX_SPREAD), self._unwatched)
-        lost = self._contention.lost if self._contention else 0.0
+        lost = 0.0
+        if self._contention is not None:
+            lost = self._contention.lost + min(self._contention.swapping_in, self._max_reading)
         return min(self._inherited + lost + sum(self._waited_for_layers()), self._max_uncounted)
 
     def _waited_for_layers(self) -> tuple[float, float]:
         fetching, stalled = self._layer_wait()
-        most = FETCHING_SECONDS + FETCHING_FACTOR * self._timeout
-        return min(
-            fetching - self._earlier_layer_wait[0], most
-        ), stalled - self._earlier_layer_wait[1]
+        fetched_before, stalled_before = self._earlier_layer_wait
+        return min(fetching - fetched_before, self._max_reading), stalled - stalled_before
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
