@@ -71,18 +71,38 @@ class Runc:
 
 class Podman:
     def __init__(self, folder: Path, root: Path, cgroup: str) -> None:
-        self._argv = (
+        self._root = root
+        self._podman = (
             *("podman", "--root", folder / "root", "--runroot", folder / "run"),
             *("--tmpdir", folder / "tmp", "--events-backend", "none"),
             *("--runtime", "runc", "--cgroup-manager", "cgroupfs"),
-            *("run", "--rm", "--network", "none", "--cgroups=no-conmon", "--cgroup-parent", cgroup),
+        )
+        self._run = (
+            *(*self._podman, "run", "--network", "none"),
+            *("--cgroups=no-conmon", "--cgroup-parent", cgroup),
             *("--memory", "1g", "--cpus", "1", "--pids-limit", "1024"),
             *("--ulimit", "nofile=1024:1024", "--ulimit", "nproc=1024:1024"),
-            *("--rootfs", f"{root}:O", "/bin/true"),
         )
 
     async def cycle(self) -> None:
-        await _run(*self._argv)
+        await _run(*self._run, "--rm", "--rootfs", f"{self._root}:O", "/bin/true")
+
+    @contextlib.asynccontextmanager
+    async def after(self, command: str) -> AsyncIterator[str]:
+        """A container, made from an image of the root, in which the command has run."""
+        name, archive = next(_names), self._root.with_suffix(".tar")
+        await _run("tar", "-cf", archive, "-C", self._root, ".")
+        await _run(*self._podman, "import", "--quiet", archive, "bench")
+        try:
+            await _run(*self._run, "--name", name, "bench", "/bin/sh", "-c", command)
+            yield name
+        finally:
+            await _run(*self._podman, "rm", "--force", name)
+
+    async def grade(self, container: str, command: str) -> None:
+        """Run the command on a container's files, in a fresh container."""
+        await _run(*self._podman, "commit", "--quiet", container, image := next(_names))
+        await _run(*self._run, "--rm", image, "/bin/sh", "-c", command)
 
 
 @contextlib.contextmanager
