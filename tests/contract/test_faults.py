@@ -5,7 +5,6 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ import dsec
 from dsec.line import Line
 from tests.cluster import ALL_BACKENDS, Cluster, until
 from tests.contract.probes import await_file, monitor_of, when
+from tests.harnesses.inside.injected import init_of
 
 
 @pytest.fixture(scope="module")
@@ -75,17 +75,6 @@ def test_transfers_go_on_through_an_agent_restart(cluster, box, monkeypatch):
     assert box.read("/f") == data
     assert b"".join(box.start(["cat", "/f"], lossless=True).stream()) == data
     assert not pending
-
-
-def init_of(marker):
-    """The host's pid of the init of the container in which `sleep MARKER` runs."""
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if (process / "cmdline").read_bytes() == f"sleep\0{marker}\0".encode():
-                return int((process / "status").read_text().partition("PPid:")[2].split()[0])
-        except OSError:
-            continue
-    return None
 
 
 def test_a_dead_init_is_a_lost_sandbox(cluster, client, box, backend):

@@ -18,8 +18,8 @@ import pytest
 import dsec
 from dsec_events import wire
 from tests.cluster import Cluster, until
-from tests.contract.test_faults import init_of
 from tests.faults import kernel_quotas, restarts, storage
+from tests.harnesses.inside.injected import init_of, new_marker
 from tests.neighbours import busy_neighbour, compute
 
 ROLLOUTS = {
@@ -194,7 +194,7 @@ def strike(node, fault, phase, seed, folder):
     """Returns what each rollout came to, once that has been checked."""
     (cluster, store), chance = node, random.Random(f"{fault.__name__} {phase} {seed}")
     with dsec.Client(cluster.url) as client, ThreadPoolExecutor() as threads:
-        layers, marker = import_task(client, folder, chance), str(chance.randrange(10**8, 10**9))
+        layers, marker = import_task(client, folder, chance), new_marker()
         scene = Scene(cluster, client, store, chance, f"job-{marker}", layers, marker)
         running = {name: threads.submit(rollout, scene, name, phase) for name in ROLLOUTS}
         if phase == "anywhere":

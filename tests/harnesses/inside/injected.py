@@ -19,7 +19,7 @@ def _init_above(pid):
     return int(pid) if status["NSpid"][-1] == "1" else _init_above(status["PPid"][0])
 
 
-def _init_of(marker):
+def init_of(marker):
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if (process / "cmdline").read_bytes() == f"sleep\0{marker}\0".encode():
@@ -36,7 +36,7 @@ async def kill_init(sandbox):
 
 async def kill_init_at(marker):
     """Wait for `sleep MARKER` to run in a container, and kill that container's init."""
-    while not (init := _init_of(marker)):
+    while not (init := init_of(marker)):
         await asyncio.sleep(0.02)
     os.kill(init, signal.SIGKILL)
 
