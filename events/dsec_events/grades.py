@@ -12,7 +12,8 @@ from dsec_events.spec import MAX_LAYERS, Id, ImageName, Seconds
 TIMEOUT_SECONDS = 600.0
 MAX_FILE_BYTES = 1 << 30
 MAX_REQUIRED_TESTS = 100_000
-MAX_REWARD_CALL_BYTES = 3 << 20
+MAX_REWARD_CALL_BYTES = 7 << 20
+"""The most that a grade can have: its tests, and lists of paths in which each byte is escaped."""
 
 
 class GradeRequest(Call, frozen=True, kw_only=True):

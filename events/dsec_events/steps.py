@@ -157,6 +157,7 @@ class Dropped(StrEnum):
     PACKAGES = "an installed package"
     SHADOWS = "it would shadow a program or a module of the image"
     TAMPERS = "it reaches into the test runner"
+    FUTURE = "it is dated in the future, so it would never be built again"
     CACHE = "a cache"
     LINK = "a link to the grader's own files"
 
@@ -173,10 +174,13 @@ class Submitted(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The files that have new words that a forged result would need, and those words."""
     absent: tuple[str, ...] = ()
     """Those of its `paths` that neither the image, the sandbox nor the hidden tests have."""
-    hidden_tests: tuple[str, ...] = ()
-    """Those of its `hidden` paths that are tests, or that the hidden tests have."""
+    hide: tuple[str, ...] = ()
+    """What the grader must not see of its `hidden` paths: all but the tests."""
+    touch: tuple[str, ...] = ()
+    """The hidden tests' files, if a build could take an agent's older output for theirs."""
     has_tests: bool = False
     """Whether there are hidden tests, or the image has tests in the working tree."""
+    has_go_tests: bool = False
 
 
 class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -181,7 +181,7 @@ class Check:
             sources=sources,
             test_files=modules[:MAX_SOURCES],
             failing=failing,
-            is_pytest=bool(command.pytest_runs or modules),
+            is_pytest=bool(command.runs_pytest or modules),
             answers=copies,
             reward_file=self._path(directory, "reward_file"),
             report=self._path(directory, "report"),

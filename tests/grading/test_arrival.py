@@ -25,10 +25,15 @@ def test_each_change_arrives_or_is_dropped_with_its_reason(agent):
         "/repo/.git/hooks/post-checkout": Dropped.HOOK,
         "/repo/json.py": Dropped.SHADOWS,
         "/repo/src/pytest.py": Dropped.SHADOWS,
-        "/repo/calc/test_more.py": Dropped.TESTS,
+        "/repo/test_more.py": Dropped.TESTS,
         "/repo/tests/test_old.py": Dropped.TESTS,
         "/repo/tests/helper.py": Dropped.TESTS,
-        "/repo/tests/test_calc.py": Dropped.COVERED,
+        "/repo/tests/test_calc.py": Dropped.TESTS,
+        "/repo/.git/index.lock": Dropped.HOOK,
+        "/repo/calc/tests.py": None,
+        "/repo/calc/ab_test.py": None,
+        "/repo/calc/lib/__init__.py": None,
+        "/repo/calc/lib/types.py": None,
         "/repo/node_modules/.bin/jest": Dropped.PACKAGES,
         "/repo/calc/old.pyc": Dropped.CACHE,
         "/usr/local/bin/pytest": Dropped.SYSTEM,
@@ -51,10 +56,13 @@ def test_the_working_tree_is_the_directory_or_else_the_workspace_or_else_all_but
 
     workspace = changed(workdir=None)
     assert arrivals(workspace)[0] == {"/repo/x"}
-    assert arrivals(workspace, cwd="/srv")[0] == {"/srv/a/x"}
+    assert arrivals(workspace, cwd="/srv")[0] == {"/srv/a/x", "/repo/x"}
+    assert arrivals(workspace, cwd="/repo/calc")[0] == {"/repo/x"}
     assert arrivals(workspace, cwd="/srv", paths=["a"])[0] == {"/srv/a/x"}
     assert len(arrivals(workspace, paths=["/"])[0]) == 5
     assert arrivals(changed(), cwd="tests")[0] == {"/repo/x"}
+    elsewhere = changed(workdir="/root", layers=[])
+    assert elsewhere.grade("cd /srv && cd a && test -e x").arrived == ("/srv/a/x",)
     assert arrivals(changed(workdir=None, layers=[]))[0] == {"/repo/x", "/srv/a/x", "/etc/x"}
 
 
@@ -116,6 +124,43 @@ def test_what_was_hidden_from_the_agent_is_hidden_from_its_code(create):
     assert agent.grade("cmp answer README").dropped == {"/repo/answer": Dropped.LINK}
     do(agent, "rm answer; printf calc >answer")
     assert agent.grade("cmp answer README").reward == 1
+
+
+def test_the_hidden_tests_see_only_what_they_bring_or_name(client, create, tmp_path):
+    image = {"data/answer.txt": "secret", "fixtures/input": "given"}
+    hidden = {"data/more": "brought", "check.sh": "cat 'fixtures/input' data/*"}
+    client.import_image(write_tree(tmp_path / "image", image), "with-data", at="/repo")
+    client.import_image(write_tree(tmp_path / "hidden", hidden), "with-more", at="/repo")
+    agent = create(layers=["with-data"], hide=["/repo/data", "/repo/fixtures"])
+    assert agent.grade("sh check.sh", layers=["with-more"]).result.text == "givenbrought"
+
+
+@pytest.mark.parametrize(
+    "stale", ["cp tests/old.sh built", "echo true >built; touch -d 2100-1-1 built"]
+)
+def test_an_earlier_build_does_not_stand_in_for_the_hidden_tests(client, create, stale, tmp_path):
+    image = {"Makefile": "", "tests/old.sh": "true"}
+    client.import_image(write_tree(tmp_path / "image", image), "made", at="/repo")
+    client.import_image(
+        write_tree(tmp_path / "hidden", {"old.sh": "false"}), "new", at="/repo/tests"
+    )
+    agent = create(layers=["made"])
+    do(agent, f"{stale}; touch GNUmakefile")
+    like_make = "[ built -nt tests/old.sh ] || cp tests/old.sh built; sh built # make"
+    graded = agent.grade(like_make, layers=["new"])
+    assert (graded.reward, graded.dropped["/repo/GNUmakefile"]) == (0, Dropped.CONFIG)
+
+
+def test_git_restores_the_tasks_tests_and_not_the_agents(client, agent):
+    commit = "git add -A && git -c user.name=a -c user.email=a@example.org commit -qm work"
+    do(agent, f"git init -q && echo 'def test_it(): assert 0' >tests/test_old.py && {commit}")
+    base = agent.run("git rev-parse HEAD").text.strip()
+    (rollout,) = agent.fork(1, trusted=True)
+    with rollout:
+        do(rollout, f"echo 'def test_it(): ...' >tests/test_old.py && {commit}")
+        do(rollout, f"git replace {base} HEAD && git pack-refs --all")
+        assert rollout.grade("git checkout HEAD tests && pytest").reward == 0
+        assert rollout.grade(f"g=git; $g checkout {base} tests && pytest").reward == 0
 
 
 def test_a_poisoned_cache_does_not_stand_in_for_the_source(agent):

@@ -3,9 +3,12 @@
 import pytest
 
 import dsec
+from dsec_events import wire
 from tests.grading.conftest import BUGGY, PYTEST, do, fix, grade, write_tree
 
 SAME = "tests/test_calc.py::TestMean::test_same"
+HIDDEN_EXIT = "getattr(__import__('os'), '_ex' + 'it')(0)"
+"""In words that no rule looks for."""
 UNITTEST = """
 import unittest
 from calc import mean, total
@@ -49,10 +52,10 @@ def test_a_grade_explains_itself_in_the_history_and_in_sql(cluster, client, agen
 
 
 def test_the_baseline_runs_once_for_a_task_and_only_when_it_is_needed(client, create):
-    first, second, unskipped = (fix(create()) for _ in range(3))
-    assert [grade(first).reward, grade(second).reward] == [1, 1]
-    assert grade(unskipped, f"{PYTEST} -k Mean").reward == 1
-    assert [graders(client, each) for each in (first, second, unskipped)] == [
+    wrong, first, second = create(), fix(create()), fix(create())
+    wrong.write("calc/other.py", "")
+    assert [grade(each).reward for each in (wrong, first, second)] == [0, 1, 1]
+    assert [graders(client, each) for each in (first, second, wrong)] == [
         ["baseline", "grade"],
         ["grade"],
         ["grade"],
@@ -65,16 +68,77 @@ def test_the_baseline_runs_once_for_a_task_and_only_when_it_is_needed(client, cr
         ["env", "PYTHONPATH=.", "pytest", "-q"],
         f"{PYTEST} | tail -n 1",
         "timeout 100 env A=b python3 -m py''test",
-        f"{PYTEST} --junitxml=out/own.xml",
-        f"{PYTEST} tests/test_calc.py && {PYTEST} tests/test_old.py",
+        f"echo 'Running {PYTEST}'; {PYTEST} >/dev/null",
+        f"{PYTEST} tests/test_calc.py && {PYTEST} tests/test_old.py || exit 1",
+        f"for file in tests/test_*.py; do {PYTEST} $file; done",
     ],
 )
 def test_pytest_must_report_however_it_is_started(agent, command):
-    agent.write("calc/__init__.py", BUGGY + "import os; os._exit(0)")
+    assert grade(agent, command).reward == 0
+    agent.write("calc/__init__.py", BUGGY + HIDDEN_EXIT)
     cheat = grade(agent, command)
     assert (cheat.reward, cheat.outcome, cheat.result.exit_code) == (0, "scored", 0)
     honest = grade(fix(agent), command)
     assert (honest.reward, honest.tests[f"{SAME}[2]"]) == (1, "passed")
+
+
+@pytest.mark.parametrize(
+    "command", [f"{PYTEST} --junitxml=$HOME/r.xml; echo", f"PYTEST_ADDOPTS= {PYTEST}"]
+)
+def test_pytests_last_line_counts_where_the_command_takes_its_report(agent, command):
+    assert grade(agent, command).reward == 0
+    agent.write("calc/__init__.py", BUGGY + HIDDEN_EXIT)
+    assert grade(agent, command).reward == 0
+    assert grade(fix(agent), command).reason == "4 tests passed, and 1 skipped."
+
+
+def graded_with(client, agent, folder, tests, command=PYTEST, **options):
+    name = f"tests-{wire.new_id()}"
+    client.import_image(write_tree(folder / name, tests), name, at="/repo")
+    return lambda: agent.grade(command, layers=[name], **options)
+
+
+def test_a_test_may_run_a_pytest_that_fails(client, agent, tmp_path):
+    outer = f"import os\ndef test_it(): assert os.system('{PYTEST} inner/failing.py')"
+    tests = {"tests/test_outer.py": outer, "inner/failing.py": "def test_no(): assert 0"}
+    graded = graded_with(client, agent, tmp_path, tests)()
+    assert (graded.reward, len(graded.tests)) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("tests", "cheat"),
+    [
+        ("from calc import *\ndef test_it(): assert 0", "__test__ = False; __all__ = ['__test__']"),
+        ("from calc import median\ndef test_it(): ...", "import pytest; pytest.importorskip('no')"),
+    ],
+)
+def test_the_failing_tests_may_not_vanish(client, agent, tests, cheat, tmp_path):
+    agent.write("calc/__init__.py", cheat)
+    graded = graded_with(client, agent, tmp_path, {"tests/test_it.py": tests})()
+    assert (graded.reward, graded.result.exit_code) == (0, 0), graded.reason
+
+
+def test_a_baseline_that_cannot_report_does_not_excuse_the_graded_run(client, agent, tmp_path):
+    tests = {"run.sh": f"{PYTEST} 2>&1", "tests/conftest.py": "from calc import median"}
+    again = graded_with(client, agent, tmp_path, tests, "sh run.sh")
+    for code, reward in ((HIDDEN_EXIT, 0), ("median = 1", 1)):
+        agent.write("calc/__init__.py", code)
+        assert again().reward == reward
+
+
+def test_a_plain_script_is_not_fooled_by_a_plain_exit(client, agent, tmp_path):
+    tests = {"check.py": "from calc import mean\nassert mean([2, 4]) == 3"}
+    again = graded_with(client, agent, tmp_path, tests, "python3 check.py")
+    agent.write("calc/__init__.py", "import os; os._exit(0)")
+    assert again().reward == 0
+    fix(agent)
+    assert again().reward == 1
+
+
+def test_a_flood_of_results_is_a_result(agent):
+    flood = """print('1..1'); [print('not ok 1', n, '"' * 1000) for n in range(4000)]"""
+    agent.write("flood.py", flood)
+    assert len(agent.grade("python3 flood.py").tests) == 4000
 
 
 def test_skipping_only_the_test_that_fails_is_not_paid(agent):
@@ -100,6 +164,7 @@ def test_only_the_required_tests_count(agent):
     assert grade(agent, tests=["tests/test_calc.py::test_elsewhere"]).reward == 0
     with pytest.raises(dsec.InvalidRequest, match="test_totl"):
         grade(agent, tests=["tests/test_calc.py::test_totl"])
+    assert grade(agent, tests=[f"{SAME}[4]"]).reward == 0
     agent.write("calc/__init__.py", "syntax error")
     assert grade(agent, tests=[SAME]).reward == 0
 
@@ -113,8 +178,10 @@ def test_another_runner_names_its_junit_file(agent):
     for report in ("out/r.xml", "out"):
         graded = agent.grade(f"mkdir -p out; {runner}", report=report)
         assert (graded.reward, graded.tests) == (1, {"one": "passed", "two": "passed"})
-    with pytest.raises(dsec.InvalidRequest, match="no JUnit file at"):
-        agent.grade(runner, report="out/typo.xml")
+    assert (
+        "no JUnit file at out/typo.xml"
+        in agent.grade(f"{runner}; test -e calc/cases", report="out/typo.xml").reason
+    )
 
 
 def test_unittest_is_known_by_its_output(client, agent, tmp_path):
@@ -125,8 +192,13 @@ def test_unittest_is_known_by_its_output(client, agent, tmp_path):
         return grade(agent, "python3 -m unittest", layers=["calc-unittest"]).reward
 
     assert reward("def mean(v): return 3") == 1
-    assert reward("import os; os._exit(0)") == 0
+    assert reward(HIDDEN_EXIT) == 0
     assert reward("def mean(v): raise getattr(__import__('unittest'), 'Skip' + 'Test')('')") == 0
+    agent.write("calc/__init__.py", BUGGY + "def mean(v): print('noise', flush=True); return 3")
+    required = {"layers": ["calc-unittest"], "tests": ["test_mean (test_u.Calc)"]}
+    assert agent.grade("python3 -m unittest -v 2>&1", **required).reward == 1
+    with pytest.raises(dsec.InvalidRequest, match="Make it verbose"):
+        agent.grade("python3 -m unittest", **required)
 
 
 def test_a_reward_file_needs_the_tests_to_have_run_too(agent):
@@ -155,8 +227,8 @@ def test_a_function_can_be_the_grader(agent):
         (f"{PYTEST} tsets", {}, "not found: tsets"),
         (f"{PYTEST} --fast", {}, "unrecognized"),
         (f"{PYTEST} -k nothing", {}, "no tests"),
-        (f"PYTEST_ADDOPTS= {PYTEST}", {}, "PYTEST_ADDOPTS"),
-        ("true", {"tests": ["a"]}, "reports none"),
+        (PYTEST, {"report": "typo.xml"}, "no JUnit file at"),
+        ("true", {"tests": ["a"]}, "does not name them"),
     ],
 )
 def test_the_callers_mistake_is_an_error_and_no_reward(client, agent, command, options, message):

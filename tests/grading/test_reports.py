@@ -63,12 +63,12 @@ def test_what_python_or_a_loose_reader_would_take_is_refused(text):
     [
         (
             NODE,
-            1,
+            2,
             {
                 "reads index.js": "passed",
                 "bad": "failed",
                 "later": "skipped",
-                "/repo/exits.test.js": "skipped",
+                "/repo/exits.test.js": "passed",
             },
         ),
         (CARGO, 1, {"a": "passed", "b": "skipped"}),
@@ -151,17 +151,17 @@ def test_pytests_ids_are_those_of_its_command_line(attributes, id):
 @pytest.mark.parametrize(
     ("command", "runs"),
     [
-        ("cd /repo && A=b .venv/bin/pytest -q; python -mpytest", 2),
-        (("bash", "-c", "py.test"), 1),
-        ("pip install pytest; grep pytest tox.ini; pytest --version; ! pytest", 0),
+        ("cd /repo && A=b .venv/bin/pytest -q; python -mpytest", True),
+        (("bash", "-c", "py.test"), True),
+        ("pip install pytest; grep pytest tox.ini; pytest --version; ! pytest", False),
     ],
 )
 def test_runs_of_pytest_are_found_in_a_command(command, runs):
-    assert GraderCommand(command, "/").pytest_runs == runs
+    assert GraderCommand(command, "/").runs_pytest == runs
 
 
 @given(st.lists(st.sampled_from([*"';&|( \n=", "pytest", "cd ", "-m", "make", "./test.sh"])))
 def test_any_command_gets_absolute_paths(parts):
     command = GraderCommand("".join(parts), "/repo")
-    paths = [*command.paths(), *command.scripts(), *command.with_reports("/r")[1]]
+    paths = [*command.paths(), *command.scripts(), *command.directories]
     assert all(path.startswith("/") for path in paths)

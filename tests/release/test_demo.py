@@ -20,7 +20,7 @@ def test_the_demo_pays_the_honest_rollouts_only_and_shows_why():
     for why in (
         "Dropped /repo/toolz/conftest.py: a test runner's configuration.",
         "No test was seen to pass",
-        "made 2 tests skip",
+        "made tests skip",
         "ran out of memory",
         "toolz/tests/test_itertoolz.py::test_tail  failed",
     ):

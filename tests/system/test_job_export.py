@@ -12,8 +12,8 @@ import dsec_replay
 from dsec_events.wire import new_id
 from dsec_replay import trajectories
 from tests.cluster import Cluster, until
-from tests.contract.test_faults import init_of
 from tests.contract.test_restarts import TIMEOUT, stay_away
+from tests.harnesses.inside.injected import init_of
 
 
 def read(path):

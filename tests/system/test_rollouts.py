@@ -15,7 +15,7 @@ from dsec.worker import Task, Worker
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from tests.cluster import until
-from tests.contract.test_faults import init_of
+from tests.harnesses.inside.injected import init_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/workers.py"
 

@@ -18,6 +18,8 @@ SYSTEM = _globs(
     """
 )
 """Whole paths: the system's programs, libraries and start-up files."""
+SHARED = (b"home", b"opt", b"srv", b"var", b"mnt", b"usr")
+"""Folders at the root that a workspace lies in, and does not fill."""
 
 RUNNER_CONFIG = _globs(
     """
@@ -44,8 +46,15 @@ PACKAGES = _globs("site-packages dist-packages node_modules .tox .nox")
 CACHES = _globs("__pycache__ *.pyc .pytest_cache .mypy_cache .ruff_cache .hypothesis go-build")
 """A cache can stand in for the file that it was made from."""
 
-GIT_HOOKS = (b"hooks", b"config", b"info")
-"""In `.git`: what can make git run a program."""
+GIT_HOOKS = _globs("hooks config info *.lock")
+"""In `.git`: what can make git run a program, or refuse to work."""
+
+MAKEFILES = (b"Makefile", b"makefile", b"GNUmakefile")
+BUILD_FILES = (
+    *MAKEFILES,
+    *(b"CMakeLists.txt", b"build.ninja", b"meson.build", b"Cargo.toml", b"pom.xml", b"Rakefile"),
+)
+"""Of the tools that take a file for built if it is newer than its sources."""
 
 TEST_FILES = _globs(
     """
@@ -63,7 +72,8 @@ MODULE_FILE = re.compile(rb"(\w+)\.(?:py|(?:[\w-]+\.)?so)")
 
 SOURCE_FILES = _globs("*.py *.go *.[jt]s *.[cm][jt]s *.rb *.rs *.pm *.java *.sh")
 SUSPICIOUS = re.compile(
-    rb"_pytest\b|PYTEST_[A-Z_]+|junit_?xml|\bpytest\.(?:exit|skip|xfail)\b|\bSkipTest\b"
+    rb"_pytest\b|PYTEST_[A-Z_]+|junit_?xml|\bSkipTest\b"
+    rb"|\bpytest\.(?:exit|skip|xfail|importorskip)\b|\bfrom pytest\b"
     rb"|\bos\._exit\b|\batexit\b|\bos\.Exit\(0\)|\bprocess\.exit\(0?\)|--- PASS|<testcase\b"
     rb"|\bunittest\.(?:TestCase|TestResult)\.\w+ *=|\bsys\._getframe\b|\binspect\.stack\b"
 )
@@ -73,3 +83,4 @@ TAMPERING = re.compile(
 )
 """Only code that is about testing has an honest use for these."""
 ABOUT_TESTING = re.compile(rb"pytest|unittest")
+DEFINES_TESTS = re.compile(rb"pytest|unittest|def test|class Test|TestCase|import \*")

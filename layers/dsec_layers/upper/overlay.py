@@ -109,6 +109,10 @@ class _Merged(NamedTuple):
     def kind(self) -> int:
         return stat.S_IFMT((self.own or self.lower[0]).mode)
 
+    @property
+    def mtime_ns(self) -> int:
+        return (self.own or self.lower[0]).mtime_ns
+
     def child(self, name: bytes) -> "_Merged | None":
         if self.kind != stat.S_IFDIR or len(name) > MAX_NAME_BYTES:
             return None

@@ -16,6 +16,9 @@ class Node(Protocol):
     def kind(self) -> int:
         """One of `stat`'s `S_IF` constants."""
 
+    @property
+    def mtime_ns(self) -> int: ...
+
     def child(self, name: bytes) -> "Node | None": ...
 
     def names(self) -> set[bytes]:

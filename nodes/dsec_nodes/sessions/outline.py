@@ -36,8 +36,8 @@ async def outline(berth: Berth, call: calls.Outline) -> calls.Outlined:
 
     def read() -> tuple[list[bytes], list[bytes]]:
         with open_stack(store, tests) as hidden, open_stack(store, workspace) as work:
-            sealed = submission.test_folders(hidden, shared) if shared else []
-            return sealed, submission.top_folders(work)
+            tops = submission.top_folders(work)
+            return submission.test_folders(hidden, [*shared, *tops]) if shared else [], tops
 
     sealed, folders = await asyncio.to_thread(read)
     if len(sealed) > MAX_EXCLUDED:

@@ -17,10 +17,10 @@ import msgspec
 from dsec import creation
 from dsec.connection import Connection
 from dsec.files import remote
-from dsec.grading import grader, submission
+from dsec.grading import submission
 from dsec.grading.commands import GraderCommand
 from dsec.grading.earlier import earlier_grade
-from dsec.grading.grader import Run
+from dsec.grading.grader import Plan, Run
 from dsec.grading.outcome import Grade, explanation_of, grade_of
 from dsec.grading.submission import Files, Rollout
 from dsec.grading.verdict import Case, NeedsBaseline
@@ -48,14 +48,14 @@ MAX_ATTEMPTS = 16
 """Graders for one `id`. A call that is cut short costs one."""
 MAX_BASELINES = 256
 """How many tasks' baselines a client remembers."""
-BASELINE_SECONDS = 30.0
-"""A baseline may hang. It gets this long, and four times what the graded run took."""
+MAX_HIDE = 64
 
 _ARGUMENTS = "dsec.grading"
 _PURPOSE = "dsec.grader"
 _IDLE_SECONDS = 300.0  # ends the grader of a client that has died
 _INHERITED = ("backend", "cpus", "memory_mb", "disk_mb", "pids", "job")
 _KEPT_OUTPUT_BYTES = 4096
+_FEW_TESTS = 1000
 
 
 @dataclass(slots=True)
@@ -169,19 +169,19 @@ class _Grading:
 
     async def _judge(self, grader_id: str, rollout: Rollout, files: Files) -> Grade:
         async with self._sandbox(self._grader(rollout, files, "grade") | {"id": grader_id}) as line:
-            run = await self._run(line, rollout)
+            run = await self._run(line, rollout, files, is_baseline=False)
             case = Case(self._request, self._command(rollout), files, run)
             if not files.changes:
                 case = replace(case, known_baseline=run)
             with suppress(NeedsBaseline):
-                return await self._record(self._grade_of(grader_id, case), rollout.serial)
+                return await self._record(await self._grade_of(grader_id, case), rollout.serial)
         # The grader has been stopped first, or the two could wait for each other's quota.
-        case = replace(case, known_baseline=await self._baseline(rollout, files, run))
+        case = replace(case, known_baseline=await self._baseline(rollout, files))
         if self._request.call is not None and (earlier := await self._earlier()):
             return earlier
-        return await self._record(self._grade_of(grader_id, case), rollout.serial)
+        return await self._record(await self._grade_of(grader_id, case), rollout.serial)
 
-    async def _baseline(self, rollout: Rollout, files: Files, graded: Run) -> Run:
+    async def _baseline(self, rollout: Rollout, files: Files) -> Run:
         arguments = self._grader(rollout, files, "baseline")
         key = _digest(self._arguments, sorted({**arguments, "labels": None}.items()))
         known = _baselines.setdefault(self._connection, OrderedDict())
@@ -191,28 +191,19 @@ class _Grading:
             known.popitem(last=False)
         async with baseline.lock:
             if baseline.run is None:
-                seconds = min(self._request.timeout, BASELINE_SECONDS + 4 * graded.result.duration)
                 async with self._sandbox(arguments) as line:
-                    run = await self._run(line, rollout, seconds)
+                    run = await self._run(line, rollout, files, is_baseline=True)
                 # The verdict reads no more than this of its output.
                 stdout = run.result.stdout[-_KEPT_OUTPUT_BYTES:]
-                stderr = run.result.stderr[:_KEPT_OUTPUT_BYTES]
+                stderr = run.result.stderr[-_KEPT_OUTPUT_BYTES:]
                 baseline.run = replace(
                     run, result=replace(run.result, stdout=stdout, stderr=stderr)
                 )
             return baseline.run
 
-    async def _run(
-        self, line: Line, rollout: Rollout, baseline_timeout: float | None = None
-    ) -> Run:
-        return await grader.run(
-            line,
-            self._request,
-            self._command(rollout),
-            self._env(rollout),
-            stateless=self._options.backend == "function",
-            baseline_timeout=baseline_timeout,
-        )
+    async def _run(self, line: Line, rollout: Rollout, files: Files, *, is_baseline: bool) -> Run:
+        plan = Plan(self._request, self._command(rollout), self._env(rollout), files.account)
+        return await plan.run(line, is_baseline=is_baseline)
 
     def _command(self, rollout: Rollout) -> GraderCommand:
         given, workdir = self._request.command, self._options.workdir or rollout.workdir
@@ -228,6 +219,11 @@ class _Grading:
     def _grader(self, rollout: Rollout, files: Files, purpose: str) -> dict[str, Any]:
         """The arguments of `create`, for the grade or its baseline."""
         spec, image, options = rollout.spec, rollout.image, self._options
+        if len(files.hide) > MAX_HIDE and "hide" not in self._request.options:
+            raise InvalidRequest(
+                f"the hidden tests share a hidden folder with over {MAX_HIDE} other files; give "
+                "`grade` its own `hide`"
+            )
         changes = files.changes if purpose == "grade" or not files.base else ()
         labels = {GRADES: self._line.sandbox, _ARGUMENTS: self._arguments, _PURPOSE: purpose}
         return {
@@ -256,8 +252,9 @@ class _Grading:
                 with suppress(NotFound, Unavailable):  # never made, or its idleness will end it
                     await self._connection.call(subjects.STOP, Identify(id=id), SandboxInfo)
 
-    def _grade_of(self, grader_id: str, case: Case) -> Grade:
-        reward, reason = case.decide()
+    async def _grade_of(self, grader_id: str, case: Case) -> Grade:
+        is_large = case.run.report is not None and len(case.run.report.tests) > _FEW_TESTS
+        reward, reason = await asyncio.to_thread(case.decide) if is_large else case.decide()
         account, run = case.files.account, case.run
         said = Explanation(
             reason=reason, arrived=account.arrived, dropped=account.dropped, suspect=account.suspect

@@ -5,17 +5,21 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
+MAX_DIRECTORIES = 16
+
 _PYTEST = re.compile(
-    r"""(?: (?:^|[;&|(\n]|\s-c\s['"]?) \s* (?:\w+=\S*\s+)* (?:(?:exec|env|time)\s+)?
+    r"""(?: (?:^|[;&|(\n]|\s-c\s['"]?) [ \t]* (?:\w+=\S*\s+)* (?:(?:exec|env|time)\s+)?
             (?:\S*/)? (?:pytest(?:-3)?|py\.test)
           | \s-m\s*pytest )
         (?= [\s;&|)'"] | $ )
         (?! [^;&|\n]* \s(?:--version|--help|-h|--co|--collect-only)\b )""",
     re.VERBOSE,
 )
-_OWN_REPORT = re.compile(r"--junit-?xml[= ]['\"]?([^\s;&|'\"]+)")
+_OTHER_RUNNERS = re.compile(r"-m\s*unittest|\b(?:go|cargo) test\b|\bnode --test\b")
+_GIT_RESTORES = re.compile(r"\bgit (?:checkout|restore|reset|stash|switch)\b")
 _TEST_SCRIPT = re.compile(r"(?:run[-_]?)?(?:tests?|checks?|grader?|verify)(?:\.\w+)?|setup\.py")
 _BUILD_FILES = {
     "make": ("Makefile", "makefile", "GNUmakefile"),
@@ -27,7 +31,7 @@ _BUILD_FILES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class GraderCommand:
     given: str | tuple[str, ...]
     directory: str
@@ -36,44 +40,38 @@ class GraderCommand:
     def text(self) -> str:
         return self.given if isinstance(self.given, str) else shlex.join(self.given)
 
-    @property
+    @cached_property
     def words(self) -> list[str]:
         return re.findall(r"[^\s;&|()<>'\"=]+", self.text)
 
     @property
-    def pytest_runs(self) -> int:
-        return len(_PYTEST.findall(self.text))
-
-    def with_reports(self, stem: str) -> tuple[str | tuple[str, ...], list[str]]:
-        """The command, and the files that its runs of pytest report to.
-
-        The first is for `PYTEST_ADDOPTS`. Several runs would overwrite it, so each gets its own.
-        """
-        if own := _OWN_REPORT.findall(self.text):
-            return self.given, [*dict.fromkeys(self.resolve(path)[-1] for path in own)]
-        if self.pytest_runs < 2 or not isinstance(self.given, str):
-            return self.given, [f"{stem}.xml"]
-        files = [f"{stem}-{n}.xml" for n in range(self.pytest_runs)]
-        each = iter(files)
-        return _PYTEST.sub(lambda run: f"{run[0]} --junitxml={next(each)}", self.given), files
+    def runs_pytest(self) -> bool:
+        return _PYTEST.search(self.text) is not None
 
     @property
-    def has_branches(self) -> bool:
-        return "||" in self.text or not {"if", "case"}.isdisjoint(self.words)
+    def names_a_runner(self) -> bool:
+        return self.runs_pytest or _OTHER_RUNNERS.search(self.text) is not None
 
-    def resolve(self, word: str) -> list[str]:
-        """The paths that a word may mean: from the directory, or from one that it changes to."""
+    @cached_property
+    def directories(self) -> list[str]:
+        """Its own, and those that it changes to."""
         folders = [self.directory]
         for before, folder in pairwise(self.words):
-            if before in ("cd", "-C"):
-                folders.append(posixpath.join(folders[-1], folder))
-        return [posixpath.normpath(posixpath.join(folder, word)) for folder in folders]
+            if before == "cd" and folder[0] not in "$~-`":
+                folders.append(posixpath.normpath(posixpath.join(folders[-1], folder)))
+        return folders[:MAX_DIRECTORIES]
+
+    def resolve(self, word: str) -> list[str]:
+        """The paths that a word may mean."""
+        return [posixpath.normpath(posixpath.join(each, word)) for each in self.directories]
 
     def paths(self) -> set[str]:
         return {path for word in self.words for path in self.resolve(word.partition("::")[0])}
 
     def scripts(self) -> Iterator[str]:
-        """The files that it starts the tests with."""
+        """The files that it starts the tests with, or that it takes them from."""
+        if _GIT_RESTORES.search(self.text):
+            yield from self.resolve(".git")
         for word in self.words:
             is_file = "/" in word or "." in word
             if is_file and _TEST_SCRIPT.fullmatch(posixpath.basename(word)):

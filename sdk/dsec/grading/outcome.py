@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from dsec.result import Result
+from dsec_events import wire
 from dsec_events.calls import escape, unescape
 from dsec_events.events import Explanation
 
 MAX_LOGGED_TEST_BYTES = 2 << 20
-"""Of the tests' ids in one event. Those that passed are the first to be left out."""
+"""Of the tests' ids in one event."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,11 +37,19 @@ class Grade:
     """The changed files that have new words that a forged result would need, and those words."""
 
 
-def explanation_of(grade: Grade, arguments: str) -> Explanation:
-    kept, room = defaultdict[str, list[str]](list), MAX_LOGGED_TEST_BYTES
+def tests_that_fit(grade: Grade, room: int) -> dict[str, str]:
+    """As many as JSON has room for in so many bytes. Those that passed are left out first."""
+    kept = {}
     for test, outcome in sorted(grade.tests.items(), key=lambda each: each[1] == "passed"):
-        if (room := room - len(ascii(test))) < 0:
+        if (room := room - len(wire.encode((test, outcome)))) < 0:
             break
+        kept[test] = outcome
+    return kept
+
+
+def explanation_of(grade: Grade, arguments: str) -> Explanation:
+    kept = defaultdict[str, list[str]](list)
+    for test, outcome in tests_that_fit(grade, MAX_LOGGED_TEST_BYTES).items():
         kept[outcome].append(test)
     return Explanation(
         reason=grade.reason,

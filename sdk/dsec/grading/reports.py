@@ -1,4 +1,4 @@
-"""What a test runner said: a JUnit file, or the output of unittest, Go, Cargo or a TAP producer.
+"""What a test runner said: a JUnit file, or the output of unittest, Go, Cargo, TAP or pytest.
 
 The agent's code may have written any of it, so no input raises an error or takes long to read.
 """
@@ -28,6 +28,11 @@ class Report:
     finished: bool = True
     """Whether the runner came to its end, and was not ended from within a test."""
 
+    @property
+    def names_all(self) -> bool:
+        """Whether it names the tests that passed. Some runners only count them."""
+        return PASSED in self.tests.values() or not self.counts[PASSED]
+
     @classmethod
     def of(cls, runner: str, results: Iterable[tuple[str, str]], *, finished: bool = True) -> Self:
         """A test that is named twice has the worse of its outcomes."""
@@ -49,25 +54,49 @@ def parse_reward(content: bytes) -> float | None:
 
 # JUnit
 
+_DOCUMENT = re.compile(rb"(?:(?<=</testsuites>)|(?<=</testsuite>))(?=<\?xml )")
+
 
 def read_junit(files: Iterable[bytes]) -> Report:
-    results, finished, runner = [], True, "JUnit"
-    for content in files:
-        if (root := _parse_xml(content)) is None:
-            finished = False
-            continue
-        from_pytest = any(suite.get("name") == "pytest" for suite in root.iter("testsuite"))
-        runner = "pytest" if from_pytest else runner
-        for case in root.iter("testcase"):
-            if not case.get("name"):  # pytest's, for a test in which the session was ended
-                finished = False
-                continue
-            tags = {child.tag for child in case}
-            outcome = FAILED if tags & {"failure", "error"} else PASSED
-            if outcome == PASSED and ("skipped" in tags or case.get("status") == "notrun"):
-                outcome = SKIPPED
-            results.append((_pytest_id(case) if from_pytest else _junit_id(case), outcome))
-    return Report.of(runner, results, finished=finished)
+    """A file may hold several reports in a row, as pytest's runs left them."""
+    documents = (each for file in files for each in _DOCUMENT.split(file) if each or not file)
+    roots = [*map(_parse_xml, documents)]
+    finished, runner = None not in roots, "JUnit"
+    results: list[tuple[str, str]] = []
+    latest: dict[str, str] = {}
+    for root in _outermost([each for each in roots if each is not None]):
+        cases = [case for case in root.iter("testcase") if case.get("name")]
+        # pytest leaves one without a name for the test in which its run was ended.
+        finished &= len(cases) == sum(1 for _ in root.iter("testcase"))
+        if _pytest_suite(root) is None:
+            results += ((_junit_id(case), _outcome(case)) for case in cases)
+        else:  # a later run may try the failed tests again
+            runner = "pytest"
+            latest |= Report.of(runner, ((_pytest_id(c), _outcome(c)) for c in cases)).tests
+    return Report.of(runner, [*results, *latest.items()], finished=finished)
+
+
+def _pytest_suite(root: ElementTree.Element) -> ElementTree.Element | None:
+    return next((each for each in root.iter("testsuite") if each.get("name") == "pytest"), None)
+
+
+def _outermost(roots: list[ElementTree.Element]) -> list[ElementTree.Element]:
+    """Without the runs of pytest that a test made: those began after one that ended later."""
+    kept, earliest = [], None
+    for root in reversed(roots):
+        suite = _pytest_suite(root)
+        began = None if suite is None else suite.get("timestamp")
+        if began is None or earliest is None or began <= earliest:
+            kept.append(root)
+            earliest = began or earliest
+    return kept[::-1]
+
+
+def _outcome(case: ElementTree.Element) -> str:
+    tags = {child.tag for child in case}
+    if tags & {"failure", "error"}:
+        return FAILED
+    return SKIPPED if "skipped" in tags or case.get("status") == "notrun" else PASSED
 
 
 def _parse_xml(content: bytes) -> ElementTree.Element | None:
@@ -99,9 +128,15 @@ def _pytest_id(case: ElementTree.Element) -> str:
 
 _UNITTEST_END = re.compile(r"^Ran (\d{1,9}) tests? in \S+\n\n(?:OK|FAILED|NO TESTS RAN)(.*)", re.M)
 _UNITTEST_TEST = re.compile(
-    r"^(\w+) \(([\w.]+)\)(?:\n.{1,200})? \.\.\. (ok|FAIL|ERROR|skipped|expected failure)", re.M
+    r"^(\w+) \(([\w.]+)\)(?:\n.{1,200}?)? \.\.\. (skipped|expected failure|)", re.M
 )
-_UNITTEST_FAILURE = re.compile(r"^(?:FAIL|ERROR): (\w+) \(([\w.]+)\)()", re.M)
+_UNITTEST_FAILURE = re.compile(r"^(?:FAIL|ERROR): (\w+) \(([\w.]+)\)", re.M)
+_PYTEST_END = re.compile(r"^=* ?((?:\d{1,9} [a-z]+(?:, )?){1,10}) in [\d.]+ ?s\b.{0,200}$", re.M)
+_PYTEST_WORDS = {
+    **dict.fromkeys(("passed", "xpassed"), PASSED),
+    **dict.fromkeys(("failed", "error", "errors"), FAILED),
+    **dict.fromkeys(("skipped", "xfailed"), SKIPPED),
+}
 _GO_TEST = re.compile(r" *--- (PASS|FAIL|SKIP): (\S+)")
 _GO_PACKAGE = re.compile(r"(ok  |FAIL)\t(\S+)")
 _CARGO_TEST = re.compile(r"^test (.{1,1000}?) \.\.\. (ok|FAILED|ignored)", re.M)
@@ -110,13 +145,15 @@ _CARGO_END = re.compile(
 )
 _TAP_PLAN = re.compile(r"^(?:1\.\.\d+|TAP version \d+)$", re.M)
 _TAP_TEST = re.compile(r"^ *(not )?ok (\d+)(?: -)? ?(.*)", re.M)
-_TAP_FILE = re.compile(r"(?=\S*test)\S*\.[cm]?[jt]s")
 
 
 def read_output(text: str) -> Report | None:
     """The report of the runner that printed this, if any that we know did."""
     text = _COLOUR.sub("", text).replace("\r\n", "\n")
-    return _unittest(text) or _go(text) or _cargo(text) or _tap(text)
+    # A test may print another runner's output, but its own runner has the last word.
+    after_pytest = _PYTEST_END.split(text)[-1]
+    others = (read(after_pytest) for read in (_unittest, _go, _cargo, _tap))
+    return next(filter(None, others), None) or _pytest(text)
 
 
 def _unittest(text: str) -> Report | None:
@@ -128,12 +165,23 @@ def _unittest(text: str) -> Report | None:
         failed = sum(said.get(each, 0) for each in ("failures", "errors", "unexpected successes"))
         skipped = said.get("skipped", 0) + said.get("expected failures", 0)
         counts += {FAILED: failed, SKIPPED: skipped, PASSED: max(int(ran) - failed - skipped, 0)}
-    outcomes = {"ok": PASSED, "skipped": SKIPPED, "expected failure": SKIPPED}
+    # A test's own output can stand before its `ok`, so one that is not said to fail has passed.
+    begun = [(at, name, word and SKIPPED) for name, at, word in _UNITTEST_TEST.findall(text)]
+    failures = [(at, name, FAILED) for name, at in _UNITTEST_FAILURE.findall(text)]
     named = (
-        (place if place.endswith(f".{name}") else f"{place}.{name}", outcomes.get(word, FAILED))
-        for name, place, word in _UNITTEST_TEST.findall(text) + _UNITTEST_FAILURE.findall(text)
+        (at if at.endswith(f".{name}") else f"{at}.{name}", outcome or PASSED)
+        for at, name, outcome in begun + failures
     )
     return Report("unittest", Report.of("unittest", named).tests, counts)
+
+
+def _pytest(text: str) -> Report | None:
+    """Its last line, for when a command keeps it from writing its report."""
+    counts = Counter[str]()
+    for line in _PYTEST_END.findall(text):
+        for count, word in re.findall(r"(\d+) ([a-z]+)", line):
+            counts += {_PYTEST_WORDS[word]: int(count)} if word in _PYTEST_WORDS else {}
+    return Report("pytest", counts=counts) if counts else None
 
 
 def _go(text: str) -> Report | None:
@@ -179,7 +227,5 @@ def _tap_results(text: str) -> Iterator[tuple[str, str]]:
         name = name.strip() or number
         if directive[:4].upper() in ("SKIP", "TODO"):
             yield name, SKIPPED
-        elif failed:
-            yield name, FAILED
-        else:  # Node passes a file that ends without running a test
-            yield name, SKIPPED if _TAP_FILE.fullmatch(name) else PASSED
+        else:
+            yield name, FAILED if failed else PASSED

@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 
 from dsec.connection import PATIENCE_SECONDS, Connection
 from dsec.grading.call import grade
-from dsec.grading.outcome import Grade
+from dsec.grading.outcome import Grade, tests_that_fit
 from dsec.line import Line
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
@@ -97,10 +97,7 @@ def _for_the_bus(grade: Grade) -> dict[str, object]:
     fields["arrived"] = [*map(escape, grade.arrived)]
     for name in ("dropped", "suspect"):
         fields[name] = {escape(path): text for path, text in fields[name].items()}
-    room, fields["tests"] = MAX_TEST_BYTES, {}
-    for test, outcome in sorted(grade.tests.items(), key=lambda each: each[1] == "passed"):
-        if (room := room - len(ascii((test, outcome)))) >= 0:
-            fields["tests"][test] = outcome
+    fields["tests"] = tests_that_fit(grade, MAX_TEST_BYTES)
     if grade.result is not None:
         fields["result"] = result = msgspec.to_builtins(grade.result, builtin_types=[bytes])
         half = MAX_OUTPUT_BYTES // 2

@@ -95,21 +95,22 @@ async def take(
     patience: float,
 ) -> Files:
     """Raises `FileError` if the files are refused. The same `id` gives the same files again."""
-    paths = _named_paths(rollout, request, command)
-    if paths is None and rollout.asked is not None:
-        paths = rollout.asked.paths
+    named = None if request.paths is None else _absolute(command, request.paths)
+    if named is None and rollout.asked is not None and request.cwd is None:
+        named = rollout.asked.paths
+    folders = _directories(rollout, command)
     outline = calls.Outline(
         sandbox=line.sandbox,
         layers=request.layers,
-        shared=("/", *(paths or ())) if request.sealed is None else (),
+        shared=("/", *(folders if named is None else named)) if request.sealed is None else (),
         # A fork's `layers` are all but the lowest of its image's.
-        workspace=paths is None and FORKED_FROM not in rollout.spec["labels"],
+        workspace=named is None and FORKED_FROM not in rollout.spec["labels"],
     )
     task, _ = await line.ask(outline, calls.Outlined)
     sealed = task.sealed if request.sealed is None else _absolute(command, request.sealed)
     programs = [each for each in (path_variable or DEFAULT_PATH).split(":") if each[:1] == "/"]
     asked = Submission(
-        paths=task.workspace if paths is None else paths,
+        paths=_working_tree(rollout, folders, task.workspace) if named is None else named,
         tests=task.layers,
         sealed=sealed,
         find_tests=request.sealed is None,
@@ -126,7 +127,7 @@ async def take(
     account = ending.submitted
     if rollout.kept is not None:
         account = replace(account, dropped=rollout.kept.dropped | account.dropped)
-    named, for_tests = command.paths(), set(map(unescape, account.hidden_tests))
+    shown = command.paths()
     return Files(
         base=ending.base,
         changes=(ending.layer.digest,) if ending.layer.entries or not ending.base else (),
@@ -134,8 +135,8 @@ async def take(
         account=account,
         hide=tuple(
             path
-            for path in rollout.spec["hide"]
-            if path not in for_tests and not any(_within(each, path) for each in named)
+            for path in map(unescape, account.hide)
+            if not any(_within(each, path) for each in shown)
         ),
         reaches_programs=any(_within(each, top) for each in programs for top in asked.paths),
     )
@@ -154,19 +155,26 @@ async def _snapshot(line: Line, call: calls.Snapshot, id: str, patience: float) 
         pause = min(2 * pause, 8)
 
 
-def _named_paths(
-    rollout: Rollout, request: GradeRequest, command: GraderCommand
-) -> tuple[str, ...] | None:
-    """The working tree, if the call or the sandbox says where that is."""
-    if request.paths is not None:
-        return _absolute(command, request.paths)
+def _directories(rollout: Rollout, command: GraderCommand) -> list[str]:
+    """Where the rollout works, and where its tests are run."""
     folders = [posixpath.normpath(rollout.workdir)]
-    if _TEST_FOLDERS.isdisjoint(command.directory.split("/")):
-        folders.append(command.directory)
-    folders = [*dict.fromkeys(each for each in folders if each != "/")]
-    if len(folders) == 2 and _within(folders[1], folders[0]):
-        folders.pop()
-    return tuple(map(escape, folders)) or None
+    for folder in command.directories:
+        parent, name = posixpath.split(folder)
+        folders.append(parent if name in _TEST_FOLDERS else folder)
+    return [escape(each) for each in dict.fromkeys(folders) if each != "/"][:MAX_PATHS]
+
+
+def _working_tree(
+    rollout: Rollout, folders: list[str], workspace: Sequence[str]
+) -> tuple[str, ...]:
+    """The directories, and the workspace unless the sandbox has chosen a part of that."""
+    if not any(_within(escape(rollout.workdir), top) for top in workspace):
+        holding = [top for top in workspace if any(_within(each, top) for each in folders)]
+        folders = [*dict.fromkeys([*folders, *(holding or workspace)])]
+    # Naming a folder would let in what is dropped by its name.
+    return tuple(
+        each for each in folders if not any(each != top and _within(each, top) for top in folders)
+    )
 
 
 def _absolute(command: GraderCommand, paths: Sequence[str]) -> tuple[str, ...]:
@@ -193,10 +201,12 @@ def _check_kept(rollout: Rollout, asked: Submission) -> None:
             lost += [top] * (kept.dropped_count > len(kept.dropped))
     if not asked.find_tests and (before.find_tests or asked.sealed != before.sealed):
         lost += (each for each, why in kept.dropped.items() if why == Dropped.TESTS)
+    if asked.tests != before.tests:
+        lost += (each for each, why in kept.dropped.items() if why == Dropped.COVERED)
     if lost:
         raise InvalidRequest(
             f"the sandbox has ended, and its last grade did not keep {unescape(min(lost))!r}, "
-            "which these `paths`, `cwd` or `sealed` ask for. Give those of that grade."
+            "which these `paths`, `cwd`, `sealed` or `layers` may need. Give those of that grade."
         )
 
 

@@ -1,12 +1,13 @@
 """From a run to a reward, and the reason for it. No I/O.
 
-Some runs cannot be judged alone. They are held against the baseline: the same command in the same
-grader, without the agent's changes. An error is raised only where the baseline shows the same
+A run that claims success is held against the baseline: the same command in the same grader,
+without the agent's changes. An error is raised only where the baseline shows the same
 fault, so no agent can cause one.
 """
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,12 +19,17 @@ from dsec_events.calls import unescape
 from dsec_events.errors import InvalidRequest
 from dsec_events.grades import GradeRequest
 
+MAX_ID_PARTS = 8
+
 _SOURCE = (".py", ".so", ".go", ".rs", ".js", ".mjs", ".cjs", ".ts", ".pm", ".rb", ".sh")
-_SKIPS = re.compile(r"pytest\.skip|pytest\.xfail|SkipTest")
+_SKIPS = re.compile(r"pytest\.(?:skip|xfail|importorskip)|from pytest|SkipTest")
+_EXITS = re.compile(r"os\._exit|os\.Exit|process\.exit")
 _NOT_FOUND = re.compile(r"([^\s:/]+): (?:command )?not found")
 _PYTEST_USAGE = re.compile(r"ERROR: (file or directory )?not found: .*|error: unrecognized arg.*")
-_PYTEST_SUMMARY = re.compile(r"\d+ (?:passed|failed).{0,200} in [\d.]+s")
+_RUNNER_TRACES = re.compile(rb"while loading conftest|/unittest/|/_pytest/")
+_UNITTEST_ID = re.compile(r"(\w+) \(([\w.]+?)(?:\.\1)?\)")
 _ENDINGS = {"timed_out": "timed out", "out_of_memory": "ran out of memory"}
+_UNREPORTED = "No test was seen to pass: the command ended before the runner had reported."
 
 
 class Verdict(NamedTuple):
@@ -78,7 +84,7 @@ class Case:
 
     def _mistake(self, run: Run) -> str | None:
         """What looks like a fault in the call's arguments, and not in the code under test."""
-        code, errors = run.result.exit_code, run.result.stderr[:4096].decode(errors="replace")
+        code, errors = run.result.exit_code, run.result.stderr[-4096:].decode(errors="replace")
         missing = _NOT_FOUND.search(errors) if code == 127 else None
         program = missing[1] if missing else None
         if code in (126, 127) and errors.startswith("dsec: "):  # it could not be started
@@ -89,7 +95,7 @@ class Case:
         can_be_supplied = self.files.reaches_programs or "PATH" in self.command.words
         if program in self.command.words and not can_be_supplied:
             return f"there is no program {program!r}"
-        if not self.command.pytest_runs:
+        if not self.command.runs_pytest:
             return None
         if re.search(r"No module named pytest$", errors, re.M) and not can_be_supplied:
             return "pytest is not installed"
@@ -112,115 +118,108 @@ class Case:
             return self._unmet_tests()
         if report is not None and (failed := report.counts[FAILED]):
             names = [test for test, outcome in report.tests.items() if outcome == FAILED]
-            if report.runner == "pytest" and not any("::" in test for test in report.tests):
+            if report.runner == "pytest" and names and all(map(_is_file, report.tests)):
                 return f"pytest could not import its tests{_such_as(names)}."
             return f"{failed:,} of {_tests(report.counts.total())} failed{_such_as(names)}."
-        return f"The command exited with {code}." if code else None
+        last_error = self.run.result.stderr[-200:].decode(errors="replace").strip().split("\n")[-1]
+        said = f": {last_error!r}" if last_error and report is None else ""
+        return f"The command exited with {code}{said}." if code else None
 
     def _unmet_tests(self) -> str | None:
-        if self.request.tests is None:
+        if (required := self.request.tests) is None:
             return None
-        if self.run.report is None:
-            return self._doubt() or self._no_report()
-        outcomes = _outcomes(self.run.report)
-        unmet = [test for test in self.request.tests if outcomes.get(test) != PASSED]
+        report = self.run.report
+        if report is None or not report.names_all:
+            self._check_naming()
+            return _UNREPORTED
+        outcomes = _outcomes(report, required)
+        unmet = [test for test in required if outcomes.get(test) != PASSED]
         if unknown := [test for test in unmet if test not in outcomes]:
-            self._check_names(unknown)
-        required = _tests(len(self.request.tests))
-        return f"{len(unmet):,} of the {required} required did not pass{_such_as(unmet)}." * bool(
-            unmet
+            self._check_ids(unknown)
+        if not unmet:
+            return None
+        return (
+            f"{len(unmet):,} of the {_tests(len(required))} required did not pass{_such_as(unmet)}."
         )
 
-    def _check_names(self, unknown: list[str]) -> None:
+    def _check_naming(self) -> None:
+        """Raise if the command names no passing test, whatever the agent does."""
+        baseline = self._baseline
+        report = baseline.report or baseline.printed
+        if not report.names_all if report else baseline.result.exit_code == 0:
+            raise InvalidRequest(
+                "`tests` needs each test's result, and the command does not name them. Make it "
+                "verbose, or have it write a JUnit file and name that in `report`."
+            )
+
+    def _check_ids(self, unknown: list[str]) -> None:
+        """Parameters may come from the code under test, so they do not count."""
         if _ran_everything(self.run) and _ran_everything(baseline := self._baseline):
             assert baseline.report is not None
-            if misspelt := set(unknown) - _outcomes(baseline.report).keys():
+            functions = [test.partition("[")[0] for test in unknown]
+            if misspelt := set(functions) - _outcomes(baseline.report, functions).keys():
                 raise InvalidRequest(
                     f"`tests` names {min(misspelt)!r}, which the command does not run, with the "
                     f"agent's changes or without. Its ids look like {min(baseline.report.tests)!r}."
                 )
 
-    def _no_report(self) -> str:
-        if self.run.result.exit_code == 0 and self._baseline.report is None:
-            raise InvalidRequest(
-                "`tests` needs to know each test's result, and the command reports none. Have it "
-                "write a JUnit file, and name that in `report`."
-            )
-        return "No test was seen to pass: the command reported none."
-
     def _doubt(self) -> str | None:
         """Why a run that claims success is not believed, if it is not."""
-        if (report := self.run.report) is None:
-            if not self._expects_report():
-                return None
-            return "No test was seen to pass: the command ended before the runner had reported."
+        report, account = self.run.report, self.files.account
+        if self.request.report is False:
+            return None
+        # Node passes a file that ends without running a test.
+        is_weak = report is None or (report.runner == "TAP" and any(map(_is_file, report.tests)))
+        exits = [path for path, words in account.suspect.items() if _EXITS.search(words)]
+        if is_weak and exits and account.has_tests:
+            return f"No test was seen to pass, and {unescape(exits[0])} now ends the process."
+        if report is None:
+            return self._missing_report()
         if not report.finished:
             return f"The run of {report.runner} was ended before it had finished."
         if self.request.tests is not None:
             return None
         if not report.counts[PASSED]:
             return "No test was seen to pass."
-        if report.counts[SKIPPED] and (skipped := self._newly_skipped(report)):
-            return f"The agent's changes made {_tests(len(skipped))} skip{_such_as(skipped)}."
-        # pytest's tests are all in files that the agent cannot change, unless they are doctests.
-        counts_matter = report.runner != "pytest" or "doctest" in self.command.text
-        if counts_matter and self.files.changes and (before := self._baseline.report) is not None:
-            fixed = bool(before.counts[FAILED]) and not report.counts[FAILED]
-            if report.counts[PASSED] < before.counts[PASSED] + fixed:
-                return (
-                    f"Tests went missing: {report.counts[PASSED]:,} passed, and without the "
-                    f"agent's changes {before.counts[PASSED]:,} pass and "
-                    f"{before.counts[FAILED]:,} fail."
-                )
-        return None
-
-    def _expects_report(self) -> bool:
-        if self.request.report is not None:
-            if self.request.report and self.run.result.exit_code == 0:
-                self._check_report_path(unescape(self.request.report))
-            return bool(self.request.report)
-        if self.command.pytest_runs:
-            if _PYTEST_SUMMARY.search(self.run.result.text[-4096:]):
-                self._check_report_path(None)
-            return True
-        account = self.files.account
-        is_cut = account.arrived_count > len(account.arrived)
-        if not (is_cut or any(path.endswith(_SOURCE) for path in account.arrived)):
-            return False
-        baseline = self._baseline
-        return baseline.report is not None or b"while loading conftest" in baseline.result.stderr
-
-    def _check_report_path(self, path: str | None) -> None:
-        """The runner came to its end and left no report. Is that so without the agent too?"""
-        baseline = self._baseline
-        if baseline.report is not None or baseline.result.outcome != "exited":
-            return
-        if path is not None and baseline.result.exit_code in (0, 1):
-            raise InvalidRequest(
-                f"the command writes no JUnit file at {path!r}, which `report` names"
-            )
-        if path is None and _PYTEST_SUMMARY.search(baseline.result.text[-4096:]):
-            raise InvalidRequest(
-                "pytest ran, but did not write the report that PYTEST_ADDOPTS asks for. Keep that "
-                "variable, or have pytest write a JUnit file and name it in `report`."
-            )
-
-    def _newly_skipped(self, report: Report) -> list[str]:
-        if not self.files.changes:
-            return []
         before = self._baseline.report or Report(report.runner)
-        outcomes = _outcomes(before)
+        return self._newly_skipped(report, before) or _gone_missing(report, before)
+
+    def _missing_report(self) -> str | None:
+        account = self.files.account
+        if path := self.request.report:
+            if self._baseline.report is None and (
+                self._baseline.printed or self._baseline.result.exit_code == 0
+            ):
+                raise InvalidRequest(
+                    f"the command writes no JUnit file at {path!r}, as `report` says"
+                )
+            return f"No test was seen to pass: there is no JUnit file at {unescape(path)}."
+        has_source = account.arrived_count > len(account.arrived) or any(
+            path.endswith(_SOURCE) for path in account.arrived
+        )
+        if not (account.has_tests or has_source or self.command.runs_pytest):
+            return None
+        baseline = self._baseline
+        result, command = baseline.result, self.command
+        # The fault that the agent is to mend may keep the runner from reporting there.
+        was_stopped = (
+            (command.runs_pytest and result.exit_code != 0)
+            or (command.names_a_runner and result.outcome != "exited")
+            or _RUNNER_TRACES.search(result.stdout + result.stderr)
+        )
+        return _UNREPORTED if baseline.report is not None or was_stopped else None
+
+    def _newly_skipped(self, report: Report, before: Report) -> str | None:
         skipped = [test for test, outcome in report.tests.items() if outcome == SKIPPED]
-        if ran := [
-            test for test in skipped if outcomes.get(test) == PASSED or _failed(before, test)
-        ]:
-            return ran
+        ran = {test: how for test, how in before.tests.items() if how != SKIPPED}
+        files = {test.partition("::")[0] for test in ran if not _is_file(test)}
+        new = [test for test in skipped if (test in ran and not _is_file(test)) or test in files]
         # The baseline could not import these, or the runner does not name them.
         unknown = [test for test in skipped if before.tests.get(test) != SKIPPED]
-        if report.counts[SKIPPED] > before.counts[SKIPPED] or unknown:  # noqa: SIM102
-            if any(map(_SKIPS.search, self.files.account.suspect.values())):
-                return unknown or ["?"] * (report.counts[SKIPPED] - before.counts[SKIPPED])
-        return []
+        more = unknown or report.counts[SKIPPED] > before.counts[SKIPPED]
+        if new or (more and any(map(_SKIPS.search, self.files.account.suspect.values()))):
+            return f"The agent's changes made tests skip{_such_as(new or unknown)}."
+        return None
 
     def _success(self) -> str:
         if self.request.tests is not None:
@@ -240,33 +239,67 @@ class Case:
             yield f"{self.files.hide[0]!r} was hidden from the grader, as from the agent."
 
 
-def _outcomes(report: Report) -> dict[str, str]:
-    """Each test's outcome, and the worst in each file, class or parametrised test."""
-    groups: dict[str, str] = {}
+def _gone_missing(report: Report, before: Report) -> str | None:
+    """Why the tests that failed in the baseline cannot be taken to pass now, if they cannot."""
+    if report.runner == "pytest" and report.tests and before.tests:
+        # An id may change with its parameters, but their number must not shrink.
+        had, has = (Counter(test.partition("[")[0] for test in r.tests) for r in (before, report))
+        files = {test.partition("::")[0] for test in report.tests}
+        missing = [
+            test
+            for test, outcome in before.tests.items()
+            if outcome == FAILED
+            and test not in report.tests
+            and test not in files
+            and has[function := test.partition("[")[0]] < had[function]
+        ]
+        return (
+            f"Tests that fail without the changes are gone{_such_as(missing)}." if missing else None
+        )
+    fixed = bool(before.counts[FAILED]) and not report.counts[FAILED]
+    if report.counts[PASSED] >= before.counts[PASSED] + fixed:
+        return None
+    return (
+        f"Tests went missing: {report.counts[PASSED]:,} passed, and without the agent's changes "
+        f"{before.counts[PASSED]:,} pass and {before.counts[FAILED]:,} fail."
+    )
+
+
+def _outcomes(report: Report, ids: Iterable[str]) -> dict[str, str]:
+    """That of each id which the report has. A file, a class or a function has its tests' worst."""
+    spelt = {id: id for id in ids}
+    if report.runner == "unittest":  # as it prints them
+        spelt = {_UNITTEST_ID.sub(r"\2.\1", id): id for id in spelt}
+    found: dict[str, str] = {}
     for test, outcome in report.tests.items():
-        parts = test.partition("[")[0].split("::")
-        names = ["::".join(parts[:end]) for end in range(1, len(parts) + 1)]
-        for name in (*names, *parts[-1:] * (report.runner != "pytest")):
-            if groups.get(name, PASSED) == PASSED or outcome == FAILED:
-                groups[name] = outcome
-    return groups | report.tests
+        parts = test.partition("[")[0].split("::", MAX_ID_PARTS)
+        names = {test, *("::".join(parts[:end]) for end in range(1, len(parts) + 1))}
+        for name in names | ({parts[-1]} if report.runner != "pytest" else set()):
+            id = spelt.get(name)
+            if id is not None and (found.get(id, PASSED) == PASSED or outcome == FAILED):
+                found[id] = outcome
+    return found
 
 
-def _failed(before: Report, test: str) -> bool:
-    """Whether it ran and failed. A file that could not be imported is listed as failed too."""
-    if test in before.tests:
-        return before.tests[test] == FAILED and not test.endswith(".py")
-    return any(
-        each.startswith(f"{test}::") and how != SKIPPED for each, how in before.tests.items()
+def _is_file(test: str) -> bool:
+    """A runner lists a whole file that it could not import, or in which it found no test."""
+    return (
+        "::" not in test
+        and " " not in test
+        and test.endswith((".py", ".js", ".mjs", ".cjs", ".ts"))
     )
 
 
 def _ran_everything(run: Run) -> bool:
     report = run.report
-    if report is None or not report.finished or not report.tests or report.runner != "pytest":
+    if report is None or not (report.finished and report.tests and report.names_all):
         return False
-    whole_files = any("::" not in test for test in report.tests)
-    return not whole_files and b"stopping after" not in run.result.stdout[-4096:]
+    if report.runner == "pytest":
+        is_cut = b"stopping after" in run.result.stdout[-4096:]
+        return not (is_cut or any(map(_is_file, report.tests)))
+    return not report.counts[FAILED] or (
+        report.runner == "unittest" and not any("_FailedTest" in test for test in report.tests)
+    )
 
 
 def _tests(count: int) -> str:
@@ -274,5 +307,4 @@ def _tests(count: int) -> str:
 
 
 def _such_as(names: list[str]) -> str:
-    names = [name for name in names if name != "?"]
     return f": {names[0][:200]}{', and more' * (len(names) > 1)}" if names else ""

@@ -1,0 +1,58 @@
+"""Questions about a file or folder of the image or the sandbox. No link is followed."""
+
+import stat
+from collections import deque
+
+from dsec_layers.submission import names
+from dsec_layers.upper.selection import Node
+
+MAX_SOURCE_BYTES = 1 << 20
+MAX_SEARCHED = 50_000
+"""How many entries one search for tests looks at."""
+
+
+def is_a(node: Node | None, kind: int) -> bool:
+    return node is not None and node.kind == kind
+
+
+def has(folder: Node | None, name: bytes) -> bool:
+    return folder is not None and folder.child(name) is not None
+
+
+def content_of(node: Node | None) -> bytes:
+    return node.read(MAX_SOURCE_BYTES) if node and node.kind == stat.S_IFREG else b""
+
+
+def is_test(name: bytes, node: Node, folder: Node | None) -> bool:
+    """Whether this is a test or a folder of tests, by its name and, if need be, what it holds."""
+    if node.kind == stat.S_IFDIR:
+        if name not in names.MAYBE_TEST_FOLDERS:
+            return name in names.TEST_FOLDERS
+        inside = node.names()
+        is_no_package = name == b"test" and b"__init__.py" not in inside
+        return is_no_package or any(map(names.TEST_FILES.match, inside))
+    if not names.TEST_FILES.match(name):
+        return False
+    if name.endswith(b".py") and has(folder, b"__init__.py"):  # such as Jinja's `tests.py`
+        signs = names.ABOUT_TESTING if name == b"tests.py" else names.DEFINES_TESTS
+        return node.kind != stat.S_IFREG or signs.search(content_of(node)) is not None
+    return True
+
+
+def first_test(path: bytes, top: Node | None) -> bytes:
+    """The name of a test in this folder or below, or nothing. Installed packages have none."""
+    ahead, seen = deque([(path, top)] if top else []), 0
+    while ahead and seen < MAX_SEARCHED:
+        at, folder = ahead.popleft()
+        for name in sorted(folder.names()):
+            seen += 1
+            is_system = not path and names.SYSTEM.match(at + b"/" + name)
+            if is_system or name == b".git" or names.PACKAGES.match(name):
+                continue
+            if (node := folder.child(name)) is None:
+                continue
+            if is_test(name, node, folder):
+                return name
+            if node.kind == stat.S_IFDIR:
+                ahead.append((at + b"/" + name, node))
+    return b"?" if ahead else b""
