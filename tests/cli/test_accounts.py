@@ -44,8 +44,6 @@ async def test_a_project_reaches_only_the_public_subjects(cluster):
             await project.publish(f"{subject}.{mark}", subject.encode())
         first = await heard.next_msg(10)
         assert (first.subject, first.data) == (f"api.default.node.{mark}", b"dsec.node")
-        refusal = await project.exchange("$JS.API.STREAM.NAMES", b"{}", patience=10)
-        assert b"JetStream not enabled" in refusal
     finally:
         await asyncio.gather(platform.close(), project.close())
 

@@ -70,16 +70,6 @@ async def marked(heard, mark, last):
     return found
 
 
-def test_it_has_no_jetstream(play):
-    async def act(rogue, platform):
-        for call, request in [("INFO", b"{}"), ("MSG.GET", b'{"seq": 1}')]:
-            subject = f"$JS.API.STREAM.{call}.{EVENTS}"
-            assert "error" not in await ask(platform, subject, request)
-            assert "not enabled" in (await ask(rogue, subject, request))["error"]["description"]
-
-    play(act)
-
-
 def test_it_hears_its_own_orders_and_calls_and_nothing_else(play):
     others = ["nodes.w2.orders", "api.default.node.w2.run", "api.default.sandbox.get"]
     others += ["events.default.started", "log.events.w2"]

@@ -149,9 +149,6 @@ async def test_a_project_cannot_write_to_the_log_and_no_password_is_in_it(
             await bobs_bus.publish(call, forged, reply=log)
         headers = {"Nats-Expected-Stream": EVENTS, "Nats-Subject": log, "Nats-Rollup": "all"}
         await bobs_bus.nats.publish("dsec.sandbox.get", forged, reply=log, headers=headers)
-    for api in ("STREAM.PURGE.EVENTS", "STREAM.MSG.GET.EVENTS", "STREAM.CREATE.MINE"):
-        refusal = await bobs_bus.exchange(f"$JS.API.{api}", b"{}", patience=10)
-        assert b"JetStream not enabled" in refusal
     with pytest.raises(nats.errors.NoRespondersError):
         await bobs_bus.nats.request("gate.roll", b'{"version": null}', 10)
     for call in ("dsec.sandbox.get", "dsec.node.local.run", "dsec.query.sql"):

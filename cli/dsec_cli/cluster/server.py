@@ -163,6 +163,16 @@ def _routes(config: Config) -> dict[str, object]:
     }
 
 
+def _outsider(user: str, password: str) -> dict[str, object]:
+    """A user of any account but the platform's.
+
+    The server offers its own APIs in every account, and some versions let any account use them on
+    another's streams.
+    """
+    permissions = {"publish": {"deny": ["$JS.>", "$SYS.>"]}}
+    return {"user": user, "password": password, "permissions": permissions}
+
+
 def _account(name: str, passwords: Mapping[str, str]) -> tuple[str, dict[str, object]]:
     """That of a job's credential hears no events, and its calls go to be checked."""
     project, _, credential = name.partition(".")
@@ -179,7 +189,7 @@ def _account(name: str, passwords: Mapping[str, str]) -> tuple[str, dict[str, ob
         "to": subjects.public_events(),
     }
     account: dict[str, object] = {
-        "users": [{"user": user, "password": password} for user, password in passwords.items()],
+        "users": [_outsider(user, password) for user, password in passwords.items()],
         "imports": calls if credential else [*calls, events],
     }
     if project != subjects.DEFAULT_PROJECT:  # the operator's own
@@ -192,9 +202,9 @@ def _node_account(
     node: str, password_hash: str, probes: Mapping[str, str]
 ) -> tuple[str, dict[str, object]]:
     """It shares with the platform only subjects that have the node's name."""
-    users = [{"user": nodes.user_of(node), "password": password_hash}]
+    users = [_outsider(nodes.user_of(node), password_hash)]
     if password := probes.get(node_probe_user(node)):
-        users.append({"user": node_probe_user(node), "password": password})
+        users.append(_outsider(node_probe_user(node), password))
     said = [{"service": {"account": PLATFORM, "subject": each}} for each in subjects.said_by(node)]
     heard = [
         {"stream": {"account": PLATFORM, "subject": each}}
