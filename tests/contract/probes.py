@@ -45,7 +45,8 @@ def residents(cluster):
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             membership = (process / "cgroup").read_text()
-            if any(f"/{name}/" in membership for name in cgroups):
+            has_ended = "State:\tZ" in (process / "status").read_text()  # cgroup v2 still lists it
+            if not has_ended and any(f"/{name}/" in membership for name in cgroups):
                 found[int(process.name)] = (process / "comm").read_text().strip()
     return found
 

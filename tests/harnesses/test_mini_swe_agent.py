@@ -29,7 +29,7 @@ def test_the_example_grades_its_batch_and_leaves_nothing(harness, client):
     }
     assert "+    return -(-items // size)" in results["pages"]["patch"]
     job = results["pages"]["job"]
-    assert len(client.list(job=job, state="ended")) == 6  # with the graders
+    assert len(client.list(job=job, state="ended")) == 8  # with the graders, and two baselines
     assert client.list(job=job) == []
     assert [image.name for image in client.list_images() if job in image.name] == []
 

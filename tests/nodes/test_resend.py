@@ -9,6 +9,7 @@ from dsec_events.bus import Bus
 
 class Connection:
     patience = 20
+    subject = staticmethod(subjects.public)
 
     def __init__(self, bus):
         self._bus = bus

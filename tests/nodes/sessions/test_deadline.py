@@ -29,7 +29,13 @@ async def sleep(backend, blueprint, monkeypatch):
             return CpuTimes(stalled=stalled * time.monotonic())
 
         limits = deadline.Deadline(
-            action, guest, 1, spec=plan.spec, cpu_times=cpu_times, unwatched=0
+            action,
+            guest,
+            1,
+            spec=plan.spec,
+            cpu_times=cpu_times,
+            layer_wait=lambda: (0, 0),
+            unwatched=0,
         )
         with limits.enforced():
             program = limits.limit(Program(action.command, timeout=TIMEOUT))

@@ -31,7 +31,8 @@ class SimulatedMachine:
         self.container, self.streams, self.console = container, [], b""
         for name in ("network_namespace", "copy_changes", "freeze", "memory_mb", "destroy"):
             setattr(self, name, getattr(container, name))
-        self.usage, self.cpu_times = container.usage, container.cpu_times
+        for name in ("usage", "cpu_times", "threads", "disk"):
+            setattr(self, name, getattr(container, name))
 
     def cut(self):
         while self.streams:
