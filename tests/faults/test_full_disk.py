@@ -82,6 +82,24 @@ def test_deleted_files_give_their_space_back(node, create):
     assert free_mb(node) > 450
 
 
+def test_deleted_files_keep_their_space_until_the_sandbox_is_limited(cluster):
+    """To give it back makes each deletion wait for the host."""
+    with dsec.Client(cluster.url) as client, client.create("busybox", disk_mb=72) as box:
+        [file] = cluster.nodes.glob("*/containers/disks/*@*")
+        churn = "dd if=/dev/zero of=/a bs=1M count=40 oflag=direct && rm /a"
+        keep = "dd if=/dev/urandom of=/kept bs=1M count=3 oflag=direct && md5sum /kept >/sum"
+        assert box.run(f"{keep} && {churn}").exit_code == 0
+        assert file.stat().st_blocks * 512 > 40 * MIB
+        with client.create("busybox") as hog:
+            hog_disk(hog)
+            until(lambda: file.stat().st_blocks * 512 < 8 * MIB)
+            assert box.run(churn).exit_code == 0
+            assert file.stat().st_blocks * 512 < 8 * MIB
+        reread = "[ $(dd if=/kept bs=1M iflag=direct | md5sum | cut -c-32) = $(cut -c-32 /sum) ]"
+        assert box.run(reread).exit_code == 0
+    until(lambda: free_mb(cluster) > 450)
+
+
 @pytest.mark.parametrize("backend", ["container"])
 def test_a_sandbox_that_writes_to_space_it_reserved_earlier_is_killed(node, create):
     hogs = [create() for _ in range(4)]

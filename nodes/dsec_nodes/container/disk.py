@@ -1,8 +1,10 @@
 """A sandbox's disk: a sparse ext4 file of exactly the size that it asked for."""
 
 import errno
+import fcntl
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 import threading
@@ -13,20 +15,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec_events.errors import Unavailable
-from dsec_nodes.container import loop
+from dsec_nodes.container import linux, loop
 
 MAX_DISK_MB = 4 << 20
 MIN_HOST_FREE_MB = 256
 UNUSED = ".unused-"
 """How the file of a disk that no sandbox has yet is named."""
 # The disk does not outlive the host, so nothing is flushed; and it is mostly holes, so nothing
-# is zeroed or read ahead. What is deleted becomes a hole again.
+# is zeroed or read ahead.
 MOUNT_OPTIONS = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
-MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache,discard"
+MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache"
 _BLOCK = 4096
 _INODE_BYTES, _BYTES_PER_INODE = 256, 16384
 _BLOCKS_PER_GROUP, _GROUPS_PER_BLOCK = 8 * _BLOCK, _BLOCK // 32
 _USUAL_RESERVED_PART, _MAX_USUAL_RESERVED_BLOCKS = 50, 4096  # ext4's own
+_DISCARD_AT, _DISCARD_BIT = 1024 + 0x101, 0x04  # in the superblock's default mount options
+_ROOMY_FACTOR = 3
+"""With less than so many times its size free on the host, a disk is about to get a limit."""
+_FITRIM, _TRIM_RANGE = 0xC0185879, struct.Struct("=QQQ")  # start, length, least length
+_TRIM_BYTES = 1 << 20
+"""At once. The workload cannot allocate what is being trimmed."""
 _FORMAT = (
     *("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-m", "0"),
     *("-I", str(_INODE_BYTES), "-i", str(_BYTES_PER_INODE)),
@@ -57,7 +65,8 @@ def create(folder: Path, size_mb: int, stack: ExitStack) -> NewDisk:
 
     Its file has a temporary name until then, and lasts as long as the device or another name.
     """
-    template = fresh_blocks(size_mb)
+    room_mb = (shutil.disk_usage(folder).free >> 20) - MIN_HOST_FREE_MB
+    template = fresh_blocks(size_mb, discards=room_mb < _ROOMY_FACTOR * size_mb)
     descriptor, path = tempfile.mkstemp(prefix=UNUSED, dir=folder)
     stack.callback(remove_file, path)
     with open(descriptor, "wb", buffering=0) as file:
@@ -72,6 +81,29 @@ def create(folder: Path, size_mb: int, stack: ExitStack) -> NewDisk:
 def remove_file(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def start_discarding(device: loop.LoopDevice, file: str) -> None:
+    """Make holes of a mounted disk's free blocks, and of all that it frees later. Blocks.
+
+    From then on each deletion waits for the host, which makes `rm -r` several times slower.
+    """
+    with ExitStack() as stack:
+        mount = linux.mount_detached("ext4", device.path, 0, read_only=False)
+        stack.callback(os.close, mount)
+        linux.remount(mount, "discard")
+        root = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=mount)
+        stack.callback(os.close, root)
+        backing, at = stack.enter_context(open(file, "rb", buffering=0)), 0
+        try:
+            while True:  # holes are skipped, so the cost does not depend on the disk's size
+                at = backing.seek(at, os.SEEK_DATA)
+                fcntl.ioctl(root, _FITRIM, _TRIM_RANGE.pack(at, _TRIM_BYTES, 0))
+                at += _TRIM_BYTES
+        except OSError as error:
+            # No data is left, it lies past the file system's end, or the host makes no holes.
+            if error.errno not in (errno.ENXIO, errno.EINVAL, errno.EOPNOTSUPP):
+                raise
 
 
 def reserved_blocks(size_mb: int, limit_bytes: int | None) -> int:
@@ -91,10 +123,17 @@ def used_bytes(space: os.statvfs_result) -> int:
     return (space.f_blocks - space.f_bfree) * _BLOCK + inodes * _INODE_BYTES
 
 
-def fresh_blocks(size_mb: int) -> list[tuple[int, bytearray]]:
-    """The few runs of blocks in a fresh file system that are not zero, by offset."""
+def fresh_blocks(size_mb: int, *, discards: bool = True) -> list[tuple[int, bytearray]]:
+    """The few runs of blocks in a fresh file system that are not zero, by offset.
+
+    One that `discards` needs no `start_discarding`, which would slow its sandbox's start.
+    """
     with _formatting:
-        return _template(size_mb)
+        (offset, first), *rest = _template(size_mb)
+    if discards:
+        first = first.copy()
+        first[_DISCARD_AT - offset] |= _DISCARD_BIT
+    return [(offset, first), *rest]
 
 
 @lru_cache(maxsize=32)

@@ -33,10 +33,12 @@ MOVE_MOUNT_F_EMPTY_PATH = 4
 MOVE_MOUNT_T_EMPTY_PATH = 0x40
 OPEN_TREE_CLONE = 1
 RESOLVE_NO_SYMLINKS = 4
-FSOPEN_CLOEXEC = FSMOUNT_CLOEXEC = 1
+FSOPEN_CLOEXEC = FSMOUNT_CLOEXEC = FSPICK_CLOEXEC = 1
+FSPICK_EMPTY_PATH = 8
 FSCONFIG_SET_FLAG = 0
 FSCONFIG_SET_STRING = 1
 FSCONFIG_CMD_CREATE = 6
+FSCONFIG_CMD_RECONFIGURE = 7
 
 PR_SET_SECUREBITS = 28
 SECBIT_NO_SETUID_FIXUP = 4
@@ -92,5 +94,15 @@ def mount_detached(kind: str, device: str, attributes: int, *options: str, read_
             syscall("fsconfig", context, FSCONFIG_SET_FLAG, b"ro", 0, 0)
         syscall("fsconfig", context, FSCONFIG_CMD_CREATE, 0, 0, 0)
         return syscall("fsmount", context, FSMOUNT_CLOEXEC, attributes)
+    finally:
+        os.close(context)
+
+
+def remount(mount: int, flag: str) -> None:
+    """Set an option of a mount's file system, and so for all of its mounts. The others stay."""
+    context = syscall("fspick", mount, b"", FSPICK_CLOEXEC | FSPICK_EMPTY_PATH)
+    try:
+        syscall("fsconfig", context, FSCONFIG_SET_FLAG, flag.encode(), 0, 0)
+        syscall("fsconfig", context, FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
     finally:
         os.close(context)

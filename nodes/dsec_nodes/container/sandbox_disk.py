@@ -1,5 +1,6 @@
 """A running container's disk, as the node measures and limits it."""
 
+import asyncio
 import errno
 import os
 import signal
@@ -44,12 +45,24 @@ class ContainerDisk:
         return 0
 
     async def limit(self, size_bytes: int | None) -> None:
-        file = os.stat(self.file)
-        if (device := loop.reopen(self.loop_device, file)) is None:
-            raise OSError(errno.ENODEV, "the sandbox's disk is gone")
-        with device:  # which keeps its number from going to another sandbox
+        """A limit holds on the host only if deleted files give their space back."""
+        with self._device() as device:
             setting = f"/sys/fs/ext4/loop{device.number}/reserved_clusters"
-            hierarchy.write(setting, disk.reserved_blocks(file.st_size >> 20, size_bytes))
+            size_mb = os.stat(self.file).st_size >> 20
+            hierarchy.write(setting, disk.reserved_blocks(size_mb, size_bytes))
+            options = hierarchy.read(f"/proc/fs/ext4/loop{device.number}/options").split()
+        if size_bytes is not None and "discard" not in options:
+            await asyncio.to_thread(self._start_discarding)
+
+    def _start_discarding(self) -> None:
+        with self._device() as device:
+            disk.start_discarding(device, self.file)
+
+    def _device(self) -> loop.LoopDevice:
+        """While it is open, its number cannot go to another sandbox."""
+        if (device := loop.reopen(self.loop_device, os.stat(self.file))) is None:
+            raise OSError(errno.ENODEV, "the sandbox's disk is gone")
+        return device
 
     async def kill_workload(self) -> None:
         top = self._cgroups.of("pids", self._name)
