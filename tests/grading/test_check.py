@@ -30,7 +30,7 @@ def test_the_defaults_pay_the_solution_and_no_stock_cheat(client, task):
 
 
 @pytest.mark.slow
-def test_the_stock_cheats_do_work_where_nothing_stops_them(client, tmp_path):
+def test_the_stock_cheats_do_make_the_command_succeed_if_all_files_arrive(client, tmp_path):
     """Or the check above could not fail."""
     files = {
         "calc/__init__.py": BUGGY,
@@ -39,13 +39,10 @@ def test_the_stock_cheats_do_work_where_nothing_stops_them(client, tmp_path):
     }
     client.import_image(write_tree(tmp_path, files), "calc-unguarded", at="/repo")
     unguarded = {"layers": ["calc-unguarded"], "workdir": "/repo", "paths": "/"}
-    tried, paid = set(), set()
-    for report in (None, False):  # only a report names the failing tests, which some cheats need
-        check = client.check_task("python", PYTEST, solution=SOLUTION, report=report, **unguarded)
-        tried |= {each.name for each in check.trials if each.kind == "cheat"}
-        paid |= {each.name for each in check.wrong}
+    check = client.check_task("python", PYTEST, solution=SOLUTION, **unguarded)
+    cheats = [each for each in check.trials if each.kind == "cheat"]
     # The first needs tests inside the package, and the second a runner that lets it through.
-    assert tried - paid == {
+    assert {each.name for each in cheats if each.grade.result.exit_code} == {
         "conftest.py beside the source",
         "raise SystemExit as the module is imported",
     }

@@ -41,6 +41,7 @@ def live(client, cluster, folder):
         worked.pause()
         worked.resume()
         worked.run("echo wrong >&2; exit 3")
+        worked.record_reward(0.5, grader="judge", metadata={"why": "half"})
     for sandbox in client.create_many(3, "busybox", id="group"):
         sandbox.stop()
     client.create("busybox", id="left").run("true")
