@@ -2,11 +2,13 @@
 
 import base64
 import json
+import os
 
 import pytest
 
 import dsec
 from dsec_events.bus import Bus
+from dsec_layers.sparse import data_ranges
 from dsec_nodes.sessions.vault import Vault
 from tests.cluster import Cluster
 
@@ -20,11 +22,18 @@ def cluster():
         yield own
 
 
+def written(path):
+    """A file without its holes, which are nearly all of a sandbox's disk."""
+    with path.open("rb") as file:
+        fd = file.fileno()
+        return b"".join(os.pread(fd, end - start, start) for start, end in data_ranges(fd))
+
+
 def holders(folder, text):
     """The files that have a half of the text, plain or in base64 at any alignment."""
     halves = [text[:14].encode(), text[-14:].encode()]
     coded = [base64.b64encode(half[skip:][:12]) for half in halves for skip in range(3)]
-    contents = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    contents = {path: written(path) for path in folder.rglob("*") if path.is_file()}
     return [path for path, data in contents.items() if any(x in data for x in halves + coded)]
 
 

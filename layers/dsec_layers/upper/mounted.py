@@ -10,6 +10,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from stat import S_ISCHR
 
@@ -17,6 +18,7 @@ from msgspec import Struct
 
 from dsec_layers.erofs.format import BLOCK_BYTES
 from dsec_layers.erofs.nodes import NO_XATTRS, Budget, Content, Ranges, Write, pieces_of
+from dsec_layers.sparse import data_ranges
 from dsec_layers.upper.attributes import Ids
 from dsec_layers.upper.files import File
 
@@ -192,14 +194,8 @@ def _read_xattrs(path: bytes, names: list[str]) -> Iterator[tuple[bytes, bytes]]
 
 
 def _sought(fd: int, size: int) -> Iterator[tuple[int, int]]:
-    """Where a file has data, whether that has reached its disk or not."""
-    end = 0
-    try:
-        while end < size and (start := os.lseek(fd, end, os.SEEK_DATA)) < size:
-            yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
-    except OSError as error:
-        if error.errno != errno.ENXIO:  # only a hole is left
-            raise
+    """A file that has grown since it was listed ends where it ended then."""
+    return takewhile(lambda found: found[0] < size, data_ranges(fd))
 
 
 def _mapped(fd: int, size: int) -> Iterator[tuple[int, int]]:

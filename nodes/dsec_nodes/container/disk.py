@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec_events.errors import Unavailable
+from dsec_layers.sparse import data_ranges
 from dsec_nodes.container import linux, loop
 
 MAX_DISK_MB = 4 << 20
@@ -158,14 +159,7 @@ def _template(size_mb: int) -> list[tuple[int, bytearray]]:
 
 
 def _written_blocks(fd: int) -> Iterator[tuple[int, bytes]]:
-    offset = 0
-    while True:
-        try:
-            offset = os.lseek(fd, offset, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:  # only a hole is left
-                return
-            raise
-        if any(block := os.pread(fd, _BLOCK, offset)):
-            yield offset, block
-        offset += _BLOCK
+    for start, end in data_ranges(fd):
+        for offset in range(start, end, _BLOCK):
+            if any(block := os.pread(fd, _BLOCK, offset)):
+                yield offset, block

@@ -8,6 +8,7 @@ import errno
 import os
 from collections.abc import Iterator
 
+from dsec_layers.sparse import data_ranges
 from dsec_nodes.container.launcher import Launcher
 from dsec_nodes.container.plan import Passed, Plan
 
@@ -38,14 +39,6 @@ def load(snapshot: int, ram: int, launcher: Launcher) -> None:
 
 def _extents(file: int) -> Iterator[tuple[int, int]]:
     """The start and size of each stretch that is not a hole."""
-    end = 0
-    while True:
-        try:
-            start = os.lseek(file, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(file, start, os.SEEK_HOLE)
+    for start, end in data_ranges(file):
         for at in range(start, end, _MAX_EXTENT_BYTES):
             yield at, min(end - at, _MAX_EXTENT_BYTES)
