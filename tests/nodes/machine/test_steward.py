@@ -121,6 +121,7 @@ async def test_the_stream_ends_with_the_init(guest):
     await guest.steward._run(kill)
     with pytest.raises(GuestClosed):
         await waiting
+    await asyncio.sleep(1)  # a process that dies closes its sockets one at a time
     with pytest.raises(ConnectionRefusedError):
         await guest.connect()
 
