@@ -57,7 +57,8 @@ def test_a_pages_examples_run(page, boots, scene):
         if how.given:
             how.given(scene)
         scene.run(block)
-    assert scene.client.sql(FAILED) == []  # `sandbox.run` raises nothing for these
+    if page != "tasks":  # whose cheats are meant to fail
+        assert scene.client.sql(FAILED) == []  # `sandbox.run` raises nothing for these
 
 
 @pytest.mark.parametrize("page", PAGES)
