@@ -24,7 +24,7 @@ from benchmarks import harness
 from benchmarks.day import Day, publish
 from benchmarks.harness import Figures, say
 from dsec.report import SECTIONS
-from dsec_cli.cluster import server
+from dsec_cli.cluster import server_binary
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.log import EVENTS, TRAJECTORIES
@@ -54,7 +54,7 @@ def _server(folder: Path) -> Iterator[str]:
     }
     config = folder / "nats.conf"
     config.write_text(json.dumps(settings, indent=1))
-    process = subprocess.Popen([server.program(), "-c", config], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen([server_binary.find().path, "-c", config], stderr=subprocess.DEVNULL)
     try:
         ports = folder / f"nats-server_{process.pid}.ports"
         while not (listening := ports.exists() and ports.read_text()):

@@ -1,8 +1,7 @@
 import json
-import os
-import shutil
 import subprocess
 
+from dsec_cli.cluster import server_binary
 from dsec_events.wire import MAX_MESSAGE_BYTES
 from tests.waiting import until
 
@@ -29,8 +28,7 @@ class NatsServer:
             "jetstream": {"store_dir": str(self.folder / "store")},
         }
         config.write_text(json.dumps(settings, indent=1))
-        program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
-        assert program, "nats-server is not installed"
+        program = server_binary.find().path
         self.process = subprocess.Popen([program, "-c", config], stderr=subprocess.DEVNULL)
         ports = self.folder / f"nats-server_{self.process.pid}.ports"
         listening = json.loads(until(lambda: ports.exists() and ports.read_text()))

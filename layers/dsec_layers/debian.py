@@ -1,4 +1,4 @@
-"""A Debian root file system with Python, from the suite and mirrors that the host itself uses."""
+"""A Debian root file system with Python, and single packages, from the host's own mirrors."""
 
 import os
 import platform
@@ -13,6 +13,7 @@ from dsec_layers.pack import Progress
 from dsec_layers.programs import output_of, running
 
 MAX_BOOTSTRAP_SECONDS = 900.0
+MAX_DOWNLOAD_SECONDS = 600.0
 
 _PACKAGES = (
     "python3",
@@ -48,6 +49,7 @@ _ISOLATED = ("unshare", "--mount", "--uts", "--pid", "--fork", "--kill-child", "
 _IN_MEMORY = 'mount -t tmpfs -o size=2g tmpfs "$TMPDIR" && exec "$@"'
 _NETWORK_SETTING = re.compile(r"Acquire::(https?::|Check-|Force|Retries)", re.IGNORECASE)
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def host_suite() -> str:
@@ -75,8 +77,7 @@ def write_debian_tar(path: Path, suite: str, progress: Progress) -> None:
         '--customize-hook=rm -f "$1/etc/apt/apt.conf.d/99mmdebstrap"',  # those settings, if any
         *(suite, "-", *_host_sources(suite)),
     ]
-    env = {name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ}
-    env |= {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "TMPDIR": str(work)}
+    env = _environment(TMPDIR=str(work))
     last_lines: deque[str] = deque(maxlen=12)
     with (
         path.open("wb") as tar,
@@ -102,6 +103,48 @@ def write_debian_tar(path: Path, suite: str, progress: Progress) -> None:
             )
 
 
+def unpack_package(package: str, suite: str, scratch: Path) -> Path:
+    """Download a package of any suite into an empty folder, and return the root of its files.
+
+    apt checks it against Debian's keys. Of the host's settings it gets only those of the network,
+    and it keeps its lists in `scratch`.
+    """
+    mirrors = _host_mirrors()
+    codename = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
+    mirror = next(filter(None, map(mirrors.get, (suite, codename, "stable", "oldstable"))), None)
+    if mirror is None:
+        raise Unavailable("the host's apt sources name no mirror of Debian")
+    for folder in ("lists/partial", "none"):
+        (scratch / folder).mkdir(parents=True)
+    (scratch / "status").touch()
+    (scratch / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {suite} main\n")
+    own = {
+        **{f"Dir::Etc::{each}parts": scratch / "none" for each in ("", "source", "preferences")},
+        **{f"Dir::Etc::{each}": scratch / "status" for each in ("main", "preferences")},
+        "Dir::Etc::sourcelist": scratch / "sources.list",
+        "Dir::State::status": scratch / "status",
+        "Dir::State": scratch,
+        "Dir::Cache": scratch,
+        "Acquire::Languages": "none",
+        "APT::Sandbox::User": "root",  # its own user could not enter the folder
+        "APT::Update::Error-Mode": "any",
+    }
+    settings = "".join(f'{key} "{value}";\n' for key, value in own.items())
+    (scratch / "apt.conf").write_text(_host_network_settings() + settings)
+    env = _environment(APT_CONFIG=str(scratch / "apt.conf"))
+    for words in (["update"], ["download", package]):
+        command = ["env", f"--chdir={scratch}", "apt-get", "-qq", *words]
+        output_of(command, timeout=MAX_DOWNLOAD_SECONDS, env=env)
+    tree = scratch / "package"
+    output_of(["dpkg-deb", "--extract", str(next(scratch.glob("*.deb"))), str(tree)], timeout=300)
+    return tree
+
+
+def _environment(**own: str) -> dict[str, str]:
+    proxies = {name: os.environ[name] for name in _PROXY_VARIABLES if name in os.environ}
+    return proxies | {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"} | own
+
+
 def _host_network_settings() -> str:
     dump = output_of(["apt-config", "dump", "--no-empty", "Acquire"], timeout=30)
     return "".join(line for line in dump.splitlines(True) if _NETWORK_SETTING.match(line))
@@ -109,14 +152,19 @@ def _host_network_settings() -> str:
 
 def _host_sources(suite: str) -> list[str]:
     """The host's sources of Debian itself. With none, mmdebstrap uses its default mirror."""
+    uris = _host_mirrors()
+    if suite not in uris:
+        return []
+    releases = (suite, f"{suite}-updates", f"{suite}-security")
+    return [f"deb {uris[release]} {release} main" for release in releases if release in uris]
+
+
+def _host_mirrors() -> dict[str, str]:
+    """The URI from which the host takes each of Debian's suites."""
     query = ["apt-get", "indextargets", "--format", "$(REPO_URI) $(RELEASE)"]
     query += ["Identifier: Packages", "Component: main"]
     # Only fetched lists tell Debian from others who use its suites' names, and there may be none.
     targets = output_of([*query, "Origin: Debian"], timeout=60) or output_of(
         [*query, "--no-release-info"], timeout=60
     )
-    uris = {release: uri for uri, release in map(str.split, reversed(targets.splitlines()))}
-    if suite not in uris:
-        return []
-    releases = (suite, f"{suite}-updates", f"{suite}-security")
-    return [f"deb {uris[release]} {release} main" for release in releases if release in uris]
+    return {release: uri for uri, release in map(str.split, reversed(targets.splitlines()))}

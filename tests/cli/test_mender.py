@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from dsec_cli.cluster import logs, server
+from dsec_cli.cluster import logs, server_binary
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.mender import Mender
 from dsec_events.bus import Bus
@@ -38,7 +38,7 @@ async def test_only_a_lasting_subscription_in_a_known_account_is_worth_a_restart
     line = f'[ERR] rid:10 - Unknown account "{account}" for remote subject "{subject}"\n'
     home.log("nats").write_text(line)
     for nodes in ({}, {"new": ""}, {"new": ""}):
-        await mender.look(None, Roll(1, {}, nodes=nodes))
+        await mender.look(Roll(1, {}, nodes=nodes))
         seen.append(nats.restarts)
     assert seen == restarts
 
@@ -47,7 +47,7 @@ async def test_a_wrong_login_is_not_taken_for_the_servers_word(tmp_path):
     log, config = tmp_path / "nats.log", tmp_path / "nats.conf"
     log.touch()
     config.write_text("authorization { users: [{ user: u, password: p }] }")
-    command = [server.program(), "-a", "127.0.0.1", "-p", "-1", "-l", log]
+    command = [server_binary.find().path, "-a", "127.0.0.1", "-p", "-1", "-l", log]
     with subprocess.Popen([*command, "-c", config]) as nats:
         try:
             address = until(lambda: re.search(r"connections on (\S+)\n", log.read_text()))[1]

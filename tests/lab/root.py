@@ -7,13 +7,14 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from dsec_cli.cluster import server_binary
 from dsec_nodes.machine import kernel
 from tests.lab import downloads
 from tests.lab.downloads import CHECKOUT, output
 
 PATH = f"{sys.prefix}/bin:/usr/local/bin:/usr/sbin:/usr/bin"
 # busybox stands in for all others.
-PROGRAMS = "busybox cp ip ldconfig mke2fs mkfs.erofs mkswap nats-server nft python3 setpriv swapon"
+PROGRAMS = "busybox cp ip ldconfig mke2fs mkfs.erofs mkswap nft python3 setpriv swapon"
 FILES = ("/etc/ld.so.cache", "/etc/mke2fs.conf", "/etc/os-release")
 UNUSED = shutil.ignore_patterns(
     ".*", "boto*", "config-3*", "grimp*", "just", "moto*", "mypy*", "ruff*", "dist"
@@ -34,10 +35,12 @@ def lay_out(root):
     for tree in trees:
         shutil.copytree(tree, within(root, tree), symlinks=True, ignore=UNUSED, dirs_exist_ok=True)
     programs = [_find(name) for name in PROGRAMS.split()]
+    server = server_binary.find().path
     extensions = [file for tree in trees[1:] for file in tree.rglob("*.so")]
-    for file in (*programs, *_libraries(*programs, *extensions), *FILES):
+    for file in (*programs, *_libraries(server, *programs, *extensions), *FILES):
         within(root, file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(file, within(root, file))
+    shutil.copy2(server, root / "usr/local/bin/nats-server")
     for applet in output("busybox", "--list-full").split():
         if Path(applet).name not in PROGRAMS.split() and not (root / applet).is_symlink():
             (root / applet).symlink_to("/bin/busybox")

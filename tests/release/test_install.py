@@ -77,6 +77,7 @@ def install_wheel(folder, env=None):
 def do_the_main_job(folder):
     programs, env = folder / "venv/bin", {"DSEC_HOME": str(folder / "home"), "DSEC_URL": ""}
     try:
+        run(programs / "dsec", "doctor", "--fix", env=env, cwd=folder)  # a download, on Debian 12
         run(programs / "dsec", "up", "--detach", env=env, cwd=folder)
         job = JOB.format(prefix=str(folder))
         assert run(programs / "python", "-c", job, env=env, cwd=folder) == DONE

@@ -61,7 +61,7 @@ class Gate:
                 logger.warning("the server's accounts are behind the log: %s", error)
                 await asyncio.sleep(_POLL_SECONDS)
             with suppress(Error, OSError):  # the server, or its log, is not there to be asked
-                await self._mender.look(self._config, self._roll)
+                await self._mender.look(self._roll)
 
     async def _follow(self, bus: Bus) -> None:
         roll, version = self._roll, self._version

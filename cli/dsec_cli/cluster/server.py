@@ -4,12 +4,11 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import ssl
-import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 
+from dsec_cli.cluster import server_binary
 from dsec_cli.cluster.address import Address
 from dsec_cli.cluster.config import PLATFORM, Config
 from dsec_cli.cluster.home import Home
@@ -40,23 +39,11 @@ _COLLECTOR = ("GOGC=400", "GOMEMLIMIT=1GiB")
 _NO_LIMIT = 1 << 60
 
 
-def program() -> str:
-    if path := shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin"):
-        return path
-    raise Unavailable("nats-server is not installed; run `apt-get install nats-server`")
-
-
-def version() -> tuple[int, ...]:
-    said = subprocess.check_output([program(), "--version"], text=True, timeout=10)
-    return tuple(map(int, re.findall(r"\d+", said)[:3]))
-
-
 def check(home: Home, config: Config) -> None:
-    """Refuse settings under which the server would not keep the log as they promise."""
+    """Refuse a server, or settings, with which the log would not be kept as promised."""
+    server_binary.find()
     if home.restoring.exists():
         raise Unavailable(f"a restore into {home.root} did not finish. Run `dsec restore` again.")
-    if config.settings.bus.sync and version() < (2, 10):
-        raise Unavailable("`sync` in [bus] needs nats-server 2.10 or later")
     # The server would take the streams of the other kind for orphans, and delete them.
     if has_log(home) and (home.bus / "jetstream" / "$SYS").exists() != bool(config.peers):
         was, now = ("one server", "three") if config.peers else ("three servers", "one")
@@ -81,7 +68,7 @@ def stored_bytes(home: Home, stream: str) -> int:
 
 def command(home: Home) -> list[str]:
     """The server's command line, to be run in the home."""
-    return ["env", *_COLLECTOR, program(), "--config", str(home.run / _CONFIG)]
+    return ["env", *_COLLECTOR, server_binary.find().path, "--config", str(home.run / _CONFIG)]
 
 
 def name_of(server: Address) -> str:

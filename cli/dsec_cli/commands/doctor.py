@@ -2,11 +2,10 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from itertools import starmap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,19 +16,29 @@ from dsec_events.errors import Unavailable
 if TYPE_CHECKING:
     from dsec_nodes.container import Check
 
-_OLDEST_SERVER = (2, 9)
 _NETWORK_PROGRAMS = {"ip": "iproute2", "nft": "nftables"}
 _DEVICES = {"/dev/net/tun": "tun", "/dev/fuse": "fuse"}
 
 
-def doctor(json: output.Json = False) -> None:
+def doctor(
+    json: output.Json = False,
+    fix: Annotated[
+        bool,
+        typer.Option(
+            "--fix", help="First get a nats-server for dsec alone, if the host's is old or missing."
+        ),
+    ] = False,
+) -> None:
     """Say what this host lacks to run a cluster, and how to get it. Exits with 1 if anything.
 
     Example: dsec doctor
     """
+    from dsec_cli.cluster import server_binary
     from dsec_layers.checks import REQUIRED_PROGRAMS
     from dsec_nodes.container import Check, checks
 
+    if fix:
+        server_binary.provide(output.say)
     programs = REQUIRED_PROGRAMS | _NETWORK_PROGRAMS
     found = [*checks(), _server(), *starmap(_program, programs.items())]
     found += starmap(_device, _DEVICES.items())
@@ -111,17 +120,14 @@ def _has_cpu_idle() -> bool:
 
 
 def _server() -> "Check":
-    from dsec_cli.cluster import server
+    from dsec_cli.cluster import server_binary
     from dsec_nodes.container import Check
 
-    fix = "apt install nats-server ({}.{} or later)".format(*_OLDEST_SERVER)
     try:
-        version = server.version()
-    except Unavailable:
-        return Check("nats-server", False, "not installed", fix)
-    except (OSError, subprocess.SubprocessError) as error:
-        return Check("nats-server", False, str(error), fix)
-    return Check("nats-server", version >= _OLDEST_SERVER, ".".join(map(str, version)), fix)
+        return Check("nats-server", True, str(server_binary.find()), "")
+    except Unavailable as error:
+        lack, _, fix = str(error).partition(server_binary.REMEDY)
+        return Check("nats-server", False, lack, fix)
 
 
 def _program(name: str, package: str) -> "Check":

@@ -1,0 +1,99 @@
+"""Finds a nats-server that is new enough, and installs Debian's where the host has none.
+
+Ours is kept in the Python environment, which is the same for a user, for sudo and for systemd.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dsec.home import with_sudo
+from dsec_events.errors import Unavailable
+from dsec_layers.debian import unpack_package
+from dsec_layers.pack import Progress
+
+OLDEST = (2, 10, 27)
+"""Older ones let any account purge another's streams, and 2.9 cannot sync each append."""
+SUITE = "trixie"
+"""The first of Debian's with such a version. Its build runs on Debian 12 too."""
+OWN = Path(sysconfig.get_path("data"), "libexec/dsec/nats-server")
+REMEDY = ". To get one for dsec alone, type: "
+
+_NAME = "nats-server"
+_VERSION_SECONDS = 30
+
+
+class Binary(NamedTuple):
+    path: str
+    version: tuple[int, ...]
+    """Empty if it does not run, or does not say."""
+
+    def __str__(self) -> str:
+        return f"{self.path} is {_dotted(self.version) or 'of no known version'}"
+
+
+def find() -> Binary:
+    """The host's if it is new enough, and else our own."""
+    unfit = []
+    for binary in _candidates():
+        if binary.version >= OLDEST:
+            return binary
+        unfit.append(str(binary))
+    raise Unavailable(
+        f"dsec needs {_NAME} {_dotted(OLDEST)} or later, and "
+        f"{', and '.join(unfit) or 'none is installed'}{REMEDY}"
+        f"{with_sudo('doctor', '--fix').removeprefix('sudo ' if os.geteuid() == 0 else '')}"
+    )
+
+
+def provide(progress: Progress) -> None:
+    """Install our own, unless `find` would succeed. The system's packages stay as they are."""
+    if any(binary.version >= OLDEST for binary in _candidates()):
+        return
+    progress(f"installing {_NAME} from Debian {SUITE} into {OWN.parent}")
+    try:
+        OWN.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=OWN.parent, prefix=".draft-") as scratch:
+            draft = unpack_package(_NAME, SUITE, Path(scratch)) / "usr/sbin" / _NAME
+            if (binary := _examine(str(draft))).version < OLDEST:
+                raise Unavailable(f"the package's {binary}")
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(OWN)
+    except (OSError, Unavailable) as error:
+        raise Unavailable(
+            f"cannot install {_NAME} into {OWN.parent}: {str(error).rstrip('.')}. Mend that, or "
+            f"put version {_dotted(OLDEST)} or later from its makers' releases in /usr/local/bin."
+        ) from error
+
+
+def _candidates() -> Iterator[Binary]:
+    folders = (None, "/usr/local/bin", "/usr/sbin", OWN.parent)  # None is PATH, which sudo replaces
+    paths = dict.fromkeys(shutil.which(_NAME, path=folder) for folder in folders)
+    return (_examine(os.path.abspath(path)) for path in paths if path)
+
+
+def _examine(path: str) -> Binary:
+    try:
+        said = subprocess.check_output([path, "--version"], timeout=_VERSION_SECONDS)
+    except (OSError, subprocess.SubprocessError):
+        return Binary(path, ())
+    return Binary(path, tuple(map(int, re.findall(rb"\d+", said)[:3])))
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+if __name__ == "__main__":  # for ./run
+    try:
+        provide(lambda line: sys.stderr.writelines([f"run: {line}\n"]))
+    except Unavailable as failure:
+        sys.exit(f"run: {failure}")
