@@ -280,6 +280,8 @@ class Stream:
                 except TimeoutError:
                     return
                 status = status_of(message)
+                if status == "409" and "Batch Completed" in str(message.headers):
+                    continue  # of a pull whose messages we have counted; the next is under way
                 if status not in (None, "100", "408") and "MaxBytes" not in str(message.headers):
                     return
                 if status is None or not self._bus.clustered or await self._takes_appends():

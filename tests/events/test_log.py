@@ -1,9 +1,13 @@
 import asyncio
+import importlib.metadata
+import inspect
 import json
 import shutil
 from contextlib import aclosing
 
 import pytest
+from nats.aio.client import Client
+from packaging.requirements import Requirement
 
 from dsec_events import subjects
 from dsec_events.appending import BATCH_BYTES, Appender
@@ -43,6 +47,30 @@ async def test_more_than_one_pull_holds_is_batched_and_read_in_order(bus, append
     assert await stream.end() == pytest.approx(2400 * 10_000 / BATCH_BYTES, abs=3)
     async with aclosing(stream.follow(0)) as records:
         assert await read_until(records, 2399) == list(range(2400))
+
+
+async def test_one_consumer_serves_many_full_pulls(bus):
+    for n in range(1600):
+        await bus.publish(subjects.stream(EVENTS), b"[%d]" % n)
+    await bus.exchange(subjects.stream(EVENTS), b"[1600]", patience=60, resend=60)
+    made = await bus.nats.subscribe(f"$JS.API.CONSUMER.CREATE.{EVENTS}")
+    async with aclosing(Stream(bus, EVENTS).follow(0)) as records:
+        assert await read_until(records, 1600) == list(range(1601))
+    assert made.pending_msgs == 1
+
+
+def test_nats_py_is_held_to_the_series_whose_private_methods_we_override():
+    [ours] = [
+        r for r in map(Requirement, importlib.metadata.requires("dsec")) if r.name == "nats-py"
+    ]
+    major, minor = map(int, importlib.metadata.version("nats-py").split(".")[:2])
+    assert f"{major}.{minor}" in ours.specifier
+    assert f"{major}.{minor + 1}" not in ours.specifier
+    overrides = {k: v for k, v in vars(type(Bus("").nats)).items() if k.startswith("_process")}
+    assert overrides
+    for name, method in overrides.items():
+        theirs = inspect.signature(getattr(Client, name))
+        assert [*inspect.signature(method).parameters] == [*theirs.parameters]
 
 
 async def test_nothing_is_lost_or_reordered_when_the_server_is_killed(bus, appender, nats_server):
