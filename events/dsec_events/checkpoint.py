@@ -68,6 +68,8 @@ class _Project(Struct):
     credentials: dict[str, Credential]
     leases: dict[str, Lease]
     removed: bool
+    id_hashes: dict[int, dict[int, bytearray]] = {}
+    late_rewards: dict[str, tuple[float, float]] = {}
 
 
 class _Place(Struct):
@@ -89,6 +91,7 @@ class _Header(Struct, kw_only=True):
     projects: dict[str, _Project]
     roll: int
     ended: list[tuple[str, str]]
+    restarting: set[str] = set()
 
 
 class _Request(Request):
@@ -119,8 +122,11 @@ class Schedule:
         self._bytes_left -= len(record.data) + _MESSAGE_BYTES
 
     def restart(self) -> None:
-        sandboxes = sum(len(project.sandboxes) for project in self._state.projects.values())
-        self._bytes_left = max(LEAST_BYTES, BYTES_PER_SANDBOX * sandboxes)
+        projects = self._state.projects.values()
+        sandboxes = sum(len(project.sandboxes) for project in projects)
+        periods = (buckets for project in projects for buckets in project.id_hashes.values())
+        hash_bytes = sum(sum(map(len, buckets.values())) for buckets in periods)
+        self._bytes_left = max(LEAST_BYTES, BYTES_PER_SANDBOX * sandboxes + hash_bytes)
 
 
 def save(path: Path, state: State, last: Record) -> bool:
@@ -143,7 +149,12 @@ def save(path: Path, state: State, last: Record) -> bool:
             for name, project in state.projects.items()
         },
         roll=state.roll,
-        ended=[(request.project, request.id) for request in state.ended],
+        ended=[
+            (request.project, request.id)
+            for ended in (state.ended, *(each.ended for each in state.projects.values()))
+            for request in ended.requests
+        ],
+        restarting=state.restarting,
     )
     encoder = msgspec.json.Encoder()
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
@@ -239,6 +250,7 @@ def read(path: Path) -> tuple[_Header, State]:
             projects={name: Project(**asdict(saved)) for name, saved in header.projects.items()},
             roll=header.roll,
             node_credentials=header.node_credentials,
+            restarting=header.restarting,
         )
         state.weigh_layers()
         for line in map(msgspec.json.Decoder(_Line).decode, file):

@@ -15,7 +15,8 @@ from dsec_events.spec import Amount, Capacity, Count, Image, Quota, Spec, Time, 
 RULES = 2
 """The newest rules that this release can fold.
 
-Under 2, grading has an allowance above the quota, and a forgotten sandbox can be given a reward.
+Under 2, grading has an allowance above the quota, a forgotten sandbox can be given a reward, a
+grader's second reward is set aside, and each project remembers its own ended requests.
 """
 
 BUILTIN = ""
@@ -107,6 +108,10 @@ class NodeUndrained(NodeEvent, tag="node_undrained"):
 
 class NodeLeft(NodeEvent, tag="node_left"):
     """Its host goes down. Its sandboxes are to end, and it gets no more until it joins again."""
+
+
+class NodeRestarting(NodeEvent, tag="node_restarting"):
+    """Its host stops and keeps its sandboxes, as for an upgrade. It may be silent for longer."""
 
 
 class Disregarded(Event, tag="disregarded"):
@@ -455,6 +460,7 @@ AnyEvent = (
     | NodeDrained
     | NodeUndrained
     | NodeLeft
+    | NodeRestarting
     | Disregarded
     | NodeMetered
     | Metered

@@ -7,7 +7,7 @@ way in every later release. New behaviour goes behind `state.rules`.
 import sys
 
 from dsec_events import events as ev
-from dsec_events import membership, metering, moves, pausing
+from dsec_events import forgetting, membership, metering, moves, pausing, rewarding
 from dsec_events.lifecycle import Phase
 from dsec_events.spec import GRADING_ALLOWANCE
 from dsec_events.state import (
@@ -26,10 +26,6 @@ from dsec_events.verdicts import SetAside, Verdict
 
 __all__ = ["SetAside", "Verdict", "fold"]
 
-# An ended request's id is remembered this long, unless this many sandboxes have ended since.
-REMEMBER_SECONDS = 3600
-REMEMBER_SANDBOXES = 100_000
-
 
 def fold(state: State, event: ev.Event) -> Verdict:
     """Accept the next event of the log into `state`, or set it aside."""
@@ -43,10 +39,12 @@ def fold(state: State, event: ev.Event) -> Verdict:
 
 def _about_sandbox(state: State, event: ev.SandboxEvent, set_aside: SetAside | None) -> Verdict:
     project = state.project(event.project)
-    sandbox = project.sandboxes.get(event.id)
+    sandbox, counts = project.sandboxes.get(event.id), False
+    if isinstance(event, ev.Graded) and state.rules >= 2:
+        sandbox, counts = rewarding.graded_sandbox(project, event.id, event.serial), True
+        set_aside = set_aside or rewarding.give(state, event, sandbox)
     if sandbox is None:
-        is_late_reward = isinstance(event, ev.Graded) and event.serial is not None
-        counts = isinstance(event, ev.Acknowledged) or (is_late_reward and state.rules >= 2)
+        counts = counts or isinstance(event, ev.Acknowledged)
         return Verdict(event, set_aside or (None if counts else SetAside.UNKNOWN))
     request = project.requests[sandbox.request]
     if set_aside is None and not isinstance(event, ev.Note):
@@ -100,6 +98,8 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
             if rules <= state.rules:
                 return SetAside.OLD_RULES
             state.rules, state.log = rules, state.log or event.log
+            if rules >= 2:
+                forgetting.split_by_project(state)
         case ev.RoleClaimed(role=role):
             if event.replaces != state.epoch(role):
                 return SetAside.OLD_EPOCH
@@ -164,28 +164,22 @@ def _request(state: State, event: ev.Requested) -> Verdict:
     project = state.project(event.project)
     if project.removed:
         return Verdict(event, SetAside.UNKNOWN)
+    if forgetting.is_crowded_out(project, event.id):
+        return Verdict(event, SetAside.ID_TAKEN)
     ids = event.sandbox_ids()
     for id in (event.id, *ids):
         if id in project.requests or id in project.sandboxes:
             return Verdict(event, SetAside.ID_TAKEN)
 
     owner, deadline = sys.intern(event.project), event.at + event.spec.start_timeout
+    rewards = () if state.rules >= 2 else None
     sandboxes = tuple(
-        Sandbox(owner, id, event.id, serial, deadline=deadline)
+        Sandbox(owner, id, event.id, serial, deadline=deadline, rewards=rewards)
         for serial, id in enumerate(ids, start=state.serial + 1)
     )
     state.serial += len(sandboxes)
     spec = share(event.spec)
     request = Request(owner, event.id, spec, event.count, event.at, sandboxes)
     state.insert(request)
-    _forget_old(state, event.at)
+    forgetting.forget_old(state, state.projects[owner], len(sandboxes), event.at)
     return Verdict(event, None, request, sandboxes)
-
-
-def _forget_old(state: State, now: float) -> None:
-    while state.ended:
-        oldest = state.ended[0]
-        crowded_out = state.ended_sandboxes - len(oldest.sandboxes) >= REMEMBER_SANDBOXES
-        if not crowded_out and (oldest.ended_at or 0) >= now - REMEMBER_SECONDS:
-            return
-        state.forget_oldest()

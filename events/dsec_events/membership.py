@@ -15,6 +15,7 @@ def join(state: State, event: ev.NodeJoined) -> SetAside | None:
     node = state.nodes.setdefault(event.node, Node(event.capacity))
     node.capacity, node.joined_at = event.capacity, event.at
     node.lost = node.left = node.removed = False
+    state.restarting.discard(event.node)
     return None
 
 
@@ -46,6 +47,8 @@ def govern(state: State, event: ev.NodeEvent) -> SetAside | None:
             node.draining, node.stop_at = False, None
         case ev.NodeLeft() if node:
             node.left = True
+        case ev.NodeRestarting() if node:
+            state.restarting.add(event.node)
         case _:
             return SetAside.UNKNOWN
     return None

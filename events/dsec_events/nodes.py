@@ -49,6 +49,12 @@ class Claim(Call, frozen=True, kw_only=True):
     host: Name
 
 
+class Leave(Call, frozen=True, kw_only=True):
+    """A node's host is stopping. Answered with `NodeInfo`."""
+
+    keep_sandboxes: bool = False
+
+
 class NodeInfo(Struct, frozen=True, kw_only=True):
     """A node's standing in the cluster."""
 

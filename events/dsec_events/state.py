@@ -51,6 +51,8 @@ class Sandbox(Struct, array_like=True, gc=False):
     metered_at: float | None = None
     placed_at: float | None = None
     """When its latest attempt began."""
+    rewards: tuple[tuple[str, float], ...] | None = None
+    """By grader. `None` if it was requested under rules 1, which kept none."""
 
     @property
     def usage(self) -> Usage | None:
@@ -94,6 +96,14 @@ class Request(Struct, array_like=True, gc=False):
     @property
     def fulfilled(self) -> bool:
         return self.failure is None and self.started == len(self.sandboxes)
+
+
+class EndedRequests(Struct):
+    """Requests whose sandboxes have all ended, oldest first, until they are forgotten."""
+
+    requests: deque[Request] = field(default_factory=deque)
+    sandboxes: int = 0
+    """How many sandboxes those have."""
 
 
 class Holdings(Struct):
@@ -179,6 +189,11 @@ class Project(Struct):
     sandboxes: dict[str, Sandbox] = {}
     jobs: dict[str, dict[str, Request]] = {}
     """Each job's requests that have not ended. None is empty."""
+    ended: EndedRequests = field(default_factory=EndedRequests)
+    id_hashes: dict[int, dict[int, bytearray]] = {}
+    """Of the requests that were crowded out of `ended`, by period and by bucket."""
+    late_rewards: dict[str, tuple[float, float]] = {}
+    """Recent rewards that no sandbox holds, each with its time, by serial and grader."""
 
 
 class Node(Struct):
@@ -254,15 +269,15 @@ class State(Struct):
     roles: dict[str, Role] = {}
     nodes: dict[str, Node] = {}
     projects: dict[str, Project] = {}
-    ended: deque[Request] = field(default_factory=deque)
-    """Requests whose sandboxes have all ended, oldest first, until they are forgotten."""
-    ended_sandboxes: int = 0
-    """How many sandboxes those have."""
+    ended: EndedRequests = field(default_factory=EndedRequests)
+    """Under rules 1. From rules 2 on, each project has its own."""
     writers: dict[str, Role] = {}
     """The same roles as in `roles`, by their holders."""
     roll: int = 0
     """Counts the changes in who may log in."""
     node_credentials: dict[str, NodeCredential] = {}
+    restarting: set[str] = set()
+    """The nodes whose hosts have stopped and kept their sandboxes, until they join again."""
 
     def listed_node(self, name: str) -> Node | None:
         node = self.nodes.get(name)
@@ -386,17 +401,18 @@ class State(Struct):
 
     def retire(self, request: Request) -> None:
         """Its last sandbox has ended."""
-        self.ended.append(request)
-        self.ended_sandboxes += len(request.sandboxes)
+        ended = self.projects[request.project].ended if self.rules >= 2 else self.ended
+        ended.requests.append(request)
+        ended.sandboxes += len(request.sandboxes)
         jobs, job = self.projects[request.project].jobs, request.spec.job
         if job is not None and request.id in jobs.get(job, ()):
             del jobs[job][request.id]
             if not jobs[job]:
                 del jobs[job]
 
-    def forget_oldest(self) -> None:
-        request = self.ended.popleft()
-        self.ended_sandboxes -= len(request.sandboxes)
+    def forget_oldest(self, ended: EndedRequests) -> None:
+        request = ended.requests.popleft()
+        ended.sandboxes -= len(request.sandboxes)
         project = self.projects[request.project]
         del project.requests[request.id]
         for sandbox in request.sandboxes:

@@ -108,6 +108,11 @@ def holding(role: str = "*") -> str:
     return f"roles.{role}.holding"
 
 
+def shutdown(project: str = "*") -> str:
+    """Where `dsec down` stops a project's sandboxes, as a client does on `STOP`."""
+    return f"shutdown.{project}"
+
+
 def heartbeat(node: str = "*") -> str:
     return f"nodes.{node}.heartbeat"
 

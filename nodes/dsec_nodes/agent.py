@@ -36,6 +36,7 @@ from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
 from dsec_nodes.meters import Meters
 from dsec_nodes.network.border import Border
+from dsec_nodes.outages import Outages
 from dsec_nodes.outbox import Outbox
 from dsec_nodes.residents import Residents
 from dsec_nodes.sessions import Gateway, Journals
@@ -130,6 +131,7 @@ class Agent:
             refusal=self._refusal,
             spawn=self._tasks.create_task,
         )
+        self._outages = Outages(bus, lambda since: idleness.excuse(self._residents, since))
         self._log: str | None = None  # whose orders are obeyed: nobody's, while we join
         self._must_rejoin = asyncio.Event()
 
@@ -137,6 +139,7 @@ class Agent:
         await self._residents.recover()
         unsent, earlier_log = self._outbox.left_behind(), self._folder.log
         await self._bus.listen(subjects.orders(self._name), self._hear)
+        await self._outages.listen()
         async with self._tasks:
             self._tasks.create_task(self._outbox.run())
             self._tasks.create_task(self._keep_beating())
@@ -245,7 +248,7 @@ class Agent:
             memory_mb=self._load.memory_mb,
             refusing=None if refusing == "full" else refusing,  # placement's count is fresher
             layers=self._residents.recent_layers(),
-            idle=idleness.overdue(self._residents),
+            idle=idleness.overdue(self._residents if self._outages.in_touch else ()),
             cold=self._coldest.among(self._residents if worth_pausing else ()),
             pressure_mb=pressure_mb,
             swap_free_mb=memory.swap_free_mb,
@@ -255,6 +258,7 @@ class Agent:
         )
         vitals.note(self._capacity, reading, beat, refusing=refusing is not None)
         await self._bus.publish(subjects.heartbeat(self._name), wire.encode(beat))
+        await self._outages.probe()
 
     def _refusal(self, spec: Spec) -> str | None:
         memory = host.memory()

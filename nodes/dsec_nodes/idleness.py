@@ -43,6 +43,16 @@ def overdue(residents: Iterable[Resident]) -> list[Identity]:
     ][:MAX_OVERDUE]
 
 
+def excuse(residents: Iterable[Resident], since: float) -> None:
+    """The time from `since` until now was not idle time, as no call could arrive."""
+    now = time.monotonic()
+    for resident in residents:
+        if resident.session is not None:
+            resident.session.excuse(since)
+        if computed_at := resident.activity.computed_at:
+            resident.activity.computed_at += now - max(since, computed_at)
+
+
 def _is_overdue(resident: Resident, now: float, since: float, timeout: float) -> bool:
     if now - since > MAX_IDLE_TIMEOUTS * timeout:
         return True

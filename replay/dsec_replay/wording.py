@@ -5,6 +5,7 @@ TEXT_CHARACTERS = 200
 
 END_REASONS = {
     "stopped": "a client stopped it",
+    "shutdown": "the cluster was shut down",
     "idle_timeout": "it was idle for too long",
     "lifetime": "its lifetime ran out",
     "retention": "it stayed paused for too long",

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dsec_events.appending import Writer
+from dsec_events.errors import Error
 from dsec_events.events import RULES, Event, RoleClaimed, RulesAnnounced
 from dsec_events.fold import SetAside, Verdict, fold
 from dsec_events.state import State
+from dsec_events.unanswered import log_refusal
 from dsec_services.service import Ask, Handler, Incoming, Outputs, Send, Service, Work, for_caller
 
 logger = logging.getLogger(__name__)
@@ -88,7 +90,13 @@ class Roles:
             try:
                 self.carry_out(seat, handler(incoming, now), now)
             except Exception as error:
-                self._emit(seat, incoming.answer(for_caller(error, incoming.subject)))
+                self.refuse(seat, incoming, for_caller(error, incoming.subject))
+
+    def refuse(self, seat: Seat, incoming: Incoming, error: Error) -> None:
+        if incoming.reply:
+            self._emit(seat, incoming.answer(error))
+        else:
+            log_refusal(incoming.subject, incoming.head, error)
 
     def carry_out(self, seat: Seat, outputs: Outputs, now: float) -> None:
         for output in outputs:
@@ -97,6 +105,8 @@ class Roles:
                 output = output.event
             elif isinstance(output, Event):
                 seat.writer.stamp(output, now)
+            elif isinstance(output, Send) and not output.subject:
+                _log_if_error(output.message)
             self._emit(seat, output)
 
     def _claim(self, seat: Seat, now: float) -> None:
@@ -123,3 +133,8 @@ class Roles:
             self.seats.remove(seat)
             if self._remake:
                 self.seats.append(Seat(self._remake(claim.role), Writer(claim.role)))
+
+
+def _log_if_error(answer: object) -> None:
+    if isinstance(answer, Error):
+        logger.warning("a call that has no reply subject failed: %s", answer)

@@ -162,7 +162,8 @@ class Runner:
                 self._lobby.enter(project, (seat, handler, message), len(message.data))
                 self._called.set()
             except Unavailable as refusal:
-                self._emit(seat, Send(message.reply, refusal))
+                head, _ = wire.split(message.data)
+                self._roles.refuse(seat, Incoming(message.subject, message.reply, head), refusal)
         elif not self._appender.congested:  # which keeps the backlog bounded. Senders repeat
             self._deliver(seat, handler, message)
         await self._flush()

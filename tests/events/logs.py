@@ -106,7 +106,7 @@ def random_log(seed, length=250):
                     ev.LayersDropped("p", IMAGE.layers, log.now),
                     ev.ImageUntagged("p", "i"),
                     ev.Blocked("p", id, node, "network", "example.org:443"),
-                    ev.Graded("p", id, "grader", 1.0),
+                    ev.Graded("p", id, "grader", 1.0, serial=chance.choice([None, 1])),
                     ev.Acknowledged("p", id),
                     *[ev.LeaseRenewed("p", "j", 30.0)] * 2,
                     ev.LeaseReleased("p", "j"),

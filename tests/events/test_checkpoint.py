@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsec_events import checkpoint
-from dsec_events.events import Requested
+from dsec_events import checkpoint, forgetting
+from dsec_events.events import Graded, NodeRestarting, Requested, StopRequested
 from dsec_events.log import Record
 from dsec_events.spec import Spec
 from dsec_events.state import State
@@ -38,6 +38,20 @@ def test_a_checkpoint_and_the_rest_equal_the_whole(seed, cut):
     whole, verdicts = fold_all(events)
     saved, sequence = reloaded(fold_all(events[:cut])[0])
     assert (sequence, fold_all(events[cut:], saved)) == (7, (whole, verdicts[cut:]))
+
+
+def test_a_checkpoint_keeps_hashes_of_ids_rewards_and_restarts(monkeypatch):
+    monkeypatch.setattr(forgetting, "REMEMBER_SANDBOXES", 1)
+    log = Log()
+    for id in "abcd":
+        log.add(Requested("p", id, Spec(image="i")))
+        log.add(StopRequested("p", id, "stopped"))
+    for event in Graded("p", "a", "g", 0.5, serial=1), Graded("p", "d", "g", 0.5):
+        log.add(event)
+    log.add(NodeRestarting("n"))
+    project = log.state.project("p")
+    assert all((project.id_hashes, project.late_rewards, project.sandboxes["d"].rewards))
+    assert reloaded(log.state) == (log.state, 7)
 
 
 @given(st.floats(0, 1), st.binary(max_size=2), st.booleans())

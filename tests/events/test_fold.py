@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from dsec_events import events as ev
-from dsec_events import fold as folding
+from dsec_events import forgetting, rewarding
 from dsec_events.fold import SetAside, fold
 from dsec_events.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, TRANSITIONS, Phase, diagram
 from dsec_events.spec import GRADES, Quota, Spec
@@ -63,7 +63,8 @@ def test_totals_equal_a_recount_the_quota_holds_and_a_sandbox_ends_once(seed):
             held.add(state.request_of(sandbox).spec, sandbox.phase in HOLDS_QUOTA)
             if sandbox.phase is Phase.ENDED or sandbox.serial in ends:
                 assert sandbox.end_reason is not None
-                assert ends.setdefault(sandbox.serial, replace(sandbox)) == sandbox
+                ended = replace(sandbox, rewards=None)  # which may still come
+                assert ends.setdefault(sandbox.serial, ended) == ended
         assert project.held == held
         assert project.starting == sum(each.phase in STARTING for each in sandboxes)
         assert {s: name for name, node in state.nodes.items() for s in node.sandboxes} == {
@@ -93,7 +94,7 @@ def test_an_id_is_taken_until_its_window_has_passed():
 
 
 def test_only_so_many_ended_requests_are_remembered(monkeypatch):
-    monkeypatch.setattr(folding, "REMEMBER_SANDBOXES", 2)
+    monkeypatch.setattr(forgetting, "REMEMBER_SANDBOXES", 2)
     log = Log()
     for id in "abcde":
         log.add(ev.Requested("p", id, Spec(image="i")))
@@ -102,13 +103,82 @@ def test_only_so_many_ended_requests_are_remembered(monkeypatch):
 
 
 def test_an_ended_group_counts_for_all_of_its_members(monkeypatch):
-    monkeypatch.setattr(folding, "REMEMBER_SANDBOXES", 4)
+    monkeypatch.setattr(forgetting, "REMEMBER_SANDBOXES", 4)
     log = Log()
     for id in "abcde":
         log.add(ev.Requested("p", id, Spec(image="i"), count=3))
         for n in range(3):
             log.add(move(ev.StopRequested, f"{id}-{n}"))
     assert list(log.state.project("p").requests) == ["c", "d", "e"]
+
+
+def use(log, project, *ids):
+    """Request and stop these, and give the verdict on the last request."""
+    for id in ids:
+        verdict = log.add(ev.Requested(project, id, Spec(image="i")))
+        log.add(ev.StopRequested(project, id, "stopped"))
+    return verdict.set_aside
+
+
+@pytest.mark.parametrize(("rules", "repeat"), [(1, None), (2, SetAside.ID_TAKEN)])
+def test_a_busy_project_frees_neither_its_own_ids_nor_those_of_others(monkeypatch, rules, repeat):
+    monkeypatch.setattr(forgetting, "REMEMBER_SANDBOXES", 2)
+    log = Log(rules)
+    use(log, "quiet", "a")
+    use(log, "busy", *"abcdef")
+    assert ("a" in log.state.project("quiet").sandboxes) == (rules == 2)
+    assert "a" not in log.state.project("busy").sandboxes
+    log.now += forgetting.REMEMBER_SECONDS
+    use(log, "busy", "g")
+    assert [use(log, project, "a") for project in ("quiet", "busy")] == [repeat] * 2
+    log.now += forgetting.PERIOD_SECONDS + 1
+    assert use(log, "busy", "h", "b") is None
+
+
+def test_idle_projects_are_trimmed_and_all_share_one_bound(monkeypatch):
+    monkeypatch.setattr(forgetting, "SWEEP_SERIALS", 4)
+    monkeypatch.setattr(forgetting, "REMEMBER_IN_ALL", 10)
+    log = Log()
+    use(log, "quiet", "a", "b")
+    use(log, "busy", *map(str, range(100)))
+    quiet, busy = map(log.state.project, ("quiet", "busy"))
+    assert (len(quiet.sandboxes), len(busy.sandboxes) <= 12) == (2, True)
+    assert {use(log, "busy", str(n)) for n in range(100)} == {SetAside.ID_TAKEN}
+    log.now += 2 * forgetting.REMEMBER_SECONDS
+    use(log, "other", *"abcd")
+    assert (quiet.sandboxes, busy.sandboxes, busy.id_hashes) == ({}, {}, {})
+
+
+def test_what_ended_under_rules_1_is_forgotten_in_time_under_rules_2():
+    log = Log(1)
+    use(log, "p", "a")
+    log.add(ev.RulesAnnounced(2, "the-log"))
+    assert use(log, "p", "b", "a") is SetAside.ID_TAKEN
+    log.now += forgetting.REMEMBER_SECONDS + 1
+    assert use(log, "p", "c", "a") is None
+
+
+@pytest.mark.parametrize(("rules", "second"), [(1, None), (2, SetAside.ID_TAKEN)])
+def test_a_graders_first_reward_stands(rules, second):
+    log = Log(rules)
+    use(log, "p", "a")
+    graders = [f"g{n}" for n in range(rewarding.REWARDS_PER_SANDBOX + 2)]
+    assert {log.add(ev.Graded("p", "a", each, 0.0)).set_aside for each in graders} == {None}
+    assert {log.add(ev.Graded("p", "a", each, 1.0)).set_aside for each in graders} == {second}
+
+
+def test_a_late_reward_stands_and_is_not_for_a_later_sandbox_with_the_same_id():
+    log = Log()
+    use(log, "p", "a")
+    log.now += forgetting.REMEMBER_SECONDS + 1
+    use(log, "p", "b", "a")
+    late = log.add(ev.Graded("p", "a", "g", 0.0, serial=1))
+    assert (late.set_aside, late.sandboxes) == (None, ())
+    assert log.add(ev.Graded("p", "a", "g", 1.0, serial=1)).set_aside is SetAside.ID_TAKEN
+    assert log.add(ev.Graded("p", "a", "g", 1.0, serial=3)).accepted
+    log.now += rewarding.LATE_REWARD_SECONDS + 1
+    log.add(ev.Graded("p", "a", "h", 0.0, serial=1))
+    assert len(log.state.project("p").late_rewards) == 1
 
 
 @pytest.mark.parametrize(

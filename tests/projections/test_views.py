@@ -6,7 +6,7 @@ import pytest
 
 from dsec_events import events as ev
 from dsec_events.errors import NotFound, Problem
-from dsec_events.fold import REMEMBER_SECONDS
+from dsec_events.forgetting import REMEMBER_SECONDS
 from dsec_events.spec import MAX_GROUP, Quota, Usage
 from dsec_events.steps import Ending, Payload, Write
 from dsec_events.wire import MAX_MESSAGE_BYTES

@@ -1,7 +1,7 @@
 import pytest
 
 from dsec_events import events as ev
-from dsec_events import subjects
+from dsec_events import forgetting, subjects
 from dsec_services.intake import answers, courier, feed
 
 
@@ -101,6 +101,37 @@ def test_a_reward_is_logged_once_however_often_it_is_sent(world, node):
     assert world.ask(subjects.REWARD, **word | {"reward": 1})()["error"]["code"] == "conflict"
     assert world.ask(subjects.REWARD, project="other", **word)()["error"]["code"] == "not_found"
     assert [each.reward for each in world.events(ev.Graded)] == [0.5]
+
+
+def test_a_reward_stands_through_a_restart(world, node):
+    world.create("a")
+    word = {"id": "a", "grader": "g", "reward": 0}
+    first, rival = (world.send(subjects.REWARD, **word | {"reward": n}) for n in (0, 1))
+    world.settle()
+    assert (first()["id"], rival()["error"]["code"]) == ("a", "conflict")
+    world.restart()
+    assert world.ask(subjects.REWARD, **word | {"reward": 1})()["error"]["code"] == "conflict"
+    assert world.ask(subjects.REWARD, **word)()["id"] == "a"
+    assert [each.reward for each in world.events(ev.Graded)] == [0]
+
+
+def test_an_id_that_was_crowded_out_is_refused_and_not_run_again(world, node, monkeypatch):
+    monkeypatch.setattr(forgetting, "REMEMBER_SANDBOXES", 1)
+    for id in "abc":
+        world.create(id)
+        world.stop(id)
+    world.restart()
+    assert world.info("a")["error"]["code"] == "not_found"
+    refusal = world.create("a")()["error"]
+    assert (refusal["code"], "dsec history a" in refusal["message"]) == ("conflict", True)
+    assert [each.id for each in world.events(ev.Started)] == [*"abc"]
+
+
+def test_a_shutdown_is_not_recorded_as_a_clients_stop(world, node):
+    world.create("a")
+    world.deliver(subjects.shutdown("default"), {"id": "a"})
+    world.settle()
+    assert world.info("a")["end_reason"] == "shutdown"
 
 
 def test_a_create_with_secrets_is_not_answered_while_the_node_lacks_them(world, node):

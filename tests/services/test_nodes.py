@@ -8,6 +8,8 @@ from dsec_events import checkpoint, subjects
 from dsec_events import events as ev
 from dsec_events.log import Record
 from dsec_events.projects import Enforced
+from dsec_services.reclaim import RESTART_SECONDS
+from tests.services.world import SILENCE_SECONDS
 
 HASH = "$2b$04$" + "a" * 53
 
@@ -74,6 +76,27 @@ def test_a_node_that_leaves_is_emptied_and_takes_work_once_it_is_back(world, nod
     node.join()
     world.wait(2)
     assert waiting()["state"] == "running"
+
+
+def test_a_node_that_restarts_in_order_may_be_silent_for_longer_until_it_is_back(world, node):
+    world.create("a")
+    world.deliver(subjects.leave("n"), {"keep_sandboxes": True})
+    world.wait(1)
+    node.beating = False
+    world.restart()
+    world.wait(10 * SILENCE_SECONDS)
+    assert world.info("a")["state"] == "running"
+    node.join()
+    world.wait(SILENCE_SECONDS + 2)
+    assert world.info("a")["end_reason"] == "lost"
+
+
+def test_a_node_that_never_returns_from_a_restart_is_lost(world, node):
+    world.create("a")
+    world.deliver(subjects.leave("n"), {"keep_sandboxes": True})
+    node.beating = False
+    world.wait(int(RESTART_SECONDS) + 2)
+    assert "silent for 900 s" in world.info("a")["problem"]["message"]
 
 
 def test_a_removed_node_loses_its_sandboxes_and_cannot_come_back_by_itself(world):

@@ -50,6 +50,7 @@ class Process:
             self.work.append((seat, output))
         elif output.subject:
             self.world.heard[output.subject].append(wire.encode(output.message))
+            self.world.reply_to[output.subject] = output.reply
 
     def read(self):
         for batch in self.world.log[self.position :]:
@@ -116,7 +117,7 @@ class World:
     def __init__(self, folder, quota=UNLIMITED):
         self.now, self.log, self.nodes = 1000.0, [], []
         self.store, self.quota = FolderStore(folder), quota
-        self.heard = defaultdict(list)
+        self.heard, self.reply_to = defaultdict(list), {}
         self._calls = 0
         self._writer = Writer("test")
         self.write(ev.RoleClaimed("test", 0))

@@ -11,7 +11,7 @@ from dsec_cli.cluster.roster import GRACE_SECONDS, Roster
 from dsec_events import projects, requests, subjects
 from dsec_events.bus import Bus
 from dsec_events.errors import Error
-from dsec_events.nodes import NodeInfo
+from dsec_events.nodes import Leave, NodeInfo
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 STOP_SECONDS = 300.0
 _CALL_SECONDS = 15.0
+_RESTART_CALL_SECONDS = 5.0
 _STOPS_AT_ONCE = 64
 
 
@@ -54,7 +55,7 @@ def purge_caches(home: Home) -> None:
 
 async def leave(bus: Bus, node: str) -> None:
     """Have the control plane stop this node's sandboxes, and send it no more."""
-    subject, call = subjects.leave(node), requests.Call()
+    subject, call = subjects.leave(node), Leave()
     try:
         async with asyncio.timeout(STOP_SECONDS):
             while True:
@@ -66,13 +67,23 @@ async def leave(bus: Bus, node: str) -> None:
         logger.warning("some sandboxes will be recorded as lost: %r", error)
 
 
+async def announce_restart(bus: Bus, node: str) -> None:
+    """Have the control plane wait for this node, whose sandboxes stay."""
+    subject, call = subjects.leave(node), Leave(keep_sandboxes=True)
+    try:
+        await bus.call(subject, call, NodeInfo, patience=_RESTART_CALL_SECONDS, resend=0.5)
+    except Error as error:
+        logger.warning("the node has only `reclaim.node_silence_seconds` to return: %r", error)
+
+
 async def stop_sandboxes(bus: Bus) -> None:
-    """Stop all sandboxes in the ordinary way, so that the history has their ends."""
+    """Stop all sandboxes through the log, so that the history has their ends."""
 
     async def stop(ids: list[tuple[str, str]]) -> None:
         while ids:
             project, id = ids.pop()
-            await _ask(bus, project, subjects.STOP, requests.Identify(id=id), requests.SandboxInfo)
+            subject, call = subjects.shutdown(project), requests.Identify(id=id)
+            await bus.call(subject, call, requests.SandboxInfo, patience=_CALL_SECONDS, resend=0.5)
 
     try:
         async with asyncio.timeout(STOP_SECONDS):

@@ -135,6 +135,8 @@ class Supervisor:
             self._record()
             if self._keeping:
                 logger.info("the sandboxes are kept for the next `dsec up`")
+                if "node" in self._groups:
+                    await ending.announce_restart(bus, config.node_name)
             elif not config.deployed:
                 await ending.stop_sandboxes(bus)
             elif "node" in self._groups:

@@ -126,11 +126,12 @@ class Nodes:
         yield call.answer(self._describe(call.node))
 
     def _leave(self, call: Incoming, now: float) -> Outputs:
-        """The host asks again until the answer shows no sandbox."""
+        """Unless it keeps them, the host asks again until the answer shows no sandbox."""
         node = self._state.listed_node(call.node)
+        kind = ev.NodeRestarting if call.parse(nodes.Leave).keep_sandboxes else ev.NodeLeft
         if node is None or node.left:
             return self._standing(call, now)
-        return [Ask(ev.NodeLeft(call.node), lambda _: self._standing(call, now))]
+        return [Ask(kind(call.node), lambda _: self._standing(call, now))]
 
     def _claim(self, call: Incoming, now: float) -> Outputs:
         name, host = call.node, call.parse(nodes.Claim).host

@@ -73,7 +73,7 @@ class _Scope:
             if isinstance(asked, requests.Recall) and asked.id not in self.project.sandboxes:
                 # It is our group's id, which a forgotten sandbox of another job may have had.
                 raise NotFound(f"job {self.job} has no sandbox {asked.id}")
-            if isinstance(asked, requests.ReadPayload):
+            if isinstance(asked, requests.ReadPayload | grades.Reward) and asked.serial is not None:
                 self._latest(asked.id, asked.serial)
             return asked
         match verb:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dsec_events import requests, subjects, wire
+from dsec_events import forgetting, requests, subjects, wire
 from dsec_events.errors import Conflict, Error, InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.events import (
     Acknowledged,
@@ -69,6 +69,8 @@ class Intake(Service):
             subjects.served(subjects.STATUS): self._status,
             Feed.BOUNCES: self._feed.bounced,
             Courier.RECEIPTS: self._receipt,
+            Rewards.LOOKUPS: self._rewards.looked_up,
+            subjects.shutdown(): lambda call, _: self._stop(call, "shutdown"),
         }
 
     def landed(self, verdict: Verdict) -> Outputs:
@@ -114,7 +116,7 @@ class Intake(Service):
             case subjects.CREATE:
                 return self._create(call, now)
             case subjects.STOP:
-                return self._stop(call)
+                return self._stop(call, "stopped")
             case subjects.PAUSE:
                 return self._changes.sandbox_call(call, PauseRequested)
             case subjects.RESUME:
@@ -124,7 +126,7 @@ class Intake(Service):
             case subjects.GRADE:  # the role "grading" answers
                 return ()
             case subjects.REWARD:
-                return self._rewards.record(call)
+                return self._rewards.record(call, now)
             case subjects.ACKNOWLEDGE:
                 receipt = Acknowledged(call.project, call.parse(requests.Identify).id)
                 return [Ask(receipt, lambda _: [call.answer({})])]
@@ -162,6 +164,11 @@ class Intake(Service):
         if first := logged or self._in_flight.get(key):
             if (first.spec, first.count) != (event.spec, event.count):
                 raise Conflict(f"the id {event.id} was used with other arguments. Choose another.")
+        elif forgetting.is_crowded_out(project, event.id):
+            raise Conflict(
+                f"the id {event.id} was used in the last hour, and too many sandboxes have ended "
+                f"since to keep its answer. See `dsec history {event.id}`, or choose another id."
+            )
         elif project.starting + len(self._in_flight) + (event.count or 1) > MAX_STARTING:
             waiting = f"{MAX_STARTING:,} sandboxes already wait to start"
             raise Unavailable(f"{waiting}. Try again later.", reason=OVERLOADED)
@@ -175,7 +182,7 @@ class Intake(Service):
         if logged:
             yield from self._answer_creators(logged, now)
 
-    def _stop(self, call: Incoming) -> Outputs:
+    def _stop(self, call: Incoming, reason: str) -> Outputs:
         """Stop a sandbox or, given a group's id, all of its members."""
         id = call.parse(requests.Identify).id
         key, project = (call.project, id), self.state.project(call.project)
@@ -183,19 +190,19 @@ class Intake(Service):
             self._stopping.add(key, call.reply)
             for each in unlogged.sandbox_ids():
                 if each not in project.sandboxes:  # else it is another request's
-                    yield StopRequested(call.project, each, "stopped")
+                    yield StopRequested(call.project, each, reason)
             return
         request = project.requests.get(id)
         if request is None and id not in project.sandboxes:
             # Only the log can say so: we may have lost our role, and not have read that yet.
             unknown = [call.answer(answers.missing(id))]
-            stop = StopRequested(call.project, id, "stopped")
-            yield Ask(stop, lambda verdict: self._stop(call) if verdict.sandboxes else unknown)
+            stop = StopRequested(call.project, id, reason)
+            yield Ask(stop, lambda it: self._stop(call, reason) if it.sandboxes else unknown)
             return
         sandboxes = request.sandboxes if request else (project.sandboxes[id],)
         for sandbox in sandboxes:
             if StopRequested in TRANSITIONS[sandbox.phase]:
-                yield StopRequested(sandbox.project, sandbox.id, "stopped")
+                yield StopRequested(sandbox.project, sandbox.id, reason)
         self._stopping.add(key, call.reply)
         yield from self._answer_stoppers(self.state.request_of(sandboxes[0]), sandboxes)
 

@@ -24,9 +24,7 @@ def find(state: State, project: str, id: str) -> Sandbox:
 
 
 def missing(id: str) -> NotFound:
-    return NotFound(
-        f"there is no sandbox {id}. If it ended over an hour ago, `dsec history` has it."
-    )
+    return NotFound(f"there is no sandbox {id}. If it ended some time ago, `dsec history` has it.")
 
 
 def ending(sandbox: Sandbox) -> Error | None:

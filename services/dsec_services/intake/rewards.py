@@ -1,64 +1,137 @@
-"""Rewards on their way into the log: one event for each grader, however often it is sent."""
+"""Rewards on their way into the log: one event for each grader, however often it is sent.
 
-from collections import OrderedDict
+The fold knows which rewards have been given. For those that it no longer holds, intake asks the
+projector before it appends one.
+"""
+
 from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
-from dsec_events.errors import Conflict, InvalidRequest, NotFound
+from dsec_events import rewarding, subjects, wire
+from dsec_events.errors import Conflict, Error, InvalidRequest, NotFound
 from dsec_events.events import Graded
-from dsec_events.fold import Verdict
 from dsec_events.grades import MAX_REWARD_CALL_BYTES, Reward
+from dsec_events.requests import Sql, Table
 from dsec_events.state import State
 from dsec_services.intake import answers
 from dsec_services.service import Ask, Incoming, Outputs, Send
 
-REMEMBER_REWARDS = 100_000
 MAX_WAITING = 16
+"""How many of the latest copies of a reward in flight are answered. Earlier callers send again."""
+MAX_LOOKUPS = 10_000
+MAX_LOOKUP_BYTES = 64 << 20
+"""Of the calls that wait for the projector. Past either limit, the oldest caller sends again."""
+LOOKUP_SECONDS = rewarding.LATE_REWARD_SECONDS / 10
+"""An older answer of the projector's is not believed."""
+
+_FIRST_REWARD = """
+    SELECT (SELECT reward FROM rewards WHERE serial = $1 AND project = $2 AND grader = $4)
+    FROM sandboxes WHERE serial = $1 AND project = $2 AND id = $3"""
 
 
-@dataclass(slots=True)
-class _Word:
-    reward: float
-    replies: list[str] | None
-    """Of those who wait, until the event has landed."""
+@dataclass(frozen=True, slots=True)
+class _Call:
+    project: str
+    reply: str
+    size: int
+    serial: int
+    asked: Reward
+
+    @property
+    def key(self) -> tuple[str, int, str]:
+        return self.project, self.serial, self.asked.grader
 
 
 class Rewards:
+    LOOKUPS = "lookups.*"
+
     def __init__(self, state: State) -> None:
         self._state = state
-        self._words: OrderedDict[tuple[str, int | None, str], _Word] = OrderedDict()
+        self._in_flight: dict[tuple[str, int, str], list[_Call]] = {}
+        self._lookups: dict[str, tuple[_Call, float]] = {}
+        """By reply subject: each call that waits for the projector, and its time."""
+        self._lookup_bytes = 0
 
-    def record(self, call: Incoming) -> Outputs:
-        if len(call.head) > MAX_REWARD_CALL_BYTES:
+    def record(self, incoming: Incoming, now: float) -> Outputs:
+        if (size := len(incoming.head)) > MAX_REWARD_CALL_BYTES:
             raise InvalidRequest(
                 f"a reward may have {MAX_REWARD_CALL_BYTES:,} bytes with its metadata, and this "
-                f"has {len(call.head):,}"
+                f"has {size:,}"
             )
-        asked = call.parse(Reward)
-        if asked.serial is None or asked.id in self._state.project(call.project).sandboxes:
-            asked = replace(asked, serial=answers.find(self._state, call.project, asked.id).serial)
-        key = (call.project, asked.serial, asked.grader)
-        if (word := self._words.get(key)) is None:
-            word = self._words[key] = _Word(asked.reward, [call.reply])
-            if len(self._words) > REMEMBER_REWARDS:
-                self._words.popitem(last=False)
-            event = Graded(call.project, **asdict(asked))
-            yield Ask(event, lambda verdict: self._landed(word, event, verdict))
-        elif word.reward != asked.reward:
-            raise Conflict(f"{asked.grader} has already given {asked.id} the reward {word.reward}")
-        elif word.replies is None:
-            yield call.answer(self._describe(call.project, asked.id))
-        else:
-            word.replies = [*word.replies, call.reply][-MAX_WAITING:]
+        asked, project = incoming.parse(Reward), incoming.project
+        serial = asked.serial or answers.find(self._state, project, asked.id).serial
+        return self._decide(_Call(project, incoming.reply, size, serial, asked), now)
 
-    def _landed(self, word: _Word, event: Graded, verdict: Verdict) -> Outputs:
-        replies, word.replies = word.replies or [], None
-        answer: object = NotFound(f"sandbox {event.id} ended too long ago to be given a reward")
-        if verdict.accepted:
-            answer = self._describe(event.project, event.id)
-        return [Send(reply, answer) for reply in replies]
+    def looked_up(self, answer: Incoming, now: float) -> Outputs:
+        """Go on with the call that the projector has answered. A bounce has no head."""
+        self._drop_old_lookups(now)
+        if (call := self._take_lookup(answer.subject)) is None or not answer.head:
+            return ()
+        try:
+            rows = wire.decode_reply(answer.head, Table).rows
+        except Error as error:
+            return [Send(call.reply, error)]
+        if not rows:
+            missing = f"there has been no sandbox {call.asked.id} with the serial {call.serial}"
+            return [Send(call.reply, NotFound(f"{missing}. `dsec history` has its serial."))]
+        if (first := rows[0][0]) is not None:
+            return [self._answer(call, first)]
+        return self._decide(call, now, is_looked_up=True)
 
-    def _describe(self, project: str, id: str) -> object:
-        sandbox = self._state.project(project).sandboxes.get(id)
-        return {} if sandbox is None else answers.describe(self._state, sandbox)
+    def _decide(self, call: _Call, now: float, *, is_looked_up: bool = False) -> Outputs:
+        if (first := self._first(call)) is not None:
+            return [self._answer(call, first)]
+        if waiting := self._in_flight.get(call.key):
+            # Only its number is needed now, and the rest may be large.
+            copy = Reward(id=call.asked.id, grader=call.asked.grader, reward=call.asked.reward)
+            waiting.append(_Call(call.project, call.reply, 0, call.serial, copy))
+            del waiting[:-MAX_WAITING]
+            return ()
+        project = self._state.project(call.project)
+        sandbox = rewarding.graded_sandbox(project, call.asked.id, call.serial)
+        if not (is_looked_up or rewarding.holds_its_rewards(sandbox)):
+            return [self._look_up(call, now)]
+        self._in_flight[call.key] = [call]
+        event = Graded(call.project, **asdict(replace(call.asked, serial=call.serial)))
+        return [Ask(event, lambda _: self._landed(call))]
+
+    def _landed(self, call: _Call) -> Outputs:
+        first = self._first(call)
+        given = call.asked.reward if first is None else first
+        return [self._answer(each, given) for each in self._in_flight.pop(call.key)]
+
+    def _first(self, call: _Call) -> float | None:
+        project = self._state.project(call.project)
+        sandbox = rewarding.graded_sandbox(project, call.asked.id, call.serial)
+        return rewarding.first_reward(project, sandbox, call.serial, call.asked.grader)
+
+    def _answer(self, call: _Call, first: float) -> Send:
+        id, grader = call.asked.id, call.asked.grader
+        if first != call.asked.reward:
+            return Send(call.reply, Conflict(f"{grader} has already given {id} the reward {first}"))
+        sandbox = rewarding.graded_sandbox(self._state.project(call.project), id, call.serial)
+        return Send(call.reply, {} if sandbox is None else answers.describe(self._state, sandbox))
+
+    def _look_up(self, call: _Call, now: float) -> Send:
+        reply = self.LOOKUPS.replace("*", wire.new_id())
+        self._lookups[reply] = call, now
+        self._lookup_bytes += call.size
+        self._drop_old_lookups(now)
+        about: list[str | int | float | bool | None]
+        about = [call.serial, call.project, call.asked.id, call.asked.grader]
+        query = Sql(query=_FIRST_REWARD, parameters=about)
+        return Send(subjects.served(subjects.SQL, call.project), query, reply)
+
+    def _drop_old_lookups(self, now: float) -> None:
+        while self._lookups:
+            reply, (_, since) = next(iter(self._lookups.items()))
+            fit = len(self._lookups) <= MAX_LOOKUPS and self._lookup_bytes <= MAX_LOOKUP_BYTES
+            if fit and now - since <= LOOKUP_SECONDS:
+                return
+            self._take_lookup(reply)
+
+    def _take_lookup(self, reply: str) -> _Call | None:
+        call, _ = self._lookups.pop(reply, (None, 0.0))
+        self._lookup_bytes -= call.size if call else 0
+        return call

@@ -20,6 +20,8 @@ from dsec_services.service import Handler, Incoming, Outputs, Service
 
 MAX_TICK_SECONDS = 1.0
 """A longer gap between ticks was our own absence, and is not held against a node or a lease."""
+RESTART_SECONDS = 900.0
+"""How long a node may be silent once its host has stopped in order and kept its sandboxes."""
 
 
 class Deadlines:
@@ -112,9 +114,13 @@ class Reclaim(Service):
         yield from self._leases.pass_time(passed)
         for name in list(self._silence):
             self._silence[name] += passed
-            if self._silence[name] > self._node_silence_seconds:
+            if self._silence[name] > self._allowed_silence(name):
                 del self._silence[name]
                 yield NodeLost(name, self.state.epoch(node_role(name)))
+
+    def _allowed_silence(self, node: str) -> float:
+        is_restarting = node in self.state.restarting
+        return max(self._node_silence_seconds, RESTART_SECONDS if is_restarting else 0.0)
 
     def _heartbeat(self, call: Incoming, now: float) -> Outputs:
         beat = call.parse_own(Heartbeat)
@@ -174,7 +180,7 @@ class Reclaim(Service):
         return StopRequested(sandbox.project, sandbox.id, reason, problem, deadline)
 
     def _lose_sandboxes(self, node: str) -> Outputs:
-        reason = f"node {node} was silent for {self._node_silence_seconds:g} s"
+        reason = f"node {node} was silent for {self._allowed_silence(node):g} s"
         if self.state.nodes[node].removed:
             reason = f"node {node} was removed"
         held = self.state.nodes[node].sandboxes.values()

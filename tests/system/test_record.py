@@ -1,0 +1,41 @@
+"""The record stays right through restarts, outages and shutdowns."""
+
+import asyncio
+import json
+import time
+
+import dsec
+from dsec_events import subjects
+from dsec_events.bus import Bus
+from dsec_nodes.outages import OUTAGE_SECONDS
+from tests.cluster import Cluster, frozen
+from tests.waiting import until
+
+
+async def test_a_refused_call_without_a_reply_subject_is_logged_with_its_id(cluster):
+    bus = await Bus.connect(cluster.url)
+    call = {"id": "fired-and-forgotten", "image": "busybox", "memroy_mb": 1, "secrets": {"K": "pw"}}
+    await bus.publish(subjects.public(subjects.CREATE), json.dumps(call).encode())
+    await bus.close()
+    await asyncio.to_thread(until, lambda: "fired-and-forgotten" in cluster.log("services"))
+    (line,) = (each for each in cluster.log("services").splitlines() if "fired-and" in each)
+    assert "memroy_mb" in line
+    assert "pw" not in line
+
+
+def test_an_outage_is_not_idle_time_and_a_shutdown_is_no_clients_stop():
+    timeout = OUTAGE_SECONDS + 2
+    with Cluster() as own:
+        with dsec.Client(own.url) as client:
+            kept = client.create("busybox")
+            idle = client.create("busybox", idle_timeout=timeout)
+            with frozen(own.pid("nats")):
+                time.sleep(timeout + 2)  # the outage
+            back_at = time.time()
+            assert until(lambda: idle.info().ended_at) - back_at > timeout / 2
+            assert idle.info().end_reason == "idle_timeout"
+        own.down()
+        own.up()
+        with dsec.Client(own.url) as client:
+            assert client.get(kept.id).info().end_reason == "shutdown"
+        assert "the cluster was shut down" in own.dsec("history", kept.id).stdout
