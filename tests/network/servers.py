@@ -20,6 +20,7 @@ NAMES = {
     "npm.test": [CDN],
     "other.test": [OTHER],
     "node.test": [NODE],
+    "mirror.test": ["10.78.0.1"],
     "loopback.test": ["127.0.0.1"],
     "link-local.test": ["169.254.77.1"],
     "rebinding.test": [OTHER, NODE],  # in turns

@@ -16,10 +16,12 @@ from tests.network.world import (
     ECHO,
     HTTP,
     LINK_LOCAL,
+    MIRROR,
     NODE,
     NODE_TOO,
     OTHER,
     OTHER_RESOLVER,
+    PRIVATE,
     TLS,
 )
 from tests.waiting import until
@@ -137,6 +139,42 @@ def test_only_the_operator_opens_the_node_and_link_local_addresses(create, chart
     assert [fetch(sandbox, host) for host in hosts] == ["refused"] * 3 + ["no such name"] * 2
     assert fetch(sandbox, f"[::ffff:{NODE}]") == "refused"
     assert fetch(sandbox, CDN) == CDN
+
+
+@pytest.mark.parametrize("network", ["open", ["0.0.0.0/0", "10.0.0.0/8", "mirror.test"]])
+def test_only_the_operator_opens_private_addresses(create, charter, client, network):
+    sandbox = create(network)
+    assert [fetch(sandbox, host) for host in PRIVATE] == ["refused"] * len(PRIVATE)
+    assert (fetch(sandbox, "mirror.test"), fetch(sandbox, CDN)) == ("no such name", CDN)
+    how = ". To allow this private address the operator adds {} to network.allow in dsec.toml"
+    for said in (
+        f"{MIRROR}:80{how.format(f'{MIRROR}:80')}",
+        f"dns mirror.test ({MIRROR} is excluded){how.format(MIRROR)}",
+    ):
+        until(lambda said=said: any(said in each for each in blocked(client, sandbox)))
+
+    charter.write_text(f'[network]\nallow = ["{MIRROR}:80"]')
+    until(lambda: fetch(sandbox, "mirror.test") == "mirror.test")
+    assert sandbox.run(f"nc {MIRROR} {ECHO}").stdout == b""
+    assert [host for host in PRIVATE if fetch(sandbox, host) == host] == [MIRROR]
+    charter.write_text(f"[network]\nallow = {list(PRIVATE)}")
+    until(lambda: tuple(fetch(sandbox, host) for host in PRIVATE) == PRIVATE)
+
+
+def test_a_service_that_names_a_private_host_reaches_it(create, charter):
+    charter.write_text(
+        f'[network.services]\nname = ["mirror.test:80", "node.test"]\naddress = ["{MIRROR}"]\n'
+        'wide = ["*.test", "0.0.0.0/0"]'
+    )
+    named = create(["@name", MIRROR])
+    assert [fetch(named, host) for host in ("mirror.test", "node.test")] == [
+        "mirror.test",
+        "no such name",
+    ]
+    assert named.run(f"nc {MIRROR} {ECHO}").stdout == b""
+    assert fetch(create({"address": True}), MIRROR) == MIRROR
+    for other in (create({"wide": True}), create("open")):
+        assert (fetch(other, "mirror.test"), fetch(other, MIRROR)) == ("no such name", "refused")
 
 
 def test_a_name_cannot_be_turned_to_the_node(create):

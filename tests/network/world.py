@@ -14,6 +14,15 @@ from dsec_nodes.container import linux
 NODE, NODE_TOO = "10.77.0.1", "10.77.0.9"
 RESOLVER, OTHER_RESOLVER = "10.77.0.2", "10.77.0.3"
 CDN, OTHER, LINK_LOCAL = "198.51.100.1", "198.51.100.2", "169.254.77.1"
+MIRROR = "10.78.0.1"
+PRIVATE = (
+    MIRROR,
+    "172.31.255.1",
+    "192.168.77.1",
+    "100.127.0.1",
+    "192.0.0.77",
+    "198.19.0.1",
+)
 HTTP, TLS, ECHO = 80, 443, 7
 
 
@@ -43,6 +52,7 @@ class World:
                 self.internet,
                 *(f"address add {each}/24 dev down0" for each in (RESOLVER, OTHER_RESOLVER)),
                 *(f"address add {each}/32 dev down0" for each in (CDN, OTHER, LINK_LOCAL)),
+                *(f"address add {each}/32 dev down0" for each in PRIVATE),
                 "link set down0 up",
             )
             self._ask(self.internet, "dns")

@@ -26,7 +26,7 @@ from dsec_nodes.network.limits import (
     PARSING_SECONDS_AT_ONCE,
     PARSING_SHARE,
 )
-from dsec_nodes.network.policy import Policy
+from dsec_nodes.network.policy import Policy, advice
 from dsec_nodes.network.ratelimit import RateLimit
 from dsec_nodes.network.sockets import Endpoint, Packet, Sockets, Verdict, destination
 
@@ -146,10 +146,11 @@ class Gate:
 
     def _permits(self, connection: _Connection) -> bool:
         address, port = connection.first.to
-        if self._policy.connects(address, port, connection.looked_up, connection.claims.names):
+        denial = self._policy.denial(address, port, connection.looked_up, connection.claims.names)
+        if denial is None:
             return True
         self._check_settings()
-        self._blocked(str(connection))
+        self._blocked(f"{connection}{advice(address, port) if denial == 'excluded' else ''}")
         return False
 
     def _has_room(self) -> bool:
@@ -262,9 +263,9 @@ class Gate:
             if not self._resolves(name):  # the policy may have changed meanwhile
                 return []
             found = await self._commons.resolver.addresses(name, self._commons.file.charter.dns)
-        usable = [address for address in found if not self._policy.excludes(address)]
+        usable = [each for each in found if not self._policy.excludes(each, None, [name])]
         if found and not usable:
-            self._blocked(f"dns {name} ({found[0]} is excluded)")
+            self._blocked(f"dns {name} ({found[0]} is excluded){advice(found[0])}")
         for address in usable:
             others = [known for known in self._looked_up.pop(address, ()) if known != name]
             self._looked_up[address] = (*others, name)[-REMEMBER_NAMES:]

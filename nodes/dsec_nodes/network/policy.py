@@ -5,12 +5,30 @@ import struct
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
-from typing import Self
+from typing import Literal, Self
 
 from dsec_events.network import BUS_ENDPOINT, BUS_SERVICE, Network, Rule, is_host_name, parse
 from dsec_nodes.network.charter import Charter
 
 _SPECIAL = tuple(map(IPv4Network, ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")))
+_PRIVATE = tuple(
+    map(
+        IPv4Network,
+        (
+            "10.0.0.0/8",
+            "172.16.0.0/12",
+            "192.168.0.0/16",
+            "100.64.0.0/10",  # shared address space, used by clouds and VPNs
+            "192.0.0.0/24",  # protocol assignments, where a cloud may serve metadata
+            "198.18.0.0/15",  # for benchmarks, and used as one more private range
+            "168.63.129.16/32",  # Azure's host services
+        ),
+    )
+)
+_ALLOW = "network.allow in dsec.toml on each node"
+
+Denial = Literal["policy", "excluded"]
+"""What denies a connection: the sandbox's policy or a `deny`, or else the lack of an `allow`."""
 
 # From linux/rtnetlink.h: a header, a route, and the route's destination.
 _ROUTE_QUERY = struct.Struct("=IHH8x BB10x HH4s")
@@ -26,6 +44,8 @@ class Policy:
     allowed: tuple[Rule, ...]
     forbidden: tuple[Rule, ...]
     exceptions: tuple[Rule, ...]
+    private_services: tuple[Rule, ...]
+    """The rules of its services that may lead to a private address, as the operator wrote them."""
     unknown: tuple[str, ...]
     """The services that it names and the charter lacks. They stand for nothing."""
     reaches_bus: bool
@@ -38,7 +58,14 @@ class Policy:
             (allowed if wanted else forbidden).extend(charter.services.get(name, ()))
         unknown = tuple(name for name in services if name not in (*charter.services, BUS_SERVICE))
         bus = services.get(BUS_SERVICE, False)
-        return cls(network == "open", tuple(allowed), tuple(forbidden), charter.allow, unknown, bus)
+        private = tuple(
+            rule
+            for name, wanted in services.items()
+            for rule in charter.services.get(name, ())
+            if wanted and _may_be_private(rule)
+        )
+        is_open = network == "open"
+        return cls(is_open, tuple(allowed), tuple(forbidden), charter.allow, private, unknown, bus)
 
     def resolves(self, name: str) -> bool:
         if not is_host_name(name):
@@ -47,24 +74,32 @@ class Policy:
             return False
         return self.is_open or _covered(self.allowed, name)
 
-    def excludes(self, address: IPv4Address, port: int | None = None) -> bool:
-        """Whether only the operator could allow it, and has not."""
+    def excludes(self, address: IPv4Address, port: int | None, names: Collection[str]) -> bool:
+        """Whether only the operator could allow it, and has not. `names` led to the address."""
         if _covered(self.exceptions, address, port):
             return False
+        hosts: tuple[IPv4Address | str, ...] = (address, *names)
+        if _is_private(address) and not any(
+            _covered(self.private_services, host, port) for host in hosts
+        ):
+            return True
         return any(address in block for block in _SPECIAL) or _is_own(address)
 
-    def connects(
+    def denial(
         self, address: IPv4Address, port: int, looked_up: Collection[str], claimed: Collection[str]
-    ) -> bool:
-        """`looked_up` are the names that led to the address, and `claimed` those asked of it."""
+    ) -> Denial | None:
+        """Why a connection is denied, or `None` if it is allowed.
+
+        `looked_up` are the names that led to the address, and `claimed` those asked of it.
+        """
         hosts: tuple[IPv4Address | str, ...] = (address, *claimed)
         if any(_covered(self.forbidden, host, port) for host in hosts):
-            return False
+            return "policy"
         if (address, port) == BUS_ENDPOINT:
-            return self.reaches_bus
+            return None if self.reaches_bus else "policy"
         names = [name for name in looked_up if not _covered(self.forbidden, name, port)]
         if looked_up and not names:
-            return False
+            return "policy"
         permitted = (
             self.is_open
             or _covered(self.allowed, address, port)
@@ -73,7 +108,28 @@ class Policy:
                 and all(_covered(self.allowed, name, port) for name in claimed)
             )
         )
-        return permitted and not self.excludes(address, port)
+        if not permitted:
+            return "policy"
+        return "excluded" if self.excludes(address, port, names) else None
+
+
+def advice(address: IPv4Address, port: int | None = None) -> str:
+    """What the denial of an excluded address adds: how to allow it, if it may be a mirror."""
+    if not _is_private(address):
+        return ""
+    target = address if port is None else f"{address}:{port}"
+    return f". To allow this private address the operator adds {target} to {_ALLOW}"
+
+
+def _is_private(address: IPv4Address) -> bool:
+    return any(address in block for block in _PRIVATE)
+
+
+def _may_be_private(rule: Rule) -> bool:
+    """Not a wildcard, under which strangers may own names, nor a block such as 0.0.0.0/0."""
+    if isinstance(rule.target, str):
+        return not rule.target.startswith("*.")
+    return any(rule.target.subnet_of(block) for block in _PRIVATE)
 
 
 def _covered(rules: Iterable[Rule], host: str | IPv4Address, port: int | None = None) -> bool:
