@@ -2,8 +2,10 @@
 
 The stream is hostile. A member is taken only if its parent is one of the folders that are being
 filled, each of which was seen to be a real folder; so nothing is ever written through a link.
+A link that could lead out of the target is left out, as the caller's programs would follow it.
 """
 
+import itertools
 import os
 import stat
 import tarfile
@@ -20,6 +22,8 @@ Hungry = Generator[None, None, T]
 """Work that yields whenever it needs more of the stream."""
 
 MAX_NAME_BYTES = 8192
+MAX_LEFT_OUT = 10_000
+"""Further links are left out too, but not named."""
 _PERMISSIONS = 0o777  # never setuid, setgid or sticky
 
 
@@ -32,7 +36,10 @@ class _Folder(NamedTuple):
 class Extraction:
     """`feed` it the stream, `finish` it, and always `close` it. The member `.` is `target`."""
 
-    def __init__(self, target: Path) -> None:
+    def __init__(self, target: Path, *, outside_links: bool = False) -> None:
+        self.left_out: list[str] = []
+        """The links that were not made, by their paths below the target."""
+        self._outside_links = outside_links
         self._target = Path(os.path.realpath(target))  # the caller's own link may be followed
         self._filling: list[_Folder] = []
         self._unread = memoryview(b"")
@@ -66,6 +73,9 @@ class Extraction:
             path = self._target.joinpath(*parts)
             if member.isdir():
                 self._enter(path, parts, member.mode & _PERMISSIONS)
+            elif member.issym() and not self._outside_links and _may_leave(parts, member.linkname):
+                if len(self.left_out) < MAX_LEFT_OUT:
+                    self.left_out.append("/".join(parts))
             else:
                 yield from self._place(path, member)
         self._leave(0)
@@ -150,6 +160,13 @@ def _parts(name: str) -> tuple[str, ...]:
     if name.startswith("/") or ".." in parts or not plain:
         raise _refusal(f"the name {name!r} leads out of the target")
     return parts
+
+
+def _may_leave(link: tuple[str, ...], target: str) -> bool:
+    """A `..` is sure only at the start, among real folders. After a name it may follow a link."""
+    path = PurePath(target)
+    ups = len(list(itertools.takewhile(lambda part: part == "..", path.parts)))
+    return bool(path.anchor) or ups >= len(link) or ".." in path.parts[ups:]
 
 
 def _refusal(why: str) -> FileError:

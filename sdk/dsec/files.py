@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import os
 import stat
 import tarfile
@@ -18,6 +19,9 @@ from dsec_events import calls, wire
 from dsec_events.calls import CHUNK_BYTES, Entry, Piece, escape, unescape
 from dsec_events.errors import Error, FileError, InvalidRequest, file_error
 
+logger = logging.getLogger(__name__)
+
+_NAMED_LINKS = 20
 AnyPath = str | os.PathLike[str]
 
 MAX_READ_BYTES = 1 << 30
@@ -71,10 +75,10 @@ async def read(line: Line, path: AnyPath, user: str | None, max_bytes: int) -> b
 
 
 async def download(
-    line: Line, path: AnyPath, local: Path, user: str | None, max_bytes: int
-) -> None:
+    line: Line, path: AnyPath, local: Path, user: str | None, max_bytes: int, outside_links: bool
+) -> list[str]:
     call = calls.Read(sandbox=line.sandbox, path=remote(path), archive=True, user=user)
-    extraction = Extraction(local)
+    extraction = Extraction(local, outside_links=outside_links)
     writing: asyncio.Future[None] | None = None  # one chunk is written while the next is fetched
     size = 0
     with _local_errors("write", local):
@@ -93,6 +97,17 @@ async def download(
             finally:
                 extraction.close()
     extraction.finish()
+    return extraction.left_out
+
+
+def warn_of_links(local: Path, links: list[str]) -> None:
+    more = f" and {len(links) - _NAMED_LINKS:,} more" if len(links) > _NAMED_LINKS else ""
+    logger.warning(
+        "dsec left out symlinks that may lead out of %s: %s%s. `outside_links=True` keeps them.",
+        local,
+        ", ".join(map(repr, links[:_NAMED_LINKS])),
+        more,
+    )
 
 
 async def upload(line: Line, local: Path, path: AnyPath, user: str | None, id: str) -> None:

@@ -2,7 +2,7 @@
 
 import builtins
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
@@ -148,9 +148,20 @@ class AsyncSandbox:
         *,
         user: str | None = None,
         max_bytes: int = MAX_DOWNLOAD_BYTES,
+        outside_links: bool = False,
+        left_out: Callable[[str], None] | None = None,
     ) -> None:
-        """Copy a file or folder to `local`. Nothing is ever written outside of `local`."""
-        await files.download(self._line, path, Path(local), user, max_bytes)
+        """Copy a file or folder to `local`. Nothing is ever written outside of `local`.
+
+        Symlinks that could lead out of `local` are kept only with `outside_links`. The others are
+        named to `left_out`, by their paths below `local`, or else in a logged warning.
+        """
+        links = await files.download(self._line, path, Path(local), user, max_bytes, outside_links)
+        if left_out is not None:
+            for link in links:
+                left_out(link)
+        elif links:
+            files.warn_of_links(Path(local), links)
 
     async def list(self, path: AnyPath = ".", *, user: str | None = None) -> builtins.list[Entry]:
         """What a folder holds, by name."""

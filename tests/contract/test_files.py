@@ -82,7 +82,7 @@ def test_a_folder_makes_the_round_trip(box, tmp_path):
     box.upload(tree, "/tree")
     assert box.run(["/tree/link"]).text == "ran\n"
     for _ in range(2):  # the second time, over what is there
-        box.download("/tree", tmp_path / "back")
+        box.download("/tree", tmp_path / "back", outside_links=True)
         assert describe(tmp_path / "back") == describe(tree)
 
 
@@ -91,10 +91,24 @@ def test_an_empty_folder_is_uploaded(box, tmp_path):
     assert box.list("/empty") == []
 
 
+def test_a_download_names_the_links_that_it_leaves_out(cluster, box, tmp_path, caplog):
+    (mine := tmp_path / "mine").write_text("private")
+    box.run(f"mkdir -p /d/a; cd /d; echo x >f; ln -s ../f a/in; ln -s {mine} abs; ln -s ../mine up")
+    box.download("/d", tmp_path / "d")
+    assert "'abs'" in caplog.text
+    box.download("/d", tmp_path / "d", left_out=(named := []).append)
+    assert sorted(named) == ["abs", "up"]
+    assert sorted(os.listdir(tmp_path / "d")) == ["a", "f"]
+    assert (tmp_path / "d/a/in").read_text() == "x\n"
+    assert "left out the symlink 'abs'" in cluster.dsec("cp", f"{box.id}:/d", tmp_path / "e").stderr
+    cluster.dsec("cp", "--outside-links", f"{box.id}:/d", tmp_path / "all")
+    assert (tmp_path / "all/up").read_text() == "private"
+
+
 def test_a_download_brings_no_privilege_and_follows_no_link(box, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     box.run(f"mkdir /d; cd /d; ln -s {outside} way; touch s; chmod 6755 s; mkfifo pipe")
-    box.download("/d", tmp_path / "d")
+    box.download("/d", tmp_path / "d", outside_links=True)
     box.run("cd /d; rm way; mkdir way; echo x >way/planted")
     box.download("/d", tmp_path / "d")
     assert list(outside.iterdir()) == []

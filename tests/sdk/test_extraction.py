@@ -26,11 +26,12 @@ def member(name, kind=REGTYPE, link="", mode=0o755, data=b"data"):
 ROOT = member(".", DIRTYPE)
 
 
-def extract(archive, target, stride=700):
-    with closing(Extraction(target)) as extraction:
+def extract(archive, target, stride=700, **options):
+    with closing(Extraction(target, **options)) as extraction:
         for at in range(0, len(archive), stride):
             extraction.feed(archive[at : at + stride])
         extraction.finish()
+    return extraction.left_out
 
 
 def survey(folder, but=None):
@@ -71,11 +72,29 @@ def test_no_archive_touches_anything_outside_or_brings_a_privilege(archives):
                 for name, kind, link, m in listed
             )
             with suppress(FileError, OSError):
-                extract(ROOT + b"".join(packed) + END, target)
+                extract(ROOT + b"".join(packed) + END, target, outside_links=True)
         assert survey(top, but=target) == before
         for mode, _, _ in survey(target).values():
             assert stat.S_IFMT(mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
             assert not mode & 0o7000
+
+
+ways = st.lists(st.sampled_from(["..", ".", "d", "x", "y"]), min_size=1, max_size=4).map("/".join)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(st.sampled_from(["d/x", "d/y", "x", "y"]), ways | ways.map("/{}".format)))
+@example({"d/x": "..", "y": "d/x/.."})
+@example({"d/x": "../..", "d/y": "../d"})
+def test_no_chain_of_links_leads_out_and_each_that_is_missing_is_named(links):
+    packed = b"".join(member(name, SYMTYPE, link) for name, link in sorted(links.items()))
+    with tempfile.TemporaryDirectory() as top:
+        target = Path(top, "target").resolve()
+        left_out = extract(ROOT + member("d", DIRTYPE) + packed + END, target)
+        for name, link in links.items():
+            assert (target / name).is_symlink() != (name in left_out)
+            assert Path(os.path.realpath(target / name)).is_relative_to(target)
+            assert name not in left_out or ".." in link or link.startswith("/")
 
 
 @given(st.integers(1, 3000))

@@ -21,6 +21,10 @@ def cp(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A local path, or ID:PATH.")],
     target: Annotated[str, typer.Argument(metavar="DST", help="ID:PATH, or a local path.")],
     user: options.User = None,
+    outside_links: Annotated[
+        bool,
+        typer.Option("--outside-links", help="Keep downloaded symlinks that lead out of DST."),
+    ] = False,
 ) -> None:
     """Copy a file or folder into a sandbox or out of it, with its modes and symlinks.
 
@@ -39,7 +43,15 @@ def cp(
             with dsec.Client() as client:
                 path = inside[2] or "."
                 local = _destination(path, target, os.path.isdir(target))
-                client.get(inside[1]).download(path, local, user=user)
+                links: list[str] = []
+                client.get(inside[1]).download(
+                    path, local, user=user, outside_links=outside_links, left_out=links.append
+                )
+                for link in links:
+                    output.say(
+                        f"left out the symlink {link!r}, which may lead out of {local}; "
+                        "--outside-links keeps it"
+                    )
         case _:
             raise dsec.InvalidRequest("exactly one of SRC and DST must be ID:PATH")
 
