@@ -1,7 +1,7 @@
 """What the node agent asks of a backend."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,11 @@ class Blueprint:
     changes are counted from them."""
     revisions: tuple[tuple[Path, str], ...] = ()
     """Of the files that can be damaged and mended. Whatever caches one goes by its revision."""
+
+    @property
+    def content(self) -> Hashable:
+        """Equal for blueprints whose layers hold the same bytes."""
+        return self.layers, self.revisions
 
 
 @dataclass(frozen=True, slots=True)

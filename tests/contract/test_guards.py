@@ -61,6 +61,26 @@ def test_another_hard_link_in_the_image_is_a_file_of_its_own(create, task):
     assert result.text == "x\nhonest\n"
 
 
+@pytest.mark.parametrize("path", ["/task/tests/check", "/task/tests", "/current/tests/"])
+def test_another_hard_link_to_a_hidden_file_is_hidden_too(create, task, path):
+    assert create(task, hide=["/task/answers"]).read("/task/twin") == b"honest\n"
+    for _ in range(2):  # the second time, the node remembers
+        box = create(task, hide=[path])
+        assert box.read("/task/twin") == b""
+    assert box.run("mv /task/twin /task/moved").exit_code != 0
+    with box.fork(1)[0] as fork:
+        assert fork.read("/task/twin") == b""
+
+
+def test_hard_links_that_are_too_many_to_hide_are_refused(create):
+    box = create()
+    box.run("mkdir /a /b; echo x >/a/f; for n in $(seq 300); do ln /a/f /b/$n; done")
+    image = box.snapshot(f"linked-{box.id}").name
+    with pytest.raises(dsec.InvalidRequest, match="as hard links, such as '/b/"):
+        create(image, hide=["/a"])
+    assert create(image, hide=["/a", "/b"]).list("/b") == []
+
+
 @pytest.mark.parametrize("act", ["rm /current", "ln -sfn /tmp /current", "mv /task /old"])
 def test_links_on_the_way_are_held_too(create, task, act):
     assert create(task).run(act).exit_code == 0

@@ -129,7 +129,8 @@ class ContainerBackend:
         try:
             with listener, ExitStack() as stack:
                 devices = stack.enter_context(self._layers.hold(layers))
-                guards = rootfs.find_guards(blueprint.spec, map(self._layers.folder, layers))
+                folders = map(self._layers.folder, layers)
+                guards = rootfs.find_guards(blueprint.spec, folders, blueprint.content)
                 device, unused = self._disks.take(blueprint.spec.disk_mb, stack)
                 file = f"{self._disk_files}/{sandbox_disk.file_name(blueprint.name, device.number)}"
                 os.rename(unused, file)

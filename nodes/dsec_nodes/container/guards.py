@@ -9,14 +9,14 @@ Mounts in the visible one would make `rename` and `link` across those folders fa
 
 import os
 import stat
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath as Place
 
 from dsec_events.calls import UNGUARDABLE
 from dsec_events.errors import InvalidRequest
 from dsec_events.spec import Spec
-from dsec_nodes.container import linux
+from dsec_nodes.container import hard_links, linux
 from dsec_nodes.container.linux import AT_FDCWD
 from dsec_nodes.container.lookup import ROOT, Tree, Unreachable
 from dsec_nodes.container.plan import Plan, Result
@@ -41,12 +41,33 @@ class Guards:
     has too comes with its status, because the skeleton's will cover that."""
 
 
-def resolve(spec: Spec, tree: Tree, skeleton: Collection[Place]) -> Guards:
-    """Raises `InvalidRequest` for a path that cannot be guarded."""
+def resolve(
+    spec: Spec, tree: Tree, skeleton: Collection[Place], image: Hashable | None = None
+) -> Guards:
+    """Raises `InvalidRequest` for a path that cannot be guarded. `image` names the layers."""
+    guards = _resolve(spec.protect, spec.hide, tree, skeleton)
+    try:
+        links = hard_links.other_names(tree, guards.hidden, image) if guards.hidden else []
+    except Unreachable as fault:
+        raise InvalidRequest(f"cannot hide files: the image {fault}", reason=UNGUARDABLE) from None
+    # Mounts cover the kernel's folders, and the skeleton its own files.
+    paths = [str(each) for each in links if each.parts[1] not in _KERNELS and each not in skeleton]
+    if len(paths) > MAX_MOUNTS:
+        raise InvalidRequest(
+            f"the hidden files have over {MAX_MOUNTS} more names in the image, as hard links, such "
+            f"as {paths[0][:200]!r}. Hide their folders too, or build the image with copies.",
+            reason=UNGUARDABLE,
+        )
+    return _resolve(spec.protect, [*spec.hide, *paths], tree, skeleton) if paths else guards
+
+
+def _resolve(
+    protect: Sequence[str], hide: Sequence[str], tree: Tree, skeleton: Collection[Place]
+) -> Guards:
     ends: dict[str, set[Place]] = {"protect": set(), "hide": set()}
     ways: set[Place] = set()
     folders: set[Place] = set()
-    for verb, paths in (("protect", spec.protect), ("hide", spec.hide)):
+    for verb, paths in (("protect", protect), ("hide", hide)):
         for path in paths:
             try:
                 way, end = tree.route(path)

@@ -45,6 +45,10 @@ class Tree:
         """Of what the layers have at a place with no link in it."""
         return self._find(place).status
 
+    def sources(self, place: Place) -> list[Path]:
+        """The layers' folders that merge at a place with no link in it, or its one file."""
+        return self._find(place).sources
+
     def kind(self, place: Place) -> int | None:
         """The file type at a place with no link in it, if anything is there."""
         if place in self._covered:

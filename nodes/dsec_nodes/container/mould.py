@@ -30,7 +30,8 @@ class Mould:
         self._container = container
         with ExitStack() as stack:
             devices = stack.enter_context(layers.hold(blueprint.layers))
-            guards = rootfs.find_guards(blueprint.spec, map(layers.folder, blueprint.layers))
+            folders = map(layers.folder, blueprint.layers)
+            guards = rootfs.find_guards(blueprint.spec, folders, blueprint.content)
             # A device with nothing on it: its number claims the ids, as a disk's does.
             with open(os.memfd_create("ids"), "rb") as nothing:
                 self._claim = stack.enter_context(loop.attach(nothing.fileno(), loop.READ_ONLY))

@@ -6,7 +6,7 @@ the topmost read-only layer, and so covers any file or symlink of that name belo
 
 import os
 import stat
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -91,11 +91,14 @@ def name_files(hostname: str) -> dict[str, str]:
     return {"hosts": hosts, "hostname": f"{hostname}\n"}
 
 
-def find_guards(spec: Spec, layers: Iterable[Path]) -> Guards | None:
-    """`layers` are folders, lowest first. They are read only if the sandbox has guards."""
+def find_guards(spec: Spec, layers: Iterable[Path], image: Hashable | None = None) -> Guards | None:
+    """`layers` are folders, lowest first. They are read only if the sandbox has guards.
+
+    `image` stands for their content, so that what was found in them can be remembered.
+    """
     if not spec.protect and not spec.hide:
         return None
-    return guards.resolve(spec, Tree([*layers][::-1], _SKELETON_KINDS), _SKELETON_KINDS)
+    return guards.resolve(spec, Tree([*layers][::-1], _SKELETON_KINDS), _SKELETON_KINDS, image)
 
 
 def mount_stage(plan: Plan, blueprint: Blueprint, *, in_memory: bool = False) -> None:
