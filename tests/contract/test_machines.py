@@ -130,6 +130,25 @@ class TestFaults:
             probe = "cat /proc/sys/kernel/random/uuid"
             assert one.run(probe).text != two.run(probe).text
 
+    def test_projects_share_no_template_and_no_mapped_layer(self, cluster, client, backend):
+        def mapped(box):
+            """The files that its monitor maps, but for the programs of the host."""
+            assert box.run("python3 -c 'print(6 * 7)'").text == "42\n"
+            with open(f"/proc/{monitor_of(cluster)}/maps") as maps:
+                lines = [line.split() for line in maps]
+            return {(*line[3:5],) for line in lines if line[5:] and line[5].startswith("/pmem")}
+
+        templates, seen = folder(cluster, backend) / "templates", []
+        before = set(templates.glob("*"))
+        with dsec.Client(client.create_project(f"team-{backend}")) as team:
+            for owner in (client, team, team):
+                with owner.create("python", backend=backend, memory_mb=112) as box:
+                    seen.append(mapped(box))
+        assert len(set(templates.glob("*")) - before) == 2
+        assert bool(seen[0]) == bool(seen[1]) == (backend == "vm")
+        assert seen[0].isdisjoint(seen[1])
+        assert seen[1] == seen[2]
+
     def test_a_stop_while_it_boots_leaves_nothing(self, cluster, client, backend):
         with ThreadPoolExecutor() as threads:
             work = threads.submit(client.create, "busybox", backend=backend, memory_mb=96)

@@ -22,7 +22,7 @@ from dsec_nodes.machine import devices, kernel
 from dsec_nodes.machine.instance import VirtualMachine
 from dsec_nodes.machine.options import Options
 from dsec_nodes.machine.plan import Seat
-from dsec_nodes.machine.shelf import key_of, owned_key
+from dsec_nodes.machine.shelf import owned_key
 from dsec_nodes.machine.vmm import BootDisk, Hardware, Housing, Kernel, Vmm
 from dsec_nodes.machine.yard import SNAPSHOT, VERSION, Record, Yard, to_the_end
 
@@ -138,7 +138,7 @@ class MachineBackend:
         revisions = dict(blueprint.revisions)
         async with yard.holding(layers):
             folders = [yard.layers.folder(Path(layer)) for layer in layers]
-            guards = await asyncio.to_thread(rootfs.find_guards, asked, folders)
+            guards = await asyncio.to_thread(rootfs.find_guards, asked, folders, blueprint.content)
         layout = devices.arrange(
             await asyncio.to_thread(lambda: {layer: os.path.getsize(layer) for layer in layers}),
             self._vmm.max_pmem_layers if self._options.pmem else 0,
@@ -154,7 +154,9 @@ class MachineBackend:
             block_layers=(*layout.blocks, yard.bundle(layout.bundled, revisions))
             if layout.bundled
             else layout.blocks,
-            pmem_layers=layout.pmem,
+            pmem_layers=tuple(
+                yard.pmem_file(blueprint.project, each, revisions) for each in layout.pmem
+            ),
         )
         record = Record(
             project=blueprint.project,
@@ -164,12 +166,14 @@ class MachineBackend:
             hardware=hardware,
             layers=layers,
             bundled=layout.bundled,
+            mapped=layout.pmem,
         )
         async with _making(yard, blueprint.name, record) as (machine, housing):
             await to_the_end(asyncio.to_thread(devices.write_disk, housing, asked.disk_mb))
             if self._options.templates:
                 contents = [revisions.get(Path(layer)) for layer in layers]
-                key = key_of(VERSION, vmm, self._vmm.version, hardware, layout.seats, contents)
+                parts = (VERSION, vmm, self._vmm.version, hardware, layout.seats, contents)
+                key = owned_key(blueprint.project, *parts)  # its guests share pages and addresses
                 await self._prepare_by_template(yard, machine, layout.seats, key)
             else:
                 await self._boot(machine, layout.seats)
@@ -312,7 +316,7 @@ def _flush(folder: Path) -> None:
 
 async def _keep_tidy(yard: Yard) -> NoReturn:
     while True:
-        for shelf in (yard.saved, yard.templates, yard.bundles):
+        for shelf in (yard.saved, yard.templates, yard.bundles, yard.pmem):
             try:
                 await shelf.trim()
             except OSError as error:

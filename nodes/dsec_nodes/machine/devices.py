@@ -16,6 +16,7 @@ from dsec_nodes.machine.plan import Seat
 from dsec_nodes.machine.vmm import Housing
 
 BUNDLE = "bundle"
+PMEM_COPY = "layer"
 BOOT_DISK = "image/disk"
 """Where in a housing a user's disk is, while a monitor starts."""
 _BLOCK = 4096
@@ -63,6 +64,15 @@ def write_bundle(layers: Sequence[str], folder: Path) -> None:
         os.fchmod(bundle.fileno(), 0o444)
         bundle.flush()
         os.fsync(bundle.fileno())  # it outlasts a crash of the host, and nothing checks it
+
+
+def copy_layer(layer: str, folder: Path) -> None:
+    """A copy has its own pages in memory, even where it shares its blocks on disk."""
+    disk.require_room(folder, os.path.getsize(layer) >> 20)
+    copy_disk(Path(layer), copy := folder / PMEM_COPY)
+    with copy.open("rb") as file:
+        os.fchmod(file.fileno(), 0o444)
+        os.fsync(file.fileno())  # as for a bundle
 
 
 def write_disk(housing: Housing, size_mb: int) -> None:

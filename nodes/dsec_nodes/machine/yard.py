@@ -3,6 +3,7 @@
 housings/NAME/   a machine's record, disk, console, sockets, and its snapshot while it sleeps
 templates/KEY/   a guest that has booted and mounted its layers
 bundles/KEY/     small layers, joined in one file
+pmem/KEY/        a project's own copy of a layer that its guests map
 saved/KEY/       a machine's record, disk and snapshot, for its forks
 """
 
@@ -16,13 +17,13 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from dsec_events import spec
+from dsec_events import spec, subjects
 from dsec_events.errors import Unavailable
 from dsec_events.spec import Spec
 from dsec_nodes.container.layers import Layers
 from dsec_nodes.machine import devices
 from dsec_nodes.machine.housing import Housings
-from dsec_nodes.machine.shelf import Bounds, Shelf, key_of
+from dsec_nodes.machine.shelf import Bounds, Shelf, key_of, owned_key
 from dsec_nodes.machine.vmm import BootDisk, Hardware, Housing, Monitor, Vmm
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ VERSION = 1
 SNAPSHOT = "snapshot"
 TEMPLATES = Bounds(entries=32, size_mb=8 << 10, seconds=7 * 24 * 3600)
 BUNDLES = Bounds(entries=64, size_mb=8 << 10, seconds=7 * 24 * 3600)
+MAX_PMEM_FILES = 256
 MAX_SAVED = 256
 SAVED_SECONDS = 3900
 """A little more than a session promises."""
@@ -52,6 +54,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     bundled: tuple[str, ...] = ()
     image: tuple[str, ...] = ()
     """Of a fork: the layers that its changes are counted from."""
+    mapped: tuple[str, ...] = ()
+    """The layers that the hardware's `pmem_layers` are, or are copies of."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -79,6 +83,18 @@ class Yard:
         self.bundles = Shelf(folder / "bundles", BUNDLES)
         quarter_mb = shutil.disk_usage(folder).total >> 22
         self.saved = Shelf(folder / "saved", Bounds(MAX_SAVED, quarter_mb, SAVED_SECONDS))
+        self.pmem = Shelf(folder / "pmem", Bounds(MAX_PMEM_FILES, quarter_mb, BUNDLES.seconds))
+
+    def pmem_file(self, project: str, layer: str, revisions: Mapping[Path, str]) -> str:
+        """The file that a project's guests map for a layer.
+
+        Guests that map one file can time each other's reads. So only the root project maps the
+        store's, and each other project has a copy.
+        """
+        if project == subjects.DEFAULT_PROJECT:
+            return layer
+        key = owned_key(project, layer, revisions.get(Path(layer)))
+        return str(self.pmem.path(key) / devices.PMEM_COPY)
 
     def bundle(self, layers: tuple[str, ...], revisions: Mapping[Path, str]) -> str:
         key = key_of(layers, [revisions.get(Path(layer)) for layer in layers])
@@ -94,6 +110,16 @@ class Yard:
                     if key not in self.bundles:
                         async with self.bundles.draft(key) as draft:
                             await asyncio.to_thread(devices.write_bundle, record.bundled, draft)
+            for layer, file in zip(record.mapped, record.hardware.pmem_layers, strict=False):
+                if file != layer:
+                    key = Path(file).parent.name
+                    stack.enter_context(self.pmem.borrow(key))
+                    async with self.pmem.making(key):
+                        if key not in self.pmem:
+                            async with self.pmem.draft(key) as draft:
+                                await to_the_end(
+                                    asyncio.to_thread(devices.copy_layer, layer, draft)
+                                )
             if isinstance(record.hardware.boot, BootDisk):
                 (device,) = await stack.enter_async_context(self.holding(record.layers))
                 stack.enter_context(devices.showing_boot_disk(housing, device))
