@@ -30,6 +30,8 @@ VOID = "void"
 """The `reason` of an `Unavailable` that is a call's result, so that a repeat would not help."""
 UNGUARDABLE = "unguardable"
 """The `reason` of an `InvalidRequest` for a `protect` or `hide` that the image's links defeat."""
+INTERACTIVE_SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
+"""The command of `dsec shell`."""
 NO_SECRETS = "no_secrets"
 """The `reason` of a `Conflict` from a sandbox that still lacks the values of its secrets."""
 
@@ -142,6 +144,8 @@ class Feed(InputCall, frozen=True, kw_only=True):
     verb = "feed"
     process: Id
     close: bool = False
+    typed: bool = False
+    """A person typed the input, so it is not recorded while the terminal would hide it."""
 
 
 class Signal(StepCall, frozen=True, kw_only=True):
@@ -182,6 +186,8 @@ class WriteConsole(InputCall, frozen=True, kw_only=True):
     """Type the input on a machine's serial console."""
 
     verb = "write_console"
+    typed: bool = False
+    """A person typed the input, so it is not recorded: it may be a password."""
 
 
 class Wait(NodeCall, frozen=True, kw_only=True):

@@ -15,15 +15,18 @@ MARK = "[secret "
 """In text, where a secret's name and `]` follow."""
 
 RUN = struct.Struct("<QII")
-"""A run's offset, its length, and its offset in the values, joined in the order of their names."""
+"""A run's offset, its length, and its offset in the values, joined in the order of `secrets`."""
 
 
 class Mask:
     def __init__(
-        self, secrets: Mapping[str, str], inherited: Iterable[tuple[str, str]] = ()
+        self,
+        secrets: Mapping[str, str],
+        inherited: Iterable[tuple[str, str]] = (),
+        passed: Iterable[tuple[str, str]] = (),
     ) -> None:
-        self.secrets = (*inherited, *sorted(secrets.items()))
-        """A parent's come first, so that its tables hold in a fork."""
+        self.secrets = (*inherited, *sorted(secrets.items()), *passed)
+        """A parent's come first and the keys passed with commands last, so older tables hold."""
         self._names: dict[bytes, str] = {}
         self._origins: dict[bytes, int] = {}
         self._joined = b""

@@ -83,6 +83,8 @@ class Feed(Action, frozen=True, kw_only=True, tag="feed"):
     process: str
     content: Payload
     close: bool = False
+    withheld: bool = False
+    """The input may have been a password, so the record's `content` is empty."""
 
 
 class Signal(Action, frozen=True, kw_only=True, tag="signal"):
@@ -127,6 +129,8 @@ class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
 
 class WriteConsole(Action, frozen=True, kw_only=True, tag="write_console"):
     content: Payload
+    withheld: bool = False
+    """As in `Feed`."""
 
 
 class SetNetwork(Action, frozen=True, kw_only=True, tag="set_network"):

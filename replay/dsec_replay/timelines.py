@@ -180,6 +180,8 @@ def _action(action: AnyAction) -> str:
             return f"{cut(action.path)} (an archive of {action.archive.size:,} bytes)"
         case Remove():
             return cut(action.path)
+        case Feed(withheld=True) | WriteConsole(withheld=True):
+            return "typed input that is not recorded"
         case Feed():
             closed = ", then end of input" if action.close else ""
             return f"{action.content.size:,} bytes to process {action.process}{closed}"

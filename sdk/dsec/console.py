@@ -34,9 +34,9 @@ class AsyncConsole(Handle):
                 offset = output.offset + len(output.data)
                 yield output.data
 
-    async def write(self, data: bytes | str, *, id: str | None = None) -> None:
-        """Type up to 64 KiB. It is a recorded step."""
-        call = calls.WriteConsole(sandbox=self._line.sandbox, id=step_id(id))
+    async def write(self, data: bytes | str, *, id: str | None = None, typed: bool = False) -> None:
+        """Send up to 64 KiB, as a step. The bytes that a person has `typed` are not recorded."""
+        call = calls.WriteConsole(sandbox=self._line.sandbox, id=step_id(id), typed=typed)
         await self._line.do(call, as_bytes(data))
 
 

@@ -56,6 +56,19 @@ def test_the_oracle_scores_1_and_doing_nothing_0(harness, client, agent, score):
     assert client.list(labels=OURS) == []
 
 
+def test_keys_are_masked_with_no_option_and_ordinary_values_are_not(harness, client, tmp_path):
+    variables = 'docker_image = "python"\nenv = {GIT_AUTHOR_NAME = "test"}'
+    write_task(tmp_path / "tasks/t", OFFLINE + variables, "@keys")
+    harness.env |= {"PYTHONPATH": str(INSIDE), "OTHER_API_KEY": "spelt-0123456"}
+    job, results = run_job(harness, tmp_path / "tasks", "harbor_agents:Scripted")
+    assert reward(results["t"]) == 1
+    (info,) = client.list_info(job=job, state="ended")
+    record = repr(client.history(info.id))
+    assert "echo $MODEL_API_KEY pytest" in record
+    assert "[secret DSEC_MASKED_OTHER_API_KEY]' | tee" in record.replace("\\", "")
+    assert "-0123456" not in record
+
+
 @pytest.fixture(scope="module")
 def probed(module_harness):
     tasks = module_harness.folder / "tasks"

@@ -18,7 +18,7 @@ FILES = {
           default:
             build: image
             command: sh -c 'echo served > /tmp/main'
-            init: true
+            <<: {init: true, working_dir: /overridden}
             working_dir: /srv
             environment: [GREETING=hello, API_KEY]
             network_mode: none
@@ -32,6 +32,12 @@ REFUSED = {
     "host.yaml": ("services: {a: {image: python, network_mode: host}}", "network_mode: host"),
     "variable.yaml": ("services: {a: {image: '${IMAGE}'}}", "interpolation"),
     "size.yaml": ("services: {a: {image: python, mem_limit: lots}}", "'lots' is no size"),
+    "twice.yaml": (
+        "services:\n  a:\n    image: python\n    network_mode: none\n    'network_mode': bridge",
+        "`network_mode` is on line 4 and again on line 5",
+    ),
+    "twice.json": ('{"image": "python", "network": "none", "network": "open"}', "and again"),
+    "merged.yaml": ("{image: python, <<: {network: none, network: open}}", "and again"),
     "typo.yaml": ("memory: 512", "memory"),
     "both.yaml": ("{image: python, dockerfile: Dockerfile}", "not both"),
     "empty/compose.yaml": ("", "it is empty"),

@@ -9,8 +9,9 @@ import pytest
 import dsec
 from dsec_events.bus import Bus
 from dsec_layers.sparse import data_ranges
+from dsec_nodes.sessions.secrets import MAX_PASSED_KEYS
 from dsec_nodes.sessions.vault import Vault
-from tests.cluster import Cluster
+from tests.cluster import Cluster, until
 
 SECRET = "sk-Zq81mXv0Lr5TnB7wYc3Hd9Jf"
 CONTROL = "pk-Ua62kWe4Gs8PoN1xVb5Ri7Mt"
@@ -72,6 +73,38 @@ def test_the_caller_gets_the_truth_and_the_record_a_mask(cluster, client):
     assert holders(cluster.home, CONTROL)
     assert holders(cluster.home, SECRET) == []
     assert not Vault(journals).path.exists()
+
+
+def test_a_key_in_a_commands_env_is_masked_with_no_option(cluster, client):
+    other = SECRET[::-1]
+    with client.create("busybox") as box:
+        earlier = box.start("read line; cat /key")
+        env = {"MODEL_API_KEY": SECRET, "GIT_AUTHOR_NAME": "test", "DB_PASSWORD": "test"}
+        given = box.run(
+            "echo $MODEL_API_KEY | tee /key >&2; cat; echo pytest", env=env, stdin=SECRET
+        )
+        assert (given.stdout, given.stderr) == (
+            f"{SECRET}pytest\n".encode(),
+            f"{SECRET}\n".encode(),
+        )
+        earlier.write("\n")
+        assert earlier.wait().text == f"{SECRET}\n"
+        cluster.kill("node")
+        assert box.run("echo $MODEL_API_KEY; cat /key").text == f"\n{SECRET}\n"
+        both = box.run("echo $MODEL_API_KEY; cat /key", env={"MODEL_API_KEY": other})
+        assert both.text == f"{other}\n{SECRET}\n"
+        many = {f"TOKEN_{n}": f"{n:03}{SECRET[:20]}" for n in range(MAX_PASSED_KEYS + 1)}
+        assert box.run("echo $TOKEN_0", env=many).text == f"{many['TOKEN_0']}\n"
+    called = client.call("busybox", "echo $HF_TOKEN", env={"HF_TOKEN": SECRET})
+    assert called.text == f"{SECRET}\n"
+
+    steps = client.history(box.id).steps
+    assert steps[1].action.env == env | {"MODEL_API_KEY": "[secret MODEL_API_KEY]"}
+    assert steps[1].result.stdout.data == b"*" * len(SECRET) + b"pytest\n"
+    assert steps[4].action.env == {"MODEL_API_KEY": "[secret MODEL_API_KEY_2]"}
+    assert holders(cluster.home, SECRET) == holders(cluster.home, other) == []
+    (journals,) = cluster.home.rglob("journals.sqlite")
+    until(lambda: not Vault(journals).path.exists())
 
 
 def test_a_group_has_them_and_a_fork_only_if_it_is_given_them(client):

@@ -76,7 +76,7 @@ def _type(serial: dsec.Console, terminal: bool) -> None:
     while data := os.read(0, MAX_CONSOLE_INPUT_BYTES):
         typed, left, _ = data.partition(_LEAVE) if terminal else (data, b"", b"")
         if typed:
-            serial.write(typed)
+            serial.write(typed, typed=terminal)
         if left:
             return
 

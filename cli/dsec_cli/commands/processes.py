@@ -12,9 +12,7 @@ from dsec_cli.attach import attach, show
 from dsec_cli.commands import options
 from dsec_cli.commands.launching import launch, pull_if_meant
 from dsec_cli.commands.wishes import Wishes, with_wishes
-from dsec_events.calls import MAX_OUTPUT_BYTES
-
-_SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
+from dsec_events.calls import INTERACTIVE_SHELL, MAX_OUTPUT_BYTES
 
 
 @with_wishes(without=("idle_timeout",))
@@ -89,7 +87,7 @@ def shell(
     with dsec.Client() as client:
         code = attach(
             client.get(id),
-            _SHELL,
+            INTERACTIVE_SHELL,
             interactive=True,
             tty=tty,
             env=terminal | options.pairs("--env", env),

@@ -58,6 +58,9 @@ def replay(
     offline: Annotated[
         bool, typer.Option("--offline", help="Give it no network, whatever the original had.")
     ] = False,
+    online: Annotated[
+        bool, typer.Option("--online", help="Give the replay of a file its recorded network.")
+    ] = False,
     real_time: Annotated[
         bool, typer.Option("--real-time", help="Keep every gap between steps, in full.")
     ] = False,
@@ -100,6 +103,8 @@ def replay(
         raise InvalidRequest(f"--{next(iter(given))} goes with --job")
     if job is not None and to is not None:
         raise InvalidRequest("--to is for one sandbox, and cannot go with --job")
+    if offline and online:
+        raise InvalidRequest("give --offline or --online, and not both")
     wishes = Options(
         ignore=[kind.strip() for kinds in ignore or () for kind in kinds.split(",")],
         ignore_patterns=ignore_pattern or (),
@@ -107,10 +112,11 @@ def replay(
         swap=options.pairs("--swap", swap),
         backend=backend,
         secrets=options.secrets(secrets),
-        offline=offline,
         real_time=real_time,
         overtime=overtime,
     )
+    if offline or online:
+        wishes["offline"] = offline
     found: Replay | JobReplay
     with dsec.Client() as client, output.progress() as progress:
         if source is not None:

@@ -21,7 +21,7 @@ from dsec_nodes.guest.errors import (
     UnknownHandle,
 )
 from dsec_nodes.guest.lasting import LastingChannel
-from dsec_nodes.guest.process import Fed, Program, Progress, Times
+from dsec_nodes.guest.process import Fed, Program, Progress, Terminal, Times
 from dsec_nodes.guest.refusals import Refusal
 from dsec_nodes.guest.wire import MAX_FEED, MAX_POLL, MAX_WAIT_SECONDS, Op, Status
 
@@ -207,6 +207,13 @@ class Guest:
     async def resize(self, handle: int, rows: int, columns: int) -> None:
         wire.check_terminal_size((rows, columns))
         await self._ask(Op.RESIZE, wire.RESIZE.pack(handle, rows, columns), bytes)
+
+    async def terminal(self, handle: int) -> Terminal | None:
+        """Gives `None` if the process is gone or has no terminal, or if the init is too old."""
+        with suppress(BadProgram, UnknownHandle):
+            body = wire.HANDLE.pack(handle)
+            return await self._ask(Op.TERMINAL, body, wire.decode_terminal, wire.TERMINAL.size)
+        return None
 
     async def release(self, handle: int) -> None:
         """Forget a process, if it is held. One that still runs is killed; orphans live on."""

@@ -61,6 +61,17 @@ class Times:
     cpu_seconds: float
 
 
+@dataclass(frozen=True, slots=True)
+class Terminal:
+    """How a process's terminal treats input at the moment."""
+
+    echo: bool
+    canonical: bool
+    """Whether it is read by lines. A line editor reads single keys, and shows them itself."""
+    leader_in_foreground: bool
+    """Whether the process's own group reads it, and not a job that the process started."""
+
+
 class Stage(IntEnum):
     """Where a process failed, when the failure was not the program's own."""
 

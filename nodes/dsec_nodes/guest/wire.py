@@ -17,6 +17,7 @@ from dsec_nodes.guest.process import (
     Program,
     Progress,
     Stage,
+    Terminal,
     Times,
 )
 from dsec_nodes.guest.refusals import Refusal, name_refusal
@@ -45,6 +46,7 @@ FED = Struct("<QB")
 REFUSAL = Struct("<iII")
 EXPIRE = Struct("<QQ")
 TIMES = Struct("<QQ")
+TERMINAL = Struct("<???")
 _SPAWN = Struct("<QQQIIIBBHHIII")
 _TIMED = Struct("<IB")
 _STATE = Struct("<BHQBHH")
@@ -74,6 +76,7 @@ class Op(IntEnum):
     REFUSALS = 11
     SPAWN_TIMED = 12
     EXPIRE = 13
+    TERMINAL = 14
 
 
 class Status(IntEnum):
@@ -195,6 +198,11 @@ def decode_times(body: bytes) -> Times:
     _require(len(body) == TIMES.size, "times of the wrong size")
     elapsed_us, cpu_us = TIMES.unpack(body)
     return Times(min(elapsed_us / 1e6, _MAX_SECONDS), min(cpu_us / 1e6, _MAX_SECONDS))
+
+
+def decode_terminal(body: bytes) -> Terminal:
+    _require(len(body) == TERMINAL.size, "a terminal's state of the wrong size")
+    return Terminal(*TERMINAL.unpack(body))
 
 
 def decode_fed(body: bytes) -> Fed:

@@ -43,7 +43,7 @@ class Execution:
         self.was_refused = False
         """The init has refused system calls to tell of."""
         self._guest = guest
-        self._payloads = payloads
+        self.payloads = payloads
         self._handle = handle
         self._stdin = asyncio.Lock()
         limit = 0
@@ -92,7 +92,7 @@ class Execution:
                 spawn = Shell(self._guest, handle_of(action.shell, SHELLS), uncounted).spawn
             if action.background:
                 wait = 0
-        stdin = await self._payloads.read(content, 0, content.size) if content and inline else b""
+        stdin = await self.payloads.read(content, 0, content.size) if content and inline else b""
         return await spawn(self._handle, program, stdin=stdin, wait=wait)
 
     async def _follow(self, progress: Progress, announce: Callable[[], None]) -> Exit:
@@ -145,7 +145,7 @@ class Execution:
         """Feed `content` from `start` on, as the part of the input that begins at `base`."""
         start = min(start, content.size)
         for at in range(start, max(content.size, start + 1), _READ_BYTES):
-            data = await self._payloads.read(content, at, _READ_BYTES)
+            data = await self.payloads.read(content, at, _READ_BYTES)
             final = close and at + _READ_BYTES >= content.size
             if (await self._guest.feed_all(self._handle, base + at, data, close=final)).closed:
                 return
@@ -187,8 +187,8 @@ class Execution:
             outcome=ending.outcome,
             duration=ending.duration,
             exit_code=ending.exit_code,
-            stdout=await self._payloads.keep(stdout.kept(), stdout.cut) if stdout.end else None,
-            stderr=await self._payloads.keep(stderr.kept(), stderr.cut) if stderr.end else None,
+            stdout=await self.payloads.keep(stdout.kept(), stdout.cut) if stdout.end else None,
+            stderr=await self.payloads.keep(stderr.kept(), stderr.cut) if stderr.end else None,
             stdout_size=stdout.end,
             stderr_size=stderr.end,
             stdout_cut=stdout.cut,

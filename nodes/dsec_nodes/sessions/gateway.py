@@ -126,7 +126,8 @@ class Gateway:
             for step in unsettled:
                 self._recorder.abandon(step)
             raise
-        has_secrets = spec.secret_names or (spec.origin and journal.inherited_secrets())
+        inherited = spec.origin and journal.inherited_secrets()
+        has_secrets = spec.secret_names or inherited or journal.passed_keys()
         secrets = Secrets(identity.id, spec.secret_names, journal) if has_secrets else None
         defaults = Defaults(spec, image, secrets)
         berth = Berth(

@@ -81,6 +81,7 @@ class Journals:
         """The deed goes last, so that the next agent finds whatever this one did not get to."""
         self.vault.delete(sandbox)
         self.vault.delete(_inherited(sandbox))
+        self.vault.delete(_passed(sandbox))
         some = "select rowid from steps where sandbox = ? limit ?"
         deletion = f"delete from steps where rowid in ({some}) returning 1"
         while True:
@@ -176,6 +177,13 @@ class Journal:
         """Not in the file: its log and its free pages would keep them after the sandbox."""
         self._journals.vault.put(self._sandbox, secrets)
 
+    def passed_keys(self) -> dict[str, str]:
+        """The keys that commands had in their `env`, in the order of their arrival."""
+        return self._journals.vault.get(_passed(self._sandbox)) or {}
+
+    def note_passed_keys(self, keys: dict[str, str]) -> None:
+        self._journals.vault.put(_passed(self._sandbox), keys)
+
     def lineage(self) -> Lineage:
         query = "select lineage from lineages where sandbox = ?"
         rows = self._journals.execute(query, self._sandbox)
@@ -213,6 +221,10 @@ class Journal:
 
 def _inherited(sandbox: str) -> str:
     return f"inherited-{sandbox}"
+
+
+def _passed(sandbox: str) -> str:
+    return f"passed-{sandbox}"
 
 
 def _bequeathed(key: str) -> str:

@@ -1,6 +1,7 @@
 """A sandbox's secrets: given to its commands, and kept out of its record."""
 
 import asyncio
+import itertools
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -8,15 +9,19 @@ from msgspec.structs import replace
 from dsec_events import steps, wire
 from dsec_events.calls import NO_SECRETS, escape, unescape
 from dsec_events.errors import Conflict, InvalidRequest
+from dsec_events.keys import is_key
 from dsec_events.masks import MARK, Mask
 from dsec_events.steps import AnyAction, Ending
 from dsec_nodes.sessions.journal import Journal
 
+MAX_PASSED_KEYS = 64
+"""A further key is masked only in the `env` that has it."""
+
 
 class Secrets:
-    """Only for a sandbox that has `secret_names`, or the memory of one that had.
+    """Only for a sandbox with `secret_names`, a parent's memory with some, or a command's key.
 
-    The values in that memory are masked too, but no new command is given them.
+    The last two kinds are masked too, but no new command is given them.
     """
 
     def __init__(self, sandbox: str, names: tuple[str, ...], journal: Journal) -> None:
@@ -24,6 +29,7 @@ class Secrets:
         self._sandbox = sandbox
         self._names = names
         self._journal = journal
+        self._passed = journal.passed_keys()
         self._mask: Mask | None = None
         self._arrived = asyncio.Event()
         if (kept := journal.secrets()) is not None or not names:
@@ -50,6 +56,20 @@ class Secrets:
         elif values != self.values:
             raise Conflict(f"sandbox {self._sandbox} has other values for its secrets")
 
+    def add_keys(self, keys: dict[str, str]) -> None:
+        """Mask these keys of a command's `env` from now on. A name's second value is NAME_2."""
+        passed, known = dict(self._passed), {value for _, value in self.mask.secrets}
+        for name, value in keys.items():
+            if value not in known and len(passed) < MAX_PASSED_KEYS:
+                labels = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
+                taken = {*passed, *self._names}
+                passed[next(label for label in labels if label not in taken)] = value
+                known.add(value)
+        if passed != self._passed:
+            self._journal.note_passed_keys(passed)
+            self._passed = passed
+            self._adopt(self.values)
+
     async def wait(self, seconds: float) -> Mask:
         """The values follow the sandbox's start, so a quick client can be here before them."""
         with suppress(TimeoutError):
@@ -69,7 +89,7 @@ class Secrets:
                     command=self._text(command)
                     if isinstance(command, str)
                     else tuple(map(self._text, command)),
-                    env={name: self.mask.text(value) for name, value in action.env.items()},
+                    env={name: self._variable(name, value) for name, value in action.env.items()},
                     cwd=cwd and self._text(cwd),
                 )
             case steps.Write() | steps.Unpack() | steps.Remove():
@@ -94,8 +114,14 @@ class Secrets:
         return replace(ending, problem=replace(problem, message=self._mask.text(problem.message)))
 
     def _adopt(self, values: dict[str, str]) -> None:
-        self.values, self._mask = values, Mask(values, self._journal.inherited_secrets())
+        self.values = values
+        self._mask = Mask(values, self._journal.inherited_secrets(), self._passed.items())
         self._arrived.set()
+
+    def _variable(self, name: str, value: str) -> str:
+        if is_key(name, value) and all(value != known for _, known in self.mask.secrets):
+            return f"{MARK}{name}]"  # it came after `MAX_PASSED_KEYS`
+        return self.mask.text(value)
 
     def _text(self, escaped: str) -> str:
         return escape(self.mask.text(unescape(escaped)))

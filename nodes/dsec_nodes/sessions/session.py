@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from dsec_events import calls, steps, wire
 from dsec_events.errors import Error, InvalidRequest
@@ -160,11 +160,14 @@ class Session:
             await self._berth.defaults.secrets.wait(call.wait)
         match call:
             case calls.Run():
+                self.trajectory.mask_keys(call.env)
                 stdin = await self.trajectory.payloads.receive(project, call, body)
                 files = await function.receive_files(self.trajectory.payloads, project, call)
                 return await self._take(call, _run(call, stdin, files))
             case calls.Collect():
                 return await function.collect(self.trajectory.payloads, self._berth.journal, call)
+            case calls.Feed(typed=True) | calls.WriteConsole(typed=True):
+                return await self._type(call, body)
             case calls.InputCall():
                 content = await self.trajectory.payloads.receive(project, call, body)
                 return await self._take(call, _action(call, content))
@@ -205,6 +208,18 @@ class Session:
             with self._at_work():
                 await self.wake()
         return await self.trajectory.take(call.id, action, call.wait)
+
+    async def _type(self, call: calls.Feed | calls.WriteConsole, body: memoryview) -> object:
+        if call.upload is not None or (body and call.input is not None):
+            raise InvalidRequest("give `typed` input as `input` or as a body, of up to 1 MiB")
+        data = bytes(body) or call.input or b""
+        with self._at_work():
+            await self.wake()
+            withheld = bool(data) and await self.trajectory.withholds(call)
+        content = (
+            Payload(len(data), data) if withheld else await self.trajectory.payloads.keep(data)
+        )
+        return await self._take(call, replace(_action(call, content), withheld=withheld))
 
     async def _pipe(self, call: _PipeCall, body: memoryview) -> object:
         match call:

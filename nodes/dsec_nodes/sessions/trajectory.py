@@ -20,19 +20,20 @@ from dsec_events.errors import (
     SandboxEnded,
     Unavailable,
 )
+from dsec_events.keys import is_key
 from dsec_events.network import Network
 from dsec_events.steps import AnyAction, Ending, Payload, Step
 from dsec_nodes.function.instance import StatelessSandbox
 from dsec_nodes.guest import GuestClosed, GuestError, GuestGone, GuestViolation, UnknownHandle
 from dsec_nodes.guest.wire import MAX_WAIT_SECONDS
-from dsec_nodes.sessions import console, forks, function
+from dsec_nodes.sessions import console, forks, function, keyboard
 from dsec_nodes.sessions.berth import Berth, age, count, failure
 from dsec_nodes.sessions.capture import locate
 from dsec_nodes.sessions.execution import Execution
 from dsec_nodes.sessions.faults import check_faults
 from dsec_nodes.sessions.masked import MaskedPayloads
 from dsec_nodes.sessions.programs import explain
-from dsec_nodes.sessions.secrets import is_masked
+from dsec_nodes.sessions.secrets import Secrets, is_masked
 
 logger = logging.getLogger(__name__)
 
@@ -75,11 +76,35 @@ class Trajectory:
     def knows(self, id: str) -> bool:
         return id in self.live or self._berth.journal.find(id) is not None
 
+    def mask_keys(self, env: dict[str, str]) -> None:
+        """Keep the keys among a command's variables out of all that is recorded from now on."""
+        if not (keys := {name: value for name, value in env.items() if is_key(name, value)}):
+            return
+        self._check_open()
+        defaults = self._berth.defaults
+        if defaults.secrets is None:
+            defaults.secrets = Secrets(self._berth.identity.id, (), self._berth.journal)
+            self.payloads = MaskedPayloads(self.payloads, defaults.secrets)
+            for execution in self.live.values():
+                execution.payloads = self.payloads
+        defaults.secrets.add_keys(keys)
+
+    async def withholds(self, call: calls.Feed | calls.WriteConsole) -> bool:
+        """Whether typed input stays out of the record. A repeat gets the first call's answer."""
+        terminal, process = None, None
+        if isinstance(call, calls.Feed) and (process := self.live.get(call.process)):
+            await process.begun.wait()
+            terminal = await self._berth.guest.terminal(self._handle(process.step))
+        if self.knows(call.id):
+            return keyboard.is_withheld(self._find(call.id).action)
+        run = process.step.action if process else None
+        return not (isinstance(run, steps.Run) and keyboard.is_shown(run, terminal))
+
     async def take(self, id: str, action: AnyAction, wait: float) -> calls.StepState:
         """Begin a step, unless its id has been seen, and say how it stands."""
-        recorded = action
+        recorded = keyboard.for_the_record(action)
         if (secrets := self._berth.defaults.secrets) is not None:
-            recorded = secrets.mask_action(action)
+            recorded = secrets.mask_action(recorded)
         self._check_open()
         known = self.live[id].step if id in self.live else self._berth.journal.find(id)
         if known is None:

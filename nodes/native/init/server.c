@@ -7,6 +7,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <termios.h>
 
 #define MAX_WAITERS 4096
 #define RESIDENT_BYTES (16 * KIB) /* of each buffer, while the init holds no process */
@@ -149,6 +150,20 @@ static void serve_spawn(uint32_t id, const struct request *request) {
         reply(id, status);
 }
 
+static enum status put_terminal(const struct process *process) {
+    int master = process->streams.out[0].fd;
+    struct termios settings;
+    if (!process->streams.in.tty || tcgetattr(master, &settings) < 0)
+        return INVALID;
+    struct terminal terminal = {
+        .echo = (settings.c_lflag & ECHO) != 0,
+        .canonical = (settings.c_lflag & ICANON) != 0,
+        .leader_in_foreground = process->pid && tcgetpgrp(master) == process->pid,
+    };
+    put(&terminal, sizeof terminal);
+    return OK;
+}
+
 static void serve_process(uint32_t id, enum op op, const struct request *request,
                           struct process *process) {
     struct streams *streams = &process->streams;
@@ -175,6 +190,8 @@ static void serve_process(uint32_t id, enum op op, const struct request *request
         put(&times, sizeof times);
     } else if (op == OP_RELEASE) {
         process_release(process);
+    } else if (op == OP_TERMINAL) {
+        status = put_terminal(process);
     } else if (streams->in.tty) {
         struct winsize size = {.ws_row = request->resize.rows, .ws_col = request->resize.columns};
         ioctl(streams->out[0].fd, TIOCSWINSZ, &size);

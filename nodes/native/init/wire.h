@@ -28,6 +28,7 @@ enum op {
     OP_REFUSALS,
     OP_SPAWN_TIMED,
     OP_EXPIRE,
+    OP_TERMINAL,
 };
 enum status { OK, UNKNOWN_HANDLE, FULL, INVALID, SHELL_BUSY, NO_SHELL };
 enum kind { KIND_EXEC, KIND_SCRIPT, KIND_APPLET, KIND_SHELL_COMMAND };
@@ -92,6 +93,11 @@ struct PACKED signal {
 struct PACKED resize {
     uint64_t handle;
     uint16_t rows, columns;
+};
+
+/* The answer to TERMINAL. Each is 0 or 1. */
+struct PACKED terminal {
+    uint8_t echo, canonical, leader_in_foreground;
 };
 
 struct PACKED cause {

@@ -8,7 +8,7 @@ from dsec_events import wire
 from dsec_events.calls import escape
 from dsec_events.errors import InvalidRequest
 from dsec_events.masks import MARK, RUN, Mask
-from dsec_events.steps import Payload, payloads_of
+from dsec_events.steps import Payload, Run, payloads_of
 from dsec_replay.recording import Recording
 from dsec_replay.rerun.results import Stream
 
@@ -19,15 +19,17 @@ _Runs = Iterable[tuple[int, int, int]]
 
 class Secrets:
     def __init__(self, recording: Recording, given: Mapping[str, str]) -> None:
-        names = sorted({*recording.spec.secret_names, *_inherited(recording)})
-        if missing := [name for name in names if name not in given]:
+        passed = _passed(recording)
+        names = sorted({*recording.spec.secret_names, *_inherited(recording)} - {*passed})
+        if missing := [name for name in (*names, *passed) if name not in given]:
             raise InvalidRequest(
                 f"sandbox {recording.id} had secrets, whose values are never recorded. Give "
                 f"{', '.join(missing)} again, with --secret NAME or `secrets`."
             )
-        self.values = {name: given[name] for name in names}
+        self.of_create = {name: given[name] for name in names}
+        self.values = {name: given[name] for name in (*names, *passed)}
         self._recording = recording
-        self._mask = Mask(self.values)
+        self._mask = Mask(self.of_create, passed=[(name, given[name]) for name in passed])
         self._marks = {f"{MARK}{name}]": escape(value) for name, value in self.values.items()}
         self._mark = re.compile("|".join(map(re.escape, self._marks)) or "(?!)")
 
@@ -83,6 +85,18 @@ class Secrets:
                 f"a table of masks in the recording {self._recording.id} is damaged"
             )
         return table
+
+
+def _passed(recording: Recording) -> list[str]:
+    """The names of the keys that commands had in their `env`, in the order of their first use."""
+    found = (
+        re.fullmatch(rf"{re.escape(MARK)}({re.escape(name)}(_\d+)?)\]", value)
+        for step in recording.steps
+        if isinstance(step.action, Run)
+        for name, value in step.action.env.items()
+    )
+    names = dict.fromkeys(each[1] for each in found if each)
+    return [name for name in names if name not in recording.spec.secret_names]
 
 
 def _inherited(recording: Recording) -> list[str]:

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from dsec import AsyncClient
 from dsec_events.errors import Error, InvalidRequest
 from dsec_events.spec import BACKENDS, MAX_SECONDS, Spec
-from dsec_events.steps import Step
+from dsec_events.steps import Feed, SetNetwork, Step, WriteConsole
 from dsec_replay.clients import either
-from dsec_replay.recording import Progress, Recording, load
+from dsec_replay.recording import Progress, Recording, file_of, load
 from dsec_replay.rerun import setting
 from dsec_replay.rerun.installing import install
 from dsec_replay.rerun.noise import Noise
@@ -76,7 +76,8 @@ class Plan:
     swap: Mapping[str, str]
     backend: str | None
     secrets: Mapping[str, str]
-    offline: bool
+    offline: bool | None
+    """With `None`, only the replay of an export file is, as anyone may have written that."""
     real_time: bool
     overtime: float
 
@@ -97,7 +98,7 @@ class Plan:
             swap=swap,
             backend=backend,
             secrets=options.get("secrets", {}),
-            offline=options.get("offline", False),
+            offline=options.get("offline"),
             real_time=options.get("real_time", False),
             overtime=overtime,
         )
@@ -134,11 +135,14 @@ async def perform(
     real_time = plan.real_time or image.disk is not None  # nothing else says that it has booted
     moves = list(schedule(recording.steps, last, began, real_time=real_time))
     spec = _adapt(setting.spec_for(recording, image), plan, moves, keep=to is not None)
-    fresh = setting.fresh_sandbox(client, spec, image, secrets.values, keep=to is not None)
+    offline = file_of(recording) is not None if plan.offline is None else plan.offline
+    if offline:
+        spec = replace(spec, network="none")
+    fresh = setting.fresh_sandbox(client, spec, image, secrets.of_create, keep=to is not None)
     async with fresh as sandbox:
         noise = Noise(plan.noise.kinds, plan.noise.patterns, (recording.id, sandbox.id))
         player = Player(
-            sandbox, recording.steps, secrets, noise, overtime=plan.overtime, offline=plan.offline
+            sandbox, recording.steps, secrets, noise, overtime=plan.overtime, offline=offline
         )
         async with aclosing(player):
             keep_going = plan.keep_going or to is not None
@@ -153,7 +157,7 @@ async def perform(
         diverged_at=differences[0].step if differences else None,
         differences=differences,
         unchecked=[number for number in range(1, begun + 1) if number not in checked],
-        notes=_notes(recording),
+        notes=_notes(recording, offline_by_default=offline and plan.offline is None),
     )
 
 
@@ -199,6 +203,12 @@ def _last_step(recording: Recording, to: int | None) -> int:
         raise InvalidRequest(f"the recording of {recording.id} has two steps with one id")
     if to is not None and not 0 <= to <= count:
         raise InvalidRequest(f"sandbox {recording.id} has {count} steps, so there is no step {to}")
+    for step in recording.steps[:to]:
+        if isinstance(step.action, Feed | WriteConsole) and step.action.withheld:
+            raise InvalidRequest(
+                f"step {step.step} of {recording.id} is typed input that was not recorded, as it "
+                f"may have been a password. Replay up to it, with --to {step.step - 1} or `to`."
+            )
     return count if to is None else to
 
 
@@ -221,16 +231,22 @@ def _adapt(spec: Spec, plan: Plan, moves: list[Begin | Conclude], *, keep: bool)
     return replace(
         spec,
         backend=plan.backend or spec.backend,
-        network="none" if plan.offline else spec.network,
         idle_timeout=min(SPARE_SECONDS + pause, MAX_SECONDS),
         lifetime=None if keep else min(longest, MAX_SECONDS),
     )
 
 
-def _notes(recording: Recording) -> list[str]:
-    if recording.spec.origin is None:
-        return []
-    return [
-        "the original was forked with its parent's memory, and the replay has only the files: "
-        "shells start afresh, and inherited commands run from their start"
-    ]
+def _notes(recording: Recording, *, offline_by_default: bool) -> list[str]:
+    notes = []
+    if recording.spec.origin is not None:
+        notes.append(
+            "the original was forked with its parent's memory, and the replay has only the files: "
+            "shells start afresh, and inherited commands run from their start"
+        )
+    changes = (s.action.network for s in recording.steps if isinstance(s.action, SetNetwork))
+    if offline_by_default and any(each != "none" for each in (recording.spec.network, *changes)):
+        notes.append(
+            "the original had a network, and the replay of a file has none. If you trust the "
+            "file, give --online or `offline=False`"
+        )
+    return notes

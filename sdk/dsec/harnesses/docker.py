@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 import dsec
-from dsec.harnesses import entrypoint
+from dsec.harnesses import entrypoint, keys
 from dsec.harnesses.faults import FaultGuard
 from dsec.harnesses.limits import default_limits
 
@@ -70,6 +70,7 @@ async def run_attached(
 ) -> dsec.Result:
     """Run a command. Cancelling this ends it, so an agent that is out of time works no longer."""
     id = uuid.uuid4().hex
+    options["env"] = keys.with_embedded_keys(command, options.get("env"))
     with guard.call():
         try:
             return await sandbox.run(command, id=id, **options)

@@ -17,7 +17,7 @@ with imports_of("mini-swe-agent"):
     from minisweagent.exceptions import Submitted
     from pydantic import Field
 
-    from dsec.harnesses import entrypoint, mini_batch
+    from dsec.harnesses import entrypoint, keys, mini_batch
     from dsec.harnesses.docker import pull_source
     from dsec.harnesses.faults import FaultGuard
     from dsec.harnesses.limits import default_limits
@@ -43,7 +43,7 @@ class DsecConfig(Settings):
     cwd: str = ""
     """By default, the image's."""
     forward_env: list[str] = Field(default=[])
-    """Like `secrets`, but one that is not set is passed over."""
+    """Like `secrets`, but one that is not set is passed over, and a plain word is not masked."""
     timeout: float = Field(default=30, gt=0)
     interpreter: list[str] = Field(default=["bash", "-lc"], min_length=1)
 
@@ -59,8 +59,9 @@ class DsecEnvironment:
         self._guard = FaultGuard()
         self._keeper = keeper = _keeper()
         arguments = config.arguments(keeper.job, harness=_HARNESS)
-        forwarded = (os.environ.keys() & config.forward_env) - config.env.keys()
-        arguments["secrets"] |= {name: os.environ[name] for name in forwarded}
+        ordinary, masked = keys.split_forwarded({*config.forward_env} - config.env.keys())
+        arguments["env"] |= ordinary
+        arguments["secrets"] |= {name: os.environ[name] for name in masked}
         if config.cwd:
             arguments["workdir"] = config.cwd
         image = keeper.pull_if_missing(config.image)

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, field_validator
 
 import dsec
+from dsec.harnesses import keys
 
 Policy = str | list[str] | dict[str, bool]
 
@@ -46,8 +47,12 @@ class Settings(BaseModel):
         """For `create`, with the harness's `labels`, and its `job` unless one was chosen."""
         if unset := [name for name in self.secrets if name not in os.environ]:
             raise dsec.InvalidRequest(f"`secrets` names {unset[0]}, which is not set. Export it.")
-        return self.model_dump(include=set(Settings.model_fields), exclude_none=True) | {
+        arguments = self.model_dump(include=set(Settings.model_fields), exclude_none=True) | {
             "job": self.job or job,
             "labels": self.labels | labels,
-            "secrets": {name: os.environ[name] for name in self.secrets},
+            "env": {},
+            "secrets": {},
         }
+        keys.add_variables(arguments, self.env)
+        arguments["secrets"] |= {name: os.environ[name] for name in self.secrets}
+        return arguments

@@ -24,6 +24,12 @@ class Scripted(NopAgent):
         else:
             await environment.exec(instruction)
 
+    async def keys(self, environment):
+        await environment.exec(
+            "echo $MODEL_API_KEY pytest", env={"MODEL_API_KEY": "passed-0123456"}
+        )
+        await environment.exec(f"echo '{os.environ['OTHER_API_KEY']}' | tee /auth.json")
+
     async def lost(self, environment):
         await kill_init(environment.sandbox)
         await environment.exec("sleep 600")

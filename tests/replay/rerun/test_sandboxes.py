@@ -104,17 +104,25 @@ async def test_a_sandbox_that_is_taken_away_is_an_error(cluster, box, running):
             await work
 
 
-def test_network_changes_are_made_again_unless_it_is_offline(client, create):
+def test_network_changes_are_made_again_unless_it_is_offline(cluster, client, create, tmp_path):
     box = create(network=["@dsec"])
     box.set_network("none")
     box.set_network({"dsec": True})
 
-    def policies(**options):
-        again = load(client, replay(client, box.id, **options).sandbox_id)
+    def policies(id):
+        again = load(client, id)
         return [again.spec.network, *(step.action.network for step in again.steps)]
 
-    assert policies() == [("@dsec",), "none", {"dsec": True}]
-    assert policies(offline=True) == ["none"] * 3
+    recorded = [("@dsec",), "none", {"dsec": True}]
+    assert policies(replay(client, box.id).sandbox_id) == recorded
+    assert policies(replay(client, box.id, offline=True).sandbox_id) == ["none"] * 3
+
+    export(client, box.id, file := tmp_path / "theirs.dsec")
+    found = cluster.json("replay", file)
+    assert policies(found["sandbox_id"]) == ["none"] * 3
+    assert "--online" in found["notes"][0]
+    assert policies(replay(client, load(client, file)).sandbox_id) == ["none"] * 3
+    assert policies(cluster.json("replay", file, "--online")["sandbox_id"]) == recorded
 
 
 def test_what_cannot_be_replayed_is_refused(client, box, create):

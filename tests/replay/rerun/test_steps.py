@@ -192,6 +192,17 @@ def test_secrets_are_given_again_and_stay_out_of_diffs(client, create, running):
     assert running(box) == []
 
 
+def test_keys_that_came_with_commands_are_given_again_to_those_commands(client, create):
+    keys = {"Z_TOKEN": "first-key-1", "A_TOKEN": "the-second-key", "Z_TOKEN_2": "third-key-333"}
+    box = create(secrets={"KEY": "hunter2"})
+    for name, value in keys.items():
+        box.run("echo $Z_TOKEN $A_TOKEN | md5sum", env={name.removesuffix("_2"): value})
+    box.run("md5sum; echo $Z_TOKEN", stdin=" ".join([*keys.values(), "hunter2"]))
+    agrees(client, box, secrets=keys | {"KEY": "hunter2"})
+    with pytest.raises(dsec.InvalidRequest, match="Give Z_TOKEN, A_TOKEN, Z_TOKEN_2 again"):
+        replay(client, box.id, secrets={"KEY": "hunter2"})
+
+
 def test_a_new_value_that_is_only_printed_is_no_difference(client, create):
     box = create(secrets={"KEY": "the old value"})
     box.run("echo $KEY.")

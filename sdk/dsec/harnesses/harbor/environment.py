@@ -1,11 +1,10 @@
 """A Harbor trial's sandbox."""
 
 import asyncio
-import os
 import stat
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,11 +16,10 @@ from harbor.environments.capabilities import (
 )
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy
-from harbor.utils.env import is_sensitive_env_key
 from pydantic import field_validator
 
 import dsec
-from dsec.harnesses import docker
+from dsec.harnesses import docker, keys
 from dsec.harnesses.faults import FaultGuard
 from dsec.harnesses.harbor import verification
 from dsec.harnesses.harbor.errors import RuntimeRequestError, trial_guard
@@ -59,8 +57,6 @@ class DsecEnvironment(ValidatedAtStart, BaseEnvironment):
         super().__init__(*args, **kwargs)
         self._client: dsec.AsyncClient | None = None
         self._sandbox: dsec.AsyncSandbox | None = None
-        self._secrets: dict[str, str] = {}
-        self._warned_of: set[str] = set()
         self._worked_at_start: frozenset[str] = frozenset()
         self._verification: Verification | None = None
 
@@ -122,7 +118,6 @@ class DsecEnvironment(ValidatedAtStart, BaseEnvironment):
     async def _start(self, force_build: bool) -> None:
         self.validate()
         arguments = self._arguments()
-        self._secrets = arguments["secrets"]
         self._client = dsec.AsyncClient()
         name, image = await self._prepare(self._client, force_build)
         self._sandbox = await docker.create(self._client, name, arguments)
@@ -143,8 +138,7 @@ class DsecEnvironment(ValidatedAtStart, BaseEnvironment):
             task=self.environment_name,
             trial=folder.name,
         )
-        for name, value in self._startup_env().items():
-            arguments["secrets" if is_sensitive_env_key(name) else "env"][name] = value
+        keys.add_variables(arguments, self._startup_env())
         asked = {
             "cpus": self._effective_cpus,
             "memory_mb": self._effective_memory_mb,
@@ -211,7 +205,6 @@ class DsecEnvironment(ValidatedAtStart, BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         user, env = self._resolve_user(user), self._merge_env(env)
-        self._warn_of_logged_keys(env or {})
         if command == verification.FIRST_COMMAND and self._verification is None:
             self._verification = Verification(self._run, self._worked_at_start)
         run = self._verification.run if self._verification else self._run
@@ -232,15 +225,6 @@ class DsecEnvironment(ValidatedAtStart, BaseEnvironment):
             stderr=result.stderr.decode(errors="replace"),
             return_code=result.exit_code,
         )
-
-    def _warn_of_logged_keys(self, env: dict[str, str]) -> None:
-        for name in filter(is_sensitive_env_key, env.keys() - self._warned_of):
-            if env[name] and env[name] not in self._secrets.values():
-                self._warned_of.add(name)
-                self.logger.warning(
-                    f"dsec's log records the value of {name}. If it is a secret, export it and "
-                    f"add --ek secrets={name}"
-                )
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         if target_path.endswith("/") or await self.is_dir(target_path, user="root"):
@@ -302,7 +286,7 @@ class DsecEnvironment(ValidatedAtStart, BaseEnvironment):
         except dsec.DiskFull as error:  # this host's
             raise self._guard.record(error) from error
         finally:
-            _drop_outward_links(local)
+            _make_accessible(local)
 
 
 def _policy(policy: NetworkPolicy) -> Policy:
@@ -311,16 +295,10 @@ def _policy(policy: NetworkPolicy) -> Policy:
     return "open" if policy.network_mode == NetworkMode.PUBLIC else "none"
 
 
-def _drop_outward_links(local: Path) -> None:
-    """Harbor reads and writes in what it downloads, and would follow an agent's links."""
+def _make_accessible(local: Path) -> None:
+    """Harbor reads and writes in the folders that it downloads, whatever modes they had."""
     folders = [local] if local.is_dir() else []
     while folders:
         folder = folders.pop()
         folder.chmod(folder.stat().st_mode | stat.S_IRWXU)
-        for entry in folder.iterdir():
-            if entry.is_symlink():
-                target = PurePath(os.readlink(entry))
-                if target.anchor or ".." in target.parts:
-                    entry.unlink()
-            elif entry.is_dir():
-                folders.append(entry)
+        folders += (each for each in folder.iterdir() if not each.is_symlink() and each.is_dir())

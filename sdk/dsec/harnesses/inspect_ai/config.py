@@ -19,6 +19,8 @@ from pydantic import Field, model_validator
 
 import dsec
 from dsec.harnesses.docker import BUILD_NETWORK
+from dsec.harnesses.inspect_ai import strict_yaml
+from dsec.harnesses.keys import split_forwarded
 from dsec.harnesses.settings import Policy, Settings
 
 CONFIG_FILES = [
@@ -94,7 +96,7 @@ def _resolve(given: SandboxEnvironmentConfigType | None) -> DsecConfig:
 
 def _from_file(path: Path) -> DsecConfig:
     """Paths in a file start at its folder."""
-    content = yaml.safe_load(path.read_bytes())
+    content = strict_yaml.load(path.read_bytes())
     if not content:
         raise ValueError("it is empty. Name an image in it, or remove it.")
     if isinstance(content, dict) and "services" in content:
@@ -176,15 +178,14 @@ def _source(service: ComposeService, folder: Path) -> dict[str, str]:
 
 
 def _variables(service: ComposeService) -> dict[str, Any]:
-    """One without a value is this process's, if it has it, and is kept out of the log."""
+    """One without a value is this process's, if it has it, and is masked unless it is ordinary."""
     given = service.environment or {}
     if isinstance(given, list):
         pairs = (entry.partition("=") for entry in given)
         given = {name: value if equals else None for name, equals, value in pairs}
-    return {
-        "env": {name: value for name, value in given.items() if value is not None},
-        "secrets": [name for name, value in given.items() if value is None and name in os.environ],
-    }
+    ordinary, masked = split_forwarded(name for name, value in given.items() if value is None)
+    written = {name: value for name, value in given.items() if value is not None}
+    return {"env": written | ordinary, "secrets": masked}
 
 
 def mebibytes(size: str) -> int:

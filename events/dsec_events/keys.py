@@ -1,0 +1,45 @@
+"""Tells API keys and passwords from ordinary environment variables. No I/O.
+
+A value that is taken for a key is masked wherever it appears, so a common word must never be.
+"""
+
+import re
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_KEY_WORD = re.compile(
+    r"\w*(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE)|(API|ACCESS|SECRET|PRIVATE)?KEYS?"
+    r"|PASS|PAT|AUTH|AUTHORIZATION|CREDENTIALS?|HEADERS"
+)
+_ABOUT_A_KEY = re.compile(
+    r"FILE|PATH|DIR|SOCK|URL|URI|ENDPOINT|HOST|NAME|USER|USERNAME|EMAIL|TYPE|MODE|METHOD|PROVIDER"
+)
+"""The last word of a name whose value only says where or what a key is."""
+_KNOWN_FORMAT = re.compile(
+    r"(sk-|gh[opsur]_|github_pat_|glpat-|hf_|xox[abp]-|xai-|gsk_|AIza)[\w-]{20,}"
+    r"|[a-z][a-z0-9+]*://[^\s/:@]*:[^\s/@]+@\S+",
+    re.ASCII,
+)
+_BASE64 = re.compile(r"(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/=]{40,}")
+
+MIN_LENGTH = 12
+MIN_MIXED_LENGTH = 8
+"""Of a value that has both letters and digits."""
+
+
+def is_key(name: str, value: str) -> bool:
+    """Whether a variable holds a key, by its name and its value, or by a well-known format."""
+    return (is_key_name(name) and could_be_key(value)) or bool(_KNOWN_FORMAT.fullmatch(value))
+
+
+def is_key_name(name: str) -> bool:
+    """True of `OPENAI_API_KEY`, and not of `GIT_AUTHOR_NAME`, `MAX_TOKENS` or `TOKEN_FILE`."""
+    words = [word.upper() for word in _WORD.findall(name)]
+    return any(map(_KEY_WORD.fullmatch, words)) and not _ABOUT_A_KEY.fullmatch(words[-1])
+
+
+def could_be_key(value: str) -> bool:
+    """False of a path, and of what is short enough to be an ordinary word or number."""
+    if value.startswith(("/", "./", "../", "~/")) and not _BASE64.fullmatch(value):
+        return False
+    is_mixed = any(map(str.isalpha, value)) and any(map(str.isdigit, value))
+    return len(value) >= (MIN_MIXED_LENGTH if is_mixed else MIN_LENGTH)

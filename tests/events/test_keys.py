@@ -1,0 +1,51 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsec_events.keys import is_key
+
+RANDOM = "Zq81mXv0Lr5TnB7wYc3Hd9Jf"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("ANTHROPIC_API_KEY", RANDOM),
+        ("CLAUDE_CODE_OAUTH_TOKEN", RANDOM),
+        ("AWS_BEARER_TOKEN_BEDROCK", RANDOM),
+        ("AWS_SECRET_ACCESS_KEY", f"/{RANDOM}/{RANDOM[:14]}"),
+        ("PGPASSWORD", "hunter22"),
+        ("openaiApiKey", RANDOM),
+        ("ANTHROPIC_CUSTOM_HEADERS", f"x-api-key: {RANDOM}"),
+        ("ANYTHING", f"sk-ant-{RANDOM}"),
+        ("PIP_INDEX_URL", "https://me:pw@mirror.test/simple"),
+    ],
+)
+def test_a_key_is_known(name, value):
+    assert is_key(name, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("GIT_AUTHOR_NAME", "test"),
+        ("GIT_AUTHOR_EMAIL", "someone1@example.org"),
+        ("POSTGRES_PASSWORD", "postgres"),
+        ("OPENAI_API_KEY", "EMPTY"),
+        ("MAX_THINKING_TOKENS", "100000000000000"),
+        ("TOKENIZER", "bert-base-uncased"),
+        ("KEYBOARD_LAYOUT", "us-international"),
+        ("SSH_AUTH_SOCK", "/tmp/ssh-abc/agent.1"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/root/account1.json"),
+        ("TOKEN_URL", "https://example.org:443/a@b"),
+        ("INSTRUCTION", f"Remove sk-{RANDOM} from the repository"),
+        ("COMMIT", "0123456789abcdef0123456789abcdef01234567"),
+    ],
+)
+def test_an_ordinary_value_is_left_alone(name, value):
+    assert not is_key(name, value)
+
+
+@given(st.text(), st.text(max_size=7))
+def test_no_name_makes_a_short_word_a_key(name, value):
+    assert not is_key(name, value) or "://" in value
