@@ -47,7 +47,10 @@ class Settings(BaseModel):
         """For `create`, with the harness's `labels`, and its `job` unless one was chosen."""
         if unset := [name for name in self.secrets if name not in os.environ]:
             raise dsec.InvalidRequest(f"`secrets` names {unset[0]}, which is not set. Export it.")
-        arguments = self.model_dump(include=set(Settings.model_fields), exclude_none=True) | {
+        arguments: dict[str, Any] = self.model_dump(
+            include=set(Settings.model_fields), exclude_none=True
+        )
+        arguments |= {
             "job": self.job or job,
             "labels": self.labels | labels,
             "env": {},
