@@ -64,7 +64,7 @@ class Appender:
 
     async def run(self) -> NoReturn:
         """Send the batches in order. One is sent again unchanged until it is acknowledged."""
-        notices = await self._bus.listen(subjects.ROOM, self._room.hear)
+        notices = await self._bus.subscribe(subjects.ROOM, self._room.hear)
         try:
             with metrics.LOG_BACKLOG.reading(lambda: {(self._stream,): self._backlog}):
                 await self._keep_sending()
@@ -76,7 +76,6 @@ class Appender:
         while True:
             await self._work.wait()
             while self._batches:
-                # Not the server's `max_bytes`: at that limit, 2.9 may drop the oldest message.
                 while self._room.is_full(self._stream):  # noqa: ASYNC110  # a notice may just lapse
                     await asyncio.sleep(_FULL_SECONDS)
                 batch = self._batches.popleft()

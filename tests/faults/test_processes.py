@@ -79,7 +79,7 @@ def test_a_listener_that_returns_after_a_reload_hears_the_other_servers(deployme
     async def next_event(*, reload):
         bus = await Bus.connect(deployment.url_of(host), ca=host.home / "tls" / "ca.pem")
         try:
-            events = await bus.listen(subjects.public_events())
+            events = await bus.nats.subscribe(subjects.public_events())
             await bus.exchange(subjects.public(subjects.STATUS), b"{}", patience=PATIENCE)
             if reload:
                 client.create_project(f"team-{wire.new_id()}")
@@ -94,7 +94,7 @@ def test_a_listener_that_returns_after_a_reload_hears_the_other_servers(deployme
 
 
 def test_projects_are_made_in_mid_burst(deployment):
-    """Each makes the servers reload, which on nats-server 2.9 races with the calls."""
+    """Each makes the servers reload, which races with the calls."""
     with Burst(deployment.client) as burst:
         for _ in range(15):
             deployment.client.create_project(f"team-{wire.new_id()}")

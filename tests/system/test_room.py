@@ -113,9 +113,8 @@ async def append_in_vain(home):
     password = json.loads((home / "secrets.json").read_text())["platform_password"]
     server = (home / "url").read_text().strip().rpartition("@")[2]
     bus = await Bus.connect(f"nats://platform:{password}@{server}")
-    with suppress(dsec.Unavailable):  # 2.9 does not answer
-        subject = subjects.stream(TRAJECTORIES, "nobody")
-        assert b"no space left" in await bus.exchange(subject, bytes(1 << 20), patience=1)
+    subject = subjects.stream(TRAJECTORIES, "nobody")
+    assert b"no space left" in await bus.exchange(subject, bytes(1 << 20), patience=10)
     await bus.close()
 
 
@@ -128,12 +127,13 @@ def test_the_server_comes_back_from_a_disk_that_was_really_full():
         os.link(home / "bus/reserve", home / "spare")  # so that giving it up frees nothing yet
         fill(home / "filler")
         asyncio.run(append_in_vain(home))
+        until(lambda: not (home / "bus/reserve").exists())  # the supervisor has seen it
         with ThreadPoolExecutor() as threads:
             stopping = threads.submit(stopped.stop)
             (home / "spare").unlink()
             stopping.result()
         (home / "filler").unlink()
-        assert "restarting nats" in (home / "logs/supervisor.log").read_text()
+        until(lambda: "restarting nats" in (home / "logs/supervisor.log").read_text())
 
         assert kept.run("cat /note").stdout == b"before\n"
         assert client.history(stopped.id).events[-1].kind == "stopped"

@@ -11,7 +11,7 @@ from dsec.connection import PATIENCE_SECONDS
 from dsec.home import cluster_url
 from dsec_cli import output
 from dsec_events import subjects
-from dsec_events.bus import Bus
+from dsec_events.bus import INCOMING_BYTES, Bus
 from dsec_events.requests import Call
 
 # The view has a group's event once for each member.
@@ -74,7 +74,9 @@ async def _follow(limit: int, json: bool) -> NoReturn:
     bus = await Bus.connect(cluster_url())
     try:
         # Listen first, so that nothing falls between the two. What is in both is shown once.
-        live = await bus.listen(subjects.public_events())
+        live = await bus.nats.subscribe(
+            subjects.public_events(), pending_bytes_limit=INCOMING_BYTES
+        )
         # A round trip shows that the server has the subscription, as a flush would not.
         status = subjects.public(subjects.STATUS)
         await bus.call(status, Call(), dsec.Status, patience=PATIENCE_SECONDS)
