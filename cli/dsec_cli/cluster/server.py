@@ -114,6 +114,7 @@ def configure(home: Home, config: Config, roll: Roll, probes: Mapping[str, str])
     settings: dict[str, object] = {
         "host": config.listen.host,
         "port": config.listen.port,
+        "authorization": {"timeout": _HANDSHAKE_SECONDS},  # 2 s is too short on a busy host
         "max_payload": wire.MAX_MESSAGE_BYTES,
         "max_pending": 32 * wire.MAX_MESSAGE_BYTES,
         "jetstream": {"store_dir": home.bus.name, "max_file_store": _NO_LIMIT}
