@@ -8,7 +8,7 @@ from pathlib import Path
 def write_private(path: Path, data: bytes, *, precious: bool = False) -> None:
     """Replace a file in one step with one that only its owner can read, unless it is the same.
 
-    A power cut may leave it empty, unless it is `precious`.
+    A power cut may leave it empty or undo the change, unless it is `precious`.
     """
     with suppress(FileNotFoundError):
         if path.read_bytes() == data and path.stat().st_mode & 0o077 == 0:
@@ -21,3 +21,14 @@ def write_private(path: Path, data: bytes, *, precious: bool = False) -> None:
             file.flush()
             os.fsync(file.fileno())
     draft.replace(path)
+    if precious:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until the disk has a file's bytes, or a folder's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -79,7 +79,8 @@ class Gate:
         ):
             self._torn = True
             await self._enforce(config, roll)
-            write_private(self._saved, wire.encode(roll))
+            # Or a revoked credential would work again after a power cut, until the log is read.
+            write_private(self._saved, wire.encode(roll), precious=True)
             if config != self._config:
                 self._home.announce(config)
             self._torn = False

@@ -25,7 +25,7 @@ from dsec_cli.cluster.config import FORMAT, Config, Secrets
 from dsec_cli.cluster.settings import Settings
 from dsec_events.errors import Unavailable
 from dsec_events.network import BUS_FILE
-from dsec_events.private import write_private
+from dsec_events.private import sync, write_private
 
 
 class _Versioned(Struct):
@@ -63,7 +63,9 @@ class Home:
             self.read_secrets()  # a layout of another version is left as it is
         private = self.run, self.logs, self.bus, self.store, self.nodes, self.checkpoints
         for folder in (self.root, *private, self.projection):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not folder.is_dir():
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                sync(folder.parent)
 
     def read_secrets(self) -> Secrets:
         """New ones, if the home has none."""
@@ -103,7 +105,7 @@ class Home:
 
     def save(self, config: Config, metrics_port: int) -> None:
         saved = _InForce(config.settings, config.listen, config.here, metrics_port)
-        write_private(self.in_force, msgspec.json.encode(saved))
+        write_private(self.in_force, msgspec.json.encode(saved), precious=True)
         write_private(self.root / BUS_FILE, config.uplink.encode())
 
     def last_ports(self) -> tuple[int | None, int | None]:

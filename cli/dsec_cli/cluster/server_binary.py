@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from dsec.home import with_sudo
 from dsec_events.errors import Unavailable
+from dsec_events.private import sync
 from dsec_layers.debian import unpack_package
 from dsec_layers.pack import Progress
 
@@ -64,8 +65,7 @@ def provide(progress: Progress) -> None:
             draft = unpack_package(_NAME, SUITE, Path(scratch)) / "usr/sbin" / _NAME
             if (binary := _examine(str(draft))).version < OLDEST:
                 raise Unavailable(f"the package's {binary}")
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(draft)
             draft.replace(OWN)
     except (OSError, Unavailable) as error:
         raise Unavailable(
