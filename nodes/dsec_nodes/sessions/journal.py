@@ -1,8 +1,9 @@
 """What a node notes of its sandboxes for the next agent, which is how a step happens at most once.
 
 One SQLite file holds each sandbox's deed and steps. It is the index too, so a sandbox costs the
-same memory after any number of steps. Nothing is synced: the notes have to outlast the agent, but
-not the kernel, with which the sandboxes end too.
+same memory after any number of steps. Nothing is synced, so after a power cut it may lack steps
+that were answered. A new boot therefore starts it afresh, and that ends every sandbox of the last
+one: a function's too, which has no process to lose and would otherwise run those steps again.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import logging
 import sqlite3
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -232,8 +233,8 @@ def _bequeathed(key: str) -> str:
 
 
 def _open(path: Path, boot: str) -> sqlite3.Connection:
-    if path.exists() and _is_torn(path, boot):
-        logger.warning("starting %s afresh: it is damaged, as by a loss of power", path)
+    if path.exists() and not _is_of_boot(path, boot):
+        logger.warning("starting %s afresh: it is of an earlier boot, or damaged", path)
         discard(path)
     database = _connect(path)
     [(found,)] = database.execute("pragma user_version")
@@ -250,17 +251,15 @@ def _connect(path: Path) -> sqlite3.Connection:
     return database
 
 
-def _is_torn(path: Path, boot: str) -> bool:
-    """Only the host's end can tear the file, so it is read through only after a new boot."""
+def _is_of_boot(path: Path, boot: str) -> bool:
     try:
         with closing(_connect(path)) as database:
-            with suppress(sqlite3.OperationalError):  # it has no tables yet
-                if database.execute("select 1 from boots where id = ?", (boot,)).fetchall():
-                    return False
-            return database.execute("pragma quick_check(1)").fetchall() != [("ok",)]
+            if not database.execute("select 1 from sqlite_schema where name = 'boots'").fetchall():
+                return True  # it has no sandboxes yet, or another format
+            return bool(database.execute("select 1 from boots where id = ?", (boot,)).fetchall())
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            return True
+            return False
         raise
 
 

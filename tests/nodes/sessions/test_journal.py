@@ -68,18 +68,20 @@ async def test_deleting_a_long_journal_gives_way_and_spares_the_others(journals)
     assert Journal(journals, "other").recover() == [step(0)]
 
 
-@pytest.mark.parametrize(("zeroed", "left"), [(None, ["a"]), (0, []), (4096, [])])
-def test_after_a_new_boot_only_a_torn_file_is_given_up(tmp_path, zeroed, left):
+@pytest.mark.parametrize("zeroed", [None, 0, 4096])
+def test_a_new_boot_forgets_every_sandbox_as_its_last_steps_may_be_missing(tmp_path, zeroed):
     path = tmp_path / "journals"
     with closing(Journals(path)) as journals:
         journals.begin("a", b"deed")
+    with closing(Journals(path)) as journals:
+        assert list(journals.deeds()) == ["a"]
         journals.execute("update boots set id = 'earlier'")
     if zeroed is not None:
         with path.open("r+b") as file:
             file.seek(zeroed)
             file.write(bytes(4096))
     with closing(Journals(path)) as journals:
-        assert list(journals.deeds()) == left
+        assert not journals.deeds()
 
 
 def test_a_newer_format_is_refused(tmp_path):
