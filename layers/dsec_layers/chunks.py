@@ -14,6 +14,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
+from dsec_layers.limits import DEFAULT_LIMITS, LogReserve
 from dsec_layers.store import digest_of, hex_of
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,10 @@ _BLOCK_BYTES = 4096
 class Chunks:
     """Blocks, and is safe to share between threads. One process at a time uses the folder."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(
+        self, folder: Path, max_bytes: int, log_reserve: LogReserve = DEFAULT_LIMITS.log_reserve
+    ) -> None:
+        self._log_reserve = log_reserve
         self.max_bytes = max_bytes
         self._folder = folder
         self._lock = threading.Lock()
@@ -82,9 +86,10 @@ class Chunks:
                 self._evict(name)
 
     def _make_room(self, size: int) -> bool:
-        while self._used + size > self.max_bytes and self._sizes:
+        most = min(self.max_bytes, self._used + self._log_reserve.spare_bytes(self._folder))
+        while self._used + size > most and self._sizes:
             self._evict(next(iter(self._sizes)))
-        return self._used + size <= self.max_bytes
+        return self._used + size <= most
 
     def _evict(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from typing import Self
 from msgspec import Struct
 
 from dsec_events.errors import InvalidRequest
+from dsec_layers.limits import DEFAULT_LIMITS, StoreLimits
 from dsec_layers.store import FolderStore, Store
 
 _S3 = re.compile(r"s3://(?P<bucket>[A-Za-z0-9][\w.-]*)(?P<prefix>(/[\w-][\w.-]*)*)/?", re.ASCII)
@@ -65,14 +66,14 @@ def parse_location(address: str, environ: Mapping[str, str]) -> Location:
     return SharedFolder(str(Path(address).absolute()))
 
 
-def open_store(local: Path, shared: Location | None) -> Store:
+def open_store(local: Path, shared: Location | None, limits: StoreLimits = DEFAULT_LIMITS) -> Store:
     """`local` is the store itself if none is `shared`, and else holds this host's work on it."""
     match shared:
         case None:
-            return FolderStore(local)
+            return FolderStore(local, limits=limits)
         case SharedFolder(path):
-            return FolderStore(Path(path), local=local)
+            return FolderStore(Path(path), local=local, limits=limits)
         case Bucket():
             from dsec_layers.s3 import S3Store  # a large library, which few processes need
 
-            return S3Store(shared, local)
+            return S3Store(shared, local, limits)

@@ -1,11 +1,12 @@
 """Turns a tar file, or a tree of nodes, into a layer: one EROFS blob, with its manifest."""
 
-import tempfile
+import io
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from dsec_events.errors import InvalidRequest
 from dsec_layers.archive import read_archive
@@ -19,7 +20,11 @@ from dsec_layers.store import Store
 from dsec_layers.tree import Tree
 from dsec_layers.turns import Yielding
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer as Buffer
+
 PROGRESS_SECONDS = 1.0
+_CHECK_EVERY_BYTES = 1 << 20
 
 Progress = Callable[[str], None]
 
@@ -50,8 +55,28 @@ def layer_from_tar(
 @contextmanager
 def spool_file(store: Store) -> Iterator[BinaryIO]:
     """A temporary file for the data of a `Tree`."""
-    with store.writing(), store.scratch() as scratch, tempfile.TemporaryFile(dir=scratch) as file:
+    with (
+        store.writing(),
+        store.scratch() as scratch,
+        io.BufferedRandom(_Spool(scratch / "spool", store)) as file,
+    ):
         yield file
+
+
+class _Spool(io.FileIO):
+    """A new file that stops growing before it takes the log's disk space."""
+
+    def __init__(self, path: Path, store: Store) -> None:
+        super().__init__(path, "x+")
+        self._store = store
+        self._unchecked_bytes = 0
+
+    def write(self, data: "Buffer", /) -> int:
+        self._unchecked_bytes += (size := memoryview(data).nbytes)
+        if self._unchecked_bytes >= _CHECK_EVERY_BYTES:
+            self._store.require_room(size)
+            self._unchecked_bytes = 0
+        return super().write(data)
 
 
 def layer_from_tree(store: Store, root: Node, progress: Progress) -> str:
@@ -59,6 +84,8 @@ def layer_from_tree(store: Store, root: Node, progress: Progress) -> str:
     layout = Layout(root, check := Yielding())
     with store.writing(), store.scratch() as scratch:
         with (scratch / "layer").open("xb") as file:
+            store.require_room(layout.size)
+            os.posix_fallocate(file.fileno(), 0, layout.size)  # so that other imports see it taken
             layout.write(file.fileno())
         progress(f"storing a layer of {layout.size / 2**20:,.1f} MiB")
         return layer_from_file(store, scratch / "layer", check)

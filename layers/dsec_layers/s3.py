@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import obstore.store
 from obstore.exceptions import BaseError
 
+from dsec_layers.limits import PAYLOAD_FLOOR, StoreLimits
 from dsec_layers.location import Bucket
 from dsec_layers.store import LAYOUT, Store, digest_of_file, hex_of
 
@@ -29,8 +30,8 @@ _OPAQUE = {"Content-Type": "application/vnd.dsec.blob"}
 
 
 class S3Store(Store):
-    def __init__(self, bucket: Bucket, local: Path) -> None:
-        super().__init__(str(bucket), local)
+    def __init__(self, bucket: Bucket, local: Path, limits: StoreLimits) -> None:
+        super().__init__(str(bucket), local, limits)
         self._copies = local / LAYOUT / "copies"
         config: S3Config = {
             "region": bucket.region,
@@ -110,6 +111,7 @@ class S3Store(Store):
     def _download(self, key: str, copy: Path) -> None:
         size = self._size(key)
         self._make_room(size)
+        self.require_room(size, PAYLOAD_FLOOR)  # a step's input has been accepted by now
         with self.scratch() as folder:
             with (draft := folder / "copy").open("wb") as file:
                 for offset in range(0, size, PART_BYTES):
@@ -127,9 +129,11 @@ class S3Store(Store):
             with suppress(FileNotFoundError):  # another process is making room too
                 status = copy.stat()
                 copies.append((status.st_mtime_ns, status.st_size, copy))
+        spare = self.limits.log_reserve.spare_bytes(self._copies)
+        most = min(MAX_COPIES_BYTES, spare + sum(size for _, size, _ in copies))
         for _, size, copy in sorted(copies, reverse=True):
             needed += size
-            if needed > MAX_COPIES_BYTES:
+            if needed > most:
                 copy.unlink(missing_ok=True)
 
 

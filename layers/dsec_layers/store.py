@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
+from dsec_layers.limits import DEFAULT_LIMITS, PAYLOAD_FLOOR, STORE_FLOOR, StoreLimits
 from dsec_layers.scratch import Scratch, descriptor_of
 
 LAYOUT = "v1"
@@ -55,21 +56,29 @@ class Store(ABC):
     operations on keys, which raise `FileNotFoundError` or another `OSError`.
     """
 
-    def __init__(self, address: str, local: Path) -> None:
+    def __init__(self, address: str, local: Path, limits: StoreLimits) -> None:
         """`local` is a folder on this host, for work in progress."""
         self.address = address
+        self.limits = limits
+        self._local = local
         with self.writing():
             self._scratch = Scratch(local / LAYOUT / "scratch")
 
     def check(self) -> None:
         """Raise `Unavailable` unless the store can be written."""
-        self.put(b"")
+        with self.writing():
+            self._write(_key(_BLOBS, digest_of(b"")), b"")
+
+    def require_room(self, size: int, floor: float = STORE_FLOOR) -> None:
+        """Raise `ENOSPC` if so many more bytes on this host would take the log's disk space."""
+        self.limits.log_reserve.require_room(self._local, size, floor)
 
     # Payloads
 
     def put(self, data: bytes) -> str:
         digest = digest_of(data)
         with self.writing():
+            self._require_room_for_payload(len(data))
             self._write(_key(_BLOBS, digest), data)
         return digest
 
@@ -77,6 +86,7 @@ class Store(ABC):
         """Move a file into the store. A caller that has just hashed it can pass its `digest`."""
         with self.writing():
             digest = digest or digest_of_file(path)
+            self._require_room_for_payload(0)  # the file has its space already
             self._move_in(_key(_BLOBS, digest), path)
         return digest
 
@@ -177,8 +187,8 @@ class Store(ABC):
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise Unavailable(
-                    f"the disk that holds {error.filename or self.address} is full; "
-                    "free some space and try again",
+                    f"the disk that holds {error.filename or self.address} is full "
+                    f"({error.strerror}); free some space and try again",
                     reason="store_full",
                 ) from error
             raise Unavailable(f"cannot write to the store in {self.address}: {error}") from error
@@ -192,6 +202,9 @@ class Store(ABC):
             raise NotFound(f"the store in {self.address} has no {what}; import it again") from None
         except OSError as error:
             raise Unavailable(f"cannot read from the store in {self.address}: {error}") from error
+
+    def _require_room_for_payload(self, size: int) -> None:  # noqa: B027  # optional
+        """Raise `ENOSPC` if the store is on the log's disk, and that has too little left."""
 
     def _require_presence(self) -> None:  # noqa: B027  # optional
         """Raise `Unavailable` if it is the whole store that is missing, and not just a key."""
@@ -227,15 +240,20 @@ class Store(ABC):
 class FolderStore(Store):
     """On a local disk or a shared mount. A file is written once, synced, and renamed into place."""
 
-    def __init__(self, root: Path, *, local: Path | None = None) -> None:
+    def __init__(
+        self, root: Path, *, local: Path | None = None, limits: StoreLimits = DEFAULT_LIMITS
+    ) -> None:
         """Give a shared mount a `local` folder: unpacking makes many small files, with owners."""
         self.root = root.absolute()
-        super().__init__(str(self.root), local or self.root)
+        super().__init__(str(self.root), local or self.root, limits)
         with self.writing():
             self._staging = Scratch(self.root / LAYOUT / "scratch") if local else self._scratch
             for part in _PARTS:
                 (self.root / LAYOUT / part).mkdir(exist_ok=True)
             (self.root / _ARCHIVE).mkdir(mode=0o700, exist_ok=True)  # it has every project's past
+
+    def _require_room_for_payload(self, size: int) -> None:
+        self.limits.log_reserve.require_room(self.root, size, PAYLOAD_FLOOR)
 
     def _require_presence(self) -> None:
         require_layout(self.root)

@@ -85,6 +85,7 @@ class Uploads:
                     f"upload {key[1]!r} has {upload.size} bytes, so a chunk cannot start at "
                     f"{offset}; send the chunks in order"
                 )
+            self._store.require_room(len(data))
             upload.write(offset, memoryview(data))
             return upload.size
 

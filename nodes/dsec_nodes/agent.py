@@ -22,6 +22,7 @@ from dsec_events.errors import Conflict, Unavailable
 from dsec_events.events import NodeJoined
 from dsec_events.orders import HEARTBEAT_SECONDS, Heartbeat, Orders, Reconcile
 from dsec_events.spec import MAX_REMARK, Spec
+from dsec_layers.limits import DEFAULT_LIMITS, StoreLimits
 from dsec_layers.location import Location, open_store
 from dsec_nodes import host, idleness, vitals
 from dsec_nodes.admission import Admission, Reading
@@ -71,6 +72,7 @@ class Settings:
     """The size of a swap file of its own."""
     ksm: bool = False
     machines: Options = field(default_factory=Options)
+    limits: StoreLimits = DEFAULT_LIMITS
 
 
 class Agent:
@@ -82,7 +84,7 @@ class Agent:
         journals: Journals,
         missing: dict[str, str],
     ) -> None:
-        store = open_store(settings.store, settings.shared)
+        store = open_store(settings.store, settings.shared, settings.limits)
         self._supply: Supply = (
             CachedSupply(CacheFolder(settings.folder)) if settings.shared else LocalSupply(store)
         )
@@ -113,7 +115,7 @@ class Agent:
         )
         self._meters = Meters(settings.name, self._folder.meters)
         self._loads = Loads(settings.name, CacheFolder(settings.folder).parcel)
-        self._disk_space = DiskSpace(settings.folder)
+        self._disk_space = DiskSpace(settings.folder, settings.limits.log_reserve, self._evict)
         self._layer_waits = LayerWaits(CacheFolder(settings.folder).status)
         self._residents = Residents(
             node=settings.name,
@@ -167,6 +169,9 @@ class Agent:
         await self._border.close()
         self._supply.close()
         self._disk_space.close()
+
+    def _evict(self, name: str, reason: str) -> bool:
+        return self._residents.evict(name, reason)
 
     async def _keep_beating(self) -> NoReturn:
         """Also while joining: placement's absence must not cost the node its sandboxes."""

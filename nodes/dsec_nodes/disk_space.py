@@ -3,6 +3,9 @@
 A sandbox may hold a third of what the others leave. Past that, its own file system refuses its
 writes, so the host's disk does not fill, and the sandbox that takes the most is refused first.
 If something else fills the host's disk, a sandbox that writes meanwhile has no more results.
+
+Many sandboxes together can outgrow the pool, as each is guaranteed some room. On a disk that also
+holds the log, those that then grow into the log's reserve are evicted.
 """
 
 import asyncio
@@ -10,6 +13,7 @@ import logging
 import os
 import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +22,7 @@ from typing import NoReturn
 from msgspec import Struct
 
 from dsec_events.errors import Error
+from dsec_layers.limits import SANDBOX_FLOOR, LogReserve
 from dsec_nodes.backend import Disk
 from dsec_nodes.container.disk import MIN_HOST_FREE_MB
 from dsec_nodes.kernel_log import KernelLog
@@ -34,6 +39,7 @@ FULL_BYTES = 4 << 20
 OVERDRAWN_PART = 7 / 8
 """Once sandboxes hold this much of the pool, one that still grows past its limit is killed."""
 SLACK_BYTES = 8 << 20
+EVICTED = "its node's disk was short, and what is left is kept for the log"
 MIN_GAP_SECONDS = 0.02
 MAX_GAP_SECONDS = 2.0
 FULL_GAP_SECONDS = 0.1
@@ -71,13 +77,20 @@ class _Share:
     allocated: int = 0
     overdrawn_at: int | None = None
     """`held + allocated` when it was found over its limit, on a node with no room."""
+    held_with_room: int | None = None
+    """`held` when the log last had all of its reserve."""
+    evicted: bool = False
     change: asyncio.Task[None] | None = None
     failure: str | None = None
 
 
 class DiskSpace:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, log: LogReserve, evict: Callable[[str, str], bool]) -> None:
+        """`evict` ends the sandbox of that name, for that reason, and says whether it could."""
         self._folder = folder
+        self._evict = evict
+        self._log_reserve = log.bytes_on(folder)
+        self._kept_free = max(MIN_HOST_FREE_MB << 20, int(self._log_reserve * SANDBOX_FLOOR))
         self._log = KernelLog()
         self._shares: dict[str, _Share] = {}
         self._held = self._allocated = self._free = self._total = 0
@@ -93,6 +106,7 @@ class DiskSpace:
         baseline = baseline or Baseline(self._pool, self._log.position)
         size = size_mb << 20
         share = self._shares[name] = _Share(disk, size, baseline, size if fresh else None)
+        share.held_with_room = 0 if fresh else None
         if not fresh:
             self._measure(share)
             self._changed.set()  # its limit depends on the others, which may be yet to come
@@ -143,7 +157,7 @@ class DiskSpace:
 
     @property
     def _pool(self) -> int:
-        return self._free + self._allocated - (MIN_HOST_FREE_MB << 20)
+        return self._free + self._allocated - self._kept_free
 
     def _look_at_host(self) -> None:
         self._log.catch_up()
@@ -185,8 +199,10 @@ class DiskSpace:
                 await asyncio.sleep(0)
                 began = time.thread_time()
         self._look_at_host()
+        if self._log_reserve:
+            self._protect_log()
         for name, share in self._shares.items():
-            if share.change is not None and not share.change.done():
+            if share.evicted or (share.change is not None and not share.change.done()):
                 continue
             if self._is_overdrawing(share):
                 logger.warning("killing the commands of %s, which is filling the disk", name)
@@ -194,6 +210,28 @@ class DiskSpace:
             elif (limit := self._new_limit(share)) is not None:
                 share.change = asyncio.create_task(self._set_limit(share, limit))
         return cost + time.thread_time() - began
+
+    def _protect_log(self) -> None:
+        """Evict the sandboxes that have grown most since the log's reserve was last whole.
+
+        One that is over its limit stays: it can grow no more, and that is its own result.
+        """
+        staying = {name: share for name, share in self._shares.items() if not share.evicted}
+        room = self._free + self._allocated - sum(share.held for share in staying.values())
+        growth = {}
+        for name, share in staying.items():
+            if room >= self._log_reserve or share.held_with_room is None:
+                share.held_with_room = share.held
+            elif share.held_with_room < share.held <= self._limit(share) + SLACK_BYTES:
+                growth[name] = share.held - share.held_with_room
+        grown = sum(growth.values())
+        for name in sorted(growth, key=growth.__getitem__, reverse=True):
+            if room >= self._log_reserve or grown <= SLACK_BYTES:
+                return
+            if self._evict(name, EVICTED):
+                logger.warning("evicted %s, which was growing into the log's disk space", name)
+                staying[name].evicted = True
+                room, grown = room + staying[name].held, grown - growth[name]
 
     def _measure(self, share: _Share) -> None:
         with suppress(OSError):  # it is ending

@@ -91,6 +91,13 @@ class Residents:
             if resident.session is not None and not serves(resident.deed.mount):
                 self._begin_to_end(resident, CACHE_ENDED)
 
+    def evict(self, name: str, reason: str) -> bool:
+        """End a sandbox as lost, to free what it holds. False if it is not being served."""
+        if (resident := self._held.get(name)) is None or resident.session is None:
+            return False
+        self._begin_to_end(resident, reason)
+        return True
+
     def forget_gone(self) -> None:
         """Another log counts its sandboxes from the start again."""
         self._gone.clear()

@@ -9,6 +9,7 @@ from dsec_events.archive import Archive
 from dsec_events.bus import Bus
 from dsec_events.spec import Quota
 from dsec_events.state import State
+from dsec_layers.limits import DEFAULT_LIMITS, StoreLimits
 from dsec_layers.location import Location, open_store
 from dsec_services.accounting import Accounting
 from dsec_services.image import Images
@@ -36,11 +37,14 @@ class Settings:
     host: str = ""
     archive: Archive | None = None
     """Without it, a log that has been purged can be read only from a local checkpoint."""
+    limits: StoreLimits = DEFAULT_LIMITS
 
 
 _MAKERS: dict[str, Callable[[State, Settings], Service]] = {
     Intake.role: lambda state, _: Intake(state),
-    Images.role: lambda state, settings: Images(state, open_store(settings.store, settings.shared)),
+    Images.role: lambda state, settings: Images(
+        state, open_store(settings.store, settings.shared, settings.limits)
+    ),
     Accounting.role: lambda state, settings: Accounting(state, settings.quota),
     Placement.role: lambda state, _: Placement(state, random.Random()),
     Reclaim.role: lambda state, settings: Reclaim(

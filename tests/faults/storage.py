@@ -39,6 +39,12 @@ def small_node_disk(*flags, size_mb=500, folders=("nodes",)):
             yield cluster
 
 
+def small_home(size_mb=700):
+    """A `small_node_disk` cluster whose log, store and projection are on that disk too."""
+    folders = ("nodes", "store", "bus", "projection", "checkpoints", "logs")
+    return small_node_disk(size_mb=size_mb, folders=folders)
+
+
 @contextmanager
 def disk_full(cluster, leaving=0):
     """Something outside dsec fills the disk of a `small_node_disk` cluster for a while."""

@@ -19,6 +19,7 @@ from dsec_cli.cluster.home import Home
 from dsec_cli.failures import describe
 from dsec_events.archive import Archive, Message
 from dsec_events.errors import Error, InvalidRequest
+from dsec_layers.limits import LogReserve, StoreLimits
 
 logger = logging.getLogger("dsec_cli.cluster.roles")  # `__name__` may be `__main__`
 
@@ -89,7 +90,7 @@ def _parts(
     home: Home, config: Config, roles: Sequence[str], ready: Ready, node_name: str
 ) -> list[Callable[[], Coroutine[None, None, None]]]:
     """A process imports only what it runs, and does so while the server is still starting."""
-    url, chosen = config.own_url, config.settings
+    url, chosen, limits = config.own_url, config.settings, _store_limits(home, config)
     parts: list[Callable[[], Coroutine[None, None, None]]] = []
     if services := [role for role in SERVICES if role in roles]:
         from dsec_layers.location import open_store
@@ -106,6 +107,7 @@ def _parts(
             standby=bool(config.peers),
             host=str(config.here),
             archive=Archive(open_store(home.store, config.store), _read_archive_file),
+            limits=limits,
         )
         parts.append(lambda: serve.serve(url, services, settings, ready))
     if "grading" in roles:
@@ -128,6 +130,7 @@ def _parts(
             swap_mb=chosen.node.swap_mb,
             ksm=chosen.node.ksm,
             machines=machines(chosen),
+            limits=limits,
         )
         parts.append(lambda: serve_node(url, node, ready))
     if "cache" in roles:
@@ -141,6 +144,7 @@ def _parts(
             shared=config.store,
             cache_mb=chosen.store.cache_mb,
             patience_seconds=chosen.store.patience_seconds,
+            limits=limits,
         )
         parts.append(lambda: cache.serve(caching, ready))
     if "projector" in roles:
@@ -148,7 +152,7 @@ def _parts(
         from dsec_projections import projector
         from dsec_projections.archiver import Retention
 
-        store = open_store(home.store, config.store)
+        store = open_store(home.store, config.store, limits)
         archive = Archive(store, _read_archive_file)
         retention = Retention(chosen.log.keep_seconds, int(chosen.log.keep_mb * 2**20))
         parts.append(
@@ -157,6 +161,13 @@ def _parts(
             )
         )
     return parts
+
+
+def _store_limits(home: Home, config: Config) -> StoreLimits:
+    log = config.settings.log
+    return StoreLimits(
+        log_reserve=LogReserve.of(home.bus, log.min_free_mb) if config.listen else LogReserve(),
+    )
 
 
 def _read_archive_file(data: bytes) -> Sequence[Message]:

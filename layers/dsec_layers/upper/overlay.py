@@ -163,7 +163,7 @@ def copy_changes(
                 root.set_xattr(ROLLOUT, b"y")
             layout = Layout(root, check)
             require_within(layout, selection.max_bytes)
-            reserve_room(layout, file.fileno(), selection.destination)
+            reserve_room(layout, file.fileno(), selection.destination, selection.log_reserve)
             layout.write(file.fileno())
         overlay.copy_remaining()
     return Copied(layout.entries, trusted[::-1])

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
+from dsec_layers.limits import LogReserve
 from dsec_layers.upper.exclusions import Exclusions
 
 
@@ -58,6 +59,7 @@ class Selection:
     """Of the files' data, and of the layer."""
     destination: Path | None = None
     """A folder on the disk that the layer will be moved to, which must have room for it too."""
+    log_reserve: LogReserve = field(default_factory=LogReserve)
 
     def without(self, exclusions: Exclusions) -> Self:
         return replace(self, exclusions=self.exclusions | exclusions)

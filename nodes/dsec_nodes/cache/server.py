@@ -12,6 +12,7 @@ from pathlib import Path
 from dsec_events import metrics
 from dsec_events.errors import Error, InvalidRequest, Unavailable
 from dsec_layers.chunks import Chunks
+from dsec_layers.limits import DEFAULT_LIMITS, StoreLimits
 from dsec_layers.loader import THREADS, Loader
 from dsec_layers.location import Location, open_store
 from dsec_layers.store import hex_of
@@ -30,6 +31,7 @@ class Settings:
     shared: Location
     cache_mb: int
     patience_seconds: float
+    limits: StoreLimits = DEFAULT_LIMITS
 
 
 class _LayerFiles:
@@ -54,9 +56,9 @@ class _LayerFiles:
 async def serve(settings: Settings, ready: Callable[[], None]) -> None:
     """Serve until cancelled. Readers then wait for the next cache, or for `folder.purge`."""
     folder = CacheFolder(settings.node)
-    store = open_store(settings.store, settings.shared)
+    store = open_store(settings.store, settings.shared, settings.limits)
     with folder.locked(), ThreadPoolExecutor(THREADS, "cache") as threads:
-        chunks = Chunks(folder.chunks, settings.cache_mb << 20)
+        chunks = Chunks(folder.chunks, settings.cache_mb << 20, settings.limits.log_reserve)
         try:
             with (
                 folder.connected() as (mount, connection),

@@ -59,6 +59,7 @@ class Snapshots:
             action.inherited,
             max_bytes=action.max_bytes,
             destination=self._store.root if isinstance(self._store, FolderStore) else None,
+            log_reserve=self._store.limits.log_reserve,
         )
         pack = partial(self._pack, instance, selection, action.submission, moment)
         async with self._locks.setdefault(instance, asyncio.Lock()):
