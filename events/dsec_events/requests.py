@@ -225,6 +225,8 @@ class Collect(Call, frozen=True, kw_only=True):
 
 class Collected(Struct, frozen=True):
     layers: list[LayerInfo]
+    note: str | None = None
+    """Set while a hold keeps the files of dropped layers in the store."""
 
 
 class NameImage(Call, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@
     v1/landmarks/<hex>    where in it a git repository may lie
     v1/blobs/<hex>        a step's payload: apart, so that removing a layer never takes one
     v1/archive/           what was purged from the log: see dsec_events.archive
+    v1/holds/, v1/deferred/     what keeps layers from deletion: see dsec_layers.holds
     v1/scratch/           work in progress
 
 A name appears only once all of its bytes are there.
@@ -27,6 +28,7 @@ from dsec_layers.limits import DEFAULT_LIMITS, PAYLOAD_FLOOR, STORE_FLOOR, Store
 from dsec_layers.scratch import Scratch, descriptor_of
 
 LAYOUT = "v1"
+HOLDS = "holds"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 _PARTS = "layers", "manifests", "prefetch", "landmarks", "blobs"
@@ -150,6 +152,20 @@ class Store(ABC):
         with self.writing():
             for part in (_LAYERS, _MANIFESTS, _PREFETCH, _LANDMARKS):
                 self._delete(_key(part, layer))
+
+    # Markers: empty files, whose names say all
+
+    def markers(self, folder: str) -> list[str]:
+        with self._reading(f"folder {folder}"):
+            return self._list(f"{LAYOUT}/{folder}")
+
+    def put_marker(self, folder: str, name: str) -> None:
+        with self.writing():
+            self._write(f"{LAYOUT}/{folder}/{name}", b"")
+
+    def remove_marker(self, folder: str, name: str) -> None:
+        with self.writing():
+            self._delete(f"{LAYOUT}/{folder}/{name}")
 
     # The log's archive
 

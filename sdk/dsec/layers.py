@@ -83,4 +83,6 @@ async def collect(
     request = requests.Collect(unused_for=unused_for, dry_run=dry_run)
     # A copy that came while the first was deleting would find nothing left, and answer first.
     reply = await connection.call(subjects.IMAGE_GC, request, requests.Collected, resend=60)
+    if reply.note:
+        warnings.warn(reply.note, stacklevel=1)
     return reply.layers

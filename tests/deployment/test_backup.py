@@ -7,6 +7,8 @@ from contextlib import closing
 import pytest
 
 import dsec
+from dsec_cli.cluster import backup
+from dsec_cli.cluster.home import Home
 from tests.cluster import Cluster, until
 from tests.hosts import Deployment
 
@@ -110,3 +112,51 @@ def test_one_server_becomes_three_which_outlive_a_disk_and_are_restored(tmp_path
         with deployment.connect() as client:
             is_whole(client)
             assert client.sql("select id from sandboxes where id = ?", [later]) == []
+
+
+def layer_files(store):
+    return {f"sha256:{path.name}" for path in (store / "v1/layers").iterdir()}
+
+
+def drop_notes(cluster):
+    """Returns what `gc` said."""
+    cluster.dsec("image", "rm", "notes")
+    return cluster.dsec("image", "gc", "--unused-for", 0).stderr
+
+
+def test_gc_while_a_backup_copies_the_store_deletes_nothing_that_it_needs(tmp_path, monkeypatch):
+    with Cluster() as cluster, dsec.Client(cluster.url) as client:
+        (tmp_path / "note").write_text("in a layer")
+        [layer] = client.import_image(tmp_path, "notes", at="/notes").layers
+
+        def copy_after_gc(source, target, copy=backup.copy_store):
+            assert "held by backup-" in drop_notes(cluster)
+            copy(source, target)
+
+        monkeypatch.setattr(backup, "copy_store", copy_after_gc)
+        backup.take(Home(cluster.home), tmp_path / "backup")
+        assert layer in layer_files(tmp_path / "backup/store")
+        assert client.collect_layers() == []
+        assert layer not in layer_files(cluster.home / "store")
+
+
+def test_a_rehearsed_restore_and_its_original_delete_none_of_each_others_layers(tmp_path):
+    store, saved = tmp_path / "store", tmp_path / "backup"
+    with Cluster("--store", store) as old, dsec.Client(old.url) as client, closing(Cluster()) as new:
+        (source := tmp_path / "source").mkdir()
+        (source / "note").write_text("in a layer")
+        [layer] = client.import_image(source, "notes", at="/notes").layers
+        old.dsec("backup", saved)
+        [hold] = old.json("holds")
+        old.dsec("holds", "--release", hold["name"])
+        assert "dsec holds --release restore-" in new.dsec("restore", saved).stderr
+        new.up()
+        assert "held by restore-" in drop_notes(new)
+        new.down()
+        [hold] = old.json("holds")
+        old.dsec("holds", "--release", hold["name"])
+        assert client.collect_layers() == []  # the deletion that waited is not for this log
+        with client.create("busybox", layers=["notes"]) as sandbox:
+            assert sandbox.read("/notes/note") == b"in a layer"
+        assert drop_notes(old) == ""
+        assert layer not in layer_files(store)

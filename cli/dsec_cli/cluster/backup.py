@@ -10,7 +10,7 @@ import asyncio
 import os
 import shutil
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
@@ -22,7 +22,9 @@ from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, InvalidRequest
 from dsec_events.log import EVENTS, TRAJECTORIES
 from dsec_events.private import write_private
-from dsec_layers.store import digest_of_file
+from dsec_layers import holds
+from dsec_layers.location import open_store
+from dsec_layers.store import HOLDS, digest_of_file
 
 FORMAT = 1
 STREAMS = (TRAJECTORIES, EVENTS)
@@ -50,7 +52,10 @@ def snapshot_of(folder: Path, stream: str) -> Path:
 
 
 def take(home: Home, folder: Path) -> Manifest:
-    """The store comes after the log, so it has all that the log names or has moved to it."""
+    """The store comes after the log, so it has all that the log names or has moved to it.
+
+    A hold keeps those layers meanwhile. On a shared store it stays, for the operator's copy.
+    """
     config = home.load()
     if config.listen is None:
         raise InvalidRequest("this host runs only a node. Take the backup on a control host.")
@@ -60,14 +65,18 @@ def take(home: Home, folder: Path) -> Manifest:
         raise InvalidRequest(f"{folder} is in the home, and would be lost with it")
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)
-    began = time.time()
-    streams = {
-        name: Snapshot(info, digest_of_file(snapshot_of(folder, name)))
-        for name, info in asyncio.run(_download(config.platform_url, folder)).items()
-    }
-    copy_settings(home.root, folder)
-    if config.store is None:
-        copy_store(home.store, folder / STORE)
+    began, store = time.time(), open_store(home.store, config.store)
+    with ExitStack() as held:
+        held.callback(store.remove_marker, HOLDS, holds.place(store, "backup"))
+        streams = {
+            name: Snapshot(info, digest_of_file(snapshot_of(folder, name)))
+            for name, info in asyncio.run(_download(config.platform_url, folder)).items()
+        }
+        copy_settings(home.root, folder)
+        if config.store is None:
+            copy_store(home.store, folder / STORE)
+        else:
+            held.pop_all()
     flush(folder)
     manifest = Manifest(FORMAT, began, streams)
     write_private(folder / _MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
@@ -120,12 +129,12 @@ def copy_store(source: Path, target: Path) -> None:
     """A name stands for its bytes, so what `target` has already is left as it is."""
     for path in source.glob("v1/**/*"):
         copy = target / (name := path.relative_to(source))
-        if name.parts[1] == "scratch" or copy.exists():
+        if name.parts[1] in ("scratch", HOLDS) or copy.exists():
             continue
         if path.is_dir():
             copy.mkdir(path.stat().st_mode, parents=True, exist_ok=True)  # the archive's is 0700
             continue
-        with suppress(FileNotFoundError):  # `gc` has just removed it
+        with suppress(FileNotFoundError):  # an old checkpoint, or a layer that the log lacks
             Path(shutil.copy2(path, copy.with_name(f".{copy.name}.draft"))).replace(copy)
 
 

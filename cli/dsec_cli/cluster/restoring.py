@@ -27,7 +27,8 @@ from dsec_events import subjects, wire
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, Error, InvalidRequest, Unavailable
 from dsec_events.projects import Roll
-from dsec_layers.location import Bucket
+from dsec_layers import holds
+from dsec_layers.location import Bucket, open_store
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,15 @@ def prepare(home: Home, folder: Path) -> Config:
     if config.listen is None:
         raise InvalidRequest("this host runs only a node. Restore on the control hosts.")
     if not (saved := folder / backup.STORE).exists():
+        if config.store is not None and _sends(config):
+            # Nothing here can tell whether the cluster that was backed up still exists.
+            hold = holds.place(open_store(home.store, config.store), "restore")
+            logger.warning(
+                "dsec: no layer is deleted from %s from now on, as another cluster may use it. "
+                "Once only one does, run `dsec holds --release %s`",
+                config.store,
+                hold,
+            )
         return config
     if isinstance(config.store, Bucket):
         logger.warning("dsec: copy %s to %s before `dsec up`", saved / "v1", config.store)

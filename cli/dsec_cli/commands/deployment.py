@@ -1,7 +1,8 @@
-"""`units`, `backup` and `restore`."""
+"""`units`, `backup`, `restore` and `holds`."""
 
 import os
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,7 +54,7 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new or empty one.")]) 
     manifest = backup.take(home, folder)
     output.say(f"saved {_extent(manifest)} in {folder}")
     if store := home.load().store:
-        output.say(f"now copy the shared store, {store}, before any `dsec image gc`")
+        output.say(f"now copy the shared store, {store}. Its layers are held for a day")
 
 
 def restore(folder: Annotated[Path, typer.Argument(help="What `dsec backup` wrote.")]) -> None:
@@ -69,6 +70,38 @@ def restore(folder: Annotated[Path, typer.Argument(help="What `dsec backup` wrot
     home = own_home()
     manifest = control.restore(home, folder, output.say)
     output.say(f"restored {_extent(manifest)} in {home.root}. Now run `dsec up`.")
+
+
+def holds(
+    release: Annotated[str | None, typer.Option(metavar="NAME", help="End this hold.")] = None,
+    json: output.Json = False,
+) -> None:
+    """List the holds that keep a store's layers for a backup or a restored cluster.
+
+    Release that of a restore once only one cluster uses the store.
+
+    Example: dsec holds --release restore-1769817600-5f0c2a9e
+    """
+    from dsec_cli.cluster import control
+    from dsec_layers import holds
+    from dsec_layers.location import open_store
+
+    control.require_root()
+    home = own_home()
+    store = open_store(home.store, home.load().store)
+    if release is not None:
+        holds.release(store, release)
+    active = holds.active(store)
+    if json:
+        output.print_json(active)
+        return
+    output.print_table(
+        ["HOLD", "ENDS"],
+        [
+            (each.name, time.ctime(each.expires_at) if each.expires_at else "when released")
+            for each in active
+        ],
+    )
 
 
 def _extent(manifest: "Manifest") -> str:

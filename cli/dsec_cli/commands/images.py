@@ -168,8 +168,10 @@ def gc(
 
     Example: dsec image gc --unused-for 604800
     """
-    with dsec.Client() as client:
+    with dsec.Client() as client, warnings.catch_warnings(record=True) as notes:
         layers = client.collect_layers(unused_for=unused_for, dry_run=dry_run)
+    for note in notes:
+        output.say(str(note.message))
     if json:
         output.print_json(layers)
         return

@@ -88,7 +88,7 @@ class Images(Service):
 
     def tick(self, now: float) -> Outputs:
         self._downloads.tick(now)
-        return self._packer.tick(now)
+        return [*self._packer.tick(now), *self._shelf.tick(now)]
 
     def _resolve(self, request: Request) -> Outputs:
         if not any(sandbox.phase is Phase.REQUESTED for sandbox in request.sandboxes):

@@ -1,7 +1,8 @@
 """Which layers the store holds for whom, and the removal of those that nothing needs.
 
 The fold settles a race between `gc` and a new use of a layer: whichever is later in the log is set
-aside. That leaves a race with storing the same bytes again, which the lock here settles.
+aside. That leaves a race with storing the same bytes again, which the lock here settles. A layer
+that a backup or a restored cluster may need leaves the log at once, and the store later.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from dsec_events.fold import SetAside, Verdict
 from dsec_events.orders import Stored
 from dsec_events.requests import Collected, LayerInfo
 from dsec_events.state import State
+from dsec_layers import holds
 from dsec_layers.integrity import Verifier
 from dsec_layers.store import FolderStore, Store
 from dsec_services.image.eviction import to_evict
@@ -29,6 +31,10 @@ UNCLAIMED_SECONDS = 24 * 3600
 """How long a layer that was never named or used is taken to be part of an import under way."""
 MAX_DROPPED = 20_000
 """At once, so that the event fits in a message."""
+MAX_SWEPT = 200
+"""At once, as new layers wait meanwhile."""
+SWEEP_SECONDS = 60.0
+"""Between two looks at the deletions that a hold has put off."""
 
 
 class Shelf:
@@ -38,6 +44,8 @@ class Shelf:
         self._verifier = Verifier(store) if isinstance(store, FolderStore) else None
         self._deleting = asyncio.Lock()
         self._in_flight: Counter[str] = Counter()
+        self._sweep_at: float | None = None
+        self._last_note = ""
         self.held: Counter[tuple[str, str]] = Counter()
         """The projects' layers that are about to get a name, and that `gc` leaves alone."""
 
@@ -159,10 +167,24 @@ class Shelf:
                 return self.collect(call, now)
             return [Work(functools.partial(self._delete, call, collected))]
 
-        if asked.dry_run or not garbage:
+        if asked.dry_run:
             yield call.answer(collected)
+        elif not garbage:  # there may be deletions that were put off
+            yield Work(functools.partial(self._delete, call, collected))
         else:
             yield Ask(LayersDropped(call.project, tuple(garbage), used_before), dropped)
+
+    def tick(self, now: float) -> Outputs:
+        async def sweep() -> Outputs:
+            try:
+                await self._sweep()
+            except Unavailable as error:
+                logger.warning("cannot delete the layers that were held: %s", error)
+            return ()
+
+        if self._sweep_at is not None and now >= self._sweep_at:
+            self._sweep_at = now + SWEEP_SECONDS
+            yield Work(sweep)
 
     def _is_intact(self, layer: str) -> bool:
         """A layer in a bucket is not downloaded for this."""
@@ -179,12 +201,42 @@ class Shelf:
         try:
             for layer in collected.layers:
                 await self._delete_unless_owned(layer.digest)
+            note = await self._sweep()
         except Exception as error:
             return [call.answer(for_caller(error, "deleting layers"))]
-        return [call.answer(collected)]
+        return [call.answer(Collected(collected.layers, note))]
 
     async def _delete_unless_owned(self, layer: str) -> None:
         async with self._deleting:
-            owned = any(layer in each.layers for each in self._state.projects.values())
-            if not owned and layer not in self._in_flight:
-                await asyncio.to_thread(self._store.remove_layer, layer)
+            if not self._is_owned(layer):
+                # Also if it is deleted now: an earlier process may have put others off.
+                self._sweep_at = self._sweep_at or time.time() + SWEEP_SECONDS
+                await asyncio.to_thread(holds.delete_or_defer, self._store, layer)
+
+    def _is_owned(self, layer: str) -> bool:
+        owners = self._state.projects.values()
+        return layer in self._in_flight or any(layer in each.layers for each in owners)
+
+    async def _sweep(self) -> str | None:
+        """Carry out the deletions that no hold puts off any more. Says what is left, if any is."""
+        async with self._deleting:
+            waiting = await asyncio.to_thread(holds.deferred, self._store)
+            active = await asyncio.to_thread(holds.active, self._store) if waiting else []
+            due = [each for each in waiting if each.is_due(active)][:MAX_SWEPT]
+            for each in due:
+                if not self._is_owned(each.layer):
+                    await asyncio.to_thread(self._store.remove_layer, each.layer)
+                await asyncio.to_thread(each.forget, self._store)
+            if len(due) == len(waiting):
+                self._sweep_at = None
+                return None
+            self._sweep_at = time.time() + SWEEP_SECONDS
+        why = f"held by {', '.join(each.name for each in active)}" if active else "to go soon"
+        note = (
+            f"the files of {len(waiting) - len(due):,} dropped layer(s) are still in the store, "
+            f"{why}; see `dsec holds`"
+        )
+        if note != self._last_note:
+            logger.warning("%s", note)
+        self._last_note = note
+        return note
