@@ -167,7 +167,15 @@ _add(app, transfers.cp, snapshots.snapshot, under=_FILES)
 _add(app, history.history, history.state, history.export, under=_HISTORY)
 _add(app, replay.replay, under=_HISTORY, failure=OUR_FAULT)
 _add(app, events.events, sql.sql, report.report, dashboard.dashboard, under=_HISTORY)
-_add(app, up.init, deployment.units, deployment.backup, deployment.restore, deployment.holds, under=_HOSTS)
+_add(
+    app,
+    up.init,
+    deployment.units,
+    deployment.backup,
+    deployment.restore,
+    deployment.holds,
+    under=_HOSTS,
+)
 _add(app, cluster.serve, under=_HOSTS)
 
 image = _group("Import, build, list, inspect and remove images.")

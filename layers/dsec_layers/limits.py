@@ -47,6 +47,8 @@ class LogReserve(Struct, frozen=True):
 
 class StoreLimits(Struct, frozen=True, kw_only=True):
     log_reserve: LogReserve = LogReserve()
+    retry_seconds: float = 30
+    """How long a request to a bucket is tried again, after errors of the server or the network."""
 
 
 DEFAULT_LIMITS = StoreLimits()

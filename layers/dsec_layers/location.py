@@ -13,6 +13,30 @@ from dsec_layers.store import FolderStore, Store
 
 _S3 = re.compile(r"s3://(?P<bucket>[A-Za-z0-9][\w.-]*)(?P<prefix>(/[\w-][\w.-]*)*)/?", re.ASCII)
 _REQUIRED = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+"""The first that is set counts."""
+VIRTUAL_HOSTED = "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
+OPTION_VARIABLES = (
+    "AWS_SERVER_SIDE_ENCRYPTION",
+    "AWS_SSE_KMS_KEY_ID",
+    "AWS_SSE_BUCKET_KEY_ENABLED",
+    "AWS_SSE_CUSTOMER_KEY_BASE64",
+    "AWS_CHECKSUM_ALGORITHM",
+    "AWS_UNSIGNED_PAYLOAD",
+    "AWS_REQUEST_PAYER",
+    "AWS_S3_EXPRESS",
+)
+"""These go to the client as they are."""
+VARIABLES = (
+    *_REQUIRED,
+    *("AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION", VIRTUAL_HOSTED),
+    *ENDPOINT_VARIABLES,
+    *OPTION_VARIABLES,
+)
+"""All that describes a bucket. A home saves these, and no other has any effect."""
+_SWITCH = dict.fromkeys(("true", "1", "yes", "y", "on"), True) | dict.fromkeys(
+    ("false", "0", "no", "n", "off", ""), False
+)
 
 
 class SharedFolder(Struct, frozen=True, tag="folder"):
@@ -30,6 +54,9 @@ class Bucket(Struct, frozen=True, kw_only=True, tag="s3"):
     access_key_id: str
     secret_access_key: str
     session_token: str | None = None
+    virtual_hosted: bool = False
+    """Whether the bucket's name goes in the host name, and not in the path."""
+    options: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def parse(cls, url: str, environ: Mapping[str, str]) -> Self:
@@ -41,15 +68,27 @@ class Bucket(Struct, frozen=True, kw_only=True, tag="s3"):
         # Without keys the client would ask the network for some, and fail late and obscurely.
         if missing := [name for name in _REQUIRED if not environ.get(name)]:
             raise InvalidRequest(f"the store {url} needs {' and '.join(missing)} to be set")
+        if (virtual_hosted := _SWITCH.get(environ.get(VIRTUAL_HOSTED, "").lower())) is None:
+            raise InvalidRequest(f"{VIRTUAL_HOSTED} is `true` or `false`")
         return cls(
             name=match["bucket"],
             prefix=match["prefix"].lstrip("/"),
-            endpoint=environ.get("AWS_ENDPOINT_URL") or None,
+            endpoint=next(filter(None, map(environ.get, ENDPOINT_VARIABLES)), None),
             region=environ.get("AWS_REGION") or environ.get("AWS_DEFAULT_REGION") or "us-east-1",
             access_key_id=environ["AWS_ACCESS_KEY_ID"],
             secret_access_key=environ["AWS_SECRET_ACCESS_KEY"],
             session_token=environ.get("AWS_SESSION_TOKEN") or None,
+            virtual_hosted=virtual_hosted,
+            options=tuple((key, environ[key]) for key in OPTION_VARIABLES if environ.get(key)),
         )
+
+    @property
+    def request_endpoint(self) -> str | None:
+        """The endpoint, with the bucket's name in its host if requests are to have it there."""
+        scheme, _, rest = (self.endpoint or "").partition("://")
+        if rest and self.virtual_hosted and not rest.startswith(f"{self.name}."):
+            return f"{scheme}://{self.name}.{rest}"
+        return self.endpoint
 
     def __repr__(self) -> str:
         """Without the keys."""

@@ -2,19 +2,21 @@
 
 import errno
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import obstore.store
 from obstore.exceptions import BaseError
 
+from dsec_events.errors import Unavailable
 from dsec_layers.limits import PAYLOAD_FLOOR, StoreLimits
 from dsec_layers.location import Bucket
-from dsec_layers.store import LAYOUT, Store, digest_of_file, hex_of
+from dsec_layers.store import HOLDS, LAYOUT, Store, digest_of_file, hex_of
 
 if TYPE_CHECKING:
     from obstore.store import S3Config
@@ -23,10 +25,15 @@ PART_BYTES = 16 << 20
 MAX_PARTS = 10_000  # S3's limit
 PARTS_AT_ONCE = 4
 REQUEST_SECONDS = 120.0
+MAX_BACKOFF_SECONDS = 2.0
 MAX_COPIES_BYTES = 8 << 30
 """For whole objects that were asked for as files. The one asked for last is kept at any size."""
 # SeaweedFS compresses a part that has no type, and then inflates megabytes for each range read.
 _OPAQUE = {"Content-Type": "application/vnd.dsec.blob"}
+_PERMISSIONS = (
+    "check the keys, which need s3:GetObject, s3:PutObject, s3:DeleteObject and s3:ListBucket"
+)
+_environment_lock = threading.Lock()
 
 
 class S3Store(Store):
@@ -37,12 +44,15 @@ class S3Store(Store):
             "region": bucket.region,
             "access_key_id": bucket.access_key_id,
             "secret_access_key": bucket.secret_access_key,
+            "virtual_hosted_style_request": bucket.virtual_hosted,
+            "disable_bulk_delete": True,  # which not every server has; we delete one at a time
         }
-        if bucket.endpoint:
-            config["endpoint"] = bucket.endpoint
+        config.update(cast("S3Config", {key.lower(): value for key, value in bucket.options}))
+        if endpoint := bucket.request_endpoint:
+            config["endpoint"] = endpoint
         if bucket.session_token:
             config["session_token"] = bucket.session_token
-        with self.writing(), _as_os_errors():
+        with self.writing(), _as_os_errors(), _without_aws_variables():
             self._copies.mkdir(exist_ok=True)
             self._objects = obstore.store.S3Store(
                 bucket.name,
@@ -53,17 +63,27 @@ class S3Store(Store):
                     "timeout": timedelta(seconds=REQUEST_SECONDS),
                     "default_headers": _OPAQUE if bucket.endpoint else {},
                 },
-                # Enough for a dropped connection or a "slow down". Callers decide about outages.
                 retry_config={
-                    "max_retries": 3,
-                    "retry_timeout": timedelta(seconds=10),
+                    "max_retries": 10_000,  # it is the time that ends them
+                    "retry_timeout": timedelta(seconds=limits.retry_seconds),
                     "backoff": {
                         "init_backoff": timedelta(seconds=0.05),
-                        "max_backoff": timedelta(seconds=1),
+                        "max_backoff": timedelta(seconds=MAX_BACKOFF_SECONDS),
                         "base": 2,
                     },
                 },
             )
+
+    def check(self) -> None:
+        super().check()
+        self._require_presence()
+
+    def _require_presence(self) -> None:
+        """A missing bucket answers a read as a missing key does. Only a listing tells which."""
+        try:
+            self._list(f"{LAYOUT}/{HOLDS}")
+        except OSError as error:
+            raise Unavailable(f"cannot list the store in {self.address}: {error}") from error
 
     def _write(self, key: str, data: bytes) -> None:
         with _as_os_errors():
@@ -143,11 +163,28 @@ def _mark_used(path: Path) -> None:
 
 
 @contextmanager
+def _without_aws_variables() -> Iterator[None]:
+    """The client starts from the environment, and has no way to unset what it finds there."""
+    with _environment_lock:
+        hidden = {key: os.environ.pop(key) for key in list(os.environ) if key.startswith("AWS_")}
+        try:
+            yield
+        finally:
+            os.environ.update(hidden)
+
+
+@contextmanager
 def _as_os_errors() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
         summary = str(error).partition("\n\nDebug source")[0][:500]
+        if "NoSuchBucket" in str(error):
+            raise OSError(
+                f"there is no such bucket; make it, or mend its name ({summary})"
+            ) from error
+        if "AccessDenied" in str(error) or "403 Forbidden" in str(error):
+            raise OSError(f"access is denied; {_PERMISSIONS} ({summary})") from error
         if isinstance(error, FileNotFoundError):
             raise FileNotFoundError(errno.ENOENT, summary) from error
         raise OSError(summary) from error

@@ -16,6 +16,7 @@ FORMAT = 1
 _KEY = "dsec_archive_format"
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "threads": 1,  # so that the same messages give the same bytes
+    "async_threads": 1,  # or it starts four for each core
     "temp_directory": "",
     "autoinstall_known_extensions": False,
 }

@@ -35,8 +35,9 @@ CURSORS = 12
 _ROW_BYTES = 7 * wire.MAX_MESSAGE_BYTES
 """A step's row has its command twice, and quoting can make one of them five times as long."""
 
+_THREADS: dict[str, str | bool | int | float | list[str]] = {"threads": 2, "async_threads": 2}
+"""Given as the file is opened, which would else start five threads for each core."""
 _SETTINGS = f"""
-    SET GLOBAL threads = 2;
     SET GLOBAL memory_limit = '{MEMORY_LIMIT}';
     SET GLOBAL max_temp_directory_size = '{SPILL_LIMIT}';
     SET GLOBAL preserve_insertion_order = false;  -- or a Parquet row group has no limit in bytes
@@ -91,7 +92,7 @@ class Database:
         self._threads = ThreadPoolExecutor(CURSORS, "duckdb")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._connection = duckdb.connect(path)
+            self._connection = duckdb.connect(path, config=_THREADS)
         except (OSError, duckdb.Error) as error:
             raise Unavailable(
                 f"cannot open the projection {path}: {error}. If it is damaged, and no other "

@@ -52,6 +52,7 @@ class Engine:
         self._connection = duckdb.connect(
             config={
                 "threads": 2,
+                "async_threads": 2,  # or four for each core, whose stacks count as memory
                 "memory_limit": f"{memory_bytes}B",
                 "temp_directory": "",
                 "python_enable_replacements": False,

@@ -65,6 +65,7 @@ async def convert(source: Path, longest_line: int, file: BinaryIO) -> None:
     # Row groups have a limit in bytes only if order is not promised. One thread keeps the order.
     settings: dict[str, str | bool | int | float | list[str]] = {
         "threads": 1,
+        "async_threads": 1,
         "preserve_insertion_order": False,
         "autoinstall_known_extensions": False,
         "temp_directory": str(source.parent),

@@ -11,8 +11,9 @@ from pathlib import Path
 from dsec import disks, layers
 from dsec.connection import Connection
 from dsec.oci import registry
-from dsec.oci.bundle import Folder, open_bundle
-from dsec.oci.contents import Contents, read_bundle, read_pulled
+from dsec.oci.bundle import open_bundle
+from dsec.oci.contents import Contents, read_bundle
+from dsec.oci.pull import IsStored, pull
 from dsec.oci.spool import MAX_BYTES
 from dsec.oci.upload import upload
 from dsec.tarstream import CHUNK_BYTES, tar_chunks
@@ -64,9 +65,13 @@ async def _upload(
     progress: layers.Progress,
     no_cache: bool,
 ) -> Image:
+    async def is_stored(key: str) -> bool:
+        return await layers.find(connection, key) is not None
+
     with ExitStack() as held:
         local = source if at else await asyncio.to_thread(_rereadable, source, held)
-        if at is None and (contents := await _open_image(local, name, held, progress)):
+        stored = None if no_cache else is_stored
+        if at is None and (contents := await _open_image(local, name, held, progress, stored)):
             return await upload(connection, contents, progress, no_cache=no_cache)
         layer = await layers.pack(connection, _chunks(Path(local)), at=at, progress=progress)
         return Image(layers=(layer.digest,))
@@ -100,7 +105,11 @@ def _naming(name: str) -> NameImage:
 
 
 async def _open_image(
-    source: Source, name: str, held: ExitStack, progress: layers.Progress
+    source: Source,
+    name: str,
+    held: ExitStack,
+    progress: layers.Progress,
+    is_stored: IsStored | None,
 ) -> Contents | None:
     """None, if the source is a plain folder or tar file, or nothing at all."""
     text = os.fsdecode(source)
@@ -109,9 +118,8 @@ async def _open_image(
             return contents
         if not isinstance(source, str) or _is_path(text):
             return None
-    folder = _temporary_folder(held)
-    await registry.pull(text.removeprefix(registry.PREFIX), folder, progress)
-    return read_pulled(Folder(folder))
+    reference = text.removeprefix(registry.PREFIX)
+    return await pull(reference, _temporary_folder(held), progress, is_stored)
 
 
 def _temporary_folder(held: ExitStack) -> Path:

@@ -142,7 +142,11 @@ def test_gc_while_a_backup_copies_the_store_deletes_nothing_that_it_needs(tmp_pa
 
 def test_a_rehearsed_restore_and_its_original_delete_none_of_each_others_layers(tmp_path):
     store, saved = tmp_path / "store", tmp_path / "backup"
-    with Cluster("--store", store) as old, dsec.Client(old.url) as client, closing(Cluster()) as new:
+    with (
+        Cluster("--store", store) as old,
+        dsec.Client(old.url) as client,
+        closing(Cluster()) as new,
+    ):
         (source := tmp_path / "source").mkdir()
         (source / "note").write_text("in a layer")
         [layer] = client.import_image(source, "notes", at="/notes").layers

@@ -1,5 +1,6 @@
 """Pulls from a real registry on loopback, which also stands in for docker.io."""
 
+import json
 import subprocess
 
 import pytest
@@ -115,3 +116,23 @@ def test_a_failure_says_what_to_do(dsec, tmp_path):
     assert "docker save" in dsec("image", "import", f"{oci.free_address()}/app:1").stderr
     assert "needs skopeo" in dsec("image", "import", "app:1", PATH=str(tmp_path)).stderr
     assert "no such folder or file" in dsec("image", "import", "image.tar", "x").stderr
+
+
+@pytest.mark.parametrize("form", ["v2s2", "oci"])
+def test_three_images_on_one_base_download_it_once(client, address, tmp_path, form):
+    layout, base = oci.Layout(tmp_path), tar_of(entry("base", form.encode()))
+    tops = {name: tar_of(entry("top", f"{form} {name}".encode())) for name in "abc"}
+    path = layout.index(**{name: layout.image(oci.busybox(), base, tops[name]) for name in tops})
+    for name in tops:
+        source, target = f"oci:{path}:{name}", f"docker://{address}/shared:{name}"
+        oci.skopeo_copy("--dest-tls-verify=false", f"--format={form}", source, target)
+    listed = subprocess.check_output(["skopeo", "inspect", "--tls-verify=false", target])
+    blob = json.loads(listed)["Layers"][1]
+    with unsteady(address, {blob: (answers := [0] * 10)}) as proxy:
+        for name in tops:
+            client.import_image(f"docker://{proxy}/shared:{name}", f"shared:{name}")
+        assert 10 - len(answers) == 1
+        client.import_image(f"docker://{proxy}/shared:a", "shared:a", no_cache=True)
+        assert 10 - len(answers) == 2
+    with client.create("shared:c") as box:
+        assert box.run("cat /base /top").text == f"{form}{form} c"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
 from dsec_layers import s3 as s3_module
+from dsec_layers.limits import StoreLimits
 from dsec_layers.location import Bucket, SharedFolder, open_store, parse_location
 from dsec_layers.store import hex_of
 from tests.layers.blobs import as_layer, payload
@@ -73,7 +74,9 @@ def test_local_copies_are_bounded_and_the_least_used_goes(on_s3, monkeypatch):
 
 def test_a_store_that_is_down_is_unavailable_and_not_empty(s3, tmp_path):
     with Link(s3.port) as link:
-        store = open_store(tmp_path, s3.bucket(tmp_path.name, link.port))
+        store = open_store(
+            tmp_path, s3.bucket(tmp_path.name, link.port), StoreLimits(retry_seconds=0.1)
+        )
         layer = as_layer(store, b"there")
         link.cut()
         for act in (lambda: store.has(layer), lambda: store.put(b"new")):

@@ -181,3 +181,9 @@ async def test_too_many_calls_are_refused(cluster, runs, monkeypatch):
         assert await other == [[3]]
         assert await first == [[1]]
         assert await cluster.rows("SELECT 2") == [[2]]
+
+
+async def test_a_query_has_few_threads_however_many_cores_the_host_has(cluster):
+    async with cluster.projector():
+        [row] = await cluster.dicts("SELECT current_setting('async_threads')::INT AS threads")
+    assert row == {"threads": 2}

@@ -13,19 +13,15 @@ from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.settings import Settings
 from dsec_events.errors import InvalidRequest
 from dsec_events.private import write_private
+from dsec_layers import location
+from dsec_layers.limits import StoreLimits
 from dsec_layers.location import SharedFolder, open_store
 from dsec_layers.store import require_layout
 from dsec_nodes import configfile
 from dsec_nodes.configfile import Fault
 
-_STORE_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_ENDPOINT_URL",
-    "AWS_REGION",
-    "AWS_DEFAULT_REGION",
-)
+_CHECK_SECONDS = 3.0
+"""How long `up` tries a new store that fails."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ def adopt(home: Home, choices: Choices) -> Config:
 def check_store(home: Home, chosen: Settings, secrets: Secrets) -> None:
     store = Config(settings=chosen, secrets=secrets, listen=None, here=None).store
     if store != (home.load().store if home.has_run else None):
-        open_store(home.store, store).check()
+        open_store(home.store, store, StoreLimits(retry_seconds=_CHECK_SECONDS)).check()
     elif isinstance(store, SharedFolder):  # or we would fill its mount point
         require_layout(Path(store.path))
 
@@ -91,7 +87,12 @@ def with_store_keys(secrets: Secrets, chosen: Settings, choices: Choices) -> Sec
     """They are taken from the environment at first, and again with each `--store`."""
     if not (chosen.store.address or "").startswith("s3://"):
         return replace(secrets, store={})
-    if secrets.store and "store.address" not in choices:
+    saved = {} if "store.address" in choices else secrets.store
+    if location.VIRTUAL_HOSTED in saved:
         return secrets
-    given = {name: os.environ[name] for name in _STORE_VARIABLES if os.environ.get(name)}
-    return replace(secrets, store=given)
+    names: tuple[str, ...] = location.VARIABLES
+    if saved:  # by the first release, which took the rest from the environment at each start
+        names = (location.VIRTUAL_HOSTED, *location.OPTION_VARIABLES)
+        names += () if "AWS_ENDPOINT_URL" in saved else location.ENDPOINT_VARIABLES
+    given = {name: os.environ[name] for name in names if os.environ.get(name)}
+    return replace(secrets, store={location.VIRTUAL_HOSTED: "false"} | given | saved)

@@ -106,7 +106,7 @@ def _parts(
             pause_idle_seconds=None if idle == "never" else idle,
             standby=bool(config.peers),
             host=str(config.here),
-            archive=Archive(open_store(home.store, config.store), _read_archive_file),
+            archive=Archive(open_store(home.store, config.store, limits), _read_archive_file),
             limits=limits,
         )
         parts.append(lambda: serve.serve(url, services, settings, ready))
@@ -167,6 +167,7 @@ def _store_limits(home: Home, config: Config) -> StoreLimits:
     log = config.settings.log
     return StoreLimits(
         log_reserve=LogReserve.of(home.bus, log.min_free_mb) if config.listen else LogReserve(),
+        retry_seconds=config.settings.store.patience_seconds,
     )
 
 

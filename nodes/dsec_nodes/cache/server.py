@@ -9,6 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dsec_events import metrics
 from dsec_events.errors import Error, InvalidRequest, Unavailable
 from dsec_layers.chunks import Chunks
@@ -21,6 +23,8 @@ from dsec_nodes.cache.bulletin import Author
 from dsec_nodes.cache.folder import CacheFolder
 
 logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ class _LayerFiles:
 async def serve(settings: Settings, ready: Callable[[], None]) -> None:
     """Serve until cancelled. Readers then wait for the next cache, or for `folder.purge`."""
     folder = CacheFolder(settings.node)
-    store = open_store(settings.store, settings.shared, settings.limits)
+    # The loader has to hear of an outage at once, and waits for its end by itself.
+    limits = replace(settings.limits, retry_seconds=_RETRY_SECONDS)
+    store = open_store(settings.store, settings.shared, limits)
     with folder.locked(), ThreadPoolExecutor(THREADS, "cache") as threads:
         chunks = Chunks(folder.chunks, settings.cache_mb << 20, settings.limits.log_reserve)
         try:

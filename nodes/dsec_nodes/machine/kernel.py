@@ -17,6 +17,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from dsec_events.errors import Unavailable
@@ -126,16 +127,25 @@ def _newest_package() -> str:
     raise Unavailable(f"apt does not know {PACKAGE}, the guest kernel; run `apt-get update`")
 
 
+def _parts_of(package: str) -> list[str]:
+    """The packages with its files. After Debian 13, the kernel and its modules have one each."""
+    record = output_of(["apt-cache", "show", package], timeout=60)
+    depends = "".join(re.findall(r"^Depends:.*", record, re.M)[:1])
+    split = re.findall(r"(linux-(?:binary|modules)-[\w.+-]+) \(= ([^)]+)\)", depends)
+    return [package, *(f"{name}={version}" for name, version in split)]
+
+
 def _download(package: str, folder: Path) -> None:
     scratch = folder.parent
     fetch = ["env", f"--chdir={scratch}", "apt-get", "-o", "APT::Sandbox::User=root", "download"]
     try:
-        output_of([*fetch, package], timeout=MAX_DOWNLOAD_SECONDS)
+        output_of([*fetch, *_parts_of(package)], timeout=MAX_DOWNLOAD_SECONDS)
     except Unavailable as error:
         raise Unavailable(f"cannot download {package}; run `apt-get update`. {error}") from error
     tree = scratch / "package"
-    output_of(["dpkg-deb", "--extract", str(next(scratch.glob("*.deb"))), str(tree)], timeout=300)
-    image = next(tree.glob("boot/vmlinuz-*"), None)
+    for archive in scratch.glob("*.deb"):
+        output_of(["dpkg-deb", "--extract", str(archive), str(tree)], timeout=300)
+    image = next(chain(tree.glob("boot/vmlinuz-*"), tree.glob("usr/lib/modules/*/vmlinuz")), None)
     if image is None:
         raise Unavailable(f"{package} holds no kernel; supply one")
     _unpack(image, tree, folder)

@@ -31,6 +31,8 @@ class Contents:
     bundle: Bundle
     config: Config
     layers: list[Blob]
+    omitted: frozenset[str] = frozenset()
+    """The digests of the layers that a pull left out, as the cluster has them."""
 
 
 def architecture() -> str:

@@ -60,6 +60,11 @@ class Config(Platform, frozen=True, kw_only=True):
     rootfs: _Rootfs
     settings: _Settings | None = field(default=None, name="config")
 
+    def with_shell_of(self, other: "Config") -> "Config":
+        shell = other.settings.shell if other.settings else None
+        settings = msgspec.structs.replace(self.settings or _Settings(), shell=shell)
+        return msgspec.structs.replace(self, settings=settings)
+
     def defaults(self) -> Image:
         """The image, but for its layers."""
         given = self.settings or _Settings()

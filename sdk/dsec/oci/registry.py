@@ -6,14 +6,18 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
 
 from dsec.layers import Progress
 from dsec.oci.contents import architecture
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
+
+T = TypeVar("T")
 
 PREFIX = "docker://"
 MAX_PULL_SECONDS = 3600.0
@@ -49,11 +53,10 @@ def names_registry(text: str) -> bool:
     return bool((parts := _parse(text)) and parts["host"])
 
 
-async def pull(reference: str, folder: Path, progress: Progress) -> None:
-    """Copy an image into an empty folder, unconverted: as OCI it would lose Docker's SHELL.
+async def with_retries(reference: str, pull: Callable[[], Awaitable[T]]) -> T:
+    """Pull again if the registry is overloaded or breaks off.
 
-    A registry that is overloaded or breaks off is tried again, which skopeo itself does for only
-    some failures.
+    skopeo itself does that for only some failures.
     """
     retrying = AsyncRetrying(
         retry=retry_if_exception(lambda error: getattr(error, "reason", None) == _TRY_AGAIN),
@@ -63,28 +66,39 @@ async def pull(reference: str, folder: Path, progress: Progress) -> None:
     )
     try:
         async with asyncio.timeout(MAX_PULL_SECONDS):
-            await retrying(_pull_once, reference, folder, progress)
+            return await retrying(pull)
     except TimeoutError:
         raise Unavailable(f"pulling {reference} took over {MAX_PULL_SECONDS:g} s") from None
 
 
-async def _pull_once(reference: str, folder: Path, progress: Progress) -> None:
-    command = _command(reference, folder)
-    progress(f"pulling {reference}")
+async def inspect(reference: str, *options: str) -> bytes:
+    """What `skopeo inspect` prints. It downloads no layer."""
+    return await _run(reference, _command(reference, "inspect", *options), lambda: None)
+
+
+async def copy(
+    reference: str, transport: str, folder: Path, progress: Progress, *options: str
+) -> None:
+    command = [*_command(reference, "copy", "--quiet", *options), f"{transport}:{folder}"]
+    await _run(reference, command, lambda: progress(f"pulled {_size(folder) / 2**20:,.0f} MiB"))
+
+
+async def _run(reference: str, command: list[str], report: Callable[[], None]) -> bytes:
     process = await asyncio.create_subprocess_exec(
-        *command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        *command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
     ended = asyncio.create_task(process.communicate())
     try:
         while not (await asyncio.wait([ended], timeout=_PROGRESS_SECONDS))[0]:
-            progress(f"pulled {_size(folder) / 2**20:,.0f} MiB")
+            report()
     finally:
         if process.returncode is None:
             with suppress(ProcessLookupError):
                 process.kill()
-        _, said = await ended
+        printed, said = await ended
     if process.returncode != 0:
         raise _failure(reference, said.decode(errors="replace"))
+    return printed
 
 
 def _parse(text: str) -> re.Match[str] | None:
@@ -92,7 +106,7 @@ def _parse(text: str) -> re.Match[str] | None:
     return None if is_digest or len(text) > MAX_REFERENCE_LENGTH else _REFERENCE.fullmatch(text)
 
 
-def _command(reference: str, folder: Path) -> list[str]:
+def _command(reference: str, verb: str, *options: str) -> list[str]:
     if (parts := _parse(reference)) is None:
         raise InvalidRequest(f"{reference[:200]!r} is not of the form [REGISTRY/]NAME[:TAG]")
     if (skopeo := shutil.which("skopeo")) is None:
@@ -103,12 +117,12 @@ def _command(reference: str, folder: Path) -> list[str]:
     command = [skopeo, "--override-os=linux", f"--override-arch={architecture()}"]
     if settings := os.environ.get("CONTAINERS_REGISTRIES_CONF"):  # older skopeos overlook it
         command.append(f"--registries-conf={settings}")
-    command += ["copy", "--quiet"]
+    command += [verb, *options]
     if _is_loopback(parts["host"] or ""):  # as under Docker, it may speak plain HTTP
-        command.append("--src-tls-verify=false")
+        command.append("--src-tls-verify=false" if verb == "copy" else "--tls-verify=false")
     if parts["tag"] and parts["digest"]:  # skopeo takes one or the other
         reference = reference[: parts.start("tag")] + parts["digest"]
-    return [*command, PREFIX + reference, f"dir:{folder}"]
+    return [*command, PREFIX + reference]
 
 
 def _is_loopback(host: str) -> bool:
@@ -120,7 +134,7 @@ def _is_loopback(host: str) -> bool:
 
 def _size(folder: Path) -> int:
     size = 0
-    for file in folder.iterdir():
+    for file in folder.rglob("*"):
         with suppress(FileNotFoundError):  # skopeo renames a blob when it is whole
             size += file.stat().st_size
     return size

@@ -11,7 +11,7 @@ from dsec import layers
 from dsec.connection import Connection
 from dsec.oci.bundle import checked
 from dsec.oci.contents import Contents, architecture
-from dsec_events.errors import InvalidRequest
+from dsec_events.errors import InvalidRequest, Unavailable
 from dsec_events.spec import MAX_LAYERS, Image
 
 
@@ -38,27 +38,34 @@ async def upload(
         progress(f"warning: the image is for {config.architecture[:50]}, not {architecture()}")
 
     stack: tuple[str, ...] = ()
-    for blob, diff_id, chain_id in zip(contents.layers, diff_ids, _chain(diff_ids), strict=True):
-        if diff_id in _EMPTY:
+    for blob, key in zip(contents.layers, layer_keys(diff_ids), strict=True):
+        if key is None:
             continue
 
         def report(stage: str, number: int = len(stack) + 1) -> None:
             progress(f"layer {number} of {count}: {stage}")
 
-        # A changeset's layer depends on what lies below it, and the chain id covers that.
-        key = f"oci/{diff_id}/{chain_id}"
         chunks = checked(contents.bundle, blob.name, blob.digest)
         if not no_cache and (layer := await layers.find(connection, key)):
             report("already stored")
-            await asyncio.to_thread(deque, chunks, 0)  # a damaged source is refused all the same
+            if blob.digest not in contents.omitted:
+                await asyncio.to_thread(deque, chunks, 0)  # a damaged source is refused even so
+        elif blob.digest in contents.omitted:
+            raise Unavailable(
+                f"the cluster lost the layer {blob.digest} during the pull; try again"
+            )
         else:
             layer = await layers.pack(connection, chunks, below=stack, key=key, progress=report)
         stack += (layer.digest,)
     return replace(image, layers=stack)
 
 
-def _chain(diff_ids: list[str]) -> Iterator[str]:
+def layer_keys(diff_ids: list[str]) -> Iterator[str | None]:
+    """The key that each layer is stored under, or None for an empty one.
+
+    A changeset's layer depends on what lies below it, and the chain id covers that.
+    """
     chain_id = None
     for diff_id in diff_ids:
         chain_id = _digest(f"{chain_id} {diff_id}".encode()) if chain_id else diff_id
-        yield chain_id
+        yield None if diff_id in _EMPTY else f"oci/{diff_id}/{chain_id}"

@@ -28,16 +28,22 @@ IN_1_12 = {
     "PATCH /balloon": {"amount_mib": int},
     "PUT /entropy": {},
     "PUT /actions": {"action_type": str},
+    "PATCH /vm": {"state": str},
+    "PUT /snapshot/create": {"snapshot_path": Path, "mem_file_path": Path},
 }
 IN_1_14 = IN_1_12 | {
     "PUT /pmem/": {"id": str, "path_on_host": Path, "root_device?": bool, "read_only?": bool},
     "PUT /balloon": IN_1_12["PUT /balloon"] | {"free_page_reporting?": bool},
 }
+vm = {"state": "Running", "saved": False, "deaf": False}
 
 
 def fault(spec, method, path, body):
     resource, slash, name = path[1:].partition("/")
-    fields = spec.get(f"{method} /{resource}{slash}")
+    if fields := spec.get(f"{method} {path}"):
+        name = ""
+    else:
+        fields = spec.get(f"{method} /{resource}{slash}")
     if fields is None:
         return f"no such request: {method} {path}"
     if name and name != next(value for key, value in body.items() if key.endswith("id")):
@@ -53,7 +59,7 @@ def fault(spec, method, path, body):
 
 class Api(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200, {"firecracker_version": settings["version"]})
+        self.answer(200, {"firecracker_version": settings["version"], "state": vm["state"]})
 
     def do_PUT(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -61,6 +67,11 @@ class Api(BaseHTTPRequestHandler):
         if why := fault(spec, self.command, self.path, body):
             return self.answer(400, {"fault_message": why})
         print(json.dumps([f"{self.command} {self.path}", body]), flush=True)
+        if self.path == "/vm":
+            if body["state"] == "Resumed" and settings["version"] in ("1.16.0", "1.16.1"):
+                vm["deaf"] |= not vm["saved"]  # as Firecracker's changelog describes its bug
+            vm.update(state="Paused" if body["state"] == "Paused" else "Running", saved=False)
+        vm["saved"] |= self.path == "/snapshot/create"
         if self.path == "/vsock":
             guest = socketserver.UnixStreamServer(body["uds_path"], Guest)
             if settings["boots"]:
@@ -78,7 +89,7 @@ class Api(BaseHTTPRequestHandler):
 
 class Guest(socketserver.StreamRequestHandler):
     def handle(self):
-        if self.rfile.readline() == b"CONNECT 1\n":
+        if self.rfile.readline() == b"CONNECT 1\n" and not vm["deaf"]:
             self.wfile.write(b"OK 1073741824\nhello")
 
 

@@ -169,3 +169,18 @@ def test_any_other_answer_is_a_fault(head, body):
     ours, theirs = socket.socketpair()
     with theirs, pytest.raises(api.Fault):
         asyncio.run(api.Api(dial).version())
+
+
+@pytest.mark.parametrize(("version", "snapshots"), [("1.15.0", 1), ("1.16.0", 2), ("1.16.1", 2)])
+async def test_a_guest_that_was_left_paused_answers_again(
+    install, housing, hardware, tmp_path, version, snapshots
+):
+    monitor = await install(version).boot(housing, hardware)
+    await monitor.save(tmp_path / "snapshot")
+    await monitor.proceed()
+    await monitor.api.set_state("Paused")  # and the agent dies before it asks for the snapshot
+    monitor = await Firecracker(tmp_path / "vmm").find(housing)
+    await monitor.proceed()
+    (await monitor.connect(Port.STEWARD)).close()
+    await eventually(lambda: (housing.folder / "console").read_bytes().count(b"Resumed") == 2)
+    assert (housing.folder / "console").read_bytes().count(b"/snapshot/create") == snapshots

@@ -1,6 +1,7 @@
 """Making what a guest boots. The tests of the steward boot it."""
 
 import gzip
+import hashlib
 import lzma
 import random
 import struct
@@ -100,3 +101,48 @@ def test_what_is_wrong_is_named(tmp_path):
         kernel.provide(image)
     with pytest.raises(Unavailable, match="folder of modules"):
         kernel.provide(image, tmp_path / "absent")
+
+
+def build_package(repository, name, depends=(), files=None):
+    """Returns its record for the repository's index."""
+    control = f"Package: {name}\nVersion: 7.1-1\nArchitecture: all\nDescription: test\n"
+    control += "Maintainer: test\n"
+    if depends:
+        control += f"Depends: {', '.join(f'{each} (= 7.1-1)' for each in depends)}\n"
+    for path, content in {"DEBIAN/control": control.encode(), **(files or {})}.items():
+        (file := repository / name / path).parent.mkdir(0o755, parents=True, exist_ok=True)
+        file.write_bytes(content)
+    archive = repository / f"{name}.deb"
+    subprocess.run(["dpkg-deb", "--build", repository / name, archive], check=True)
+    data = archive.read_bytes()
+    digest = hashlib.sha256(data).hexdigest()
+    return f"{control}Filename: ./{archive.name}\nSize: {len(data)}\nSHA256: {digest}\n\n"
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_debians_kernel_is_found_in_one_package_or_in_several(tmp_path, monkeypatch, split):
+    repository, image = tmp_path / "repository", "linux-image-7.1-cloud-amd64"
+    module = {"usr/lib/modules/7.1/kernel/erofs.ko": ELF + b"\0depends=\0"}
+    packages = {kernel.PACKAGE: ([image], {}), image: ([], module | {"boot/vmlinuz-7.1": ELF})}
+    if split:
+        parts = {
+            "linux-binary-7.1-cloud-amd64": ([], {"usr/lib/modules/7.1/vmlinuz": ELF}),
+            "linux-modules-7.1-cloud-amd64": ([], module),
+        }
+        packages |= {image: (list(parts), {}), **parts}
+    index = "".join(build_package(repository, name, *each) for name, each in packages.items())
+    (repository / "Packages").write_text(index)
+    for folder in ("etc/apt/apt.conf.d", "var/lib/apt/lists/partial", "var/cache/apt"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "etc/apt/sources.list").write_text(f"deb [trusted=yes] copy:{repository} ./\n")
+    (tmp_path / "status").touch()
+    (tmp_path / "apt.conf").write_text(
+        f'Dir "{tmp_path}"; Dir::State::status "{tmp_path}/status"; APT::Sandbox::User "root";\n'
+    )
+    monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
+    subprocess.run(["apt-get", "update"], check=True)
+    made = kernel.provide()
+    assert (Path(made.image).read_bytes(), "modules/erofs.ko" in files_in(made.initramfs)) == (
+        ELF,
+        True,
+    )

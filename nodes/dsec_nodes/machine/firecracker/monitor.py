@@ -13,7 +13,7 @@ from dsec_layers.programs import output_of
 from dsec_nodes.machine import console
 from dsec_nodes.machine.firecracker import api
 from dsec_nodes.machine.firecracker.jail import API_SOCKET, Jail
-from dsec_nodes.machine.firecracker.parts import VSOCK
+from dsec_nodes.machine.firecracker.parts import VSOCK, needs_snapshot_to_resume
 from dsec_nodes.machine.vmm import Port
 
 SNAPSHOT = ("state", "memory")
@@ -30,6 +30,8 @@ class FirecrackerMonitor:
         self._jail = jail
         self._folder = folder
         self.api = api.Api(partial(jail.dial, API_SOCKET))
+        self._has_snapshot = False
+        """Whether it is known to have made or loaded one since it was paused."""
 
     async def await_api(self) -> str:
         """Returns Firecracker's version, once the jailer has handed over to it."""
@@ -51,14 +53,25 @@ class FirecrackerMonitor:
         await self.api.set_state("Paused")
         try:
             await self.api.create_snapshot(*DRAFTS)
+            self._has_snapshot = True
             await asyncio.to_thread(self._publish, snapshot)
         finally:
-            for draft in DRAFTS:
-                os.truncate(self._folder / draft, 0)
+            self._empty_drafts()
+
+    async def load(self) -> None:
+        """Load the snapshot in the chroot. The guest is left paused."""
+        await self.api.load_snapshot(*SNAPSHOT)
+        self._has_snapshot = True
 
     async def proceed(self) -> None:
         if await self.api.state() == "Running":
             return
+        if not self._has_snapshot and needs_snapshot_to_resume(await self.api.version()):
+            # Even one that finds no room will do: the vsock is reset before a file is written.
+            with suppress(api.Fault):
+                await self.api.create_snapshot(*DRAFTS)
+            self._empty_drafts()
+        self._has_snapshot = False
         await self.api.set_state("Resumed")
         # A snapshot leaves word for the guest to drop its streams. It would also drop, in silence,
         # one that came at the same moment. It has read that word by the time of a second answer.
@@ -90,6 +103,10 @@ class FirecrackerMonitor:
             stream.close()
             raise
         return stream
+
+    def _empty_drafts(self) -> None:
+        for draft in DRAFTS:
+            os.truncate(self._folder / draft, 0)
 
     def _publish(self, snapshot: Path) -> None:
         """A copy, which no monitor can write to, and in which unused memory takes no room."""

@@ -22,6 +22,11 @@ def shares_memory(version: str) -> bool:
     return (int(major), int(minor)) >= (1, 14)
 
 
+def needs_snapshot_to_resume(version: str) -> bool:
+    """Whether a resume closes this Firecracker's vsock for good, unless a snapshot came before."""
+    return version.partition("-")[0] in ("1.16.0", "1.16.1")
+
+
 def kernel_files(hardware: Hardware) -> dict[str, Path]:
     if not isinstance(boot := hardware.boot, Kernel):
         raise InvalidRequest('only the backend "vm" boots a disk')

@@ -90,7 +90,7 @@ class Firecracker:
         files = _furnish(housing, hardware, {name: snapshot / name for name in SNAPSHOT})
         async with _starting(housing, files) as monitor:
             await monitor.await_api()
-            await monitor.api.load_snapshot(*SNAPSHOT)
+            await monitor.load()
             await monitor.proceed()
         return monitor
 
