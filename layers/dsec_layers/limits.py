@@ -49,6 +49,10 @@ class StoreLimits(Struct, frozen=True, kw_only=True):
     log_reserve: LogReserve = LogReserve()
     retry_seconds: float = 30
     """How long a request to a bucket is tried again, after errors of the server or the network."""
+    uploads_bytes: int = 128 << 30
+    """Of one project's unfinished uploads, in one process."""
+    upload_idle_seconds: float = 600
+    archive_bytes: int | None = None
 
 
 DEFAULT_LIMITS = StoreLimits()

@@ -112,6 +112,11 @@ class S3Store(Store):
         with _as_os_errors():
             return self._objects.head(key)["size"]
 
+    def _total_size(self, folder: str) -> int:
+        with _as_os_errors():
+            pages = self._objects.list(folder, chunk_size=1000)
+            return sum(each["size"] for page in pages for each in page)
+
     def _delete(self, key: str) -> None:
         with suppress(FileNotFoundError), _as_os_errors():
             self._objects.delete(key)

@@ -19,7 +19,7 @@ import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -179,6 +179,12 @@ class Store(ABC):
 
     def put_archived(self, path: str, data: bytes) -> None:
         with self.writing():
+            limit = self.limits.archive_bytes
+            if limit is not None and self._total_size(_ARCHIVE) + len(data) > limit:
+                raise Unavailable(
+                    f"the archive in {self.address} is at its limit of {limit / 2**20:,g} MiB, so "
+                    "messages stay in the log until that is full too; raise `log.archive_mb`"
+                )
             self._write(f"{_ARCHIVE}/{path}", data)
 
     def remove_archived(self, path: str) -> None:
@@ -244,6 +250,10 @@ class Store(ABC):
 
     @abstractmethod
     def _size(self, key: str) -> int: ...
+
+    @abstractmethod
+    def _total_size(self, folder: str) -> int:
+        """Of all files in a folder and below it."""
 
     @abstractmethod
     def _local_file(self, key: str) -> Path: ...
@@ -315,6 +325,13 @@ class FolderStore(Store):
 
     def _size(self, key: str) -> int:
         return (self.root / key).stat().st_size
+
+    def _total_size(self, folder: str) -> int:
+        total = 0
+        for path in (self.root / folder).rglob("*"):
+            with suppress(FileNotFoundError):  # it has just been deleted
+                total += path.stat().st_size if path.is_file() else 0
+        return total
 
     def _local_file(self, key: str) -> Path:
         self._size(key)  # raises if it is absent

@@ -1,6 +1,7 @@
 """Bytes on their way from a client to the store, a chunk at a time."""
 
 import hashlib
+import logging
 import os
 import threading
 import time
@@ -12,11 +13,13 @@ from pathlib import Path
 from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from dsec_layers.store import Store
 
+logger = logging.getLogger(__name__)
+
 MAX_UPLOAD_BYTES = 64 << 30
 MAX_OPEN_UPLOADS = 1024
 MAX_PROJECT_UPLOADS = 256
-MAX_IDLE_SECONDS = 600.0
-# `finish` repeats its answer for MAX_IDLE_SECONDS, for this many of the latest uploads.
+RECEIPT_SECONDS = 600.0
+# `finish` repeats its answer for RECEIPT_SECONDS, for this many of the latest uploads.
 MAX_RECEIPTS = 10_000
 
 Key = tuple[str, str]
@@ -85,7 +88,7 @@ class Uploads:
                     f"upload {key[1]!r} has {upload.size} bytes, so a chunk cannot start at "
                     f"{offset}; send the chunks in order"
                 )
-            self._store.require_room(len(data))
+            self._require_room(key, offset + len(data) - upload.size)
             upload.write(offset, memoryview(data))
             return upload.size
 
@@ -113,14 +116,19 @@ class Uploads:
             yield path
 
     def expire(self, now_monotonic: float) -> None:
-        """Forget the uploads that have been idle for MAX_IDLE_SECONDS."""
-        cutoff = now_monotonic - MAX_IDLE_SECONDS
+        """Forget the uploads that have been idle for too long, and old answers."""
         with ExitStack() as unlocked, self._lock:
             for key, upload in list(self._open.items()):
-                if upload.touched <= cutoff:
+                if now_monotonic - upload.touched >= self._store.limits.upload_idle_seconds:
+                    logger.warning(
+                        "dropping the unfinished upload %s of project %s, of %d bytes",
+                        key[1],
+                        key[0],
+                        upload.size,
+                    )
                     unlocked.callback(self._open.pop(key).discard)
             for key, (_, _, finished) in list(self._receipts.items()):
-                if finished <= cutoff:
+                if finished <= now_monotonic - RECEIPT_SECONDS:
                     del self._receipts[key]
 
     def close(self) -> None:
@@ -138,12 +146,33 @@ class Uploads:
         finally:
             upload.discard()
 
+    def _require_room(self, key: Key, more: int) -> None:
+        if more <= 0:
+            return
+        try:
+            self._check_room(key, more)
+        except (OSError, Unavailable):
+            self._open.pop(key).discard()  # or it would keep the room from all others
+            raise
+
+    def _check_room(self, key: Key, more: int) -> None:
+        limit = self._store.limits.uploads_bytes
+        held = sum(each.size for (project, _), each in self._open.items() if project == key[0])
+        if held + more > limit:
+            why = (
+                f"the unfinished uploads of project {key[0]} would pass {limit / 2**20:,g} MiB; "
+                "send fewer at once, or ask the operator to raise `store.uploads_mb`"
+            )
+            logger.warning("refusing the upload %s: %s", key[1], why)
+            raise Unavailable(why)
+        self._store.require_room(more)
+
     def _upload(self, key: Key, *, may_start: bool) -> _Upload:
         if key not in self._open:
             if not may_start:
                 raise NotFound(
                     f"there is no upload {key[1]!r}: it never began, was used, or was idle for "
-                    f"{MAX_IDLE_SECONDS:g} s; send it again from offset 0"
+                    f"{self._store.limits.upload_idle_seconds:g} s; send it again from offset 0"
                 )
             if len(self._open) >= MAX_OPEN_UPLOADS:
                 raise Unavailable(

@@ -59,9 +59,7 @@ def test_sandboxes_that_are_each_within_their_guarantee_are_evicted(client, neig
             assert hog_disk(sandbox, 36).exit_code == 0
         neighbour.run("true")
         ids.append(sandbox.id)
-    lost = [
-        event for each in ids for event in client.history(each).events if event.kind == "lost"
-    ]
+    lost = [event for each in ids for event in client.history(each).events if event.kind == "lost"]
     assert lost
     assert all(EVICTED in str(event) for event in lost)
 

@@ -31,7 +31,7 @@ def test_uploads_stop_first_then_output_and_never_the_archive(disk, beside_log):
     uploads = Uploads(beside_log)
     uploads.append(("project", "id"), 0, bytes(9 * MIB))
     with pytest.raises(Unavailable, match="kept for the log"):
-        uploads.append(("project", "id"), 9 * MIB, bytes(2 * MIB))
+        uploads.append(("project", "second"), 0, bytes(2 * MIB))
     beside_log.put(bytes(6 * MIB))
     with pytest.raises(Unavailable, match="kept for the log"):
         beside_log.put(bytes(2 * MIB))

@@ -4,7 +4,8 @@ import pytest
 
 from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from dsec_layers import uploads as limits
-from dsec_layers.store import digest_of
+from dsec_layers.limits import StoreLimits
+from dsec_layers.store import FolderStore, digest_of
 from dsec_layers.uploads import Uploads
 from tests.layers.archives import contents
 from tests.layers.blobs import payload
@@ -68,7 +69,7 @@ def test_idle_uploads_and_old_answers_expire(uploads):
     uploads.append(KEY, 0, b"a")
     uploads.expire(time.monotonic())
     assert uploads.append(KEY, 1, b"b") == 2
-    uploads.expire(time.monotonic() + limits.MAX_IDLE_SECONDS + 1)
+    uploads.expire(time.monotonic() + limits.RECEIPT_SECONDS + 1)
     with pytest.raises(NotFound):
         uploads.append(KEY, 2, b"c")
     with pytest.raises(NotFound):
@@ -99,3 +100,17 @@ def test_one_project_cannot_take_every_upload(uploads, monkeypatch):
     with pytest.raises(Unavailable, match="this project has 1 uploads"):
         uploads.append(("project", "second"), 0, b"a")
     assert uploads.append(("other", "upload"), 0, b"other bytes") == 11
+
+
+def test_the_operator_bounds_what_abandoned_uploads_hold_and_for_how_long(tmp_path, caplog):
+    store = FolderStore(tmp_path, limits=StoreLimits(uploads_bytes=5, upload_idle_seconds=10))
+    uploads = Uploads(store)
+    for key in (KEY, KEY, ("other", "upload")):
+        uploads.append(key, 0, b"abcd")
+    with pytest.raises(Unavailable, match=r"store\.uploads_mb"):
+        uploads.append(("project", "second"), 0, b"ab")
+    uploads.expire(time.monotonic() + 11)
+    assert "dropping the unfinished upload upload of project project, of 4" in caplog.text
+    assert contents(store, "scratch") == []
+    assert uploads.append(("project", "second"), 0, b"ab") == 2
+    uploads.close()

@@ -18,6 +18,7 @@ from dsec_events.errors import Unavailable
 from dsec_events.events import UnreadableLog
 from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 from dsec_events.state import State
+from dsec_layers.limits import StoreLimits
 from dsec_layers.location import open_store
 from dsec_layers.store import FolderStore
 from dsec_projections import archivefile
@@ -238,3 +239,19 @@ async def test_the_archive_may_be_on_s3(log, s3, tmp_path):
     await steps.append(25)
     await steps.archive()
     assert (await steps.first(), await steps.read()) == (13, steps.sent)
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+async def test_a_full_archive_takes_no_more_and_no_message_is_lost(log, kind, request, tmp_path):
+    if kind == "s3":
+        store = open_store(tmp_path / "local", request.getfixturevalue("s3").bucket("bounded"))
+        log.store, log.stream.archive = store, Archive(store, archivefile.decode)
+    await log.append(100)
+    log.store.limits = StoreLimits(archive_bytes=8000)
+    with pytest.raises(Unavailable, match=r"raise `log\.archive_mb`"):
+        await log.archive()
+    stopped_at = await log.first()
+    assert (stopped_at > 1, await log.read()) == (True, log.sent)
+    log.store.limits = StoreLimits()
+    await log.archive()
+    assert (await log.first() > stopped_at, await log.read()) == (True, log.sent)

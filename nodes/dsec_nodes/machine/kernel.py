@@ -24,7 +24,7 @@ from dsec_events.errors import Unavailable
 from dsec_layers.cache import cache_folder, turn
 from dsec_layers.programs import output_of, running
 from dsec_nodes.container.launcher import BINARIES, INIT
-from dsec_nodes.machine import initramfs
+from dsec_nodes.machine import initramfs, kernel_cache
 from dsec_nodes.machine.vmm import Kernel
 
 STEWARD = BINARIES / "dsec-steward"
@@ -62,8 +62,13 @@ def missing(own: Path | None = None) -> str | None:
     return "the guest kernel comes from Debian's package, and this host is not Debian; supply one"
 
 
-def provide(own: Path | None = None, modules: Path | None = None) -> Kernel:
-    """Blocks. `modules` is the folder with those of `own`, which may have them all built in."""
+def provide(
+    own: Path | None = None, modules: Path | None = None, *, user: Path | None = None, keep: int = 1
+) -> Kernel:
+    """Blocks. `modules` is the folder with those of `own`, which may have them all built in.
+
+    With the folder of the backend that is its `user`, the cache is then cut to `keep` kernels.
+    """
     if why := missing(own):
         raise Unavailable(why)
     if modules is not None and (own is None or not modules.is_dir()):
@@ -77,6 +82,8 @@ def provide(own: Path | None = None, modules: Path | None = None) -> Kernel:
                 folder / f"{programs}.cpio",
                 partial(initramfs.write, programs=(STEWARD, INIT), modules=folder / "modules"),
             )
+            if user is not None:
+                kernel_cache.note_use(archive, user, keep)
     except OSError as error:
         raise Unavailable(f"cannot make the guest kernel in {cache}: {error}") from error
     elf = folder / "vmlinux"

@@ -8,6 +8,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from dsec_events.errors import Unavailable
@@ -146,3 +147,25 @@ def test_debians_kernel_is_found_in_one_package_or_in_several(tmp_path, monkeypa
         ELF,
         True,
     )
+
+
+def test_the_cache_drops_old_kernels_but_none_that_a_node_or_a_machine_needs(tmp_path):
+    def provide(number, node):
+        (image := tmp_path / "vmlinux").write_bytes(ELF + bytes([number]))
+        if node is not None:
+            (node := tmp_path / node).mkdir(exist_ok=True)
+        return kernel.provide(image, user=node, keep=2)
+
+    released, idle, paused = provide(0, None), provide(1, "idle"), provide(2, "busy")
+    (record := tmp_path / "busy/housings/box/machine.json").parent.mkdir(parents=True)
+    record.write_bytes(msgspec.json.encode({"hardware": {"boot": paused}}))
+    made = [released, idle, paused, *(provide(number, "busy") for number in range(3, 7))]
+
+    def kept():
+        return [number for number, each in enumerate(made) if Path(each.image).exists()]
+
+    assert kept() == [0, 1, 2, 5, 6]
+    record.unlink()
+    (tmp_path / "idle").rmdir()
+    provide(6, "busy")
+    assert kept() == [0, 5, 6]
