@@ -73,8 +73,8 @@ def test_a_fault_is_named_with_its_line(tmp_path, old, new, said):
 
 
 def test_an_option_changes_its_key_alone(tmp_path):
-    found, changed = read(tmp_path, FILE, quota__memory_mb=1, node__ksm=None, bus__sync=True)
-    assert (found.quota.memory_mb, found.node.ksm, found.bus.sync) == (1, False, True)
+    found, changed = read(tmp_path, FILE, quota__memory_mb=1, node__ksm=None, bus__sync=False)
+    assert (found.quota.memory_mb, found.node.ksm, found.bus.sync) == (1, False, False)
     kept = FILE.replace("4_096", "1").replace("ksm = true\n", "")
     assert changed == f"{kept}\n[bus]\nsync = true\n"
     assert read(tmp_path, FILE, quota__memory_mb=4096)[1] is None

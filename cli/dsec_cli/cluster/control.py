@@ -124,7 +124,10 @@ def rotate(home: Home) -> None:
 async def _wind_up(home: Home) -> None:
     """Do what a dead supervisor could not: revive its cluster, so that the log hears the end."""
     try:
-        supervisor = Supervisor(home, resolve((last := home.load()).settings, last.secrets))
+        last = home.load()
+        # Its saved `sync` may be only an earlier release's default.
+        settings = replace(last.settings, bus=replace(last.settings.bus, sync=True))
+        supervisor = Supervisor(home, resolve(settings, last.secrets))
         await supervisor.run(supervisor.stop)
     except* Error as errors:
         logger.warning("dsec: ending the sandboxes without the log: %s", describe(errors))

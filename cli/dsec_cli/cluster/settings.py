@@ -44,7 +44,7 @@ class Bus(Table, frozen=True):
     tls_cert: File | None = None
     tls_key: File | None = None
     tls_ca: File | None = None
-    sync: Switch = False
+    sync: Switch = True
     """Whether the server has each append on its disk before it acknowledges it."""
 
     def check(self) -> None:
