@@ -33,8 +33,6 @@ INCOMING_BYTES = 256 << 20
 _CLOSE_SECONDS = 5.0
 """How long a server has to take what was still unsent at a close."""
 _NO_RESPONDERS = "503"
-_ALONE = "alone-"
-"""Begins the name of a queue group of one: see `listen`."""
 _REFUSALS = 3
 """A login that meets a reload may be refused by mistake. So many in a row are no mistake."""
 
@@ -67,9 +65,6 @@ class _Client(Client):
     async def _process_connect_init(self) -> None:
         """nats-py starts TLS without telling asyncio's protocol, which then warns at each close."""
         await super()._process_connect_init()
-        for subscription in self._subs.values():  # which are about to be made again
-            if subscription._queue.startswith(_ALONE):
-                subscription._queue = _ALONE + wire.new_id()
         if writer := getattr(self._transport, "_io_writer", None):
             writer._protocol._over_ssl = writer.get_extra_info("sslcontext") is not None
 
@@ -161,18 +156,6 @@ class Bus:
     ) -> Subscription:
         """Have `handler` awaited for each message in turn. It must not wait for long."""
         return await self.nats.subscribe(subject, cb=handler, pending_bytes_limit=INCOMING_BYTES)
-
-    async def listen(
-        self, subject: str, handler: Callable[[Msg], Awaitable[None]] | None = None
-    ) -> Subscription:
-        """`subscribe`, to what another account publishes.
-
-        After a reload, nats-server 2.9 miscounts such subscriptions, and keeps the next one on the
-        same subject from its peers. As the only member of a new queue group, none is the same.
-        """
-        return await self.nats.subscribe(
-            subject, queue=_ALONE + wire.new_id(), cb=handler, pending_bytes_limit=INCOMING_BYTES
-        )
 
     async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
         self._check_welcome()

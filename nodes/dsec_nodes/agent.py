@@ -140,7 +140,7 @@ class Agent:
     async def run(self, ready: Callable[[], None]) -> NoReturn:
         await self._residents.recover()
         unsent, earlier_log = self._outbox.left_behind(), self._folder.log
-        await self._bus.listen(subjects.orders(self._name), self._hear)
+        await self._bus.subscribe(subjects.orders(self._name), self._hear)
         await self._outages.listen()
         async with self._tasks:
             self._tasks.create_task(self._outbox.run())
