@@ -92,6 +92,7 @@ class _Header(Struct, kw_only=True):
     roll: int
     ended: list[tuple[str, str]]
     restarting: set[str] = set()
+    serial_at_loss: int = 0
 
 
 class _Request(Request):
@@ -155,6 +156,7 @@ def save(path: Path, state: State, last: Record) -> bool:
             for request in ended.requests
         ],
         restarting=state.restarting,
+        serial_at_loss=state.serial_at_loss,
     )
     encoder = msgspec.json.Encoder()
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
@@ -251,6 +253,7 @@ def read(path: Path) -> tuple[_Header, State]:
             roll=header.roll,
             node_credentials=header.node_credentials,
             restarting=header.restarting,
+            serial_at_loss=header.serial_at_loss,
         )
         state.weigh_layers()
         for line in map(msgspec.json.Decoder(_Line).decode, file):

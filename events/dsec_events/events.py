@@ -55,6 +55,13 @@ class RulesAnnounced(Event, tag="rules_announced"):
     log: str
 
 
+class TailLost(Event, tag="tail_lost"):
+    """The log once reached `sequence`, and has lost its end. Serials go on after `serial`."""
+
+    sequence: int
+    serial: int
+
+
 class RoleClaimed(Event, tag="role_claimed"):
     """The writer takes over a service's role, unless another claim came first."""
 
@@ -451,6 +458,7 @@ class Acknowledged(Note, tag="acknowledged"):
 
 AnyEvent = (
     RulesAnnounced
+    | TailLost
     | RoleClaimed
     | NodeJoined
     | NodeLost

@@ -73,8 +73,8 @@ def _check_writer(state: State, event: ev.Event) -> SetAside | None:
     if role is None:
         if isinstance(event, ev.Disregarded):
             return SetAside.NOT_ITS_OWN
-        needs_none = isinstance(event, ev.RulesAnnounced | ev.RoleClaimed | ev.NodeJoined)
-        return None if needs_none else SetAside.NO_ROLE
+        needs_none = ev.RulesAnnounced | ev.TailLost | ev.RoleClaimed | ev.NodeJoined
+        return None if isinstance(event, needs_none) else SetAside.NO_ROLE
     if event.n <= role.counter:
         return SetAside.REPEAT
     role.counter = event.n
@@ -100,6 +100,10 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
             state.rules, state.log = rules, state.log or event.log
             if rules >= 2:
                 forgetting.split_by_project(state)
+        case ev.TailLost():
+            if event.serial <= state.serial:
+                return SetAside.OLD_EPOCH
+            state.serial_at_loss, state.serial = state.serial, event.serial
         case ev.RoleClaimed(role=role):
             if event.replaces != state.epoch(role):
                 return SetAside.OLD_EPOCH

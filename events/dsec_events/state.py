@@ -276,6 +276,8 @@ class State(Struct):
     roll: int = 0
     """Counts the changes in who may log in."""
     node_credentials: dict[str, NodeCredential] = {}
+    serial_at_loss: int = 0
+    """The last serial before the log lost its end. The log may lack the start of those up to it."""
     restarting: set[str] = set()
     """The nodes whose hosts have stopped and kept their sandboxes, until they join again."""
 

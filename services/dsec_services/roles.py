@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dsec_events.appending import Writer
 from dsec_events.errors import Error
-from dsec_events.events import RULES, Event, RoleClaimed, RulesAnnounced
+from dsec_events.events import RULES, Event, RoleClaimed, RulesAnnounced, TailLost
 from dsec_events.fold import SetAside, Verdict, fold
 from dsec_events.state import State
 from dsec_events.unanswered import log_refusal
@@ -37,13 +37,18 @@ class Roles:
         emit: Callable[[Seat, Event | Send | Work], None],
         witness: Callable[[Verdict], None] = lambda _: None,
         remake: Callable[[str], Service] | None = None,
+        loss: Callable[[], TailLost | None] = lambda: None,
     ) -> None:
-        """With `remake`, a seat whose role another has won stands by with a new service."""
+        """With `remake`, a seat whose role another has won stands by with a new service.
+
+        If `loss` gives an event, that goes before any claim.
+        """
         self.seats = [Seat(service, Writer(service.role)) for service in services]
         self._state = state
         self._emit = emit
         self._witness = witness
         self._remake = remake
+        self._loss = loss
 
     @property
     def serving(self) -> bool:
@@ -54,6 +59,8 @@ class Roles:
         seats = seats or self.seats
         if self._state.rules < RULES:
             self.carry_out(seats[0], [RulesAnnounced(RULES, log_name)], now)
+        if loss := self._loss():
+            self.carry_out(seats[0], [loss], now)
         for seat in seats:
             self._claim(seat, now)
 

@@ -5,7 +5,7 @@ import functools
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,6 +27,7 @@ from dsec_services.roles import Roles, Seat
 from dsec_services.saver import Saver
 from dsec_services.service import Handler, Incoming, Outputs, Send, Service, Work
 from dsec_services.standby import Holding, Watch
+from dsec_services.watermark import Watermark
 
 TICK_SECONDS = 0.25
 MAX_TIMED_CALLS = 100_000
@@ -85,14 +86,18 @@ class Runner:
         self._position, self._census = position, census.Census(state)
         make = functools.partial(self._make, state)
         remake = make if self._standby else None
-        self._roles = Roles(state, map(make, self._wanted), self._emit, self._census.note, remake)
+        self._watermark = mark = Watermark(self._checkpoint_path.with_suffix(".mark"), state)
+        services = map(make, self._wanted)
+        self._roles = Roles(state, services, self._emit, self._census.note, remake, mark.loss)
         self._watch = Watch(state, self._roles, self._host)
         self._saver = Saver(self._checkpoint_path, state)
         with (
+            closing(mark),
             self._stream.showing_lag(lambda: self._position),
             metrics.SANDBOXES.reading(self._census.sandboxes),
             metrics.NODES.reading(self._census.nodes),
         ):
+            await mark.open(self._stream)
             await self._follow(state, ready)
 
     async def _follow(self, state: State, ready: Callable[[], None]) -> None:
@@ -135,6 +140,7 @@ class Runner:
         batch = events_of(record)
         self._roles.read(batch, time.time())
         self._position = record.sequence
+        self._watermark.note(record)
         self._saver.note(record)
 
     async def _follow_roles(self) -> None:

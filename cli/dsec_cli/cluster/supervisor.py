@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NoReturn
 
-from dsec_cli.cluster import address, ending, logs, monitoring, roles, server
+from dsec_cli.cluster import address, ending, logs, monitoring, roles, server, torn
 from dsec_cli.cluster.child import TICK_SECONDS, Child
 from dsec_cli.cluster.config import Config, with_port
 from dsec_cli.cluster.gate import Gate
@@ -87,6 +87,8 @@ class Supervisor:
         if not config.store:
             ending.purge_caches(home)
         if config.listen:
+            if not config.peers:  # else the other servers have what this one lacks
+                torn.drop_stale_indexes(home)
             servers = [Child(home, "nats", server.command(home), (), self._record)]
             headroom = Headroom(home, config, servers[0].restart)
             gate = Gate(home, config, servers[0])

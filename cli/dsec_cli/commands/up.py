@@ -164,12 +164,16 @@ def up(
     Example: dsec up --detach --max-sandboxes 500
     """
     from dsec_cli.cluster import choices, control
+    from dsec_services.watermark import NOTICE
 
     def announce() -> None:
         where = ", ".join(map(str, (config := home.load()).servers))
         ender = "`dsec down`" if detach else "Ctrl-C"
         scheme = "tls" if config.secure else "nats"
         output.say(f"up at {scheme}://{where} in {home.root}; {ender} ends it")
+        if (notice := home.checkpoints / NOTICE).exists():
+            output.say(notice.read_text())
+            notice.unlink()
 
     control.require_root()
     home = own_home()

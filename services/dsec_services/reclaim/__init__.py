@@ -8,8 +8,16 @@ from collections import Counter
 from collections.abc import Mapping
 
 from dsec_events import subjects
-from dsec_events.errors import Problem, Unavailable
-from dsec_events.events import JobEvent, Lost, NodeJoined, NodeLost, NodeRemoved, StopRequested
+from dsec_events.errors import Problem, SandboxLost, Unavailable
+from dsec_events.events import (
+    JobEvent,
+    Lost,
+    NodeJoined,
+    NodeLost,
+    NodeRemoved,
+    StopRequested,
+    TailLost,
+)
 from dsec_events.fold import SetAside, Verdict
 from dsec_events.lifecycle import STARTING, TRANSITIONS, Phase
 from dsec_events.orders import Heartbeat
@@ -71,6 +79,7 @@ class Reclaim(Service):
     def recover(self, now: float) -> Outputs:
         self._ticked_at = now
         self._leases.recover()
+        yield from self._end_doubtful()
         for request in self.state.requests():
             yield from self._watch(request, request.sandboxes)
         for name, node in self.state.nodes.items():
@@ -95,6 +104,8 @@ class Reclaim(Service):
             return ()
         if verdict.request:
             return self._watch(verdict.request, verdict.sandboxes)
+        if isinstance(verdict.event, TailLost):
+            return self._end_doubtful()
         if isinstance(verdict.event, NodeLost):
             return self._lose_sandboxes(verdict.event.node)
         if isinstance(verdict.event, NodeRemoved) and verdict.event.node in self.state.nodes:
@@ -137,6 +148,15 @@ class Reclaim(Service):
             ):
                 yield self._stop(sandbox, "idle_timeout")
         yield from self._memory.relieve(beat)
+
+    def _end_doubtful(self) -> Outputs:
+        """End those that may have run in the lost end of the log, lest they start again, empty."""
+        reason = "the log lost its last events, which may have had its start"
+        for request in self.state.requests() if self.state.serial_at_loss else ():
+            for each in request.sandboxes:
+                if each.phase in STARTING and each.serial <= self.state.serial_at_loss:
+                    lost = SandboxLost(f"sandbox {each.id} was lost: {reason}", reason=reason)
+                    yield self._stop(each, "lost", lost.problem())
 
     def _watch(self, request: Request, changed: tuple[Sandbox, ...]) -> Outputs:
         for sandbox in changed:

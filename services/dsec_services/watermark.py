@@ -1,0 +1,99 @@
+"""A note of how far the services have read, by which the next start knows if the log lost its end.
+
+Nodes and trajectories know the serials that the lost events gave out, so those must never be given
+out again. The note is written before a message has any effect. It is not synced: an old one only
+knows less.
+"""
+
+import logging
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+from dsec_events.events import TailLost
+from dsec_events.log import Record, Stream
+from dsec_events.state import State
+
+logger = logging.getLogger(__name__)
+
+NOTICE = "tail-lost.txt"
+"""The file beside the notes in which a loss is described, until `dsec up` has shown it."""
+SKIPPED_SERIALS = 1_000_000
+"""Past the noted one, as another process may have read further."""
+_LAYOUT = struct.Struct("<IQIQ")
+
+
+class _Note(NamedTuple):
+    log_crc: int
+    sequence: int
+    message_crc: int
+    serial: int
+
+
+class Watermark:
+    def __init__(self, path: Path, state: State) -> None:
+        self._path = path
+        self._state = state
+        self._file: int | None = None
+        self._earlier: _Note | None = None
+        """The last run's note, until this one has got past it."""
+        self._is_lost = False
+
+    async def open(self, stream: Stream) -> None:
+        """Read the last run's note, and see whether the log still has the message that it names."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            data = os.pread(self._file, _LAYOUT.size, 0)
+        except OSError as error:
+            logger.warning("a loss of the log's end would go unnoticed: %s", error)
+            return
+        if len(data) == _LAYOUT.size:
+            self._earlier = earlier = _Note(*_LAYOUT.unpack(data))
+            if earlier.sequence >= max((await stream.patient_extent()).first, 1):
+                message = await stream.patient_message(earlier.sequence)
+                self._is_lost = message is None or zlib.crc32(message) != earlier.message_crc
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+
+    def loss(self) -> TailLost | None:
+        """The event that the log needs before a role is claimed, if it needs one."""
+        earlier = self._earlier
+        if earlier is None or not self._is_lost or earlier.log_crc != self._log_crc():
+            return None
+        return TailLost(earlier.sequence, earlier.serial + SKIPPED_SERIALS)
+
+    def note(self, record: Record) -> None:
+        """The state now includes this message."""
+        if (earlier := self._earlier) and earlier.log_crc == self._log_crc():
+            if not self._is_lost and record.sequence <= earlier.sequence:
+                return
+            if self._is_lost:
+                if self._state.serial < earlier.serial + SKIPPED_SERIALS // 2:
+                    return
+                self._report(earlier)
+        self._earlier = None
+        note = _Note(self._log_crc(), record.sequence, zlib.crc32(record.data), self._state.serial)
+        try:
+            if self._file is not None:
+                os.pwrite(self._file, _LAYOUT.pack(*note), 0)
+        except OSError as error:  # such as a full disk, at the first write
+            logger.debug("could not write %s: %s", self._path, error)
+
+    def _log_crc(self) -> int:
+        return zlib.crc32((self._state.log or "").encode())
+
+    def _report(self, earlier: _Note) -> None:
+        notice = (
+            f"the log has lost its last messages, up to number {earlier.sequence:,}, so check its "
+            "disk. All before them is kept. Sandboxes whose start was in the lost part are ended."
+        )
+        logger.error("%s", notice)
+        try:
+            self._path.with_name(NOTICE).write_text(notice)
+        except OSError as error:
+            logger.warning("could not leave a notice for `dsec up`: %s", error)

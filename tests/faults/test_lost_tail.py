@@ -1,0 +1,70 @@
+"""The end of the log is cut off while the cluster is away, as by a disk that lied."""
+
+import os
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dsec
+from dsec_cli.cluster import torn
+from dsec_cli.cluster.home import Home
+from dsec_cli.cluster.roster import Roster
+from tests.cluster import Cluster
+from tests.waiting import until
+
+
+def kill_everything(cluster):
+    roster = Roster.read(Home(cluster.home))
+    for process in (roster.supervisor, *roster.processes):
+        os.kill(process.pid, signal.SIGKILL)
+        until(lambda process=process: not process.alive)
+
+
+def stop_in_order(cluster):
+    """Then the server's index knows of the messages that are cut off."""
+    cluster.dsec("down", "--keep-sandboxes")
+
+
+@pytest.mark.parametrize(
+    "end", [stop_in_order, pytest.param(kill_everything, marks=pytest.mark.slow)]
+)
+def test_only_the_tail_is_lost_and_up_says_so(end):
+    with Cluster() as cluster:
+        with dsec.Client(cluster.url) as client:
+            client.create("busybox", id="kept").write("/note", "still here")
+            client.create("busybox", id="starting").run("echo starting")
+            client.create("busybox", id="gone").run("echo gone")
+            assert len(client.sql("from commands")) == 2
+        end(cluster)
+        (block,) = cluster.home.glob("bus/jetstream/*/streams/EVENTS/msgs/*.blk")
+        os.truncate(
+            block, block.read_bytes().index(b'"placed","project":"default","id":"starting"')
+        )
+
+        assert "the log has lost its last messages" in cluster.up().stderr
+        with dsec.Client(cluster.url) as client:
+            for sandbox in client.create_many(2, "busybox", id="new", start_timeout=30):
+                assert sandbox.run(f"echo {sandbox.id}").text == f"{sandbox.id}\n"
+            assert client.get("kept").read("/note") == b"still here"
+            with pytest.raises(dsec.SandboxLost, match="log"):
+                client.get("starting").run("true")
+            with pytest.raises(dsec.NotFound):
+                client.get("gone")
+            new = client.sql("select text from commands where sandbox_id like 'new-%' order by all")
+            assert new == [{"text": "new-0\n"}, {"text": "new-1\n"}]
+        end(cluster)
+        assert "lost" not in cluster.up().stderr
+
+
+@given(st.lists(st.binary(max_size=40), max_size=5), st.data())
+def test_a_block_is_whole_only_where_a_message_ends(bodies, data):
+    block, ends = b"", {0}
+    for body in bodies:
+        block += (len(body) + 4 | data.draw(st.sampled_from([0, 1 << 31]))).to_bytes(4, "little")
+        block += body
+        ends.add(len(block))
+    cut = data.draw(st.integers(0, len(block)))
+    assert torn.is_whole(block[:cut]) == (cut in ends)
+    assert not torn.is_whole(block + bytes(8))
