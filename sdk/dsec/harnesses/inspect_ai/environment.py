@@ -29,7 +29,7 @@ import dsec
 from dsec.harnesses.docker import run_attached
 from dsec.harnesses.faults import FaultGuard
 from dsec.harnesses.inspect_ai.config import CONFIG_FILES, DsecConfig
-from dsec.harnesses.inspect_ai.run import BUILDS, HARNESS, Run, remove
+from dsec.harnesses.inspect_ai.run import Run, leftovers, remove
 from dsec.harnesses.inspect_ai.scoring import fail_sample, withdraw_scores
 
 _MAX_OUTPUT_BYTES = 64 << 20  # the most that `run` keeps of a stream
@@ -103,11 +103,10 @@ class DsecEnvironment(SandboxEnvironment):
         try:
             async with dsec.AsyncClient() as client:
                 if id is None:
-                    sandboxes = await client.list(labels={"harness": HARNESS})
-                    names = [image.name for image in await client.list_images()]
+                    sandboxes, names = await leftovers(client)
                 else:
                     sandboxes, names = [await client.get(id)], []
-                await remove(client, sandboxes, [n for n in names if n.startswith(f"{BUILDS}/")])
+                await remove(client, sandboxes, names)
         except dsec.Error as error:
             raise SystemExit(f"dsec: {error}") from None
         print(f"Sandboxes stopped: {len(sandboxes)}")

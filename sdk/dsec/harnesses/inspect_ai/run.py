@@ -13,6 +13,7 @@ from inspect_ai.util import SandboxEnvironmentConfigType
 import dsec
 from dsec.harnesses import docker
 from dsec.harnesses.inspect_ai.config import DsecConfig, resolve
+from dsec.harnesses.inspect_ai.presence import Presence, running
 
 HARNESS = "inspect"
 BUILDS = "inspect-build"
@@ -32,12 +33,14 @@ class Run:
         self.ended = False
         self._id = uuid.uuid4().hex[:12]
         self._client = dsec.AsyncClient()
+        self._presence = Presence(self._id)
         self._prepared: dict[SandboxEnvironmentConfigType | None, _Prepared] = {}
         self._builds: list[str] = []
 
     async def prepare(self, given: SandboxEnvironmentConfigType | None) -> None:
         """Build or pull the image, once for all of the samples that have this configuration."""
         config = resolve(given)
+        await self._presence.begin()
         image: dsec.ImageInfo | None
         if config.dockerfile is None:
             name = config.image or "python"
@@ -89,7 +92,21 @@ class Run:
             await remove(self._client, left, self._builds)
             return []
         finally:
+            await self._presence.end()
             await self._client.close()
+
+
+async def leftovers(client: dsec.AsyncClient) -> tuple[list[dsec.AsyncSandbox], list[str]]:
+    """The sandboxes and the builds of the runs that have ended or died."""
+    sandboxes = await client.list(labels={"harness": HARNESS})
+    builds = [each.name for each in await client.list_images()]
+    live = await running(client)  # last: a run has its lease before it makes anything
+    kept = {each.id for run in live for each in await client.list(labels={"run": run})}
+    return [each for each in sandboxes if each.id not in kept], [
+        name
+        for name in builds
+        if name.startswith(f"{BUILDS}/") and not any(run in name for run in live)
+    ]
 
 
 async def remove(
