@@ -48,7 +48,7 @@ def encode(message: object, body: bytes | memoryview = b"") -> bytes:
         message = _Failure(message.problem())
     try:
         head = _encode(message)
-    except (TypeError, UnicodeEncodeError, OverflowError) as error:
+    except (TypeError, UnicodeEncodeError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"the request cannot be written as JSON: {error}") from None
     return b"".join((head, b"\0", body)) if body else head
 

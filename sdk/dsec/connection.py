@@ -6,6 +6,7 @@ import random
 import time
 from typing import TypeVar
 
+from dsec.arguments import check, encode_call
 from dsec.home import cluster_url
 from dsec_events import subjects, wire
 from dsec_events.bus import Bus
@@ -33,6 +34,7 @@ class Connection:
     def __init__(
         self, url: str | None, patience: float | None, ca: str | os.PathLike[str] | None = None
     ) -> None:
+        check("patience", patience)
         self.patience = _default_patience() if patience is None else patience
         self._url = url
         self._ca = ca
@@ -92,7 +94,7 @@ class Connection:
         One that is refused for lack of room is made again, ever more slowly, within the patience.
         """
         bus = await self.bus()
-        subject, data = self.subject(name), wire.encode(request, body)
+        subject, data = self.subject(name), encode_call(request, body)
         patience, pause = self.patience, _FIRST_PAUSE_SECONDS
         give_up = time.monotonic() + patience
         while True:

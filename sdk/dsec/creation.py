@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypedDict, TypeVar
 
+from dsec.arguments import encode_call
 from dsec.connection import Connection
 from dsec_events import requests, subjects, wire
 from dsec_events.errors import Unavailable
@@ -42,7 +43,7 @@ class Options(TypedDict, total=False):
 
 def parse(arguments: Mapping[str, Any]) -> requests.Create:
     plain = {k: dict(v) if isinstance(v, Mapping) else v for k, v in arguments.items()}
-    return wire.decode_call(wire.encode(plain), requests.Create)
+    return wire.decode_call(encode_call(plain), requests.Create)
 
 
 async def create(connection: Connection, arguments: Mapping[str, Any], kind: type[T]) -> T:

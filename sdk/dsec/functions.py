@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 
 from dsec import creation
+from dsec.arguments import encode_call
 from dsec.connection import Connection
 from dsec.lanes import CLOSED, MAX_LANES, Lane, Lanes, create_among
-from dsec.line import Line
-from dsec.process import AsyncProcess, CallOptions, Command, prepare
+from dsec.process import CallOptions, Command, prepare
+from dsec.recorded import recorded_result
 from dsec.result import Result
 from dsec.sandbox import AsyncSandbox, handle_on
-from dsec_events import calls, wire
+from dsec_events import wire
 from dsec_events.errors import (
     Conflict,
     FileError,
@@ -114,6 +115,7 @@ class Functions:
     async def _once(self, shape: dict[str, Any], command: Command, run: dict[str, Any]) -> Result:
         """A call with an id has a sandbox to itself, which any client finds by that id."""
         call, stdin, files = prepare("any", command, run)
+        encode_call(call)  # fail before there is a sandbox
         asked = msgspec.msgpack.encode((call, stdin, files), order="sorted")
         id = f"call-{hashlib.sha256(call.id.encode()).hexdigest()[:32]}"
         # Other arguments then make it another `create`. Secrets must not be guessed from the log.
@@ -128,7 +130,7 @@ class Functions:
             raise Conflict(f"the call {call.id!r} was made with other arguments: {error}") from None
         except SandboxEnded:
             if step := await _find(AsyncSandbox(self._connection, id, None), call.id):
-                return await _recall(Line(self._connection, id, None), step)
+                return await _recall(self._connection, step)
             raise
         except (InvalidRequest, NotFound, FileError):  # else it may still run, for a repeat to find
             with suppress(NotFound):
@@ -162,13 +164,15 @@ async def _find(sandbox: AsyncSandbox, id: str) -> Step | None:
     return next((step for step in await sandbox.steps() if step.id == id and step.result), None)
 
 
-async def _recall(line: Line, step: Step) -> Result:
+async def _recall(connection: Connection, step: Step) -> Result:
     """The result of a call whose sandbox has ended, from the history."""
     assert step.result is not None
     kept = (step.result.stdout, step.result.stderr, *step.result.files.values())
-    if any(each and (each.blob or each.masked) for each in kept):
+    if any(each and each.masked for each in kept):
         raise Conflict(
-            f"the call {step.id!r} has run already, and its output is too large to give again, "
-            f"or holds a secret; `dsec history {step.sandbox_id}` has the rest of its result"
+            f"the call {step.id!r} has run already, and its output holds a secret; "
+            f"`dsec history {step.sandbox_id}` has the rest of its result"
         )
-    return await AsyncProcess(line, calls.StepState(step.id, step.step, step.result)).wait()
+    if step.result.problem is not None:
+        raise step.result.problem.exception()
+    return await recorded_result(connection, step)

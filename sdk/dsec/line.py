@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from dsec.arguments import encode_call
 from dsec.connection import Connection
 from dsec_events import calls, subjects, wire
 from dsec_events.calls import CHUNK_BYTES, StepState
-from dsec_events.errors import SandboxEnded, SandboxLost, Unavailable, UploadLost
+from dsec_events.errors import InvalidRequest, SandboxEnded, SandboxLost, Unavailable, UploadLost
 from dsec_events.requests import Identify, SandboxInfo
 from dsec_events.room import REFUSALS
 from dsec_events.steps import Ending
@@ -44,7 +45,7 @@ class Line:
         self, call: calls.NodeCall, kind: type[T], body: bytes | memoryview = b""
     ) -> tuple[T, memoryview]:
         """Send a call until the node answers it, or the log says that the sandbox has ended."""
-        message = wire.encode(call, body)
+        message = encode_call(call, body)
         bus = await self._connection.bus()
         give_up = time.monotonic() + call.wait + self._connection.patience
         silence = call.wait + _SILENCE_SECONDS
@@ -165,7 +166,10 @@ def step_id(given: str | None) -> str:
 
 def as_bytes(data: bytes | bytearray | memoryview | str) -> bytes:
     if isinstance(data, str):
-        return data.encode("utf-8", "surrogateescape")
+        try:
+            return data.encode("utf-8", "surrogateescape")
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"the text is not valid Unicode: {error}. Give bytes.") from None
     # Through a view, which refuses the number that `bytes` would take as a length.
     return data if isinstance(data, bytes) else bytes(memoryview(data))
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from dsec.arguments import check
 from dsec.blocking import Face, blocking
 from dsec.line import Line, as_bytes
 from dsec.result import Result, result_of
@@ -85,6 +86,7 @@ class AsyncProcess:
 
     async def wait(self, timeout: float | None = None) -> Result:
         """Its result, once it has ended. After `timeout`, raise `TimeoutError` and let it run."""
+        check("timeout", timeout)
         async with asyncio.timeout(timeout):
             ending = await self._line.conclude(self._state)
         if ending.exit_code is None:

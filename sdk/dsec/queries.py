@@ -1,6 +1,7 @@
 """SQL over the bus: a result as rows, or of any size as a Parquet file."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -12,7 +13,7 @@ from dsec.connection import Connection
 from dsec.drafts import replacing
 from dsec.rows import Rows, rows_of
 from dsec_events import requests, subjects, wire
-from dsec_events.errors import Error
+from dsec_events.errors import Error, InvalidRequest
 
 Parameters = Sequence[str | float | bool | None]
 
@@ -20,7 +21,7 @@ _RESEND_SECONDS = 5.0
 
 
 async def select(connection: Connection, query: str, parameters: Parameters) -> Rows:
-    call = requests.Sql(query=query, parameters=[*parameters], id=wire.new_id())
+    call = requests.Sql(query=query, parameters=_checked(parameters), id=wire.new_id())
     async with _cancelled_if_abandoned(connection, call):
         table = await connection.call(subjects.SQL, call, requests.Table, resend=_RESEND_SECONDS)
     return rows_of(table)
@@ -36,7 +37,7 @@ async def to_parquet(
         with replacing(target) as file:
             return await to_parquet(connection, query, parameters, file)
     bus = await connection.bus()
-    call = requests.ReadParquet(query=query, parameters=[*parameters], id=wire.new_id())
+    call = requests.ReadParquet(query=query, parameters=_checked(parameters), id=wire.new_id())
     async with _cancelled_if_abandoned(connection, call):
         while True:
             reply = await bus.exchange(
@@ -51,6 +52,19 @@ async def to_parquet(
             call = replace(call, offset=call.offset + len(body))
             if not more:
                 return call.offset
+
+
+def _checked(parameters: Parameters) -> list[str | int | float | bool | None]:
+    """Refuse the values that JSON would turn into others."""
+    for number, value in enumerate(parameters, 1):
+        if isinstance(value, float) and not math.isfinite(value):
+            advice = f"Give the text '{value}', and write `?::DOUBLE`"
+        elif isinstance(value, bytes | bytearray | memoryview):
+            advice = "Give its `.hex()`, and write `unhex(?)`"
+        else:
+            continue
+        raise InvalidRequest(f"SQL parameter {number} cannot be {value!r:.40}. {advice}.")
+    return [*parameters]
 
 
 @asynccontextmanager

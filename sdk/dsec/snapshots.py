@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dsec import creation, layers
 from dsec.connection import Connection
 from dsec.files import AnyPath, remote
-from dsec.line import Line
+from dsec.line import Line, as_bytes
 from dsec_events import calls, wire
 from dsec_events.errors import InvalidRequest, NotFound, OutcomeUnknown, QuotaExceeded, Unavailable
 from dsec_events.requests import Create, GroupInfo, ImageInfo, LayerInfo, NameImage
@@ -103,7 +103,7 @@ async def take(line: Line, call: calls.Snapshot, id: str) -> tuple[int, Ending]:
 
     An attempt that the platform failed stays failed, so a repeat of the call makes a new one.
     """
-    name, attempt, failures = hashlib.sha256(id.encode()).hexdigest()[:24], 0, 0
+    name, attempt, failures = hashlib.sha256(as_bytes(id)).hexdigest()[:24], 0, 0
     while True:
         attempt += 1
         call = replace(call, id=f"snapshot-{name}-{attempt}")

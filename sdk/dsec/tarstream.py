@@ -1,7 +1,6 @@
 """A local folder as a GNU tar stream, made in bounded memory."""
 
 import io
-import os
 import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -45,11 +44,12 @@ def _pieces(folder: Path) -> Iterator[bytes]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
-        yield path
+    """Each folder before what it holds. A loop, as a tree can be deeper than Python's stack."""
+    ahead = sorted(folder.iterdir(), key=str, reverse=True)
+    while ahead:
+        yield (path := ahead.pop())
         if not path.is_symlink() and path.is_dir():
-            yield from _walk(path)
+            ahead += sorted(path.iterdir(), key=str, reverse=True)
 
 
 def _content(path: Path, size: int) -> Iterator[bytes]:

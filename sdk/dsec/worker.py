@@ -14,9 +14,11 @@ from typing import Any
 import msgspec
 
 from dsec import creation
+from dsec.arguments import encode_call
 from dsec.connection import Connection
 from dsec.line import Line
 from dsec.process import AsyncProcess, launch
+from dsec.recorded import recorded_result
 from dsec.result import Result
 from dsec_events import calls, requests, subjects, wire
 from dsec_events.errors import (
@@ -32,7 +34,6 @@ from dsec_events.network import BUS_ENDPOINT, BUS_SERVICE, Network
 from dsec_events.projects import WORKER_PREFIX
 from dsec_events.requests import History, Identify, SandboxInfo
 from dsec_events.spec import MAX_SECONDS, Seconds
-from dsec_events.steps import Payload
 
 ROLLOUT = "dsec.rollout"
 """The label that has a worker's rollout id."""
@@ -83,7 +84,7 @@ class Worker:
             "DSEC_JOB": self._job,
             "DSEC_ROLLOUT": self._rollout,
             "DSEC_PATIENCE": str(MAX_SECONDS),  # its clock runs on while it is paused
-            _TASK: wire.encode(wire.decode_call(wire.encode(task), Task)).decode(),
+            _TASK: wire.encode(wire.decode_call(encode_call(task), Task)).decode(),
         }
         ours = {
             "id": self.id,
@@ -158,25 +159,12 @@ class Worker:
         return await launch(self._line, task.command, options, background=True)
 
     async def _recall(self) -> Rollout:
-        """The worker is gone, but the log has its result if it finished first with short output."""
+        """The worker is gone, but the log has its result if it finished first."""
         history = await self._history()
         for step in history.steps:
             ending = step.result
-            if step.id != _STEP or not ending or ending.problem or ending.exit_code is None:
-                continue
-            stdout, stderr = ending.stdout or Payload(0), ending.stderr or Payload(0)
-            if not (stdout.blob or stderr.blob):
-                result = Result(
-                    outcome=ending.outcome,
-                    exit_code=ending.exit_code,
-                    stdout=stdout.data,
-                    stderr=stderr.data,
-                    stdout_size=ending.stdout_size,
-                    stderr_size=ending.stderr_size,
-                    duration=ending.duration,
-                    step=step.step,
-                    id=_STEP,
-                )
+            if step.id == _STEP and ending and not ending.problem and ending.exit_code is not None:
+                result = await recorded_result(self._connection, step)
                 return Rollout(self._rollout, result.outcome, result, self.id)
         query = requests.Sql(
             query="select end_reason from sandboxes where id = ?", parameters=[self.id]

@@ -262,6 +262,13 @@ async def test_shapes_give_way_to_each_other_at_a_quota(client, monkeypatch):
     client.remove_project("fn-shapes")
 
 
+def test_a_repeated_call_gives_its_long_output_and_files_again(client):
+    command = "seq 40000; seq 30000 > out"
+    first, again = (client.call("busybox", command, outputs=["out"], id="long") for _ in range(2))
+    assert len(first.files["out"]) > 64 << 10
+    assert again == first
+
+
 def test_a_jobs_credential_calls_in_its_job_only(client):
     data = random.Random(1).randbytes(100_000)
     with dsec.Client(client.issue_credential("fn-worker", job="fn-worker")) as worker:

@@ -172,6 +172,14 @@ def test_a_lost_worker_is_a_result_that_can_be_acknowledged(rollouts):
     assert list(rollouts.results()) == []
 
 
+def test_a_long_result_outlives_its_worker(client, rollouts):
+    rollouts.submit("r", "seq 40000; seq 30000 >&2", image="busybox")
+    (live,) = rollouts.results()
+    client.get(live.worker).stop()
+    assert len(live.result.stderr) > 64 << 10
+    assert list(rollouts.results()) == [live]
+
+
 def test_the_sdk_layer_says_which_python_it_is_for(client):
     as_another = "cd /usr/lib/python3/dist-packages/msgspec; mv _core.*.so _core.cpython-399.so; cd"
     with client.create("python", layers=["dsec-sdk"]) as sandbox:

@@ -50,6 +50,9 @@ uint64_t copy_bytes(int from, int to, uint64_t limit, const char *subject) {
 }
 
 bool make_folders(const char *path) {
+    /* Trying each ancestor of each folder would take a deep tree minutes. */
+    if (mkdir(path, 0777) == 0 || errno == EEXIST)
+        return true;
     char *copy = strdup(path);
     bool made = copy;
     for (char *end = copy; made && *end;) {

@@ -31,6 +31,8 @@ class Changeset:
 
     async def make_folder(self, path: str) -> str:
         """Make what is missing of a folder, and return its path without links."""
+        if (added := self._added.get(path)) and added.folder:  # no folder is ever replaced
+            return path
         real, way = await resolve(self, path), ""
         for name in filter(None, real.split("/")):
             way += f"/{name}"

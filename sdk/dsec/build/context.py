@@ -50,9 +50,7 @@ class Context:
         return [name for name in names if await self.node(posixpath.join(folder, name))]
 
     async def members(self, path: str) -> list[Member]:
-        found: list[Member] = []
-        await asyncio.to_thread(self._gather, path, ".", found)
-        return found
+        return await asyncio.to_thread(self._gather, path)
 
     def explain_absence(self, path: str) -> str:
         if self._ignored.matches(absolute(path)[1:]):
@@ -62,28 +60,39 @@ class Context:
             "Neither `..` nor a symlink leads out of that"
         )
 
-    def _gather(self, path: str, name: str, found: list[Member]) -> None:
+    def _gather(self, top: str) -> list[Member]:
+        """Walk a tree of any depth. A folder comes up a second time, after its content."""
+        found: list[Member] = []
+        ahead: list[tuple[str, str | Member]] = [(top, ".")]
+        while ahead:
+            path, name = ahead.pop()
+            if not isinstance(name, str):
+                if found[-1] is name and self._hides(path, folder=False):
+                    found.pop()  # it was entered for the sake of a `!` pattern, which found nothing
+            elif member := self._member(path, name):
+                found.append(member)
+                check_count(found, str(self._folder))
+                if member.header.isdir():
+                    ahead.append((path, member))
+                    for each in sorted(os.listdir(self._local(path)), key=os.fsencode)[::-1]:
+                        ahead.append((posixpath.join(path, each), posixpath.join(name, each)))
+        return found
+
+    def _member(self, path: str, name: str) -> Member | None:
         local = self._local(path)
         status = local.stat() if path == "/" else local.lstat()
         kind = _TYPES.get(stat.S_IFMT(status.st_mode))
         if kind is None or self._hides(path, folder=kind == tarfile.DIRTYPE):
-            return
+            return None
         header = tarfile.TarInfo(name)
         header.type, header.mtime = kind, int(status.st_mtime)
         # The folder's own mode is an accident of where it lies, such as a private temporary one.
         header.mode = 0o755 if path == "/" else stat.S_IMODE(status.st_mode)
         if header.isreg():
             header.size = status.st_size
-            found.append(Member(header, functools.partial(_content, local, status)))
-        else:
-            header.linkname = os.readlink(local) if header.issym() else ""
-            found.append(Member(header))
-        check_count(found, str(self._folder))
-        if header.isdir():
-            for child in sorted(os.listdir(local), key=os.fsencode):
-                self._gather(posixpath.join(path, child), posixpath.join(name, child), found)
-            if found[-1].header is header and self._hides(path, folder=False):
-                found.pop()  # it was entered for the sake of a `!` pattern, which found nothing
+            return Member(header, functools.partial(_content, local, status))
+        header.linkname = os.readlink(local) if header.issym() else ""
+        return Member(header)
 
     def _hides(self, path: str, *, folder: bool) -> bool:
         if path == "/" or not self._ignored.matches(path[1:]):

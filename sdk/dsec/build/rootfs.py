@@ -41,11 +41,17 @@ class RootFs:
         self._listed: set[str] = set()
 
     async def node(self, path: str) -> Node | None:
-        if path in self._nodes:
-            return self._nodes[path]
+        unknown = []  # a loop, as a path can be deeper than Python's stack
+        while path not in self._nodes:
+            unknown.append(path)
+            path = posixpath.dirname(path)
+        node = self._nodes[path]
+        while unknown and node and node.folder:
+            node = await self._child(unknown.pop())
+        return None if unknown else node
+
+    async def _child(self, path: str) -> Node | None:
         folder = posixpath.dirname(path)
-        if not ((parent := await self.node(folder)) and parent.folder):
-            return None
         self._asked[folder] += 1
         if self._asked[folder] == _LIST_AT and folder not in self._listed:
             with suppress(InvalidRequest):  # it is too large to list

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from dsec import creation, layers
+from dsec.arguments import encode_call
 from dsec.build.changeset import Changeset
 from dsec.build.context import Context, read_small
 from dsec.build.copying import Copy, copy
@@ -58,7 +59,7 @@ async def build_image(
         if not isinstance(value, str) or NOT_TEXT.search(value):
             raise InvalidRequest(f"the build argument {key} must be UTF-8 text, not {value!r}")
     wire.decode_call(wire.encode(NameImage(name=name)), NameImage)
-    wire.decode_call(wire.encode(calls.Run(sandbox="a", command="", timeout=timeout)), calls.Run)
+    wire.decode_call(encode_call(calls.Run(sandbox="a", command="", timeout=timeout)), calls.Run)
     options = {"job": f"build:{name}"[:256], **options}
     creation.parse({"image": name, **options})
     context = await asyncio.to_thread(Context, Path(folder), Path(file) if file else None)

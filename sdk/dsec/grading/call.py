@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from dsec import creation
+from dsec.arguments import encode_call
 from dsec.connection import Connection
 from dsec.files import remote
 from dsec.grading import submission
@@ -86,7 +87,7 @@ def request_of(
     fields["command"] = remote(command) if isinstance(command, str) else [*map(remote, command)]
     fields |= {"id": sandbox, "call": options.pop("id", None), "layers": options.pop("layers", ())}
     fields["options"] = {k: dict(v) if isinstance(v, Mapping) else v for k, v in options.items()}
-    return wire.decode_call(wire.encode(fields), GradeRequest)
+    return wire.decode_call(encode_call(fields), GradeRequest)
 
 
 async def grade(connection: Connection, line: Line, request: GradeRequest) -> Grade:

@@ -8,11 +8,11 @@ from dsec import listing
 from dsec.connection import Connection
 from dsec.grading.grader import STEP
 from dsec.grading.outcome import Grade, grade_of
-from dsec.result import Result, result_of
+from dsec.recorded import recorded_result
+from dsec.result import Result
 from dsec_events import subjects
 from dsec_events.events import Explanation
-from dsec_events.requests import History, Part, ReadPayload
-from dsec_events.steps import Payload, Step
+from dsec_events.requests import History
 
 
 class Earlier(NamedTuple):
@@ -39,24 +39,4 @@ async def _result(connection: Connection, grader: str) -> Result:
     (step,) = (
         each for each in (await listing.history(connection, grader)).steps if each.id == STEP
     )
-    assert step.result is not None
-    stdout = await _content(connection, step, step.result.stdout)
-    stderr = await _content(connection, step, step.result.stderr)
-    return result_of(step.result, step.step, step.id, stdout, stderr)
-
-
-async def _content(connection: Connection, step: Step, payload: Payload | None) -> bytes:
-    if payload is None or payload.blob is None:
-        return payload.data if payload else b""
-    content, more = bytearray(), True
-    while more:
-        asked = ReadPayload(
-            id=step.sandbox_id,
-            serial=step.serial,
-            step=step.step,
-            blob=payload.blob,
-            offset=len(content),
-        )
-        part, data = await connection.call_for_body(subjects.PAYLOAD, asked, Part)
-        content, more = content + data, part.more
-    return bytes(content)
+    return await recorded_result(connection, step)

@@ -1,0 +1,36 @@
+"""A command's result, read back from the history once its sandbox may be gone."""
+
+from dsec.connection import Connection
+from dsec.result import Result, result_of
+from dsec_events import subjects
+from dsec_events.calls import unescape
+from dsec_events.requests import Part, ReadPayload
+from dsec_events.steps import Payload, Step
+
+
+async def recorded_result(connection: Connection, step: Step) -> Result:
+    """All that the log kept of a command that has exited, with its secrets masked."""
+    assert step.result is not None
+    stdout = await _content(connection, step, step.result.stdout)
+    stderr = await _content(connection, step, step.result.stderr)
+    result = result_of(step.result, step.step, step.id, stdout, stderr)
+    for path, file in step.result.files.items():
+        result.files[unescape(path)] = await _content(connection, step, file)
+    return result
+
+
+async def _content(connection: Connection, step: Step, payload: Payload | None) -> bytes:
+    if payload is None or payload.blob is None:
+        return payload.data if payload else b""
+    content, more = bytearray(), True
+    while more:
+        asked = ReadPayload(
+            id=step.sandbox_id,
+            serial=step.serial,
+            step=step.step,
+            blob=payload.blob,
+            offset=len(content),
+        )
+        part, data = await connection.call_for_body(subjects.PAYLOAD, asked, Part)
+        content, more = content + data, part.more
+    return bytes(content)
