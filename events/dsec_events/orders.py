@@ -37,6 +37,8 @@ class Order(Struct, frozen=True, omit_defaults=True, gc=False):
     image: Image | None = None
     on_purpose: bool = False
     """A pause that holds even if it is busy, and whose time is not idle time."""
+    lost: str | None = None
+    """Why the log has lost one that is to end, for the record of its steps."""
 
 
 class Orders(Struct, frozen=True, omit_defaults=True):

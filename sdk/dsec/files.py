@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from dsec.arguments import check
 from dsec.extraction import Extraction
 from dsec.line import Line, Source
 from dsec.tarstream import tar_chunks
@@ -164,6 +165,7 @@ def _file_chunks(path: Path) -> Iterator[bytes]:
 
 
 def _check_size(path: AnyPath, size: int, max_bytes: int) -> None:
+    check("max_bytes", max_bytes)
     if size > max_bytes:
         raise FileError(
             f"{os.fspath(path)!r} is larger than max_bytes, {max_bytes:,}",

@@ -77,6 +77,11 @@ def test_transfers_go_on_through_an_agent_restart(cluster, box, monkeypatch):
     assert not pending
 
 
+def error_codes(client, id):
+    query = "select error_code from commands where sandbox_id = ? and error_code is not null"
+    return [row["error_code"] for row in client.sql(query, [id])]
+
+
 def test_a_dead_init_is_a_lost_sandbox(cluster, client, box, backend):
     marker = str(random.SystemRandom().randrange(10**8, 10**9))
     process = box.start(["sleep", marker])
@@ -90,6 +95,7 @@ def test_a_dead_init_is_a_lost_sandbox(cluster, client, box, backend):
     assert "init" in lost.value.reason
     kinds = [event.kind for event in client.history(box.id).events if event.accepted]
     assert (kinds[-1], kinds.count("lost")) == ("lost", 1)
+    assert until(lambda: error_codes(client, box.id)) == ["sandbox_lost"]
 
 
 def test_a_call_on_a_silent_node_ends_in_a_lost_sandbox(backend):

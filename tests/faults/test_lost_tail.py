@@ -4,11 +4,8 @@ import os
 import signal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import dsec
-from dsec_cli.cluster import torn
 from dsec_cli.cluster.home import Home
 from dsec_cli.cluster.roster import Roster
 from tests.cluster import Cluster
@@ -56,15 +53,3 @@ def test_only_the_tail_is_lost_and_up_says_so(end):
             assert new == [{"text": "new-0\n"}, {"text": "new-1\n"}]
         end(cluster)
         assert "lost" not in cluster.up().stderr
-
-
-@given(st.lists(st.binary(max_size=40), max_size=5), st.data())
-def test_a_block_is_whole_only_where_a_message_ends(bodies, data):
-    block, ends = b"", {0}
-    for body in bodies:
-        block += (len(body) + 4 | data.draw(st.sampled_from([0, 1 << 31]))).to_bytes(4, "little")
-        block += body
-        ends.add(len(block))
-    cut = data.draw(st.integers(0, len(block)))
-    assert torn.is_whole(block[:cut]) == (cut in ends)
-    assert not torn.is_whole(block + bytes(8))

@@ -39,3 +39,13 @@ def test_an_outage_is_not_idle_time_and_a_shutdown_is_no_clients_stop():
         with dsec.Client(own.url) as client:
             assert client.get(kept.id).info().end_reason == "shutdown"
         assert "the cluster was shut down" in own.dsec("history", kept.id).stdout
+
+
+async def test_a_node_logs_a_refused_call_without_a_reply_subject(cluster):
+    bus = await Bus.connect(cluster.url)
+    call = {"sandbox": "any", "id": "unheard-step", "comand": "true"}
+    await bus.publish(
+        subjects.public(subjects.node_call("local", "run")), json.dumps(call).encode()
+    )
+    await bus.close()
+    await asyncio.to_thread(until, lambda: "(any, unheard-step)" in cluster.log("node"))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dsec_events import metrics
 from dsec_events.appending import Appender
 from dsec_events.bus import Bus
-from dsec_events.errors import Error, SandboxEnded
+from dsec_events.errors import Error, SandboxEnded, SandboxLost
 from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.steps import Ending, Run, Step
@@ -42,9 +42,12 @@ class Recorder:
     tasks: Tasks
     audit: Audit
 
-    def abandon(self, step: Step) -> None:
-        """Record a step whose sandbox ended under it."""
-        ended = SandboxEnded(f"sandbox {step.sandbox_id} ended during step {step.step}")
+    def abandon(self, step: Step, lost: str | None = None) -> None:
+        """Record a step whose sandbox ended under it, or was `lost` for that reason."""
+        sandbox, during = f"sandbox {step.sandbox_id}", f"during step {step.step}"
+        ended: Error = SandboxEnded(f"{sandbox} ended {during}")
+        if lost is not None:
+            ended = SandboxLost(f"{sandbox} was lost {during}: {lost}", reason=lost)
         result = step.result or failure(step, "interrupted", ended)
         count(step, result)
         self.log.append(replace(step, result=result))

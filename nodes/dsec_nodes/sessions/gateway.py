@@ -16,6 +16,7 @@ from dsec_events.network import Network
 from dsec_events.orders import Identity
 from dsec_events.room import Shares
 from dsec_events.spec import MACHINES, Image, Spec
+from dsec_events.unanswered import log_refusal
 from dsec_layers.store import Store
 from dsec_layers.uploads import Uploads
 from dsec_nodes.audit import Audit
@@ -122,9 +123,9 @@ class Gateway:
                 handles = []
             if early:
                 raise Unavailable(f"the sandbox's init hung up: {printable(early[0])}")
-        except (OSError, Unavailable):
+        except (OSError, Unavailable) as error:
             for step in unsettled:
-                self._recorder.abandon(step)
+                self._recorder.abandon(step, str(error))
             raise
         inherited = spec.origin and journal.inherited_secrets()
         has_secrets = spec.secret_names or inherited or journal.passed_keys()
@@ -185,6 +186,11 @@ class Gateway:
                 await self._bus.publish(message.reply, reply)
             except InvalidRequest as too_large:
                 await self._bus.publish(message.reply, wire.encode(too_large))
+        elif wire.is_failure(reply):
+            try:
+                wire.decode_reply(reply, object)
+            except Error as error:
+                log_refusal(message.subject, wire.split(message.data)[0], error)
 
     async def _answer(self, message: Msg) -> bytes:
         verb = message.subject.rpartition(".")[2]

@@ -63,11 +63,11 @@ class Session:
         self._working = 0
         self._closed = False
 
-    def close(self) -> None:
-        """The sandbox is ending: refuse its calls, and record its steps as interrupted."""
+    def close(self, lost: str | None = None) -> None:
+        """The sandbox is ending, or is `lost`: refuse its calls, and interrupt its steps."""
         if not self._closed:
             self.detach()
-            self.trajectory.close()
+            self.trajectory.close(lost)
             self._on_closed(self, self._berth.identity)
 
     def detach(self) -> None:
@@ -85,7 +85,7 @@ class Session:
 
     def broken(self, error: GuestError) -> None:
         if not self._closed:
-            self.close()
+            self.close(printable(error))
             self._on_broken(printable(error))
 
     def note_activity(self) -> None:

@@ -64,11 +64,11 @@ class Trajectory:
         """Take up a step that an earlier agent left."""
         self._launch(step, None)
 
-    def close(self) -> None:
+    def close(self, lost: str | None) -> None:
         self._closed = True
         for execution in self.live.values():
             if execution.step.result is None:
-                self._berth.recorder.abandon(execution.step)
+                self._berth.recorder.abandon(execution.step, lost)
             execution.begun.set()
             execution.settled.set()
         self.live.clear()

@@ -28,7 +28,7 @@ class Dispatch:
 
     def disown(self, node: str, stray: Identity) -> None:
         """The node holds what the log has ended, or has moved elsewhere."""
-        self._outgoing[node].append(_end(stray))
+        self._outgoing[node].append(self._end(stray))
 
     def resend(self, now: float) -> None:
         while self._unconfirmed:
@@ -50,10 +50,17 @@ class Dispatch:
         logged = self._state.nodes[asked.node].sandboxes.values()
         live = {_identity(sandbox) for sandbox in logged}
         orders = [self._order(sandbox) for sandbox in logged if sandbox.phase is not Phase.PLACED]
-        return self.addressed(orders + [_end(each) for each in asked.held if each not in live])
+        return self.addressed(orders + [self._end(each) for each in asked.held if each not in live])
 
     def addressed(self, orders: list[Order], *, rejoin: bool = False) -> Orders:
         return Orders(self._state.log or "", orders, rejoin)
+
+    def _end(self, stray: Identity) -> Order:
+        known = self._state.project(stray.project).sandboxes.get(stray.id)
+        lost = None
+        if known and known.serial == stray.serial and known.end_reason == "lost" and known.problem:
+            lost = known.problem.reason
+        return Order(stray, 1 << 62, "ended", lost=lost)  # no order can come after an end
 
     def _order(self, sandbox: Sandbox) -> Order:
         identity = _identity(sandbox)
@@ -69,7 +76,3 @@ class Dispatch:
 
 def _identity(sandbox: Sandbox) -> Identity:
     return Identity(sandbox.project, sandbox.id, sandbox.serial, sandbox.attempt)
-
-
-def _end(stray: Identity) -> Order:
-    return Order(stray, generation=1 << 62, want="ended")  # no order can come after an end
