@@ -136,7 +136,7 @@ class Residents:
                 return
             resident.generation = order.generation
             if order.want == "ended":
-                self._begin_to_end(resident)
+                self._begin_to_end(resident, order.lost)
             elif resident.pause is not None and not resident.ending:
                 if order.spec is None:
                     resident.pause.obey(order, reconciling=reconciling)
@@ -309,16 +309,16 @@ class Residents:
 
     async def _end(self, resident: Resident, lost: str | None = None) -> None:
         identity = resident.deed.sandbox
-        usage = await self._destroy(resident)
+        usage = await self._destroy(resident, lost)
         if lost is None:
             self._part(identity, self._about(identity, Stopped, usage))
         else:
             self._part(identity, self._about(identity, Lost, lost, usage))
 
-    async def _destroy(self, resident: Resident) -> Usage:
+    async def _destroy(self, resident: Resident, lost: str | None = None) -> Usage:
         resident.ending = True
         if resident.session is not None:
-            resident.session.close()
+            resident.session.close(lost)
             resident.session = None
         if resident.pause is not None:
             await resident.pause.close()

@@ -107,3 +107,5 @@ def test_a_call_on_a_silent_node_ends_in_a_lost_sandbox(backend):
                 process.wait()
         finally:
             os.kill(node, signal.SIGCONT)
+        id = client.list(state="ended")[0].id
+        assert until(lambda: error_codes(client, id)) == ["sandbox_lost"]
