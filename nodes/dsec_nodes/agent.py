@@ -211,9 +211,13 @@ class Agent:
             except Unavailable as error:
                 logger.warning("waiting for placement: %s", error)
         if answer.log != self._folder.log:
-            if len(self._residents):
+            # If the folder's note is gone, a log that wants one of its sandboxes is theirs.
+            wanted = {order.sandbox for order in answer.orders if order.want != "ended"}
+            is_theirs = self._folder.log is None and not wanted.isdisjoint(asked.held)
+            if len(self._residents) and not is_theirs:
                 raise Conflict(
-                    f"the sandboxes in {self._folder.path} belong to the log {self._folder.log}, "
+                    f"the sandboxes in {self._folder.path} belong to the log "
+                    f"{self._folder.log or 'that its damaged node.json named'}, "
                     f"but {self._bus.address} has the log {answer.log}. They were left running. "
                     "Point the node at their cluster, or end them with `dsec down`."
                 )

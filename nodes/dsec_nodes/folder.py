@@ -1,6 +1,7 @@
 """The node's state folder: one agent at a time, in one format, for one log."""
 
 import fcntl
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,8 @@ import msgspec
 
 from dsec_events.errors import Conflict
 from dsec_events.private import write_private
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -45,7 +48,7 @@ class NodeFolder:
 
     @property
     def log(self) -> str | None:
-        """The log that this folder's sandboxes belong to."""
+        """The log that this folder's sandboxes belong to, unless the note of it is gone."""
         return self._read().log
 
     def belong_to(self, log: str) -> None:
@@ -55,4 +58,7 @@ class NodeFolder:
         try:
             return msgspec.json.decode(self._label.read_bytes(), type=_Label)
         except FileNotFoundError:
+            return _Label()
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            logger.warning("%s is damaged, and will be written anew: %s", self._label, error)
             return _Label()

@@ -19,7 +19,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from dsec_events import wire
 from dsec_events.errors import Unavailable
 from dsec_events.log import EVENTS, TRAJECTORIES, Record, Stream
-from dsec_projections import catalog
+from dsec_projections import catalog, damage
 from dsec_projections.rows import Rows
 
 logger = logging.getLogger(__name__)
@@ -92,11 +92,12 @@ class Database:
         self._threads = ThreadPoolExecutor(CURSORS, "duckdb")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._connection = duckdb.connect(path, config=_THREADS)
+            with damage.noticing():
+                self._connection = duckdb.connect(path, config=_THREADS)
         except (OSError, duckdb.Error) as error:
             raise Unavailable(
-                f"cannot open the projection {path}: {error}. If it is damaged, and no other "
-                "projector has it open, delete it: it is rebuilt from the log."
+                f"cannot open the projection {path}: {error}. If no other projector has it "
+                "open, delete it: it is rebuilt from the log."
             ) from None
 
     @classmethod
@@ -130,7 +131,8 @@ class Database:
                     await asyncio.wait([running], timeout=0.05)
                 logger.debug("interrupted work ended with %r", running.exception())
                 raise
-            return running.result()
+            with damage.noticing():
+                return running.result()
 
     async def commit(self, rows: Rows, stream: str, position: Position, log: str | None) -> None:
         """Store the rows and the position that they bring the stream to, or neither."""

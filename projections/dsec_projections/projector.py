@@ -5,6 +5,7 @@ rounds: one every few seconds, and one at once when a call needs it.
 """
 
 import asyncio
+import functools
 import logging
 import math
 import time
@@ -24,7 +25,7 @@ from dsec_events.errors import Unavailable
 from dsec_events.events import UnreadableLog
 from dsec_events.log import EVENTS, TRAJECTORIES, Record, Stream
 from dsec_events.state import State
-from dsec_projections import rows
+from dsec_projections import damage, rows
 from dsec_projections.archiver import Archiver, Retention
 from dsec_projections.calls import Calls
 from dsec_projections.database import Database, Position
@@ -45,6 +46,9 @@ SLOW_START_SECONDS = 10.0
 """A start that took this long ends with a checkpoint, so that the next need not do it again."""
 MEMORY_PATIENCE_SECONDS = 60.0
 
+_FILE = "projection.duckdb"
+_REBUILD_PAUSE_SECONDS = 0.5
+
 
 async def serve(
     url: str,
@@ -59,15 +63,33 @@ async def serve(
 
     Large payloads are served only if there is an `open_blob` to read the store with. With a
     `retention`, this process also moves the log's head to the `archive`. Of the projectors of
-    several servers one answers, and tells the operator its `host`.
+    several servers one answers, and tells the operator its `host`. A damaged file is rebuilt.
     """
+    announce = functools.cache(ready)  # once
+    while True:
+        try:
+            await _serve(url, folder, announce, open_blob, archive, retention, host)
+        except* damage.Damaged as found:
+            damage.move_aside(folder / _FILE, found.exceptions[0])
+            await asyncio.sleep(_REBUILD_PAUSE_SECONDS)
+
+
+async def _serve(
+    url: str,
+    folder: Path,
+    ready: Callable[[], None],
+    open_blob: OpenBlob | None,
+    archive: Archive | None,
+    retention: Retention | None,
+    host: str,
+) -> None:
     async with AsyncExitStack() as stack:
         bus = await Bus.connect(url, name="dsec projector")
         stack.push_async_callback(bus.close)
         events, steps = Stream(bus, EVENTS, archive), Stream(bus, TRAJECTORIES, archive)
         await events.ensure()
         await steps.ensure()
-        database = await Database.open(folder / "projection.duckdb", [events, steps])
+        database = await Database.open(folder / _FILE, [events, steps])
         stack.callback(database.close)
         stack.enter_context(events.showing_lag(lambda: database.positions[EVENTS].sequence))
         stack.enter_context(steps.showing_lag(lambda: database.positions[TRAJECTORIES].sequence))

@@ -27,7 +27,9 @@ def cluster_url() -> str:
     if url := os.environ.get("DSEC_URL"):
         return url
     try:
-        return (home() / "url").read_text().strip()
+        if url := (home() / "url").read_text(errors="replace").strip():
+            return url
+        raise FileNotFoundError  # a power cut may leave it empty
     except FileNotFoundError:
         if sys.platform != "linux":
             advice = "Set DSEC_URL to what `dsec url` prints on the cluster's host."

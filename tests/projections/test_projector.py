@@ -255,12 +255,44 @@ async def test_a_file_of_an_unknown_format_is_kept_apart(cluster, caplog, table)
         assert other.sql(f"FROM stored.{table}").fetchall() == [(99,)]
 
 
-async def test_a_damaged_file_is_reported_and_left_alone(cluster):
-    cluster.folder.mkdir()
-    cluster.file.write_bytes(b"junk" * 9000)
-    with pytest.raises(Unavailable, match="delete it"):
-        await projector.serve(cluster.url, cluster.folder, pytest.fail)
-    assert cluster.file.read_bytes() == b"junk" * 9000
+def overwritten(data, first):
+    """With some bytes changed in each of DuckDB's blocks from the `first` on."""
+    data = bytearray(data)
+    for at in range((12 << 10) + (first << 18), len(data), 1 << 18):
+        data[at + 100 : at + 164] = b"x" * 64
+    return data
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut short": lambda data: data[: len(data) // 2],
+    "every block": lambda data: overwritten(data, 0),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_damaged_file_is_rebuilt(cluster, damage):
+    await cluster.append(*life("a"), step(1, result=exited()))
+    async with cluster.projector():
+        assert await cluster.rows("SELECT id FROM sandboxes") == [["a"]]
+    cluster.file.write_bytes(damaged := DAMAGE[damage](cluster.file.read_bytes()))
+    async with cluster.projector():
+        assert await cluster.rows("SELECT sandbox_id FROM commands") == [["a"]]
+    assert cluster.file.with_stem("projection-damaged").stat().st_size == len(damaged)
+
+
+async def test_a_query_that_meets_a_damaged_block_is_answered_from_a_rebuilt_file(cluster):
+    command = random.Random(1).randbytes(400_000).hex()
+    await cluster.append(*life("a"), step(1, command, result=exited()))
+    query = "SELECT length(command) FROM commands"
+    async with cluster.projector():
+        await cluster.rows(query)
+    async with cluster.projector():
+        await cluster.rows("SELECT id FROM sandboxes")
+        with cluster.file.open("r+b") as file:
+            file.write(overwritten(cluster.file.read_bytes(), 0))
+        assert await cluster.rows(query) == [[len(command)]]
+    assert cluster.file.with_stem("projection-damaged").exists()
 
 
 async def test_it_stops_at_an_event_that_it_does_not_know(cluster):

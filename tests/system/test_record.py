@@ -4,6 +4,8 @@ import asyncio
 import json
 import time
 
+import pytest
+
 import dsec
 from dsec_events import subjects
 from dsec_events.bus import Bus
@@ -49,3 +51,26 @@ async def test_a_node_logs_a_refused_call_without_a_reply_subject(cluster):
     )
     await bus.close()
     await asyncio.to_thread(until, lambda: "(any, unheard-step)" in cluster.log("node"))
+
+
+DAMAGEABLE = (
+    *("url", "run/*.json", "run/nats.conf", "checkpoints/*", "projection/*.*"),
+    *("projection/segments/*/*", "nodes/*/node.json", "nodes/*/outbox.jsonl", "nodes/*/meters.*"),
+)
+
+
+@pytest.mark.parametrize("content", [b"", pytest.param(b'{"\xff":"\xff', marks=pytest.mark.slow)])
+def test_damaged_files_that_can_be_made_again_cost_no_sandbox(content):
+    with Cluster() as own:
+        with dsec.Client(own.url) as client:
+            client.create("busybox", id="kept").write("/note", "still here")
+            assert client.sql("select id from sandboxes") == [{"id": "kept"}]
+        own.dsec("down", "--keep-sandboxes")
+        for path in (each for pattern in DAMAGEABLE for each in own.home.glob(pattern)):
+            path.write_bytes(content)
+        own.up()
+        with dsec.Client(own.url) as client:
+            assert client.get("kept").read("/note") == b"still here"
+            assert client.sql("select id from sandboxes") == [{"id": "kept"}]
+            log = json.loads((own.home / "nodes/local/node.json").read_text())["log"]
+            assert log == client.status().log
