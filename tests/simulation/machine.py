@@ -92,7 +92,7 @@ class Session(Idle):
     def settling(self):
         return False
 
-    def close(self):
+    def close(self, lost=None):
         self.workload.session = None
 
 
