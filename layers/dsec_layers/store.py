@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dsec_events.errors import InvalidRequest, NotFound, Unavailable
+from dsec_events.private import sync
 from dsec_layers.limits import DEFAULT_LIMITS, PAYLOAD_FLOOR, STORE_FLOOR, StoreLimits
 from dsec_layers.scratch import Scratch, descriptor_of
 
@@ -273,10 +274,13 @@ class FolderStore(Store):
         self.root = root.absolute()
         super().__init__(str(self.root), local or self.root, limits)
         with self.writing():
+            is_new = not (self.root / _ARCHIVE).is_dir()
             self._staging = Scratch(self.root / LAYOUT / "scratch") if local else self._scratch
             for part in _PARTS:
                 (self.root / LAYOUT / part).mkdir(exist_ok=True)
             (self.root / _ARCHIVE).mkdir(mode=0o700, exist_ok=True)  # it has every project's past
+            for folder in (self.root / LAYOUT, self.root) if is_new else ():
+                sync(folder)
 
     def _require_room_for_payload(self, size: int) -> None:
         self.limits.log_reserve.require_room(self.root, size, PAYLOAD_FLOOR)
@@ -289,7 +293,7 @@ class FolderStore(Store):
             (folder / "blob").write_bytes(data)
             if not (parent := (self.root / key).parent).is_dir():
                 parent.mkdir(exist_ok=True)
-                _sync(parent.parent)
+                sync(parent.parent)
             _publish(folder / "blob", self.root / key)
 
     def _move_in(self, key: str, path: Path) -> None:
@@ -303,6 +307,8 @@ class FolderStore(Store):
                     raise
                 with self._staging.folder() as folder:
                     _publish(shutil.copyfile(path, folder / "blob"), target)
+        else:
+            sync(target.parent)  # whoever put it there may not have got that far
         path.unlink(missing_ok=True)
 
     def _read(self, key: str) -> bytes:
@@ -352,11 +358,6 @@ def _key(part: str, digest: str) -> str:
 
 def _publish(source: Path, target: Path) -> None:
     source.chmod(0o444)
-    _sync(source)
+    sync(source)
     source.rename(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    with descriptor_of(path) as descriptor:
-        os.fsync(descriptor)
+    sync(target.parent)

@@ -7,7 +7,6 @@ store/                the home's own store, if there is no shared one
 """
 
 import asyncio
-import os
 import shutil
 import time
 from contextlib import ExitStack, suppress
@@ -21,7 +20,7 @@ from dsec_cli.cluster.home import Home
 from dsec_events.bus import Bus
 from dsec_events.errors import Conflict, InvalidRequest
 from dsec_events.log import EVENTS, TRAJECTORIES
-from dsec_events.private import write_private
+from dsec_events.private import sync, write_private
 from dsec_layers import holds
 from dsec_layers.location import open_store
 from dsec_layers.store import HOLDS, digest_of_file
@@ -140,8 +139,4 @@ def copy_store(source: Path, target: Path) -> None:
 
 def flush(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(path)

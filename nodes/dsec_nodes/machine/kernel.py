@@ -7,7 +7,6 @@ A name stands for its content, so a path always holds the same bytes.
 """
 
 import hashlib
-import os
 import platform
 import re
 import shutil
@@ -21,6 +20,7 @@ from itertools import chain
 from pathlib import Path
 
 from dsec_events.errors import Unavailable
+from dsec_events.private import sync
 from dsec_layers.cache import cache_folder, turn
 from dsec_layers.programs import output_of, running
 from dsec_nodes.container.launcher import BINARIES, INIT
@@ -181,11 +181,7 @@ def _once(path: Path, make: Callable[[Path], None]) -> Path:
             make(draft)
             for part in (draft, *draft.rglob("*")):
                 part.chmod(0o755 if part.is_dir() else 0o644)
-                fd = os.open(part, os.O_RDONLY)
-                try:
-                    os.fsync(fd)
-                finally:
-                    os.close(fd)
+                sync(part)
             draft.rename(path)
     return path
 
