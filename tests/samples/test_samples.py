@@ -61,7 +61,7 @@ def events(release, after=0):
     ]
 
 
-@pytest.mark.parametrize(("rules", "variety"), [(1, (37, 14)), (2, (9, 3))])
+@pytest.mark.parametrize(("rules", "variety"), [(1, (37, 14)), (2, (9, 3)), (3, (9, 4))])
 def test_a_stored_log_gets_the_verdicts_that_it_always_got(rules, variety):
     """Made-up events, to meet each verdict. If this fails, put the change behind new rules."""
     state, kinds, verdicts = State(), set(), set()
