@@ -1,5 +1,6 @@
 """The steps of docs/deployment.md."""
 
+import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -7,11 +8,16 @@ from contextlib import closing
 import pytest
 
 import dsec
+from dsec.projects import new_password
 from dsec_cli.cluster import backup
 from dsec_cli.cluster.home import Home
+from dsec_events import subjects
+from dsec_events.bus import Bus
+from dsec_events.nodes import AddNode, NodeInfo
 from tests.cluster import Cluster, until
 from tests.hosts import Deployment
 
+RESTORE = ("restore", "--credentials", "keep")
 SOON_ARCHIVED = "[log]\nkeep_seconds = 2\n"
 
 
@@ -41,18 +47,18 @@ def test_a_running_cluster_is_backed_up_and_made_again_elsewhere(tmp_path):
         is_whole, team = work(client, tmp_path)
         old.dsec("backup", saved)
         assert "is not empty" in old.dsec("backup", saved, check=False).stderr
-        assert "is running" in old.dsec("restore", saved, check=False).stderr
+        assert "is running" in old.dsec(*RESTORE, saved, check=False).stderr
     with closing(Cluster()) as new:
         damaged = shutil.copytree(saved, tmp_path / "damaged")
         (damaged / "EVENTS.snapshot").write_bytes((saved / "EVENTS.snapshot").read_bytes()[:-1])
-        assert "EVENTS.snapshot is damaged" in new.dsec("restore", damaged, check=False).stderr
-        assert "no finished backup" in new.dsec("restore", tmp_path, check=False).stderr
+        assert "EVENTS.snapshot is damaged" in new.dsec(*RESTORE, damaged, check=False).stderr
+        assert "no finished backup" in new.dsec(*RESTORE, tmp_path, check=False).stderr
 
         (new.home / "bus").mkdir()
         (new.home / "bus" / "restoring").touch()  # as a restore that was killed leaves it
         assert "did not finish" in new.dsec("up", "-d", check=False).stderr
-        new.dsec("restore", saved)
-        assert "has a log" in new.dsec("restore", saved, check=False).stderr
+        new.dsec(*RESTORE, saved)
+        assert "has a log" in new.dsec(*RESTORE, saved, check=False).stderr
         new.up()
         with dsec.Client(new.url) as client:
             is_whole(client)
@@ -60,9 +66,41 @@ def test_a_running_cluster_is_backed_up_and_made_again_elsewhere(tmp_path):
             assert client.status().project == "team"
 
 
-def restore_all(deployment, saved):
+async def add_node(url, name):
+    """`dsec node add` would need a cluster that other hosts can reach."""
+    bus = await Bus.connect(url)
+    try:
+        call = AddNode(node=name, password_hash=new_password()[1])
+        await bus.call(subjects.public(subjects.NODE_ADD), call, NodeInfo, patience=60)
+    finally:
+        await bus.close()
+
+
+def test_a_restore_does_not_bring_revoked_credentials_back_unasked(tmp_path):
+    saved = tmp_path / "backup"
+    with Cluster() as old, dsec.Client(old.url) as client:
+        logins = [old.url, client.create_project("team"), client.issue_credential("extra")]
+        asyncio.run(add_node(old.url, "far"))
+        old.dsec("backup", saved)
+        client.revoke_credential("extra")
+    with closing(Cluster()) as new:
+        assert "--credentials revoke" in new.dsec("restore", saved, check=False).stderr
+        new.dsec("restore", saved, "--credentials", "revoke")
+        new.up()
+        for login in logins:
+            url = f"{login.partition('@')[0]}@{new.url.partition('@')[2]}"
+            with pytest.raises(dsec.Unauthorized), dsec.Client(url) as client:
+                client.status()
+        with dsec.Client(new.url) as client:
+            assert [node.name for node in client.list_nodes()] == ["local"]
+            with dsec.Client(client.issue_credential("new", project="team")) as team:
+                assert team.status().project == "team"
+
+
+def restore_all(deployment, saved, credentials="keep"):
+    restore = ("restore", saved, "--credentials", credentials)
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda host: host.dsec("restore", saved), deployment.control))
+        list(threads.map(lambda host: host.dsec(*restore), deployment.control))
     for host in deployment.control:
         host.up()
 
@@ -108,10 +146,11 @@ def test_one_server_becomes_three_which_outlive_a_disk_and_are_restored(tmp_path
 
         for host in deployment.control:
             lose_disk(host, keep=["dsec.toml"])
-        restore_all(deployment, tmp_path / "three")
+        restore_all(deployment, tmp_path / "three", "revoke")
         with deployment.connect() as client:
             is_whole(client)
             assert client.sql("select id from sandboxes where id = ?", [later]) == []
+            assert [project.credentials for project in client.list_projects()] == [[], []]
 
 
 def layer_files(store):
@@ -153,7 +192,7 @@ def test_a_rehearsed_restore_and_its_original_delete_none_of_each_others_layers(
         old.dsec("backup", saved)
         [hold] = old.json("holds")
         old.dsec("holds", "--release", hold["name"])
-        assert "dsec holds --release restore-" in new.dsec("restore", saved).stderr
+        assert "dsec holds --release restore-" in new.dsec(*RESTORE, saved).stderr
         new.up()
         assert "held by restore-" in drop_notes(new)
         new.down()

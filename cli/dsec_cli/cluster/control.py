@@ -96,14 +96,16 @@ def down(home: Home, *, keep_sandboxes: bool = False) -> bool:
     return was_running
 
 
-def restore(home: Home, folder: Path, say: Callable[[str], None]) -> backup.Manifest:
+def restore(
+    home: Home, folder: Path, say: Callable[[str], None], *, revoke: bool
+) -> backup.Manifest:
     manifest = backup.read(folder)
     home.make()
     with home.lock(_LOCK) as held:
         if not held:
             raise Conflict(f"a cluster is running in {home.root}. Restore into an empty home.")
         config = restoring.prepare(home, folder)
-        asyncio.run(restoring.run(home, config, folder, manifest, say))
+        asyncio.run(restoring.run(home, config, folder, manifest, say, revoke))
     return manifest
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec import Struct
 from nats.aio.msg import Msg
 
-from dsec_cli.cluster import backup, jetstream, server
+from dsec_cli.cluster import backup, jetstream, revocation, server
 from dsec_cli.cluster.backup import Manifest
 from dsec_cli.cluster.child import TICK_SECONDS, Child
 from dsec_cli.cluster.choices import adopt
@@ -41,6 +41,7 @@ class _Progress(Struct):
     backup: float
     """Which one, by its time."""
     done: bool = False
+    revoke: bool = False
 
 
 def prepare(home: Home, folder: Path) -> Config:
@@ -74,7 +75,12 @@ def prepare(home: Home, folder: Path) -> Config:
 
 
 async def run(
-    home: Home, config: Config, folder: Path, manifest: Manifest, say: Callable[[str], None]
+    home: Home,
+    config: Config,
+    folder: Path,
+    manifest: Manifest,
+    say: Callable[[str], None],
+    revoke: bool,
 ) -> None:
     """Until it is done, the home is marked, so that no `up` serves a part of the log."""
 
@@ -90,7 +96,7 @@ async def run(
         assert config.here is not None
         if config.peers:
             say(f"waiting for `dsec restore` on {' and '.join(map(str, config.peers))}")
-        progress, askers = _Progress(manifest.at), set[str]()
+        progress, askers = _Progress(manifest.at, revoke=revoke), set[str]()
         try:
             async with asyncio.timeout(MEET_SECONDS):
                 await server.listening([config.here])
@@ -103,7 +109,7 @@ async def run(
                         await asyncio.sleep(TICK_SECONDS)
                     await jetstream.await_leader(bus)
                 else:
-                    await _ask(bus, config, manifest, MEET_SECONDS)
+                    await _ask(bus, config, progress, MEET_SECONDS)
         except TimeoutError:
             raise Unavailable(
                 f"the servers did not meet in {MEET_SECONDS:g} s (see {home.log('nats')})"
@@ -112,12 +118,16 @@ async def run(
             for stream in backup.STREAMS:
                 with backup.snapshot_of(folder, stream).open("rb") as file:
                     await jetstream.upload(bus, stream, manifest.streams[stream].info, file)
+            if revoke:
+                await revocation.revoke_all(bus, home, config)
             progress.done = True
             await _outlast_peers(config)
         else:
-            while not await _ask(bus, config, manifest, jetstream.SILENCE_SECONDS):  # noqa: ASYNC110
+            while not await _ask(bus, config, progress, jetstream.SILENCE_SECONDS):  # noqa: ASYNC110
                 await asyncio.sleep(TICK_SECONDS)
     backup.flush(home.bus)
+    if revoke:
+        revocation.replace_root_password(home, folder)
     Roster.remove(home)
     home.restoring.unlink()
 
@@ -134,14 +144,16 @@ async def _tell(bus: Bus, progress: _Progress, askers: set[str]) -> None:
     await bus.subscribe(_SUBJECT, answer)
 
 
-async def _ask(bus: Bus, config: Config, manifest: Manifest, patience: float) -> bool:
+async def _ask(bus: Bus, config: Config, ours: _Progress, patience: float) -> bool:
     first = config.servers[0]
     try:
         progress = await bus.call(_SUBJECT, str(config.here), _Progress, patience=patience)
     except Error:
         raise Unavailable(f"no restore is running on {first}. Start it on all three.") from None
-    if progress.backup != manifest.at:
+    if progress.backup != ours.backup:
         raise Conflict(f"{first} is restoring another backup. Give all three the same.")
+    if progress.revoke != ours.revoke:
+        raise Conflict(f"{first} was given another --credentials. Give all three the same.")
     return progress.done
 
 

@@ -106,7 +106,7 @@ def _parts(
             pause_idle_seconds=None if idle == "never" else idle,
             standby=bool(config.peers),
             host=str(config.here),
-            archive=Archive(open_store(home.store, config.store, limits), _read_archive_file),
+            archive=Archive(open_store(home.store, config.store, limits), read_archive_file),
             limits=limits,
         )
         parts.append(lambda: serve.serve(url, services, settings, ready))
@@ -153,7 +153,7 @@ def _parts(
         from dsec_projections.archiver import Retention
 
         store = open_store(home.store, config.store, limits)
-        archive = Archive(store, _read_archive_file)
+        archive = Archive(store, read_archive_file)
         retention = Retention(chosen.log.keep_seconds, int(chosen.log.keep_mb * 2**20))
         parts.append(
             lambda: projector.serve(
@@ -171,7 +171,7 @@ def _store_limits(home: Home, config: Config) -> StoreLimits:
     )
 
 
-def _read_archive_file(data: bytes) -> Sequence[Message]:
+def read_archive_file(data: bytes) -> Sequence[Message]:
     """The services load DuckDB only if they fall behind a purge."""
     from dsec_projections import archivefile
 

@@ -10,6 +10,7 @@ import typer
 
 from dsec_cli import output
 from dsec_cli.commands.up import own_home
+from dsec_events.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from dsec_cli.cluster.backup import Manifest
@@ -57,18 +58,35 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new or empty one.")]) 
         output.say(f"now copy the shared store, {store}. Its layers are held for a day")
 
 
-def restore(folder: Annotated[Path, typer.Argument(help="What `dsec backup` wrote.")]) -> None:
+def restore(
+    folder: Annotated[Path, typer.Argument(help="What `dsec backup` wrote.")],
+    credentials: Annotated[
+        str | None,
+        typer.Option(metavar="keep|revoke", help="What becomes of the backup's credentials."),
+    ] = None,
+) -> None:
     """Put a backup into a DSEC_HOME that has no log. With three control hosts, run it on all.
 
     Settings and passwords that the home already has are kept, so one server can become three.
 
-    Example: dsec restore /backups/dsec-2026-01-31
+    Example: dsec restore /backups/dsec-2026-01-31 --credentials revoke
     """
     from dsec_cli.cluster import control
 
+    if credentials not in ("keep", "revoke"):
+        raise InvalidRequest(
+            "a backup still has the credentials that were revoked after it was taken. Give "
+            "`--credentials revoke` to revoke all of its credentials, those of nodes too, or "
+            "`--credentials keep` if none has been revoked since."
+        )
     control.require_root()
     home = own_home()
-    manifest = control.restore(home, folder, output.say)
+    manifest = control.restore(home, folder, output.say, revoke=credentials == "revoke")
+    if credentials == "revoke":
+        output.say(
+            "revoked the backup's credentials. After `dsec up`, get new ones from `dsec url`, "
+            "`dsec project credential issue` and `dsec node add`."
+        )
     output.say(f"restored {_extent(manifest)} in {home.root}. Now run `dsec up`.")
 
 

@@ -1,0 +1,88 @@
+"""Revokes every credential that a restored backup has.
+
+A backup cannot know which of its credentials were revoked after it was taken.
+"""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Iterator
+from contextlib import aclosing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dsec_cli.cluster.config import Config
+from dsec_cli.cluster.home import Home
+from dsec_cli.cluster.roles import read_archive_file
+from dsec_events import checkpoint
+from dsec_events import events as ev
+from dsec_events.appending import Appender, Writer
+from dsec_events.archive import Archive
+from dsec_events.authors import events_of
+from dsec_events.bus import Bus
+from dsec_events.errors import Unavailable
+from dsec_events.fold import fold
+from dsec_events.log import EVENTS, Stream
+from dsec_events.state import State
+from dsec_layers.location import open_store
+
+APPEND_SECONDS = 60.0
+_ROLE = "accounting"
+
+
+def replace_root_password(home: Home, backup: Path) -> None:
+    """Give the default project a new password, if it has the backup's.
+
+    It is derived from the platform's, so that three control hosts arrive at the same one.
+    """
+    ours, saved = home.read_secrets(), Home(backup).read_secrets()
+    if ours.project_password == saved.project_password:
+        fresh = hmac.digest(
+            ours.platform_password.encode(), ours.project_password.encode(), "sha256"
+        )
+        home.save_secrets(replace(ours, project_password=fresh.hex()))
+
+
+async def revoke_all(bus: Bus, home: Home, config: Config) -> None:
+    """Append the revocations to the restored log, before any service or client can connect."""
+    archive = Archive(open_store(home.store, config.store), read_archive_file)
+    state = await _read(Stream(bus, EVENTS, archive), home.run / "restore.checkpoint")
+    if not (revocations := list(_revocations(state))):
+        return
+    appender, writer = Appender(bus, EVENTS), Writer(_ROLE)
+    for event in (ev.RoleClaimed(_ROLE, replaces=state.epoch(_ROLE)), *revocations):
+        acknowledged = appender.append(writer.stamp(event, time.time()))
+    sending = asyncio.create_task(appender.run())
+    try:
+        await asyncio.wait_for(acknowledged.wait(), APPEND_SECONDS)
+    except TimeoutError:
+        raise Unavailable(
+            f"the log did not take the revocations (see {home.log('nats')}). Restore again."
+        ) from None
+    finally:
+        sending.cancel()
+        await asyncio.wait([sending])
+
+
+async def _read(stream: Stream, scratch: Path) -> State:
+    try:
+        state, position = await checkpoint.resume(scratch, stream)
+    finally:
+        await asyncio.to_thread(scratch.unlink, missing_ok=True)
+    if position < (end := await stream.patient_end()):
+        async with aclosing(stream.follow(position)) as records:
+            async for record in records:
+                for event in events_of(record):
+                    fold(state, event)
+                if record.sequence >= end:
+                    break
+    return state
+
+
+def _revocations(state: State) -> Iterator[ev.Event]:
+    for id, project in state.projects.items():
+        yield from (ev.CredentialRevoked(id, name) for name in project.credentials)
+    for name, credential in state.node_credentials.items():
+        if not credential.revoked:
+            yield ev.NodeRemoved(name)
