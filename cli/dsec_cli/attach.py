@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Unpack
 
 import dsec
@@ -72,7 +73,7 @@ def _relay(process: dsec.Process, interactive: bool, tty: bool) -> dsec.Result:
             stack.enter_context(raw_terminal())
             beside(_resizer())
         if interactive:
-            beside(_feed)
+            beside(partial(_feed, typed=tty))
         for piece in process.output():
             stream = (sys.stdout if piece.source == "stdout" else sys.stderr).buffer
             stream.write(piece.data)
@@ -82,9 +83,9 @@ def _relay(process: dsec.Process, interactive: bool, tty: bool) -> dsec.Result:
     return process.wait()
 
 
-def _feed(process: dsec.Process) -> None:
+def _feed(process: dsec.Process, *, typed: bool) -> None:
     while data := os.read(0, CHUNK_BYTES):
-        process.write(data)
+        process.write(data, typed=typed)
     process.close_stdin()
 
 

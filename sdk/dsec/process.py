@@ -155,9 +155,14 @@ class AsyncProcess:
             stdout = max(stdout, spans.stdout.offset + spans.stdout.length)
             stderr = max(stderr, spans.stderr.offset + spans.stderr.length)
 
-    async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
-        """Add to its stdin and, with `close`, end it. Waits while the process does not read."""
-        call = calls.Feed(sandbox=self._line.sandbox, process=self.id, close=close)
+    async def write(
+        self, data: bytes | str = b"", *, close: bool = False, typed: bool = False
+    ) -> None:
+        """Add to its stdin and, with `close`, end it. Waits while the process does not read.
+
+        A person's keystrokes are `typed`, and are not recorded while the terminal hides them.
+        """
+        call = calls.Feed(sandbox=self._line.sandbox, process=self.id, close=close, typed=typed)
         await self._line.do(call, as_bytes(data))
 
     async def close_stdin(self) -> None:

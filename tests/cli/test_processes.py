@@ -7,11 +7,15 @@ import select
 import signal
 import subprocess
 import termios
+from contextlib import contextmanager
 from subprocess import PIPE
 
 import pytest
 
+import dsec
+from dsec.actions import Feed
 from dsec_events.wire import new_id
+from dsec_replay import replay
 from tests.cli.host import running
 from tests.cluster import until
 
@@ -72,7 +76,9 @@ def test_a_shell_without_a_terminal_reads_a_script(cluster, box):
     assert cluster.dsec("shell", box.id, input="echo $((6*7))\n").stdout == "42\n"
 
 
-def test_a_shell_has_a_terminal_that_resizes_and_takes_ctrl_c(cluster, box):
+@contextmanager
+def at_a_terminal(cluster, *arguments):
+    """Gives the command, the keyboard's descriptor, and a call that types and awaits an answer."""
     ours, theirs = os.openpty()
     termios.tcsetwinsize(ours, (30, 100))
     settings = termios.tcgetattr(theirs)
@@ -83,28 +89,61 @@ def test_a_shell_has_a_terminal_that_resizes_and_takes_ctrl_c(cluster, box):
         os.write(ours, keys)
         while expected not in screen and select.select([ours], [], [], seconds)[0]:
             screen.extend(os.read(ours, 4096))
+        print(screen)  # shown if the test fails
         return expected in screen
 
-    shell = cluster.spawn(
-        *("shell", box.id),
+    command = cluster.spawn(
+        *arguments,
         **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
         start_new_session=True,
         preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
     )
     try:
-        assert answers(b"", b"# "), screen
-        assert answers(b"stty size\r", b"30 100"), screen
-        termios.tcsetwinsize(ours, (40, 120))
-        until(lambda: answers(b"stty size\r", b"40 120", 0.5))
-        assert answers(b"sh -c 'echo $((6*7)); exec sleep 600'\r", b"42"), screen
-        assert answers(b"\x03", b"# "), screen
-        assert answers(b"echo rc=$?\r", b"rc=130"), screen
-        os.write(ours, b"exit 3\r")
-        assert shell.wait(30) == 3
+        yield command, ours, answers
         assert termios.tcgetattr(theirs) == settings
     except (AssertionError, subprocess.TimeoutExpired):
-        shell.kill()
+        command.kill()
         raise
     finally:
         os.close(ours)
         os.close(theirs)
+
+
+def test_a_shell_has_a_terminal_that_resizes_and_takes_ctrl_c(cluster, box):
+    with at_a_terminal(cluster, "shell", box.id) as (shell, keyboard, answers):
+        assert answers(b"", b"# ")
+        assert answers(b"stty size\r", b"30 100")
+        termios.tcsetwinsize(keyboard, (40, 120))
+        until(lambda: answers(b"stty size\r", b"40 120", 0.5))
+        assert answers(b"sh -c 'echo $((6*7)); exec sleep 600'\r", b"42")
+        assert answers(b"\x03", b"# ")
+        assert answers(b"echo rc=$?\r", b"rc=130")
+        os.write(keyboard, b"exit 3\r")
+        assert shell.wait(30) == 3
+
+
+def test_a_password_that_is_typed_at_a_prompt_is_not_recorded(cluster, client):
+    prompts = [
+        b'read -rsp "$((6*7)):" word; echo "got ${#word}"\r',
+        b"""python3 -c 'import getpass; print("got", len(getpass.getpass(f"{6*7}:")))'\r""",
+        b"""sh -c 'stty raw -echo; echo $((6*7)):; echo got $(head -c 10 | cut -c -8 | wc -c)'\r""",
+    ]
+    with client.create("python") as box:
+        with at_a_terminal(cluster, "shell", box.id) as (shell, keyboard, answers):
+            for prompt in prompts:
+                until(lambda: answers(b"\r", b"# ", 1))
+                assert answers(prompt, b"42:")
+                assert answers(b"swordfish\r", b"got 9")
+            os.write(keyboard, b"exit 0\r")
+            assert shell.wait(30) == 0
+        unechoed = box.start("stty -echo; echo ready; head -n 1", tty=True)
+        next(iter(unechoed.output()))
+        unechoed.write("a program's\n")
+        unechoed.wait()
+    steps = client.history(box.id).steps
+    kept = b"".join(step.action.content.data for step in steps if isinstance(step.action, Feed))
+    assert all(text in kept for text in (*prompts, b"a program's"))
+    assert b"swordfish" not in kept
+    assert "swordfish" not in repr(steps)
+    with pytest.raises(dsec.InvalidRequest, match=r"typed input that was not recorded.*--to"):
+        replay(client, box.id)
