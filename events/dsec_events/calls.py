@@ -32,6 +32,8 @@ UNGUARDABLE = "unguardable"
 """The `reason` of an `InvalidRequest` for a `protect` or `hide` that the image's links defeat."""
 INTERACTIVE_SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
 """The command of `dsec shell`."""
+HOLDS_SECRETS = "holds_secrets"
+"""The `reason` of an `InvalidRequest` for a snapshot that would store a secret."""
 NO_SECRETS = "no_secrets"
 """The `reason` of a `Conflict` from a sandbox that still lacks the values of its secrets."""
 
@@ -173,6 +175,8 @@ class Snapshot(StepCall, frozen=True, kw_only=True):
     """Include what the sandbox's ancestors changed. The layer then lies on the result's `base`."""
     submission: Submission | None = None
     """Given, it is `inherited`, and the result has `submitted`."""
+    refuse_secrets: bool = False
+    """Store nothing if a file holds a secret. Otherwise the result lists its `secret_files`."""
 
 
 class SetNetwork(StepCall, frozen=True, kw_only=True):

@@ -38,6 +38,11 @@ class Mask:
         self._pattern = re.compile(b"|".join(map(re.escape, values)) or b"(?!)")
         self._longest = len(values[0]) if values else 1
 
+    @property
+    def values(self) -> list[bytes]:
+        """Those that are long enough to be masked."""
+        return list(self._names)
+
     def finds(self, data: bytes) -> bool:
         return any(value in data for value in self._names)
 

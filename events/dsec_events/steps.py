@@ -125,6 +125,7 @@ class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
     trusted: bool = False
     inherited: bool = False
     submission: Submission | None = None
+    refuse_secrets: bool = False
 
 
 class WriteConsole(Action, frozen=True, kw_only=True, tag="write_console"):
@@ -218,6 +219,8 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """When the node learnt of it: after whatever caused it, and before any caller knew."""
     uncounted_seconds: Amount = 0.0
     """The part of `duration` that its `timeout` did not count, as the platform made it wait."""
+    secret_files: tuple[str, ...] = ()
+    """Of a snapshot: the first few files in `layer` that hold one of the sandbox's secrets."""
 
 
 class Step(Struct, frozen=True, kw_only=True):

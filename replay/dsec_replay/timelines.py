@@ -220,6 +220,8 @@ def _ending(result: Ending | None) -> str:
     if layer := result.layer:
         size = f"{layer.entries:,} entries, {layer.size:,} bytes"
         cause = f" (layer {short_digest(layer.digest)}, {size})"
+        if result.secret_files:
+            cause += f", with a secret in {cut(', '.join(result.secret_files))}"
     return f"{outcome} in {duration(result.duration)}{cause}"
 
 

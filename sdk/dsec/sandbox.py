@@ -204,16 +204,29 @@ class AsyncSandbox:
         await self._line.do(wire.decode_call(asked, calls.SetNetwork))
 
     async def snapshot(
-        self, name: str, *, exclude: Paths = (), scrub: bool = False, trusted: bool = False
+        self,
+        name: str,
+        *,
+        exclude: Paths = (),
+        scrub: bool = False,
+        trusted: bool = False,
+        allow_secrets: bool = False,
     ) -> ImageInfo:
         """Make an image of its files as they are now. Its processes stand still meanwhile.
 
         `exclude` takes absolute paths and globs, such as `/**/*.pyc`. Those stay as in the image.
         With `scrub`, the image lacks what the leak check finds; the sandbox keeps it. Grading
-        takes the changes for an agent's, unless they are `trusted`, as a task's set-up is.
+        takes the changes for an agent's, unless they are `trusted`, as a task's set-up is. A file
+        that holds one of the sandbox's secrets is an `InvalidRequest`, without `allow_secrets`.
         """
         return await snapshots.snapshot(
-            self._connection, self._line, name, exclude, scrub=scrub, trusted=trusted
+            self._connection,
+            self._line,
+            name,
+            exclude,
+            scrub=scrub,
+            trusted=trusted,
+            allow_secrets=allow_secrets,
         )
 
     async def fork(

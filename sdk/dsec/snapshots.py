@@ -1,6 +1,7 @@
 """A sandbox's changes as one more layer, and the images and forks that are made with it."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from dsec_events.errors import InvalidRequest, NotFound, OutcomeUnknown, QuotaEx
 from dsec_events.requests import Create, GroupInfo, ImageInfo, LayerInfo, NameImage
 from dsec_events.spec import FIXED_IN_A_FORK, MACHINES, MAX_LAYERS, Image, Origin
 from dsec_events.steps import FORKED_AT_STEP, FORKED_FROM, Ending
+
+logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 """A snapshot changes nothing, so one that the platform failed is taken anew."""
@@ -58,6 +61,7 @@ async def pack_changes(
     memory: bool = False,
     trusted: bool = False,
     inherited: bool = False,
+    refuse_secrets: bool = False,
 ) -> Changes:
     """Make a layer of what has changed since the sandbox started.
 
@@ -73,6 +77,7 @@ async def pack_changes(
         memory=memory,
         trusted=trusted,
         inherited=inherited,
+        refuse_secrets=refuse_secrets,
     )
     makeup = await describe(line)
     step, ending = await take(line, call, id or call.id)
@@ -114,6 +119,12 @@ async def take(line: Line, call: calls.Snapshot, id: str) -> tuple[int, Ending]:
             state, _ = await line.ask(calls.Wait(sandbox=line.sandbox, id=call.id), calls.StepState)
         failures += 1
         if not _is_transient(state.result) or failures == ATTEMPTS:
+            if files := state.result.secret_files:
+                logger.warning(
+                    "dsec stored a secret of sandbox %s in a layer, as it is in %s",
+                    line.sandbox,
+                    ", ".join(map(repr, files)),
+                )
             return state.step, await line.conclude(state)
 
 
@@ -130,10 +141,19 @@ def _is_transient(ending: Ending | None) -> bool:
 
 
 async def snapshot(
-    connection: Connection, line: Line, name: str, exclude: Paths, *, scrub: bool, trusted: bool
+    connection: Connection,
+    line: Line,
+    name: str,
+    exclude: Paths,
+    *,
+    scrub: bool,
+    trusted: bool,
+    allow_secrets: bool,
 ) -> ImageInfo:
     wire.decode_call(wire.encode(NameImage(name=name)), NameImage)  # fail before the work
-    changes = await pack_changes(line, exclude=exclude, trusted=trusted, inherited=trusted)
+    changes = await pack_changes(
+        line, exclude=exclude, trusted=trusted, inherited=trusted, refuse_secrets=not allow_secrets
+    )
     return await layers.tag(connection, name, changes.image, scrub=scrub)
 
 

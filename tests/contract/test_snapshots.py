@@ -310,3 +310,28 @@ def test_an_ended_sandbox_has_no_snapshot(box):
     box.stop()
     with pytest.raises(dsec.SandboxEnded):
         box.snapshot("n")
+
+
+def test_a_secret_in_a_file_stops_a_snapshot_but_no_fork_and_no_grade(client, create, caplog):
+    box = create(secrets={"KEY": "a-secret-value"}, workdir="/work")
+    # The second straddles two reads, and the third is a key that came with a command.
+    box.run("echo $KEY >plain; (head -c 1048570 /dev/urandom; echo $KEY) >large; touch $KEY clean")
+    box.run("ln -s $HF_TOKEN link", env={"HF_TOKEN": "a-passed-key-1"})
+    files = ["/work/[secret KEY]", "/work/large", "/work/link", "/work/plain"]
+    with pytest.raises(dsec.InvalidRequest, match="would store a secret") as refusal:
+        box.snapshot(f"refused-{box.id}")
+    assert f"in {', '.join(files)}. " in str(refusal.value)
+    assert client.history(box.id).steps[-1].result.layer is None
+
+    with box.fork(1)[0] as fork:
+        assert fork.read("plain") == b"a-secret-value\n"
+    assert box.grade("test -e clean").reward == 1
+    assert box.grade("test -e absent").reward == 0
+    box.snapshot(f"allowed-{box.id}", allow_secrets=True)
+    reports = [step.result.secret_files for step in client.history(box.id).steps[3:]]
+    assert len(reports) == 4
+    assert all("/work/plain" in report for report in reports)
+    assert "/work/plain" in caplog.text
+
+    box.run("rm $KEY link")
+    box.snapshot(f"clean-{box.id}", exclude=["/work/plain", "/work/large"])

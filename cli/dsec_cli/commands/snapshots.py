@@ -30,6 +30,9 @@ def snapshot(
         bool, typer.Option("--scrub", help="Leave out what the leak check finds.")
     ] = False,
     trusted: Trusted = False,
+    allow_secrets: Annotated[
+        bool, typer.Option("--allow-secrets", help="Store files that hold the sandbox's secrets.")
+    ] = False,
     json: output.Json = False,
 ) -> None:
     """Make an image of a sandbox's files as they are now, and print its name.
@@ -37,7 +40,9 @@ def snapshot(
     Example: dsec snapshot ID ready:1 --exclude /tmp --exclude '/**/__pycache__'
     """
     with telling_leaks(), dsec.Client() as client:
-        image = client.get(id).snapshot(name, exclude=exclude or (), scrub=scrub, trusted=trusted)
+        image = client.get(id).snapshot(
+            name, exclude=exclude or (), scrub=scrub, trusted=trusted, allow_secrets=allow_secrets
+        )
     if json:
         output.print_json(image)
     else:

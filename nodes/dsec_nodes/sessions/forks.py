@@ -38,10 +38,11 @@ async def snapshot(
 ) -> Ending:
     snapshots, tether = berth.recorder.snapshots, berth.tether
     layers = berth.defaults.image.layers
+    mask = berth.defaults.secrets.mask if berth.defaults.secrets else None
     if action.submission is not None:  # so that it reads no layer of another project
         await layers_of(berth, action.submission.tests)
     if tether is None:
-        taken = await snapshots.take(step.project, berth.instance, layers, action)
+        taken = await snapshots.take(step.project, berth.instance, layers, action, mask=mask)
         return replace(taken, duration=age(step))
 
     loop, origin = asyncio.get_running_loop(), Origin(berth.recorder.node, wire.new_id())
@@ -62,10 +63,10 @@ async def snapshot(
                 asyncio.run_coroutine_threadsafe(save(), loop).result()
 
     async with tether.kept_awake() as machine:
-        taken = await snapshots.take(step.project, machine, layers, action, moment)
+        taken = await snapshots.take(step.project, machine, layers, action, moment, mask=mask)
     if not saved or (layer := taken.layer) is None:
         return replace(taken, duration=age(step))
-    secrets = berth.defaults.secrets.mask.secrets if berth.defaults.secrets else ()
+    secrets = mask.secrets if mask else ()
     berth.journal.bequeath(origin.key, replace(saved[0], changes=layer.digest), secrets)
     return replace(taken, duration=age(step), origin=origin)
 

@@ -276,6 +276,7 @@ def _action(call: calls.StepCall, content: Payload | None) -> steps.AnyAction:
                 trusted=call.trusted,
                 inherited=call.inherited or call.submission is not None,
                 submission=call.submission,
+                refuse_secrets=call.refuse_secrets,
             )
         case calls.WriteConsole():
             return steps.WriteConsole(content=content)

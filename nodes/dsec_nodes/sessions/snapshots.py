@@ -13,6 +13,7 @@ from dsec_events import steps, subjects
 from dsec_events.bus import Bus
 from dsec_events.calls import unescape
 from dsec_events.errors import Unavailable
+from dsec_events.masks import Mask
 from dsec_events.orders import Stored
 from dsec_events.requests import LayerInfo
 from dsec_layers.pack import layer_from_file
@@ -22,6 +23,7 @@ from dsec_layers.submission import Review
 from dsec_layers.turns import Turns, Yielding
 from dsec_layers.upper import Copied, Exclusions, Selection
 from dsec_nodes.backend import Instance
+from dsec_nodes.sessions import secret_files
 
 MAX_AT_ONCE, MAX_PROJECT_AT_ONCE = 8, 3
 """On a node. The others wait their turn, and their sandboxes run on meanwhile."""
@@ -48,6 +50,8 @@ class Snapshots:
         layers: Sequence[str],
         action: steps.Snapshot,
         moment: Moment = nullcontext,
+        *,
+        mask: Mask | None = None,
     ) -> steps.Ending:
         """The step's result, but for its duration. `layers` are the image's, lowest first."""
         exclusions = Exclusions.parse(map(unescape, action.exclude))
@@ -61,9 +65,9 @@ class Snapshots:
             destination=self._store.root if isinstance(self._store, FolderStore) else None,
             log_reserve=self._store.limits.log_reserve,
         )
-        pack = partial(self._pack, instance, selection, action.submission, moment)
+        pack = partial(self._pack, instance, selection, action, moment, mask)
         async with self._locks.setdefault(instance, asyncio.Lock()):
-            layer, copied, submitted = await self._turns.run(project, pack)
+            layer, copied, submitted, exposed = await self._turns.run(project, pack)
         news = Stored(project, layer, action.key, evictable=action.submission is not None)
         subject = subjects.stored(self._node)
         info = await self._bus.call(subject, news, LayerInfo, patience=PATIENCE_SECONDS)
@@ -73,6 +77,7 @@ class Snapshots:
             layer=steps.Packed(layer, info.size, copied.entries),
             base=tuple(compress(layers, copied.trusted)) if action.inherited else None,
             submitted=submitted,
+            secret_files=exposed,
         )
 
     async def close(self) -> None:
@@ -84,10 +89,11 @@ class Snapshots:
         self,
         instance: Instance,
         selection: Selection,
-        asked: steps.Submission | None,
+        action: steps.Snapshot,
         moment: Moment,
-    ) -> tuple[str, Copied, steps.Submitted | None]:
-        give_way = Yielding()
+        mask: Mask | None,
+    ) -> tuple[str, Copied, steps.Submitted | None, tuple[str, ...]]:
+        give_way, asked = Yielding(), action.submission
 
         def check() -> None:
             if self._closing.is_set():
@@ -105,5 +111,8 @@ class Snapshots:
                     copied = instance.copy_changes(image, selection, check)
             except OSError as error:
                 raise Unavailable(f"cannot copy the sandbox's changes: {error}") from error
+            exposed = (
+                secret_files.find(mask, image, check, refuse=action.refuse_secrets) if mask else ()
+            )
             layer = layer_from_file(self._store, image, check)
-            return layer, copied, review.account() if review else None
+            return layer, copied, review.account() if review else None, exposed

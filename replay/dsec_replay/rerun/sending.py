@@ -54,6 +54,7 @@ async def begin(line: Line, step: Step, secrets: Secrets, *, offline: bool) -> S
                 max_bytes=action.max_bytes,
                 trusted=action.trusted,
                 inherited=action.inherited,
+                refuse_secrets=action.refuse_secrets,
                 # The hidden tests are no part of the rollout, and another cluster lacks them.
                 submission=action.submission and replace(action.submission, tests=()),
             )
