@@ -1,8 +1,9 @@
-"""Boot the lab once, run pytest in it, and bring back what it wrote."""
+"""Boot the lab, run pytest in it, and bring back what it wrote."""
 
 import shlex
 import shutil
 import sys
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 from dsec_layers.programs import running
@@ -41,26 +42,49 @@ cd {checkout}
 {pytest} </dev/null
 dmesg >/results/kernel.log
 sync
-reboot -f
+fsfreeze --freeze /  # which empties a journal, so that debugfs sees all
+reboot -nf
 """
 
 
 def run_in_lab(folder, *arguments, seconds):
     """Fail unless every test passes, and return their names. Logs are left in `folder`."""
-    root, disk, console = folder / "root", folder / "disk", folder / "console.log"
+    with disk_for(folder, arguments, seconds=seconds) as disk:
+        return run_tests(disk, seconds=seconds)
+
+
+@contextmanager
+def disk_for(folder, arguments, *, seconds, journal=False):
+    """A disk that runs pytest with these arguments at each boot."""
+    root, disk = folder / "root", folder / "disk"
     pytest = (*PYTEST, "-v", "--color=no", f"--timeout={seconds}", *arguments)
     try:
         _prepare(root, (*pytest, "--durations=10", "--junit-xml=/results/junit.xml"))
-        output("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", root, disk, "8G")
+        feature = "has_journal" if journal else "^has_journal"
+        output("mke2fs", "-q", "-t", "ext4", "-O", feature, "-d", root, disk, "8G")
         shutil.rmtree(root)
-        with console.open("wb") as log, running(_qemu(disk), timeout=seconds, stdout=log) as qemu:
-            qemu.wait()
-        output("debugfs", "-R", "rdump /results .", disk, cwd=folder)
+        yield disk
     finally:
         shutil.rmtree(root, ignore_errors=True)
         disk.unlink(missing_ok=True)
-        if console.exists():
-            print(console.read_text(errors="replace"))
+
+
+@contextmanager
+def booted(disk, kernel_arguments="", *, seconds):
+    """QEMU's process. An argument `name=value` that the kernel does not know is a variable."""
+    console, command = disk.with_name("console.log"), _qemu(disk, kernel_arguments)
+    try:
+        with console.open("wb") as log, running(command, timeout=seconds, stdout=log) as qemu:
+            yield qemu
+    finally:
+        print(console.read_text(errors="replace"))
+
+
+def run_tests(disk, kernel_arguments="", *, seconds):
+    folder = disk.parent
+    with booted(disk, kernel_arguments, seconds=seconds) as qemu:
+        qemu.wait()
+    output("debugfs", "-R", "rdump /results .", disk, cwd=folder)
     cases = list(ElementTree.parse(folder / "results/junit.xml").iter("testcase"))
     outcomes = ("failure", "error", "skipped")
     failed = [case.get("name") for case in cases if any(part.tag in outcomes for part in case)]
@@ -82,11 +106,12 @@ def _prepare(root, pytest):
     (root / "results/junit.xml").unlink()
 
 
-def _qemu(disk):
+def _qemu(disk, kernel_arguments):
+    arguments = f"{KERNEL_ARGUMENTS} {kernel_arguments}"
     return [
         *("qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-cpu", "max"),
         *("-smp", "2", "-m", "3072", "-nodefaults", "-no-reboot", "-display", "none"),
-        *("-kernel", str(downloads.kernel() / "vmlinuz"), "-append", KERNEL_ARGUMENTS),
+        *("-kernel", str(downloads.kernel() / "vmlinuz"), "-append", arguments),
         *("-drive", f"file={disk},if=none,id=root,format=raw,cache=unsafe"),
         *("-device", "nvme,drive=root,serial=root", "-serial", "stdio"),
     ]
