@@ -90,3 +90,23 @@ def test_an_import_that_unpacks_to_too_much_is_refused(client, neighbour, tmp_pa
     )
     with pytest.raises(dsec.Unavailable, match="kept for the log"):
         client.import_image(source, "large", at="/large")
+
+
+@pytest.mark.slow
+def test_many_sandboxes_that_write_at_once_leave_the_log_working(cluster, client):
+    def hog(sandbox):
+        with suppress(dsec.SandboxLost, dsec.Unavailable):
+            hog_disk(sandbox, 1500)
+
+    hogs = [client.create("busybox") for _ in range(24)]
+    with dsec.Client(cluster.url, patience=5) as hasty, ThreadPoolExecutor(len(hogs)) as threads:
+        writing = [threads.submit(hog, hasty.get(each.id)) for each in hogs]
+        least = free_mb(cluster)
+        while not all(each.done() for each in writing):
+            least = min(least, free_mb(cluster))
+            client.list()
+    print(f"at least {least} MiB were free, and {free_mb(cluster)} are now")
+    for sandbox in hogs:
+        sandbox.stop()
+    assert least > 32
+    assert client.create("busybox").run("true").exit_code == 0

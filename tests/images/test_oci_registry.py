@@ -122,7 +122,14 @@ def test_a_failure_says_what_to_do(dsec, tmp_path):
 def test_three_images_on_one_base_download_it_once(client, address, tmp_path, form):
     layout, base = oci.Layout(tmp_path), tar_of(entry("base", form.encode()))
     tops = {name: tar_of(entry("top", f"{form} {name}".encode())) for name in "abc"}
-    path = layout.index(**{name: layout.image(oci.busybox(), base, tops[name]) for name in tops})
+    path = layout.index(
+        **{
+            name: layout.image(
+                oci.busybox(), base, tops[name], Env=[f"TOP={name}"], Shell=["/bin/bash", "-c"]
+            )
+            for name in tops
+        }
+    )
     for name in tops:
         source, target = f"oci:{path}:{name}", f"docker://{address}/shared:{name}"
         oci.skopeo_copy("--dest-tls-verify=false", f"--format={form}", source, target)
@@ -134,5 +141,7 @@ def test_three_images_on_one_base_download_it_once(client, address, tmp_path, fo
         assert 10 - len(answers) == 1
         client.import_image(f"docker://{proxy}/shared:a", "shared:a", no_cache=True)
         assert 10 - len(answers) == 2
+    partial = client.inspect_image("shared:c")
+    assert (partial.env, partial.shell) == ({"TOP": "c"}, ("/bin/bash", "-c"))
     with client.create("shared:c") as box:
         assert box.run("cat /base /top").text == f"{form}{form} c"

@@ -142,3 +142,29 @@ def test_the_server_comes_back_from_a_disk_that_was_really_full():
         until(lambda: not (home / "bus/reserve").exists())
         kept.stop()
         (home / "filler").unlink()
+
+
+def test_a_projection_over_its_limit_stops_new_work_and_keeps_its_rows(upload):
+    cluster = Cluster()
+    (cluster.home / "dsec.toml").write_text("[log]\nprojection_mb = 32\n")
+    old = cluster.home / "projection/projection-of-an-older-format.duckdb"
+    with cluster:
+
+        def grow(sandbox):
+            if not old.exists():
+                old.write_bytes(bytes(33 << 20))
+            sandbox.run("true")
+
+        check_shortage(cluster.url, "log_full", grow, old.unlink, upload)
+        assert "`log.projection_mb`" in cluster.log("supervisor")
+
+
+def test_the_operators_bound_on_uploads_holds_for_images_and_for_files(upload):
+    (upload / "large").write_bytes(large := os.urandom(20 << 20))
+    cluster = Cluster()
+    (cluster.home / "dsec.toml").write_text("[store]\nuploads_mb = 1\n")
+    with cluster, dsec.Client(cluster.url) as client, client.create("busybox") as sandbox:
+        for act in (lambda: client.import_image(upload, "large"), lambda: sandbox.write("/f", large)):
+            with pytest.raises(dsec.Unavailable, match=r"store\.uploads_mb"):
+                act()
+        assert all("refusing the upload" in cluster.log(each) for each in ("services", "node"))

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from dsec_cli.cluster import logs
@@ -19,6 +20,7 @@ from dsec_events.log import EVENTS, TRAJECTORIES, Stream
 logger = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
+PROJECTION_LOOK_SECONDS = 2.0
 NEW_WORK_SHARE = 0.9
 """Of a stream's limit. The rest is for the events and steps that end what is under way."""
 RESERVE_SHARE = 1 / 8
@@ -35,6 +37,7 @@ class Headroom:
         self._end_server = end_server
         self._reserve = home.bus / "reserve"
         self._sizes: dict[str, int] = {}
+        self._projection_bytes = 0
         self._logged = logs.size(home.log("nats"))
         self._stricken = False
         """Whether the server may have met a full disk, after which it stores nothing ever again."""
@@ -44,6 +47,8 @@ class Headroom:
         async with asyncio.TaskGroup() as tasks:
             for name in (EVENTS, TRAJECTORIES):  # apart, as these may wait long for an answer
                 tasks.create_task(self._measure(Stream(bus, name)))
+            if self._limits.projection_mb:
+                tasks.create_task(self._measure_projection())
             told = None
             while True:
                 try:
@@ -58,6 +63,12 @@ class Headroom:
             with suppress(Error):  # the last size stands
                 self._sizes[stream.name] = (await stream.extent()).size
             await asyncio.sleep(LOOK_SECONDS)
+
+    async def _measure_projection(self) -> NoReturn:
+        while True:
+            with suppress(OSError):  # a file has just been replaced, and the last size stands
+                self._projection_bytes = await asyncio.to_thread(_size_of, self._home.projection)
+            await asyncio.sleep(PROJECTION_LOOK_SECONDS)
 
     async def _look(self, bus: Bus, told: Problem | None) -> Problem | None:
         free = self._free()
@@ -80,6 +91,12 @@ class Headroom:
                 "MiB free, so no new work is taken until its operator frees some"
             )
             return Unavailable(why, reason=room.LOG_DISK_FULL).problem()
+        if self._projection_bytes > limits.projection_mb * 2**20:
+            why = (
+                f"the projection at {self._host} is over its limit of {limits.projection_mb:,g} "
+                "MiB, so no new work is taken until its operator raises `log.projection_mb`"
+            )
+            return Unavailable(why, reason=room.LOG_FULL).problem()
         for name, size in self._sizes.items():
             if size >= NEW_WORK_SHARE * limits.max_mb * 2**20:
                 why = (
@@ -110,3 +127,7 @@ class Headroom:
             logger.warning("restarting nats, as its disk was full")
             self._stricken = False
             await self._end_server()
+
+
+def _size_of(folder: Path) -> int:
+    return sum(path.stat().st_blocks << 9 for path in folder.rglob("*"))

@@ -164,10 +164,13 @@ def _parts(
 
 
 def _store_limits(home: Home, config: Config) -> StoreLimits:
-    log = config.settings.log
+    log, store = config.settings.log, config.settings.store
     return StoreLimits(
         log_reserve=LogReserve.of(home.bus, log.min_free_mb) if config.listen else LogReserve(),
-        retry_seconds=config.settings.store.patience_seconds,
+        retry_seconds=store.patience_seconds,
+        uploads_bytes=int(store.uploads_mb * 2**20),
+        upload_idle_seconds=store.upload_idle_seconds,
+        archive_bytes=int(log.archive_mb * 2**20) if log.archive_mb else None,
     )
 
 

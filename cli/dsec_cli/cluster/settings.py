@@ -75,15 +75,20 @@ class Store(Table, frozen=True):
     address: File | None = None
     cache_mb: Annotated[int, Meta(ge=1, le=1 << 40, description="a whole number of MiB")] = 10_240
     patience_seconds: Annotated[float, _seconds(1, 3600)] = 30
+    uploads_mb: Mebibytes = 131_072
+    upload_idle_seconds: Annotated[float, _seconds(10)] = 600
 
 
 class Log(Table, frozen=True):
-    """Each limit but the last is for each of the two streams."""
+    """The first three limits are for each of the two streams."""
 
     keep_seconds: Annotated[float, _seconds(1)] = 7 * 24 * 3600
     keep_mb: Mebibytes = 1024
     max_mb: Mebibytes = 16_384
     min_free_mb: Annotated[int, Meta(ge=32, le=1 << 20, description="32 to 1,048,576 MiB")] = 256
+    archive_mb: Amount = 0
+    projection_mb: Amount = 0
+    """For both, 0 is no limit."""
 
     def check(self) -> None:
         if self.max_mb < 2 * self.keep_mb:
@@ -104,6 +109,7 @@ class Node(Table, frozen=True):
     kernel_modules: File | None = None
     pmem: Switch = True
     templates: Switch = True
+    cached_kernels: Annotated[int, Meta(ge=1, le=1000, description="1 to 1,000")] = 4
 
     def check(self) -> None:
         if 0 < self.overcommit < 1:

@@ -121,7 +121,13 @@ class MachineBackend:
             if self._kernel is None:
                 paths = self._options.kernel, self._options.kernel_modules
                 own, modules = (Path(path) if path else None for path in paths)
-                self._kernel = await asyncio.to_thread(kernel.provide, own, modules)
+                self._kernel = await asyncio.to_thread(
+                    kernel.provide,
+                    own,
+                    modules,
+                    user=self._folder,
+                    keep=self._options.cached_kernels,
+                )
         return self._kernel
 
     async def _try_monitor(self, boot: Kernel) -> spec.Vmm:

@@ -12,3 +12,5 @@ class Options(Struct, frozen=True, kw_only=True):
     kernel_modules: str | None = None
     pmem: bool = True
     templates: bool = True
+    cached_kernels: int = 4
+    """How many of the latest stay in the host's cache, besides those that machines need."""
