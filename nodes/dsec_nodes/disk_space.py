@@ -39,6 +39,8 @@ FULL_BYTES = 4 << 20
 OVERDRAWN_PART = 7 / 8
 """Once sandboxes hold this much of the pool, one that still grows past its limit is killed."""
 SLACK_BYTES = 8 << 20
+RELEASE_SECONDS = 3.0
+"""For so long an evicted sandbox's space counts as free, though the kernel may still hold it."""
 EVICTED = "its node's disk was short, and what is left is kept for the log"
 MIN_GAP_SECONDS = 0.02
 MAX_GAP_SECONDS = 2.0
@@ -96,6 +98,7 @@ class DiskSpace:
         self._held = self._allocated = self._free = self._total = 0
         self._full = False
         self._had_room_at = 0.0
+        self._evicted_at, self._space_at_eviction = -RELEASE_SECONDS, 0
         self._changed = asyncio.Event()
 
     async def add(
@@ -217,7 +220,10 @@ class DiskSpace:
         One that is over its limit stays: it can grow no more, and that is its own result.
         """
         staying = {name: share for name, share in self._shares.items() if not share.evicted}
-        room = self._free + self._allocated - sum(share.held for share in staying.values())
+        space, now = self._free + self._allocated, time.monotonic()
+        if now < self._evicted_at + RELEASE_SECONDS:
+            space = max(space, self._space_at_eviction)
+        room = space - sum(share.held for share in staying.values())
         growth = {}
         for name, share in staying.items():
             if room >= self._log_reserve or share.held_with_room is None:
@@ -231,6 +237,7 @@ class DiskSpace:
             if self._evict(name, EVICTED):
                 logger.warning("evicted %s, which was growing into the log's disk space", name)
                 staying[name].evicted = True
+                self._evicted_at, self._space_at_eviction = now, space
                 room, grown = room + staying[name].held, grown - growth[name]
 
     def _measure(self, share: _Share) -> None:

@@ -97,6 +97,7 @@ def test_many_sandboxes_that_write_at_once_leave_the_log_working(cluster, client
     def hog(sandbox):
         with suppress(dsec.SandboxLost, dsec.Unavailable):
             hog_disk(sandbox, 1500)
+            sandbox.run("sync")
 
     hogs = [client.create("busybox") for _ in range(24)]
     with dsec.Client(cluster.url, patience=5) as hasty, ThreadPoolExecutor(len(hogs)) as threads:
@@ -105,8 +106,8 @@ def test_many_sandboxes_that_write_at_once_leave_the_log_working(cluster, client
         while not all(each.done() for each in writing):
             least = min(least, free_mb(cluster))
             client.list()
-    print(f"at least {least} MiB were free, and {free_mb(cluster)} are now")
+    survivors = client.list()
     for sandbox in hogs:
         sandbox.stop()
-    assert least > 32
+    assert (least > 32, len(survivors) > 0) == (True, True)
     assert client.create("busybox").run("true").exit_code == 0
