@@ -164,7 +164,10 @@ def test_the_operators_bound_on_uploads_holds_for_images_and_for_files(upload):
     cluster = Cluster()
     (cluster.home / "dsec.toml").write_text("[store]\nuploads_mb = 1\n")
     with cluster, dsec.Client(cluster.url) as client, client.create("busybox") as sandbox:
-        for act in (lambda: client.import_image(upload, "large"), lambda: sandbox.write("/f", large)):
+        for act in (
+            lambda: client.import_image(upload, "large"),
+            lambda: sandbox.write("/f", large),
+        ):
             with pytest.raises(dsec.Unavailable, match=r"store\.uploads_mb"):
                 act()
         assert all("refusing the upload" in cluster.log(each) for each in ("services", "node"))
