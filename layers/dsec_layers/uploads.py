@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from dsec_events.errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, Unavailable
 from dsec_layers.store import Store
 
 logger = logging.getLogger(__name__)
@@ -149,13 +149,6 @@ class Uploads:
     def _require_room(self, key: Key, more: int) -> None:
         if more <= 0:
             return
-        try:
-            self._check_room(key, more)
-        except (OSError, Unavailable):
-            self._open.pop(key).discard()  # or it would keep the room from all others
-            raise
-
-    def _check_room(self, key: Key, more: int) -> None:
         limit = self._store.limits.uploads_bytes
         held = sum(each.size for (project, _), each in self._open.items() if project == key[0])
         if held + more > limit:
@@ -164,7 +157,8 @@ class Uploads:
                 "send fewer at once, or ask the operator to raise `store.uploads_mb`"
             )
             logger.warning("refusing the upload %s: %s", key[1], why)
-            raise Unavailable(why)
+            self._open.pop(key).discard()  # or it would keep the room from the others
+            raise QuotaExceeded(why)
         self._store.require_room(more)
 
     def _upload(self, key: Key, *, may_start: bool) -> _Upload:

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from dsec_events.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from dsec_events.errors import Conflict, InvalidRequest, NotFound, QuotaExceeded, Unavailable
 from dsec_layers import uploads as limits
 from dsec_layers.limits import StoreLimits
 from dsec_layers.store import FolderStore, digest_of
@@ -107,7 +107,7 @@ def test_the_operator_bounds_what_abandoned_uploads_hold_and_for_how_long(tmp_pa
     uploads = Uploads(store)
     for key in (KEY, KEY, ("other", "upload")):
         uploads.append(key, 0, b"abcd")
-    with pytest.raises(Unavailable, match=r"store\.uploads_mb"):
+    with pytest.raises(QuotaExceeded, match=r"store\.uploads_mb"):
         uploads.append(("project", "second"), 0, b"ab")
     uploads.expire(time.monotonic() + 11)
     assert "dropping the unfinished upload upload of project project, of 4" in caplog.text

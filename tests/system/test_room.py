@@ -168,6 +168,6 @@ def test_the_operators_bound_on_uploads_holds_for_images_and_for_files(upload):
             lambda: client.import_image(upload, "large"),
             lambda: sandbox.write("/f", large),
         ):
-            with pytest.raises(dsec.Unavailable, match=r"store\.uploads_mb"):
+            with pytest.raises(dsec.QuotaExceeded, match=r"store\.uploads_mb"):
                 act()
         assert all("refusing the upload" in cluster.log(each) for each in ("services", "node"))
