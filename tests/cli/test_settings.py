@@ -76,7 +76,7 @@ def test_an_option_changes_its_key_alone(tmp_path):
     found, changed = read(tmp_path, FILE, quota__memory_mb=1, node__ksm=None, bus__sync=False)
     assert (found.quota.memory_mb, found.node.ksm, found.bus.sync) == (1, False, False)
     kept = FILE.replace("4_096", "1").replace("ksm = true\n", "")
-    assert changed == f"{kept}\n[bus]\nsync = true\n"
+    assert changed == f"{kept}\n[bus]\nsync = false\n"
     assert read(tmp_path, FILE, quota__memory_mb=4096)[1] is None
     with pytest.raises(dsec.InvalidRequest, match=r"^--flag: it is a whole number"):
         read(tmp_path, FILE, node__swap_mb=-1)
