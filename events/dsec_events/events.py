@@ -12,11 +12,11 @@ import msgspec
 from dsec_events.errors import Error, Problem
 from dsec_events.spec import Amount, Capacity, Count, Image, Quota, Spec, Time, Usage, Vmm
 
-RULES = 3
+RULES = 2
 """The newest rules that this release can fold.
 
 Under 2, grading has an allowance above the quota, and a forgotten sandbox can be given a reward.
-Under 3, a grader's second reward is set aside, and each project remembers its own ended requests.
+A grader's second reward is set aside, and each project remembers its own ended requests.
 """
 
 BUILTIN = ""

@@ -40,11 +40,9 @@ def fold(state: State, event: ev.Event) -> Verdict:
 def _about_sandbox(state: State, event: ev.SandboxEvent, set_aside: SetAside | None) -> Verdict:
     project = state.project(event.project)
     sandbox, counts = project.sandboxes.get(event.id), False
-    if isinstance(event, ev.Graded) and state.rules >= 3:
+    if isinstance(event, ev.Graded) and state.rules >= 2:
         sandbox, counts = rewarding.graded_sandbox(project, event.id, event.serial), True
         set_aside = set_aside or rewarding.give(state, event, sandbox)
-    elif isinstance(event, ev.Graded):
-        counts = event.serial is not None and state.rules == 2
     if sandbox is None:
         counts = counts or isinstance(event, ev.Acknowledged)
         return Verdict(event, set_aside or (None if counts else SetAside.UNKNOWN))
@@ -100,7 +98,7 @@ def _configure(state: State, event: ev.Event) -> SetAside | None:
             if rules <= state.rules:
                 return SetAside.OLD_RULES
             state.rules, state.log = rules, state.log or event.log
-            if rules >= 3:
+            if rules >= 2:
                 forgetting.split_by_project(state)
         case ev.TailLost():
             if event.serial <= state.serial:
@@ -178,7 +176,7 @@ def _request(state: State, event: ev.Requested) -> Verdict:
             return Verdict(event, SetAside.ID_TAKEN)
 
     owner, deadline = sys.intern(event.project), event.at + event.spec.start_timeout
-    rewards = () if state.rules >= 3 else None
+    rewards = () if state.rules >= 2 else None
     sandboxes = tuple(
         Sandbox(owner, id, event.id, serial, deadline=deadline, rewards=rewards)
         for serial, id in enumerate(ids, start=state.serial + 1)

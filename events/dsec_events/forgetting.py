@@ -10,7 +10,7 @@ from dsec_events.state import EndedRequests, Project, State
 
 REMEMBER_SECONDS = 3600
 REMEMBER_SANDBOXES = 100_000
-"""Of each project, in full. Before rules 3 it is of all together, and no hash is kept."""
+"""Of each project, in full. Before rules 2 it is of all together, and no hash is kept."""
 REMEMBER_IN_ALL = 500_000
 """Once the projects remember more than this together, each is cut to an equal share of it."""
 SWEEP_SERIALS = 1000
@@ -31,7 +31,7 @@ def is_crowded_out(project: Project, id: str) -> bool:
 
 def forget_old(state: State, project: Project, new_sandboxes: int, now: float) -> None:
     """Make room after `project` has requested that many sandboxes."""
-    if state.rules < 3:
+    if state.rules < 2:
         _trim(state, state.ended, REMEMBER_SANDBOXES, now)
         return
     projects, limit = [project], REMEMBER_SANDBOXES
@@ -47,7 +47,7 @@ def forget_old(state: State, project: Project, new_sandboxes: int, now: float) -
 
 
 def split_by_project(state: State) -> None:
-    """At the start of rules 3, give each project its part of the shared window."""
+    """At the start of rules 2, give each project its part of the shared window."""
     shared, state.ended = state.ended, EndedRequests()
     for request in shared.requests:
         state.retire(request)
@@ -61,7 +61,7 @@ def _trim(state: State, ended: EndedRequests, limit: int, now: float) -> None:
         if is_recent and ended.sandboxes - len(oldest.sandboxes) < limit:
             return
         state.forget_oldest(ended)
-        if is_recent and state.rules >= 3:
+        if is_recent and state.rules >= 2:
             hashes = state.projects[oldest.project].id_hashes
             bucket, digest = _hash(oldest.id)
             buckets = hashes.setdefault(int(ended_at // PERIOD_SECONDS), {})

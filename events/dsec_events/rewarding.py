@@ -1,6 +1,6 @@
-"""The fold's rules for rewards: under rules 3, a grader's first reward for a sandbox stands.
+"""The fold's rules for rewards: under rules 2, a grader's first reward for a sandbox stands.
 
-A sandbox holds its own rewards. Where it cannot, because it is forgotten, is older than rules 3 or
+A sandbox holds its own rewards. Where it cannot, because it is forgotten, is older than rules 2 or
 has too many, the writer looks in the history first. The fold then keeps the new reward for long
 enough to decide against any writer whose look came before it.
 """

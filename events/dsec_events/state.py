@@ -52,7 +52,7 @@ class Sandbox(Struct, array_like=True, gc=False):
     placed_at: float | None = None
     """When its latest attempt began."""
     rewards: tuple[tuple[str, float], ...] | None = None
-    """By grader. `None` if it was requested before rules 3, which kept none."""
+    """By grader. `None` if it was requested before rules 2, which kept none."""
 
     @property
     def usage(self) -> Usage | None:
@@ -270,7 +270,7 @@ class State(Struct):
     nodes: dict[str, Node] = {}
     projects: dict[str, Project] = {}
     ended: EndedRequests = field(default_factory=EndedRequests)
-    """Until rules 3, under which each project has its own."""
+    """Until rules 2, under which each project has its own."""
     writers: dict[str, Role] = {}
     """The same roles as in `roles`, by their holders."""
     roll: int = 0
@@ -403,7 +403,7 @@ class State(Struct):
 
     def retire(self, request: Request) -> None:
         """Its last sandbox has ended."""
-        ended = self.projects[request.project].ended if self.rules >= 3 else self.ended
+        ended = self.projects[request.project].ended if self.rules >= 2 else self.ended
         ended.requests.append(request)
         ended.sandboxes += len(request.sandboxes)
         jobs, job = self.projects[request.project].jobs, request.spec.job

@@ -120,13 +120,13 @@ def use(log, project, *ids):
     return verdict.set_aside
 
 
-@pytest.mark.parametrize(("rules", "repeat"), [(2, None), (3, SetAside.ID_TAKEN)])
+@pytest.mark.parametrize(("rules", "repeat"), [(1, None), (2, SetAside.ID_TAKEN)])
 def test_a_busy_project_frees_neither_its_own_ids_nor_those_of_others(monkeypatch, rules, repeat):
     monkeypatch.setattr(forgetting, "REMEMBER_SANDBOXES", 2)
     log = Log(rules)
     use(log, "quiet", "a")
     use(log, "busy", *"abcdef")
-    assert ("a" in log.state.project("quiet").sandboxes) == (rules == 3)
+    assert ("a" in log.state.project("quiet").sandboxes) == (rules == 2)
     assert "a" not in log.state.project("busy").sandboxes
     log.now += forgetting.REMEMBER_SECONDS
     use(log, "busy", "g")
@@ -149,16 +149,16 @@ def test_idle_projects_are_trimmed_and_all_share_one_bound(monkeypatch):
     assert (quiet.sandboxes, busy.sandboxes, busy.id_hashes) == ({}, {}, {})
 
 
-def test_what_ended_under_rules_1_is_forgotten_in_time_under_rules_3():
+def test_what_ended_under_rules_1_is_forgotten_in_time_under_rules_2():
     log = Log(1)
     use(log, "p", "a")
-    log.add(ev.RulesAnnounced(3, "the-log"))
+    log.add(ev.RulesAnnounced(2, "the-log"))
     assert use(log, "p", "b", "a") is SetAside.ID_TAKEN
     log.now += forgetting.REMEMBER_SECONDS + 1
     assert use(log, "p", "c", "a") is None
 
 
-@pytest.mark.parametrize(("rules", "second"), [(2, None), (3, SetAside.ID_TAKEN)])
+@pytest.mark.parametrize(("rules", "second"), [(1, None), (2, SetAside.ID_TAKEN)])
 def test_a_graders_first_reward_stands(rules, second):
     log = Log(rules)
     use(log, "p", "a")
