@@ -34,7 +34,8 @@ def note_use(initramfs: Path, backend_folder: Path, keep: int) -> None:
     draft.write_bytes(msgspec.json.encode(_Node(folder, str(initramfs))))
     draft.replace(nodes / f"{hashlib.sha256(folder.encode()).hexdigest()[:16]}.json")
     initramfs.with_suffix(".used").touch()
-    entries = sorted(cache.glob("*/*.used"), key=lambda used: used.stat().st_mtime_ns)
+    found = (used for used in cache.glob("*/*.used") if not used.parent.is_symlink())  # `latest`
+    entries = sorted(found, key=lambda used: used.stat().st_mtime_ns)
     if old := [used for used in entries[:-keep] if used != initramfs.with_suffix(".used")]:
         mentions = _mentions(nodes)
         for used in old:

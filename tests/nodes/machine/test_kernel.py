@@ -157,6 +157,8 @@ def test_the_cache_drops_old_kernels_but_none_that_a_node_or_a_machine_needs(tmp
         return kernel.provide(image, user=node, keep=2)
 
     released, idle, paused = provide(0, None), provide(1, "idle"), provide(2, "busy")
+    folder = Path(paused.image).parent
+    folder.with_name("latest").symlink_to(folder.name)  # as for Debian's package
     (record := tmp_path / "busy/housings/box/machine.json").parent.mkdir(parents=True)
     record.write_bytes(msgspec.json.encode({"hardware": {"boot": paused}}))
     made = [released, idle, paused, *(provide(number, "busy") for number in range(3, 7))]
@@ -164,7 +166,8 @@ def test_the_cache_drops_old_kernels_but_none_that_a_node_or_a_machine_needs(tmp
     def kept():
         return [number for number, each in enumerate(made) if Path(each.image).exists()]
 
-    assert kept() == [0, 1, 2, 5, 6]
+    assert (kept(), Path(paused.initramfs).exists()) == ([0, 1, 2, 5, 6], True)
+    folder.with_name("latest").unlink()
     record.unlink()
     (tmp_path / "idle").rmdir()
     provide(6, "busy")
