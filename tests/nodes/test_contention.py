@@ -84,7 +84,7 @@ async def test_the_kernel_tells_a_wait_for_a_neighbour(containers, blueprint):
 
     def has_run():
         contention.add(time.monotonic(), boxes[1].cpu_times())
-        return contention.used > 0.04
+        return contention.used > 0.1
 
     await eventually(has_run)
     assert contention.lost > 5 * contention.used
