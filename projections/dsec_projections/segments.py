@@ -43,7 +43,7 @@ class _Segment(Struct, frozen=True):
     after: int
     until: int
     file: str
-    size: int
+    checksum: str
     level: int
     full: bool
 
@@ -64,6 +64,12 @@ class _Copy(Struct, frozen=True):
         return [*(each.file for each in self.segments), *(self.unsettled or ())]
 
 
+def _checksum(path: Path) -> str:
+    """DuckDB has none for Parquet, and reads wrong values from a damaged file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Extract:
     """One project's folder."""
 
@@ -78,12 +84,12 @@ class Extract:
         folder.chmod(0o755)  # whatever the umask: its reader is nobody
 
     def adopt(self, table: str, segments: tuple[_Segment, ...]) -> list[Path]:
-        """Go on from the segments of an earlier run, if they are all there. Returns their paths."""
-        sizes = {self.folder / each.file: each.size for each in segments}
-        if not all(path.exists() and path.stat().st_size == size for path, size in sizes.items()):
+        """Go on from the segments of an earlier run, if they are whole. Returns their paths."""
+        known = {self.folder / each.file: each.checksum for each in segments}
+        if not all(path.exists() and _checksum(path) == known[path] for path in known):
             return []
         self._copies[table] = _Copy(segments)
-        return list(sizes)
+        return list(known)
 
     async def write_ahead(self, table: str) -> None:
         async with self._writing:
@@ -145,8 +151,9 @@ class Extract:
         ):
             kept, after, level = kept[: 1 - FAN_IN], last[0].after, level + 1
         file = self._write(table, f"settled > {after}", cursor)
-        size = (self.folder / file).stat().st_size
-        return (*kept, _Segment(after, end, file, size, level, size >= FULL_BYTES))
+        path = self.folder / file
+        full = path.stat().st_size >= FULL_BYTES
+        return (*kept, _Segment(after, end, file, _checksum(path), level, full))
 
     def _write(self, table: str, condition: str, cursor: Cursor) -> str:
         path = self.folder / f"{table}-{wire.new_id()}.parquet"

@@ -145,7 +145,7 @@ async def test_a_call_during_a_rebuild_is_told_how_far_it_is(cluster, monkeypatc
         assert await cluster.rows("SELECT state FROM sandboxes") == [["ended"]]
 
 
-@pytest.mark.parametrize("mishap", [None, "torn", "rebuilt"])
+@pytest.mark.parametrize("mishap", [None, "torn", "changed", "rebuilt"])
 async def test_segments_are_written_ahead_and_outlast_a_restart(cluster, monkeypatch, mishap):
     def files():
         return set(cluster.folder.glob("segments/*/sandboxes-*"))
@@ -161,6 +161,9 @@ async def test_segments_are_written_ahead_and_outlast_a_restart(cluster, monkeyp
     if mishap == "torn":
         for file in before:
             file.write_bytes(b"PAR1")
+    elif mishap == "changed":
+        for file in before:
+            file.write_bytes(file.read_bytes().replace(b"ended", b"endet"))
     elif mishap == "rebuilt":
         cluster.file.unlink()
     await cluster.append(*start("b"), *stop("b"))

@@ -5,13 +5,13 @@ escape its 0 by filling its disk or deleting its shell. A verifier that gives no
 that works is the task's mistake, and stays Harbor's error.
 """
 
-import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from harbor.models.trial.paths import EnvironmentPaths
 
 import dsec
+from dsec_events import wire
 
 PROBE_SECONDS = 30
 
@@ -96,6 +96,6 @@ def _write_zero(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path in (folder / _REWARD_JSON, folder / _REWARD_TEXT):
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
+            path.rename(f"{path}-{wire.new_id()}")  # it may be too deep for `rmtree`
         path.unlink(missing_ok=True)
     (folder / _REWARD_TEXT).write_text("0\n")
