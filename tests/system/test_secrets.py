@@ -107,6 +107,13 @@ def test_a_key_in_a_commands_env_is_masked_with_no_option(cluster, client):
     until(lambda: not Vault(journals).path.exists())
 
 
+def test_a_key_in_a_grades_env_reaches_the_grader_and_not_the_log(cluster, client):
+    with client.create("busybox") as box:
+        grade = box.grade("echo $JUDGE_API_KEY $MODEL", env={"JUDGE_API_KEY": SECRET, "MODEL": "m"})
+    assert (grade.reward, grade.result.text) == (1, f"{SECRET} m\n")
+    assert holders(cluster.home, SECRET) == []
+
+
 def test_a_group_has_them_and_a_fork_only_if_it_is_given_them(client):
     group = client.create_many(3, "busybox", secrets={"KEY": SECRET}, id="group")
     with pytest.raises(dsec.Conflict, match="other values"):

@@ -42,6 +42,7 @@ from dsec_events.errors import (
 )
 from dsec_events.events import Explanation
 from dsec_events.grades import GradeRequest, Reward
+from dsec_events.keys import is_key
 from dsec_events.requests import Identify, SandboxInfo
 from dsec_events.spec import GRADES
 
@@ -91,12 +92,12 @@ def request_of(
 
 
 async def grade(connection: Connection, line: Line, request: GradeRequest) -> Grade:
-    return await _Grading(connection, line, request).run()
+    _check(request)
+    return await _Grading(connection, line, _with_keys_as_secrets(request)).run()
 
 
 class _Grading:
     def __init__(self, connection: Connection, line: Line, request: GradeRequest) -> None:
-        _check(request)
         self._connection, self._line, self._request = connection, line, request
         self._options = creation.parse({"image": "parent", **request.options})
         self._name = f"grade-{_digest(line.sandbox, request.call or wire.new_id())}"
@@ -315,6 +316,17 @@ def _check(request: GradeRequest) -> None:
         raise InvalidRequest(
             "a `reward_file` or a `report` needs a grader with state, which no function has"
         )
+
+
+def _with_keys_as_secrets(request: GradeRequest) -> GradeRequest:
+    """The `env` of a sandbox is logged, so a judge's API key must not stay in it."""
+    given = creation.parse({"image": "parent", **request.options})
+    keys = {name: value for name, value in given.env.items() if is_key(name, value)}
+    if not keys:
+        return request
+    env = {name: value for name, value in given.env.items() if name not in keys}
+    options = request.options | {"env": env, "secrets": keys | given.secrets}
+    return msgspec.structs.replace(request, options=options)
 
 
 def _stacked(layers: tuple[str, ...]) -> dict[str, Any]:
