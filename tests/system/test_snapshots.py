@@ -105,9 +105,10 @@ def test_changes_that_a_small_store_cannot_hold_are_the_workloads_fault(mount): 
         with pytest.raises(dsec.FileError, match="'/w/large'") as raised:
             box.fork(1)
         assert raised.value.reason == "ENOSPC"
-        for limit, cause in ((1 << 20, "max_bytes"), (1 << 30, "MiB free")):
+        for limit, cause in ((1 << 20, "max_bytes"), (1 << 30, "MiB to spare")):
             grade = box.grade("true", paths="/w", max_bytes=limit)
-            assert (grade.outcome, cause in grade.refusal) == ("files_refused", True)
+            assert grade.outcome == "files_refused"
+            assert cause in grade.refusal
         box.run("truncate -s 0 /w/large; truncate -s 2G /w/large")
         assert box.grade("test -s /w/large", paths="/w", max_bytes=1 << 20).reward == 1
 
