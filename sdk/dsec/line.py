@@ -149,6 +149,7 @@ class Line:
     async def _locate(self) -> None:
         info = await self.info()
         if info.problem is not None and info.problem.code == SandboxLost.code:
+            self._node = None  # a node that returns answers for it until it hears of the loss
             raise info.problem.exception()
         if info.end_reason is not None:
             cause = f": {info.problem.message}" if info.problem else ""
