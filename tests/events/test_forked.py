@@ -30,6 +30,7 @@ async def test_the_child_holds_no_connection_open_and_a_cancelled_wait_ends_it(t
 
     ours, peers = socket.socketpair()
     waiting = asyncio.create_task(Fork(linger).wait())
+    await asyncio.sleep(0)  # a task that is cancelled before it begins never runs
     (pid,) = await eventually(lambda: os.listdir(tmp_path))
     ours.close()
     with peers:
