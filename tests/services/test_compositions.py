@@ -196,3 +196,16 @@ def test_networks_on_two_nodes_cannot_be_joined_together(world):
     message = world.create("z", networks={"one": {}, "two": {}})()["error"]["message"]
     assert "its network one on node" in message
     assert "its network two on node" in message
+
+
+def test_a_member_that_starts_just_as_another_times_out_is_stopped_too(world, node):
+    node.reconciles = False
+    answer = compose(world, "app", {name: {"image": "base", "start_timeout": 2} for name in "ab"})
+    world.now += 3
+    world.process.roles.tick(world.now)
+    node.report(ev.Started, "app-b")
+    world.settle()
+    assert column(world, "app", "end_reason") == ["start_timeout", "group_failed"]
+    node.reconciles = True
+    world.wait(3)
+    assert answer()["error"]["reason"] == "start_timeout"

@@ -88,6 +88,7 @@ class Deadlines:
 
 class Reclaim(Service):
     role = "reclaim"
+    ignores = (ev.Resolved, ev.Admitted, ev.Placed)  # they move no deadline, and end nothing
 
     def __init__(
         self, state: State, node_silence_seconds: float, pause_idle_seconds: float | None
@@ -125,7 +126,9 @@ class Reclaim(Service):
             if not self._in_flight[key]:
                 del self._in_flight[key]
             if verdict.set_aside is SetAside.OLD_DEADLINE and verdict.request:
-                # It started just in time, but its group may have failed meanwhile.
+                # It started just in time, but its group or composition may have failed meanwhile.
+                if verdict.request.spec.member:
+                    return self._end_composition(verdict.request)
                 return self._stop_members(verdict.request, verdict.sandboxes)
         return ()
 
