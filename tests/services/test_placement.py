@@ -214,3 +214,34 @@ def test_one_group_gives_way_once_nothing_else_could_free_a_slot(world, node):
     node.send_heartbeat()
     world.settle()
     assert "error" not in answers["b"]()
+
+
+def test_a_burst_reaches_large_nodes_in_few_messages_and_is_still_spread(world):
+    nodes = [world.add_node(f"n{n}", cpus=160) for n in range(20)]
+    for node in nodes:
+        node.reconciles = False
+    world.create("few", count=30)
+    sizes = [len(message.orders) for node in nodes for message in node.messages()]
+    assert sizes == [10, 10, 10]
+    world.create("many", count=3970)
+    assert all(170 <= len(node.sandboxes) <= 220 for node in world.state.nodes.values())
+
+
+def test_a_shared_pick_stays_within_the_nodes_slots(world):
+    nodes = [world.add_node(f"n{n}", sandboxes=3, cpus=160) for n in range(3)]
+    world.create("g", count=9)
+    assert [len(node.held) for node in nodes] == [3, 3, 3]
+
+
+def test_an_assignment_for_a_replaced_agent_is_not_sent_to_the_next(world, node):
+    node.reconciles = False
+    world.send(subjects.CREATE, id="a", image="base")
+    while not any(isinstance(each, ev.Placed) for each in world.process.unsent):
+        world.step()
+    read = len(world.log)
+    world.append(*world.process.unsent)
+    world.write(ev.Lost("default", "a", node.name, 1, "its node was silent"))
+    node.join()
+    world.process.roles.read(ev.decode_events(b"".join(world.log[read:])), world.now)
+    world.process.roles.end_batch(world.now)
+    assert node.assignments() == []

@@ -57,6 +57,7 @@ class Process:
         for batch in self.world.log[self.position :]:
             self.position += 1
             self.roles.read(ev.decode_events(batch), self.world.now)
+            self.roles.end_batch(self.world.now)
 
     def step(self):
         """Append one batch, and read all that the log has."""
@@ -68,12 +69,12 @@ class Process:
 class Node:
     """A fake node agent, which sends heartbeats and carries out its assignments at once."""
 
-    def __init__(self, world, name, sandboxes, layers):
+    def __init__(self, world, name, sandboxes, layers, cpus):
         self.world, self.name, self.layers = world, name, frozenset(layers)
         self.capacity = Capacity(
             features=FEATURES,
             backends=("container",),
-            cpus=8,
+            cpus=cpus,
             memory_mb=65536,
             disk_mb=1 << 20,
             sandboxes=sandboxes,
@@ -145,8 +146,8 @@ class World:
             node.send_heartbeat()
         self.settle()
 
-    def add_node(self, name="n", sandboxes=1000, layers=()):
-        self.nodes.append(node := Node(self, name, sandboxes, layers))
+    def add_node(self, name="n", sandboxes=1000, layers=(), cpus=8):
+        self.nodes.append(node := Node(self, name, sandboxes, layers, cpus))
         self.settle()
         node.send_heartbeat()
         self.settle()

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from dsec_events.api import subjects
 from dsec_events.api.assignments import Heartbeat
 from dsec_events.fold.verdicts import SetAside, Verdict
-from dsec_events.model.events import Admitted, ProjectRemoved, QuotaSet, Resolved
+from dsec_events.model.events import (
+    Admitted,
+    Placed,
+    ProjectRemoved,
+    QuotaSet,
+    Requested,
+    Resolved,
+    Started,
+)
 from dsec_events.model.spec import Quota
 from dsec_events.model.state import State
 from dsec_services.access.job_credentials import JobCredentialProxy
@@ -18,6 +26,7 @@ from dsec_services.runtime.service import Handler, Incoming, Outputs, Service
 
 class Accounting(Service):
     role = "accounting"
+    ignores = (Requested, Admitted, Placed, Started)
 
     def __init__(self, state: State, quota: Quota) -> None:
         super().__init__(state)
@@ -53,7 +62,8 @@ class Accounting(Service):
         if isinstance(verdict.event, Admitted):
             request = self._admission.pop_in_flight(verdict.event)
             if verdict.set_aside is SetAside.OVER_QUOTA:  # the quota shrank meanwhile
-                yield from self._admission.enqueue(request)
+                return self._admission.enqueue(request)
+        return ()
 
     def on_event(self, verdict: Verdict, now: float) -> Outputs:
         event, request = verdict.event, verdict.request

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 class ImageService(Service):
     role = "image"
+    ignores = (ev.Resolved, ev.Admitted, ev.Placed, ev.Started, ev.StopRequested, ev.Stopped)
 
     def __init__(self, state: State, storage: Storage) -> None:
         super().__init__(state)

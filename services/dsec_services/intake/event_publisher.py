@@ -21,6 +21,7 @@ LULL_SECONDS = 0.5
 
 @dataclass(slots=True)
 class _Window:
+    subject: str
     closes_at: float
     skipping: bool
     sent: int = 1
@@ -34,24 +35,26 @@ class EventPublisher:
     BOUNCES = "bounces.>"
 
     def __init__(self) -> None:
-        self._windows: dict[str, _Window] = {}
+        self._windows: dict[tuple[str, type[Event]], _Window] = {}
+        self._by_subject: dict[str, _Window] = {}
 
     def republish(self, event: Event, now: float) -> Outputs:
         project = getattr(event, "project", None)
         if not project:
             return ()
-        subject = subjects.republished(project, event.kind)
-        window = self._windows.get(subject)
+        window = self._windows.get((project, type(event)))
         if window is None or now >= window.closes_at:
+            subject = subjects.republished(project, event.kind)
             skipping = window is not None and window.was_bounced_burst(now)
-            self._windows[subject] = _Window(now + WINDOW_SECONDS, skipping)
+            window = _Window(subject, now + WINDOW_SECONDS, skipping)
+            self._windows[project, type(event)] = self._by_subject[subject] = window
             return [Send(subject, event, reply=f"bounces.{subject}")]
         if window.skipping and window.sent >= ALWAYS_SENT:
             return ()
         window.sent += 1
-        return [Send(subject, event)]
+        return [Send(window.subject, event)]
 
     def bounced(self, bounce: Incoming, now: float) -> Outputs:
-        if window := self._windows.get(bounce.subject.removeprefix("bounces.")):
+        if window := self._by_subject.get(bounce.subject.removeprefix("bounces.")):
             window.bounced = window.skipping = True
         return ()

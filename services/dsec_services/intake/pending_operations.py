@@ -39,7 +39,8 @@ class PendingOperations:
         self._state = state
         self._unlogged = unlogged
         self._waiters = Waiters[_Key, str]()
-        self._by_serial: defaultdict[int, list[_Operation]] = defaultdict(list)
+        self.by_serial: defaultdict[int, list[_Operation]] = defaultdict(list)
+        """The operations that wait for each sandbox."""
 
     def sandbox_call(self, call: Incoming, kind: type[ev.PauseIntent]) -> Outputs:
         args = call.parse(control_calls.PauseOrResume)
@@ -81,10 +82,10 @@ class PendingOperations:
         raise InvalidRequest(f"there is no call {subjects.public(verb)}")
 
     def on_event(self, verdict: Verdict) -> Outputs:
-        for sandbox in verdict.sandboxes if self._by_serial else ():
-            for operation in self._by_serial.pop(sandbox.serial, ()):
+        for sandbox in verdict.sandboxes:
+            for operation in self.by_serial.pop(sandbox.serial, ()):
                 if not self._is_confirmed(operation, sandbox, operation.awaited[sandbox.serial]):
-                    self._by_serial[sandbox.serial].append(operation)
+                    self.by_serial[sandbox.serial].append(operation)
                     continue
                 del operation.awaited[sandbox.serial]
                 yield from self._answer_if_done(operation)
@@ -180,7 +181,7 @@ class PendingOperations:
             generation = max(sandbox.generation, _FIRST_PAUSE_GENERATION)
             if not self._is_confirmed(operation, sandbox, generation):
                 operation.awaited[sandbox.serial] = generation
-                self._by_serial[sandbox.serial].append(operation)
+                self.by_serial[sandbox.serial].append(operation)
         return self._answer_if_done(operation)
 
     def _is_confirmed(self, operation: _Operation, sandbox: Sandbox, generation: int) -> bool:

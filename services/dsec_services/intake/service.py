@@ -56,31 +56,36 @@ class Intake(Service):
         }
 
     def on_own_verdict(self, verdict: Verdict) -> Outputs:
-        event = verdict.event
-        if isinstance(event, ev.Requested):
-            key = (event.project, event.id)
-            del self._in_flight[key]
+        if isinstance(event := verdict.event, ev.Requested):
+            del self._in_flight[event.project, event.id]
             if not verdict.accepted:
-                self._secrets.drop(key)
-                taken = Conflict(f"the id {event.id}, or that of one of its members, is taken")
-                yield from self._creating.answer(key, taken)
-                yield from self._stopping.answer(key, taken)
-                yield from self._compositions.fail(event, taken)
+                return self._refuse_taken(event)
+        return ()
 
     def on_event(self, verdict: Verdict, now: float) -> Outputs:
-        if not verdict.accepted:
-            return
-        yield from self._publisher.republish(verdict.event, now)
+        if verdict.set_aside is not None:
+            return ()
+        outputs = [*self._publisher.republish(verdict.event, now)]
         if request := verdict.request:
-            if request.failure or request.fulfilled:
-                yield from self._answer_creators(request, now)
+            if request.failure or (request.started and request.fulfilled):
+                outputs += self._answer_creators(request, now)
             if request.ended:
-                yield from self._answer_stoppers(request, verdict.sandboxes)
-            yield from self._operations.on_event(verdict)
+                outputs += self._answer_stoppers(request, verdict.sandboxes)
+            if self._operations.by_serial:
+                outputs += self._operations.on_event(verdict)
+        return outputs
 
     def tick(self, now: float) -> Outputs:
         for key in self._secrets.in_flight():
             yield from self._continue_delivery(key, now)
+
+    def _refuse_taken(self, event: ev.Requested) -> Outputs:
+        key = (event.project, event.id)
+        self._secrets.drop(key)
+        taken = Conflict(f"the id {event.id}, or that of one of its members, is taken")
+        yield from self._creating.answer(key, taken)
+        yield from self._stopping.answer(key, taken)
+        yield from self._compositions.fail(event, taken)
 
     def _unlogged(self, project: str) -> list[ev.Requested]:
         return [event for event in self._in_flight.values() if event.project == project]

@@ -36,6 +36,10 @@ class Dispatch:
         """Tell a node to stop a sandbox that the log has ended, or has placed elsewhere."""
         self._outgoing[node].append(self._stop_assignment(orphan))
 
+    def discard_unsent(self, node: str) -> None:
+        """Drop what was queued for an agent that has been replaced. The next one reconciles."""
+        self._outgoing.pop(node, None)
+
     def resend(self, now: float) -> None:
         while self._unconfirmed:
             sent_at, sandbox = next(iter(self._unconfirmed.values()))

@@ -21,6 +21,9 @@ SANDBOXES_PER_CORE = 32
 """This many weigh as much as full memory, or idle ones would pile up where their layers are."""
 CACHED_BONUS = 0.05
 """How much more loaded a node may be and still win, if it has the image's layers."""
+CORES_PER_SHARED_PICK = 16
+"""Sandboxes of one image that are placed together share a pick: one for this many of the node's
+cores. They still start side by side, and a burst takes far fewer messages to nodes and back."""
 
 _RESERVED = "kept for a group that came earlier"
 
@@ -29,6 +32,14 @@ _RESERVED = "kept for a group that came earlier"
 class _LastHeartbeat:
     at: float
     heartbeat: Heartbeat
+
+
+@dataclass(slots=True)
+class _Pick:
+    candidates: list[str]
+    image: Image
+    node: str
+    uses_left: float
 
 
 class NodePicker:
@@ -42,6 +53,7 @@ class NodePicker:
         self._rng = rng
         self._last_heartbeats: dict[str, _LastHeartbeat] = {}
         self._refused_at: dict[str, float] = {}
+        self._pick: _Pick | None = None
 
     def receive_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
         self._last_heartbeats[heartbeat.node] = _LastHeartbeat(now, heartbeat)
@@ -53,6 +65,17 @@ class NodePicker:
         return [name for name in self._state.nodes if not self.obstacle(name, (spec,), now)]
 
     def choose(self, candidates: list[str], image: Image) -> str:
+        """Pick a node. Calls that pass the very same list are for sandboxes placed together."""
+        pick = self._pick
+        is_shared = pick and pick.candidates is candidates and pick.image == image
+        if not (pick and is_shared and pick.uses_left >= 1 and pick.node in candidates):
+            node = self._least_loaded(candidates, image)
+            uses = self._state.nodes[node].capacity.cpus / CORES_PER_SHARED_PICK
+            pick = self._pick = _Pick(candidates, image, node, uses)
+        pick.uses_left -= 1
+        return pick.node
+
+    def _least_loaded(self, candidates: list[str], image: Image) -> str:
         def cost(name: str) -> float:
             cached = self._last_heartbeats[name].heartbeat.layers.issuperset(image.layers)
             return self._load(name) - CACHED_BONUS * cached

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Mapping
+from typing import get_args
 
 from dsec_events.api import subjects
 from dsec_events.api.assignments import AttemptRef, Heartbeat, Reconcile
@@ -27,11 +28,12 @@ EXPLAIN_SANDBOXES = 100
 SURPLUS_SECONDS = 5.0
 """How long a node may hold more sandboxes than the log gives it, before it must reconcile."""
 
-_NOT_FOR_NODES = (ev.Requested, ev.Resolved, ev.Delayed)
+_PAUSE_INTENTS = frozenset(get_args(ev.PauseIntent))
 
 
 class Placement(Service):
     role = "placement"
+    ignores = (ev.Requested, ev.Resolved, ev.Delayed)
 
     def __init__(self, state: State, rng: random.Random) -> None:
         super().__init__(state)
@@ -70,31 +72,33 @@ class Placement(Service):
 
     def on_event(self, verdict: Verdict, now: float) -> Outputs:
         event, request = verdict.event, verdict.request
-        if request is None or isinstance(event, _NOT_FOR_NODES):
-            return
+        if request is None:
+            if isinstance(event, ev.NodeJoined) and verdict.accepted:
+                self._dispatch.discard_unsent(event.node)
+            return ()
         if not verdict.accepted:
             if isinstance(event, ev.Started):
                 self._stop_if_orphan(event, verdict.sandboxes[0])
-            return
-        if isinstance(event, ev.PauseIntent) and verdict.sandboxes[0].phase in STARTING:
-            return
-        if isinstance(event, ev.Lost) and self._rejoined_before(event):
+            return ()
+        if type(event) in _PAUSE_INTENTS and verdict.sandboxes[0].phase in STARTING:
+            return ()
+        if type(event) is ev.Lost and self._rejoined_before(event):
             self._stop_if_orphan(event, verdict.sandboxes[0])
-        if isinstance(event, ev.Refused):
+        if type(event) is ev.Refused:
             self._picker.refused(event.node, now)
             if event.attempt >= MAX_ATTEMPTS and verdict.sandboxes[0].phase is Phase.ADMITTED:
                 why = f"refused {event.attempt} times, last by {event.node}: {event.reason}"
                 problem = Unavailable(why).problem()
-                yield ev.StopRequested(event.project, event.id, "failed", problem)
-                return
+                return [ev.StopRequested(event.project, event.id, "failed", problem)]
         for sandbox in verdict.sandboxes:
             self._update(request, sandbox, now)
+        return ()
 
     def on_batch_end(self, now: float) -> Outputs:
         yield from self._place(now)
-        while self._arrivals:
-            _, sandbox = self._arrivals.popitem()
-            if reason := self._why_waiting(sandbox, now):
+        arrivals, self._arrivals = self._arrivals, {}
+        for sandbox in arrivals.values() if self._pending.queues or self._gangs.gangs else ():
+            if sandbox.phase is Phase.ADMITTED and (reason := self._why_waiting(sandbox, now)):
                 request = self.state.request_of(sandbox)
                 if reason != request.waiting:
                     yield ev.Delayed(request.project, request.id, reason)

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from dsec_events.fold.apply import fold
 from dsec_events.fold.verdicts import SetAside, Verdict
 from dsec_events.log.appender import Writer
 from dsec_events.model.errors import Error
-from dsec_events.model.events import RULES, Event, RoleClaimed, RulesAnnounced, TailLost
+from dsec_events.model.events import RULES, AnyEvent, Event, RoleClaimed, RulesAnnounced, TailLost
 from dsec_events.model.state import State
 from dsec_events.transport.unanswered import log_refusal
 from dsec_services.runtime.service import (
@@ -24,6 +24,8 @@ from dsec_services.runtime.service import (
 )
 
 logger = logging.getLogger(__name__)
+
+_REPEAT = SetAside.REPEAT  # a member is slow to look up in its enum
 
 
 @dataclass(eq=False)
@@ -61,6 +63,7 @@ class Roles:
         self._observe = observe
         self._remake = remake
         self._tail_loss = tail_loss
+        self._index_holders()
 
     def claim(self, log_name: str, now: float, slots: Sequence[RoleSlot] = ()) -> None:
         """Claim these slots' roles, or all. `log_name` is used only if the log is new."""
@@ -73,32 +76,32 @@ class Roles:
             self._claim(slot, now)
 
     def read(self, batch: Sequence[Event], now: float) -> None:
-        """Fold one message of the log."""
+        """Fold one message of the log. Call `end_batch` once there is none left to read."""
         for event in batch:
             verdict = fold(self._state, event)
             self._observe(verdict)
-            if verdict.set_aside is SetAside.REPEAT:
+            if verdict.set_aside is _REPEAT:
                 continue
-            if isinstance(event, RoleClaimed):
+            if type(event) is RoleClaimed:
                 self._on_claim(event, verdict, now)
+                self._index_holders()
                 continue
-            for slot in self.slots:
-                if slot.holds_role:
-                    if event.writer == slot.writer.name:
-                        pending = slot.callbacks.pop(event.n, None)
-                        callback = pending.then if pending else slot.service.on_own_verdict
-                        if outputs := callback(verdict):
-                            self.execute(slot, outputs, now)
-                    if outputs := slot.service.on_event(verdict, now):  # most have no output
-                        self.execute(slot, outputs, now)
-        for slot in self.slots:
-            if slot.holds_role:
-                self.execute(slot, slot.service.on_batch_end(now), now)
+            if slot := self._holders.get(event.writer):
+                pending = slot.callbacks.pop(event.n, None)
+                callback = pending.then if pending else slot.service.on_own_verdict
+                if outputs := callback(verdict):
+                    self.execute(slot, outputs, now)
+            for slot in self._listeners[type(event)]:
+                if outputs := slot.service.on_event(verdict, now):  # most have no output
+                    self.execute(slot, outputs, now)
+
+    def end_batch(self, now: float) -> None:
+        for slot in self._holders.values():
+            self.execute(slot, slot.service.on_batch_end(now), now)
 
     def tick(self, now: float) -> None:
-        for slot in self.slots:
-            if slot.holds_role:
-                self.execute(slot, slot.service.tick(now), now)
+        for slot in self._holders.values():
+            self.execute(slot, slot.service.tick(now), now)
 
     def deliver(self, slot: RoleSlot, handler: Handler, incoming: Incoming, now: float) -> None:
         if slot.holds_role:
@@ -116,14 +119,23 @@ class Roles:
     def execute(self, slot: RoleSlot, outputs: Outputs, now: float) -> None:
         """Stamp the events among `outputs`, and emit all of them."""
         for output in outputs:
-            if isinstance(output, AppendThen):
+            if isinstance(output, Event):
+                slot.writer.stamp(output, now)
+            elif isinstance(output, AppendThen):
                 slot.callbacks[slot.writer.stamp(output.event, now).n] = output
                 output = output.event
-            elif isinstance(output, Event):
-                slot.writer.stamp(output, now)
             elif isinstance(output, Send) and not output.subject:
                 _log_if_error(output.message)
             self._emit(slot, output)
+
+    def _index_holders(self) -> None:
+        """Find the slots that hold their roles: by writer, and by the events that they want."""
+        holders = [slot for slot in self.slots if slot.holds_role]
+        self._holders = {slot.writer.name: slot for slot in holders}
+        self._listeners = {
+            kind: [slot for slot in holders if not issubclass(kind, slot.service.ignores)]
+            for kind in get_args(AnyEvent)
+        }
 
     def _claim(self, slot: RoleSlot, now: float) -> None:
         role, slot.claiming = slot.service.role, True

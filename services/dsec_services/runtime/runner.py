@@ -78,6 +78,7 @@ class Runner:
         self._served = asyncio.Event()
         self._calls: FairQueue[tuple[RoleSlot, Handler, Msg]] = FairQueue()
         self._has_calls = asyncio.Event()
+        self._has_read = asyncio.Event()
         self._position = 0
         self._unanswered: OrderedDict[str, tuple[str, float]] = OrderedDict()
         """By reply subject: each call's subject and arrival time, for the metrics."""
@@ -111,6 +112,7 @@ class Runner:
             self._spawn(self._appender.run)
             self._spawn(self._tick)
             self._spawn(self._answer_calls)
+            self._spawn(self._end_batches)
             self._spawn(self._checkpointer.run)
             self._spawn(functools.partial(self._announce, ready))
             if self._standby:
@@ -148,6 +150,15 @@ class Runner:
         self._position = record.sequence
         self._watermark.note(record)
         self._checkpointer.note(record)
+        self._has_read.set()
+
+    async def _end_batches(self) -> NoReturn:
+        """Runs only when the reader has to wait, so a burst of messages is one batch."""
+        while True:
+            await self._has_read.wait()
+            self._has_read.clear()
+            self._roles.end_batch(time.time())
+            await self._flush()
 
     async def _sync_roles(self) -> None:
         """Listen on the routes of the services that hold their roles, and on no others."""
@@ -182,31 +193,32 @@ class Runner:
                 project = subjects.project_of(message.subject)
                 self._calls.put(project, (slot, handler, message), len(message.data))
                 self._has_calls.set()
+                return
             except Unavailable as refusal:
                 head, _ = wire.split(message.data)
                 self._roles.refuse(slot, Incoming(message.subject, message.reply, head), refusal)
         elif not self._appender.congested:  # else drop it to bound the backlog: senders retry
-            self._deliver(slot, handler, message)
+            self._deliver(slot, handler, message, time.time())
         await self._flush()
 
     async def _answer_calls(self) -> NoReturn:
         while True:
             await self._has_calls.wait()
-            until = time.monotonic() + TURN_SECONDS
+            now, until = time.time(), time.monotonic() + TURN_SECONDS
             while self._calls and time.monotonic() < until:
                 slot, handler, call = self._calls.pop()
                 if self._appender.congested and call.subject.split(".", 2)[2] not in _READ_ONLY:
                     handler = _refuse
-                self._deliver(slot, handler, call)
+                self._deliver(slot, handler, call, now)
             if not self._calls:
                 self._has_calls.clear()
             await self._flush()
             await asyncio.sleep(0)
 
-    def _deliver(self, slot: RoleSlot, handler: Handler, message: Msg) -> None:
+    def _deliver(self, slot: RoleSlot, handler: Handler, message: Msg, now: float) -> None:
         head, body = wire.split(message.data)
         incoming = Incoming(message.subject, message.reply, head, body, self._appender.refusal)
-        self._roles.deliver(slot, handler, incoming, time.time())
+        self._roles.deliver(slot, handler, incoming, now)
 
     async def _tick(self) -> NoReturn:
         while True:

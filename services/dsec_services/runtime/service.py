@@ -127,8 +127,11 @@ class Waiters(Generic[K, T]):
         return len(self._waiting)
 
     def add(self, key: K, caller: T) -> None:
-        others = [each for each in self._waiting.get(key, ()) if each != caller]
-        self._waiting[key] = [*others, caller][-self._limit :]
+        callers = self._waiting.setdefault(key, [])
+        if caller in callers:
+            callers.remove(caller)
+        callers.append(caller)
+        del callers[: -self._limit]
 
     def join(self, key: K, caller: T) -> bool:
         """Add the caller if the call is in progress, and say whether it is."""
@@ -156,6 +159,8 @@ class Service:
     """The base of the five services. The runner calls these hooks while it holds `role`."""
 
     role: ClassVar[str]
+    ignores: ClassVar[tuple[type[Event], ...]] = ()
+    """The kinds of events for which `on_event` is not called."""
 
     def __init__(self, state: State) -> None:
         self.state = state
@@ -177,7 +182,7 @@ class Service:
         return ()
 
     def on_batch_end(self, now: float) -> Outputs:
-        """Called after each batch of events, for decisions that are best made in bulk."""
+        """Called once the events that have arrived are folded, for decisions made in bulk."""
         return ()
 
     def tick(self, now: float) -> Outputs:
