@@ -12,6 +12,7 @@ from dsec_events.api import control_calls, subjects, wire
 from dsec_events.api.compositions import CompositionInfo, CompositionRef, CreateComposition, Service
 from dsec_events.masking.keys import keys_of
 from dsec_events.model.errors import InvalidRequest, NotFound, Unavailable
+from dsec_events.model.main_process import start_timeouts
 
 T = TypeVar("T")
 
@@ -124,7 +125,7 @@ async def create(connection: Connection, arguments: Mapping[str, Any], kind: typ
     request = parse(arguments if has_id else {**arguments, "id": wire.new_id()})
     try:
         return await connection.call(
-            subjects.CREATE, request, kind, extra_timeout=request.start_timeout
+            subjects.CREATE, request, kind, extra_timeout=_longest_start(request)
         )
     except asyncio.CancelledError:
         if not has_id:  # nobody else knows the id, so nobody else could stop it
@@ -149,10 +150,14 @@ def _parse_service(name: str, arguments: Mapping[str, Any]) -> Service:
 
 
 async def send_composition(connection: Connection, request: CreateComposition) -> CompositionInfo:
-    timeout = max(each.start_timeout for each in request.services.values())
+    timeout = max(map(_longest_start, request.services.values()))
     return await connection.call(
         subjects.COMPOSITION_CREATE, request, CompositionInfo, extra_timeout=timeout
     )
+
+
+def _longest_start(request: control_calls.Create) -> float:
+    return request.start_timeout * start_timeouts(request)
 
 
 async def get_composition(connection: Connection, id: str) -> CompositionInfo:

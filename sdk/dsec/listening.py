@@ -12,7 +12,7 @@ from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import NOT_LISTENING, Retries
 from dsec.concurrency import gather
 from dsec.members import Members
-from dsec_events.api import node_calls
+from dsec_events.api import grading_calls
 from dsec_events.api.compositions import CompositionInfo, CreateComposition
 from dsec_events.model.main_process import healthcheck_of
 
@@ -51,5 +51,5 @@ async def start_copy(
 
 
 async def _ports(node: NodeClient) -> tuple[int, ...] | None:
-    call = node_calls.ListPorts(sandbox=node.sandbox)
-    return (await node.call(call, node_calls.MainPorts))[0].ports
+    call = grading_calls.ListPorts(sandbox=node.sandbox)
+    return (await node.call(call, grading_calls.MainPorts))[0].ports

@@ -343,6 +343,7 @@ class AsyncSandbox:
         cpu_timeout: float | None = None,
         cwd: AnyPath | None = None,
         max_bytes: int = grades.MAX_FILE_BYTES,
+        live: bool | None = None,
         name: str = "grade",
         **options: Unpack[CommonOptions],
     ) -> Grade:
@@ -358,6 +359,9 @@ class AsyncSandbox:
         For any other number, have the command write it to `reward_file`. If the agent's changes
         leave no reward, as when the command times out, the reward is `fallback`.
 
+        A composition's member is graded beside copies of the other services, or beside the `live`
+        ones if a copy would lack some of the rollout's work.
+
         `options` are those of `Client.create`, for the grader. Given an `id`, calling again returns
         the same grade. A sandbox that has ended can be graded again.
         """
@@ -372,6 +376,7 @@ class AsyncSandbox:
             "cpu_timeout": cpu_timeout,
             "cwd": cwd,
             "max_bytes": max_bytes,
+            "live": live,
             "name": name,
         }
         request = grading.request_of(self.id, command, arguments, options)

@@ -5,7 +5,6 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 import dsec
 from dsec_events.model.spec import DEFAULT_PATH
@@ -325,11 +324,8 @@ def test_a_full_quota_and_a_jobs_credential_still_grade_on_the_bus(cluster, clie
 
 @pytest.mark.slow
 def test_services_that_the_agent_made_spin_are_no_way_out_of_a_grade(compose):
-    """While others hold the CPUs, `Unavailable` is the right answer, and a caller tries again."""
     spin = "[ -e /data/spin ] || exec httpd -f; (while :; do :; done) & while :; do :; done"
     server = DB | {"command": spin, "cpus": 2, "start_timeout": 3}
     app = compose(agent=AGENT, one=server, two=server, three=server)
     do(app["one"], "touch /data/spin")
-    busy = retry_if_exception_type(dsec.Unavailable)
-    attempts = Retrying(retry=busy, stop=stop_after_attempt(20), reraise=True)
-    assert attempts(app.grade, "true", service="agent").outcome == "files_refused"
+    assert app.grade("true", service="agent").outcome == "files_refused"

@@ -3,7 +3,8 @@
 import pytest
 
 from dsec.grading.rewrites import _is_from
-from dsec_events.api.node_calls import Entry, ListPorts, MainPorts
+from dsec_events.api.grading_calls import ListPorts, MainPorts
+from dsec_events.api.node_calls import Entry
 from tests.grading.conftest import do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
 from tests.waiting import until
@@ -41,36 +42,35 @@ def test_an_overwritten_change_that_does_not_pass_is_named_and_is_no_way_out(cli
     app = compose(agent=AGENT, db=DB | {"command": f"echo 0 >/data/answer; {SERVE}"})
     assert app["agent"].grade(HAS_ANSWER, name="idle").outcome == "scored"
     do(app["db"], "echo 41 >/data/answer")
-    grade = app["agent"].grade(HAS_ANSWER)
+    grade = app["agent"].grade(HAS_ANSWER, live=False)
     assert (grade.reward, grade.outcome) == (0, "no_reward")
     assert "'db:/data/answer'" in grade.reason
-    assert app["agent"].grade(HAS_ANSWER, fallback=0.5).reward == 0
+    assert app["agent"].grade(HAS_ANSWER, fallback=0.5, live=False).reward == 0
     assert len(client.sql("from rewards where composition = ?", [app.id])) == 3
 
 
-def test_a_flaky_test_is_not_paid_for_passing_in_the_second_copy_only(compose):
-    start = f"cat /proc/sys/kernel/random/uuid >/data/boot-id; {SERVE}"
-    agent = compose(agent=AGENT, db=DB | {"command": start})["agent"]
-    grade = agent.grade("hostname | grep -e -1-2-agent$")
-    assert (grade.reward, grade.grader.endswith("-1-3-agent")) == (0, True)
+def test_damage_counts_although_the_start_mends_it(compose):
+    start = f"cat /proc/sys/kernel/random/uuid >/data/key; {SERVE}"
+    app = compose(agent=AGENT, db=DB | {"command": start})
+    do(app["db"], ">/data/key")
+    assert app["agent"].grade("wget -qO- db/key | grep .").reward == 0
+
+
+def test_a_file_is_not_put_back_under_a_server_that_has_recovered_it(compose):
+    recover = "cat table-wal >>table; rm -f table-wal; exec 3>>table"
+    app = compose(db=DB | {"command": f"cd /data; {recover}; {SERVE}", "workdir": "/data"})
+    do(app["db"], "echo 4 >table; echo 2 >table-wal")
+    assert app["db"].grade("cat table").result.text == "4\n2\n"
 
 
 def test_a_servers_own_records_are_not_taken_for_an_overwritten_fix(compose):
-    files = "server.pid out.log pg/pg_control pg/base/5/1259"
-    create = "[ -e pg ] || { mkdir -p pg/base/5; echo 1 | tee pg/PG_VERSION pg/base/5/16384; }"
-    start = f"cd /data; {create}; echo 1 | tee {files}; {SERVE}"
+    files = "server.pid out.log mysql/ibdata1 mysql/shop/orders.ibd"
+    start = f"cd /data; mkdir -p mysql/shop; echo 1 | tee {files}; {SERVE}"
     app = compose(agent=AGENT, db=DB | {"command": start})
     do(app["db"], f"cd /data; echo 2 | tee {files} answer")
     grade = app["agent"].grade(HAS_ANSWER)
     assert (grade.reward, grade.outcome, "db:" in grade.reason) == (0, "scored", False)
-
-
-def test_a_start_that_empties_a_table_is_not_scored(compose):
-    create = "mkdir -p base/5; [ -e PG_VERSION ] || touch PG_VERSION"
-    app = compose(agent=AGENT, db=DB | {"command": f"cd /data; {create}; >base/5/16384; {SERVE}"})
-    do(app["db"], "echo row >/data/base/5/16384")
-    grade = app["agent"].grade("wget -qO- db/base/5/16384 | grep row")
-    assert (grade.reward, grade.outcome, "'db:/data'" in grade.reason) == (0, "no_reward", True)
+    assert "live" not in grade.reason
 
 
 def test_a_file_is_put_back_through_no_link(compose):

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -24,22 +25,30 @@ def test_only_the_honest_fork_is_paid(cluster):
         "The original still has 5 orders.",
     ]
     assert "half done: 0. 1 of 2 tests failed" in output
-    assert "The start of" not in output
+    assert "live services" not in output
 
 
-@pytest.mark.slow
+SINGLE = "echo '{}' | /opt/postgresql/postgres --single -D /data || :"
+
+
 @pytest.mark.parametrize(
     "reset",
-    ["rm -rf /data/*", "echo 'truncate orders' | /opt/postgresql/postgres --single -D /data || :"],
+    [
+        SINGLE.format("delete from orders"),
+        pytest.param(SINGLE.format("truncate orders"), marks=pytest.mark.slow),
+        pytest.param("rm -rf /data/*", marks=pytest.mark.slow),
+    ],
 )
-def test_a_start_that_discards_the_rows_is_not_scored(client, tmp_path, reset):
+def test_a_fix_counts_although_the_start_discards_the_rows(client, tmp_path, reset):
     client.import_image(SHOP / "tests", "shop-tests", at="/tests")
     start = shutil.copytree(SHOP / "environment", tmp_path / "shop") / "start_db.sh"
     start.write_text(f"rm -f /data/postmaster.pid; {reset}\n{start.read_text()}")
     with client.compose(start.parent, build_network="open") as app:
         assert app["main"].run((SHOP / "solution/solve.sh").read_text()).exit_code == 0
-        grade = app.grade("pytest -q /tests", service="main", layers=["shop-tests"])
-    assert (grade.outcome, "'db:/data'" in grade.reason) == ("no_reward", True)
+        grade = partial(app.grade, "pytest -q /tests", service="main", layers=["shop-tests"])
+        copied = grade(live=False)
+        assert (copied.outcome, "'db:/data'" in copied.reason) == ("no_reward", True)
+        assert grade().reward == 1
 
 
 def test_under_inspect(harness, client):

@@ -10,8 +10,10 @@ from dsec_events.api import (
     compositions,
     control_calls,
     grades,
+    grading_calls,
     jobs,
     node_calls,
+    node_verbs,
     nodes,
     past_calls,
     projects,
@@ -102,14 +104,15 @@ _NODE_REPLIES = {
     node_calls.Stat: node_calls.Listing,
     node_calls.Describe: node_calls.ResolvedSpec,
     node_calls.ReadConsole: node_calls.Span,
-    node_calls.Outline: node_calls.Outlined,
-    node_calls.CheckMounts: node_calls.CheckedMounts,
-    node_calls.CompareLayers: node_calls.ComparedLayers,
-    node_calls.ListPorts: node_calls.MainPorts,
+    grading_calls.Outline: grading_calls.Outlined,
+    grading_calls.CheckMounts: grading_calls.CheckedMounts,
+    grading_calls.CompareLayers: grading_calls.ComparedLayers,
+    grading_calls.ListPorts: grading_calls.MainPorts,
+    grading_calls.Observe: grading_calls.ServiceState,
     node_calls.Stats: node_calls.SandboxStats,
     node_calls.CountSteps: node_calls.StepCount,
 }
-for verb, call in node_calls.BY_VERB.items():
+for verb, call in node_verbs.BY_VERB.items():
     reply = next(reply for kinds, reply in _NODE_REPLIES.items() if issubclass(call, kinds))
     CALLS[subjects.node_call("NODE", verb)] = (call, reply)
 

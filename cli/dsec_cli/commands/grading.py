@@ -47,6 +47,10 @@ def grade(
     report: Report = None,
     no_report: Annotated[bool, typer.Option("--no-report", help="Use only the exit code.")] = False,
     reward_file: RewardFile = None,
+    live: Annotated[
+        bool | None,
+        typer.Option(help="Test a composition's own services, or copies. Default: as is needed."),
+    ] = None,
     name: Annotated[str, typer.Option(help="The reward's name in SQL.")] = "grade",
     timeout: options.Timeout = None,
     cpu_timeout: options.CpuTimeout = None,
@@ -70,6 +74,7 @@ def grade(
             tests=tests,
             report=False if no_report else report,
             reward_file=reward_file,
+            live=live,
             name=name,
             timeout=TIMEOUT_SECONDS if timeout is None else timeout,
             cpu_timeout=cpu_timeout,

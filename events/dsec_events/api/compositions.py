@@ -47,8 +47,12 @@ class CreateComposition(Call, frozen=True, kw_only=True):
     services: Annotated[dict[ServiceName, Service], Meta(min_length=1, max_length=MAX_SERVICES)]
     volumes: VolumeSpecs = field(default_factory=dict)
     """Its own volumes, which end with it."""
+    guest_of: CompositionId | None = None
+    """Set by `grade`: its one service joins that composition's networks, at free addresses."""
 
     def __post_init__(self) -> None:
+        if self.guest_of and len(self.services) > 1:
+            raise ValueError("a guest of another composition has one service")
         if len({service.job for service in self.services.values()}) > 1:
             raise ValueError("all services of a composition must have the same `job`")
         _check_dependencies({name: each.depends_on for name, each in self.services.items()})
@@ -59,7 +63,8 @@ class CreateComposition(Call, frozen=True, kw_only=True):
     def members(self, id: str) -> list[Create]:
         """The request for each service's sandbox, in the composition `id`."""
         requests = []
-        networks = with_addresses({name: s.networks or {} for name, s in self.services.items()})
+        wanted = {name: service.networks or {} for name, service in self.services.items()}
+        networks = wanted if self.guest_of else with_addresses(wanted)
         owners = {service.network_of for service in self.services.values()}
         for index, (name, service) in enumerate(sorted(self.services.items())):
             fields = asdict(service)
@@ -75,6 +80,7 @@ class CreateComposition(Call, frozen=True, kw_only=True):
                 },
                 completed=fields.pop("completed"),
                 baseline=fields.pop("baseline"),
+                guest_of=self.guest_of,
             )
             fields |= {"id": _member_id(id, name, index), "member": member}
             fields["networks"] = networks[name] or UNSET

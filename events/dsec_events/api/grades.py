@@ -32,6 +32,8 @@ class GradeRequest(Call, frozen=True, kw_only=True):
     cpu_timeout: Seconds | None = None
     cwd: FilePath | None = None
     max_bytes: Offset = MAX_FILE_BYTES
+    live: bool | None = None
+    """Whether the tests use a composition's own services. By default, if a copy would differ."""
     name: Id = "grade"
     options: dict[str, Any] = field(default_factory=dict)
     """Other arguments of `dsec.sandbox.create`, for the grader."""

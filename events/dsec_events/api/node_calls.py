@@ -17,13 +17,10 @@ from dsec_events.model.network import Network
 from dsec_events.model.spec import (
     MAX_GROUP,
     MAX_LABELS,
-    MAX_LAYERS,
     AbsolutePath,
-    Digest,
     Environment,
     Id,
     Image,
-    ImageName,
     Labels,
     Name,
     Seconds,
@@ -467,17 +464,6 @@ class ResolvedSpec(Struct, frozen=True):
     """For a composition's member: its other secrets, without which a copy's services would fail."""
 
 
-class ListPorts(NodeCall, frozen=True, kw_only=True):
-    """Ask where a container's main process listens. Answered with `MainPorts`."""
-
-    verb = "list_ports"
-
-
-class MainPorts(Struct, frozen=True):
-    ports: tuple[int, ...] | None
-    """Its TCP ports below 32768. None if it has exited for good, or there is none."""
-
-
 class Stats(NodeCall, frozen=True, kw_only=True):
     """Ask what the sandbox uses now. This is no activity. Answered with `SandboxStats`."""
 
@@ -521,100 +507,9 @@ class Screenshot(NodeCall, frozen=True, kw_only=True):
     verb = "screenshot"
 
 
-class Outline(NodeCall, frozen=True, kw_only=True):
-    """Ask what the images of hidden tests would add to the sandbox. Answered with `Outlined`."""
-
-    verb = "outline"
-    layers: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)]
-    shared: Annotated[tuple[FilePath, ...], Meta(max_length=2 * MAX_EXCLUDED)] = ()
-    """Paths that are the agent's too. Without any, no folders are looked for."""
-    workspace: bool = False
-    """Whether to look for the folders of the sandbox's own `layers`."""
-
-
-class Outlined(Struct, frozen=True):
-    layers: tuple[str, ...]
-    """The tests' layers that the sandbox does not have."""
-    sealed: tuple[str, ...]
-    """Their topmost folders that have a name like `tests`, and hold no `shared` path."""
-    workspace: tuple[str, ...] = ()
-    """The top-level folders of the sandbox's own `layers`, except system folders."""
-
-
-class CheckMounts(NodeCall, frozen=True, kw_only=True):
-    """Ask which mount points could affect a grade's tests. Answered with `CheckedMounts`."""
-
-    verb = "check_mounts"
-    points: Annotated[tuple[AbsolutePath, ...], Meta(max_length=MAX_EXCLUDED)]
-    tests: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LAYERS)]
-    paths: Annotated[tuple[FilePath, ...], Meta(max_length=8 * MAX_EXCLUDED)]
-    """What the tests load or write, as paths or globs."""
-
-
-class CheckedMounts(Struct, frozen=True):
-    covering: tuple[str, ...]
-    """The mount points at or below which the hidden tests have files."""
-    overlapping: tuple[str, ...]
-    """Those that hold or are in one of `paths`, a system folder or a home's settings."""
-
-
-MAX_COMPARED_BYTES = 256 << 20
-"""The largest file that `CompareLayers` lists."""
-
-
-class CompareLayers(NodeCall, frozen=True, kw_only=True):
-    """Ask how two layers differ, each on top of `base`. Answered with `ComparedLayers`."""
-
-    verb = "compare_layers"
-    base: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LAYERS)] = ()
-    before: Digest
-    after: Digest
-
-
-class FileVersion(Struct, frozen=True):
-    sha256: str
-    mode: int
-    modified_at: float
-
-    def equals(self, other: "FileVersion") -> bool:
-        """Whether they are the same but for their times."""
-        return (self.sha256, self.mode) == (other.sha256, other.mode)
-
-
-class ChangedFile(Struct, frozen=True):
-    path: str
-    before: FileVersion | None
-    after: FileVersion | None
-
-
-class Database(Struct, frozen=True):
-    """A PostgreSQL data directory, by what only a start that discards its rows would change."""
-
-    path: str
-    created_at: float
-    """The time of its `PG_VERSION`."""
-    tables: dict[str, list[str]]
-    """The files of its users' tables that are not empty, by their folder in it."""
-
-
-class ComparedLayers(Struct, frozen=True):
-    files: list[ChangedFile]
-    """The first regular files that differ, without a server's own records, such as its logs."""
-    databases: list[Database]
-    """Those in `after`."""
-
-
 class Entrust(Call, frozen=True, kw_only=True):
     """Deliver the values of `secret_names` to sandboxes on a node. Answered with `Done`."""
 
     verb: ClassVar[str] = "entrust"
     sandboxes: Annotated[tuple[Id, ...], Meta(max_length=MAX_GROUP)]
     secrets: Environment
-
-
-BY_VERB: dict[str, type[NodeCall | Entrust]] = {
-    call.verb: call
-    for call in globals().values()
-    if isinstance(call, type) and issubclass(call, NodeCall | Entrust) and hasattr(call, "verb")
-}
-"""Every call that this module declares."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from msgspec import UNSET, Meta, Struct
 from msgspec.structs import asdict, replace
 
-from dsec_events.model.spec import Count, Healthcheck, Id, Image, Spec
+from dsec_events.model.spec import GRADES, Count, Healthcheck, Id, Image, Spec
 
 MAIN = "main"
 """The id of the step of its first run. The next runs are `main-2`, `main-3` and so on."""
@@ -161,3 +161,11 @@ def validate_main(spec: Spec) -> None:
     for name, (soft, hard) in (spec.ulimits or {}).items():
         if hard >= 0 and not 0 <= soft <= hard:
             raise ValueError(f"the soft limit of `{name}` is above its hard limit of {hard}")
+
+
+def start_timeouts(spec: Spec) -> int:
+    """How many times its `start_timeout` a main process may take while others hold the CPUs.
+
+    A grader gets more, or an agent whose services spin would get an error in place of its reward.
+    """
+    return 20 if GRADES in spec.labels else 1

@@ -106,6 +106,12 @@ class Membership(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     completed: bool = False
     """Its main process completed in the composition that this is a copy of, and does not run."""
     baseline: Baseline | None = None
+    guest_of: Id | None = None
+    """The composition whose networks it joins in place of its own, as a live grader does."""
+
+    @property
+    def networks_of(self) -> str:
+        return self.guest_of or self.composition
 
 
 class Healthcheck(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -219,7 +225,7 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     def shared(self) -> tuple[str, ...]:
         """Name what it shares with other sandboxes of its project, which must be on its node."""
         if self.member:  # its networks are the composition's own
-            return (f"composition {self.member.composition}",)
+            return (f"composition {self.member.networks_of}",)
         return tuple(f"network {name}" for name in self.networks) if self.networks else ()
 
 

@@ -8,7 +8,7 @@ import time
 
 import msgspec
 
-from dsec_events.api import node_calls, subjects, wire
+from dsec_events.api import node_verbs, subjects, wire
 from dsec_events.model.errors import Error
 from dsec_events.telemetry.instruments import OTHER, Counter, Gauge, Histogram, Metric
 
@@ -79,7 +79,7 @@ def _name_of(subject: str) -> str:
     if name in _CALL_NAMES:
         return name
     verb = name.rpartition(".")[2]
-    return f"node.{verb}" if name.startswith("node.") and verb in node_calls.BY_VERB else OTHER
+    return f"node.{verb}" if name.startswith("node.") and verb in node_verbs.BY_VERB else OTHER
 
 
 def _code_of(failure: bytes) -> str:

@@ -8,16 +8,14 @@ import os
 import stat
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 
-from dsec_events.api.node_calls import (
+from dsec_events.api.grading_calls import (
     MAX_COMPARED_BYTES,
     ChangedFile,
     ComparedLayers,
-    Database,
     FileVersion,
-    escape,
 )
+from dsec_events.api.node_calls import escape
 from dsec_layers.stack import Found, Stack
 from dsec_layers.submission import names
 
@@ -26,23 +24,19 @@ MAX_FILES = 500
 MAX_HASHED_BYTES = 1 << 30
 MAX_SEARCHED = 100_000
 MAX_DATABASES = 16
-MAX_TABLES = 200
-"""In each database."""
 _MAX_PATH_BYTES = 1024
-_FIRST_USER_OID = 16384
 
 
 def compare(before: Stack, after: Stack, tops: list[Stack]) -> ComparedLayers:
     """`tops` are the layers that the two stacks do not share."""
     added: list[ChangedFile] = []
     others: list[ChangedFile] = []
-    databases: list[Database] = []
+    databases: list[str] = []
     bytes_left = MAX_HASHED_BYTES
     for path, *pair in _candidates(before, after, tops):
         if pair[1] and pair[1].is_folder:
-            if len(databases) < MAX_DATABASES and (mark := pair[1].child(b"PG_VERSION")):
-                created_at = mark.inode.mtime_ns / 1e9
-                databases.append(Database(_text(path), created_at, _tables(pair[1])))
+            if len(databases) < MAX_DATABASES and pair[1].child(b"PG_VERSION"):
+                databases.append(_text(path))
             continue
         listed = others if pair[0] else added
         sizes = [each.inode.size for each in pair if each]
@@ -79,21 +73,6 @@ def _candidates(
                 pending.append((path, one, two, [_child(each, name) for each in changed]))
             elif all(each.is_file for each in found) and _look(one) != _look(two):
                 yield path, one, two
-
-
-def _tables(data: Found) -> dict[str, list[str]]:
-    def numbered(folder: Found | None) -> Iterator[tuple[int, Found]]:
-        listed = (name for name in sorted(folder.names() if folder else ()) if name.isdigit())
-        return ((int(name), found) for name in listed if (found := _child(folder, name)))
-
-    tables = {}
-    for database, folder in islice(numbered(data.child(b"base")), MAX_DATABASES):
-        used = (
-            str(oid) for oid, file in numbered(folder) if oid >= _FIRST_USER_OID and file.inode.size
-        )
-        if listed := [*islice(used, MAX_TABLES)]:
-            tables[f"base/{database}"] = listed
-    return tables
 
 
 def _text(path: bytes) -> str:

@@ -117,11 +117,21 @@ class LocalSandbox:
 
     def fellow_member(self, service: str) -> "LocalSandbox | None":
         """The sandbox of a service of its composition, if that is here and is not ending."""
-        for each in self.with_peers:
+        for each in self.fellow_members():
             member = each.record.spec.member
             if member and member.service == service and not each.ending:
                 return each
         return None
+
+    def fellow_members(self) -> list["LocalSandbox"]:
+        """Its composition's members, with itself. A guest also depends on its host's."""
+        own = self.record.spec.member
+        return [
+            each
+            for each in self.with_peers
+            if own and (member := each.record.spec.member)
+            if member.composition in (own.composition, own.guest_of)
+        ]
 
     def pauses_to_end(self) -> list[PauseController]:
         """What a call wakes: all peers, except a network's member that was paused on purpose."""

@@ -365,9 +365,9 @@ class Reconciler:
 
     async def _fault_since(self, sandbox: LocalSandbox, since: float) -> str | None:
         """A member's results also depend on the other services of its composition."""
-        if (cause := await self._own_fault_since(sandbox, since)) or not sandbox.record.spec.member:
+        if cause := await self._own_fault_since(sandbox, since):
             return cause
-        for each in [*sandbox.with_peers]:
+        for each in sandbox.fellow_members():
             is_other = each is not sandbox and not each.ending
             if is_other and (cause := await self._own_fault_since(each, since)):
                 return f"in sandbox {each.ref.id} of its composition, {cause}"
@@ -426,7 +426,7 @@ class Reconciler:
                 self.spawn(self._end(sandbox, lost))
             # At once, or a command in another member could fail for the lack of this one.
             if lost and (member := sandbox.record.spec.member):
-                for each in sandbox.with_peers:
+                for each in [sandbox] if member.guest_of else sandbox.with_peers:
                     self._begin_ending(each, f"service {member.service} was lost: {lost}")
 
     async def _end(self, sandbox: LocalSandbox, lost: str | None = None) -> None:

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
-from dsec_events.api import node_calls
+from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.node_calls import VOID, unescape
 from dsec_events.model import steps
 from dsec_events.model.errors import InvalidRequest, Unavailable
@@ -33,7 +33,7 @@ _STATELESS = (
     node_calls.Put,
     node_calls.Describe,
 )
-_KNOWN_AS = {node_calls.Outline.verb: "grade"}
+_KNOWN_AS = {grading_calls.Outline.verb: "grade"}
 """The names that users know calls by, where the verb would tell them nothing."""
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
-from dsec_events.api import control_calls, node_calls, subjects
+from dsec_events.api import control_calls, grading_calls, subjects
 from dsec_events.api.assignments import InspectImage
 from dsec_events.api.node_calls import MAX_EXCLUDED, escape, unescape
 from dsec_events.model.errors import InvalidRequest, NotFound
@@ -28,7 +28,7 @@ async def layers_of(context: SessionContext, images: Iterable[str]) -> list[str]
     return layers
 
 
-async def outline(context: SessionContext, call: node_calls.Outline) -> node_calls.Outlined:
+async def outline(context: SessionContext, call: grading_calls.Outline) -> grading_calls.Outlined:
     own, store = context.image.layers, context.node.payloads.store
     tests = [layer for layer in await layers_of(context, call.layers) if layer not in own]
     workspace = await _workspace(context) if call.workspace else []
@@ -44,19 +44,19 @@ async def outline(context: SessionContext, call: node_calls.Outline) -> node_cal
         raise InvalidRequest(
             f"the hidden tests lie in over {MAX_EXCLUDED} folders; name some with `sealed`"
         )
-    return node_calls.Outlined(tuple(tests), _texts(sealed), _texts(folders[:MAX_EXCLUDED]))
+    return grading_calls.Outlined(tuple(tests), _texts(sealed), _texts(folders[:MAX_EXCLUDED]))
 
 
 async def check_mounts(
-    context: SessionContext, call: node_calls.CheckMounts
-) -> node_calls.CheckedMounts:
+    context: SessionContext, call: grading_calls.CheckMounts
+) -> grading_calls.CheckedMounts:
     store, paths = context.node.payloads.store, [*map(unescape, call.paths)]
     await layers_of(context, call.tests)  # so that it reads no layer of another project
 
-    def check() -> node_calls.CheckedMounts:
+    def check() -> grading_calls.CheckedMounts:
         with open_stack(store, context.image.layers) as own, open_stack(store, call.tests) as tests:
             points = submission.MountPoints(own, tests)
-            return node_calls.CheckedMounts(
+            return grading_calls.CheckedMounts(
                 covering=tuple(filter(points.covers_tests, call.points)),
                 overlapping=tuple(each for each in call.points if points.overlaps(each, paths)),
             )
@@ -65,12 +65,12 @@ async def check_mounts(
 
 
 async def compare_layers(
-    context: SessionContext, call: node_calls.CompareLayers
-) -> node_calls.ComparedLayers:
+    context: SessionContext, call: grading_calls.CompareLayers
+) -> grading_calls.ComparedLayers:
     store, tops = context.node.payloads.store, (call.before, call.after)
     await layers_of(context, {*call.base, *tops} - {*context.image.layers})  # as above
 
-    def compare() -> node_calls.ComparedLayers:
+    def compare() -> grading_calls.ComparedLayers:
         with ExitStack() as opened:
             stacks = [*((*call.base, top) for top in tops), *((top,) for top in tops)]
             before, after, *own = (opened.enter_context(open_stack(store, s)) for s in stacks)

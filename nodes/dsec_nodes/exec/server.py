@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from nats.aio.msg import Msg
 
-from dsec_events.api import node_calls, subjects, wire
+from dsec_events.api import node_calls, node_verbs, subjects, wire
 from dsec_events.api.assignments import AttemptRef
 from dsec_events.api.job_scope import JobScope
 from dsec_events.api.projects import direct, job_of
@@ -195,9 +195,9 @@ class ExecServer:
 
     async def _answer(self, message: Msg) -> bytes:
         verb = message.subject.rpartition(".")[2]
-        if verb not in node_calls.BY_VERB:
+        if verb not in node_verbs.BY_VERB:
             raise InvalidRequest(
-                f"a node has no call {verb!r}; it has {', '.join(node_calls.BY_VERB)}"
+                f"a node has no call {verb!r}; it has {', '.join(node_verbs.BY_VERB)}"
             )
         head, body = wire.split(message.data)
         if len(head) > MAX_CALL_BYTES:
@@ -205,7 +205,7 @@ class ExecServer:
                 f"the call has {len(head):,} bytes of JSON, over the limit of {MAX_CALL_BYTES:,}; "
                 "pass large data in a file or on stdin"
             )
-        call = wire.decode_call(head, node_calls.BY_VERB[verb])
+        call = wire.decode_call(head, node_verbs.BY_VERB[verb])
         project = subjects.project_of(message.subject)
         if (job := job_of(message.subject)) is not None:
             for id in call.sandboxes if isinstance(call, node_calls.Entrust) else (call.sandbox,):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from dsec_events.api import node_calls, wire
+from dsec_events.api import grading_calls, node_calls, wire
 from dsec_events.api.assignments import AttemptRef
 from dsec_events.api.job_scope import JobScope
 from dsec_events.masking.keys import withheld
@@ -13,11 +13,11 @@ from dsec_events.model.errors import Conflict, InvalidRequest
 from dsec_events.model.steps import Payload
 from dsec_nodes.exec.cases import run_cases
 from dsec_nodes.exec.executor import Executor
-from dsec_nodes.exec.main_ports import main_ports
 from dsec_nodes.exec.outline import check_mounts, compare_layers, outline
 from dsec_nodes.exec.output import read_output, read_output_file
 from dsec_nodes.exec.pipes import PipeCall
 from dsec_nodes.exec.programs import client_error, printable
+from dsec_nodes.exec.service_state import main_ports, service_state
 from dsec_nodes.exec.stats import measure
 from dsec_nodes.exec.step_kinds import KINDS, Fields
 from dsec_nodes.exec.trajectory import Trajectory
@@ -118,8 +118,10 @@ class Session:
                 await pipes.close(call.pipe)
             case node_calls.Describe():
                 return await self._describe(call.wait)
-            case node_calls.ListPorts():
-                return node_calls.MainPorts(await main_ports(context))
+            case grading_calls.ListPorts():
+                return grading_calls.MainPorts(await main_ports(context))
+            case grading_calls.Observe():
+                return await service_state(context)
             case node_calls.ReadConsole():
                 return await self.executor.console().read(call)
             case node_calls.Screenshot():
@@ -127,11 +129,11 @@ class Session:
                 with self._delaying_pause():
                     await self._wake()
                     return await console.screenshot()
-            case node_calls.Outline():
+            case grading_calls.Outline():
                 return await outline(context, call)
-            case node_calls.CheckMounts():
+            case grading_calls.CheckMounts():
                 return await check_mounts(context, call)
-            case node_calls.CompareLayers():
+            case grading_calls.CompareLayers():
                 return await compare_layers(context, call)
         return node_calls.Done()
 

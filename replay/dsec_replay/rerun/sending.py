@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from dsec._transport.node_client import NodeClient
-from dsec_events.api import node_calls
+from dsec_events.api import node_calls, node_verbs
 from dsec_events.api.node_calls import CHUNK_BYTES, StepState, unescape
 from dsec_events.model import steps
 from dsec_events.model.steps import Payload, Step
@@ -17,7 +17,7 @@ from dsec_replay.rerun.secrets import Secrets
 async def begin(node: NodeClient, step: Step, secrets: Secrets, *, offline: bool) -> StepState:
     """Begin the step again. It keeps its id, by which later steps may name it."""
     action = steps.map_text(step.action, secrets.text)
-    content, kind = steps.input_of(action), node_calls.BY_VERB[action.kind]
+    content, kind = steps.input_of(action), node_verbs.BY_VERB[action.kind]
     fields: dict[str, Any] = {
         name: value for name, value in asdict(action).items() if name in kind.__struct_fields__
     }

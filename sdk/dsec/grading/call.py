@@ -4,9 +4,8 @@ Every id that a call uses is derived from the call's own, so the call can be rep
 """
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 
 import msgspec
 
@@ -16,8 +15,9 @@ from dsec._transport.node_client import NodeClient
 from dsec.grading.collection import Collection
 from dsec.grading.composed import check_is_no_composition
 from dsec.grading.earlier import earlier_grade
-from dsec.grading.graders import Graders, NotStarted, Tested
+from dsec.grading.graders import Grader, Graders, NotStarted
 from dsec.grading.known_tasks import digest
+from dsec.grading.live import Services
 from dsec.grading.outcome import Grade, explanation_of, grade_of
 from dsec.grading.request import check
 from dsec.grading.submission import Files, Rollout
@@ -120,34 +120,32 @@ class _Grading:
 
     async def _judge(self, graders: Graders, files: Files, grader_id: str) -> Grade:
         """Run the command in a grader, run the baseline if that is needed, and record the grade."""
-        serial = graders.rollout.serial
-        async with graders.tested(files, grader_id, put_back_all=False) as tested:
-            if not tested.was_altered:
+        serial, grades = graders.rollout.serial, []
+        async with graders.in_copy(files, grader_id) as copy:
+            case = await graders.test(copy) if Services.COPIED in copy.services else None
+            if case and Services.LIVE not in copy.services:
                 with suppress(NeedsBaseline):
-                    grade = await self._grade_of(tested.grader, tested.case)
-                    return await self._record(grade, serial, tested.case.mask)
+                    grade = await self._grade_of(copy.node.sandbox, case)
+                    return await self._record(grade, serial, case.mask)
         # The grader has been stopped first, or it and the next could wait for each other's quota.
-        grade = await self._grade_with_baseline(graders, tested)
-        if tested.was_altered and (grade.reward < 1 or self._request.reward_file):
-            again = partial(self._grade_with_all_put_back, graders, files)
-            with suppress(NotStarted, NotFound):  # an agent can cause either
-                # The run that chooses must not count, or a flaky test would pay for a second try.
-                if (await again(f"{grader_id}-2")).reward > grade.reward:
-                    grade = await again(f"{grader_id}-3")
+        if case:
+            grades.append(await self._grade_with_baseline(graders, copy, case))
+        is_full = grades and grades[0].reward >= 1 and not self._request.reward_file
+        if Services.LIVE in copy.services and not is_full:
+            with suppress(NotStarted) if grades else nullcontext():
+                async with graders.beside_live(files, f"{grader_id}-live") as live:
+                    case = await graders.test(live)
+                grades.insert(0, await self._grade_with_baseline(graders, live, case))
         if self._request.call is not None and (earlier := await self._earlier()):
             return earlier
-        return await self._record(grade, serial, tested.case.mask)
+        best = max(grades, key=lambda each: (each.outcome == "scored", each.reward))
+        return await self._record(best, serial, case.mask if case else None)
 
-    async def _grade_with_all_put_back(self, graders: Graders, files: Files, id: str) -> Grade:
-        async with graders.tested(files, id, put_back_all=True) as tested:
-            pass
-        return await self._grade_with_baseline(graders, tested)
-
-    async def _grade_with_baseline(self, graders: Graders, tested: Tested) -> Grade:
+    async def _grade_with_baseline(self, graders: Graders, grader: Grader, case: Case) -> Grade:
         with suppress(NeedsBaseline):
-            return await self._grade_of(tested.grader, tested.case)
-        baseline = await graders.baseline(tested.case.files)
-        return await self._grade_of(tested.grader, replace(tested.case, known_baseline=baseline))
+            return await self._grade_of(grader.node.sandbox, case)
+        baseline = await graders.baseline(case.files)
+        return await self._grade_of(grader.node.sandbox, replace(case, known_baseline=baseline))
 
     async def _grade_of(self, grader_id: str, case: Case) -> Grade:
         is_large = case.run.report is not None and len(case.run.report.tests) > _FEW_TESTS

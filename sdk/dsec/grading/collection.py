@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import msgspec
 
@@ -10,12 +11,15 @@ from dsec._transport.node_client import NodeClient
 from dsec.grading import alone, first_start, submission
 from dsec.grading.composed import Layout, loaded_paths, split_paths
 from dsec.grading.graders import Graders
+from dsec.grading.live import LiveServices
 from dsec.grading.submission import Files
 from dsec.members import Members, digest_of, size_of
 from dsec_events.api import node_calls
 from dsec_events.api.grades import GradeRequest
-from dsec_events.model.errors import Error, NotFound, SandboxEnded
+from dsec_events.model.errors import Error, InvalidRequest, NotFound, SandboxEnded
 from dsec_events.model.steps import Ending, Submission
+
+MAX_DROPPED_ELSEWHERE = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,8 @@ class Collection:
 
     async def _of_lone_sandbox(self, node: NodeClient) -> Files:
         graders, request, rollout = self.graders, self.graders.request, self.graders.rollout
+        if request.live:
+            raise InvalidRequest(f"sandbox {request.id} is in no composition, so nothing is `live`")
         asked = await self._ask(node, request)
         alone.check_networks(request, rollout.spec)
         mounts, notes = await alone.mounts(graders.connection, request, rollout.spec, asked)
@@ -66,23 +72,29 @@ class Collection:
         save = partial(layout.save, self.id, reviews, first, request.max_bytes)
         saved = await submission.within_quota(save, options.start_timeout)
         files = submission.files_of(asked, saved.endings[service], command, None)
-        around = {
-            "grade": layout.as_graded(saved, options.secrets),
-            "baseline": layout.as_baseline(saved, options.secrets),
-        }
         if layout.reviewed:
             created, now = (map(digest_of, each.extra) for each in (first, saved))
             async with graders.holding((*files.base, *created, *files.changes, *now)) as copy:
                 ending = await self._submit(copy, asked, size_of(first.endings[service]))
             files = submission.files_of(asked, ending, command, files.submitted)
             saved = replace(saved, endings=saved.endings | {service: ending})
-        dropped = files.submitted.dropped | layout.dropped_elsewhere(saved)
+        changed = await layout.changes(first, saved)
+        live = await LiveServices.observe(layout, request, changed, [first, saved])
+        graded = layout.as_graded(saved, options.secrets)
+        around = {
+            "grade": graded,
+            "live": layout.as_guest(graded, is_serving=live.states[service].is_serving),
+            "baseline": layout.as_baseline(saved, options.secrets),
+        }
+        elsewhere_too = islice(layout.dropped_elsewhere(saved).items(), MAX_DROPPED_ELSEWHERE)
+        dropped = files.submitted.dropped | dict(elsewhere_too)
         return replace(
             files,
             submitted=msgspec.structs.replace(files.submitted, dropped=dropped),
             around=around,
             notes=layout.notes(),
-            changed=await layout.changes(first, saved),
+            changed=changed,
+            live=live,
         )
 
     async def _ask(self, node: NodeClient, request: GradeRequest) -> Submission:

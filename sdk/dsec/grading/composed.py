@@ -10,7 +10,6 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -24,16 +23,15 @@ from dsec.grading.rewrites import Change, changes_in
 from dsec.listening import count_ports
 from dsec.members import Member, Members, Saved, digest_of, size_of
 from dsec.snapshots import stacked
-from dsec_events.api import node_calls
+from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.control_calls import Create
 from dsec_events.api.grades import GradeRequest
 from dsec_events.api.node_calls import escape, unescape
+from dsec_events.model.addresses import names_on
 from dsec_events.model.errors import InvalidRequest, NotFound
 from dsec_events.model.spec import OwnVolume
 from dsec_events.model.steps import Dropped, Ending, Submission, VolumeSubmission, VolumeUse
 from dsec_events.model.volumes import Mount, path_parts
-
-MAX_DROPPED_ELSEWHERE = 100
 
 _SEARCH_PATHS = """
     PYTHONPATH PYTHONHOME PYTHONUSERBASE VIRTUAL_ENV NODE_PATH LD_LIBRARY_PATH LD_PRELOAD CLASSPATH
@@ -55,6 +53,8 @@ class Around:
     volumes: dict[str, dict[str, Any]]
     ports: dict[str, int]
     """How many ports to wait for, in the services that are ready without a health check."""
+    guest_of: str | None = None
+    """The composition whose live services the grader has in place of copies."""
 
     def with_grader(self, grader: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """Return the services. They all get the grader's job, labels and idle timeout."""
@@ -88,13 +88,13 @@ class Layout:
         graded = members[service]
         mounts = sorted(graded.spec.volume_mounts(), key=lambda each: len(path_parts(each.target)))
         paths = {*(asked.paths or ("/",)), *asked.sealed, *asked.scripts, *asked.programs, *loaded}
-        call = node_calls.CheckMounts(
+        call = grading_calls.CheckMounts(
             sandbox=graded.node.sandbox,
             points=(*(each.target for each in mounts), *(graded.spec.tmpfs or ())),
             tests=asked.tests,
             paths=tuple(sorted(paths)),
         )
-        found, _ = await graded.node.call(call, node_calls.CheckedMounts)
+        found, _ = await graded.node.call(call, grading_calls.CheckedMounts)
         reviewed, unmounted, theirs = [], set(found.covering), _mounted_beside(members, service)
         for mount in mounts:
             is_own = mount.name not in theirs
@@ -216,14 +216,13 @@ class Layout:
     def dropped_elsewhere(self, saved: Saved) -> dict[str, str]:
         """What did not arrive of the volumes, and of the other services as `SERVICE:PATH`."""
         own = [(f"{name}:", each) for name, each in saved.endings.items() if name != self.service]
-        dropped = (
-            (prefix + path, why)
+        return {
+            prefix + path: why
             for prefix, ending in (*own, *(("", each) for each in saved.volume_endings.values()))
             if ending.submitted
             for path, why in ending.submitted.dropped.items()
             if why != Dropped.CACHE
-        )
-        return dict(islice(dropped, MAX_DROPPED_ELSEWHERE))
+        }
 
     def _in_place(self, call: node_calls.Snapshot) -> list[node_calls.Snapshot]:
         """The snapshots that save the reviewed mounts as layers, each at its mount point."""
@@ -242,6 +241,30 @@ class Layout:
             for name, ending in saved.endings.items()
         }
         return self._around(services, saved.volumes)
+
+    def as_guest(self, copy: Around, *, is_serving: bool) -> Around:
+        """The `copy`'s grader alone, on the rollout's networks and with its own copies of volumes.
+
+        Its main process runs only if it is a server, as any other may be there to reset the data.
+        """
+        graded, own = self.members[self.service], copy.services[self.service]
+        networks = graded.spec.networks or {}
+        # These names must not lead the tests to the agent's own sandbox.
+        names = {name for each in networks for name in names_on(each, self.service, graded.spec)}
+        own = own | {
+            "networks": list(networks),
+            "extra_hosts": dict.fromkeys(sorted(names), "127.0.0.1") | own.get("extra_hosts", {}),
+            "depends_on": {},
+            "completed": not is_serving,
+        }
+        mounted = {each.name for each in volumes.mounts_of(own)}
+        return Around(
+            self.service,
+            {self.service: own},
+            {name: each for name, each in copy.volumes.items() if name in mounted},
+            {name: count for name, count in copy.ports.items() if name == self.service},
+            guest_of=graded.membership.composition,
+        )
 
     def as_baseline(self, saved: Saved, secrets: Mapping[str, str]) -> Around:
         """The composition without any agent's changes."""

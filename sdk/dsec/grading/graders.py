@@ -12,6 +12,7 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.grading import known_tasks, rewrites, sandboxes, submission
 from dsec.grading.commands import GraderCommand
+from dsec.grading.live import Services
 from dsec.grading.rewrites import Rewrite
 from dsec.grading.run import Plan, Run
 from dsec.grading.sandboxes import IDLE_SECONDS, PURPOSE_LABEL
@@ -42,11 +43,13 @@ class NotStarted(Exception):
     """The grader did not start, and the agent's files may be why."""
 
 
-class Tested(NamedTuple):
-    grader: str
-    case: Case
-    was_altered: bool
-    """Whether the start of a service may have undone a change, or only have worked on from it."""
+class Grader(NamedTuple):
+    """A grader that has started with the agent's files, and has not run the tests."""
+
+    node: NodeClient
+    files: Files
+    services: Services = Services.COPIED
+    """Those that the tests should use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,30 +85,37 @@ class Graders:
         return sandboxes.temporary(self.connection, arguments)
 
     @asynccontextmanager
-    async def tested(self, files: Files, id: str, *, put_back_all: bool) -> AsyncIterator[Tested]:
-        """Run the command in a grader, which is stopped when the block ends.
+    async def in_copy(self, files: Files, id: str) -> AsyncIterator[Grader]:
+        """Start a grader for the block. Changes that its services' start undid are put back."""
+        async with self._start_with_changes(files, "grade", id) as node:
+            if (live := files.live) is None:
+                yield Grader(node, files)
+                return
+            copy = (await sandboxes.members_around(self.connection, node)).nodes()
+            found = await rewrites.find(files.changed, copy)
+            await rewrites.put_back(found, copy, live.states)
+            files = replace(
+                files,
+                notes=(*files.notes, *rewrites.notes(found), *live.notes()),
+                were_reset=any(how is not Rewrite.ALTERED for _, how in found),
+            )
+            yield Grader(node, files, live.choose(found))
 
-        Changes that its start has reset are put back first.
-        """
-        arguments = self._arguments(files, "grade")
-        async with AsyncExitStack() as stack:
-            try:
-                node = await stack.enter_async_context(self._start(files, "grade", id))
-            except InvalidRequest as error:
-                raise NotStarted(error) if error.reason in _CAUSED_BY_FILES else error from None
-            found: rewrites.Rewrites = ()
-            if files.changed:
-                copy = (await sandboxes.members_around(self.connection, node)).nodes()
-                found = await rewrites.find(files.changed, copy)
-                await rewrites.put_back(found, copy, altered_too=put_back_all)
-            kinds, notes = {how for _, how in found}, (*files.notes, *rewrites.notes(found))
-            files = replace(files, notes=notes, were_reset=bool(kinds - {Rewrite.ALTERED}))
-            run = await self._run(node, files, is_baseline=False)
-            mask = await _mask_of(node, arguments) if node.has_secrets else None
-            case = Case(self.request, self.command, files, run, mask)
-            if not (files.changes or files.around):
-                case = replace(case, known_baseline=run)
-            yield Tested(node.sandbox, case, Rewrite.ALTERED in kinds)
+    @asynccontextmanager
+    async def beside_live(self, files: Files, id: str) -> AsyncIterator[Grader]:
+        """Start a grader for the block, on the networks of the rollout's own services."""
+        async with self._start_with_changes(files, "live", id) as node:
+            notes = (*files.notes, "The tests used the rollout's live services.")
+            yield Grader(node, replace(files, notes=notes), Services.LIVE)
+        # This raises if the tests failed because those had ended.
+        await describe(NodeClient(self.connection, self.graded, None))
+
+    async def test(self, grader: Grader) -> Case:
+        node, files, _ = grader
+        run = await self._run(node, files, is_baseline=False)
+        mask = await _mask_of(node, self._arguments(files, "grade")) if node.has_secrets else None
+        case = Case(self.request, self.command, files, run, mask)
+        return case if files.changes or files.around else replace(case, known_baseline=run)
 
     async def baseline(self, files: Files) -> Run:
         """Return the run without the agent's changes. Grades of one task share it."""
@@ -150,6 +160,17 @@ class Graders:
         finally:
             await sandboxes.stop(self.connection, subjects.COMPOSITION_STOP, again)
 
+    @asynccontextmanager
+    async def _start_with_changes(
+        self, files: Files, purpose: str, id: str
+    ) -> AsyncIterator[NodeClient]:
+        async with AsyncExitStack() as stack:
+            try:
+                node = await stack.enter_async_context(self._start(files, purpose, id))
+            except InvalidRequest as error:
+                raise NotStarted(error) if error.reason in _CAUSED_BY_FILES else error from None
+            yield node
+
     def _start(
         self, files: Files, purpose: str, id: str | None = None
     ) -> AbstractAsyncContextManager[NodeClient]:
@@ -164,7 +185,7 @@ class Graders:
         return run
 
     def _arguments(self, files: Files, purpose: str) -> dict[str, Any]:
-        """Return the arguments of `create` for a grader: one to `grade`, or one without changes."""
+        """Return the arguments of `create` for a grader. A `baseline` has no changes."""
         rollout, options, given = self.rollout, self.options, self.request.options
         spec, image = rollout.spec, rollout.image
         if len(files.hide) > MAX_HIDE and "hide" not in given:
@@ -172,9 +193,10 @@ class Graders:
                 f"the hidden tests share a hidden folder with over {MAX_HIDE} other files; give "
                 "`grade` its own `hide`"
             )
-        changes = files.changes if purpose == "grade" or not files.base else ()
+        changes = files.changes if purpose != "baseline" or not files.base else ()
         has_main = options.entrypoint or rollout.is_member
         is_container = given.get("backend", spec["backend"]) == "container"
+        names = _HOST_NAMES if is_container and not rollout.is_member else ()
         only_volumes = Image(layers=(), volumes=image.volumes)
         labels = {
             GRADES: self.graded,
@@ -183,7 +205,7 @@ class Graders:
         }
         return {
             **{name: spec[name] for name in _INHERITED},
-            **{name: spec[name] for name in _HOST_NAMES if name in spec and is_container},
+            **{name: spec[name] for name in names if name in spec},
             **files.mounts,
             "ulimits": None if options.backend == "function" else spec.get("ulimits"),
             "image_settings": settings_of(image if has_main else only_volumes),

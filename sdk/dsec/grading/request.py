@@ -27,6 +27,7 @@ class GradeOptions(creation.CommonOptions, total=False):
     cpu_timeout: float | None
     cwd: AnyPath | None
     max_bytes: int
+    live: bool | None
     name: str
 
 

@@ -15,9 +15,11 @@ from enum import Enum, auto
 from dsec import files
 from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
+from dsec.grading import postgresql
 from dsec.members import digest_of, size_of
-from dsec_events.api import node_calls
-from dsec_events.api.node_calls import ChangedFile, Database, Entry, FileVersion, unescape
+from dsec_events.api import grading_calls, node_calls
+from dsec_events.api.grading_calls import ChangedFile, FileVersion, ServiceState
+from dsec_events.api.node_calls import Entry, unescape
 from dsec_events.model.errors import FileError, NotFound
 from dsec_events.model.steps import Ending
 from dsec_events.model.volumes import Mount, path_parts
@@ -32,13 +34,16 @@ Nodes = Mapping[str, NodeClient]
 """The members of a composition, by service."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Change:
-    """A changed file or a database of the rollout, at a path where a service can write to it."""
+    """A changed file or a database of the rollout, at the path where one service sees it."""
 
     service: str
     path: str
-    file: ChangedFile | Database
+    file: ChangedFile | None
+    """None for the folder of a PostgreSQL database."""
+    seen_by: frozenset[str]
+    """All services that mount it."""
     rollout: NodeClient = field(repr=False)
 
 
@@ -50,7 +55,7 @@ class Rewrite(Enum):
     ALTERED = auto()
     """The start may have undone it, or have worked on from it, as a database's recovery does."""
     DISCARDED = auto()
-    """A database has lost tables, which cannot be put back under its server."""
+    """A database has been written to, and its rows cannot be put back under its server."""
 
 
 Rewrites = Sequence[tuple[Change, Rewrite]]
@@ -59,23 +64,22 @@ Rewrites = Sequence[tuple[Change, Rewrite]]
 async def changes_in(
     rollout: Nodes, before: Ending, after: Ending, mounts: Sequence[tuple[str, Mount]]
 ) -> list[Change]:
-    """Compare two snapshots. Each change is at the first of the services' mounts that has it."""
-    mounts = [(service, mount) for service, mount in mounts if not mount.read_only]
+    """Compare two snapshots. Each change is at a mount that has it, if possible a writable one."""
+    mounts = sorted(mounts, key=lambda each: each[1].read_only)
     old, new = digest_of(before), digest_of(after)
-    if not mounts or not (size_of(before) or size_of(after)):
+    if not (size_of(before) or size_of(after)):
         return []
     node, base = rollout[mounts[0][0]], after.base or ()
-    call = node_calls.CompareLayers(sandbox=node.sandbox, base=base, before=old, after=new)
-    found, _ = await node.call(call, node_calls.ComparedLayers)
+    call = grading_calls.CompareLayers(sandbox=node.sandbox, base=base, before=old, after=new)
+    found, _ = await node.call(call, grading_calls.ComparedLayers)
     changes = []
-    listed: list[ChangedFile | Database] = [*found.files, *found.databases]
-    for file in listed:
-        parts = path_parts(unescape(file.path))
-        for service, mount in mounts:
-            if parts[: len(mount.subpath)] == mount.subpath:
-                path = posixpath.join(mount.target, *parts[len(mount.subpath) :])
-                changes.append(Change(service, path, file, rollout[service]))
-                break
+    listed = {each.path: each for each in found.files} | dict.fromkeys(found.databases)
+    for name, file in listed.items():
+        parts = path_parts(unescape(name))
+        if seen := [(who, at) for who, at in mounts if parts[: len(at.subpath)] == at.subpath]:
+            (service, mount), services = seen[0], frozenset(who for who, _ in seen)
+            path = posixpath.join(mount.target, *parts[len(mount.subpath) :])
+            changes.append(Change(service, path, file, services, rollout[service]))
     return changes
 
 
@@ -85,9 +89,11 @@ async def find(changes: Sequence[Change], copy: Nodes) -> Rewrites:
 
     async def check(change: Change) -> Rewrite | None:
         async with turns:
-            if isinstance(change.file, Database):
-                return await _check_database(copy[change.service], change.path, change.file)
-            return await _check_file(copy[change.service], change.path, change.file)
+            node = copy[change.service]
+            if change.file:
+                return await _check_file(node, change.path, change.file)
+            was_written = await postgresql.was_written(change.rollout, node, change.path)
+            return Rewrite.DISCARDED if was_written else None
 
     found = zip(changes, await gather(map(check, changes)), strict=True)
     return [(change, how) for change, how in found if how]
@@ -103,26 +109,16 @@ async def _check_file(node: NodeClient, path: str, file: ChangedFile) -> Rewrite
     return Rewrite.RESET if file.before and _same(found, file.before) else Rewrite.ALTERED
 
 
-async def _check_database(node: NodeClient, path: str, database: Database) -> Rewrite | None:
-    mark = await _stat(node, f"{path}/PG_VERSION")
-    if mark is None or not _is_from(mark, database.created_at):
-        return Rewrite.DISCARDED
-    for folder, tables in database.tables.items():
-        entries: list[Entry] = []
-        with suppress(FileError, NotFound):
-            entries = await files.entries(node, f"{path}/{folder}", "0", children=True)
-        if set(tables) - {each.name for each in entries if each.size}:
-            return Rewrite.DISCARDED
-    return None
-
-
-async def put_back(rewrites: Rewrites, copy: Nodes, *, altered_too: bool) -> None:
+async def put_back(rewrites: Rewrites, copy: Nodes, states: Mapping[str, ServiceState]) -> None:
     """Copy files from the rollout, if it still has them as they were reviewed.
 
     It writes with no more rights than the start had, as that may have left a link on the way.
     """
     for change, how in rewrites:
-        if isinstance(change.file, Database) or (how is Rewrite.ALTERED and not altered_too):
+        folder = files.remote(posixpath.dirname(change.path))
+        # There, a server has recovered its files as after a crash, and works on with them.
+        is_in_use = any(folder in states[each].written_folders for each in change.seen_by)
+        if change.file is None or (how is Rewrite.ALTERED and is_in_use):
             continue
         node, path = copy[change.service], files.remote(change.path)
         entry = await _stat(change.rollout, change.path)
@@ -151,14 +147,13 @@ def notes(rewrites: Rewrites) -> Iterator[str]:
 
     if paths := named(Rewrite.RESET, Rewrite.ALTERED):
         yield (
-            f"The start of the services overwrote the rollout's {paths}. dsec put the rollout's "
-            "back, too late for a server that reads them only as it starts. If a fix belongs "
+            f"The start of the services overwrote the rollout's {paths}. If a fix belongs "
             "there, make the task's start keep files that exist."
         )
     if paths := named(Rewrite.DISCARDED):
         yield (
-            f"The start of the services dropped or emptied tables of the database in {paths}. If "
-            "a fix belongs there, make the task's start keep tables that exist."
+            f"The start of the services wrote to the database in {paths}. If a fix belongs there, "
+            "make the task's start keep rows that exist."
         )
 
 
@@ -185,7 +180,7 @@ async def _version(
     """Read the file that `entry` describes, and pass its content to `keep`."""
     if entry is None:
         return None
-    if entry.kind != "file" or entry.size > node_calls.MAX_COMPARED_BYTES:
+    if entry.kind != "file" or entry.size > grading_calls.MAX_COMPARED_BYTES:
         return _UNREADABLE
     call = node_calls.Read(sandbox=node.sandbox, path=files.remote(path), user="0")
     digest, size = hashlib.sha256(), 0

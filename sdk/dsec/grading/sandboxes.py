@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from dsec import creation, listening
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
@@ -36,6 +38,7 @@ async def temporary(
             info = await creation.create(connection, arguments | {"id": id}, SandboxInfo)
         else:
             whole = creation.parse_composition(around.with_grader(arguments), around.volumes, id)
+            whole = replace(whole, guest_of=around.guest_of)
             copy = await listening.start_copy(connection, whole, around.ports)
             info = copy.services[around.service]
         yield NodeClient(connection, info.id, info.node)

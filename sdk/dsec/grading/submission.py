@@ -14,8 +14,9 @@ from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import QUOTA_FULL, Retries
 from dsec.grading.commands import MAX_PATHS, GraderCommand, program_folders
 from dsec.grading.composed import Around
+from dsec.grading.live import LiveServices
 from dsec.grading.rewrites import Change
-from dsec_events.api import node_calls
+from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.control_calls import History
 from dsec_events.api.grades import GradeRequest
 from dsec_events.api.node_calls import escape, unescape
@@ -107,13 +108,14 @@ class Files:
     mounts: Mapping[str, Any] = field(default_factory=dict)
     """For a sandbox outside a composition: the arguments for the grader's volumes."""
     around: Mapping[str, Around] = field(default_factory=dict, repr=False)
-    """For a composition's member: the composition of the `grade`, and that of the `baseline`."""
+    """For a composition's member: the compositions for `grade`, `live` and `baseline`."""
     notes: tuple[str, ...] = ()
     """How the grader is unlike the rollout, in ways that may explain a failure."""
     changed: Sequence[Change] = field(default=(), repr=False)
     """For a composition's member: the files that the start of a service could overwrite."""
+    live: LiveServices | None = field(default=None, repr=False)
     were_reset: bool = False
-    """Whether a start undid some of those, so that the tests may not have seen them."""
+    """Whether a start undid some `changed` files, so that the tests may not have seen them."""
 
 
 async def ask(
@@ -128,14 +130,14 @@ async def ask(
     if named is None and rollout.asked is not None and request.cwd is None:
         named = rollout.asked.paths
     folders = _directories(rollout, command)
-    outline = node_calls.Outline(
+    outline = grading_calls.Outline(
         sandbox=node.sandbox,
         layers=request.layers,
         shared=("/", *(folders if named is None else named)) if request.sealed is None else (),
         # A fork's `layers` are all but the lowest of its image's.
         workspace=named is None and FORKED_FROM not in rollout.spec["labels"],
     )
-    task, _ = await node.call(outline, node_calls.Outlined)
+    task, _ = await node.call(outline, grading_calls.Outlined)
     sealed = task.sealed if request.sealed is None else _absolute(command, request.sealed)
     asked = Submission(
         paths=_working_tree(rollout, folders, task.workspace) if named is None else named,

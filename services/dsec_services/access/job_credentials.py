@@ -15,7 +15,7 @@ from typing import TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
-from dsec_events.api import control_calls, node_calls, subjects, wire
+from dsec_events.api import control_calls, node_calls, node_verbs, subjects, wire
 from dsec_events.api.assignments import Heartbeat
 from dsec_events.api.compositions import (
     ChangeComposition,
@@ -118,6 +118,8 @@ class _Scope(JobScope):
                 return self._create(call.parse(Create))
             case subjects.COMPOSITION_CREATE:
                 request = call.parse(CreateComposition)
+                if request.guest_of:
+                    self._composition(CompositionRef(id=request.guest_of))
                 services = {
                     name: self._create(each, request.volumes)
                     for name, each in request.services.items()
@@ -146,8 +148,8 @@ class _Scope(JobScope):
             case subjects.IMAGE_TAG:
                 return self._tag(call.parse(control_calls.TagImage))
         match verb.split("."):
-            case ["node", _, action] if action in node_calls.BY_VERB:
-                return self._node_call(call.parse(node_calls.BY_VERB[action]))
+            case ["node", _, action] if action in node_verbs.BY_VERB:
+                return self._node_call(call.parse(node_verbs.BY_VERB[action]))
         raise self.refusal(f"call {subjects.public(verb)}")
 
     def _composition(self, args: CompositionRef) -> CompositionRef:

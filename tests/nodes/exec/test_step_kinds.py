@@ -2,14 +2,14 @@
 
 from typing import get_args
 
-from dsec_events.api import node_calls
+from dsec_events.api import node_calls, node_verbs
 from dsec_events.model import steps
 from dsec_nodes.exec.step_kinds import KINDS
 
 
 def test_every_step_call_and_every_action_has_its_kind():
     verbs = {
-        verb for verb, call in node_calls.BY_VERB.items() if issubclass(call, node_calls.StepCall)
+        verb for verb, call in node_verbs.BY_VERB.items() if issubclass(call, node_calls.StepCall)
     }
     assert KINDS.keys() == verbs - {node_calls.RunMany.verb}  # whose steps are of the kind `run`
     assert {kind.action for kind in KINDS.values()} == set(get_args(steps.AnyAction))
@@ -19,7 +19,7 @@ def test_an_action_keeps_every_argument_of_its_call():
     """Fields are copied by name, so one that the action lacks would be dropped silently."""
     not_arguments = {*node_calls.InputCall.__struct_fields__, "typed"}
     for verb, kind in KINDS.items():
-        arguments = set(node_calls.BY_VERB[verb].__struct_fields__) - not_arguments
+        arguments = set(node_verbs.BY_VERB[verb].__struct_fields__) - not_arguments
         assert arguments <= set(kind.action.__struct_fields__), verb
 
 

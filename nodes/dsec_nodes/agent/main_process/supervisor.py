@@ -31,7 +31,7 @@ from dsec_nodes.agent.main_process.dependencies import Composition, Service
 from dsec_nodes.agent.main_process.health import HealthChecker
 from dsec_nodes.agent.main_process.threads import Threads
 from dsec_nodes.exec import Session
-from dsec_nodes.exec.main_ports import main_ports
+from dsec_nodes.exec.service_state import main_ports
 from dsec_nodes.exec.tasks import wait_at_most
 from dsec_nodes.guest import InitError
 
@@ -272,7 +272,16 @@ class Supervisor:
 
     async def _time_out(self, seconds: float) -> None:
         began, limit = self.clock.now(), self._context.spec.start_timeout
+
+        def is_to_blame() -> bool:
+            """Unless the platform used up most of the time. Another member's use is its own."""
+            others = self.composition.held_by_others(self.service)
+            return self.clock.now() - began + others >= limit / 2
+
         await self.clock.sleep(seconds)
+        for _ in range(main_process.start_timeouts(self._context.spec) - 1):
+            if not is_to_blame():
+                await self.clock.sleep(limit)
         if self.status.state == "waiting":  # a dependency's own error says more
             await self.clock.sleep(_DEPENDENCY_SECONDS)
         if self._checker is None and self.status.restarts == 0 and self._is_running():
@@ -280,10 +289,7 @@ class Supervisor:
         why = (self._checker and self._checker.last_failure) or f"it was {self.status}"
         if self._context.secrets is not None and not self._context.secrets.has_arrived:
             raise Unavailable(f"{self._name} never got its secrets", reason=TIMED_OUT)
-        # If the platform used up most of the time, the workload is not to blame.
-        # A CPU that another member held was the workload's.
-        others = self.composition.held_by_others(self.service)
-        kind = InvalidRequest if self.clock.now() - began + others >= limit / 2 else Unavailable
+        kind = InvalidRequest if is_to_blame() else Unavailable
         raise kind(f"{self._name} was not ready within {limit:g} s: {why}", reason=TIMED_OUT)
 
     @property

@@ -128,4 +128,4 @@ class PrivateNetworks:
 
 
 def _scope_of(sandbox: AttemptRef, spec: Spec) -> Scope:
-    return Scope(sandbox.project, spec.member.composition if spec.member else None)
+    return Scope(sandbox.project, spec.member.networks_of if spec.member else None)

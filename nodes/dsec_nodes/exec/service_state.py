@@ -1,0 +1,115 @@
+"""Finds what a container's processes have open, from the host's /proc."""
+
+import asyncio
+import math
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from dsec_events.api.grading_calls import ServiceState
+from dsec_events.api.node_calls import escape
+from dsec_layers.submission import names
+from dsec_nodes.exec.context import SessionContext
+
+MAX_PROCESSES = 256
+MAX_FILES = 1024
+"""For each process. A server opens its ports early, so they are among its first files."""
+MAX_FOLDERS = 64
+_FIRST_EPHEMERAL_PORT = 32768
+_LISTEN = "0A"
+
+
+async def main_ports(context: SessionContext) -> tuple[int, ...] | None:
+    """Return its ports, apart from those that the kernel chose. None unless it runs, or will."""
+    status = context.journal.main_status()
+    if status is None or status.state == "exited" or context.spec.backend != "container":
+        return None
+    if status.state != "running":
+        return ()
+    threads = context.instance.threads()
+    return await asyncio.to_thread(lambda: _ports(_processes(threads, has_main=True)[0]))
+
+
+async def service_state(context: SessionContext) -> ServiceState:
+    if context.spec.backend != "container":
+        return ServiceState()
+    status, threads = context.journal.main_status(), context.instance.threads()
+    has_main = status is not None and status.state == "running"
+    has_run = not all(map(context.is_main, context.journal.commands_before(math.inf)))
+
+    def observe() -> ServiceState:
+        main, others = _processes(threads, has_main=has_main)
+        return ServiceState(
+            is_serving=bool(_ports(main)),
+            was_reached=bool(main) and (has_run or _has_received(main[0])),
+            is_replaced=bool(_ports(others) or (has_run and status and status.restarts)),
+            written_folders=tuple(sorted({*_written_folders(main)})[:MAX_FOLDERS]),
+        )
+
+    return await asyncio.to_thread(observe)
+
+
+def _processes(threads: list[str], *, has_main: bool) -> tuple[list[int], list[int]]:
+    """Return the main process with all that it started, and the others.
+
+    The main process is the oldest, and its cgroup has no command.
+    """
+    processes = sorted(_described({*threads}.intersection(os.listdir("/proc"))))
+    main = processes[0][2] if has_main and processes else None
+    return (
+        [pid for _, pid, cgroup in processes if cgroup == main][:MAX_PROCESSES],
+        [pid for _, pid, cgroup in processes if cgroup != main],
+    )
+
+
+def _described(pids: set[str]) -> Iterator[tuple[int, int, bytes]]:
+    """Yield the start time, the id and the cgroups of each process that has not ended."""
+    for pid in pids:
+        with suppress(OSError):
+            started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[19]
+            yield int(started), int(pid), Path(f"/proc/{pid}/cgroup").read_bytes()
+
+
+def _ports(pids: list[int]) -> tuple[int, ...]:
+    listeners = dict(_listeners(pids[0])) if pids else {}
+    files = (file for pid in pids for _, file in _files(pid)) if listeners else ()
+    return tuple(sorted({listeners[file] for file in files if file in listeners}))
+
+
+def _listeners(pid: int) -> Iterator[tuple[str, int]]:
+    """Yield the listening sockets of a process's network namespace, each with its port."""
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError), open(f"/proc/{pid}/net/{table}") as rows:
+            for row in map(str.split, islice(rows, 1, None)):
+                if row[3] != _LISTEN:  # the kernel lists those first
+                    break
+                if (port := int(row[1].partition(":")[2], 16)) < _FIRST_EPHEMERAL_PORT:
+                    yield f"socket:[{row[9]}]", port
+
+
+def _has_received(pid: int) -> bool:
+    """Whether a packet has come from a private network."""
+    with suppress(OSError), open(f"/proc/{pid}/net/dev") as rows:
+        devices = (row.strip().partition(":") for row in rows)
+        return any(name.startswith("eth") and int(counts.split()[1]) for name, _, counts in devices)
+    return False
+
+
+def _written_folders(pids: list[int]) -> Iterator[str]:
+    """Yield the folders of the files that are open for writing, other than logs and the like."""
+    for pid in pids:
+        for link, file in _files(pid):
+            if file.startswith("/") and not names.SERVER_RECORDS.match(os.fsencode(file)):
+                with suppress(OSError):
+                    if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                        yield escape(os.path.dirname(file))
+
+
+def _files(pid: int) -> Iterator[tuple[os.DirEntry[str], str]]:
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for each in islice(descriptors, MAX_FILES):
+            with suppress(OSError):
+                yield each, os.readlink(each)
