@@ -5,6 +5,7 @@ import base64
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import nats
 import pytest
@@ -90,7 +91,9 @@ def backend():
 
 
 def cells(cluster):
-    return {path.name for path in cluster.home.glob("**/containers/cell-*")}
+    records = (json.loads(path.read_text()) for path in cluster.home.glob("**/cgroups.json"))
+    folders = (Path(folder) for record in records for folder in record["folders"].values())
+    return {path.name for folder in folders for path in folder.glob("sandbox-cell-*")}
 
 
 def test_no_call_sees_what_an_earlier_one_left(client):

@@ -39,7 +39,7 @@ async def test_like_sandboxes_share_a_pool_that_refills_and_drains(
     for sandbox in (first, second):
         assert await call(sandbox, "ls /mark; touch /mark; echo ran") == b"ran\n"
     await eventually(lambda: len(warm(functions)) == SPARE + 1)
-    assert {each.template for each in warm(functions)} == {each.template for each in ready}
+    assert {each.container for each in warm(functions)} == {each.container for each in ready}
     assert warm(functions) != ready
 
     monkeypatch.setattr(function.backend, "UNUSED_SECONDS", 0)

@@ -6,19 +6,17 @@ import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from dsec_events.model.errors import Unavailable
 from dsec_nodes.backend import Instance, Load, StartParams
 from dsec_nodes.container import sandbox_disk, volumes
 from dsec_nodes.container.instance import Container
 from dsec_nodes.container.sandbox_disk import ContainerDisk
-from dsec_nodes.container.template import ContainerTemplate
 from dsec_nodes.isolation import container_plan, mounts, requirements, rootfs
-from dsec_nodes.isolation.cgroups import open_cgroups
+from dsec_nodes.isolation.cgroups import Cgroups, open_cgroups
 from dsec_nodes.isolation.disk_pool import DiskPool
 from dsec_nodes.isolation.launcher import Launcher
 from dsec_nodes.isolation.layer_devices import LayerDevices
@@ -26,6 +24,13 @@ from dsec_nodes.isolation.validation import validate
 
 MAX_STARTING = 32  # far more than cores: a start waits for the kernel, and with 8 they stood idle
 MAX_DESTROYING = 32
+
+
+class ContainerParts(NamedTuple):
+    container: Container
+    cgroups: Cgroups
+    layers: LayerDevices
+    launcher: Launcher
 
 
 class ContainerBackend:
@@ -90,16 +95,11 @@ class ContainerBackend:
         except OSError as error:
             raise Unavailable(f"cannot start container {params.name}: {error}") from error
 
-    def template(self, params: StartParams) -> ContainerTemplate:
-        """Prepare a template for warm containers. Blocks.
-
-        `load` and `recover` cover its containers like any other.
-        """
+    def parts(self, params: StartParams) -> ContainerParts:
+        """What a function's slot is built from. `load` and `recover` cover it like a container."""
         self._check(params)
-        params = replace(params, layers=params.distinct_layers)
-        return ContainerTemplate(
-            params, self._cgroups, self._layers, self._launcher, self._container
-        )
+        container = self._container(params.name)
+        return ContainerParts(container, self._cgroups, self._layers, self._launcher)
 
     async def recover(self) -> dict[str, Instance]:
         return await asyncio.to_thread(self._recover)

@@ -1,6 +1,6 @@
 """Starts function sandboxes, and keeps a pool of warm containers for each image and size.
 
-The container backend recovers an earlier agent's warm containers, and they are stopped as orphans.
+An earlier agent's slots leave their cgroups, which the container backend recovers as orphans.
 """
 
 import asyncio
@@ -18,11 +18,11 @@ from dsec_events.api import wire
 from dsec_events.model.errors import InvalidRequest, Unavailable
 from dsec_nodes.backend import Instance, Load, StartParams
 from dsec_nodes.container import ContainerBackend
-from dsec_nodes.container.template import ContainerTemplate
 from dsec_nodes.function.instance import StatelessSandbox
 from dsec_nodes.function.pool import UNUSED_SECONDS, Pool, pool_key
 from dsec_nodes.function.preload import Checkpoints
 from dsec_nodes.function.queue import CallQueue
+from dsec_nodes.function.slot import Slot
 
 HOSTNAME = "function"
 MAX_NODE_WARM = 512
@@ -74,13 +74,14 @@ class FunctionBackend:
         key = pool_key(params)
         if key not in self._pools:
             has_capacity = partial(self._has_capacity, params.project)
-            new_template, queue = partial(self._new_template, params), self._queues[params.spec.qos]
-            self._pools[key] = Pool(new_template, self._threads, has_capacity, queue)
+            new_slot, queue = partial(self._new_slot, params), self._queues[params.spec.qos]
+            self._pools[key] = Pool(new_slot, self._threads, has_capacity, queue)
         return self._pools[key]
 
-    def _new_template(self, params: StartParams) -> ContainerTemplate:
+    def _new_slot(self, params: StartParams) -> Slot:
         name = f"cell-{self._agent_id}-{next(self._numbers)}"  # "cell" means warm container
-        return self._containers.template(replace(params, name=name, hostname=HOSTNAME))
+        params = replace(params, name=name, hostname=HOSTNAME, layers=params.distinct_layers)
+        return Slot(params, self._containers)
 
     def _has_capacity(self, project: str) -> bool:
         """Whether a project may add a warm container: it must hold fewer than are still free."""

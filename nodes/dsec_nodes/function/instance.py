@@ -23,9 +23,10 @@ from dsec_events.model.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.model.spec import Spec, Usage
 from dsec_layers.upper import CopyResult, Selection
 from dsec_nodes.backend import Footprint, PageOutResult, StartParams
-from dsec_nodes.function.pool import Pool, WarmContainer, pool_key
+from dsec_nodes.function.pool import Pool, pool_key
 from dsec_nodes.function.preload import Checkpoint, Checkpoints, WarmUp, make_checkpoint
 from dsec_nodes.function.queue import Ticket
+from dsec_nodes.function.slot import Slot
 from dsec_nodes.guest import InitClient
 from dsec_nodes.host.contention import CpuTimes
 
@@ -75,10 +76,10 @@ class StatelessSandbox:
         self._call_lock = asyncio.Lock()
         self._awake = asyncio.Event()
         self._awake.set()
-        self._current: WarmContainer | None = None
+        self._current: Slot | None = None
         self._leave_queue: Callable[[], None] = lambda: None
         self._ran_seconds, self._running_since = 0.0, 0.0  # of the call, without its pauses
-        self._pausing = asyncio.Lock()  # the template's next container has this one's name
+        self._pausing = asyncio.Lock()  # the slot's next container has this one's name
         self._ended = False
 
     @classmethod
@@ -143,7 +144,7 @@ class StatelessSandbox:
             yield invocation.init
 
     @asynccontextmanager
-    async def _queue(self, warm: WarmContainer) -> AsyncIterator[None]:
+    async def _queue(self, warm: Slot) -> AsyncIterator[None]:
         params = self._unless_ended()
         queue, spec = self._pool(params).queue, params.spec
         set_cpu_weight = partial(warm.container.set_cpu_weight, spec)
@@ -169,6 +170,7 @@ class StatelessSandbox:
         self._awake.clear()
         async with self._pausing:
             if self._current is not None:
+                self._current.is_reusable = False  # on v1, it cannot kill a frozen process
                 await self._current.container.freeze()
 
     async def page_out(self) -> PageOutResult:

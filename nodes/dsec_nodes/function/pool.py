@@ -1,4 +1,4 @@
-"""A pool of warm containers. Each serves one call, and its template then creates the next."""
+"""A pool of warm containers. Each serves one call, and its slot then creates the next."""
 
 import asyncio
 import logging
@@ -7,15 +7,13 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import TypeVar
 
 from dsec_events.model.errors import Error, Unavailable
 from dsec_nodes.backend import StartParams
-from dsec_nodes.container.instance import Container
-from dsec_nodes.container.template import ContainerTemplate
 from dsec_nodes.function.queue import CallQueue
-from dsec_nodes.guest import InitClient, InitError
+from dsec_nodes.function.slot import Slot
+from dsec_nodes.guest import InitError
 
 logger = logging.getLogger(__name__)
 
@@ -36,32 +34,24 @@ def pool_key(params: StartParams) -> tuple[object, ...]:
     return (params.project, params.layers, params.revisions, params.folders, *shape)
 
 
-@dataclass(slots=True, eq=False)
-class WarmContainer:
-    template: ContainerTemplate
-    container: Container
-    init: InitClient
-    made_at: float
-
-
 class Pool:
     """The warm containers of one image and size. It grows with concurrency, and shrinks if idle."""
 
     def __init__(
         self,
-        new_template: Callable[[], ContainerTemplate],
+        new_slot: Callable[[], Slot],
         threads: Executor,
         has_capacity: Callable[[], bool],
         queue: CallQueue,
     ) -> None:
         self.queue = queue
         """Where its calls wait for a CPU, together with those of other pools."""
-        self.warm: deque[WarmContainer] = deque()
+        self.warm: deque[Slot] = deque()
         """The oldest first. Calls take the newest, so that those not needed grow old."""
-        self._new_template = new_template
+        self._new_slot = new_slot
         self._threads = threads
         self._has_capacity = has_capacity
-        self._waiting: deque[asyncio.Future[WarmContainer]] = deque()
+        self._waiting: deque[asyncio.Future[Slot]] = deque()
         self._creating = 0
         self._borrowed = 0
         self._work: set[asyncio.Task[None]] = set()
@@ -77,7 +67,7 @@ class Pool:
             self._offer(await self._take())
 
     @asynccontextmanager
-    async def borrow(self) -> AsyncIterator[WarmContainer]:
+    async def borrow(self) -> AsyncIterator[Slot]:
         warm = await self._take()
         self._borrowed += 1
         try:
@@ -88,7 +78,7 @@ class Pool:
 
     def drain(self, before: float) -> None:
         """Destroy the containers that have been idle since `before`."""
-        while self.warm and self.warm[0].made_at <= before:
+        while self.warm and self.warm[0].ready_at <= before:
             self._start(self.warm.popleft(), create=False)
 
     async def close(self) -> None:
@@ -97,14 +87,14 @@ class Pool:
         while self._work:
             await asyncio.wait(self._work)
 
-    async def _take(self) -> WarmContainer:
+    async def _take(self) -> Slot:
         while self.warm and self.warm[-1].init.closed:  # as by the host's out-of-memory killer
             self._recycle(self.warm.pop())
         if self.warm:
             warm = self.warm.pop()
             self._fill()
             return warm
-        waiter: asyncio.Future[WarmContainer] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[Slot] = asyncio.get_running_loop().create_future()
         self._waiting.append(waiter)
         self._fill()
         try:
@@ -121,26 +111,27 @@ class Pool:
         for _ in range(len(self._waiting) + spare - len(self.warm) - self._creating):
             self._start(None, create=True)
 
-    def _recycle(self, used: WarmContainer) -> None:
+    def _recycle(self, used: Slot) -> None:
         surplus = len(self.warm) + self._creating - len(self._waiting)
         has_capacity = surplus < MAX_WARM and self._has_capacity()
         self._start(used, create=not self._closed and (surplus < 0 or has_capacity))
 
-    def _start(self, used: WarmContainer | None, *, create: bool) -> None:
+    def _start(self, used: Slot | None, *, create: bool) -> None:
         self._creating += create
         task = asyncio.create_task(self._replace(used, create=create))
         self._work.add(task)
         task.add_done_callback(self._work.discard)
 
-    async def _replace(self, used: WarmContainer | None, *, create: bool) -> None:
-        """Destroy the `used` container, if any. With `create`, put a new one in the pool."""
-        if used is not None:
-            used.init.close()
+    async def _replace(self, used: Slot | None, *, create: bool) -> None:
+        """Destroy the `used` slot's container, if any. With `create`, put a new one in the pool."""
         try:
+            if used is not None and create and await used.renew():
+                self._offer(used)
+                return
+            if used is not None:
+                await self._destroy(used)
             if create:
-                self._offer(await self._make(used))
-            elif used is not None:
-                await self._in_thread(lambda: _discard(used.template, used.container))
+                self._offer(await self._make())
         except (OSError, Error, InitError) as error:
             logger.warning("could not replace a warm container: %s", error)
             if not isinstance(error, Error):
@@ -150,35 +141,30 @@ class Pool:
         finally:
             self._creating -= create
 
-    async def _make(self, used: WarmContainer | None) -> WarmContainer:
-        def build() -> tuple[ContainerTemplate, Container]:
-            template = used.template if used else self._new_template()
-            try:
-                if used:
-                    used.container.destroy_sync()
-                return template, template.create()
-            except BaseException:
-                template.close()
-                raise
-
-        template, container = await self._in_thread(build)
+    async def _make(self) -> Slot:
+        slot = await self._in_thread(self._new_slot)
         try:
-            init = await InitClient.attach(await container.connect())
-        except (OSError, InitError):
-            await self._in_thread(lambda: _discard(template, container))
+            await slot.connect()
+        except (OSError, Error, InitError):
+            await self._destroy(slot)
             raise
-        return WarmContainer(template, container, init, time.monotonic())
+        return slot
 
-    def _offer(self, warm: WarmContainer) -> None:
+    async def _destroy(self, slot: Slot) -> None:
+        slot.init.close()
+        await self._in_thread(slot.destroy)
+
+    def _offer(self, warm: Slot) -> None:
         """Give a container to the first waiting call, or else keep it warm, or else destroy it."""
         if waiter := self._next():
             waiter.set_result(warm)
         elif self._closed or not self._has_capacity():
             self._start(warm, create=False)
         else:
+            warm.ready_at = time.monotonic()
             self.warm.append(warm)
 
-    def _next(self) -> asyncio.Future[WarmContainer] | None:
+    def _next(self) -> asyncio.Future[Slot] | None:
         while self._waiting:
             if not (waiter := self._waiting.popleft()).done():
                 return waiter
@@ -186,10 +172,3 @@ class Pool:
 
     def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, work)
-
-
-def _discard(template: ContainerTemplate, container: Container) -> None:
-    try:
-        container.destroy_sync()
-    finally:
-        template.close()

@@ -34,6 +34,11 @@ class Channel(asyncio.Protocol):
         self._passing: int | None = None
         self._pending: dict[int, _Pending] = {}
 
+    @property
+    def idle(self) -> bool:
+        """Whether the stream is open, and between two requests."""
+        return not (self.error or self._pending or self._buffer)
+
     def request(
         self, op: Op, body: bytes, max_size: int, wait: float
     ) -> asyncio.Future[tuple[int, bytes]]:

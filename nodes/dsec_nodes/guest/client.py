@@ -78,6 +78,11 @@ class InitClient:
     def closed(self) -> bool:
         return self._channel.error is not None
 
+    @property
+    def idle(self) -> bool:
+        """Whether another init could take over the stream: every request has had its reply."""
+        return isinstance(self._channel, Channel) and self._channel.idle
+
     def check_open(self) -> None:
         if (error := self._channel.error) is not None:
             raise type(error)(*error.args)

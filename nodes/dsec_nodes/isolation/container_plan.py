@@ -54,7 +54,6 @@ _OOM_SCORES = {"best_effort": 1000, "standard": 500, "latency": 250}
 _SCAFFOLD = "scaffold"
 """A tmpfs with all that building a container needs, so that one call can detach it all."""
 LISTENER = PassedFd(1)
-_DISK = PassedFd(2)
 _FIRST_NETWORK_FD = 3
 _MAX_INIT_BYTES = 1 << 30
 
@@ -139,31 +138,23 @@ def container_plan(
     disk: LoopDevice,
     guarded: GuardedPaths | None,
     mounts: MountSteps | None = None,
-    *,
-    in_memory: bool = False,
 ) -> Plan:
     """The plan that builds one container and executes its init.
 
     All mounts are made with the host's privileges, in a mount namespace that the host owns. So root
-    in the container cannot undo or add one, whatever capabilities it has. With `in_memory`, its
-    files are in a tmpfs, and `disk` only reserves its ids.
+    in the container cannot undo or add one, whatever capabilities it has.
     """
     ids = id_maps.for_container(disk.number)
     plan = Plan()
     cgroup_fds = cgroups.limit(plan, params.name, params.spec, id_maps.init_id(ids))
-    plan.call("setsid")
-    if params.spec.qos == "latency" and requirements.has_core_scheduling():
-        plan.call("prctl", linux.PR_SCHED_CORE, linux.PR_SCHED_CORE_CREATE, 0, 0, 0)
-    rootfs.mount_stage(plan, params, in_memory=in_memory)
+    start_session(plan, params.spec)
+    rootfs.mount_stage(plan, params)
     if cgroups.is_reused(params.name):
         memory, limit = cgroups.path_of("memory", params.name), params.spec.memory_mb << 20
         cgroup_fds.shown.update(memory_pool.write_masks(plan, memory, limit))
-    device = None if in_memory else disk.path
     init_command = confine(
-        plan, params, rootfs.this_host(), cgroup_fds, layers, device, ids, guarded, mounts
+        plan, params, rootfs.this_host(), cgroup_fds, layers, disk.path, ids, guarded, mounts
     )
-    if in_memory:  # no mount keeps the device, so the init does
-        init_command.fds.append(_DISK)
     numbered: dict[int, Argument] = {}
     if params.networks:
         files = [PassedFd(_FIRST_NETWORK_FD + n) for n in range(2 * len(params.networks))]
@@ -174,11 +165,17 @@ def container_plan(
     return plan
 
 
+def start_session(plan: Plan, spec: Spec) -> None:
+    plan.call("setsid")
+    if spec.qos == "latency" and requirements.has_core_scheduling():
+        plan.call("prctl", linux.PR_SCHED_CORE, linux.PR_SCHED_CORE_CREATE, 0, 0, 0)
+
+
 def idmap_trial(params: StartParams) -> Plan:
     """The plan that only maps the ids of the detached mount that comes with it."""
     plan = Plan()
     rootfs.mount_stage(plan, params)
-    users = _make_user_namespace(plan, id_maps.GUEST)
+    users = make_user_namespace(plan, id_maps.GUEST)
     plan.await_agent()
     map_ids(plan, PassedFd(1), users)
     return plan
@@ -196,18 +193,16 @@ def confine(
     mounts: MountSteps | None = None,
 ) -> InitCommand:
     """Add the steps from a mounted stage up to the init's exec, for a container or a guest."""
-    init_id = id_maps.init_id(ids)
-    users = _make_user_namespace(plan, ids)
+    users = make_user_namespace(plan, ids)
     sysctls = plan.open("proc/sys", os.O_PATH)
-    init = plan.open("/init", os.O_PATH)
-    commands = _open_cgroup(plan, cgroup_fds.commands, "commands")
-    cpuacct = [_open_cgroup(plan, cgroup_fds.cpuacct, "cpuacct")] if cgroup_fds.cpuacct else []
+    init_files = open_init_files(plan, cgroup_fds)
     # Written as the host's root, so that the sandbox's cannot change them.
     sizes = size_files.write(plan, params.spec) if profile.is_shared else {}
 
     plan.call("setfsgid", ids.root)
     plan.call("setfsuid", ids.root)
-    rootfs.mount_root(plan, params, layers, device, users, ids, guarded, profile)
+    lower = rootfs.mount_lower(plan, params, layers, users, ids, guarded, profile)
+    rootfs.mount_root(plan, lower, device, ids, guarded, profile)
     if has_main := bool(params.spec.command or params.spec.entrypoint):
         procfs.link_main_output(plan)
     sysfs.mount(plan, cgroup_fds.shown, has_cpuset=bool(profile.cpuset))
@@ -215,15 +210,38 @@ def confine(
         plan.bind(file, f"root{path}")
     if mounts:
         mounts.add_to(plan, params.spec, users, ids)
-    _enter_root(plan, "root")
-    null = plan.open("/dev/null", os.O_RDWR)
+    enter_root(plan, "root")
 
     if joins_network := params.network_namespace is not None:
         _join_network(plan, sysctls)
+    take_init_ids(plan, ids)
+    own_network = profile.own_network and not joins_network
+    enter_namespaces(plan, users, ids, sysctls, params.hostname, own_network=own_network)
+    command = restrict(plan, params.spec, cgroup_fds, init_files)
+    command.argv.extend(["--main-output"] * has_main)
+    return command
+
+
+def open_init_files(plan: Plan, cgroup_fds: CgroupFds) -> list[StepResult]:
+    """Open the init's program and its cgroups, which are out of reach after `enter_root`."""
+    init = plan.open("/init", os.O_PATH)
+    commands = _open_cgroup(plan, cgroup_fds.commands, "commands")
+    cpuacct = [_open_cgroup(plan, cgroup_fds.cpuacct, "cpuacct")] if cgroup_fds.cpuacct else []
+    return [init, commands, *cpuacct]
+
+
+def take_init_ids(plan: Plan, ids: Ids) -> None:
+    init_id = id_maps.init_id(ids)
     plan.call("setresgid", INIT_GROUP, INIT_GROUP, INIT_GROUP)
     plan.call("setresuid", init_id, init_id, init_id)
-    own_network = profile.own_network and not joins_network
-    _enter_namespaces(plan, users, ids, sysctls, params.hostname, own_network=own_network)
+
+
+def restrict(
+    plan: Plan, spec: Spec, cgroup_fds: CgroupFds, init_files: Sequence[StepResult]
+) -> InitCommand:
+    """Add the last steps before the init's exec: its seccomp filter and its capabilities."""
+    init, commands, *cpuacct = init_files
+    null = plan.open("/dev/null", os.O_RDWR)
     refusals = seccomp.install(
         plan, seccomp.container_filter(), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER
     )
@@ -231,7 +249,7 @@ def confine(
 
     fds: list[Argument] = [null, null, null, LISTENER, commands, cgroup_fds.oom_counter, refusals]
     fds += [cgroup_fds.freezer, *cgroup_fds.joins, *cpuacct]
-    argv = init_arguments(params.spec, len(cgroup_fds.joins)) + ["--main-output"] * has_main
+    argv = init_arguments(spec, len(cgroup_fds.joins))
     return InitCommand(init, [*argv, "--cpuacct"] if cpuacct else argv, fds)
 
 
@@ -250,7 +268,7 @@ def init_arguments(spec: Spec, joins: int) -> list[str]:
     return argv
 
 
-def _enter_root(plan: Plan, root: str) -> None:
+def enter_root(plan: Plan, root: str) -> None:
     """Change the root as `pivot_root` does, but without visiting every thread on the host.
 
     `..` leads nowhere from a mount that covers the namespace's root, even for a process that has
@@ -262,7 +280,7 @@ def _enter_root(plan: Plan, root: str) -> None:
     plan.call("chroot", ".")
 
 
-def _make_user_namespace(plan: Plan, ids: Ids) -> StepResult:
+def make_user_namespace(plan: Plan, ids: Ids) -> StepResult:
     """Create the user namespace, owned by a host id that no other container has had lately.
 
     The kernel counts message queues, inotify's instances and watches, pending signals, locked
@@ -288,7 +306,7 @@ def _join_network(plan: Plan, sysctls: StepResult) -> None:
     plan.write("net/ipv4/ping_group_range", f"{groups[0]} {groups[-1]}", at=sysctls)
 
 
-def _enter_namespaces(
+def enter_namespaces(
     plan: Plan,
     users: StepResult,
     ids: Ids,

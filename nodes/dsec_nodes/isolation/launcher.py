@@ -36,16 +36,19 @@ class Launcher:
 
         The plan does not pass its `await_agent` until `meanwhile` has returned.
         """
-        with self._lock:
-            if self._process.poll() is not None:
-                self.close()
-                self._start()
-            reports = self._send(plan.encode(), fds)
-        with reports:
+        with self.submit(plan, fds) as reports:
             meanwhile()
             with suppress(BrokenPipeError):  # it has failed already, and its report says how
                 reports.send(b"\0", socket.MSG_NOSIGNAL)
             _await_success(plan, reports)
+
+    def submit(self, plan: Plan, fds: Sequence[int]) -> socket.socket:
+        """Start `plan` as `run` does, and return the stream of its reports. See `check_report`."""
+        with self._lock:
+            if self._process.poll() is not None:
+                self.close()
+                self._start()
+            return self._send(plan.encode(), fds)
 
     def close(self) -> None:
         self._socket.close()
@@ -91,6 +94,11 @@ def _await_success(plan: Plan, reports: socket.socket) -> None:
         received = b""
     except BlockingIOError:
         raise TimeoutError(f"the launcher did not answer in {TIMEOUT_SECONDS} s") from None
+    check_report(plan, received)
+
+
+def check_report(plan: Plan, received: bytes) -> None:
+    """Raise unless the last of the reports in `received` is one of success."""
     if not received:
         raise Unavailable("the launcher was killed while it was starting a container; try again")
     step, error = _REPORT.unpack(received[-_REPORT.size :])

@@ -21,3 +21,4 @@ def bring_up(plan: Plan) -> None:
     body += struct.pack("HH4s", 8, _IFA_LOCAL, socket.inet_aton(HOST_ADDRESS))
     header = struct.pack("IHH8x", 16 + len(body), _RTM_NEWADDR, _NLM_F_REQUEST | _NLM_F_CREATE)
     plan.call("write", netlink, header + body, len(header + body))
+    plan.call("close", netlink)

@@ -2,7 +2,8 @@
 
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import starmap
@@ -16,6 +17,15 @@ MAX_STEPS = 4096
 _ITEM = struct.Struct("=IIq")
 _CALL, _NUMBER, _BYTES, _RESULT, _PASSED, _VECTOR = range(6)
 NEW_USER_NAMESPACE = "new_user_namespace"
+_BUILTINS = {
+    NEW_USER_NAMESPACE: -1,
+    "in_child": -2,
+    "repeat": -3,
+    "remove_cgroup": -4,
+    "save_text": -5,
+    "expect_text": -6,
+    "kill_on_order": -7,
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -59,7 +69,7 @@ def _encode(argument: Argument) -> bytes:
 
 @lru_cache(maxsize=2048)  # most steps are the same for every sandbox
 def _encode_step(name: str, arguments: tuple[Argument, ...]) -> bytes:
-    number = -1 if name == NEW_USER_NAMESPACE else linux.syscall_number(name)
+    number = _BUILTINS.get(name) or linux.syscall_number(name)
     return _ITEM.pack(_CALL, len(arguments), number) + b"".join(map(_encode, arguments))
 
 
@@ -103,6 +113,13 @@ class Plan:
         """Add a call whose result later steps can use as an argument."""
         self._steps.append((name, arguments))
         return _result(len(self._steps) - 1)
+
+    @contextmanager
+    def in_child(self, clone_flags: int) -> Iterator[StepResult]:
+        """Have a child run the block's steps, of which the last may exec. Gives its pid."""
+        pid = self.result("in_child")
+        yield pid
+        self._steps[pid.step] = "in_child", (clone_flags, len(self._steps) - 1 - pid.step)
 
     def open(self, path: str, flags: int, at: Argument = linux.AT_FDCWD) -> StepResult:
         return self.result("openat", at, path, flags | os.O_CLOEXEC, 0o644)

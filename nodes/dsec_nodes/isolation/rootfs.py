@@ -144,29 +144,30 @@ def with_missing(
     return replace(guarded, folders=folders, added=added)
 
 
-def mount_stage(plan: Plan, params: StartParams, *, in_memory: bool = False) -> None:
+def mount_stage(
+    plan: Plan, params: StartParams, at: str = "/stage", *, in_memory: bool = False
+) -> None:
     """Enter the tmpfs that also holds /dev and /dev/shm, and mount the new /proc in it."""
     # Half of the memory, so that a full /dev/shm leaves room for the command that empties it.
     size_kb = params.spec.memory_mb * 512
     if in_memory:  # it is the disk too
         size_kb = min(size_kb, params.spec.disk_mb * 1024)
-    plan.mount("tmpfs", "/stage", MS_NOSUID, f"size={size_kb}k,nr_inodes={size_kb // 4 + 1024}")
-    plan.call("chdir", "/stage")
+    plan.mount("tmpfs", at, MS_NOSUID, f"size={size_kb}k,nr_inodes={size_kb // 4 + 1024}")
+    plan.call("chdir", at)
     plan.mkdir("proc")
     plan.mount("proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "")
 
 
-def mount_root(
+def mount_lower(
     plan: Plan,
     params: StartParams,
     layers: Sequence[str],
-    device: str | None,
     users: StepResult,
     ids: Ids,
     guarded: GuardedPaths | None,
     profile: KernelProfile,
-) -> None:
-    """Add the steps that mount the layers, the disk, the overlay, /dev and /proc.
+) -> list[str]:
+    """Add the steps that mount the layers and make the skeleton. Returns them, highest first.
 
     `layers` are block devices, lowest first. `users` is the user namespace that they map into.
     """
@@ -174,6 +175,21 @@ def mount_root(
     names = [os.path.basename(layer) for layer in layers]
     for layer, name in zip(layers, names, strict=True):
         _mount_layer(plan, layer, name, users)
+    _make_skeleton(plan, params, profile)
+    if guarded:
+        guarded_paths.add_missing(plan, guarded, ids)
+    return ["skeleton", *reversed(names)]
+
+
+def mount_root(
+    plan: Plan,
+    lower: Sequence[str],
+    device: str | None,
+    ids: Ids,
+    guarded: GuardedPaths | None,
+    profile: KernelProfile,
+) -> None:
+    """Add the steps that mount the disk, the overlay on the `lower` folders, /dev and /proc."""
     plan.mkdir("disk")
     if device is None:
         plan.mkdir("disk/upper")
@@ -181,12 +197,8 @@ def mount_root(
     else:
         plan.mount("ext4", "disk", MS_NODEV | MS_NOATIME, disk.MOUNT_OPTIONS, device)
     plan.chown("disk/upper", ids.root)
-    _make_skeleton(plan, params, profile)
-    if guarded:
-        guarded_paths.add_missing(plan, guarded, ids)
-    lower = ":".join(["skeleton", *reversed(names)])
     plan.mkdir("root")
-    plan.mount("overlay", "root", MS_NODEV, f"lowerdir={lower},{_OVERLAY}")
+    plan.mount("overlay", "root", MS_NODEV, f"lowerdir={':'.join(lower)},{_OVERLAY}")
     if guarded:
         guarded_paths.mount(plan, guarded)
     _mount_dev(plan, ids.root)
@@ -214,8 +226,8 @@ def _make_skeleton(plan: Plan, params: StartParams, profile: KernelProfile) -> N
     plan.mkdir("skeleton/tmp", 0o1777)
     files = name_files(params.hostname, params.addresses, params.spec.extra_hosts or None)
     for name, text in files.items():
-        plan.write(f"skeleton/etc/{name}", text, os.O_CREAT)
-    plan.write("skeleton/etc/resolv.conf", f"nameserver {profile.resolver}\n", os.O_CREAT)
+        plan.create(f"skeleton/etc/{name}", text)
+    plan.create("skeleton/etc/resolv.conf", f"nameserver {profile.resolver}\n")
     plan.symlink("skeleton/etc/mtab", "/proc/mounts")
     # Programs look for it to learn that they are in a container.
     plan.call("mknodat", AT_FDCWD, "skeleton/.dockerenv", stat.S_IFREG | 0o755)

@@ -81,12 +81,15 @@ static struct group *make_group(struct pool *pool) {
     struct group *group = calloc(1, sizeof *group);
     if (!group)
         return NULL;
-    int made;
-    do /* in a user's own guest, an earlier init may have left groups */
+    bool made, existed;
+    do { /* an earlier init may have left groups, and an empty one will do */
         snprintf(group->path, sizeof group->path, "%s/%u", pool->name, pool->count++);
-    while ((made = mkdirat(FD_CGROUP, group->path, 0755)) < 0 && errno == EEXIST);
+        made = mkdirat(FD_CGROUP, group->path, 0755) == 0;
+        existed = !made && errno == EEXIST;
+    } while (existed && read_count(group->path, "pids.current") != 0);
+    group->forks_blocked = existed; /* as they may be */
     /* Any uid may enter, for persistent shells. Only the init's children can name the file. */
-    if (made < 0 || (!v2 && fchmodat(FD_CGROUP, join_file_of(group), 0666, 0) < 0)) {
+    if (!(made || existed) || (!v2 && fchmodat(FD_CGROUP, join_file_of(group), 0666, 0) < 0)) {
         free(group);
         return NULL;
     }

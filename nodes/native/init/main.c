@@ -57,6 +57,8 @@ static bool parse_options(int argc, char **argv) {
     for (char **option = argv + 7; *option; option++) {
         if (strcmp(*option, "--unconfined") == 0)
             confined = false;
+        else if (strcmp(*option, "--connected") == 0)
+            server_use_connection();
         else if (strcmp(*option, "--cpuacct") == 0)
             cputime_configure(FD_FIRST_JOIN + atoi(argv[4]));
         else if (strcmp(*option, "--hold-mb") == 0 && option[1])

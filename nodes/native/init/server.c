@@ -25,7 +25,7 @@ static struct buffer {
     char *memory;
     size_t start, end, touched;
 } in, out;
-static int node = -1;
+static int listener = FD_LISTENER, node = -1;
 static int passed = -1; /* a descriptor from the node, until a SPAWN takes it */
 static struct waiter waiters[MAX_WAITERS];
 static size_t waiter_count;
@@ -272,14 +272,22 @@ void server_step(void) {
     }
 }
 
+static void connect_to(int stream) {
+    disconnect();
+    node = stream;
+    setsockopt(node, SOL_SOCKET, SO_SNDBUF, &(int){MAX_REPLY}, sizeof(int));
+}
+
 static void accept_node(void *subject, short events) {
     (void)subject, (void)events;
-    int fresh = accept4(FD_LISTENER, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (fresh < 0)
-        return;
-    disconnect();
-    node = fresh;
-    setsockopt(node, SOL_SOCKET, SO_SNDBUF, &(int){MAX_REPLY}, sizeof(int));
+    int fresh = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (fresh >= 0)
+        connect_to(fresh);
+}
+
+void server_use_connection(void) {
+    connect_to(listener);
+    listener = -1;
 }
 
 /* As read, and keeps any descriptor that comes with the bytes. */
@@ -315,7 +323,7 @@ static void node_ready(void *subject, short events) {
 
 void server_watch(void) {
     loop_watch(node, out.end ? POLLOUT : POLLIN, node_ready, NULL);
-    loop_watch(FD_LISTENER, POLLIN, accept_node, NULL);
+    loop_watch(listener, POLLIN, accept_node, NULL);
     for (size_t i = 0; i < waiter_count && can_reply(); i++)
         loop_wake_at(waiters[i].deadline_us);
 }

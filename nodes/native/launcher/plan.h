@@ -12,7 +12,7 @@
 enum { MAX_PLAN_BYTES = 200 * 1024, MAX_PLAN_FDS = 96 };
 
 enum kind {
-    CALL,   /* value: a system call's number, or NEW_USER_NAMESPACE; size: how many arguments */
+    CALL,   /* value: a system call's number, or a builtin; size: how many arguments */
     NUMBER, /* value */
     BYTES,  /* a pointer to the `size` bytes that follow */
     RESULT, /* what step number `value` returned */
@@ -20,8 +20,16 @@ enum kind {
     VECTOR, /* a pointer to an array of the `size` arguments that follow */
 };
 
-/* Makes a user namespace and returns the pid of a zombie that keeps it, for the plan to reap. */
-enum { NEW_USER_NAMESPACE = -1 };
+/* The steps that are no system call. builtins.h describes those that have no comment here. */
+enum builtin {
+    NEW_USER_NAMESPACE = -1,
+    IN_CHILD = -2, /* (clone flags, N): a child runs the next N steps. Returns its pid */
+    REPEAT = -3,   /* the rest of the plan runs again and again, until a step fails */
+    REMOVE_CGROUP = -4,
+    SAVE_TEXT = -5,
+    EXPECT_TEXT = -6,
+    KILL_ON_ORDER = -7, /* (pid): the order comes on the stream for reports */
+};
 
 struct item {
     uint32_t kind;
@@ -31,7 +39,7 @@ struct item {
 
 /* How a plan went: the step that failed, and its errno. A report with error 0 is sent just before
  * the last step. That is usually an exec, whose success only closes the stream, so without this
- * report it would look the same as being killed half way. */
+ * report it would look the same as being killed half way. A plan that repeats sends one each time. */
 struct report {
     int32_t step;
     int32_t error;

@@ -1,6 +1,5 @@
 """The pools that keep a full node fast must show a sandbox nothing of an earlier one."""
 
-import asyncio
 import os
 from pathlib import Path
 
@@ -70,45 +69,35 @@ async def test_pooled_cgroups_and_disks_carry_nothing_over_and_go_with_the_backe
     assert not any(path.exists() for path in node_cgroups(folder))
 
 
-@pytest.mark.parametrize("from_template", [False, True])
-async def test_a_reused_cgroup_shows_no_earlier_counters(
-    backend, start_params, monkeypatch, from_template
-):
+async def test_a_reused_cgroup_shows_no_earlier_counters(backend, start_params, monkeypatch):
     if "memory" not in backend._cgroups.folders:
         pytest.skip("only cgroup v1 reuses cgroups")
     monkeypatch.setattr(base, "MANY_SANDBOXES", 0)
     await output(await backend.start(start_params()), "cat /bin/busybox >/dev/null")
     params = start_params(memory_mb=32)
     cgroup = Path(backend._cgroups.path_of("memory", params.name))
-    template = await asyncio.to_thread(backend.template, params)
-
-    def start():
-        return asyncio.to_thread(template.create) if from_template else backend.start(params)
 
     async def numbers(box, files):
         text = await output(box, f"cd /sys/fs/cgroup/memory; cat {files}")
         return [int(line.split()[-1]) for line in text.splitlines()]
 
-    try:
-        first = await start()
-        used, swappiness = cgroup.stat().st_ino, await numbers(first, "memory.swappiness")
-        assert (await run(first, ALLOCATE)).outcome == "out_of_memory"
-        assert (await numbers(first, "memory.oom_control"))[-1] == 1
-        with backend._cgroups.swapping(params.name):  # as a pause does
-            await first.destroy()
-        await eventually(lambda: drop_charges(backend))
+    first = await backend.start(params)
+    used, swappiness = cgroup.stat().st_ino, await numbers(first, "memory.swappiness")
+    assert (await run(first, ALLOCATE)).outcome == "out_of_memory"
+    assert (await numbers(first, "memory.oom_control"))[-1] == 1
+    with backend._cgroups.swapping(params.name):  # as a pause does
+        await first.destroy()
+    await eventually(lambda: drop_charges(backend))
 
-        second = await start()
-        assert cgroup.stat().st_ino == used
-        assert set(await numbers(second, "memory.oom_control *failcnt")) == {0}
-        assert set(await numbers(second, "memory.stat")) == {0, 32 << 20}
-        assert 0 < max(await numbers(second, "*usage_in_bytes")) < 8 << 20
-        assert await numbers(second, "memory.swappiness") == swappiness
-        assert await numbers(second, "memory.limit_in_bytes") == [32 << 20]
-        assert (await run(second, ALLOCATE)).outcome == "out_of_memory"
-        await second.destroy()
-    finally:
-        template.close()
+    second = await backend.start(params)
+    assert cgroup.stat().st_ino == used
+    assert set(await numbers(second, "memory.oom_control *failcnt")) == {0}
+    assert set(await numbers(second, "memory.stat")) == {0, 32 << 20}
+    assert 0 < max(await numbers(second, "*usage_in_bytes")) < 8 << 20
+    assert await numbers(second, "memory.swappiness") == swappiness
+    assert await numbers(second, "memory.limit_in_bytes") == [32 << 20]
+    assert (await run(second, ALLOCATE)).outcome == "out_of_memory"
+    await second.destroy()
 
 
 async def test_a_cgroup_that_still_holds_cache_is_not_reused(backend, start_params, monkeypatch):

@@ -70,6 +70,14 @@ class Cgroups(ABC):
         """Add the steps that set up the sandbox's cgroups and limits to `plan`."""
 
     @abstractmethod
+    def enter(self, plan: Plan, name: str, spec: Spec, init_id: int) -> None:
+        """Add the part of `limit` that sets up the cgroups which `renew` keeps."""
+
+    @abstractmethod
+    def renew(self, plan: Plan, name: str, spec: Spec, init_id: int) -> CgroupFds:
+        """Add the steps that replace each cgroup that a workload can read, with all its limits."""
+
+    @abstractmethod
     def limit_cpu(self, name: str, spec: Spec) -> None:
         """Set the CPU quota. That visits every cgroup, so it runs in parallel with the plan."""
 
@@ -188,6 +196,11 @@ class Cgroups(ABC):
 
 def cpu_quota_us(spec: Spec) -> int:
     return round(min(spec.cpus, _CORES) * CPU_PERIOD_US)
+
+
+def replace_cgroup(plan: Plan, cgroup: str) -> None:
+    plan.call("remove_cgroup", cgroup)
+    plan.mkdir(cgroup)
 
 
 def add_qos_steps(plan: Plan, cgroup: str, spec: Spec, weight: str, standard: int) -> None:

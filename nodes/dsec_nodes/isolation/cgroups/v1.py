@@ -17,6 +17,7 @@ from dsec_nodes.isolation.cgroups.base import (
     add_qos_steps,
     cpu_quota_us,
     limit_pids,
+    replace_cgroup,
 )
 from dsec_nodes.isolation.cgroups.memory_pool import MemoryCgroupPool
 from dsec_nodes.isolation.hierarchy import counter, read, write
@@ -80,11 +81,25 @@ class CgroupsV1(Cgroups):
         write(f"{self.path_of('cpu', name)}/cpu.cfs_quota_us", cpu_quota_us(spec))
 
     def limit(self, plan: Plan, name: str, spec: Spec, init_id: int) -> CgroupFds:
-        pids, memory, cpu = (f"/cgroup/{key}/{PREFIX}{name}" for key in ("pids", "memory", "cpu"))
+        self.enter(plan, name, spec, init_id)
+        return self._limit_workload(plan, name, spec, init_id)
+
+    def enter(self, plan: Plan, name: str, spec: Spec, init_id: int) -> None:
+        pids = f"/cgroup/pids/{PREFIX}{name}"
         # Through `tasks`, a thread moves itself without the lock that stalls every fork.
         plan.write(f"{pids}/tasks", 0)
         plan.write("/cgroup/memory/inits/tasks", 0)
         plan.write("/cgroup/cpu/inits/tasks", 0)
+        limit_pids(plan, pids, spec, init_id)
+
+    def renew(self, plan: Plan, name: str, spec: Spec, init_id: int) -> CgroupFds:
+        for key in {self.folders[key]: key for key in sysfs.V1_CGROUPS}.values():
+            replace_cgroup(plan, f"/cgroup/{key}/{PREFIX}{name}")
+        plan.write(f"/cgroup/cpu/{PREFIX}{name}/cpu.cfs_quota_us", cpu_quota_us(spec))
+        return self._limit_workload(plan, name, spec, init_id)
+
+    def _limit_workload(self, plan: Plan, name: str, spec: Spec, init_id: int) -> CgroupFds:
+        pids, memory, cpu = (f"/cgroup/{key}/{PREFIX}{name}" for key in ("pids", "memory", "cpu"))
         joins = []
         for key in self._distinct.values():
             if key != "pids":
@@ -95,7 +110,6 @@ class CgroupsV1(Cgroups):
         else:
             plan.write(f"{memory}/memory.swappiness", 0)
         add_qos_steps(plan, cpu, spec, *self._WEIGHT)
-        limit_pids(plan, pids, spec, init_id)
         oom_counter = plan.open(f"{memory}/memory.oom_control", os.O_RDONLY)
         freezer = plan.open(f"/cgroup/freezer/{PREFIX}{name}/freezer.self_freezing", os.O_RDONLY)
         cpuacct = f"/cgroup/cpuacct/{PREFIX}{name}"

@@ -21,6 +21,7 @@ from dsec_nodes.isolation.cgroups.base import (
     add_qos_steps,
     cpu_quota_us,
     limit_pids,
+    replace_cgroup,
 )
 from dsec_nodes.isolation.hierarchy import UNIFIED, counter, read, write
 from dsec_nodes.isolation.plan import Plan
@@ -75,6 +76,14 @@ class CgroupsV2(Cgroups):
             plan.write(f"{commands}/memory.swap.max", 0)
         add_qos_steps(plan, commands, spec, *self._WEIGHT)
         return limit_on_v2(plan, commands, spec, init_id)
+
+    def enter(self, plan: Plan, name: str, spec: Spec, init_id: int) -> None:
+        """Nothing: the plan starts in the init's cgroup, and a workload can read all others."""
+
+    def renew(self, plan: Plan, name: str, spec: Spec, init_id: int) -> CgroupFds:
+        replace_cgroup(plan, commands := f"/cgroup/{UNIFIED}/{PREFIX}{name}")
+        plan.write(f"{commands}/cpu.max", f"{cpu_quota_us(spec)} {CPU_PERIOD_US}")
+        return self.limit(plan, name, spec, init_id)
 
     def freeze(self, name: str) -> bool:
         write(f"{self._root}/{PREFIX}{name}/cgroup.freeze", 1)
