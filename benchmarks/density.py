@@ -14,8 +14,9 @@ import statistics
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import dsec
 from benchmarks import harness
@@ -24,9 +25,12 @@ from dsec_cluster.home import Home
 from dsec_cluster.pidfile import PidFile
 from dsec_nodes.host import resources
 
+T = TypeVar("T")
+
 IMAGE = "busybox"
 MIN_AVAILABLE_MB = 3 << 10
-GROUP = 250
+MIN_FREE_PIDS = 2000
+CROWD_SECONDS = 3600
 WORKERS = 32
 QUIET_SECONDS = 0.05
 HEAP_MB = 200
@@ -56,7 +60,7 @@ class Size:
     trace_seconds: float
 
 
-WHOLE = Size(sandboxes=5000, samples=200, idle_seconds=15, rollouts=20, trace_seconds=40)
+WHOLE = Size(sandboxes=10_000, samples=200, idle_seconds=15, rollouts=20, trace_seconds=40)
 SMALL = Size(sandboxes=100, samples=20, idle_seconds=3, rollouts=3, trace_seconds=20)
 
 
@@ -114,39 +118,57 @@ async def create_p50_ms(client: dsec.AsyncClient, count: int) -> float:
     return percentile(times, 50)
 
 
+async def in_parallel(act: Callable[[T], Awaitable[object]], items: Sequence[T]) -> float:
+    """The seconds that `WORKERS` take to act on every item."""
+    began, remaining = time.perf_counter(), iter(items)
+
+    async def work() -> None:
+        for item in remaining:
+            await act(item)
+
+    await asyncio.gather(*(work() for _ in range(WORKERS)))
+    return time.perf_counter() - began
+
+
+async def idle_cpu_percent(home: Path, seconds: float) -> dict[str, float]:
+    earlier = cpu_seconds(home)
+    await asyncio.sleep(seconds)
+    return {role: (now - earlier[role]) / seconds * 100 for role, now in cpu_seconds(home).items()}
+
+
 async def crowd(home: Path, size: Size) -> Figures:
+    sandboxes: list[dsec.AsyncSandbox] = []
+
+    async def add(_: int) -> None:
+        sandboxes.append(sandbox := await client.create(IMAGE, idle_timeout=CROWD_SECONDS))
+        await run(sandbox, f"sleep {CROWD_SECONDS} &")
+
+    async def check(sandbox: dsec.AsyncSandbox) -> None:
+        await run(sandbox, "killall -0 sleep && hostname", f"{sandbox.id}\n")
+
     # The dearest way to be idle: with swap heartbeats name the coldest, and none is ever paused.
     async with cluster(home, "--swap-mb", "64", "--pause-idle", "never") as client:
         empty_ms = await create_p50_ms(client, size.samples // 2)
-        before_mb, began = harness.unreclaimable_mb(), time.perf_counter()
-        sandboxes: list[dsec.AsyncSandbox] = []
-        while lacking := size.sandboxes - len(sandboxes):
-            sandboxes += await client.create_many(min(GROUP, lacking), IMAGE)
-        filled = time.perf_counter() - began
-        say(f"{len(sandboxes):,} started in {filled:.0f} s")
-
-        async def greet(some: Sequence[dsec.AsyncSandbox]) -> int:
-            for sandbox in some:
-                await run(sandbox, ["hostname"], f"{sandbox.id}\n")
-            return len(some)
-
-        answered = await asyncio.gather(*(greet(sandboxes[n::WORKERS]) for n in range(WORKERS)))
-        await asyncio.sleep(size.idle_seconds / 3)
-        each_mb = (harness.unreclaimable_mb() - before_mb) / len(sandboxes)
-        earlier = cpu_seconds(home)
+        before_mb, tenths = harness.unreclaimable_mb(), []
+        for _ in range(10):
+            tenths.append(await in_parallel(add, range(size.sandboxes // 10)))
+            say(f"{len(sandboxes):,} started, the last tenth in {tenths[-1]:.1f} s")
         await asyncio.sleep(size.idle_seconds)
-        percent = {
-            role: (seconds - earlier[role]) / size.idle_seconds * 100
-            for role, seconds in cpu_seconds(home).items()
-        }
+        each_mb = (harness.unreclaimable_mb() - before_mb) / len(sandboxes)
+        percent = await idle_cpu_percent(home, size.idle_seconds)
         full_ms = await create_p50_ms(client, size.samples // 2)
+        say("checking that each one's process lives")
+        await in_parallel(check, sandboxes)
+        say("stopping them")
+        stop_seconds = await in_parallel(dsec.AsyncSandbox.stop, sandboxes)
     return {
-        "sandboxes_answering": sum(answered),
-        "fill_seconds": filled,
+        "sandboxes_with_a_live_process": len(sandboxes),
+        "fill_seconds": sum(tenths),
+        "last_tenth_rate_over_first": tenths[0] / tenths[-1],
+        "stop_seconds": stop_seconds,
         "idle_sandbox_mb": each_mb,
         "create_empty_p50_ms": empty_ms,
         "create_full_p50_ms": full_ms,
-        "create_full_over_empty": full_ms / empty_ms,
         "idle_agent_and_services_cpu_percent": percent["node"] + percent["services"],
         "idle_all_processes_cpu_percent": sum(percent.values()),
     }
@@ -238,17 +260,25 @@ ROWS: dict[str, Callable[[Path, Size], Awaitable[Figures]]] = {
 }
 
 
-async def guard_memory() -> None:
+def free_pids() -> int:
+    limits = (Path("/proc/sys/kernel", name).read_text() for name in ("pid_max", "threads-max"))
+    threads = Path("/proc/loadavg").read_text().split()[3].partition("/")[2]
+    return min(map(int, limits)) - int(threads)
+
+
+async def guard_host() -> None:
     while True:
         if (available_mb := resources.memory().available_mb) < MIN_AVAILABLE_MB:
             raise MemoryError(f"stopped, as the host has only {available_mb:,} MiB available")
+        if (left := free_pids()) < MIN_FREE_PIDS:
+            raise RuntimeError(f"stopped, as the host can start only {left:,} more threads")
         await asyncio.sleep(0.2)
 
 
 async def measure(rows: Sequence[str], size: Size, folder: Path) -> Figures:
     figures: Figures = {}
     async with asyncio.TaskGroup() as tasks:
-        guard = tasks.create_task(guard_memory())
+        guard = tasks.create_task(guard_host())
         for row in rows:
             say(f"measuring: {row}")
             figures |= await ROWS[row](folder / row, size)
@@ -260,6 +290,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=ROWS, help="measure just these rows")
     parser.add_argument("--small", action="store_true", help="a trial at a small size")
+    parser.add_argument("--sandboxes", type=int, help="the size of the crowd, from 10")
     options, sys.argv[1:] = parser.parse_known_args()  # the rest is the harness's
     size = SMALL if options.small else WHOLE
+    if options.sandboxes is not None:
+        if options.sandboxes < 10:
+            parser.error("--sandboxes must be 10 or more")
+        size = replace(size, sandboxes=options.sandboxes)
     harness.main(__doc__, functools.partial(measure, options.only or list(ROWS), size))
