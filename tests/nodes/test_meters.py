@@ -126,6 +126,15 @@ def test_samples_are_rare_when_idle_and_bounded_when_all_are_due(node):
     assert {box.instance.samples - n for box, n in zip(boxes, before, strict=True)} == {10}
 
 
+def test_many_idle_sandboxes_are_sampled_less_often(node, monkeypatch):
+    monkeypatch.setattr(meters, "MAX_IDLE_PER_SECOND", 1)
+    boxes = [node.start(1) for _ in range(50)]
+    node.wait(300)
+    before = sum(box.instance.samples for box in boxes)
+    node.wait(100)
+    assert sum(box.instance.samples for box in boxes) - before == 100
+
+
 def test_a_stream_of_calls_costs_a_sample_a_tick(node):
     box = node.start(1)
     for _ in range(TICKS):

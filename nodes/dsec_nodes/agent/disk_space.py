@@ -47,6 +47,9 @@ HOST_GAP_SECONDS = 0.1
 """The longest gap between two measurements of the host's free space."""
 _FASTEST_BYTES_PER_SECOND = 8 << 30
 _MAX_TIME_FRACTION = 0.03
+_AT_REST_TIME_FRACTION = 0.003
+_AT_REST_UNTIL = 15 / 16
+"""Disks that did not grow are measured seldom, until the host has this much of that space left."""
 _MEASURED_AT_ONCE = 128
 _MIN_DISCARD_BYTES = 1 << 20
 _FILE_CLOCK_SECONDS = 0.02
@@ -181,18 +184,22 @@ class DiskSpace:
         return usage.failure
 
     async def run(self) -> NoReturn:
-        due = earliest = 0.0
+        due = earliest = rest_until = least_spare = 0.0
         while True:
             if not self._usages:
                 await self._changed.wait()
             self._measure_host()
-            if (began := time.monotonic()) >= (earliest if self._changed.is_set() else due):
+            next_round = max(due, rest_until) if self._spare > least_spare else due
+            if (began := time.monotonic()) >= (earliest if self._changed.is_set() else next_round):
                 self._changed.clear()
-                cost = await self._enforce_limits()
+                held, cost = self._held, await self._enforce_limits()
                 earliest = began + cost / _MAX_TIME_FRACTION
                 seconds_left = (self._pool - self._held) / SHARES / _FASTEST_BYTES_PER_SECOND
                 due = max(began + min(seconds_left, MAX_GAP_SECONDS), earliest)
-            gap = min(due - time.monotonic(), HOST_GAP_SECONDS)
+                rest = cost / _AT_REST_TIME_FRACTION
+                rest_until = began + rest if self._held <= held and rest > MAX_GAP_SECONDS else 0.0
+                least_spare = max(self._spare * _AT_REST_UNTIL, 0)
+            gap = min(max(due, rest_until) - time.monotonic(), HOST_GAP_SECONDS)
             await asyncio.sleep(max(gap, MIN_GAP_SECONDS))
 
     def close(self) -> None:
@@ -201,6 +208,11 @@ class DiskSpace:
     @property
     def _pool(self) -> int:
         return self._free + self._allocated - self._kept_free
+
+    @property
+    def _spare(self) -> int:
+        """The host's free space beyond what sandboxes have yet to write out, and a margin."""
+        return self._free + self._allocated - self._held - self._evict_below
 
     def _require_space(self, limit: int) -> None:
         """Refuse a sandbox that could get itself evicted with no neighbour at all."""

@@ -33,6 +33,8 @@ MAX_PER_TICK = 100
 BUSY_SECONDS = 1.0
 IDLE_SECONDS = 15.0
 """The longest gaps between samples, with and without a call under way."""
+MAX_IDLE_PER_SECOND = 100
+"""The most samples a second of sandboxes that have been idle for long. Their gaps grow instead."""
 BACKOFF = 0.25
 """Below those limits, a gap is this fraction of the time since a call began or ended."""
 ROUND_SECONDS = 10.0
@@ -146,6 +148,7 @@ class Meters:
 
     def tick(self) -> None:
         now, budget = self._clock(), MAX_PER_TICK
+        idle_gap = max(IDLE_SECONDS, len(self._tracked) / MAX_IDLE_PER_SECOND)
         while budget and self._queue and self._queue[0][0] <= now:
             due, _, sandbox = heapq.heappop(self._queue)
             tracked = self._tracked.get(sandbox)
@@ -154,7 +157,7 @@ class Meters:
             budget -= 1
             _sample(sandbox, tracked.meter, now)
             busy = sandbox.session is not None and sandbox.session.idle_since is None
-            longest = BUSY_SECONDS if busy and not sandbox.paused else IDLE_SECONDS
+            longest = BUSY_SECONDS if busy and not sandbox.paused else idle_gap
             gap = min((now - tracked.changed_at) * BACKOFF, longest)
             self._schedule(sandbox, tracked, now + max(gap, TICK_SECONDS / 2))
 

@@ -33,6 +33,7 @@ from dsec_layers.location import Location, open_store
 from dsec_nodes.agent import idleness, node_metrics
 from dsec_nodes.agent.admission import Admission, Reading
 from dsec_nodes.agent.cache_stats import CacheStats
+from dsec_nodes.agent.census import Census
 from dsec_nodes.agent.disk_space import DiskSpace
 from dsec_nodes.agent.layer_secrets import LayerSecrets
 from dsec_nodes.agent.layer_source import CachedLayerSource, LayerSource, LocalLayerSource
@@ -58,8 +59,8 @@ logger = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 30.0
 """How long an agent waits for placement's answer before it says so, and joins again."""
-_FRESH_SECONDS = 0.05
-"""How long one measurement of the sandboxes serves a burst of assignments."""
+_FRESH_SECONDS = 0.1
+"""How long one measurement of memory serves a burst of assignments."""
 
 _decode_assignments = msgspec.json.Decoder(Assignments).decode
 
@@ -69,7 +70,8 @@ class Settings:
     name: str
     folder: Path
     store: Path
-    max_sandboxes: int = 8000
+    max_sandboxes: int = 12_000
+    """Each takes a loop device and its range of ids, of which a host has 16,383."""
     shared: Location | None = None
     """With a shared store, `store` holds only work in progress, and layers come from the cache."""
     network: Path | None = None
@@ -118,8 +120,8 @@ class NodeAgent:
             directories={each.name: each.access for each in settings.directories},
         )
         self._admission = Admission(self._capacity)
-        self._reclaim_candidates = idleness.ReclaimCandidates()
         self._load, self._measured_at = Load(0.0, 0.0), 0.0
+        self._memory = resources.memory()
         self._tasks = asyncio.TaskGroup()
         self._outbox = Outbox(bus, settings.name, self._folder.outbox)
         self._audit = Audit(settings.name, self._outbox.append)
@@ -158,6 +160,7 @@ class NodeAgent:
             hold_call=self._outages.hold_call,
             spawn=self._tasks.create_task,
         )
+        self._census = Census(self._sandboxes)
         self._log_name: str | None = None  # the log whose assignments apply; None while joining
         self._must_rejoin = asyncio.Event()
 
@@ -297,12 +300,15 @@ class NodeAgent:
         if not self._bus.connected:  # it would be stale by the time that it was sent
             return
         self._measure()
-        memory = resources.memory()
-        reading = self._reading(memory)
+        reading = self._reading()
         pressure_mb = self._admission.pressure_mb(reading)
         refusing = self._admission.refusal(reading)
-        worth_pausing = pressure_mb or memory.swap_free_mb
-        awake = [each.record.spec for each in self._sandboxes if not each.paused]
+        totals = self._census.totals(self._outbox.posted)
+        idle, cold = self._census.idle(
+            may_end=self._outages.reachable,
+            may_pause=bool(pressure_mb or self._memory.swap_free_mb),
+            urgent=bool(pressure_mb),
+        )
         heartbeat = Heartbeat(
             node=self._name,
             writer=self._outbox.writer.name,
@@ -311,13 +317,13 @@ class NodeAgent:
             memory_mb=self._load.memory_mb,
             refusing=None if refusing == "full" else refusing,  # placement's count is fresher
             layers=self._sandboxes.recent_layers(),
-            idle=idleness.overdue(self._sandboxes if self._outages.reachable else ()),
-            cold=self._reclaim_candidates.among(self._sandboxes if worth_pausing else ()),
+            idle=idle,
+            cold=cold,
             pressure_mb=pressure_mb,
-            swap_free_mb=memory.swap_free_mb,
-            paused=len(self._sandboxes) - len(awake),
-            asked_cpus=sum(spec.cpus for spec in awake),
-            asked_memory_mb=sum(spec.memory_mb for spec in awake),
+            swap_free_mb=self._memory.swap_free_mb,
+            paused=totals.paused,
+            asked_cpus=totals.asked_cpus,
+            asked_memory_mb=totals.asked_memory_mb,
             checks_jobs=True,
         )
         node_metrics.update(self._capacity, reading, heartbeat, refusing=refusing is not None)
@@ -325,27 +331,27 @@ class NodeAgent:
         await self._outages.probe()
 
     def _refusal(self, spec: Spec) -> str | None:
-        memory = resources.memory()
-        # Without a budget the host's own figure decides, which is cheaper to read.
-        budgeted = self._capacity.memory_mb < memory.total_mb
-        if budgeted and time.monotonic() - self._measured_at > _FRESH_SECONDS:
-            self._measure()
-        if reason := self._admission.refusal(self._reading(memory), spec):
+        if time.monotonic() - self._measured_at > _FRESH_SECONDS:
+            # Without a budget the host's own figure decides, which is cheaper to read.
+            self._measure(sandboxes=self._capacity.memory_mb < self._memory.total_mb)
+        if reason := self._admission.refusal(self._reading(), spec):
             metrics.NODE_REFUSALS.add(reason.replace(" ", "_"))
         return reason
 
-    def _measure(self) -> None:
-        loads = [backend.load() for backend in self._backends.values()]
-        self._load = Load(
-            sum(load.cpu_seconds for load in loads), sum(load.memory_mb for load in loads)
-        )
-        self._measured_at = time.monotonic()
+    def _measure(self, *, sandboxes: bool = True) -> None:
+        """Read the host's memory, which visits every loop device, and what sandboxes use."""
+        self._memory, self._measured_at = resources.memory(), time.monotonic()
+        if sandboxes:
+            loads = [backend.load() for backend in self._backends.values()]
+            self._load = Load(
+                sum(load.cpu_seconds for load in loads), sum(load.memory_mb for load in loads)
+            )
 
-    def _reading(self, memory: resources.Memory) -> Reading:
+    def _reading(self) -> Reading:
         capped = self._sandboxes if self._capacity.overcommit is not None else ()
         return Reading(
-            host_mb=memory.total_mb,
-            available_mb=memory.available_mb,
+            host_mb=self._memory.total_mb,
+            available_mb=self._memory.available_mb,
             stalled_percent=resources.stalled_percent(),
             disk_free_mb=resources.disk_free_mb(self._folder.path),
             used_mb=self._load.memory_mb,

@@ -50,12 +50,14 @@ class Outbox:
 
     def __init__(self, bus: Bus, node: str, path: Path) -> None:
         self.writer = Writer(node_role(node))
+        self.posted = 0
+        """How many reports this agent has made."""
         self._node = node
         self._path = path
         self._appender = Appender(bus, EVENTS, node)
         self._pending: deque[tuple[Entry, asyncio.Event]] = deque()
         self._serials: Counter[int] = Counter()
-        self._posted = asyncio.Event()
+        self._has_pending = asyncio.Event()
         self._file = path.open("ab", buffering=0)
 
     def __contains__(self, serial: int) -> bool:
@@ -83,7 +85,8 @@ class Outbox:
         self._write([entry])
         self._pending.append((entry, self._appender.append(entry.report)))
         self._serials[entry.serial] += 1
-        self._posted.set()
+        self.posted += 1
+        self._has_pending.set()
 
     async def append(self, events: Iterable[Event]) -> None:
         """Append events and wait for the log. They skip the file, as no decision needs them."""
@@ -100,7 +103,7 @@ class Outbox:
     async def _trim(self) -> NoReturn:
         """Drop acknowledged lines. Repeated assignments make up for a crash midway."""
         while True:
-            await self._posted.wait()
+            await self._has_pending.wait()
             acknowledged = 0
             while self._pending and acknowledged < max(TRIM_LINES, len(self._pending)):
                 await self._pending[0][1].wait()
@@ -113,7 +116,7 @@ class Outbox:
             if self._pending:
                 self._write([entry for entry, _ in self._pending])
             else:
-                self._posted.clear()
+                self._has_pending.clear()
 
     def _write(self, entries: list[Entry]) -> None:
         try:

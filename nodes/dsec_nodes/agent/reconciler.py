@@ -87,6 +87,8 @@ class Reconciler:
         self._layer_faults: dict[LocalSandbox, LayerFaults] = {}
         self._ended: OrderedDict[str, AnyReport] = OrderedDict()
         self._layers: OrderedDict[str, None] = OrderedDict()
+        self._mounts: set[str | None] = set()
+        """The layer cache's mounts that running sandboxes may be reading from."""
         self._starting = asyncio.Semaphore(MAX_STARTING)
         self._stopping = asyncio.Semaphore(MAX_STOPPING)
         self._pause_context = PauseContext(self.node, self.outbox, self.spawn)
@@ -106,10 +108,11 @@ class Reconciler:
 
     def lose_unreadable(self) -> None:
         """End the sandboxes whose layers went with the cache that served them."""
-        serves = functools.cache(self.layer_source.serves)
-        for sandbox in self._sandboxes.values():
-            if sandbox.session is not None and not serves(sandbox.record.mount):
-                self._begin_ending(sandbox, CACHE_ENDED)
+        if gone := {mount for mount in self._mounts if not self.layer_source.serves(mount)}:
+            self._mounts -= gone
+            for sandbox in self._sandboxes.values():
+                if sandbox.session is not None and sandbox.record.mount in gone:
+                    self._begin_ending(sandbox, CACHE_ENDED)
 
     def evict(self, name: str, reason: str) -> bool:
         """End a sandbox as lost, to free what it holds. False if it is not being served."""
@@ -352,6 +355,7 @@ class Reconciler:
             on_broken,
             lambda: sandbox.idle_since,
         )
+        self._mounts.add(record.mount)
         self.meters.open(sandbox)
         self._start_order.notify(sandbox)
         return sandbox.pause

@@ -24,9 +24,9 @@ MIN_HOST_FREE_MB = 256
 UNUSED = ".unused-"
 """The file name prefix of a disk that no sandbox has yet."""
 # The disk does not outlive the host, so nothing is flushed; and it is mostly holes, so nothing
-# is zeroed or read ahead.
+# is zeroed or read ahead. Only the kernel writes its metadata, so that needs no checking.
 MOUNT_OPTIONS = "nobarrier,noauto_da_alloc,noinit_itable,no_prefetch_block_bitmaps"
-MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache"
+MOUNT_OPTIONS += ",inode_readahead_blks=0,nombcache,noblock_validity"
 _BLOCK = 4096
 _INODE_BYTES, _BYTES_PER_INODE = 256, 16384
 _BLOCKS_PER_GROUP, _GROUPS_PER_BLOCK = 8 * _BLOCK, _BLOCK // 32
@@ -44,6 +44,7 @@ _FORMAT = (
     *("-q", "-F", "-t", "ext4", "-b", str(_BLOCK), "-m", "0"),
     *("-I", str(_INODE_BYTES), "-i", str(_BYTES_PER_INODE)),
     *("-O", "none,extent,flex_bg,sparse_super2,uninit_bg,ext_attr,filetype,dir_index,dir_nlink"),
+    *("-G", "1"),  # the first allocation builds the bitmaps of 8 times this many groups in memory
     *("-O", "sparse_super,large_file,huge_file,extra_isize"),
     *("-E", "num_backup_sb=0,lazy_itable_init=1,lazy_journal_init=1,nodiscard"),
 )
