@@ -19,6 +19,7 @@ import dsec
 from benchmarks import harness
 from benchmarks.harness import Figures, say
 from dsec_layers import debian
+from dsec_layers.location import open_store
 from tests.s3_server import BUCKET, Link, S3Server
 
 LINK_BYTES_PER_SECOND = 125_000_000
@@ -176,10 +177,12 @@ async def measure(folder: Path) -> Figures:
 
         say("importing the image")
         with cold_node() as url, dsec.Client(url) as client:
-            client.import_image(archive, "science")
+            layers = client.import_image(archive, "science").layers
         s3.client.upload_file(str(archive), BUCKET, "science.tar.zst")
         listed = s3.client.list_objects_v2(Bucket=BUCKET, Prefix="bench/v1/layers/")["Contents"]
-        image_mb = sum(layer["Size"] for layer in listed) / MIB
+        stored_mb = sum(layer["Size"] for layer in listed) / MIB
+        store = open_store(folder / "local", s3.bucket("bench"))
+        image_mb = sum(map(store.size, layers)) / MIB
         assert image_mb >= 1024
 
         say("pulling and unpacking")
@@ -192,6 +195,7 @@ async def measure(folder: Path) -> Figures:
             "link_megabits_per_second": LINK_BYTES_PER_SECOND * 8 / 1e6,
             "store_is_seaweedfs": s3.kind == "SeaweedFS",
             "image_mb": image_mb,
+            "stored_mb": stored_mb,
             "pull_first_test_seconds": pulled,
             "pull_fetched_mb": link.received / MIB,
             "pull_written_mb": pull_written_mb,
@@ -210,6 +214,7 @@ async def measure(folder: Path) -> Figures:
             figures |= {
                 f"{name}_first_test_seconds": took,
                 f"{name}_speedup": pulled / took,
+                f"{name}_fetched_mb": fetched_mb,
                 f"{name}_fetched_percent_of_image": 100 * fetched_mb / image_mb,
                 f"{name}_written_mb": written_mb,
                 f"{name}_written_percent_fewer": 100 * (1 - written_mb / pull_written_mb),

@@ -101,7 +101,8 @@ def _size_on_disk(size: int) -> int:
 
 
 def _write(path: Path, data: bytes) -> None:
-    with path.open("wb", buffering=0) as file, mmap.mmap(-1, len(data)) as aligned:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE  # much cheaper than a fault for each page
+    with path.open("wb", buffering=0) as file, mmap.mmap(-1, len(data), flags) as aligned:
         if len(data) % _BLOCK_BYTES == 0:
             with suppress(OSError):  # not every file system can
                 fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)

@@ -17,6 +17,7 @@ from dsec_events.telemetry import metrics
 from dsec_layers import prefetch
 from dsec_layers.chunks import ChunkCache
 from dsec_layers.manifest import Corrupt, Manifest, read_manifest
+from dsec_layers.readahead import ReadAhead, in_runs
 from dsec_layers.store import Store, digest_of
 
 logger = logging.getLogger(__name__)
@@ -29,12 +30,14 @@ MAX_PREFETCHES = 8
 THREADS = 2 * MAX_FETCHES
 """Enough that a disk read never waits for a thread behind fetches from the store."""
 MAX_FETCH_CHUNKS = 8
-MAX_AHEAD_CHUNKS = 32
-MAX_IN_MEMORY = 64
-"""How many chunks stay in memory. The kernel reads one in several pieces, then caches it itself."""
+MAX_IN_MEMORY = 512
+"""How many chunks stay in memory, each for `_MEMORY_SECONDS` at most.
+
+One that was fetched ahead is usually read by then, and the kernel then caches it itself.
+"""
 MAX_OPEN_LAYERS = 512
-_MAX_STREAMS = 64
 _ATTEMPT_SECONDS = 15.0
+_MEMORY_SECONDS = 10.0
 _RETRY_SECONDS = 0.25
 _SAVE_SECONDS = 1.0
 
@@ -62,10 +65,9 @@ class ReadStats(Struct):
 @dataclass(eq=False)
 class _Layer:
     manifest: Manifest
+    read_ahead: ReadAhead
     recording: dict[int, None] | None = field(default_factory=dict)
     """The chunks read so far, in order, while a prefetch record is being made."""
-    streaks: dict[int, int] = field(default_factory=dict)
-    """For each recently read chunk, the length of the sequential run that ends with it."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -193,9 +195,13 @@ class Loader:
 
     async def _open(self, digest: str) -> _Layer:
         if digest not in self._layers:
-            manifest = await self._call_store(lambda: read_manifest(self.store, digest))
+            manifest, _ = await asyncio.gather(
+                self._call_store(lambda: read_manifest(self.store, digest)),
+                # Meanwhile the store finds the layer, or each of the first fetches would have to.
+                self._call_store(lambda: self.store.size(digest)),
+            )
             if digest not in self._layers:
-                layer = self._layers[digest] = _Layer(manifest)
+                layer = self._layers[digest] = _Layer(manifest, ReadAhead(len(manifest.chunks)))
                 self.spawn(self._prefetch_and_record(layer))
                 if len(self._layers) > MAX_OPEN_LAYERS:
                     self._layers.popitem(last=False)
@@ -246,6 +252,7 @@ class Loader:
     def _deliver(self, chunk: str, outcome: bytes | Error) -> None:
         if isinstance(outcome, bytes):
             self._in_memory[chunk] = outcome
+            asyncio.get_running_loop().call_later(_MEMORY_SECONDS, self._in_memory.pop, chunk, None)
             if len(self._in_memory) > MAX_IN_MEMORY:
                 self._in_memory.popitem(last=False)
         if (awaited := self._in_flight.pop(chunk, None)) is not None:  # a run may have it twice
@@ -300,17 +307,10 @@ class Loader:
             self.spawn(fetch(run))
 
     def _track_read(self, layer: _Layer, index: int) -> None:
-        """Record a read, and start read-ahead that grows with the length of a sequential run."""
         if layer.recording is not None:
             layer.recording[index] = None
-        if index in layer.streaks:
-            return
-        streak = layer.streaks[index] = layer.streaks.get(index - 1, 0) + 1
-        if len(layer.streaks) > _MAX_STREAMS:
-            del layer.streaks[next(iter(layer.streaks))]
-        if streak % MAX_FETCH_CHUNKS == 0:
-            ahead = min(streak // 2, MAX_AHEAD_CHUNKS)
-            self.spawn(self._prefetch(layer.manifest, range(index + 1, index + 1 + ahead)))
+        if guesses := layer.read_ahead.after(index):
+            self.spawn(self._prefetch(layer.manifest, guesses))
 
     async def _prefetch_and_record(self, layer: _Layer) -> None:
         manifest, read = layer.manifest, layer.recording
@@ -320,7 +320,9 @@ class Loader:
                 lambda: prefetch.Record.read(self.store, manifest.layer)
             )
             max_chunks = self.chunks.max_bytes // 2 // manifest.chunk_size
-            self.spawn(self._prefetch(manifest, earlier.chunks[:max_chunks]))
+            recorded = in_runs(earlier.chunks[:max_chunks], MAX_FETCH_CHUNKS)
+            layer.read_ahead.recorded = frozenset(recorded)
+            self.spawn(self._prefetch(manifest, recorded))
             saved, end = 0, time.monotonic() + prefetch.RUN_SECONDS
             while earlier.runs < prefetch.RUNS and time.monotonic() < end:
                 await asyncio.sleep(_SAVE_SECONDS)
@@ -352,11 +354,9 @@ class Loader:
 
 def _download(store: Store, manifest: Manifest, run: list[int]) -> list[bytes | Error]:
     step = manifest.chunk_size
-    start = run[0] * step
-    data = store.read_range(manifest.layer, start, min(len(run) * step, manifest.size - start))
+    chunks = store.read_chunks(manifest.layer, range(run[0], run[-1] + 1), step)
 
-    def checked(index: int) -> bytes | Error:
-        chunk = data[index * step - start : (index + 1) * step - start]
+    def checked(index: int, chunk: bytes) -> bytes | Error:
         if digest_of(chunk) == manifest.chunks[index]:
             return chunk
         return Corrupt(
@@ -364,4 +364,4 @@ def _download(store: Store, manifest: Manifest, run: list[int]) -> list[bytes | 
             "import or build its image again, with --no-cache"
         )
 
-    return [checked(index) for index in run]
+    return list(map(checked, run, chunks))

@@ -1,4 +1,7 @@
-"""The store on S3. An object appears only once its last part has arrived."""
+"""The store on S3. An object appears only once its last part has arrived.
+
+A large layer is kept compressed, under its key with `.zst` added. Callers see only its content.
+"""
 
 import errno
 import os
@@ -7,16 +10,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import obstore.store
 from obstore.exceptions import BaseError
 
 from dsec_events.model.errors import Unavailable
+from dsec_layers import seekable
 from dsec_layers.limits import PAYLOAD_FLOOR, StoreLimits
 from dsec_layers.location import Bucket
-from dsec_layers.store import HOLDS, LAYOUT, Store, digest_of_file, hex_of
+from dsec_layers.manifest import CHUNK_BYTES, Corrupt
+from dsec_layers.store import COMPRESSED, HOLDS, LAYOUT, Store, digest_of_file, hex_of, is_layer
 
 if TYPE_CHECKING:
     from obstore.store import S3Config
@@ -28,6 +34,9 @@ REQUEST_SECONDS = 120.0
 MAX_BACKOFF_SECONDS = 2.0
 MAX_COPIES_BYTES = 8 << 30
 """Limit on local copies of whole objects. The latest one is kept whatever its size."""
+MIN_COMPRESSED_BYTES = PART_BYTES
+"""A smaller layer, as most snapshots are, takes one request to write and none to open."""
+MAX_SEEK_TABLES = 512
 # SeaweedFS compresses a part that has no type, and then inflates megabytes for each range read.
 _BINARY_HEADERS = {"Content-Type": "application/vnd.dsec.blob"}
 _PERMISSIONS = (
@@ -36,10 +45,18 @@ _PERMISSIONS = (
 _environment_lock = threading.Lock()
 
 
+class _Compressed(NamedTuple):
+    table: seekable.SeekTable
+    e_tag: str | None
+    """Of the object with that table. Another version of zstd may replace it with other bytes."""
+
+
 class S3Store(Store):
     def __init__(self, bucket: Bucket, local: Path, limits: StoreLimits) -> None:
         super().__init__(str(bucket), local, limits)
         self._copies = local / LAYOUT / "copies"
+        self._compressed: dict[str, _Compressed] = {}
+        self._remembering = threading.Lock()
         config: S3Config = {
             "region": bucket.region,
             "access_key_id": bucket.access_key_id,
@@ -90,9 +107,16 @@ class S3Store(Store):
             self._objects.put(key, data)
 
     def _move_in(self, key: str, path: Path) -> None:
-        part = max(PART_BYTES, path.stat().st_size // MAX_PARTS + 1)
-        with _as_os_errors():
-            self._objects.put(key, path, chunk_size=part, max_concurrency=PARTS_AT_ONCE)
+        size = path.stat().st_size
+        part = max(PART_BYTES, size // (MAX_PARTS - 10))  # random bytes grow a little
+        put = partial(self._objects.put, chunk_size=part, max_concurrency=PARTS_AT_ONCE)
+        # A layer that an earlier release stored keeps its form, as its nodes may be reading it.
+        if is_layer(key) and size >= MIN_COMPRESSED_BYTES and self._plain_size(key) is None:
+            with path.open("rb") as file, _as_os_errors():
+                put(key + COMPRESSED, seekable.compress(file))
+        else:
+            with _as_os_errors():
+                put(key, path)
         path.unlink()
 
     def _read(self, key: str) -> bytes:
@@ -103,14 +127,63 @@ class S3Store(Store):
         with _as_os_errors():
             return bytes(self._objects.get_range(key, start=offset, length=length))
 
+    def _read_chunks(self, key: str, indexes: range, chunk_size: int) -> list[bytes]:
+        if known := self._compressed.get(key):
+            with suppress(OSError):
+                return self._read_frames(key, known, indexes)
+            with self._remembering:  # it may have been replaced
+                self._compressed.pop(key, None)
+        with suppress(FileNotFoundError):
+            return super()._read_chunks(key, indexes, chunk_size)
+        return self._read_frames(key, self._open_compressed(key), indexes)
+
+    def _read_frames(self, key: str, compressed: _Compressed, indexes: range) -> list[bytes]:
+        def read_range(offset: int, length: int) -> bytes:
+            with _as_os_errors():
+                span = offset, offset + length
+                found = self._objects.get(key + COMPRESSED, options={"range": span})
+                if found.meta["e_tag"] != compressed.e_tag:
+                    raise OSError(f"{key}{COMPRESSED} was replaced while it was being read")
+                return bytes(found.bytes())
+
+        return compressed.table.read(read_range, indexes)
+
+    def _open_compressed(self, key: str) -> _Compressed:
+        """Fetch the seek table of a key's compressed form, and remember it."""
+        e_tags = []
+
+        def read_last(size: int) -> bytes:
+            with _as_os_errors():
+                found = self._objects.get(key + COMPRESSED, options={"range": {"suffix": size}})
+                e_tags.append(found.meta["e_tag"])
+                return bytes(found.bytes())
+
+        try:
+            opened = _Compressed(seekable.SeekTable(read_last), e_tags[0])
+        except ValueError as error:
+            raise Corrupt(
+                f"{key}{COMPRESSED} in {self.address} is corrupt: {error}; "
+                "import or build its image again, with --no-cache"
+            ) from error
+        with self._remembering:
+            self._compressed[key] = opened
+            if len(self._compressed) > MAX_SEEK_TABLES:
+                del self._compressed[next(iter(self._compressed))]
+        return opened
+
     def _list(self, folder: str) -> list[str]:
         with _as_os_errors():
             pages = self._objects.list(folder, chunk_size=1000)
             return [each["path"].rpartition("/")[2] for page in pages for each in page]
 
     def _size(self, key: str) -> int:
-        with _as_os_errors():
+        size = self._plain_size(key)
+        return self._open_compressed(key).table.size if size is None else size
+
+    def _plain_size(self, key: str) -> int | None:
+        with suppress(FileNotFoundError), _as_os_errors():
             return self._objects.head(key)["size"]
+        return None
 
     def _total_size(self, folder: str) -> int:
         with _as_os_errors():
@@ -118,8 +191,9 @@ class S3Store(Store):
             return sum(each["size"] for page in pages for each in page)
 
     def _delete(self, key: str) -> None:
-        with suppress(FileNotFoundError), _as_os_errors():
-            self._objects.delete(key)
+        for name in (key, key + COMPRESSED) if is_layer(key) else (key,):
+            with suppress(FileNotFoundError), _as_os_errors():
+                self._objects.delete(name)
         self._copy_of(key).unlink(missing_ok=True)
 
     def _local_file(self, key: str) -> Path:
@@ -138,15 +212,16 @@ class S3Store(Store):
         self._evict_to_fit(size)
         self.require_free_space(size, PAYLOAD_FLOOR)  # a step's input has been accepted by now
         with self.scratch() as folder:
-            with (partial := folder / "copy").open("wb") as file:
-                for offset in range(0, size, PART_BYTES):
-                    file.write(self._read_range(key, offset, min(PART_BYTES, size - offset)))
+            with (draft := folder / "copy").open("wb") as file:
+                chunks, step = range(-(-size // CHUNK_BYTES)), PART_BYTES // CHUNK_BYTES
+                for first in chunks[::step]:
+                    file.writelines(self._read_chunks(key, chunks[first:][:step], CHUNK_BYTES))
                 file.flush()
                 os.fsync(file.fileno())
-            if not key.endswith(hex_of(digest_of_file(partial))):
+            if not key.endswith(hex_of(digest_of_file(draft))):
                 raise OSError(f"{key} is corrupt: its bytes do not match its name")
-            _mark_used(partial)
-            partial.rename(copy)
+            _mark_used(draft)
+            draft.rename(copy)
 
     def _evict_to_fit(self, needed: int) -> None:
         copies = []

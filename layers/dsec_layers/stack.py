@@ -53,10 +53,8 @@ class _Layer:
 
     def _chunk(self, index: int) -> bytes:
         if index not in self._chunks:
-            step, size = self._manifest.chunk_size, self._manifest.size
-            data = self._store.read_range(
-                self._digest, index * step, min(step, size - index * step)
-            )
+            step = self._manifest.chunk_size
+            (data,) = self._store.read_chunks(self._digest, range(index, index + 1), step)
             if digest_of(data) != self._manifest.chunks[index]:
                 raise damaged(self._digest, "is damaged in the store")
             self._chunks[index] = data

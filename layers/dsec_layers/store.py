@@ -1,6 +1,7 @@
 """The store: immutable blobs named by their digests, in a folder or on S3.
 
     v1/layers/<hex>       the EROFS image whose SHA-256 is <hex>
+    v1/layers/<hex>.zst   in its place on S3, if it is large: see dsec_layers.s3
     v1/manifests/<hex>    that layer's manifest
     v1/prefetch/<hex>     the chunks of it that its first runs read
     v1/landmarks/<hex>    its git index: see dsec_layers.git_index
@@ -30,6 +31,7 @@ from dsec_layers.scratch import Scratch, descriptor_of
 
 LAYOUT = "v1"
 HOLDS = "holds"
+COMPRESSED = ".zst"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 _FOLDERS = "layers", "manifests", "prefetch", "landmarks", "blobs"
@@ -112,18 +114,18 @@ class Store(ABC):
         return True
 
     def size(self, layer: str) -> int:
-        with self._reading(f"layer {layer}"):
-            return self._size(_key(_LAYERS, layer))
+        with self._reading_layer(layer) as key:
+            return self._size(key)
 
     def path(self, layer: str) -> Path:
         """The whole layer as a file on this host, which may take a download."""
-        with self._reading(f"layer {layer}"):
-            return self._local_file(_key(_LAYERS, layer))
+        with self._reading_layer(layer) as key:
+            return self._local_file(key)
 
-    def read_range(self, layer: str, offset: int, length: int) -> bytes:
-        """Read bytes without verifying them. The manifest has the digests for that."""
-        with self._reading(f"layer {layer}"):
-            return self._read_range(_key(_LAYERS, layer), offset, length)
+    def read_chunks(self, layer: str, indexes: range, chunk_size: int) -> list[bytes]:
+        """Read consecutive chunks in one request. Verify them, with the manifest's digests."""
+        with self._reading_layer(layer) as key:
+            return self._read_chunks(key, indexes, chunk_size)
 
     def put_manifest(self, layer: str, data: bytes) -> None:
         with self.writing():
@@ -226,6 +228,17 @@ class Store(ABC):
         except OSError as error:
             raise Unavailable(f"cannot read from the store in {self.address}: {error}") from error
 
+    @contextmanager
+    def _reading_layer(self, layer: str) -> Iterator[str]:
+        """Yield the layer's key."""
+        with self._reading(f"layer {layer}"):
+            yield _key(_LAYERS, layer)
+
+    def _read_chunks(self, key: str, indexes: range, chunk_size: int) -> list[bytes]:
+        length = len(indexes) * chunk_size
+        data = self._read_range(key, indexes.start * chunk_size, length)
+        return [data[start : start + chunk_size] for start in range(0, length, chunk_size)]
+
     def _require_space_for_payload(self, size: int) -> None:  # noqa: B027  # optional
         """Raise `ENOSPC` if the store is on the log's disk, and that has too little left."""
 
@@ -287,6 +300,19 @@ class FolderStore(Store):
 
     def _require_presence(self) -> None:
         require_layout(self.root)
+
+    @contextmanager
+    def _reading_layer(self, layer: str) -> Iterator[str]:
+        with super()._reading_layer(layer) as key:
+            try:
+                yield key
+            except FileNotFoundError:
+                if (self.root / (key + COMPRESSED)).exists():
+                    raise Unavailable(
+                        f"layer {layer} is still compressed, as it was in a bucket; run "
+                        f"`unzstd --rm {self.root / LAYOUT / _LAYERS}/*{COMPRESSED}`"
+                    ) from None
+                raise
 
     def _write(self, key: str, data: bytes) -> None:
         with self._staging.folder() as folder:
@@ -354,6 +380,10 @@ def require_layout(root: Path) -> None:
 
 def _key(part: str, digest: str) -> str:
     return f"{LAYOUT}/{part}/{hex_of(digest)}"
+
+
+def is_layer(key: str) -> bool:
+    return key.startswith(f"{LAYOUT}/{_LAYERS}/")
 
 
 def _publish(source: Path, target: Path) -> None:

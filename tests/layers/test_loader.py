@@ -15,6 +15,7 @@ from dsec_layers.chunks import ChunkCache
 from dsec_layers.manifest import CHUNK_BYTES as CHUNK
 from dsec_layers.manifest import Corrupt, read_manifest
 from dsec_layers.prefetch import Record
+from dsec_layers.readahead import ReadAhead, in_runs
 from dsec_layers.store import FolderStore, digest_of
 from tests.layers.blobs import as_layer
 from tests.waiting import eventually
@@ -29,11 +30,11 @@ class RecordingStore(FolderStore):
         super().__init__(root)
         self.fetches, self.notices = [], []
 
-    def read_range(self, layer, offset, length):
+    def read_chunks(self, layer, indexes, chunk_size):
         if self.down:
             raise Unavailable("no route")
-        self.fetches.append(range(offset // CHUNK, -(-(offset + length) // CHUNK)))
-        return super().read_range(layer, offset, length)
+        self.fetches.append(indexes)
+        return super().read_chunks(layer, indexes, chunk_size)
 
     def fetched(self):
         return sorted(index for run in self.fetches for index in run)
@@ -53,6 +54,11 @@ def store(tmp_path):
 @pytest.fixture
 def layer(store):
     return as_layer(store, DATA)
+
+
+@pytest.fixture
+def no_guesses(monkeypatch):
+    monkeypatch.setattr(ReadAhead, "after", lambda self, index: range(0))
 
 
 @asynccontextmanager
@@ -81,12 +87,14 @@ async def test_any_ranges_read_at_once_give_the_layers_bytes(store, layer):
     assert found == [DATA[offset : offset + length] for offset, length in ranges]
 
 
+@pytest.mark.usefixtures("no_guesses")
 async def test_many_readers_share_one_fetch_and_neighbours_share_a_request(store, layer):
     async with node(store) as loader:
         await asyncio.gather(*(loader.read(layer, 3 * CHUNK + n, 2 * CHUNK) for n in range(1, 50)))
     assert store.fetches == [range(3, 6)]
 
 
+@pytest.mark.usefixtures("no_guesses")
 async def test_fetches_misses_and_hits_are_counted_by_layer(store, layer):
     async with node(store) as loader:
         await loader.read(layer, 0, 0)  # or the readers would each wait for the manifest first
@@ -97,14 +105,21 @@ async def test_fetches_misses_and_hits_are_counted_by_layer(store, layer):
     assert stats.wait_seconds > stats.fetch_seconds > 0
 
 
-async def test_only_a_sequential_reader_is_read_ahead_of(store, layer):
+async def test_a_chunks_neighbours_are_fetched_once_and_apart_from_it(store, layer):
     async with node(store) as loader:
-        for index in [30, 20, 25, *range(8)]:
+        for index in (21, 20):
             await loader.read(layer, index * CHUNK, 1)
-        await eventually(lambda: 11 in store.fetched())
-    assert store.fetched() == [*range(12), 20, 25, 30]
+        await eventually(lambda: store.fetched() == [*range(16, 24)])
+    assert range(21, 22) in store.fetches
 
 
+def test_a_sequential_reader_is_read_further_ahead_of_up_to_a_limit_and_the_layers_end():
+    read_ahead = ReadAhead(200)
+    ends = [read_ahead.after(index).stop for index in range(200)]
+    assert [ends[index] for index in (0, 7, 31, 127, 191)] == [4, 12, 48, 160, 200]
+
+
+@pytest.mark.usefixtures("no_guesses")
 async def test_the_cache_outlives_its_process_and_a_torn_chunk_is_fetched_again(store, layer):
     cache = store.root.parent / "cache"
     async with node(store) as loader:
@@ -143,8 +158,23 @@ async def test_what_a_first_run_read_is_prefetched_on_another_node(store, layer,
         await eventually(lambda: Record.read(store, layer) == Record(runs=1, chunks=(0, 17, 5)))
     store.fetches.clear()
     async with node(store, "another") as loader:
-        assert await loader.size(layer) == len(DATA)
+        await loader.read(layer, 0, 0)
         await eventually(lambda: store.fetched() == [0, 5, 17])
+        await loader.read(layer, 17 * CHUNK, 1)  # whose neighbours the first run did not need
+        await loader.read(layer, 30 * CHUNK, 1)
+        await eventually(lambda: 35 in store.fetched() and 28 in store.fetched())
+    assert store.fetched() == [0, 5, 17, *range(28, 36)]
+
+
+def test_a_record_is_fetched_in_runs_and_the_first_needed_goes_first():
+    assert in_runs([9, 2, 20, 8, 1, 3, 4, 10], 3) == [8, 9, 10, 1, 2, 3, 20, 4]
+
+
+async def test_chunks_leave_the_memory_after_a_while(store, layer, monkeypatch):
+    monkeypatch.setattr(loading, "_MEMORY_SECONDS", 0.01)
+    async with node(store) as loader:
+        await loader.read(layer, 0, 1)
+        await eventually(lambda: not loader._in_memory)
 
 
 async def test_corrupt_bytes_are_reported_and_spoil_only_their_chunk(store, layer):

@@ -11,6 +11,7 @@ from dsec_events.model.errors import InvalidRequest, NotFound, Unavailable
 from dsec_layers import s3 as s3_module
 from dsec_layers.limits import StoreLimits
 from dsec_layers.location import Bucket, SharedFolder, open_store, parse_location
+from dsec_layers.manifest import CHUNK_BYTES as CHUNK
 from dsec_layers.store import hex_of
 from tests.layers.blobs import as_layer, payload
 from tests.s3_server import BUCKET, Link
@@ -34,7 +35,10 @@ def test_a_layer_of_several_parts_comes_back_whole_and_in_ranges(shared):
     data = random.Random(0).randbytes(s3_module.PART_BYTES + 4096)
     layer = as_layer(shared, data)
     assert shared.size(layer) == len(data)
-    assert shared.read_range(layer, 1000, 70_000) == data[1000:71_000]
+    assert shared.read_chunks(layer, range(63, 65), CHUNK) == [
+        data[-CHUNK - 4096 : -4096],
+        data[-4096:],
+    ]
     assert shared.path(layer).read_bytes() == data
 
 

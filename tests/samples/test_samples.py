@@ -21,14 +21,16 @@ from dsec_events.log.stream import EVENTS, Record
 from dsec_events.model.events import decode_events
 from dsec_events.model.state import State
 from dsec_events.transport.bus import Bus
+from dsec_layers.location import open_store
 from dsec_layers.manifest import read_manifest
-from dsec_layers.store import FolderStore
+from dsec_layers.store import FolderStore, digest_of, hex_of
 from dsec_projections import archivefile, database
 from dsec_projections.projector import serve
 from dsec_replay import Recording
 from tests.events.logs import fold_all
 from tests.projections.cluster import Cluster
 from tests.replay.test_exportfile import all_of
+from tests.s3_server import BUCKET
 
 HERE = Path(__file__).parent
 
@@ -122,6 +124,14 @@ def test_the_export_and_the_manifest_of_its_layer(release, tmp_path, capsys):
     store, (digest,) = FolderStore(tmp_path), image.layers
     store.put_manifest(digest, (release / "manifest.json").read_bytes())
     assert read_manifest(store, digest).chunks == (digest,)
+
+
+def test_a_compressed_layer(s3, tmp_path):
+    content = bytes(range(256)) * 2500
+    layer, store = digest_of(content), open_store(tmp_path, s3.bucket(tmp_path.name))
+    key = f"{tmp_path.name}/v1/layers/{hex_of(layer)}.zst"
+    s3.client.upload_file(str(HERE / "layer_1.zst"), BUCKET, key)
+    assert store.path(layer).read_bytes() == content
 
 
 def without_nulls(history):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from dsec_events.api.wire import keep_chunks_in_the_heap
 from dsec_events.model.errors import Error, InvalidRequest, Unavailable
 from dsec_events.telemetry import metrics
 from dsec_layers.chunks import ChunkCache
@@ -59,6 +60,7 @@ class _LayerFiles:
 
 async def serve(settings: Settings, ready: Callable[[], None]) -> None:
     """Serve until cancelled. Readers then wait for the next cache, or until `folder.purge`."""
+    keep_chunks_in_the_heap()
     folder = CacheFolder(settings.node)
     # The loader has to learn of an outage at once, and waits for its end by itself.
     limits = replace(settings.limits, retry_seconds=_RETRY_SECONDS)
