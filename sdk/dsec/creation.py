@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypedDict, TypeVar
 
+from msgspec import Raw
+
 from dsec import main_process
 from dsec._transport.connection import Connection
 from dsec.arguments import validated
@@ -123,9 +125,10 @@ async def create(connection: Connection, arguments: Mapping[str, Any], kind: typ
     """Send the request. If it is cancelled and the caller gave no `id`, stop the sandbox."""
     has_id = arguments.get("id") is not None
     request = parse(arguments if has_id else {**arguments, "id": wire.new_id()})
+    checked = Raw(wire.encode(request))  # so that its fields are not checked a second time
     try:
         return await connection.call(
-            subjects.CREATE, request, kind, extra_timeout=_longest_start(request)
+            subjects.CREATE, checked, kind, extra_timeout=_longest_start(request)
         )
     except asyncio.CancelledError:
         if not has_id:  # nobody else knows the id, so nobody else could stop it

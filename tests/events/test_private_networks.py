@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from dsec.creation import parse
 from dsec_events.model.addresses import MAX_MEMBERS, assign, with_addresses
 from dsec_events.model.errors import InvalidRequest
+from dsec_events.model.interning import intern
 from dsec_events.model.private_networks import Attachment
-from dsec_events.model.state import intern
 
 
 @pytest.mark.parametrize(

@@ -15,26 +15,26 @@ from dsec_events.fold.projects import apply_project_event
 from dsec_events.fold.sandboxes import move_request, move_sandbox
 from dsec_events.fold.verdicts import SetAside, Verdict
 from dsec_events.model import events as ev
+from dsec_events.model.interning import intern
 from dsec_events.model.lifecycle import Phase
-from dsec_events.model.state import (
-    Project,
-    Request,
-    Role,
-    Sandbox,
-    State,
-    intern,
-    node_role,
-)
+from dsec_events.model.state import Project, Request, Role, Sandbox, State, node_role
 
 
 def fold(state: State, event: ev.Event) -> Verdict:
     """Accept the next event of the log into `state`, or set it aside."""
-    return _RULES[type(event)](state, event, _check_writer(state, event))
+    role = state.writers.get(event.writer)
+    if role is None:
+        set_aside = _check_without_role(event)
+    elif event.n <= role.counter:
+        set_aside = SetAside.REPEAT
+    else:
+        set_aside, role.counter = None, event.n
+    return _RULES[type(event)](state, event, set_aside)
 
 
 def _apply_transition(state: State, event: ev.SandboxEvent, set_aside: SetAside | None) -> Verdict:
-    project = state.project(event.project)
-    if (sandbox := project.sandboxes.get(event.id)) is None:
+    project = state.projects.get(event.project)
+    if project is None or (sandbox := project.sandboxes.get(event.id)) is None:
         return Verdict(event, set_aside or SetAside.UNKNOWN)
     request = project.requests[sandbox.request]
     set_aside = set_aside or move_sandbox(state, event, request, sandbox)
@@ -89,18 +89,12 @@ def _apply_request_event(
     return Verdict(event, set_aside, request, sandboxes)
 
 
-def _check_writer(state: State, event: ev.Event) -> SetAside | None:
-    """Set aside repeats, and events from a writer that holds no role."""
-    role = state.writers.get(event.writer)
-    if role is None:
-        if isinstance(event, ev.Disregarded):
-            return SetAside.NOT_ITS_OWN
-        needs_no_role = ev.RulesAnnounced | ev.TailLost | ev.RoleClaimed | ev.NodeJoined
-        return None if isinstance(event, needs_no_role) else SetAside.NO_ROLE
-    if event.n <= role.counter:
-        return SetAside.REPEAT
-    role.counter = event.n
-    return None
+def _check_without_role(event: ev.Event) -> SetAside | None:
+    """A writer that holds no role may only begin the log, or take a role."""
+    if isinstance(event, ev.Disregarded):
+        return SetAside.NOT_ITS_OWN
+    needs_no_role = ev.RulesAnnounced | ev.TailLost | ev.RoleClaimed | ev.NodeJoined
+    return None if isinstance(event, needs_no_role) else SetAside.NO_ROLE
 
 
 def _apply_cluster_event(state: State, event: ev.Event) -> SetAside | None:
@@ -173,13 +167,14 @@ def _add_request(state: State, event: ev.Requested) -> Verdict:
 
     owner, deadline = sys.intern(event.project), event.at + event.spec.start_timeout
     rewards = () if state.rules >= 2 else None
-    sandboxes = tuple(
-        Sandbox(owner, id, event.id, serial, deadline=deadline, rewards=rewards)
-        for serial, id in enumerate(ids, start=state.serial + 1)
-    )
-    state.serial += len(sandboxes)
-    spec = intern(event.spec)
-    request = Request(owner, event.id, spec, event.count, event.at, sandboxes)
+    members = []
+    for id in ids:
+        state.serial += 1
+        members.append(
+            Sandbox(owner, id, event.id, state.serial, deadline=deadline, rewards=rewards)
+        )
+    sandboxes = tuple(members)
+    request = Request(owner, event.id, intern(event.spec), event.count, event.at, sandboxes)
     state.insert(request)
     expiry.forget_old(state, state.projects[owner], len(sandboxes), event.at)
     return Verdict(event, None, request, sandboxes)

@@ -15,9 +15,10 @@ from dsec_events.fold import pauses, usage, volumes
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
 from dsec_events.model.errors import Problem, SandboxEnded, SandboxLost
+from dsec_events.model.interning import intern
 from dsec_events.model.lifecycle import TRANSITIONS, Phase
 from dsec_events.model.main_process import NOT_STARTED, command_of, end_reason_of
-from dsec_events.model.state import Request, Sandbox, State, intern
+from dsec_events.model.state import Request, Sandbox, State
 
 _ENDED = Phase.ENDED  # a member is slow to look up in its enum
 _FROM_NODES = frozenset(ev.NodeStatusEvent.__subclasses__())
@@ -28,12 +29,14 @@ def move_request(
 ) -> SetAside | None:
     """Move all of a request's `sandboxes` that have not ended, or none of them."""
     kind = type(event)
-    allowed = [kind in TRANSITIONS[each.phase] for each in sandboxes]
-    if type(event) is ev.Delayed and any(allowed):
+    movable = 0
+    for sandbox in sandboxes:
+        movable += kind in TRANSITIONS[sandbox.phase]
+    if type(event) is ev.Delayed and movable:
         # A group's members are placed one by one, so only some of them may be waiting.
         request.waiting = event.reason
         return None
-    if not sandboxes or not all(allowed):
+    if not 0 < movable == len(sandboxes):
         return SetAside.WRONG_STATE
 
     if type(event) is ev.Resolved:
@@ -86,7 +89,8 @@ def _set_phase(state: State, request: Request, sandbox: Sandbox, phase: Phase, a
         if request.ended == len(request.sandboxes):
             request.ended_at = at
             state.retire(request)
-            volumes.end_member(state, request)
+            if request.spec.member:
+                volumes.end_member(state, request)
 
 
 def _placed(state: State, event: ev.Placed, request: Request, sandbox: Sandbox) -> SetAside | None:

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -24,6 +24,7 @@ from msgspec.structs import asdict, astuple
 from dsec_events.log.stream import Record, Stream, StreamInfo
 from dsec_events.model.errors import Error
 from dsec_events.model.events import RULES, UnreadableLog
+from dsec_events.model.interning import intern
 from dsec_events.model.spec import Capacity, Image, Quota, Spec
 from dsec_events.model.state import (
     Credential,
@@ -36,7 +37,6 @@ from dsec_events.model.state import (
     Role,
     State,
     Tag,
-    intern,
 )
 from dsec_events.model.volumes import OwnVolumes, Volume
 
@@ -306,13 +306,20 @@ def _unpack(line: _Line) -> Iterator[Request]:
     """Rebuild a line's requests. Without interning, the state would take 50% more memory."""
     specs = [intern(spec) for spec in line.specs]
     images = [image and intern(image) for image in line.images]
+    times: dict[float | None, Any] = {}
+    share = times.setdefault
     for packed in line.requests:
         request = Request(*astuple(packed))
+        request.requested_at = share(request.requested_at, request.requested_at)
+        request.resolved_at = share(request.resolved_at, request.resolved_at)
+        request.admitted_at = share(request.admitted_at, request.admitted_at)
         request.spec, request.image = specs[packed.spec], images[packed.image]
         request.project = sys.intern(request.project)
         for sandbox in request.sandboxes:
             sandbox.project, sandbox.request = request.project, request.id
             sandbox.node = sandbox.node and sys.intern(sandbox.node)
+            sandbox.placed_at = share(sandbox.placed_at, sandbox.placed_at)
+            sandbox.started_at = share(sandbox.started_at, sandbox.started_at)
             if request.count is None:
                 sandbox.id = request.id
         yield request

@@ -578,7 +578,12 @@ _decoder = msgspec.json.Decoder(AnyEvent)
 
 def decode_events(batch: bytes) -> Sequence[Event]:
     """Decode one message of the log. Raises `UnreadableLog`, as a reader must skip nothing."""
-    return decode_batch(_decoder, batch, "an event")
+    events, at = decode_batch(_decoder, batch, "an event"), None
+    for event in events:  # the state keeps five times for each sandbox, and a burst has few
+        if event.at == at:
+            event.at = at
+        at = event.at
+    return events
 
 
 def decode_batch(decoder: "msgspec.json.Decoder[Any]", batch: bytes, what: str) -> list[Any]:

@@ -5,7 +5,6 @@ import operator
 import struct
 from collections import ChainMap, deque
 from collections.abc import Iterator
-from typing import Any, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
@@ -273,21 +272,6 @@ def node_role(node: str) -> str:
     return f"node:{node}"
 
 
-_Value = TypeVar("_Value", Spec, Image)
-_recent: dict[type, deque[Any]] = {Spec: deque(maxlen=16), Image: deque(maxlen=16)}
-
-
-def intern(value: _Value) -> _Value:
-    """Return a recent equal of `value`, so that a job's requests hold one copy between them."""
-    if isinstance(value, Spec) and value.networks and len(value.networks) > 1:
-        return value  # their order matters, and equality ignores it
-    recent: deque[_Value] = _recent[type(value)]
-    if value in (known := tuple(recent)):
-        return known[known.index(value)]
-    recent.appendleft(value)
-    return value
-
-
 _COUNTED = (STARTING, HOLDS_QUOTA, ON_NODE, ON_NODE - {Phase.PAUSED})
 _CHANGES = {
     before: {after: [(after in each) - (before in each) for each in _COUNTED] for after in Phase}
@@ -398,9 +382,11 @@ class State(Struct):
 
     def claim_layers(self, project: str, image: Image, used_at: float | None = None) -> bool:
         """Mark the image's layers as needed, if the project has them all."""
-        layers = [layer for digest in image.layers if (layer := self.layer(project, digest))]
-        if len(layers) < len(image.layers):
-            return False
+        layers = []
+        for digest in image.layers:
+            if (layer := self.layer(project, digest)) is None:
+                return False
+            layers.append(layer)
         for layer in layers:
             layer.claimed, layer.used_at = True, used_at or layer.used_at
         return True
@@ -460,7 +446,8 @@ class State(Struct):
         ]
 
     def insert(self, request: Request) -> None:
-        project = self.projects.setdefault(request.project, Project())
+        if (project := self.projects.get(request.project)) is None:
+            project = self.projects[request.project] = Project()
         project.requests[request.id] = request
         if member := request.spec.member:
             project.compositions.setdefault(member.composition, {})[member.service] = request
@@ -497,7 +484,8 @@ class State(Struct):
         """Update the totals of projects and nodes, as a sandbox has left the phase `before`."""
         starting, held, placed, unpaused = _CHANGES[before][sandbox.phase]
         project = self.projects[request.project]
-        project.starting += starting
+        if starting:
+            project.starting += starting
         if held or placed:
             for name in (request.project, *project.above):
                 each = self.projects[name]

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from dsec_events.api.assignments import AttemptRef
 from dsec_events.model.errors import Problem
+from dsec_events.model.interning import intern
 from dsec_events.model.spec import Image, Spec
-from dsec_events.model.state import intern
 from dsec_events.model.volumes import Volume
 from dsec_nodes.agent.activity import Activity
 from dsec_nodes.agent.disk_space import Baseline

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from dsec_events.api.assignments import Assignment, AttemptRef
 from dsec_events.model.errors import Error, InvalidRequest, Problem, SandboxEnded, Unavailable
 from dsec_events.model.events import Failed, Lost, MainFailed, Refused, Started, Stopped
+from dsec_events.model.interning import intern
 from dsec_events.model.network import Network
 from dsec_events.model.spec import MACHINES, Spec, Usage
-from dsec_events.model.state import intern
 from dsec_events.telemetry import metrics
 from dsec_layers.secret_list import SecretList
 from dsec_nodes.agent.admission import Admission
