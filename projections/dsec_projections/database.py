@@ -43,13 +43,18 @@ CURSORS = 12
 _ROW_BYTES = 7 * wire.MAX_MESSAGE_BYTES
 """The largest row. A step's has its command twice, and quoting can make one five times as long."""
 
+_ROW_GROUP_ROWS = 32_768
+"""A batch fills several row groups of this size. Each is compressed once, straight into the file,
+and a history has less to read."""
+
 _THREADS: dict[str, str | bool | int | float | list[str]] = {"threads": 2, "async_threads": 2}
-"""Set when the file is opened, or DuckDB would start five threads for each core."""
+"""Set when DuckDB starts, or it would start five threads for each core."""
 _SETTINGS = f"""
     SET GLOBAL memory_limit = '{MEMORY_LIMIT}';
     SET GLOBAL max_temp_directory_size = '{SPILL_LIMIT}';
     SET GLOBAL preserve_insertion_order = false;  -- or a Parquet row group has no limit in bytes
     SET GLOBAL checkpoint_threshold = '128MiB';  -- each one compresses every table's end anew
+    SET GLOBAL write_buffer_row_group_count = 1;
     SET GLOBAL enable_external_file_cache = false;  -- a batch's path is used again for the next
     SET GLOBAL autoinstall_known_extensions = false;
 """
@@ -106,7 +111,7 @@ class Database:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with damage.detect():
-                self._connection = duckdb.connect(path, config=_THREADS)
+                self._connection = _attach(path)
         except (OSError, duckdb.Error) as error:
             raise Unavailable(
                 f"cannot open the projection {path}: {error}. If no other projector has it "
@@ -137,6 +142,8 @@ class Database:
         if self._untrimmed >= TRIM_BYTES and not self._working:
             self._trim_cache()
         with self._connection.cursor() as cursor:
+            with damage.detect():
+                cursor.execute("USE projection")
             running = asyncio.get_running_loop().run_in_executor(self._threads, work, cursor)
             self._working += 1
             try:
@@ -239,6 +246,14 @@ class Database:
             columns = cursor.execute(f"DESCRIBE stored.{table}").fetchall()
             more = {"author": "VARCHAR"} if table == "steps" else {}
             self._column_types[table] = repr({name: kind for name, kind, *_ in columns} | more)
+
+
+def _attach(path: Path) -> Cursor:
+    """Open the file as the database `projection`. Only `ATTACH` takes the size of row groups."""
+    connection = duckdb.connect(config=_THREADS | {"temp_directory": f"{path}.tmp"})
+    quoted = duckdb.ConstantExpression(str(path))
+    connection.execute(f"ATTACH {quoted} AS projection (ROW_GROUP_SIZE {_ROW_GROUP_ROWS})")
+    return connection
 
 
 @contextmanager

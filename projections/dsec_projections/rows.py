@@ -7,7 +7,8 @@ verdict, and a sandbox's row is the fold's state after the last event accepted f
 import itertools
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter, itemgetter
 from typing import Any, get_args
 
 import msgspec
@@ -27,6 +28,7 @@ from dsec_events.model.steps import Run, Step
 Row = dict[str, Any]
 """Values by column. A missing column is NULL, and a key that is no column is ignored."""
 
+_PIECE_ROWS = 1000
 _encode_lines = msgspec.json.Encoder().encode_lines
 _KINDS = {each: each.__struct_config__.tag for each in get_args(ev.AnyEvent)}
 _WITH_OWN_TABLE = frozenset({ev.Graded, ev.Blocked, ev.NodeMetered, ev.LayerLoaded})
@@ -61,20 +63,92 @@ class Rows:
 
     def __init__(self) -> None:
         self.lines = defaultdict[str, list[bytes]](list)
-        """The encoded rows by table, in batches."""
+        """The encoded rows by table, in pieces."""
         self.sizes = Counter[tuple[str, str]]()
         """The approximate size of those rows, by owner and table."""
 
-    def add(self, table: str, rows: Iterable[Row]) -> None:
+    def add(
+        self, table: str, rows: Iterable[Any], owner_of: Callable[[Any], str] = itemgetter("owner")
+    ) -> None:
         remaining = iter(rows)
-        while batch := list(itertools.islice(remaining, 1000)):
-            self.encode(table, batch, [row["owner"] for row in batch])
+        while piece := list(itertools.islice(remaining, _PIECE_ROWS)):
+            lines = _encode_lines(piece)
+            self.lines[table].append(lines)
+            for owner, count in Counter(map(owner_of, piece)).items():
+                self.sizes[owner, table] += len(lines) * count // len(piece)
 
-    def encode(self, table: str, rows: Sequence[object], owners: list[str]) -> None:
-        lines = _encode_lines(rows)
-        self.lines[table].append(lines)
-        for owner, count in Counter(owners).items():
-            self.sizes[owner, table] += len(lines) * count // len(rows)
+
+class _Batch:
+    """Gathers the rows of a batch of events.
+
+    A final row is made at once, while its objects are still in the processor's cache. Any other
+    waits for the batch's end, by when it has often changed again.
+    """
+
+    def __init__(self, state: State, *, live: bool) -> None:
+        self._state = state
+        self._live = live
+        self._rows = Rows()
+        self._events: list[_EventRow] = []
+        self._final = defaultdict[str, list[Row]](list)
+        self._requests: dict[int, Request] = {}
+        self._sandboxes: dict[int, tuple[Request, Sandbox]] = {}
+        self._nodes: set[str] = set()
+
+    def fold(self, record: Record) -> None:
+        state, sequence = self._state, record.sequence
+        for index, event in enumerate(events_of(record)):
+            verdict = fold(state, event)
+            self._events.append(row := _event_row(sequence, index, verdict))
+            if verdict.set_aside is not None:
+                continue
+            kind, request = type(event), verdict.request
+            if kind in _CHANGING and request is not None:
+                if request.admitted_at is None or kind is ev.Admitted:
+                    self._request_changed(request, sequence)
+                if self._live or request.ended:
+                    self._sandboxes_changed(request, verdict.sandboxes, sequence)
+            elif kind in _WITH_OWN_TABLE:
+                for table, extra in _extra_rows(state, event, row):
+                    self._final[table].append(extra)
+            if self._live:
+                self._nodes.add(getattr(event, "node", ""))
+                if type(event) is ev.Metered:
+                    for sandbox, _ in usage.readings(state, event):
+                        self._sandboxes[sandbox.serial] = state.request_of(sandbox), sandbox
+        if len(self._events) >= _PIECE_ROWS // 2:
+            self._encode_final()
+
+    def rows(self) -> Rows:
+        self._encode_final()
+        rows, nodes = self._rows, self._state.nodes
+        rows.add("requests", (_request_row(each, None) for each in self._requests.values()))
+        rows.add("sandboxes", (_sandbox_row(*each, None) for each in self._sandboxes.values()))
+        rows.add("nodes", (_node_row(name, nodes[name]) for name in self._nodes & nodes.keys()))
+        return rows
+
+    def _request_changed(self, request: Request, sequence: int) -> None:
+        if request.admitted_at is None and request.ended_at is None:
+            self._requests[_serial(request)] = request
+        else:
+            self._requests.pop(_serial(request), None)
+            self._final["requests"].append(_request_row(request, sequence))
+
+    def _sandboxes_changed(
+        self, request: Request, sandboxes: tuple[Sandbox, ...], sequence: int
+    ) -> None:
+        for sandbox in sandboxes:
+            if sandbox.ended_at is not None:
+                self._sandboxes.pop(sandbox.serial, None)
+                self._final["sandboxes"].append(_sandbox_row(request, sandbox, sequence))
+            elif self._live:
+                self._sandboxes[sandbox.serial] = request, sandbox
+
+    def _encode_final(self) -> None:
+        self._rows.add("events", self._events, attrgetter("owner"))
+        self._events.clear()
+        while self._final:
+            self._rows.add(*self._final.popitem())
 
 
 def of_events(state: State, records: Iterable[Record], stored: int, *, live: bool) -> Rows:
@@ -82,43 +156,14 @@ def of_events(state: State, records: Iterable[Record], stored: int, *, live: boo
 
     Without `live`, rows that may still change are left out, for `of_live` to give in the end.
     """
-    rows = Rows()
-    extra_rows = defaultdict[str, list[Row]](list)
-    requests: dict[int, tuple[Request, int]] = {}
-    sandboxes: dict[int, tuple[Request, Sandbox, int]] = {}
-    nodes: set[str] = set()
+    batch = _Batch(state, live=live)
     for record in records:
-        sequence, events = record.sequence, []
-        for index, event in enumerate(events_of(record)):
-            verdict = fold(state, event)
-            if sequence <= stored:
-                continue
-            events.append(_event_row(sequence, index, verdict))
-            if verdict.set_aside is not None:
-                continue
-            kind, request = type(event), verdict.request
-            if kind in _CHANGING and request is not None:
-                if request.admitted_at is None or kind is ev.Admitted:
-                    requests[_serial(request)] = request, sequence
-                for sandbox in verdict.sandboxes:
-                    if live or sandbox.ended_at is not None:
-                        sandboxes[sandbox.serial] = request, sandbox, sequence
-            elif kind in _WITH_OWN_TABLE:
-                for table, row in _extra_rows(state, event, events[-1]):
-                    extra_rows[table].append(row)
-            if live:
-                nodes.add(getattr(event, "node", ""))
-                if isinstance(event, ev.Metered):
-                    for sandbox, _ in usage.readings(state, event):
-                        sandboxes[sandbox.serial] = state.request_of(sandbox), sandbox, sequence
-        if events:
-            rows.encode("events", events, [each.owner for each in events])
-    for table, extra in extra_rows.items():
-        rows.add(table, extra)
-    rows.add("requests", (_request_row(*each) for each in requests.values()))
-    rows.add("sandboxes", (_sandbox_row(*each) for each in sandboxes.values()))
-    rows.add("nodes", (_node_row(name, state.nodes[name]) for name in nodes & state.nodes.keys()))
-    return rows
+        if record.sequence > stored:
+            batch.fold(record)
+        else:
+            for event in events_of(record):
+                fold(state, event)
+    return batch.rows()
 
 
 def of_live(state: State) -> Rows:
@@ -212,9 +257,8 @@ def _node_row(name: str, node: Node) -> Row:
     }
 
 
-def _request_row(request: Request, sequence: int) -> Row:
+def _request_row(request: Request, settled: int | None) -> Row:
     spec = request.spec
-    final = request.admitted_at is not None or request.ended_at is not None
     return {
         "serial": _serial(request),
         "group_id": None if request.count is None else request.id,
@@ -238,33 +282,33 @@ def _request_row(request: Request, sequence: int) -> Row:
         "idle_timeout": spec.idle_timeout,
         "lifetime": spec.lifetime,
         "owner": request.project,
-        "settled": sequence if final else None,
+        "settled": settled,
     }
 
 
-def _sandbox_row(request: Request, sandbox: Sandbox, sequence: int | None) -> Row:
+def _sandbox_row(request: Request, sandbox: Sandbox, settled: int | None) -> Row:
     row = {
         "serial": sandbox.serial,
         "request_serial": _serial(request),
         "owner": sandbox.project,
         "id": sandbox.id,
         "state": sandbox.phase,
-        "pause_reason": sandbox.pause_reason,
         "node": sandbox.node,
         "attempts": sandbox.attempt,
         "started_at": sandbox.started_at,
         "ended_at": sandbox.ended_at,
         "end_reason": sandbox.end_reason,
-        "error_code": sandbox.problem and sandbox.problem.code,
-        "error_message": sandbox.problem and sandbox.problem.message,
         "metered_at": sandbox.metered_at,
         "placed_at": sandbox.placed_at,
-        "vmm": sandbox.vmm and sandbox.vmm.name,
-        "accelerator": sandbox.vmm and sandbox.vmm.accelerator,
-        "settled": None if sandbox.ended_at is None else sequence,
+        "pause_reason": sandbox.pause_reason,
+        "settled": settled,
     }
     if (used := sandbox.usage) is not None:
         row |= asdict(used)
+    if (problem := sandbox.problem) is not None:
+        row |= {"error_code": problem.code, "error_message": problem.message}
+    if (vmm := sandbox.vmm) is not None:
+        row |= {"vmm": vmm.name, "accelerator": vmm.accelerator}
     if (main := sandbox.main) is not None:
         row |= {"main_state": main.state, "health": main.health, "ready_at": sandbox.ready_at}
         row |= {"restarts": main.restarts, "exit_code": main.exit_code}
