@@ -29,6 +29,9 @@ STATUS_SECONDS = 0.25
 """A call this often shows whether the services stall under the load."""
 SAMPLES = 100
 
+Progress = list[tuple[float, int]]
+"""Readings of a clock, each with how many sandboxes ran by then."""
+
 
 async def create(cluster: Unit, id: str, count: int, task: int = 0) -> None:
     if count == 1:
@@ -45,10 +48,9 @@ def callers(group: int) -> range:
     return range(min(max(IN_FLIGHT // group, 1), MAX_CALLS))
 
 
-async def create_all(cluster: Unit, sandboxes: int, group: int) -> list[tuple[float, int]]:
-    """Say when each request was answered, counting from the first, and how many ran by then."""
+async def create_all(cluster: Unit, sandboxes: int, group: int, progress: Progress) -> None:
+    """Add to `progress` when each request is answered, counting from the first."""
     requests = enumerate(range(0, sandboxes, group))
-    progress = [(0.0, 0)]
     began = time.perf_counter()
 
     async def call() -> None:
@@ -60,36 +62,40 @@ async def create_all(cluster: Unit, sandboxes: int, group: int) -> list[tuple[fl
     async with asyncio.TaskGroup() as tasks:
         for _ in callers(group):
             tasks.create_task(call())
-    return progress
 
 
-def pace(progress: list[tuple[float, int]], first: float, last: float) -> float:
-    """Creations a second from the `first` to the `last`. A fitted line: answers come in waves."""
+def cost(progress: Progress, first: float, last: float) -> float:
+    """Seconds a creation from the `first` to the `last`. A fitted line: answers come in waves."""
     start = max(each for each in progress if each[1] <= first)
     end = min(each for each in progress if each[1] >= last)
     times, counts = zip(*(each for each in progress if start <= each <= end), strict=True)
-    return 1 / statistics.linear_regression(counts, times).slope
+    return statistics.linear_regression(counts, times).slope
 
 
 async def timed_fill(cluster: Unit, sandboxes: int, group: int) -> Figures:
     say(f"{sandboxes:,} sandboxes, {group:,} a request, on {len(cluster.nodes)} simulated nodes")
     before = cluster.cpu_seconds()
-    filling = asyncio.create_task(create_all(cluster, sandboxes, group))
+    progress, by_cpu = [(0.0, 0)], [(before["services"], 0)]
+    filling = asyncio.create_task(create_all(cluster, sandboxes, group, progress))
     status_ms: list[float] = []
     while not filling.done():
         status_ms += await harness.latencies_ms(cluster.client.status, 1)
         await asyncio.wait([filling], timeout=STATUS_SECONDS)
-    progress = filling.result()
+        by_cpu.append((cluster.cpu_seconds()["services"], progress[-1][1]))
+    filling.result()
     used = cluster.cpu_seconds() - before
     # While the requests in flight build up or run out, the rate says nothing of the cluster.
     ramp, tenth = min(IN_FLIGHT, sandboxes / 4), sandboxes / 10
-    first = pace(progress, ramp, ramp + tenth)
-    last = pace(progress, sandboxes - ramp - tenth, sandboxes - ramp)
+    tenths = (ramp, ramp + tenth), (sandboxes - ramp - tenth, sandboxes - ramp)
+    first, last = (1 / cost(progress, *each) for each in tenths)
+    first_cpu, last_cpu = (cost(by_cpu, *each) for each in tenths)
     return {
         "creations_per_second": sandboxes / progress[-1][0],
         "first_tenth_per_second": first,
         "last_tenth_per_second": last,
         "last_over_first_tenth": last / first,
+        "first_tenth_services_cpu_us_each": first_cpu * 1e6,
+        "last_tenth_services_cpu_us_each": last_cpu * 1e6,
         "slowest_status_seconds": max(status_ms) / 1000,
     } | {f"{name}_cpu_us_each": seconds / sandboxes * 1e6 for name, seconds in used.items()}
 
@@ -128,15 +134,16 @@ async def fill(cluster: Unit, sandboxes: int, group: int, largest: int) -> Figur
 
 async def one_a_request(cluster: Unit, singles: int) -> Figures:
     figures = await timed_fill(cluster, singles, 1)
-    figures["services_peak_mb"] = cluster.memory_mb("services", "VmHWM")
     await cluster.check(singles)
+    figures["services_peak_mb"] = cluster.memory_mb("services", "VmHWM")
+    figures["projector_peak_mb"] = cluster.memory_mb("projector", "VmHWM")
     return {f"singles_{name}": value for name, value in figures.items()}
 
 
 async def steady(cluster: Unit, sandboxes: int, group: int, most: int, seconds: int) -> Figures:
     requests = -(-sandboxes // group)
     say(f"{requests * group:,} sandboxes, and then {seconds} s of replacing the oldest")
-    await create_all(cluster, requests * group, group)
+    await create_all(cluster, requests * group, group, [(0.0, 0)])
     live = deque(range(requests))
     made = requests
     began = time.perf_counter()
