@@ -31,6 +31,7 @@ from dsec_cli.commands import (
     nodes,
     processes,
     projects,
+    record,
     replay,
     report,
     sandboxes,
@@ -172,6 +173,7 @@ _add(app, sandboxes.pause, sandboxes.resume, snapshots.fork, transfers.forward, 
 _add(app, machines.console, machines.screenshot, section=_SANDBOXES)
 _add(app, transfers.cp, snapshots.snapshot, section=_FILES)
 _add(app, history.history, history.state, history.export, section=_HISTORY)
+_add(app, record.note, record.reward, section=_HISTORY)
 _add(app, replay.replay, section=_HISTORY, failure=DSEC_FAILED)
 _add(app, events.events, sql.sql, report.report, dashboard.dashboard, section=_HISTORY)
 _add(

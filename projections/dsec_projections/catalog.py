@@ -14,7 +14,7 @@ TABLES = (
 VIEWS = {
     name: _FILES.joinpath("views", f"{name}.sql").read_text()
     for name in (
-        *("events", "steps", "commands", "guards", "rewards", "test_results"),
+        *("events", "steps", "commands", "guards", "rewards", "test_results", "notes"),
         *("sandboxes", "usage", "network_members", "volumes", "mounts"),
         *("nodes", "capacity", "image_loads"),
     )

@@ -36,7 +36,7 @@ _WITH_OWN_TABLE = frozenset({ev.Graded, ev.Blocked, ev.NodeMetered, ev.LayerLoad
 _WITH_PASSWORDS = {each for each in _KINDS if issubclass(each, ev.ProjectEvent | ev.NodeAdded)}
 _ABOUT_ONE = {each for each in _KINDS if issubclass(each, ev.SandboxEvent)}
 _CHANGING = {each for each in _KINDS if issubclass(each, ev.SandboxEvent | ev.RequestEvent)}
-_CHANGING -= {ev.Delayed, ev.Acknowledged, *_WITH_OWN_TABLE}
+_CHANGING -= {ev.Delayed, ev.Acknowledged, ev.Noted, *_WITH_OWN_TABLE}
 """The events that may change the row of a request or a sandbox."""
 
 

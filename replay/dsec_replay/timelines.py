@@ -1,6 +1,7 @@
 """A sandbox's history as people read it: one line for each thing that happened, in order."""
 
 import heapq
+import json
 import shlex
 from operator import attrgetter
 from typing import Any
@@ -22,12 +23,14 @@ from dsec_events.model.steps import (
     Dropped,
     Ending,
     Feed,
+    Note,
     Payload,
     Remove,
     Run,
     SetNetwork,
     Signal,
     Snapshot,
+    Step,
     Submission,
     Unpack,
     Write,
@@ -67,7 +70,7 @@ def timeline(history: History) -> list[Moment]:
             at=each.at,
             elapsed=each.at - starts[0],
             kind=each.kind,
-            detail=_event(each),
+            detail=describe_event(each),
             position=(each.sequence, each.index),
         )
         for each in history.events
@@ -77,7 +80,7 @@ def timeline(history: History) -> list[Moment]:
             at=each.started_at,
             elapsed=each.started_at - starts[0],
             kind=each.action.kind,
-            detail=visible(f"{unescape(_action(each.action))} -> {_ending(each.result)}"),
+            detail=describe_step(each),
             step=each.step,
             failed=bool(each.result and (each.result.exit_code or each.result.problem)),
         )
@@ -91,7 +94,16 @@ def describe_action(action: AnyAction) -> str:
     return visible(f"{action.kind} {unescape(_action(action))}")
 
 
-def _event(event: RecordedEvent) -> str:
+def describe_step(step: Step) -> str:
+    """Describe what a step did and how it ended, in one line without control characters."""
+    action = unescape(_action(step.action))
+    return visible(
+        action if isinstance(step.action, Note) else f"{action} -> {_ending(step.result)}"
+    )
+
+
+def describe_event(event: RecordedEvent) -> str:
+    """Describe an event in one line without control characters."""
     detail = _detail(event.kind, event.data)
     if not event.accepted:
         detail = f"set aside: {event.set_aside}" + (f" ({detail})" if detail else "")
@@ -153,6 +165,8 @@ def _detail(kind: str, data: dict[str, Any]) -> str:
             return f"{cut(data['guard'])}: {cut(data['detail'])}{times}"
         case "graded":
             return _grade(data)
+        case "noted":
+            return _json(data["data"])
     return ""
 
 
@@ -161,7 +175,7 @@ def _grade(data: dict[str, Any]) -> str:
     if data.get("step"):
         line += f", for step {data['step']}"
     if (explanation := data.get("explanation")) is None:
-        return line
+        return f"{line}. {_json(data['metadata'])}" if data.get("metadata") else line
     dropped = [path for path, why in explanation.get("dropped", {}).items() if why != Dropped.CACHE]
     lists = {"Dropped": dropped, "Suspect": [*explanation.get("suspect", ())]}
     more = "".join(f" {word}: {cut(' '.join(paths))}." for word, paths in lists.items() if paths)
@@ -223,9 +237,15 @@ def _action(action: Action) -> str:
             if exclude:
                 return f"{what}, except {cut(shlex.join(exclude))}"
             return "all changes" if include is None else what
+        case Note():
+            return _json(action.data)
         case SetNetwork():
             return cut(_network(action.network))
     return _fields(action)
+
+
+def _json(value: object) -> str:
+    return cut(json.dumps(value, ensure_ascii=False))
 
 
 def _fields(action: Action) -> str:

@@ -3,6 +3,7 @@
 from dsec_events.model.steps import (
     Action,
     Feed,
+    Note,
     Remove,
     Run,
     SetNetwork,
@@ -16,6 +17,7 @@ from dsec_events.model.steps import (
 __all__ = [
     "Action",
     "Feed",
+    "Note",
     "Remove",
     "Run",
     "SetNetwork",

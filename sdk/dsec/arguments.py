@@ -15,7 +15,8 @@ from dsec_events.model.errors import InvalidRequest
 
 T = TypeVar("T")
 
-_BYTES_FIELDS = frozenset({"input", "files", "cases"})
+_UNCHECKED = frozenset({"input", "files", "cases", "data"})
+"""The fields that hold bytes, and a note, which has checks of its own."""
 _PLAIN = frozenset({str, int, bool, type(None), msgspec.UnsetType})
 
 
@@ -23,7 +24,7 @@ def encode_call(call: object, body: bytes | memoryview = b"") -> bytes:
     """Check a call that holds a caller's values, and encode it. Infinity stands for no limit."""
     data = wire.encode(call, body)  # first, as it refuses what is nested too deeply
     for name, value in _fields(call):
-        if type(value) in _PLAIN or name in _BYTES_FIELDS:
+        if type(value) in _PLAIN or name in _UNCHECKED:
             continue
         if name == "metadata":
             _check_metadata(value)

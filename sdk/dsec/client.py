@@ -201,7 +201,7 @@ class AsyncClient:
 
     async def record_reward(
         self,
-        result: Result,
+        result: Result | str,
         value: float,
         *,
         grader: str = "judge",
@@ -211,9 +211,17 @@ class AsyncClient:
 
         It appears in the view `rewards`, with that step and its labels. A later reward from the
         same `grader` replaces it. `metadata` is as in `Sandbox.record_reward`.
+
+        Given a sandbox's id in place of a result, this is that sandbox's `record_reward`, however
+        long ago it ended.
         """
+        if isinstance(result, str):
+            sandbox = AsyncSandbox(self._connection, result, None)
+            return await sandbox.record_reward(value, grader=grader, metadata=metadata)
         sandbox = AsyncSandbox(self._connection, result.sandbox_id, None)
-        await sandbox.record_reward(value, grader=grader, metadata=metadata, step=result.step)
+        return await sandbox.record_reward(
+            value, grader=grader, metadata=metadata, step=result.step
+        )
 
     async def check_task(
         self,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
 
-from dsec import files, grading, snapshots
+from dsec import files, grading, notes, snapshots
 from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient, as_bytes, step_id
@@ -382,6 +382,19 @@ class AsyncSandbox:
         request = grading.request_of(self.id, command, arguments, options)
         return await grading.grade(self._connection, self._node, request)
 
+    async def note(
+        self, data: object, *, id: str | None = None, secrets: Mapping[str, str] | None = None
+    ) -> None:
+        """Keep up to 1 MiB of JSON, such as a model's message, in order with the steps.
+
+        It is kept once for its `id`, with the sandbox's secrets masked, and does not wake a paused
+        sandbox. The values of `secrets` are masked too.
+
+        A note is also kept for an hour after the end. dsec has forgotten the sandbox's secrets by
+        then, so one that had any raises `SandboxEnded` unless they are given here.
+        """
+        await notes.note(self._connection, self._node, data, step_id(id), secrets)
+
     async def record_reward(
         self,
         value: float,
@@ -492,5 +505,6 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
     snapshot = blocking(AsyncSandbox.snapshot)
     fork = blocking_as(sandboxes, AsyncSandbox.fork)
     grade = blocking(AsyncSandbox.grade)
+    note = blocking(AsyncSandbox.note)
     record_reward = blocking(AsyncSandbox.record_reward)
     pack_changes = blocking(AsyncSandbox.pack_changes)

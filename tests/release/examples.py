@@ -83,7 +83,7 @@ EXAMPLES = {
         "harbor run": Elsewhere("harnesses/test_harbor.py"),
         "swe_batch": Elsewhere("harnesses/test_mini_swe_agent.py"),
     },
-    "history": {"dsec history": Run(), "import dsec": Run()},
+    "history": {"sandbox.note(": Run(), "dsec history": Run(), "dsec_replay.timeline": Run()},
     "images": {"ghcr.io": Parsed("it needs public registries"), "./tools": Run(scene.tools)},
     "jobs": {"job.lease": Run(scene.trainer), "job.sandboxes": Run(scene.job_under_way)},
     "machines": {"--disk": Parsed("it needs a bootable disk, and a person"), "image agent": Run()},

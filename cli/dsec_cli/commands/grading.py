@@ -52,6 +52,9 @@ def grade(
         typer.Option(help="Test a composition's own services, or copies. Default: as is needed."),
     ] = None,
     name: Annotated[str, typer.Option(help="The reward's name in SQL.")] = "grade",
+    grade_id: Annotated[
+        str | None, typer.Option("--id", help="Grading again with this id gives the same grade.")
+    ] = None,
     timeout: options.Timeout = None,
     cpu_timeout: options.CpuTimeout = None,
     env: options.Env = None,
@@ -76,6 +79,7 @@ def grade(
             reward_file=reward_file,
             live=live,
             name=name,
+            id=grade_id,
             timeout=TIMEOUT_SECONDS if timeout is None else timeout,
             cpu_timeout=cpu_timeout,
             env=options.pairs("--env", env),

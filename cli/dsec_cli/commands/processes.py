@@ -68,6 +68,9 @@ def exec_(
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Leave it running, and print its step's id.")
     ] = False,
+    step_id: Annotated[
+        str | None, typer.Option("--id", help="A command with this id runs only once.")
+    ] = None,
 ) -> None:
     """Run a command in a sandbox.
 
@@ -78,6 +81,7 @@ def exec_(
         raise dsec.InvalidRequest("a detached command gets no input; drop --interactive")
     given: dict[str, Any] = {"timeout": timeout, "cpu_timeout": cpu_timeout, "user": user}
     given |= {"merge_output": merge_output, "env": options.pairs("--env", env), "cwd": workdir}
+    given["id"] = step_id
     with dsec.Client() as client:
         if not detach:
             raise typer.Exit(_execute(options.sandbox(client, id), command, interactive, **given))

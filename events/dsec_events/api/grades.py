@@ -7,7 +7,7 @@ from msgspec import Meta, field
 from dsec_events.api.control_calls import Call, Offset
 from dsec_events.api.node_calls import FilePath, Patterns, Text
 from dsec_events.model.events import Explanation
-from dsec_events.model.spec import MAX_LAYERS, Id, ImageName, Seconds
+from dsec_events.model.spec import MAX_LAYERS, Id, ImageName, Seconds, StepId
 
 TIMEOUT_SECONDS = 600.0
 MAX_FILE_BYTES = 1 << 30
@@ -37,7 +37,7 @@ class GradeRequest(Call, frozen=True, kw_only=True):
     name: Id = "grade"
     options: dict[str, Any] = field(default_factory=dict)
     """Other arguments of `dsec.sandbox.create`, for the grader."""
-    call: Id | None = None
+    call: StepId | None = None
     """An idempotency key: every retry with the same one gives the same grade."""
 
 

@@ -29,7 +29,7 @@ class JobScope:
 
     def check_node_call(self, call: NodeCall | Entrust, job_is_paused: bool) -> None:
         """Check a call on one of the job's own sandboxes."""
-        if not isinstance(call, Entrust | Wait | Output | ReadConsole | Stats):
+        if not isinstance(call, Entrust | Wait | Output | ReadConsole | Stats | node_calls.Note):
             self.check_not_paused(job_is_paused)
         if isinstance(call, node_calls.SetNetwork):
             self.check_network(call.network)

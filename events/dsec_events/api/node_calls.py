@@ -24,6 +24,7 @@ from dsec_events.model.spec import (
     Labels,
     Name,
     Seconds,
+    StepId,
 )
 from dsec_events.model.steps import (
     Ending,
@@ -41,7 +42,7 @@ MAX_FILES = 64
 MAX_PRELOAD = 64
 MAX_OUTPUTS = 32
 MAX_BATCH_CASES = 1024
-MAX_BATCH_ID_LENGTH = 56
+MAX_BATCH_ID_LENGTH = 504
 DEFAULT_FILES_BYTES = 16 << 20
 MAX_EXCLUDED = 256
 MAX_CONSOLE_INPUT_BYTES = 64 << 10
@@ -111,7 +112,7 @@ Files = Annotated[dict[FilePath, bytes | Upload], Meta(max_length=MAX_FILES)]
 class StepCall(NodeCall, frozen=True, kw_only=True):
     """A call that changes the sandbox. `id` is its idempotency key."""
 
-    id: Id = field(default_factory=new_id)
+    id: StepId = field(default_factory=new_id)
 
 
 class InputCall(StepCall, frozen=True, kw_only=True):
@@ -208,7 +209,7 @@ class Feed(InputCall, frozen=True, kw_only=True):
     """Write the input to the stdin of a background process."""
 
     verb = "feed"
-    process: Id
+    process: StepId
     close: bool = False
     typed: bool = False
     """A person typed the input, so it is not recorded while the terminal would hide it."""
@@ -216,7 +217,7 @@ class Feed(InputCall, frozen=True, kw_only=True):
 
 class Signal(StepCall, frozen=True, kw_only=True):
     verb = "signal"
-    process: Id
+    process: StepId
     signal: Annotated[int, Meta(ge=1, le=64)] | None = None
 
 
@@ -270,9 +271,16 @@ class WriteConsole(InputCall, frozen=True, kw_only=True):
     """A person typed the input, so it is not recorded: it may be a password."""
 
 
+class Note(StepCall, frozen=True, kw_only=True):
+    """Keep any JSON, such as a model's message, between the steps. It wakes no sandbox."""
+
+    verb = "note"
+    data: Any
+
+
 class Wait(NodeCall, frozen=True, kw_only=True):
     verb = "wait"
-    id: Id
+    id: StepId
 
 
 class StepState(Struct, frozen=True, omit_defaults=True):
@@ -316,7 +324,7 @@ class Output(NodeCall, frozen=True, kw_only=True):
     """Read a command's output from these offsets. Answered with `Spans`."""
 
     verb = "output"
-    id: Id
+    id: StepId
     stdout: Offset = 0
     stderr: Offset = 0
 
@@ -339,14 +347,14 @@ class ReadOutputFile(NodeCall, frozen=True, kw_only=True):
     """Read more of a function's output file that is in a `blob`. Answered with `PipeChunk`."""
 
     verb = "collect"
-    id: Id
+    id: StepId
     path: FilePath
     offset: Offset = 0
 
 
 class Resize(NodeCall, frozen=True, kw_only=True):
     verb = "resize"
-    id: Id
+    id: StepId
     rows: Side
     columns: Side
 

@@ -25,6 +25,7 @@ _RULES = {
     "(/[A-Za-z0-9]": "a project's name (up to 32 letters, digits, `_` or `-`), or a path of them",
     "{0,127}": "up to 128 letters, digits, `_`, `.` or `-`, the first a letter or digit",
     "{0,31}": "up to 32 letters, digits, `_` or `-`, the first a letter or digit",
+    "{1,512}": "1 to 512 characters, without control characters",
     "$2[ab]": "a bcrypt hash of cost 4",
     "A-Za-z0-9_-": "1 to 64 letters, digits, `_` or `-`",
     "A-Za-z0-9._/:@-": "an image name (letters, digits and `._/:@-`, at most 255)",

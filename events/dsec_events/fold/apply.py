@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, get_args
 
-from dsec_events.fold import expiry, nodes, pauses, rewards, usage, volumes
+from dsec_events.fold import expiry, nodes, notes, pauses, rewards, usage, volumes
 from dsec_events.fold.images import apply_image_event
 from dsec_events.fold.projects import apply_project_event
 from dsec_events.fold.sandboxes import move_request, move_sandbox
@@ -52,6 +52,8 @@ def _apply_annotation(
     if sandbox is None:
         counts = counts or isinstance(event, ev.Acknowledged)
         return Verdict(event, set_aside or (None if counts else SetAside.UNKNOWN))
+    if set_aside is None and isinstance(event, ev.Noted):
+        set_aside = notes.apply_note(sandbox, event)
     if set_aside is None and isinstance(event, ev.Blocked):
         is_other_node = event.node != sandbox.node and event.writer.startswith(node_role(""))
         set_aside = SetAside.NOT_ITS_OWN if is_other_node else None

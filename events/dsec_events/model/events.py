@@ -513,6 +513,13 @@ def name_of_reward(name: str | None, grader: str) -> str:
     return name or ("grade" if grader.startswith("grade-") else grader)
 
 
+class Noted(AnnotationEvent, tag="noted"):
+    """A note that came after the sandbox's end, too late to be a step. `call` is its id."""
+
+    call: str
+    data: Any
+
+
 class Acknowledged(AnnotationEvent, tag="acknowledged"):
     """The trainer has this worker's result. It counts even once the worker has been forgotten."""
 
@@ -570,6 +577,7 @@ AnyEvent = (
     | Lost
     | Blocked
     | Graded
+    | Noted
     | Acknowledged
 )
 

@@ -41,6 +41,8 @@ that fill the quota would wait for each other's end in order to be graded."""
 
 # `\Z`, because `$` would let a trailing newline through.
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+StepId = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,512}\Z")]
+"""A caller's id for a step or a grade, such as a tool call's. It is in no subject and no path."""
 ImageName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:@-]{0,254}\Z")]
 Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]

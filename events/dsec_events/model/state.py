@@ -70,6 +70,8 @@ class Sandbox(Struct, array_like=True, gc=False):
     main: MainStatus | None = None
     ready_at: float | None = None
     """When its main process became ready."""
+    late_notes: tuple[tuple[str, int, int], ...] = ()
+    """The id, size and checksum of each note that came after its end."""
 
     @property
     def usage(self) -> Usage | None:

@@ -7,7 +7,7 @@ a step, and only its first result counts. Paths and commands are encoded by `nod
 
 from collections.abc import Callable, Iterator
 from enum import StrEnum
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -188,7 +188,15 @@ class SetNetwork(Action, frozen=True, kw_only=True, tag="set_network"):
     network: Network
 
 
-AnyAction = Run | Write | Unpack | Remove | Feed | Signal | Snapshot | SetNetwork | WriteConsole
+class Note(Action, frozen=True, kw_only=True, tag="note"):
+    """The caller's JSON, such as a model's message. It does nothing in the sandbox."""
+
+    data: Any
+
+
+AnyAction = (
+    Run | Write | Unpack | Remove | Feed | Signal | Snapshot | SetNetwork | WriteConsole | Note
+)
 A = TypeVar("A", bound=Action)
 
 
@@ -295,8 +303,8 @@ class Step(Struct, frozen=True, kw_only=True):
     result: Ending | None = None
 
 
-_NOT_MASKED = frozenset({"process", "shell", "key", "network", "outputs"})
-"""Fields whose text names something to the platform. Any other text of an action may be masked."""
+_NOT_MASKED = frozenset({"process", "shell", "key", "network", "outputs", "data"})
+"""Fields whose text names something to the platform, and a note's JSON, which is masked apart."""
 
 
 def map_text(action: A, change: Callable[[str], str]) -> A:

@@ -32,6 +32,7 @@ _STATELESS = (
     node_calls.ReadOutputFile,
     node_calls.Put,
     node_calls.Describe,
+    node_calls.Note,
 )
 _KNOWN_AS = {grading_calls.Outline.verb: "grade"}
 """The names that users know calls by, where the verb would tell them nothing."""

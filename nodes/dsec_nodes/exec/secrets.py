@@ -9,6 +9,7 @@ from dsec_events.api import wire
 from dsec_events.api.node_calls import NO_SECRETS, escape, unescape
 from dsec_events.masking.keys import MARK, is_key, placeholder
 from dsec_events.masking.masks import Mask
+from dsec_events.masking.notes import mask_note
 from dsec_events.model import steps
 from dsec_events.model.errors import Conflict, InvalidRequest
 from dsec_events.model.steps import AnyAction, Ending
@@ -85,6 +86,8 @@ class Secrets:
 
     def mask_action(self, action: AnyAction) -> AnyAction:
         """Mask an action's text. Its bytes were masked as they came in."""
+        if isinstance(action, steps.Note):
+            return replace(action, data=mask_note(self.mask, action.data))
         masked = steps.map_text(action, self._text)
         if not isinstance(masked, steps.Run):
             return masked

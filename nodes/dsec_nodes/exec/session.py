@@ -148,7 +148,7 @@ class Session:
             fields = await self._receive_typed(call, body)
         else:
             fields = await kind.receive(context, call, body) if kind.receive else {}
-        if not self._closed and context.lookup(call.id) is None:
+        if kind.enters and not self._closed and context.lookup(call.id) is None:
             with self._delaying_pause():
                 await self._wake()
         return await self.trajectory.submit(call.id, kind.action_for(call, fields), call.wait)

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from dsec_events.api import node_calls
 from dsec_events.api.node_calls import unescape
+from dsec_events.api.notes import check_note
 from dsec_events.model import steps
 from dsec_events.model.errors import InvalidRequest, Unavailable
 from dsec_events.model.steps import AnyAction, Ending, Payload, Step
@@ -47,6 +48,8 @@ class StepKind(Generic[A]):
     """Its result is void if the platform failed the sandbox's layers, disk or network meanwhile."""
     urgent: bool = False
     """It ends other steps, so it is accepted even when they fill the sandbox or the log's disk."""
+    enters: bool = True
+    """Whether it acts in the sandbox. If not, a paused sandbox stays paused."""
 
     def action_for(self, call: node_calls.StepCall, fields: Fields) -> A:
         """The action that the log keeps for a call. A retry must give the same one."""
@@ -200,6 +203,15 @@ async def _write_console(
     await executor.console().write(typed)
 
 
+async def _receive_note(context: SessionContext, call: node_calls.Note, body: memoryview) -> Fields:
+    check_note(call.data)
+    return {}
+
+
+async def _nothing(executor: Executor, execution: Execution, action: steps.Note) -> None:
+    """A note is only its record."""
+
+
 _TABLE: tuple[StepKind[Any], ...] = (
     StepKind(steps.Run, _run, _receive_run, can_resume=_can_resume_program, uses_files=True),
     _file_step(
@@ -218,6 +230,7 @@ _TABLE: tuple[StepKind[Any], ...] = (
         check=lambda executor, action: executor.check_snapshot(action),
         uses_files=True,
     ),
+    StepKind(steps.Note, _nothing, _receive_note, can_resume=_always, enters=False),
     StepKind(steps.SetNetwork, _set_network, can_resume=_always),
     StepKind(
         steps.WriteConsole,

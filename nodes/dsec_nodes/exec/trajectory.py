@@ -151,7 +151,7 @@ class Trajectory:
             journaled = True
         except Unavailable:
             journaled = False  # the step stays in memory, and its process in the init
-        if journaled:
+        if journaled and KINDS[step.action.kind].enters:
             await self._executor.release(step)
         await recorded.wait()
         execution.start_logged.set()

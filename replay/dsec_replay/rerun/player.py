@@ -86,6 +86,8 @@ class Player:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def begin(self, step: Step) -> None:
+        if isinstance(step.action, steps.Note):
+            return
         if self._has_main and restarts_before(step.id) is not None:
             await self._await_main_run(step)
             return
@@ -118,6 +120,8 @@ class Player:
         Return `None` if the recorded result came from the platform, and so cannot be compared.
         """
         assert step.result is not None
+        if isinstance(step.action, steps.Note):
+            return {}
         if step.id not in self._in_progress:
             never = Observed("the main process was not started again")
             return compare(await self._recorded(step.result), never, self._noise)

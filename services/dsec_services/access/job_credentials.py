@@ -26,6 +26,7 @@ from dsec_events.api.compositions import (
 from dsec_events.api.control_calls import Create, GetHistory, ReadPayload, Renew, SandboxRef
 from dsec_events.api.grades import GradeRequest, Reward
 from dsec_events.api.job_scope import JobScope
+from dsec_events.api.notes import LateNote
 from dsec_events.api.projects import WORKER_PREFIX, direct, scoped
 from dsec_events.api.volumes import VolumeRef
 from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized
@@ -41,13 +42,16 @@ _Create = TypeVar("_Create", bound=Create)
 _REPLY_PREFIX = "returned."
 """Prefixes the caller's reply subject. The server lets no client use this prefix itself."""
 
-_SANDBOX_CALLS: dict[str, type[SandboxRef | Renew | Reward | GetHistory | ReadPayload]] = {
+_SANDBOX_CALLS: dict[
+    str, type[SandboxRef | Renew | Reward | LateNote | GetHistory | ReadPayload]
+] = {
     subjects.GET: SandboxRef,
     subjects.STOP: SandboxRef,
     subjects.PAUSE: control_calls.PauseOrResume,
     subjects.RESUME: control_calls.PauseOrResume,
     subjects.RENEW: Renew,
     subjects.REWARD: Reward,
+    subjects.NOTE: LateNote,
     subjects.HISTORY: GetHistory,
     subjects.PAYLOAD: ReadPayload,
 }

@@ -16,6 +16,7 @@ from dsec_events.transport.backpressure import OVERLOADED
 from dsec_services.intake import replies
 from dsec_services.intake.compositions import Compositions
 from dsec_services.intake.event_publisher import EventPublisher
+from dsec_services.intake.notes import record_note
 from dsec_services.intake.pending_operations import PendingOperations
 from dsec_services.intake.rewards import Rewards
 from dsec_services.intake.secret_delivery import Key, SecretDelivery
@@ -115,6 +116,8 @@ class Intake(Service):
                 return ()
             case subjects.REWARD:
                 return self._rewards.record(call, now)
+            case subjects.NOTE:
+                return record_note(self.state, call)
             case subjects.ACKNOWLEDGE:
                 event = ev.Acknowledged(call.project, call.parse(SandboxRef).id)
                 return [AppendThen(event, lambda _: [call.answer({})])]
