@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, get_args
 
-from dsec_events.fold import expiry, nodes, notes, pauses, rewards, usage, volumes
+from dsec_events.fold import bookkeeping, expiry, nodes, notes, pauses, rewards, usage, volumes
 from dsec_events.fold.images import apply_image_event
 from dsec_events.fold.projects import apply_project_event
 from dsec_events.fold.sandboxes import move_request, move_sandbox
@@ -177,7 +177,7 @@ def _add_request(state: State, event: ev.Requested) -> Verdict:
         )
     sandboxes = tuple(members)
     request = Request(owner, event.id, intern(event.spec), event.count, event.at, sandboxes)
-    state.insert(request)
+    bookkeeping.insert(state, request)
     expiry.forget_old(state, state.projects[owner], len(sandboxes), event.at)
     return Verdict(event, None, request, sandboxes)
 

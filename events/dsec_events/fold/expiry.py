@@ -6,6 +6,7 @@ remember in full keeps only a hash of each older id, which is enough to refuse a
 
 import hashlib
 
+from dsec_events.fold import bookkeeping
 from dsec_events.model.state import EndedRequests, Project, State
 
 REMEMBER_SECONDS = 3600
@@ -50,7 +51,7 @@ def split_by_project(state: State) -> None:
     """At the start of rules 2, give each project its part of the shared window."""
     shared, state.ended = state.ended, EndedRequests()
     for request in shared.requests:
-        state.retire(request)
+        bookkeeping.retire(state, request)
 
 
 def _trim(state: State, ended: EndedRequests, limit: int, now: float) -> None:
@@ -60,7 +61,7 @@ def _trim(state: State, ended: EndedRequests, limit: int, now: float) -> None:
         is_recent = ended_at >= now - REMEMBER_SECONDS
         if is_recent and ended.sandboxes - len(oldest.sandboxes) < limit:
             return
-        state.forget_oldest(ended)
+        bookkeeping.forget_oldest(state, ended)
         if is_recent and state.rules >= 2:
             hashes = state.projects[oldest.project].id_hashes
             bucket, digest = _hash(oldest.id)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from dsec_events.fold import volumes
+from dsec_events.fold import bookkeeping, volumes
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
 from dsec_events.model.events import FIRST_CREDENTIAL
@@ -82,4 +82,4 @@ def _remove(state: State, id: str) -> None:
             table.clear()
         project.layers, project.keys = {}, {}
         volumes.remove_all(state, project)
-    state.recompute_storage()
+    bookkeeping.recompute_storage(state)

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dsec_events.fold import pauses, usage, volumes
+from dsec_events.fold import bookkeeping, pauses, usage, volumes
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
 from dsec_events.model.errors import Problem, SandboxEnded, SandboxLost
@@ -40,7 +40,7 @@ def move_request(
         return SetAside.WRONG_STATE
 
     if type(event) is ev.Resolved:
-        if not state.claim_layers(event.project, event.image, event.at):
+        if not bookkeeping.claim_layers(state, event.project, event.image, event.at):
             return SetAside.NO_LAYER
         request.image, request.resolved_at, request.waiting = intern(event.image), event.at, None
         if command_of(request.spec, event.image):
@@ -82,13 +82,13 @@ def move_sandbox(state: State, event: Any, request: Request, sandbox: Sandbox) -
 
 def _set_phase(state: State, request: Request, sandbox: Sandbox, phase: Phase, at: float) -> None:
     before, sandbox.phase = sandbox.phase, phase
-    state.recount(request, sandbox, before)
+    bookkeeping.recount(state, request, sandbox, before)
     if phase is _ENDED:
         sandbox.ended_at = at
         request.ended += 1
         if request.ended == len(request.sandboxes):
             request.ended_at = at
-            state.retire(request)
+            bookkeeping.retire(state, request)
             if request.spec.member:
                 volumes.end_member(state, request)
 

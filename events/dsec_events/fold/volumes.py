@@ -1,5 +1,6 @@
 """The fold's rules for volumes: their names, their quota, and the node that each lives on."""
 
+from dsec_events.fold import bookkeeping
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
 from dsec_events.model.spec import Image
@@ -22,7 +23,7 @@ def create(state: State, event: ev.VolumeCreated) -> SetAside | None:
         return SetAside.OVER_QUOTA
     layers = Image(layers=(event.layer,) if event.layer else ())
     # A composition's volume exists even so, or its name would come to mean the project's volume.
-    if not state.claim_layers(event.project, layers, event.at) and not composition:
+    if not bookkeeping.claim_layers(state, event.project, layers, event.at) and not composition:
         return SetAside.NO_LAYER
     volumes[event.name] = Volume(
         key=event.key,
@@ -35,7 +36,7 @@ def create(state: State, event: ev.VolumeCreated) -> SetAside | None:
     if composition:
         project.own_volumes[composition] = own
     else:
-        state.charge(event.project, size)
+        bookkeeping.charge(state, event.project, size)
     return None
 
 
@@ -49,7 +50,7 @@ def remove(state: State, event: ev.VolumeRemoved) -> SetAside | None:
         return SetAside.IN_USE
     _discard(state, volumes.pop(event.name))
     if not event.composition:
-        state.charge(event.project, -(volume.size_mb << 20))
+        bookkeeping.charge(state, event.project, -(volume.size_mb << 20))
     elif not volumes:
         del project.own_volumes[event.composition]
     return None

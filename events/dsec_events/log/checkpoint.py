@@ -21,6 +21,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
+from dsec_events.fold import bookkeeping
 from dsec_events.log.stream import Record, Stream, StreamInfo
 from dsec_events.model.errors import Error
 from dsec_events.model.events import RULES, UnreadableLog
@@ -47,7 +48,8 @@ T = TypeVar("T")
 FORMAT = 1
 MIN_INTERVAL_BYTES = 8 << 20
 BYTES_PER_SANDBOX = 100
-"""The next checkpoint is due after this much of the log for each sandbox that the last one held.
+BYTES_PER_REQUEST = 400
+"""The next checkpoint is due after this much of the log for each of them that the last one held.
 
 So a restart folds about as long as it loads, and saving takes a few percent of the CPU.
 """
@@ -131,10 +133,13 @@ class Schedule:
 
     def restart(self) -> None:
         projects = self._state.projects.values()
-        sandboxes = sum(len(project.sandboxes) for project in projects)
+        held_bytes = sum(
+            BYTES_PER_SANDBOX * len(project.sandboxes) + BYTES_PER_REQUEST * len(project.requests)
+            for project in projects
+        )
         periods = (buckets for project in projects for buckets in project.id_hashes.values())
         hash_bytes = sum(sum(map(len, buckets.values())) for buckets in periods)
-        self._bytes_left = max(MIN_INTERVAL_BYTES, BYTES_PER_SANDBOX * sandboxes + hash_bytes)
+        self._bytes_left = max(MIN_INTERVAL_BYTES, held_bytes + hash_bytes)
 
 
 def save(path: Path, state: State, last: Record) -> bool:
@@ -264,12 +269,12 @@ def read(path: Path) -> tuple[_Header, State]:
             serial_at_loss=header.serial_at_loss,
             volumes_to_delete=header.volumes_to_delete,
         )
-        state.recompute_storage()
+        bookkeeping.recompute_storage(state)
         for line in map(msgspec.json.Decoder(_Line).decode, file):
             for request in _unpack(line):
-                state.insert(request)
+                bookkeeping.insert(state, request)
     for project, id in header.ended:
-        state.retire(state.projects[project].requests[id])
+        bookkeeping.retire(state, state.projects[project].requests[id])
     return header, state
 
 

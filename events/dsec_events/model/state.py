@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 
 from dsec_events.model.errors import Problem
 from dsec_events.model.events import BUILTIN, EXPLICIT_PAUSE_REASONS
-from dsec_events.model.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, Phase
+from dsec_events.model.lifecycle import Phase
 from dsec_events.model.main_process import MainStatus
 from dsec_events.model.spec import (
     GRADES,
@@ -274,16 +274,6 @@ def node_role(node: str) -> str:
     return f"node:{node}"
 
 
-_COUNTED = (STARTING, HOLDS_QUOTA, ON_NODE, ON_NODE - {Phase.PAUSED})
-_CHANGES = {
-    before: {after: [(after in each) - (before in each) for each in _COUNTED] for after in Phase}
-    for before in Phase
-}
-"""For each transition, the change in the number of sandboxes in each set of `_COUNTED`."""
-_UNCOUNTED = Phase.ENDED
-"""A phase that counts in no total."""
-
-
 class State(Struct):
     """All that the fold remembers. `log` is the log's name, and `serial` the last one given out."""
 
@@ -361,19 +351,6 @@ class State(Struct):
             for each in map(self.project, self.self_and_ancestors(name))
         )
 
-    def recompute_storage(self) -> None:
-        """Recompute every project's `stored` from its layers and volumes."""
-        for project in self.projects.values():
-            project.stored = 0
-        for name, project in self.projects.items():
-            self.charge(name, sum(layer.size for layer in project.layers.values()))
-            self.charge(name, sum(volume.size_mb << 20 for volume in project.volumes.values()))
-
-    def charge(self, name: str, size: int) -> None:
-        """Add `size` bytes to `stored`, for a project and its ancestors."""
-        for each in self.self_and_ancestors(name):
-            self.projects[each].stored += size
-
     def epoch(self, role: str) -> int:
         """How many times the role has been taken."""
         return self.roles[role].epoch if role in self.roles else 0
@@ -381,17 +358,6 @@ class State(Struct):
     def layer(self, project: str, digest: str) -> Layer | None:
         """Find a layer among the project's own and the built-in ones. It may use no others."""
         return self.project(project).layers.get(digest) or self.project(BUILTIN).layers.get(digest)
-
-    def claim_layers(self, project: str, image: Image, used_at: float | None = None) -> bool:
-        """Mark the image's layers as needed, if the project has them all."""
-        layers = []
-        for digest in image.layers:
-            if (layer := self.layer(project, digest)) is None:
-                return False
-            layers.append(layer)
-        for layer in layers:
-            layer.claimed, layer.used_at = True, used_at or layer.used_at
-        return True
 
     def unused_layers(self, name: str, used_before: float) -> list[str]:
         """A project's layers that no name, volume, live sandbox or recent history needs."""
@@ -446,58 +412,3 @@ class State(Struct):
             for sandbox in request.sandboxes
             if sandbox.phase is not Phase.ENDED
         ]
-
-    def insert(self, request: Request) -> None:
-        if (project := self.projects.get(request.project)) is None:
-            project = self.projects[request.project] = Project()
-        project.requests[request.id] = request
-        if member := request.spec.member:
-            project.compositions.setdefault(member.composition, {})[member.service] = request
-        if request.spec.job is not None and request.ended_at is None:
-            project.jobs.setdefault(request.spec.job, {})[request.id] = request
-        for sandbox in request.sandboxes:
-            project.sandboxes[sandbox.id] = sandbox
-            self.recount(request, sandbox, _UNCOUNTED)
-
-    def retire(self, request: Request) -> None:
-        """Move a request whose last sandbox has ended from its job to the ended requests."""
-        ended = self.projects[request.project].ended if self.rules >= 2 else self.ended
-        ended.requests.append(request)
-        ended.sandboxes += len(request.sandboxes)
-        jobs, job = self.projects[request.project].jobs, request.spec.job
-        if job is not None and request.id in jobs.get(job, ()):
-            del jobs[job][request.id]
-            if not jobs[job]:
-                del jobs[job]
-
-    def forget_oldest(self, ended: EndedRequests) -> None:
-        request = ended.requests.popleft()
-        ended.sandboxes -= len(request.sandboxes)
-        project = self.projects[request.project]
-        del project.requests[request.id]
-        if member := request.spec.member:
-            del project.compositions[member.composition][member.service]
-            if not project.compositions[member.composition]:
-                del project.compositions[member.composition]
-        for sandbox in request.sandboxes:
-            del project.sandboxes[sandbox.id]
-
-    def recount(self, request: Request, sandbox: Sandbox, before: Phase) -> None:
-        """Update the totals of projects and nodes, as a sandbox has left the phase `before`."""
-        starting, held, placed, unpaused = _CHANGES[before][sandbox.phase]
-        project = self.projects[request.project]
-        if starting:
-            project.starting += starting
-        if held or placed:
-            for name in (request.project, *project.above):
-                each = self.projects[name]
-                each.placed += placed
-                if held:
-                    each.held.add(request.spec, held)
-        if (placed or unpaused) and sandbox.node is not None:
-            node = self.nodes[sandbox.node]
-            node.unpaused_mb += unpaused * request.spec.memory_mb
-            if placed > 0:
-                node.sandboxes[sandbox.serial] = sandbox
-            elif placed < 0:
-                del node.sandboxes[sandbox.serial]

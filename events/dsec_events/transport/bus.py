@@ -93,7 +93,12 @@ class _Client(Client):
             writer.transport.abort()
 
     async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
-        """Any sender can write headers, and nats-py stops reading for good at malformed ones."""
+        """Any sender can write headers, and nats-py stops reading for good at malformed ones.
+
+        We read only those of a status, so the one that the server adds to every call is skipped.
+        """
+        if not (headers and headers.startswith(b"NATS/1.0 ")):
+            return None
         try:
             return await super()._process_headers(headers)
         except (IndexError, ValueError):

@@ -8,7 +8,7 @@ all of its requests are admitted together.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -19,6 +19,8 @@ from dsec_events.model.spec import GRADES, Quota, missing_room
 from dsec_events.model.state import Allocated, Request, State
 from dsec_services.runtime.fairness import fair_order
 from dsec_services.runtime.service import Outputs
+
+_UNLIMITED = Quota()
 
 
 class _ProjectedUsage(dict[str, Allocated]):
@@ -36,12 +38,19 @@ class _ProjectedUsage(dict[str, Allocated]):
 
     def exceeded_project(self, request: Request) -> str | None:
         """The nearest project, going up, whose quota the request's gang would exceed."""
-        gang = _unadmitted(self._state, request)
-        times = min(self._state.allowance(each.spec) for each in gang)
-        for name in self._state.self_and_ancestors(request.project):
-            if _exceeded_limit(self[name], self._state.projects[name].quota, gang, times):
+        for name, quota in _quotas_over(self._state, request):
+            gang = _unadmitted(self._state, request)
+            times = min(self._state.allowance(each.spec) for each in gang)
+            if _exceeded_limit(self[name], quota, gang, times):
                 return name
         return None
+
+
+def _quotas_over(state: State, request: Request) -> Iterator[tuple[str, Quota]]:
+    """The request's project and its ancestors with their quotas, but for those that have none."""
+    for name in state.self_and_ancestors(request.project):
+        if (quota := state.projects[name].quota) != _UNLIMITED:
+            yield name, quota
 
 
 def _unadmitted(state: State, request: Request) -> list[Request]:
@@ -162,8 +171,8 @@ class _Queues:
     def _infeasible_error(self, request: Request) -> Error | None:
         """Why the request would not fit even if nothing else ran."""
         spec, count, gang = request.spec, len(request.sandboxes), self._state.gang_of(request)
-        for name in self._state.self_and_ancestors(request.project):
-            if limit := _exceeded_limit(Allocated(), self._state.projects[name].quota, gang, 1):
+        for _, quota in _quotas_over(self._state, request):
+            if limit := _exceeded_limit(Allocated(), quota, gang, 1):
                 return QuotaExceeded(f"the request alone is over the project's quota of {limit}")
         together = [each.spec for each in gang for _ in each.sandboxes] if spec.shared() else [spec]
         slots = 0
