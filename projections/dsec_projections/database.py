@@ -59,14 +59,9 @@ _SETTINGS = f"""
     SET GLOBAL autoinstall_known_extensions = false;
 """
 
-# How the tables with mutable rows are updated. The others are append-only.
-_MERGES = {
-    "nodes": "USING (name) WHEN MATCHED THEN UPDATE",
-    "requests": "USING (serial) WHEN MATCHED THEN UPDATE",
-    "sandboxes": "USING (serial) WHEN MATCHED THEN UPDATE",
-    "steps": """USING (serial, step)
-        WHEN MATCHED AND steps.outcome IS NULL AND batch.outcome IS NOT NULL THEN UPDATE""",
-}
+_KEYS = {"nodes": "name", "requests": "serial", "sandboxes": "serial"}
+"""The tables in which a row replaces the last one with its key. To delete and insert takes DuckDB
+a third of the time of an update."""
 # A node's report of a step is stored only if the sandbox is on that node. With EXISTS, each
 # commit would make a hash table of every sandbox that there has been.
 _OWN_STEPS = """(
@@ -207,11 +202,15 @@ class Database:
         batch = f"""read_json('{path}', format = 'newline_delimited',
             columns = {self._column_types[table]}, maximum_object_size = {longest})"""
         if table == "steps":
-            batch = _OWN_STEPS.format(batch)
-        if table not in _MERGES:
-            return f"INSERT INTO stored.{table} FROM {batch};"
-        return f"""MERGE INTO stored.{table} USING {batch} AS batch {_MERGES[table]}
-            WHEN NOT MATCHED THEN INSERT;"""
+            return f"""MERGE INTO stored.steps USING {_OWN_STEPS.format(batch)} AS batch
+                USING (serial, step)
+                WHEN MATCHED AND steps.outcome IS NULL AND batch.outcome IS NOT NULL THEN UPDATE
+                WHEN NOT MATCHED THEN INSERT;"""
+        insert = f"INSERT INTO stored.{table} FROM {batch};"
+        if key := _KEYS.get(table):
+            return f"""DELETE FROM stored.{table}
+                WHERE settled IS NULL AND {key} IN (SELECT {key} FROM {batch}); {insert}"""
+        return insert
 
     async def _validate(self, streams: list[Stream]) -> str | None:
         """Prepare this file for use, or return the reason why it cannot be used."""
