@@ -204,8 +204,8 @@ task = _group("Check a task's rewards before training on it.")
 _add(task, tasks.check)
 app.add_typer(task, name="task", rich_help_panel=_EXEC)
 
-job = _group("Pause, resume or stop all of a job's sandboxes, and manage its lease.")
-_add(job, jobs.ls, jobs.pause, jobs.resume, jobs.stop, jobs.renew, jobs.release)
+job = _group("Follow, pause, resume or stop all of a job's sandboxes, and manage its lease.")
+_add(job, jobs.ls, jobs.follow, jobs.pause, jobs.resume, jobs.stop, jobs.renew, jobs.release)
 app.add_typer(job, name="job", rich_help_panel=_PROJECTS)
 
 node = _group("Add other hosts as nodes, drain them, and remove them.")

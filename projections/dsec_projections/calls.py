@@ -1,4 +1,4 @@
-"""Serves the calls `dsec.query.sql`, `.parquet`, `.history`, `.steps`, `.state` and `.cancel`."""
+"""Serves the calls `dsec.query.*`, but for `.payload`."""
 
 import asyncio
 import logging
@@ -15,11 +15,13 @@ from nats.aio.msg import Msg
 
 from dsec_events.api import subjects, wire
 from dsec_events.api.control_calls import Call, GetHistory, ReadParquet, SandboxRef, Sql
+from dsec_events.api.follow import FollowJob, JobUpdates
 from dsec_events.api.past_calls import ReadState, ReadSteps
+from dsec_events.log.stream import EVENTS, TRAJECTORIES
 from dsec_events.model.errors import Error, InvalidRequest, Unavailable
 from dsec_events.telemetry import metrics
 from dsec_events.transport.bus import Bus
-from dsec_projections import catalog, history, past, trajectories
+from dsec_projections import catalog, following, history, past, trajectories
 from dsec_projections.cancels import CancelToken, CancelTokens
 from dsec_projections.database import Database
 from dsec_projections.exports import SILENCE_SECONDS, Export, SendPart
@@ -112,6 +114,7 @@ class QueryServer:
             subjects.HISTORY: partial(self._read_tables, GetHistory, history.read_history),
             subjects.STEPS: partial(self._read_tables, ReadSteps, trajectories.read_steps),
             subjects.STATE: partial(self._read_tables, ReadState, past.read_state),
+            subjects.FOLLOW: self._follow,
         }
         for call, handler in handlers.items():
             await self._bus.subscribe(subjects.served(call), partial(on_call, handler))
@@ -214,6 +217,26 @@ class QueryServer:
         with suppress(TimeoutError):
             await asyncio.wait_for(evicted.wait(), SILENCE_SECONDS)
         del self._exports[project, call.id]
+
+    async def _follow(self, project: str, data: bytes) -> JobUpdates:
+        """Wait for a job's next updates. A follower holds a slot only while it reads."""
+        call = wire.decode_call(data, FollowJob)
+        deadline, after = time.monotonic() + call.wait, None
+        while True:
+            await self._catch_up()
+            stored = self._database.positions
+            end = following.end_of_log(stored[EVENTS].sequence, stored[TRAJECTORIES].sequence)
+            after = after or following.start_of(call, end)
+            found = JobUpdates(updates=[], position=str(end), more=False)
+            if after != end:
+                async with self._histories.take(project):
+                    read = partial(following.read_updates, project, call, after, end)
+                    found = await self._database.run(read)
+            if found.updates or time.monotonic() >= deadline:
+                return found
+            after = end
+            # Until a moment that all followers share, so that one round serves them all.
+            await asyncio.sleep(-time.monotonic() % following.POLL_SECONDS)
 
     async def _read_tables(
         self, kind: type[C], read: Callable[[str, C, Cursor], object], project: str, data: bytes

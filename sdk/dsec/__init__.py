@@ -37,6 +37,7 @@ from dsec_events.api.control_calls import (
     SandboxInfo,
     Status,
 )
+from dsec_events.api.follow import JobUpdate
 from dsec_events.api.jobs import JobInfo
 from dsec_events.api.node_calls import Entry, SandboxStats
 from dsec_events.api.nodes import NodeInfo
@@ -128,6 +129,7 @@ __all__ = [
     "IsADirectory",
     "Job",
     "JobInfo",
+    "JobUpdate",
     "LayerInfo",
     "LeakWarning",
     "MainStatus",

@@ -4,11 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
+from msgspec.structs import replace
+
 from dsec._transport import paging
-from dsec._transport.connection import Connection
+from dsec._transport.connection import CLOSED, Connection
+from dsec._transport.retry import REFUSED, Retries
 from dsec.blocking import Handle, SyncWrapper, blocking, blocking_as
 from dsec.sandbox import AsyncSandbox, handle_on, sandboxes
 from dsec_events.api import control_calls, subjects, wire
+from dsec_events.api.follow import MAX_UPDATES, WAIT_SECONDS, FollowJob, JobUpdate, JobUpdates
 from dsec_events.api.jobs import ChangeJob, JobInfo, JobRef, RenewLease
 from dsec_events.model.errors import Unavailable
 
@@ -38,6 +42,42 @@ class AsyncJob(Handle):
         """Return the job's sandboxes that have not ended, oldest first. This wakes none of them."""
         found = await paging.sandboxes(self._connection, control_calls.List(job=self.name))
         return [handle_on(self._connection, info) for info in found]
+
+    async def follow(
+        self, after: str | None = None, *, wait: bool = True
+    ) -> AsyncIterator[JobUpdate]:
+        """Yield each event of the job's sandboxes, and each step as it ends, exactly once.
+
+        It starts at the job's beginning, `after` an update's `position`, or after `"now"`. It goes
+        on for ever or, without `wait`, until it has caught up. An outage that outlasts the client's
+        patience raises `Unavailable`: call again with the last position.
+        """
+        async for updates in self._pages(after, wait=wait):
+            for update in updates:
+                yield update
+
+    async def _pages(self, after: str | None, *, wait: bool) -> AsyncIterator[list[JobUpdate]]:
+        call = FollowJob(job=self.name, after=after, wait=0)  # so that "now" is settled at once
+        while True:
+            page = await self._page(call)
+            yield page.updates
+            if not (wait or page.more):
+                return
+            # The projector reads as many as are asked for, however few of them fit in a page.
+            limit = min(2 * len(page.updates), MAX_UPDATES) if page.more else call.limit
+            call = replace(call, after=page.position, limit=limit, wait=WAIT_SECONDS if wait else 0)
+
+    async def _page(self, call: FollowJob) -> JobUpdates:
+        """Also retry while the projector catches up with the log, or is too busy."""
+        retries, resend = Retries(REFUSED, self._connection.patience), call.wait + _RESEND_SECONDS
+        while True:
+            try:
+                return await self._connection.call(
+                    subjects.FOLLOW, call, JobUpdates, extra_timeout=call.wait, resend=resend
+                )
+            except Unavailable as error:
+                if str(error) == CLOSED or not await retries.wait():
+                    raise
 
     async def pause(self) -> JobInfo:
         """Pause all of the job's sandboxes. One that has not started yet is paused when it does."""
@@ -104,6 +144,16 @@ class Job(SyncWrapper[AsyncJob]):
     @property
     def name(self) -> str:
         return self._inner.name
+
+    def follow(self, after: str | None = None, *, wait: bool = True) -> Iterator[JobUpdate]:
+        """Yield each event of the job's sandboxes, and each step as it ends, exactly once.
+
+        It starts at the job's beginning, `after` an update's `position`, or after `"now"`. It goes
+        on for ever or, without `wait`, until it has caught up. An outage that outlasts the client's
+        patience raises `Unavailable`: call again with the last position.
+        """
+        for updates in self._portal.iterate(self._inner._pages(after, wait=wait)):
+            yield from updates
 
     @contextmanager
     def lease(self, seconds: float) -> Iterator[None]:

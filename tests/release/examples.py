@@ -85,7 +85,11 @@ EXAMPLES = {
     },
     "history": {"sandbox.note(": Run(), "dsec history": Run(), "dsec_replay.timeline": Run()},
     "images": {"ghcr.io": Parsed("it needs public registries"), "./tools": Run(scene.tools)},
-    "jobs": {"job.lease": Run(scene.trainer), "job.sandboxes": Run(scene.job_under_way)},
+    "jobs": {
+        ".follow(": Run(),
+        "job.lease": Run(scene.trainer),
+        "job.sandboxes": Run(scene.job_under_way),
+    },
     "machines": {"--disk": Parsed("it needs a bootable disk, and a person"), "image agent": Run()},
     "network": {
         "set_network": Run(scene.mirrors),

@@ -9,6 +9,7 @@ import dsec
 from dsec_events.api import (
     compositions,
     control_calls,
+    follow,
     grades,
     grading_calls,
     jobs,
@@ -82,6 +83,7 @@ CALLS = {
     subjects.HISTORY: (control_calls.GetHistory, control_calls.History),
     subjects.PAYLOAD: (control_calls.ReadPayload, control_calls.DownloadChunk),
     subjects.STEPS: (past_calls.ReadSteps, past_calls.Steps),
+    subjects.FOLLOW: (follow.FollowJob, follow.JobUpdates),
     subjects.STATE: (past_calls.ReadState, past_calls.PastState),
 }
 """Each call's request, and then what it may be answered with."""

@@ -70,6 +70,40 @@ def release(name: Name, json: output.Json = False) -> None:
     _change(name, dsec.Job.release, json)
 
 
+def follow(
+    name: Name,
+    after: Annotated[
+        str | None,
+        typer.Option(
+            metavar="POSITION",
+            help="Continue after this position from --json, or `now`. Default: the beginning.",
+        ),
+    ] = None,
+    wait: Annotated[bool, typer.Option(help="Wait for more, or exit once caught up.")] = True,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+) -> None:
+    """Print a job's events and steps as they happen, and miss none.
+
+    Example: dsec job follow run-7 --after now
+    """
+    from dsec_replay.timelines import describe_event, describe_step
+
+    with dsec.Client() as client:
+        for update in client.job(name).follow(after, wait=wait):
+            if json:
+                output.print_json(update)
+            elif event := update.event:
+                _print_line(event.at, update.sandbox_id, event.kind, describe_event(event))
+            elif step := update.step:
+                kind = f"{step.step} {step.action.kind}"
+                _print_line(step.started_at, update.sandbox_id, kind, describe_step(step))
+
+
+def _print_line(at: float, id: str, kind: str, detail: str) -> None:
+    line = f"{output.local_time(at)}  {id:<16}  {kind:<16}  {detail}"
+    print(output.printable(line).rstrip(), flush=True)
+
+
 def _change(name: str, change: Callable[[dsec.Job], dsec.JobInfo], json: bool) -> None:
     with dsec.Client() as client:
         job = client.job(name)

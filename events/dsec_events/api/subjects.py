@@ -79,6 +79,7 @@ CANCEL = "query.cancel"
 HISTORY = "query.history"
 PAYLOAD = "query.payload"
 STEPS = "query.steps"
+FOLLOW = "query.follow"
 STATE = "query.state"
 
 AUTH_CONFIG = "gate.roll"

@@ -24,6 +24,7 @@ from dsec_events.api.compositions import (
     Service,
 )
 from dsec_events.api.control_calls import Create, GetHistory, ReadPayload, Renew, SandboxRef
+from dsec_events.api.follow import FollowJob
 from dsec_events.api.grades import GradeRequest, Reward
 from dsec_events.api.job_scope import JobScope
 from dsec_events.api.notes import LateNote
@@ -142,6 +143,9 @@ class _Scope(JobScope):
             case subjects.LIST:
                 query = call.parse(control_calls.List)
                 return replace(query, job=self._job(query.job))
+            case subjects.FOLLOW:
+                follow = call.parse(FollowJob)
+                return replace(follow, job=self._job(follow.job), workers=False)
             case subjects.IMAGE_LIST:
                 return call.parse(control_calls.Call)
             case subjects.IMAGE_INSPECT:
