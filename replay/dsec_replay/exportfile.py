@@ -2,6 +2,7 @@
 
     manifest.json       the format's name and version, and each layer's digest with its tar's
     history.json        the sandbox's events and steps
+    results.json        since version 2: its lineage, and its rewards with their graders' output
     blobs/<hex>         a payload whose SHA-256 is <hex>
     layers/<hex>.tar    that layer as an OCI changeset, never as bytes that a kernel would mount
 
@@ -15,7 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import get_args
+from typing import Any, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -27,8 +28,8 @@ from dsec_events.model.events import AnyEvent
 from dsec_events.model.spec import Digest
 
 FORMAT = "dsec-export"
-VERSION = 1
-MANIFEST, HISTORY = "manifest.json", "history.json"
+VERSION = 2
+MANIFEST, HISTORY, RESULTS = "manifest.json", "history.json", "results.json"
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_HISTORY_BYTES = 1 << 30
 
@@ -56,6 +57,13 @@ class _Versioned(msgspec.Struct):
 
 class Manifest(_Versioned):
     layers: dict[Digest, Digest]
+
+
+class Results(msgspec.Struct):
+    """Both lists are as in a job's export."""
+
+    lineage: list[dict[str, Any]]
+    rewards: list[dict[str, Any]]
 
 
 def blob_member(blob: str) -> str:
@@ -99,15 +107,24 @@ class ExportFile:
             found = msgspec.json.decode(manifest, type=_Versioned)
             if found.format != FORMAT:
                 raise ValueError("its manifest is another program's")
-            if found.version != VERSION:
+            if not 1 <= found.version <= VERSION:
                 raise InvalidRequest(
                     f"{self._name} is an export of version {found.version}, and this dsec reads "
-                    f"only version {VERSION}. Upgrade it."
+                    f"only versions 1 to {VERSION}. Upgrade it."
                 )
+            self._version = found.version
             self.layers = msgspec.json.decode(manifest, type=Manifest).layers
             """The layers that it carries, each with the digest of its tar."""
             history = b"".join(self._member(HISTORY, MAX_HISTORY_BYTES))
             self.history = _checked(msgspec.json.decode(history, type=History))
+
+    def results(self) -> Results | None:
+        """Read the lineage and the rewards. A file of version 1 has neither."""
+        if self._version == 1:
+            return None
+        with self._reading():
+            encoded = b"".join(self._member(RESULTS, MAX_HISTORY_BYTES))
+            return msgspec.json.decode(encoded, type=Results)
 
     def blob(self, blob: str, size: int) -> Iterator[bytes]:
         return self._member(blob_member(blob), size, blob)

@@ -5,18 +5,27 @@ import hashlib
 import os
 import zipfile
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
 
 import msgspec
 
 from dsec import AsyncClient
 from dsec.atomic import replacing
+from dsec.grading.run import STEP as TESTS_STEP
 from dsec_events.api import subjects
 from dsec_events.api.control_calls import ReadLayer
-from dsec_events.model.errors import InvalidRequest, NotFound
-from dsec_events.model.steps import blobs_of
+from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized
+from dsec_events.model.events import Graded, name_of_reward
+from dsec_events.model.spec import GRADES
+from dsec_events.model.steps import FORKED_AT_STEP, FORKED_FROM, Step, blobs_of
 from dsec_replay import exportfile
 from dsec_replay.clients import either
+from dsec_replay.jsonwriter import write_json
+from dsec_replay.lineage import Lineages
 from dsec_replay.recording import Progress, Recording, download
+from dsec_replay.rewards import reward_record
 
 
 @either
@@ -30,8 +39,9 @@ async def export(
 ) -> None:
     """Export a sandbox's history to a file that any cluster can replay.
 
-    The file holds the sandbox's `env`, commands, input and output, and no secrets. It also holds
-    the image's layers, unless `layers` is false. It is written atomically.
+    The file holds the sandbox's `env`, commands, input and output, notes, lineage and rewards, and
+    no secrets. It also holds the image's layers, unless `layers` is false.
+    It is written atomically.
     """
     recording = Recording(await client.history(id), client)
     history = msgspec.json.encode(recording.history)
@@ -40,6 +50,10 @@ async def export(
             f"the history of {id} has {len(history):,} bytes, and an export holds at most "
             f"{exportfile.MAX_HISTORY_BYTES:,}. Export its job as JSON Lines."
         )
+    results = {
+        "lineage": await _lineage(client, recording),
+        "rewards": await _rewards(client, recording),
+    }
     blobs = dict(each for step in recording.steps for each in blobs_of(step))
     resolved = any(each.accepted and each.kind == "resolved" for each in recording.events)
     stack = recording.image.layers if layers and resolved else ()
@@ -49,6 +63,8 @@ async def export(
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         await asyncio.to_thread(archive.writestr, exportfile.HISTORY, history)
+        with archive.open(exportfile.RESULTS, "w", force_zip64=True) as member:
+            await write_json(client, results, member.write)
         for n, (blob, payload) in enumerate(blobs.items(), start=1):
             progress(f"writing payload {n:,} of {len(blobs):,}")
             await _add(archive, exportfile.blob_member(blob), recording.chunks(payload))
@@ -65,6 +81,37 @@ async def export(
                 ) from None
         manifest = exportfile.Manifest(exportfile.FORMAT, exportfile.VERSION, tars)
         archive.writestr(exportfile.MANIFEST, msgspec.json.encode(manifest))
+
+
+async def _lineage(client: AsyncClient, recording: Recording) -> list[dict[str, Any]]:
+    labels, serial = recording.spec.labels, recording.history.serial
+    if FORKED_FROM not in labels or serial is None:
+        return []
+    try:
+        return (await Lineages.read(client, [serial])).of(serial)
+    except Unauthorized:  # a job's credential has no SQL
+        step = labels.get(FORKED_AT_STEP, "")
+        at = int(step) if step.isdecimal() else None
+        return [{"sandbox_id": labels[FORKED_FROM], "serial": None, "step": at}]
+
+
+async def _rewards(client: AsyncClient, recording: Recording) -> list[dict[str, Any]]:
+    """The sandbox's latest reward of each name. Those of its steps are among its events."""
+    first_of_grader: dict[str, Graded] = {}
+    for event in recording.events:
+        if event.kind == "graded" and event.accepted and not event.data.get("step"):
+            first_of_grader.setdefault(event.data["grader"], msgspec.convert(event.data, Graded))
+    latest = {name_of_reward(each.name, each.grader): each for each in first_of_grader.values()}
+    given = sorted(latest.values(), key=attrgetter("at"))
+    return [reward_record(each, await _tests_step(client, each)) for each in given]
+
+
+async def _tests_step(client: AsyncClient, reward: Graded) -> Step | None:
+    with suppress(NotFound):  # no sandbox gave it
+        grader = Recording(await client.history(reward.grader), client)
+        if GRADES in grader.spec.labels:
+            return next((each for each in grader.steps if each.id == TESTS_STEP), None)
+    return None
 
 
 async def _add(archive: zipfile.ZipFile, name: str, chunks: AsyncIterator[bytes]) -> str:

@@ -13,7 +13,10 @@ MAX_RECORD_BYTES = 256 << 20
 ROW_GROUP_BYTES = 32 << 20
 
 _FILES = "STRUCT(path VARCHAR, content VARCHAR)[]"
-_REWARDS = "STRUCT(grader VARCHAR, reward DOUBLE, outcome VARCHAR, name VARCHAR)[]"
+_REWARDS = """STRUCT(
+    grader VARCHAR, reward DOUBLE, outcome VARCHAR, name VARCHAR, "at" TIMESTAMP, reason VARCHAR,
+    metadata JSON, tests MAP(VARCHAR, VARCHAR), dropped MAP(VARCHAR, VARCHAR),
+    suspect MAP(VARCHAR, VARCHAR), exit_code BIGINT, stdout VARCHAR, stderr VARCHAR)[]"""
 _COLUMNS = {
     "version": "INTEGER",
     "sandbox_id": "VARCHAR",
@@ -41,7 +44,10 @@ _COLUMNS = {
         command VARCHAR, cwd VARCHAR, shell VARCHAR, background BOOLEAN, path VARCHAR,
         process VARCHAR, outcome VARCHAR, exit_code BIGINT, truncated BOOLEAN, error_code VARCHAR,
         error_message VARCHAR, input VARCHAR, stdout VARCHAR, stderr VARCHAR, files {_FILES},
-        outputs {_FILES}, labels MAP(VARCHAR, VARCHAR), rewards {_REWARDS})[]""",
+        outputs {_FILES}, labels MAP(VARCHAR, VARCHAR), rewards {_REWARDS}, note JSON)[]""",
+    "composition": "VARCHAR",
+    "service": "VARCHAR",
+    "lineage": "STRUCT(sandbox_id VARCHAR, serial BIGINT, step BIGINT)[]",
 }
 _COPY = f"""
     COPY (

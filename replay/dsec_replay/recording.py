@@ -18,7 +18,7 @@ from dsec_events.model.errors import InvalidRequest, NotFound, Unavailable
 from dsec_events.model.spec import Image, Spec
 from dsec_events.model.steps import Payload, Step, blobs_of
 from dsec_replay.clients import connection_of, either
-from dsec_replay.exportfile import ExportFile
+from dsec_replay.exportfile import ExportFile, Results
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
@@ -62,6 +62,20 @@ class Recording:
             if self.spec.layers
             else (self.image,)
         )
+
+    @property
+    def lineage(self) -> list[dict[str, Any]] | None:
+        """Its ancestors, as in a job's export. Only a file of version 2 or later has them."""
+        return self._results.lineage if self._results else None
+
+    @property
+    def rewards(self) -> list[dict[str, Any]] | None:
+        """Its rewards with their graders' output, as in a job's export. `None` as for `lineage`."""
+        return self._results.rewards if self._results else None
+
+    @cached_property
+    def _results(self) -> Results | None:
+        return self._source.results() if isinstance(self._source, ExportFile) else None
 
     async def read(self, payload: Payload) -> bytes:
         """Return the whole content of a step's payload, with its secrets masked.

@@ -4,8 +4,6 @@ JSON Lines are written as the steps arrive, so memory holds one page of them and
 payload, however long a trajectory is. Parquet is made from those lines.
 """
 
-import asyncio
-import codecs
 import logging
 import os
 import shlex
@@ -13,6 +11,8 @@ import tempfile
 from collections import deque
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,9 +20,9 @@ import msgspec
 
 from dsec import AsyncClient
 from dsec.atomic import replacing
+from dsec.grading.run import STEP as TESTS_STEP
 from dsec.worker import ROLLOUT
 from dsec_events.api import subjects
-from dsec_events.api.node_calls import unescape
 from dsec_events.api.past_calls import MAX_SERIALS, MAX_STEPS, ReadSteps, Steps
 from dsec_events.model.errors import (
     Error,
@@ -32,13 +32,17 @@ from dsec_events.model.errors import (
     SandboxLost,
     Unavailable,
 )
+from dsec_events.model.events import Graded, Noted
 from dsec_events.model.spec import GRADES
-from dsec_events.model.steps import Ending, Payload, Run, Step
+from dsec_events.model.steps import Ending, Note, Payload, Run, Step
 from dsec_replay import parquet
 from dsec_replay.clients import connection_of, either
-from dsec_replay.recording import Progress, fetch_blob
+from dsec_replay.jsonwriter import readable, text_of, write_json
+from dsec_replay.lineage import Lineages
+from dsec_replay.recording import Progress
+from dsec_replay.rewards import reward_record
 
-VERSION = 1
+VERSION = 2
 PAGE_SANDBOXES = 4096
 PAGE_BYTES = 4 << 20
 PAGE_REWARDS = 10_000
@@ -54,47 +58,64 @@ _SANDBOXES = f"""
         SELECT
             id AS sandbox_id, serial, job, labels, image, layers, digests, backend, forked_from,
             forked_at_step, requested_at, started_at, ended_at, state, end_reason, error_code,
-            error_message, reward
+            error_message, reward, composition, service
         FROM sandboxes
         WHERE job = $1 AND serial > $2
             AND labels['{GRADES}'] IS NULL AND labels['{ROLLOUT}'] IS NULL
         ORDER BY serial LIMIT $3
-    ), standing AS (
-        FROM rewards SEMI JOIN page USING (serial) WHERE call_step IS NULL
-        QUALIFY row_number() OVER (PARTITION BY serial, name ORDER BY sequence DESC, index DESC) = 1
+    ), rewarded AS (
+        SELECT serial FROM rewards SEMI JOIN page USING (serial) WHERE call_step IS NULL
     ), with_calls AS (
         SELECT serial FROM rewards SEMI JOIN page USING (serial) WHERE call_step IS NOT NULL
     ), faulted AS (
         SELECT serial FROM steps SEMI JOIN page USING (serial) WHERE error_code IN {_FAULTS}
     ), graded AS (
         SELECT
-            page.*, coalesce(given.rewards, []) AS rewards,
+            page.*,
             state = 'ended' AND started_at IS NOT NULL AND CASE
-                WHEN given.rewards IS NOT NULL
+                WHEN serial IN (FROM rewarded)
                     OR backend = 'function' AND serial IN (FROM with_calls)
                 THEN end_reason IN {_ORDERLY_ENDS}
                 ELSE end_reason = 'stopped' AND serial NOT IN (FROM faulted)
             END AS finished
-        FROM page LEFT JOIN (
-            SELECT serial, list(
-                {{'name': name, 'grader': grader, 'reward': reward, 'outcome': outcome}}
-                ORDER BY sequence, index
-            ) AS rewards
-            FROM standing GROUP BY serial
-        ) AS given USING (serial)
+        FROM page
     )
     FROM graded
     QUALIFY sum(strlen(to_json(graded))) OVER (ORDER BY serial) - strlen(to_json(graded))
         < {PAGE_BYTES}
     ORDER BY serial"""
-_STEP_REWARDS = """
-    SELECT serial, call_step, name, grader, reward, outcome
-    FROM rewards SEMI JOIN (SELECT serial FROM sandboxes WHERE job = $1) USING (serial)
-    WHERE serial BETWEEN $2 AND $5 AND call_step IS NOT NULL
-        AND (serial, call_step, name) > ($2, $3, $4)
-    QUALIFY row_number()
-        OVER (PARTITION BY serial, call_step, name ORDER BY sequence DESC, index DESC) = 1
-    ORDER BY serial, call_step, name LIMIT $6"""
+# These two take a job, the key to continue after, the last serial and a limit. They give events.
+_OF_JOB = "serial BETWEEN $2 AND $5 AND serial IN (SELECT serial FROM sandboxes WHERE job = $1)"
+_WITHIN_PAGE = f"""
+    QUALIFY sum(strlen(data)) OVER (ORDER BY serial, place, name) - strlen(data) < {PAGE_BYTES}
+    ORDER BY serial, place, name"""
+_REWARDS = f"""
+    WITH standing AS (
+        SELECT serial, coalesce(call_step, 0) AS place, name, sequence, index, grader
+        FROM rewards WHERE {_OF_JOB} AND (serial, place, name) > ($2, $3, $4)
+        QUALIFY row_number()
+            OVER (PARTITION BY serial, place, name ORDER BY sequence DESC, index DESC) = 1
+        ORDER BY serial, place, name LIMIT $6
+    ), logged AS (
+        SELECT standing.*, data::VARCHAR AS data
+        FROM standing JOIN (
+            FROM events WHERE kind = 'graded' AND serial BETWEEN $2 AND $5
+        ) USING (serial, sequence, index)
+    )
+    SELECT serial, place, name, data, (
+        SELECT min(box.serial) FROM sandboxes AS box
+        WHERE box.id = logged.grader AND box.serial > logged.serial
+            AND box.labels['{GRADES}'] IS NOT NULL
+    ) AS grader_serial
+    FROM logged {_WITHIN_PAGE}"""
+_LATE_NOTES = f"""
+    FROM (
+        SELECT serial, 0 AS place, printf('%020d.%020d', sequence, index) AS name,
+            data::VARCHAR AS data
+        FROM events
+        WHERE kind = 'noted' AND accepted AND {_OF_JOB} AND (serial, place, name) > ($2, $3, $4)
+        ORDER BY serial, name LIMIT $6
+    ) {_WITHIN_PAGE}"""
 
 logger = logging.getLogger(__name__)
 
@@ -166,43 +187,33 @@ class _JsonLinesWriter:
     async def _write_records(self, job: str, sandboxes: list[dict[str, Any]]) -> None:
         if not (serials := [each["serial"] for each in sandboxes]):
             return
-        steps = _steps(self._client, serials)
-        rewards = _StepRewards(self._client, job, serials[0], serials[-1])
+        client, span = self._client, (job, serials[0], serials[-1])
+        forks = [each["serial"] for each in sandboxes if each["forked_from"]]
+        lineages = await Lineages.read(client, forks)
+        rewards, late_notes = _Rewards(client, *span), _Events(client, _LATE_NOTES, *span)
+        steps = _steps(client, serials)
         step = await anext(steps, None)
         for sandbox in sandboxes:
-            self._size, separator = 0, b""
-            self._write(_encode({"version": VERSION} | sandbox)[:-1] + b',"steps":[')
-            while step is not None and step.serial == sandbox["serial"]:
+            self._size, separator, serial = 0, b"", sandbox["serial"]
+            head = {"version": VERSION} | sandbox | {"lineage": lineages.of(serial)}
+            self._write(_encode(head)[:-1] + b',"rewards":')
+            await write_json(client, await rewards.of(serial), self._write)
+            self._write(b',"steps":[')
+            late = [
+                msgspec.json.decode(row["data"], type=Noted) for row in await late_notes.at(serial)
+            ]
+            unseen = {note.call: note for note in late}
+            while step is not None and step.serial == serial:
                 self._write(separator)
-                await self._write_value(_record(step, await rewards.of(step)), step)
+                unseen.pop(step.id, None)  # sent just as the sandbox ended, and again after that
+                record = _record(step, await rewards.of(serial, step.step))
+                await write_json(client, record, self._write)
                 step, separator = await anext(steps, None), b","
+            for note in unseen.values():
+                self._write(separator + _encode(_late_record(note)))
+                separator = b","
             self._write(b"]}\n")
             self._check_size(sandbox["sandbox_id"])
-
-    async def _write_value(self, value: object, step: Step) -> None:
-        """Write a value as JSON, with each payload as text."""
-        match value:
-            case Payload(blob=str(blob)):
-                decoder = codecs.getincrementaldecoder("utf-8")("replace")
-                self._write(b'"')
-                async for chunk in fetch_blob(self._client, step, blob):
-                    await asyncio.to_thread(self._write, _encode(decoder.decode(chunk))[1:-1])
-                self._write(_encode(decoder.decode(b"", final=True))[1:])
-            case dict():
-                plain = {k: v for k, v in value.items() if not isinstance(v, Payload | list)}
-                self._write(_encode(plain)[:-1])
-                for name in (name for name in value if name not in plain):
-                    self._write(b"," + _encode(name) + b":")
-                    await self._write_value(value[name], step)
-                self._write(b"}")
-            case list():
-                self._write(b"[")
-                for n, each in enumerate(value):
-                    self._write(b"," if n else b"")
-                    await self._write_value(each, step)
-                self._write(b"]")
-            case Payload(data=data):
-                self._write(_encode(data.decode(errors="replace")))
 
     def _write(self, data: bytes) -> None:
         self._size += self._file.write(data)
@@ -216,32 +227,59 @@ class _JsonLinesWriter:
             )
 
 
-class _StepRewards:
-    """Reads the rewards of a job's steps, between two serials, a page at a time."""
+class _Events:
+    """Reads one query's rows about a job's sandboxes, between two serials, a page at a time."""
 
-    def __init__(self, client: AsyncClient, job: str, first: int, last: int) -> None:
-        self._client, self._job, self._last = client, job, last
-        self._page = deque[dict[str, Any]]()
+    def __init__(self, client: AsyncClient, query: str, job: str, first: int, last: int) -> None:
+        self._client, self._query, self._job, self._last = client, query, job, last
+        self.page = deque[dict[str, Any]]()
         self._after: tuple[int, int, str] | None = first, 0, ""
 
-    async def of(self, step: Step) -> list[dict[str, Any]]:
-        """The latest of each name. Ask for the steps in order."""
-        found, wanted = [], (step.serial, step.step)
-        while await self._has_more():
-            if (place := (self._page[0]["serial"], self._page[0]["call_step"])) > wanted:
+    async def at(self, serial: int, step: int = 0) -> list[dict[str, Any]]:
+        """The rows of a step or, for step 0, of the sandbox itself. Ask for them in order."""
+        found = []
+        while self.page or (self._after and await self._read_page(self._after)):
+            if (place := (self.page[0]["serial"], self.page[0]["place"])) > (serial, step):
                 break
-            row = self._page.popleft()
-            if place == wanted:
-                found.append({key: row[key] for key in ("name", "grader", "reward", "outcome")})
+            row = self.page.popleft()
+            if place == (serial, step):
+                found.append(row)
         return found
 
-    async def _has_more(self) -> bool:
-        if not self._page and self._after:
-            arguments: list[str | int] = [self._job, *self._after, self._last, PAGE_REWARDS]
-            self._page.extend(rows := await self._client.sql(_STEP_REWARDS, arguments))
-            last = rows[-1] if len(rows) == PAGE_REWARDS else None
-            self._after = (last["serial"], last["call_step"], last["name"]) if last else None
-        return bool(self._page)
+    async def _read_page(self, after: tuple[int, int, str]) -> bool:
+        arguments: list[str | int] = [self._job, *after, self._last, PAGE_REWARDS]
+        self.page.extend(rows := await self._client.sql(self._query, arguments))
+        size = sum(len(row["data"].encode()) for row in rows)
+        last = rows[-1] if len(rows) == PAGE_REWARDS or size >= PAGE_BYTES else None
+        self._after = (last["serial"], last["place"], last["name"]) if last else None
+        return bool(rows)
+
+
+class _Rewards:
+    """Reads the latest reward of each name, with its grader's output."""
+
+    def __init__(self, client: AsyncClient, job: str, first: int, last: int) -> None:
+        self._client, self._events = client, _Events(client, _REWARDS, job, first, last)
+        self._tests_steps: dict[int, Step | None] = {}
+
+    async def of(self, serial: int, step: int = 0) -> list[dict[str, Any]]:
+        """The rewards of a step or of the sandbox, oldest first. Ask for them in order."""
+        records = []
+        for row in await self._events.at(serial, step):
+            reward, grader = msgspec.json.decode(row["data"], type=Graded), row["grader_serial"]
+            records.append(reward_record(reward, grader and await self._tests_step(grader)))
+        return sorted(records, key=itemgetter("at"))
+
+    async def _tests_step(self, grader: int) -> Step | None:
+        """A grader's command. Those of the next rewards are read along with it."""
+        if grader not in self._tests_steps:
+            coming = filter(None, (row["grader_serial"] for row in self._events.page))
+            serials = sorted({grader, *islice(coming, MAX_SERIALS - 1)})
+            self._tests_steps = dict.fromkeys(serials)
+            async for step in _steps(self._client, serials):
+                if step.id == TESTS_STEP:
+                    self._tests_steps[step.serial] = step
+        return self._tests_steps[grader]
 
 
 async def _steps(client: AsyncClient, serials: list[int]) -> AsyncIterator[Step]:
@@ -266,36 +304,52 @@ def _record(step: Step, rewards: list[dict[str, Any]]) -> dict[str, Any]:
     run = action if isinstance(action, Run) else None
     result = step.result or Ending(outcome="", duration=0)
     command = run.command if run else None
+    no_output = Payload(0) if run and step.result else None
     return {
         "step": step.step,
         "kind": action.kind,
         "id": step.id,
         "started_at": datetime.fromtimestamp(step.started_at, UTC),
         "duration": step.result and result.duration,
-        "command": _text(shlex.join(command) if isinstance(command, tuple) else command),
-        "cwd": _text(run.cwd if run else None),
+        "command": readable(shlex.join(command) if isinstance(command, tuple) else command),
+        "cwd": readable(run.cwd if run else None),
         "shell": run and run.shell,
         "background": bool(run and run.background),
-        "path": _text(getattr(action, "path", None)),
+        "path": readable(getattr(action, "path", None)),
         "process": getattr(action, "process", None),
         "outcome": result.outcome or None,
         "exit_code": result.exit_code,
         "truncated": result.stdout_cut is not None or result.stderr_cut is not None,
         "error_code": result.problem and result.problem.code,
         "error_message": result.problem and result.problem.message,
-        "input": run.stdin if run else getattr(action, "content", None),
-        "stdout": result.stdout or (run and step.result and Payload(0)),
-        "stderr": result.stderr or (run and step.result and Payload(0)),
-        "files": _files(run.files if run else {}),
-        "outputs": _files(result.files),
+        "input": text_of(step, run.stdin if run else getattr(action, "content", None)),
+        "stdout": text_of(step, result.stdout or no_output),
+        "stderr": text_of(step, result.stderr or no_output),
+        "files": _files(step, run.files if run else {}),
+        "outputs": _files(step, result.files),
         "labels": run.labels if run else {},
         "rewards": rewards,
+        "note": action.data if isinstance(action, Note) else None,
     }
 
 
-def _files(files: dict[str, Payload]) -> list[dict[str, object]]:
-    return [{"path": _text(path), "content": content} for path, content in files.items()]
+def _late_record(note: Noted) -> dict[str, Any]:
+    """A note that came after the end, as a step without a number."""
+    step = Step(
+        project=note.project,
+        sandbox_id=note.id,
+        serial=0,
+        node="",
+        step=0,
+        id=note.call,
+        started_at=note.at,
+        action=Note(data=note.data),
+        result=Ending(outcome="done", duration=0),
+    )
+    return _record(step, []) | {"step": None}
 
 
-def _text(escaped: str | None) -> str | None:
-    return escaped and unescape(escaped).encode(errors="surrogateescape").decode(errors="replace")
+def _files(step: Step, files: dict[str, Payload]) -> list[dict[str, object]]:
+    return [
+        {"path": readable(path), "content": text_of(step, each)} for path, each in files.items()
+    ]

@@ -29,6 +29,7 @@ def all_of(path):
     async def payloads():
         return [await recording.read(p) for step in recording.steps for p in payloads_of(step)]
 
+    assert (recording.lineage is None) == (recording.rewards is None)
     layers = [b"".join(file.layer(layer)) for layer in file.layers]
     return recording.spec, recording.image, asyncio.run(payloads()), layers
 
@@ -44,7 +45,7 @@ def rewritten(path, **changes):
 def test_what_is_wrong_is_named(tmp_path):
     blob = next(name for name in MEMBERS if name.startswith("blobs/"))
     for changes, words in [
-        ({"manifest.json": b'{"format": "dsec-export", "version": 2}'}, "version 2.*Upgrade"),
+        ({"manifest.json": b'{"format": "dsec-export", "version": 3}'}, "version 3.*Upgrade"),
         ({"manifest.json": b'{"format": "other", "version": 1}'}, "another program's"),
         ({"history.json": None}, "lacks 'history.json'"),
         ({blob: b"forged"}, "does not have its digest"),

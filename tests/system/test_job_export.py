@@ -107,6 +107,60 @@ def test_each_call_has_its_labels_and_rewards(cluster, client, tmp_path, monkeyp
         ]
 
 
+def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
+    client, tmp_path, monkeypatch
+):
+    job, message = new_id(), {"role": "user", "content": ["é", {"deep": None}]}
+    with client.create("busybox") as root:
+        root.run("true")
+        (parent,) = root.fork(1, job=job)
+    with parent:
+        (box,) = parent.fork(1)
+    with box:
+        box.note(message, id="m1")
+        box.run("echo out", id="functions.bash:0")
+        box.grade("seq 30000; echo wrong >&2; exit 3", name="tests")
+        box.grade("echo fine", report=False, name="lint")
+    for id in ("late", "later"):
+        box.note(id, id=id)
+    client.record_reward(box.id, 0.5, grader="style", metadata={"why": ["terse"]})
+
+    monkeypatch.setattr(trajectories, "PAGE_REWARDS", 1)
+    for name in ("job.jsonl", "job.parquet"):
+        assert dsec_replay.export_job(client, job, tmp_path / name) == 2
+    dsec_replay.export(client, box.id, tmp_path / "one.dsec", layers=False)
+    first, line = read(tmp_path / "job.jsonl")
+    query = "select to_json(job) from read_parquet(?) as job where sandbox_id = ?"
+    row = json.loads(duckdb.execute(query, [str(tmp_path / "job.parquet"), box.id]).fetchone()[0])
+    file = dsec_replay.Recording.from_file(tmp_path / "one.dsec")
+
+    assert (first["rewards"], len(first["lineage"])) == ([], 1)
+    for record in (line, row):
+        assert record["version"] == 2
+        steps = [each for each in record["steps"] if each["kind"] != "snapshot"]
+        assert [(each["step"], each["id"], each["note"], each["stdout"]) for each in steps] == [
+            (1, "m1", message, None),
+            (2, "functions.bash:0", None, "out\n"),
+            (None, "late", "late", None),
+            (None, "later", "later", None),
+        ]
+    assert file.steps[0].action.data == message
+    assert [each.data["data"] for each in file.events if each.kind == "noted"] == ["late", "later"]
+    assert (file.lineage, file.rewards) == (line["lineage"], line["rewards"])
+    for record in (line, row):
+        assert [(each["sandbox_id"], each["step"]) for each in record["lineage"]] == [
+            (parent.id, 1),
+            (root.id, 2),
+        ]
+        fields = ("name", "reward", "exit_code", "stdout", "stderr", "metadata")
+        assert [tuple(map(each.get, fields)) for each in record["rewards"]] == [
+            ("tests", 0, 3, "".join(f"{n}\n" for n in range(1, 30001)), "wrong\n", None),
+            ("lint", 1, 0, "fine\n", "", None),
+            ("style", 0.5, None, None, None, {"why": ["terse"]}),
+        ]
+        assert "3" in record["rewards"][0]["reason"]
+
+
 @pytest.mark.slow
 def test_a_rollout_that_was_given_up_after_a_fault_is_unfinished(tmp_path):
     with Cluster() as own, dsec.Client(own.url) as client:

@@ -72,3 +72,6 @@ def test_history_sql_state_and_replay_reach_what_was_purged():
             assert len(printed) > 500_000  # so that it is in the blob store
             for id in ("old", "heir"):
                 cluster.dsec("replay", id)
+            client.record_reward("old", 0.5, metadata={"why": "late"})
+            query = "SELECT reward, metadata FROM rewards WHERE sandbox_id = 'old'"
+            assert client.sql(query) == [{"reward": 0.5, "metadata": {"why": "late"}}]

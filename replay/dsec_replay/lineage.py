@@ -1,0 +1,41 @@
+"""The sandboxes that a fork descends from, as exports list them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dsec import AsyncClient
+
+# A fork names its parent by an id, which a later sandbox may have taken.
+_PARENTS = """
+    WITH RECURSIVE forks AS MATERIALIZED (
+        SELECT fork.serial AS fork, parent.id, parent.serial, fork.forked_at_step AS step
+        FROM (FROM sandboxes WHERE forked_from IS NOT NULL) AS fork
+        ASOF JOIN sandboxes AS parent ON parent.id = fork.forked_from AND fork.serial > parent.serial
+    ), line AS (
+        FROM forks WHERE fork IN (SELECT unnest($1::BIGINT[]))
+        UNION
+        SELECT forks.* FROM forks JOIN line ON forks.fork = line.serial
+    )
+    FROM line"""
+
+
+class Lineages:
+    """Knows the ancestors of some sandboxes, whatever their jobs."""
+
+    def __init__(self, rows: Iterable[dict[str, Any]]) -> None:
+        self._parents = {
+            row["fork"]: {"sandbox_id": row["id"], "serial": row["serial"], "step": row["step"]}
+            for row in rows
+        }
+
+    @classmethod
+    async def read(cls, client: AsyncClient, forks: list[int]) -> "Lineages":
+        return cls(await client.sql(_PARENTS, [str(forks)]) if forks else ())
+
+    def of(self, serial: int) -> list[dict[str, Any]]:
+        """The parent first. Each has the `step` at which the sandbox before it was forked."""
+        found = []
+        while parent := self._parents.get(serial):
+            found.append(parent)
+            serial = parent["serial"]
+        return found
