@@ -71,6 +71,27 @@ def test_keys_are_masked_with_no_option_and_ordinary_values_are_not(harness, cli
     assert "-0123456" not in record
 
 
+def test_an_agents_messages_are_kept_between_its_commands(harness, client, tmp_path):
+    settings = OFFLINE + 'docker_image = "python"'
+    inside = json.dumps({"steps": [{"step_id": 1, "source": "agent", "message": "from inside"}]})
+    write_task(tmp_path / "tasks/host", settings, "@talks")
+    write_task(tmp_path / "tasks/inside", settings, f"echo '{inside}' >/logs/agent/trajectory.json")
+    write_task(tmp_path / "tasks/broken", settings, "echo [ >/logs/agent/trajectory.json")
+    harness.env |= {"PYTHONPATH": str(INSIDE), "OTHER_API_KEY": "spelt-0123456"}
+    job, results = run_job(harness, tmp_path / "tasks", "harbor_agents:Scripted")
+    assert [reward(each) for each in results.values()] == [1, 1, 1]
+    query = """
+        select labels['task'] as task, coalesce(action ->> '$.data.message', command) as text
+        from steps join sandboxes using (serial)
+        where job = ? and (kind = 'note' or command like '%echo turn%') order by task, step"""
+    *whole, cut, last = (row["text"] for row in client.sql(query, [job]))
+    assert [text.strip("'").rpartition("echo ")[2] for text in whole] == [
+        *("turn 0", "first", "turn 1", "second [secret OTHER_API_KEY]", "turn 2")
+    ]
+    assert cut == "x" * (1 << 19) + f"[dsec cut {5 << 19} characters]"
+    assert last == "from inside"
+
+
 @pytest.fixture(scope="module")
 def probed(module_harness):
     tasks = module_harness.folder / "tasks"

@@ -1,5 +1,6 @@
 import json
 import signal
+from itertools import pairwise
 
 import pytest
 
@@ -124,6 +125,16 @@ def test_the_example_is_scored_and_its_eval_is_a_job(harness, client):
         ("count_words", "echo"),
         ("count_words", "fruit"),
     ]
+    for info in made:
+        (sample,) = (each for each in log["samples"] if each["id"] == info.labels["sample"])
+        steps = client.history(info.id).steps
+        notes = [each for each in steps if each.action.kind == "note"]
+        assert [(each.id, each.action.data["role"]) for each in notes] == [
+            (each["id"], each["role"]) for each in sample["messages"]
+        ]
+        asked, answered = next(p for p in pairwise(notes) if p[1].action.data["role"] == "tool")
+        assert asked.action.data["tool_calls"]
+        assert {each.action.kind for each in steps[asked.step : answered.step - 1]} == {"run"}
     assert leftovers(client) == []
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from harbor.agents.installed.base import NonZeroAgentExitCodeError
 from harbor.agents.nop import NopAgent
+from harbor.models.trajectories import Agent, Step, Trajectory
 from injected import kill_init, kill_init_at, new_marker, node_away
 
 SERVE = "tail -f /dev/null"
@@ -25,6 +26,15 @@ class Scripted(NopAgent):
             await getattr(self, instruction[1:].strip())(environment)
         else:
             await environment.exec(instruction)
+
+    async def talks(self, environment):
+        """Rewrites its trajectory after each turn, as Terminus does."""
+        steps = []
+        for message in ("first", f"second {os.environ['OTHER_API_KEY']}", "x" * (3 << 20)):
+            await environment.exec(f"echo turn {len(steps)}")
+            steps.append(Step(step_id=len(steps) + 1, source="agent", message=message))
+            document = Trajectory(agent=Agent(name="scripted", version="1"), steps=steps)
+            (self.logs_dir / "trajectory.json").write_text(json.dumps(document.to_json_dict()))
 
     async def keys(self, environment):
         await environment.exec(

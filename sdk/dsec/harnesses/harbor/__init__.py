@@ -3,7 +3,7 @@
 from dsec.harnesses.extras import imports_of
 
 with imports_of("harbor", python="3.12"):
-    from dsec.harnesses.harbor import reward_hook  # noqa: F401
+    from dsec.harnesses.harbor import message_hook, reward_hook  # noqa: F401
     from dsec.harnesses.harbor.environment import DsecEnvironment
     from dsec.harnesses.harbor.options import DsecOptions
 

@@ -24,9 +24,11 @@ from dsec.harnesses.harbor import verification
 from dsec.harnesses.harbor.errors import RuntimeRequestError, trial_guard
 from dsec.harnesses.harbor.options import DsecOptions
 from dsec.harnesses.harbor.startup import Startup, policy_of
+from dsec.harnesses.harbor.trajectory import TrajectoryFiles
 from dsec.harnesses.harbor.validation import ValidatedAtStart
 from dsec.harnesses.harbor.verification import Verification
 from dsec.harnesses.harbor.verifier_hook import HookedEnvironment
+from dsec.harnesses.messages import Messages
 from dsec.harnesses.services import Services
 from dsec_events.model.spec import GRADES
 
@@ -51,6 +53,7 @@ class DsecEnvironment(ValidatedAtStart, Startup, HookedEnvironment, BaseEnvironm
         self._working_at_start: frozenset[str] = frozenset()
         self._verification: Verification | None = None
         self._baseline_of: str | None = None
+        self._trajectory: TrajectoryFiles | None = None
 
     @staticmethod
     def type() -> str:
@@ -140,6 +143,13 @@ class DsecEnvironment(ValidatedAtStart, Startup, HookedEnvironment, BaseEnvironm
         self._working_at_start = await verification.probe(self._run)
         if self._mount_targets() == [verification.FOLDER]:  # a separate verifier's environment
             self._verification = Verification(self._run, self._working_at_start)
+        elif self._baseline_of is None:
+            self._trajectory = TrajectoryFiles(self.trial_paths.agent_dir, Messages(self.sandbox))
+
+    async def record_messages(self) -> None:
+        """Keep the new messages of the agent's trajectory as notes of its sandbox."""
+        if self._trajectory is not None:
+            await self._trajectory.sync()
 
     async def stop(self, delete: bool) -> None:
         """Stop the sandboxes, whatever `delete` says. Their histories and images stay.
@@ -147,7 +157,10 @@ class DsecEnvironment(ValidatedAtStart, Startup, HookedEnvironment, BaseEnvironm
         A fault is raised once more, since Harbor and its agents swallow many exceptions.
         """
         client, services, self._client, self._services = self._client, self._services, None, None
+        trajectory, self._trajectory = self._trajectory, None
         try:
+            if trajectory is not None:
+                await trajectory.messages.close(after_fault=self._guard.fault is not None)
             if services is not None:
                 await services.check_sidecars(self._guard)
                 await services.stop()
@@ -190,7 +203,7 @@ class DsecEnvironment(ValidatedAtStart, Startup, HookedEnvironment, BaseEnvironm
     async def baseline(self) -> AsyncIterator[BaseEnvironment]:
         fresh = copy.copy(self)  # with this one's guard, user and network policy
         fresh._client, fresh._services, fresh.default_user = None, None, None
-        fresh._baseline_of = self.sandbox.id
+        fresh._baseline_of, fresh._trajectory = self.sandbox.id, None
         try:
             await fresh.start(force_build=False)
             await fresh.run_healthcheck()
@@ -207,6 +220,7 @@ class DsecEnvironment(ValidatedAtStart, Startup, HookedEnvironment, BaseEnvironm
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
+        await self.record_messages()
         user, env = self._resolve_user(user), self._merge_env(env)
         if command == verification.FIRST_COMMAND and self._verification is None:
             self._verification = Verification(self._run, self._working_at_start)

@@ -142,6 +142,7 @@ class DsecEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         _refuse_nul(*cmd, cwd or "")
+        await self._sample.messages.flush()
         try:
             result = await run_attached(
                 self.sandbox,
@@ -171,6 +172,7 @@ class DsecEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
+        await self._sample.messages.flush()
         with _file_errors(file), self._guard.call():
             await self.sandbox.write(file, contents, user=user)
 

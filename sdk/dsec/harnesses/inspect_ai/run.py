@@ -141,7 +141,7 @@ class Run:
             if not self._prepared:
                 return []
             # With `--no-sandbox-cleanup`, nothing else has told us that these have ended.
-            await asyncio.gather(*(sample.record_scores() for sample in self._samples))
+            await asyncio.gather(*(sample.record() for sample in self._samples))
             # By label, since a sample that was cancelled may never have learnt its sandbox's id.
             left = await self._client.list(labels={"run": self._id})
             if not cleanup:

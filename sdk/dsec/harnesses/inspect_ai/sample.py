@@ -16,6 +16,8 @@ import dsec
 from dsec.compose.model import Project
 from dsec.harnesses import rewards
 from dsec.harnesses.faults import FaultGuard
+from dsec.harnesses.inspect_ai.conversation import Conversation
+from dsec.harnesses.messages import Messages
 from dsec.harnesses.services import Services, replicas
 
 HARNESS = "inspect"
@@ -34,6 +36,8 @@ class Sample:
         self.guard = FaultGuard(self._fail)
         self._project = project
         self._active = sample_active()
+        self.messages = Messages(services.main)
+        self._conversation = self._active and Conversation(self._active, self.messages)
 
     async def running(self) -> list[str]:
         """Return the default service and then the others, but none whose work is already done."""
@@ -62,12 +66,16 @@ class Sample:
         if (fault := self.guard.fault) is not None:
             for score in self._scores.values():  # metrics count those of a failed sample too
                 score.value, score.explanation = math.nan, f"Withdrawn, as dsec failed: {fault}"
-        await self.record_scores()
+        await self.record()
         await self.services.stop()
         if not interrupted:
             self.guard.check()
 
-    async def record_scores(self) -> None:
+    async def record(self) -> None:
+        """Record the last messages, and the scores."""
+        if self._conversation:
+            self._conversation.end()
+        await self.messages.close(after_fault=self.guard.fault is not None)
         if self.guard.fault is None:
             try:
                 await rewards.record(self.services.main, HARNESS, dict(numbers(self._scores)))
