@@ -10,7 +10,8 @@ _PARENTS = """
     WITH RECURSIVE forks AS MATERIALIZED (
         SELECT fork.serial AS fork, parent.id, parent.serial, fork.forked_at_step AS step
         FROM (FROM sandboxes WHERE forked_from IS NOT NULL) AS fork
-        ASOF JOIN sandboxes AS parent ON parent.id = fork.forked_from AND fork.serial > parent.serial
+        ASOF JOIN sandboxes AS parent
+            ON parent.id = fork.forked_from AND fork.serial > parent.serial
     ), line AS (
         FROM forks WHERE fork IN (SELECT unnest($1::BIGINT[]))
         UNION

@@ -48,6 +48,9 @@ def live(client, cluster, folder):
     with client.create("note", id="exported", job="run-7") as exported:
         exported.write("/small", b"small")
         exported.write("/large", b"large\n" * 20_000)
+        exported.note({"role": "assistant", "content": "written"}, id="functions.write:0")
+    exported.note("after the end")
+    exported.record_reward(1, grader="style", metadata={"why": "brief"})
     dsec_replay.export(client, "exported", folder / "export.dsec")
     manifest = FolderStore(cluster.home / "store").manifest(layer)
     (folder / "manifest.json").write_bytes(manifest)

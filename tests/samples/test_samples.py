@@ -134,6 +134,18 @@ def test_a_compressed_layer(s3, tmp_path):
     assert store.path(layer).read_bytes() == content
 
 
+def test_an_export_of_version_2_has_its_notes_and_rewards():
+    old = Recording.from_file(HERE / "release_1/export.dsec")
+    assert (old.lineage, old.rewards) == (None, None)
+    new = Recording.from_file(HERE / "release_4/export.dsec")
+    assert new.steps[-1].action.data == {"role": "assistant", "content": "written"}
+    assert [each.data["data"] for each in new.events if each.kind == "noted"] == ["after the end"]
+    assert new.lineage == []
+    assert [(each["name"], each["metadata"]) for each in new.rewards] == [
+        ("style", {"why": "brief"})
+    ]
+
+
 def without_nulls(history):
     """Reading an export adds the fields that its events have gained since, as nulls.
 

@@ -130,7 +130,7 @@ def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
         assert dsec_replay.export_job(client, job, tmp_path / name) == 2
     dsec_replay.export(client, box.id, tmp_path / "one.dsec", layers=False)
     first, line = read(tmp_path / "job.jsonl")
-    query = "select to_json(job) from read_parquet(?) as job where sandbox_id = ?"
+    query = "select to_json(r) from read_parquet(?) as r where sandbox_id = ?"
     row = json.loads(duckdb.execute(query, [str(tmp_path / "job.parquet"), box.id]).fetchone()[0])
     file = dsec_replay.Recording.from_file(tmp_path / "one.dsec")
 
