@@ -29,8 +29,10 @@ T = TypeVar("T")
 
 IMAGE = "busybox"
 MIN_AVAILABLE_MB = 3 << 10
+MIN_UNUSED_MB = 1 << 10
 MIN_FREE_PIDS = 2000
 CROWD_SECONDS = 3600
+RECLAIMABLE_CROWD = 5000
 WORKERS = 32
 QUIET_SECONDS = 0.05
 HEAP_MB = 200
@@ -60,7 +62,7 @@ class Size:
     trace_seconds: float
 
 
-WHOLE = Size(sandboxes=10_000, samples=200, idle_seconds=15, rollouts=20, trace_seconds=40)
+WHOLE = Size(sandboxes=5000, samples=200, idle_seconds=15, rollouts=20, trace_seconds=40)
 SMALL = Size(sandboxes=100, samples=20, idle_seconds=3, rollouts=3, trace_seconds=20)
 
 
@@ -130,6 +132,10 @@ async def in_parallel(act: Callable[[T], Awaitable[object]], items: Sequence[T])
     return time.perf_counter() - began
 
 
+def unused_mb() -> int:
+    return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
 async def idle_cpu_percent(home: Path, seconds: float) -> dict[str, float]:
     earlier = cpu_seconds(home)
     await asyncio.sleep(seconds)
@@ -140,6 +146,9 @@ async def crowd(home: Path, size: Size) -> Figures:
     sandboxes: list[dsec.AsyncSandbox] = []
 
     async def add(_: int) -> None:
+        # With thousands of memory cgroups, reclaiming even the page cache stalls the whole host.
+        if len(sandboxes) > RECLAIMABLE_CROWD and unused_mb() < MIN_UNUSED_MB:
+            raise MemoryError(f"stopped at {len(sandboxes):,}, as the host has no unused memory")
         sandboxes.append(sandbox := await client.create(IMAGE, idle_timeout=CROWD_SECONDS))
         await run(sandbox, f"sleep {CROWD_SECONDS} &")
 
@@ -290,11 +299,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=ROWS, help="measure just these rows")
     parser.add_argument("--small", action="store_true", help="a trial at a small size")
-    parser.add_argument("--sandboxes", type=int, help="the size of the crowd, from 10")
+    parser.add_argument("--sandboxes", type=int, help="the size of the crowd, from 10 to 7,999")
     options, sys.argv[1:] = parser.parse_known_args()  # the rest is the harness's
     size = SMALL if options.small else WHOLE
     if options.sandboxes is not None:
-        if options.sandboxes < 10:
-            parser.error("--sandboxes must be 10 or more")
+        if not 10 <= options.sandboxes < 8000:
+            parser.error("--sandboxes must be from 10 to 7,999, as a node holds 8,000")
         size = replace(size, sandboxes=options.sandboxes)
     harness.main(__doc__, functools.partial(measure, options.only or list(ROWS), size))

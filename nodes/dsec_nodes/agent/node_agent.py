@@ -70,8 +70,8 @@ class Settings:
     name: str
     folder: Path
     store: Path
-    max_sandboxes: int = 12_000
-    """Each takes a loop device and its range of ids, of which a host has 16,383."""
+    max_sandboxes: int = 8000
+    """The kernel's memory for them, and its time to reclaim any, grow with the square of this."""
     shared: Location | None = None
     """With a shared store, `store` holds only work in progress, and layers come from the cache."""
     network: Path | None = None

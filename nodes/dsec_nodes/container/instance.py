@@ -88,7 +88,7 @@ class Container:
             for pid in self._init_pids():
                 with suppress(ProcessLookupError, FileNotFoundError), self._pidfd_of(pid) as pidfd:
                     if pidfd is not None:
-                        file = stack.enter_context(open(f"/proc/{pid}/{path}", mode))
+                        file = stack.enter_context(open(f"/proc/{pid}/{path}", mode, buffering=0))
                         signal.pidfd_send_signal(pidfd, 0)  # it lives, so the pid was still its own
                         break
             else:

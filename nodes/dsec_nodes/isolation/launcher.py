@@ -44,11 +44,12 @@ class Launcher:
 
     def submit(self, plan: Plan, fds: Sequence[int]) -> socket.socket:
         """Start `plan` as `run` does, and return the stream of its reports. See `check_report`."""
+        encoded = plan.encode()
         with self._lock:
             if self._process.poll() is not None:
                 self.close()
                 self._start()
-            return self._send(plan.encode(), fds)
+            return self._send(encoded, fds)
 
     def close(self) -> None:
         self._socket.close()

@@ -5,8 +5,8 @@ import fcntl
 import os
 import struct
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import deque
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -22,8 +22,10 @@ _CONFIG = struct.Struct("=I4x52xI64s176x")  # of struct loop_config: fd, lo_flag
 # Of struct loop_info64: the backing file's device and inode, and lo_file_name.
 _STATUS = struct.Struct("=QQ40x64s112x")
 _MAX_ATTEMPTS = 100
-_SEARCHED_FOR_EACH = 256
-_claiming = threading.Lock()  # or our own threads would all be offered the same free device
+_SEARCH_WIDTH = 32
+_ATTACHED = "/sys/block/loop{}/loop"
+_searching = threading.Lock()
+_free: deque[int] = deque()
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,51 +44,49 @@ class LoopDevice:
         os.close(self.fd)
 
 
-class _Candidates:
-    """Numbers of devices that are probably free.
-
-    The kernel's search visits every device in use. So after a long one, the next few numbers are
-    tried without it, until one is taken. They are free on a node that is filling up.
-    """
-
-    def __init__(self) -> None:
-        self._run: Iterator[int] = iter(())
-
-    def next(self) -> int:
-        with open(CONTROL, "rb", buffering=0) as control:
-            if (number := next(self._run, None)) is None:
-                number = fcntl.ioctl(control, _CTL_GET_FREE)
-                self._run = iter(range(number + 1, number + 1 + number // _SEARCHED_FOR_EACH))
-            elif not os.path.exists(f"/dev/loop{number}"):
-                with suppress(FileExistsError):
-                    fcntl.ioctl(control, _CTL_ADD, number)
-        return number
-
-    def skip_run(self) -> None:
-        self._run = iter(())
-
-
-_candidates = _Candidates()
-
-
 def attach(file: int, flags: int = 0, label: str = "") -> LoopDevice:
+    """Attach a file to a free device. The kernel flushes the file first, so this can be slow."""
     config = _CONFIG.pack(file, flags | _AUTOCLEAR, label.encode())
-    mode = os.O_RDONLY if flags & READ_ONLY else os.O_RDWR
-    with _claiming:
-        for _ in range(_MAX_ATTEMPTS):
-            number = _candidates.next()
-            fd = None
-            try:
-                fd = os.open(f"/dev/loop{number}", mode)
+    for _ in range(_MAX_ATTEMPTS):
+        number = _next_free()
+        try:
+            with ExitStack() as on_failure:
+                fd = _open(number, os.O_RDONLY if flags & READ_ONLY else os.O_RDWR)
+                on_failure.callback(os.close, fd)
                 fcntl.ioctl(fd, _CONFIGURE, bytearray(config))  # mutable, to release the GIL
+                on_failure.pop_all()
                 return LoopDevice(number, fd)
-            except OSError as error:
-                if fd is not None:
-                    os.close(fd)
-                if error.errno not in (errno.EBUSY, errno.ENXIO):  # another process was first
-                    raise
-                _candidates.skip_run()
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.ENXIO, errno.EEXIST):  # another was first
+                raise
     raise OSError(errno.EBUSY, f"other processes took {_MAX_ATTEMPTS} free loop devices in a row")
+
+
+def _next_free() -> int:
+    """The number of a device that was free a while ago, and that no other thread has just got.
+
+    The kernel's search visits every device in use, and offers the same one until that is attached.
+    So each search also yields the free numbers that follow.
+    """
+    with _searching:
+        if not _free:
+            first = _control(_CTL_GET_FREE)
+            later = range(first + 1, first + _SEARCH_WIDTH)
+            _free.extend([first, *(n for n in later if not os.path.exists(_ATTACHED.format(n)))])
+        return _free.popleft()
+
+
+def _open(number: int, mode: int) -> int:
+    try:
+        return os.open(f"/dev/loop{number}", mode)
+    except FileNotFoundError:
+        _control(_CTL_ADD, number)
+        return os.open(f"/dev/loop{number}", mode)
+
+
+def _control(request: int, number: int = 0) -> int:
+    with open(CONTROL, "rb", buffering=0) as control:
+        return fcntl.ioctl(control, request, number)
 
 
 def reopen(number: int, file: os.stat_result, label: str = "") -> LoopDevice | None:

@@ -13,9 +13,9 @@ _CURRENT = "/proc/thread-self/ns/net"
 @contextmanager
 def inside(namespace: int) -> Iterator[None]:
     """Move this thread into a namespace. Sockets and children that are made there stay in it."""
-    if os.path.samestat(os.stat(_CURRENT), os.fstat(namespace)):
-        raise Unavailable("the sandbox has no network namespace of its own")
-    with _returning():
+    with _returning() as original:
+        if os.path.sameopenfile(original, namespace):
+            raise Unavailable("the sandbox has no network namespace of its own")
         linux.syscall("setns", namespace, linux.CLONE_NEWNET)
         yield
 
@@ -30,9 +30,9 @@ def inside_new() -> Iterator[int]:
 
 
 @contextmanager
-def _returning() -> Iterator[None]:
-    with open(_CURRENT, "rb") as original:
+def _returning() -> Iterator[int]:
+    with open(_CURRENT, "rb", buffering=0) as original:
         try:
-            yield
+            yield original.fileno()
         finally:
             linux.syscall("setns", original.fileno(), linux.CLONE_NEWNET)

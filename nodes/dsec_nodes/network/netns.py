@@ -13,7 +13,7 @@ import fcntl
 import os
 import socket
 import struct
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from ipaddress import IPv4Interface
 from pathlib import Path
 
@@ -31,19 +31,21 @@ _QUERY = (nft.UDP, nft.dport(53))
 _DEVICE = "eth0"
 _MEMBER_DEVICE = "egress"
 """Its name in a sandbox whose private networks have the usual names."""
+_ADDRESS = IPv4Interface(GUEST_ADDRESS)
+"""A container has the address that a guest would."""
+_HAS_IPV6 = os.path.exists("/proc/sys/net/ipv6")
 _TUNSETIFF, _TUNSETPERSIST, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x400454CB, 0x1, 0x1000
 
 
 def _set_up_link(device: str, *, addressed: bool) -> None:
     index = socket.if_nametoindex(device)
-    with closing(netlink.Netlink()) as requests:
-        if os.path.exists("/proc/sys/net/ipv6"):
-            requests.send(netlink.generate_no_ipv6_address(index))
-        requests.send(
-            netlink.set_mtu(index, MTU), netlink.bring_up(index), netlink.add_default_route(index)
-        )
-        if addressed:  # a container has the address that a guest would
-            requests.send(netlink.add_address(index, IPv4Interface(GUEST_ADDRESS)))
+    requests = [netlink.generate_no_ipv6_address(index)] if _HAS_IPV6 else []
+    requests += [netlink.set_mtu(index, MTU), netlink.bring_up(index)]
+    requests.append(netlink.add_default_route(index))
+    if addressed:
+        requests.append(netlink.add_address(index, _ADDRESS))
+    with closing(netlink.Netlink()) as link:
+        link.send(*requests)
 
 
 def _install_rules(device: str, host: str, relay_port: int, dns_port: int) -> None:
@@ -107,7 +109,7 @@ class NetnsSetup(Sockets):
             fcntl.ioctl(device, _TUNSETIFF, request)
             # Without a proxy, new connections then wait for the next one.
             fcntl.ioctl(device, _TUNSETPERSIST, 1)
-            has_guest = any(name == TAP for _, name in socket.if_nameindex())
+            has_guest = any(link == TAP for _, link in socket.if_nameindex())
             host = GATEWAY if has_guest else "127.0.0.1"
             listener = stack.enter_context(socket.create_server((host, 0), backlog=BACKLOG))
             dns = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
@@ -120,7 +122,7 @@ class NetnsSetup(Sockets):
             if has_guest:
                 _install_guest_rules(dns_port)
                 Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
-                with suppress(FileNotFoundError):  # the host has no IPv6
+                if _HAS_IPV6:
                     Path(f"/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6").write_text("1")
             _set_up_link(name, addressed=not (has_guest or is_member))
             stack.pop_all()

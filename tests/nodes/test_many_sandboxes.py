@@ -64,9 +64,9 @@ async def test_disks_at_rest_are_measured_again_once_the_host_loses_space(tmp_pa
         space.close()
 
 
-def test_a_loop_device_that_was_guessed_to_be_free_is_passed_over_if_it_is_not(monkeypatch):
+def test_a_loop_device_that_was_taken_since_the_search_is_passed_over():
     with ExitStack() as stack:
         file = stack.enter_context(open(os.memfd_create("empty"), "rb")).fileno()
         taken = stack.enter_context(loop.attach(file, loop.READ_ONLY)).number
-        monkeypatch.setattr(loop._candidates, "_run", itertools.repeat(taken))
+        loop._free.appendleft(taken)
         assert stack.enter_context(loop.attach(file, loop.READ_ONLY)).number != taken
