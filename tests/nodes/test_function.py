@@ -10,6 +10,7 @@ import pytest
 from dsec_events.model.errors import InvalidRequest, Unavailable
 from dsec_nodes import function
 from dsec_nodes.function.pool import SPARE
+from dsec_nodes.function.slot import Slot
 from dsec_nodes.guest import Program
 from tests.waiting import eventually
 
@@ -108,3 +109,37 @@ async def test_a_record_that_was_cut_anywhere_is_found_and_removed(
             await found.thaw()
         await found.destroy()
         assert not record.exists()
+
+
+async def test_a_slot_renews_its_cgroups_and_ends_at_a_trace(backend, start_params):
+    slot = await asyncio.to_thread(Slot, start_params(memory_mb=32), backend)
+    await slot.connect()
+
+    async def outcome(script):
+        return (await slot.init.spawn(1, Program(script), wait=60)).exit.outcome
+
+    try:
+        descriptors = set()
+        for _ in range(3):
+            assert slot.container.usage().peak_memory_mb == 0
+            assert await outcome("sleep 900 & exec tail /dev/zero") == "out_of_memory"
+            assert slot.container.usage().peak_memory_mb > 16
+            assert await slot.renew()
+            keeper = min(slot.container._init_pids(), key=int)
+            descriptors.add(len(set(os.listdir(f"/proc/{keeper}/fd"))))
+        assert max(descriptors) - min(descriptors) <= 1  # the init's pidfd comes and goes
+        assert await outcome("nc 127.0.0.1 9") == "exited"
+        assert not await slot.renew()
+    finally:
+        slot.init.close()
+        await asyncio.to_thread(slot.destroy)
+    assert not await backend.recover()
+
+
+async def test_a_slot_whose_init_owes_a_reply_is_not_renewed(functions, start_params):
+    sandbox = await functions.start(start_params())
+    async with sandbox.invoke() as visit:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(visit.init.spawn(1, Program("sleep 900"), wait=60), 0.01)
+    await eventually(lambda: visit.init.closed)
+    assert await call(sandbox, "echo next") == b"next\n"

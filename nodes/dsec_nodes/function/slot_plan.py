@@ -33,7 +33,6 @@ _NETWORK_STATE = (
     "net/netstat",
     "net/unix",  # sockets in a cycle of messages, with the sockets that they hold
     "net/ip6_flowlabel",  # which linger
-    "sys/net/ipv4/tcp_fastopen_key",  # which the first listener to ask for it makes
 )
 """The files in /proc that show what can outlast a process that lacks CAP_NET_ADMIN."""
 _DOT_ENTRIES_BYTES = 48
