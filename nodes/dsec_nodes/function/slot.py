@@ -61,6 +61,9 @@ class Slot:
         self._resources.close()
 
     async def _await_container(self) -> None:
-        async with asyncio.timeout(launcher.TIMEOUT_SECONDS):
-            received = await asyncio.get_running_loop().sock_recv(self._reports, _REPORTS_BYTES)
+        try:
+            async with asyncio.timeout(launcher.TIMEOUT_SECONDS):
+                received = await asyncio.get_running_loop().sock_recv(self._reports, _REPORTS_BYTES)
+        except TimeoutError:
+            raise TimeoutError(f"its slot did not answer in {launcher.TIMEOUT_SECONDS} s") from None
         launcher.check_report(self._plan, received)

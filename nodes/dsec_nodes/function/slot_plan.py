@@ -1,14 +1,8 @@
 """The plan of a slot: a process that makes one container after another, for one call each.
 
-| Made for each call | Kept, as no call can change it | Kept, unless a call leaves a trace |
-| --- | --- | --- |
-| PID, mount and IPC namespaces | the layers' mounts, the skeleton | the network namespace |
-| tmpfs, overlay, /dev and /proc | the UTS namespace | the user namespace, with its quotas |
-| the init | cgroups that no call can read | |
-| cgroups that a call can read | | |
-
-The slot looks for traces once all of a call's processes have ended. It exits if it finds one, as
-it does when any other step fails.
+It keeps the user and network namespaces, in which a call can leave something. So once all of a
+call's processes have ended, it checks that both are as they were. If not, it exits, as it does when
+any other step fails. docs/functions.md lists what else it keeps, and what it makes anew.
 """
 
 import os

@@ -11,6 +11,10 @@ from dsec_events.model.errors import InvalidRequest
 from dsec_nodes.guest import Program
 
 _WARM, _DUMP = (Path(__file__).with_name(name).read_text() for name in ("warm.py", "dump.py"))
+# `-c` keeps its syntax tree, which each call would copy, so `compile` takes the definitions. Its
+# first use also makes the classes of `ast`, which each call would otherwise make and free.
+_DEFINITIONS, _GUARD, _MAIN = _WARM.rpartition("if __name__ ==")
+_WARM = f"exec(compile({_DEFINITIONS!r}, '<string>', 'exec'))\n{_GUARD}{_MAIN}"
 _INTERPRETER = re.compile(r"python[0-9.]*")
 _FLAGS = re.compile(r"-[bBEIOPqsSu]+|-[WX].+")
 _FLAGS_WITH_A_VALUE = ("-W", "-X")
