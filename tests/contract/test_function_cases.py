@@ -106,7 +106,7 @@ def test_cases_around_the_sizes_at_which_they_travel_differently(client, one_san
         ({"case_labels": [{}, {"n": 1}]}, "case 1.*labels"),
         ({"case_files": [{"": "a"}]}, "case 0.*files"),
         ({"case_files": [{"a": ""}], "files": dict.fromkeys(map(str, range(64)), "")}, "65 files"),
-        ({"stdins": ["a"], "id": "x" * 57}, "56"),
+        ({"stdins": ["a"], "id": "x" * 505}, "504"),
         ({"stdins": ["a"], "network": "open"}, "network"),
         ({"stdins": ["a"], "memory_mb": 1}, "memory_mb"),
         ({"stdins": ["a"], "timeout": -1}, "timeout"),

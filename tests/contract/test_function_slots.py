@@ -24,7 +24,7 @@ events = cgroup("memory/memory.oom_control", "memory.events").splitlines()
 print(json.dumps({
     "slot": read("/proc/self/uid_map"),
     "next pid": subprocess.Popen(["true"]).pid,
-    "files": [os.listdir(each) for each in ("/tmp", "/dev/shm", "/dev/pts")],
+    "files": sorted(glob.glob("/etc/*") + glob.glob("/tmp/*") + glob.glob("/dev/[!f]*/*")),
     "hosts": [read("/etc/hosts"), os.stat("/etc/hosts").st_mode, os.listxattr("/etc/hosts")],
     "read before": os.stat("/proc/meminfo").st_atime > os.stat("/proc/meminfo").st_mtime,
     "semaphore": libc.semget(0, 1, 0o600),
@@ -41,7 +41,7 @@ print(json.dumps({
 # What a slot replaces for each call.
 REPLACED = {
     "files": """
-open("/tmp/left", "w"), open("/dev/shm/left", "w"), os.openpty()
+open("/tmp/left", "w"), open("/dev/shm/left", "w"), os.openpty(), os.remove("/etc/issue")
 open("/etc/hosts", "a").write("left"), os.chmod("/etc/hosts", 0), read("/proc/meminfo")
 subprocess.Popen(["sleep", "900"], start_new_session=True)
 libc.semget(0, 1, 0o600)

@@ -18,7 +18,7 @@ def test_in_short_containers_on_cgroup_v2_and_firecracker(tmp_path):
         f"{CONTAINERS}/test_limits.py::test_pids",
         f"{CONTAINERS}/test_density.py::test_a_pause_frees_memory_and_keeps_its_content_and_limit",
         f"{CONTAINERS}/test_lifecycle.py::test_destroy_leaves_nothing_and_can_be_repeated",
-        f"{FUNCTIONS}::test_calls_at_once_have_ids_of_their_own",
+        f"{FUNCTIONS}::test_a_slot_renews_its_cgroups_and_ends_at_a_trace",
         "tests/nodes/test_contention.py::test_the_kernel_tells_a_wait_for_a_neighbour[psi]",
         "tests/lab/inside/backend.py",
     ]
