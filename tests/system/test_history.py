@@ -97,7 +97,7 @@ def test_trajectories_are_the_same_in_both_formats(cluster, client, job, tmp_pat
 
 def undated(value):
     if isinstance(value, dict):
-        return {k: v is None if k.endswith("_at") else undated(v) for k, v in value.items()}
+        return {k: v is None if k.split("_")[-1] == "at" else undated(v) for k, v in value.items()}
     return list(map(undated, value)) if isinstance(value, list) else value
 
 

@@ -20,6 +20,7 @@ else:
 COMMANDS = {
     *("run", "exec", "call", "grade", "logs", "cp", "compose", "snapshot", "fork"),
     *("create", "ls", "stop", "renew", "pause", "resume", "history", "state", "job", "volume"),
+    *("note", "reward"),
 }
 """Those that are only clients of a cluster: they start no server, and need no terminal."""
 MAX_FILES = 64
