@@ -3,8 +3,8 @@
 import asyncio
 import statistics
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -115,29 +115,30 @@ async def memory(client: dsec.AsyncClient) -> Figures:
     return {"idle_sandbox_mb": each}
 
 
-async def measure(folder: Path) -> Figures:
+async def measure(folder: Path, phases: Collection[str]) -> Figures:
     root = peers.busybox_root(folder / "root")
-    runc, gvisor = peers.Runc(folder / "runc", root), peers.gvisor(folder / "gvisor", root)
-    with (
-        harness.cluster(folder / "home") as url,
-        peers.podman(folder / "podman", root) as podman,
-        Engine() as engine,
-    ):
-        lasting = {"runc": runc, "gvisor": gvisor, "docker": peers.Docker(engine, root)}
-        cycles = {name: peer.cycle for name, peer in lasting.items()}
-        cycles |= {"podman": podman.cycle, "bubblewrap": peers.Bubblewrap(root).cycle}
+    runc = peers.Runc(folder / "runc", root)
+    lasting: dict[str, peers.Runc | peers.Docker] = {"runc": runc}
+    cycles: dict[str, Cycle] = {}
+    figures: Figures = {}
+    with harness.cluster(folder / "home") as url, ExitStack() as stack:
+        if "others" in phases:
+            lasting["gvisor"] = peers.gvisor(folder / "gvisor", root)
+            cycles["podman"] = stack.enter_context(peers.podman(folder / "podman", root)).cycle
+            lasting["docker"] = peers.Docker(stack.enter_context(Engine()), root)
+            cycles["bubblewrap"] = peers.Bubblewrap(root).cycle
+        cycles |= {name: peer.cycle for name, peer in lasting.items()}
         async with dsec.AsyncClient(url) as client:
             await client.import_image(root, "bench")
             async with await client.create("bench") as sandbox:
                 await run_true(sandbox)
-            # Memory comes first: later, what the kernel frees late would hide part of the cost.
-            return (
-                await memory(client)
-                | await latency(client, runc)
-                | await command_latencies(client, lasting)
-                | await throughput(client, cycles)
-            )
+            if "idle" in phases:  # first: what the kernel frees late would hide memory's cost
+                figures |= await memory(client) | await latency(client, runc)
+            if "runc" in phases or "others" in phases:
+                figures |= await command_latencies(client, lasting)
+                figures |= await throughput(client, cycles)
+    return figures
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, measure)
+    harness.main(__doc__, measure, {"idle": True, "runc": True, "others": True})
