@@ -35,6 +35,7 @@ from dsec_cli.commands import (
     replay,
     report,
     sandboxes,
+    savepoints,
     snapshots,
     sql,
     stats,
@@ -171,7 +172,7 @@ _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew, secti
 _add(app, stats.stats, section=_SANDBOXES)
 _add(app, sandboxes.pause, sandboxes.resume, snapshots.fork, transfers.forward, section=_SANDBOXES)
 _add(app, machines.console, machines.screenshot, section=_SANDBOXES)
-_add(app, transfers.cp, snapshots.snapshot, section=_FILES)
+_add(app, transfers.cp, snapshots.snapshot, savepoints.diff, savepoints.rewind, section=_FILES)
 _add(app, history.history, history.state, history.export, section=_HISTORY)
 _add(app, record.note, record.reward, section=_HISTORY)
 _add(app, replay.replay, section=_HISTORY, failure=DSEC_FAILED)

@@ -32,6 +32,10 @@ class Hold(Struct, frozen=True):
     expires_at: int | None
     """None for a restore's hold, which never expires."""
 
+    def may_need(self, dropped_at: float) -> bool:
+        """Whether its log may still name what was dropped from this one at that time."""
+        return self.expires_at is None or self.expires_at - BACKUP_SECONDS <= dropped_at + 1
+
 
 def place(store: Store, kind: Literal["backup", "restore"]) -> str:
     """Create a hold and return its name."""

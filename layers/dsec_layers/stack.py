@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
+from dsec_layers import secret_list
 from dsec_layers.erofs import Erofs, Inode, Reader
 from dsec_layers.integrity import checked_reader, damaged
 from dsec_layers.manifest import Manifest, read_manifest
@@ -30,8 +31,11 @@ class _Layer:
 
     @cached_property
     def image(self) -> Erofs:
-        is_local = isinstance(self._store, FolderStore)
-        return Erofs(self._read_whole if is_local else self._read_remote, self._digest)
+        return Erofs(self.read, self._digest)
+
+    @property
+    def read(self) -> Reader:
+        return self._read_whole if isinstance(self._store, FolderStore) else self._read_remote
 
     @cached_property
     def _read_whole(self) -> Reader:
@@ -139,6 +143,10 @@ class Stack:
     def root(self) -> Found | None:
         """The root folder, whose path is empty. None if there are no layers."""
         return _root(self._layers, 0)
+
+    def secrets(self) -> secret_list.SecretList:
+        """The names and values of the secrets that the layers' files hold."""
+        return tuple(each for layer in self._layers[::-1] for each in secret_list.read(layer.read))
 
     def find(self, path: bytes) -> Found | None:
         return _descend(self.root, path)

@@ -6,6 +6,7 @@
     v1/prefetch/<hex>     the chunks of it that its first runs read
     v1/landmarks/<hex>    its git index: see dsec_layers.git_index
     v1/blobs/<hex>        a step's payload: apart, so that removing a layer never takes one
+    v1/savepoints/<serial>/<hex>     a sandbox's deltas: see dsec_layers.savepoints
     v1/archive/           what was purged from the log: see dsec_events.log.archive
     v1/holds/, v1/deferred/     what keeps layers from deletion: see dsec_layers.holds
     v1/scratch/           work in progress
@@ -36,6 +37,7 @@ COMPRESSED = ".zst"
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 _FOLDERS = "layers", "manifests", "prefetch", "landmarks", "blobs"
 _LAYERS, _MANIFESTS, _PREFETCH, _GIT_INDEXES, _BLOBS = _FOLDERS
+_SAVEPOINTS = "savepoints"
 _ARCHIVE = f"{LAYOUT}/archive"
 
 
@@ -156,6 +158,23 @@ class Store(ABC):
             for part in (_LAYERS, _MANIFESTS, _PREFETCH, _GIT_INDEXES):
                 self._delete(_key(part, layer))
 
+    # Savepoints
+
+    def put_delta(self, serial: int, digest: str, path: Path) -> None:
+        """Move a file into the store."""
+        with self.writing():
+            self._require_space_for_payload(0)  # the file has its space already
+            self._move_in(_key(f"{_SAVEPOINTS}/{serial}", digest), path)
+
+    def delta_path(self, serial: int, digest: str) -> Path:
+        """The delta as a file on this host, which may take a download."""
+        with self._reading(f"savepoint {digest}"):
+            return self._local_file(_key(f"{_SAVEPOINTS}/{serial}", digest))
+
+    def remove_deltas(self, serial: int) -> None:
+        with self.writing():
+            self._delete_folder(f"{LAYOUT}/{_SAVEPOINTS}/{serial}")
+
     # Markers: empty files whose names are the data
 
     def markers(self, folder: str) -> list[str]:
@@ -242,6 +261,10 @@ class Store(ABC):
     def _require_space_for_payload(self, size: int) -> None:  # noqa: B027  # optional
         """Raise `ENOSPC` if the store is on the log's disk, and that has too little left."""
 
+    def _delete_folder(self, folder: str) -> None:
+        for name in self._list(folder):
+            self._delete(f"{folder}/{name}")
+
     def _require_presence(self) -> None:  # noqa: B027  # optional
         """Raise `Unavailable` if the whole store is missing, and not just one key."""
 
@@ -289,7 +312,7 @@ class FolderStore(Store):
         with self.writing():
             is_new = not (self.root / _ARCHIVE).is_dir()
             self._staging = Scratch(self.root / LAYOUT / "scratch") if local else self._scratch
-            for part in _FOLDERS:
+            for part in (*_FOLDERS, _SAVEPOINTS):
                 (self.root / LAYOUT / part).mkdir(exist_ok=True)
             (self.root / _ARCHIVE).mkdir(mode=0o700, exist_ok=True)  # it has all projects' events
             for folder in (self.root / LAYOUT, self.root) if is_new else ():
@@ -317,13 +340,17 @@ class FolderStore(Store):
     def _write(self, key: str, data: bytes) -> None:
         with self._staging.folder() as folder:
             (folder / "blob").write_bytes(data)
-            if not (parent := (self.root / key).parent).is_dir():
-                parent.mkdir(exist_ok=True)
-                sync(parent.parent)
-            _publish(folder / "blob", self.root / key)
+            _publish(folder / "blob", self._target(key))
+
+    def _target(self, key: str) -> Path:
+        """The path for a new file, in a folder that exists."""
+        if not (parent := (self.root / key).parent).is_dir():
+            parent.mkdir(exist_ok=True)
+            sync(parent.parent)
+        return self.root / key
 
     def _move_in(self, key: str, path: Path) -> None:
-        target = self.root / key
+        target = self._target(key)
         # An intact file keeps its inode, whose cached pages running sandboxes share.
         if not target.exists() or hex_of(digest_of_file(target)) != target.name:
             try:
@@ -371,6 +398,11 @@ class FolderStore(Store):
 
     def _delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
+
+    def _delete_folder(self, folder: str) -> None:
+        super()._delete_folder(folder)
+        with suppress(FileNotFoundError):
+            (self.root / folder).rmdir()
 
 
 def require_layout(root: Path) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from dsec_events.model.spec import Spec, Usage, Vmm
-from dsec_layers.upper import CopyResult, Selection
+from dsec_layers.upper import CopyResult, Overlay, Selection
 from dsec_nodes.host.contention import CpuTimes
 
 
@@ -224,6 +224,20 @@ class Freezable(Protocol):
 
     def tcp_accepts(self) -> int:
         """How many TCP connections its network namespace has accepted, dsec's own too."""
+
+
+@runtime_checkable
+class Layered(Instance, Freezable, Protocol):
+    """An instance whose overlay the host can reach, so that it can have savepoints.
+
+    Both methods block, and raise `SandboxEnded` or `OSError` once the init is dead.
+    """
+
+    def overlay(self) -> AbstractContextManager[Overlay]:
+        """Open its upper folder and its layers, for reading. Its disk is not freed meanwhile."""
+
+    def root(self) -> AbstractContextManager[int]:
+        """Open the root folder that its workload sees. The host must follow no link in it."""
 
 
 @runtime_checkable

@@ -17,6 +17,7 @@ from dsec_events.api import subjects, wire
 from dsec_events.api.control_calls import Call, GetHistory, ReadParquet, SandboxRef, Sql
 from dsec_events.api.follow import FollowJob, JobUpdates
 from dsec_events.api.past_calls import ReadState, ReadSteps
+from dsec_events.api.savepoint_calls import ReadSavepoints
 from dsec_events.log.stream import EVENTS, TRAJECTORIES
 from dsec_events.model.errors import Error, InvalidRequest, Unavailable
 from dsec_events.telemetry import metrics
@@ -26,6 +27,7 @@ from dsec_projections.cancels import CancelToken, CancelTokens
 from dsec_projections.database import Database
 from dsec_projections.exports import SILENCE_SECONDS, Export, SendPart
 from dsec_projections.pool import PROCESSES, Pool
+from dsec_projections.savepoints import read_savepoints
 from dsec_projections.segments import ParquetCache
 from dsec_projections.worker import QueryTask
 
@@ -113,6 +115,7 @@ class QueryServer:
             subjects.PARQUET: self._parquet,
             subjects.HISTORY: partial(self._read_tables, GetHistory, history.read_history),
             subjects.STEPS: partial(self._read_tables, ReadSteps, trajectories.read_steps),
+            subjects.SAVEPOINTS: partial(self._read_tables, ReadSavepoints, read_savepoints),
             subjects.STATE: partial(self._read_tables, ReadState, past.read_state),
             subjects.FOLLOW: self._follow,
         }

@@ -7,16 +7,18 @@ _FILES = resources.files(__package__)
 
 SCHEMA = _FILES.joinpath("schema.sql").read_text()
 TABLES = (
-    *("events", "requests", "sandboxes", "steps", "rewards", "guards"),
+    *("events", "requests", "sandboxes", "steps", "savepoints", "rewards", "guards"),
     *("nodes", "capacity", "image_loads"),
 )
 """The tables whose rows belong to projects."""
+FROM_NODES = ("steps", "savepoints")
+"""The tables of the stream `TRAJECTORIES`."""
 VIEWS = {
     name: _FILES.joinpath("views", f"{name}.sql").read_text()
     for name in (
         *("events", "steps", "commands", "guards", "rewards", "test_results", "notes"),
         *("sandboxes", "usage", "network_members", "volumes", "mounts"),
-        *("nodes", "capacity", "image_loads"),
+        *("nodes", "capacity", "image_loads", "savepoints", "file_changes"),
     )
 }
 """Each view's SQL, in dependency order."""

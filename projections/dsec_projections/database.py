@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 9
+FORMAT = 10
 """The version of `schema.sql`.
 
 A file of another version is moved aside and rebuilt from the log.
@@ -206,6 +206,9 @@ class Database:
                 USING (serial, step)
                 WHEN MATCHED AND steps.outcome IS NULL AND batch.outcome IS NOT NULL THEN UPDATE
                 WHEN NOT MATCHED THEN INSERT;"""
+        if table == "savepoints":  # a record may repeat
+            return f"""MERGE INTO stored.savepoints USING {_OWN_STEPS.format(batch)} AS batch
+                USING (serial, number, part) WHEN NOT MATCHED THEN INSERT;"""
         insert = f"INSERT INTO stored.{table} FROM {batch};"
         if key := _KEYS.get(table):
             return f"""DELETE FROM stored.{table}
@@ -243,7 +246,7 @@ class Database:
             self.positions[stream] = Position(*position)
         for table in catalog.TABLES:
             columns = cursor.execute(f"DESCRIBE stored.{table}").fetchall()
-            more = {"author": "VARCHAR"} if table == "steps" else {}
+            more = {"author": "VARCHAR"} if table in catalog.FROM_NODES else {}
             self._column_types[table] = repr({name: kind for name, kind, *_ in columns} | more)
 
 

@@ -18,10 +18,11 @@ from dsec_events.api.subjects import DEFAULT_PROJECT
 from dsec_events.fold import usage
 from dsec_events.fold.apply import fold
 from dsec_events.fold.verdicts import SetAside, Verdict
-from dsec_events.log.node_validation import events_of, steps_of
+from dsec_events.log.node_validation import events_of, savepoints_of, steps_of
 from dsec_events.log.stream import Record
 from dsec_events.model import events as ev
 from dsec_events.model.addresses import names_on
+from dsec_events.model.savepoints import Savepoint, holds_savepoints
 from dsec_events.model.state import Node, Request, Sandbox, State
 from dsec_events.model.steps import Run, Step
 
@@ -181,11 +182,20 @@ def of_live(state: State) -> Rows:
 
 
 def of_steps(records: Iterable[Record]) -> Rows:
-    """One row for each step: its first record that has a result, or else its first."""
+    """One row for each step: its first record that has a result, or else its first.
+
+    The savepoints on the same stream get their rows too.
+    """
     rows = Rows()
     finished: set[tuple[int, int, str]] = set()
     begun: dict[tuple[int, int, str], Row] = {}
+    savepoints: dict[tuple[int, int, int, str], Row] = {}
     for record in records:
+        if holds_savepoints(record.data):
+            for each in savepoints_of(record):
+                row = _savepoint_row(each, record.sequence)
+                savepoints.setdefault((each.serial, each.number, each.part, each.node), row)
+            continue
         settled = []
         for step in steps_of(record):
             key = step.serial, step.step, step.node  # another node's must not hide the real one
@@ -196,6 +206,7 @@ def of_steps(records: Iterable[Record]) -> Rows:
                 settled.append(_step_row(step, record.node, record.sequence))
         rows.add("steps", settled)
     rows.add("steps", (row for key, row in begun.items() if key not in finished))
+    rows.add("savepoints", savepoints.values())
     return rows
 
 
@@ -338,5 +349,19 @@ def _step_row(step: Step, author: str | None, settled: int | None) -> Row:
         "duration": step.result and step.result.duration,
         "record": step,
         "author": author,
+        "settled": settled,
+    }
+
+
+def _savepoint_row(savepoint: Savepoint, settled: int) -> Row:
+    return {
+        "serial": savepoint.serial,
+        "number": savepoint.number,
+        "part": savepoint.part,
+        "step": savepoint.step,
+        "owner": savepoint.project,
+        "sandbox_id": savepoint.sandbox_id,
+        "record": savepoint,
+        "author": savepoint.node,
         "settled": settled,
     }

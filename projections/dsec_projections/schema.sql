@@ -57,6 +57,12 @@ CREATE TABLE stored.steps (
     duration DOUBLE, record JSON USING COMPRESSION zstd, settled BIGINT
 );
 
+-- A savepoint whose `record` lists many changes has further rows, each a `part` with more of them.
+CREATE TABLE stored.savepoints (
+    serial BIGINT, number BIGINT, part BIGINT, step BIGINT, owner VARCHAR, sandbox_id VARCHAR,
+    record JSON USING COMPRESSION zstd, settled BIGINT
+);
+
 -- The tables below hold copies of some accepted events, so that no query has to scan all events.
 CREATE TABLE stored.rewards (
     settled BIGINT, index INTEGER, "at" DOUBLE, owner VARCHAR, sandbox_id VARCHAR, serial BIGINT,

@@ -23,6 +23,7 @@ from msgspec import Struct
 
 from dsec_events.api import wire
 from dsec_events.log.stream import EVENTS, TRAJECTORIES
+from dsec_projections import catalog
 from dsec_projections.database import Database
 
 logger = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ class ProjectParquet:
         stale = list(filter(self._is_stale, tables))
         try:
             for table in stale:
-                end = ends[TRAJECTORIES if table == "steps" else EVENTS]
+                end = ends[TRAJECTORIES if table in catalog.FROM_NODES else EVENTS]
                 segments = self._append_segment(table, end, cursor)
                 if table not in _MUTABLE_TABLES:
                     self._tables[table] = _TableFiles(segments, ())

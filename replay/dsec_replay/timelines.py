@@ -26,6 +26,7 @@ from dsec_events.model.steps import (
     Note,
     Payload,
     Remove,
+    Rewind,
     Run,
     SetNetwork,
     Signal,
@@ -239,6 +240,8 @@ def _action(action: Action) -> str:
             return "all changes" if include is None else what
         case Note():
             return _json(action.data)
+        case Rewind(to=to):
+            return f"to step {to}"
         case SetNetwork():
             return cut(_network(action.network))
     return _fields(action)

@@ -42,6 +42,7 @@ from dsec_events.api.jobs import JobInfo
 from dsec_events.api.node_calls import Entry, SandboxStats
 from dsec_events.api.nodes import NodeInfo
 from dsec_events.api.projects import CredentialInfo, ProjectInfo
+from dsec_events.api.savepoint_calls import FileDiff
 from dsec_events.api.volumes import VolumeInfo
 from dsec_events.model.errors import (
     Conflict,
@@ -117,6 +118,7 @@ __all__ = [
     "Ending",
     "Entry",
     "Error",
+    "FileDiff",
     "FileError",
     "Forward",
     "Grade",

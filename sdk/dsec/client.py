@@ -246,7 +246,8 @@ class AsyncClient:
     async def get(self, id: str, *, from_history: bool = False) -> AsyncSandbox:
         """Return the sandbox with this id, if it still exists or ended in the last hour.
 
-        With `from_history`, it may have ended at any time, and can then only be graded or rewarded.
+        With `from_history`, it may have ended at any time, and only its record and
+        its savepoints are left: to grade, reward, diff or fork.
         """
         if from_history:
             await self._connection.call(subjects.HISTORY, paging.events_only(id), History)

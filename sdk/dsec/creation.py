@@ -69,6 +69,7 @@ class Options(CommonOptions, total=False):
     """The keyword arguments of `create`, `create_many` and `fork`."""
 
     command: str | Sequence[str] | None
+    savepoints: bool
 
 
 def inheriting(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
 
-from dsec import files, grading, notes, snapshots
+from dsec import files, grading, notes, savepoints, snapshots
 from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient, as_bytes, step_id
@@ -43,6 +43,7 @@ from dsec_events.api.control_calls import (
     SandboxRef,
 )
 from dsec_events.api.node_calls import Entry, SandboxStats
+from dsec_events.api.savepoint_calls import FileDiff, Rewind
 from dsec_events.model.errors import InvalidRequest, NotFound
 from dsec_events.model.steps import Step
 
@@ -289,12 +290,16 @@ class AsyncSandbox:
         self,
         count: int,
         *,
+        at: int | None = None,
         exclude: Paths = (),
         memory: bool | None = None,
         trusted: bool = False,
         **overrides: Unpack[Options],
     ) -> builtins.list["AsyncSandbox"]:
         """Create `count` copies of the sandbox, with its files and settings.
+
+        If it has `savepoints`, they can start `at` any step, with the files and the persistent
+        shells' state from after that step. It may have ended since. 0 is its start.
 
         Forks of a `microvm` or a `vm` also get its memory, so its processes keep running in them.
         They do not if `memory` is false, or if an argument cannot apply to a running copy. With
@@ -305,9 +310,32 @@ class AsyncSandbox:
         an `id`, calling again returns the same forks. `exclude` and `trusted` are as in `snapshot`.
         """
         group = await snapshots.fork(
-            self._connection, self._node, count, exclude, overrides, memory=memory, trusted=trusted
+            self._connection,
+            self._node,
+            count,
+            exclude,
+            overrides,
+            memory=memory,
+            trusted=trusted,
+            at=at,
         )
         return [AsyncSandbox(self._connection, each.id, each.node) for each in group.sandboxes]
+
+    async def diff(self, step: int | None = None) -> builtins.list[FileDiff]:
+        """Return what one step changed in the files, or what all steps did together.
+
+        The sandbox needs `savepoints`, and may have ended.
+        """
+        return await savepoints.diff(self._connection, self._node, step)
+
+    async def rewind(self, step: int, *, id: str | None = None) -> None:
+        """End all processes, and put the files and shells back as they were after `step`.
+
+        The sandbox needs `savepoints`. 0 is its start. This is a step too, and erases no other.
+        """
+        await self._node.run_step(
+            validated({"sandbox": self.id, "to": step, "id": step_id(id)}, Rewind)
+        )
 
     async def pack_changes(
         self,
@@ -345,6 +373,7 @@ class AsyncSandbox:
         max_bytes: int = grades.MAX_FILE_BYTES,
         live: bool | None = None,
         name: str = "grade",
+        at: int | None = None,
         **options: Unpack[CommonOptions],
     ) -> Grade:
         """Run `command` on the sandbox's files in a fresh sandbox, and record the reward.
@@ -364,6 +393,8 @@ class AsyncSandbox:
 
         `options` are those of `Client.create`, for the grader. Given an `id`, calling again returns
         the same grade. A sandbox that has ended can be graded again.
+
+        With `at`, the files are those of that step's savepoint, and the reward is for that step.
         """
         arguments = {
             "paths": paths,
@@ -378,6 +409,7 @@ class AsyncSandbox:
             "max_bytes": max_bytes,
             "live": live,
             "name": name,
+            "at": at,
         }
         request = grading.request_of(self.id, command, arguments, options)
         return await grading.grade(self._connection, self._node, request)
@@ -504,6 +536,8 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
     set_network = blocking(AsyncSandbox.set_network)
     snapshot = blocking(AsyncSandbox.snapshot)
     fork = blocking_as(sandboxes, AsyncSandbox.fork)
+    diff = blocking(AsyncSandbox.diff)
+    rewind = blocking(AsyncSandbox.rewind)
     grade = blocking(AsyncSandbox.grade)
     note = blocking(AsyncSandbox.note)
     record_reward = blocking(AsyncSandbox.record_reward)

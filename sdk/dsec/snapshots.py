@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from dsec import creation, main_process, volumes
+from dsec import creation, main_process, savepoints, volumes
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient, as_bytes
 from dsec.arguments import validated
@@ -115,16 +115,20 @@ async def pack_changes(
     stack = image.layers
     if volume is None:
         stack = stacked(node.sandbox, stack, ending, even_if_empty=key is not None)
-    keys = withheld(spec["env"])
-    image = replace(
+    layer = LayerInfo(packed.digest, packed.size)
+    return Changes(layer, _image_of(resolved, stack), step, spec, ending.origin, resolved.keys)
+
+
+def _image_of(sandbox: node_calls.ResolvedSpec, layers: tuple[str, ...]) -> Image:
+    """Return these layers, with the sandbox's environment, user and directory."""
+    spec, image, keys = sandbox.spec, sandbox.image, withheld(sandbox.spec["env"])
+    return replace(
         image,
-        layers=stack,
+        layers=layers,
         env=image.env | {name: value for name, value in spec["env"].items() if name not in keys},
         user=spec["user"] or image.user,
         workdir=spec["workdir"] or image.workdir,
     )
-    layer = LayerInfo(packed.digest, packed.size)
-    return Changes(layer, image, step, spec, ending.origin, resolved.keys)
 
 
 def stacked(
@@ -230,6 +234,7 @@ async def fork(
     *,
     memory: bool | None,
     trusted: bool,
+    at: int | None = None,
 ) -> GroupInfo:
     if "image" in overrides:
         raise InvalidRequest("a fork's image is its parent's; `layers` adds to it")
@@ -241,6 +246,19 @@ async def fork(
         {"image": "parent", "count": count, **overrides}
     )  # fail before the work
     exclude = listed(exclude)
+    if at is not None:
+        for name, given in ("exclude", exclude), ("memory", memory), ("trusted", trusted):
+            if given:
+                raise InvalidRequest(f"a fork `at` a step takes no `{name}`")
+        past = await savepoints.restored(connection, node, at)
+        await _check_independent(connection, node.sandbox, past.sandbox.spec, overrides)
+        image, spec, keys = (
+            _image_of(past.sandbox, past.layers),
+            past.sandbox.spec,
+            past.sandbox.keys,
+        )
+        parent = _Parent(node.sandbox, at, image, spec, keys)
+        return await _create_forks(connection, parent, request, overrides)
     spec = (await describe(node)).spec
     await _check_independent(connection, node.sandbox, spec, overrides)
     if memory is not False:
@@ -256,20 +274,39 @@ async def fork(
         trusted=trusted,
         inherited=trusted and not memory,
     )
-    image = changes.image
-    ancestry = {FORKED_FROM: node.sandbox, FORKED_AT_STEP: str(changes.step)}
+    spec = {name: value for name, value in changes.spec.items() if name != "shells"}
+    parent = _Parent(node.sandbox, changes.step, changes.image, spec, changes.keys, changes.origin)
+    return await _create_forks(connection, parent, request, overrides)
+
+
+class _Parent(NamedTuple):
+    """A sandbox as it was at the step that its forks start from."""
+
+    id: str
+    step: int
+    image: Image
+    spec: dict[str, Any]
+    keys: dict[str, str]
+    origin: Origin | None = None
+
+
+async def _create_forks(
+    connection: Connection, parent: _Parent, request: Create, overrides: creation.Options
+) -> GroupInfo:
+    image = parent.image
+    ancestry = {FORKED_FROM: parent.id, FORKED_AT_STEP: str(parent.step)}
     arguments = {
-        **{name: value for name, value in changes.spec.items() if name not in SHARED},
+        **{name: value for name, value in parent.spec.items() if name not in SHARED},
         "user": image.user,
         "workdir": image.workdir,
         "secret_names": (),  # a node gives back only the keys of `env`
         **overrides,
-        "count": count,
+        "count": request.count,
         "image": image.layers[0],
         "layers": image.layers[1:] + request.layers,
-        **creation.inheriting(image.env | changes.spec["env"], changes.keys, request),
-        "labels": changes.spec["labels"] | request.labels | ancestry,
-        "origin": changes.origin,
+        **creation.inheriting(image.env | parent.spec["env"], parent.keys, request),
+        "labels": parent.spec["labels"] | request.labels | ancestry,
+        "origin": parent.origin,
         "image_settings": settings_of(image),
     }
     if "command" in overrides or "entrypoint" in overrides:

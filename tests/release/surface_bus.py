@@ -19,6 +19,7 @@ from dsec_events.api import (
     notes,
     past_calls,
     projects,
+    savepoint_calls,
     subjects,
     volumes,
 )
@@ -82,6 +83,9 @@ CALLS = {
     subjects.CANCEL: (control_calls.SandboxRef,),
     subjects.HISTORY: (control_calls.GetHistory, control_calls.History),
     subjects.PAYLOAD: (control_calls.ReadPayload, control_calls.DownloadChunk),
+    subjects.IMAGE_FROM_SAVEPOINT: (savepoint_calls.BuildLayer, savepoint_calls.SavepointLayer),
+    subjects.IMAGE_DIFF: (savepoint_calls.ReadDiffs, savepoint_calls.FileDiffs),
+    subjects.SAVEPOINTS: (savepoint_calls.ReadSavepoints, savepoint_calls.Savepoints),
     subjects.STEPS: (past_calls.ReadSteps, past_calls.Steps),
     subjects.FOLLOW: (follow.FollowJob, follow.JobUpdates),
     subjects.STATE: (past_calls.ReadState, past_calls.PastState),
@@ -114,6 +118,7 @@ _NODE_REPLIES = {
     grading_calls.ListPorts: grading_calls.MainPorts,
     grading_calls.Observe: grading_calls.ServiceState,
     node_calls.Stats: node_calls.SandboxStats,
+    savepoint_calls.FindSavepoints: savepoint_calls.Savepoints,
     node_calls.CountSteps: node_calls.StepCount,
 }
 for verb, call in node_verbs.BY_VERB.items():

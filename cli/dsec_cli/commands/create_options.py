@@ -33,6 +33,7 @@ _OPTIONS: dict[str, Any] = {
     "protect": options.Protect,
     "hide": options.Hide,
     "secrets": options.Secrets,
+    "savepoints": options.Savepoints,
     "lifetime": options.Lifetime,
     "qos": options.Qos,
     "retention": options.Retention,

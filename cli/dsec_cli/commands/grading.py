@@ -55,6 +55,9 @@ def grade(
     grade_id: Annotated[
         str | None, typer.Option("--id", help="Grading again with this id gives the same grade.")
     ] = None,
+    at: Annotated[
+        int | None, typer.Option(metavar="STEP", help="Grade this step's savepoint.")
+    ] = None,
     timeout: options.Timeout = None,
     cpu_timeout: options.CpuTimeout = None,
     env: options.Env = None,
@@ -80,6 +83,7 @@ def grade(
             live=live,
             name=name,
             id=grade_id,
+            at=at,
             timeout=TIMEOUT_SECONDS if timeout is None else timeout,
             cpu_timeout=cpu_timeout,
             env=options.pairs("--env", env),

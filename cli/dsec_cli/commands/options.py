@@ -68,6 +68,10 @@ Network = Annotated[
         metavar="RULE", help="`open`, or a HOST[:PORT], address or @SERVICE to allow. Repeats."
     ),
 ]
+Savepoints = Annotated[
+    bool | None,
+    typer.Option("--savepoints", help="Keep the files after each step, to diff, fork or rewind."),
+]
 Protect = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="Make a path read-only, even to root. Repeats."),
@@ -122,6 +126,11 @@ def secrets(names: list[str] | None) -> dict[str, str]:
                 f"--secret takes the name of a variable that is set: export {name}"
             )
     return {name: os.environ[name] for name in names or []}
+
+
+def past_sandbox(client: dsec.Client, id: str) -> dsec.Sandbox:
+    """Return the sandbox with this id, however long ago it ended."""
+    return client.get(id, from_history=True)
 
 
 def sandbox(client: dsec.Client, id: str) -> dsec.Sandbox:

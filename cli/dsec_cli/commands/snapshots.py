@@ -55,6 +55,9 @@ def snapshot(
 def fork(
     id: options.SandboxId,
     count: Annotated[int, typer.Argument(help="How many forks to make.")] = 1,
+    at: Annotated[
+        int | None, typer.Option(metavar="STEP", help="Start from this step's savepoint.")
+    ] = None,
     exclude: Exclude = None,
     memory: Annotated[
         bool | None,
@@ -72,9 +75,10 @@ def fork(
     Example: dsec fork ID 16
     """
     with dsec.Client() as client:
-        parent = options.sandbox_or_composition(client, id)
+        find = options.sandbox_or_composition if at is None else options.past_sandbox
         given: dict[str, Any] = {**spec} if memory is None else {"memory": memory, **spec}
-        forks = parent.fork(count, exclude=exclude or (), trusted=trusted, **given)
+        given |= {} if at is None else {"at": at}
+        forks = find(client, id).fork(count, exclude=exclude or (), trusted=trusted, **given)
         if json:
             output.print_json([each.info() for each in forks])
         else:

@@ -38,6 +38,8 @@ class Service(Create, frozen=True, kw_only=True):
             raise ValueError("a service is one sandbox, and takes neither an `id` nor a `count`")
         if self.backend != "container":
             raise ValueError(f"a composition's members are containers, not of {self.backend!r}")
+        if self.savepoints:
+            raise ValueError("a composition's members cannot have `savepoints`")
 
 
 class CreateComposition(Call, frozen=True, kw_only=True):

@@ -50,6 +50,7 @@ _ONLY_IN_CONTAINERS = (
     "hostname",
     "extra_hosts",
     "network_of",
+    "savepoints",
 )
 _spec_values = attrgetter(*Spec.__struct_fields__)
 
@@ -85,6 +86,19 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
             for name in _ONLY_IN_CONTAINERS:
                 if getattr(self, name):
                     raise ValueError(f"the {self.backend} backend has no `{name}`; use a container")
+        if self.savepoints:
+            self._validate_savepoints()
+
+    def _validate_savepoints(self) -> None:
+        """Refuse a sandbox whose state is not all in its own files."""
+        if self.member:
+            raise ValueError("a composition's member cannot have `savepoints`")
+        for mount in self.volume_mounts():
+            if not mount.read_only:
+                raise ValueError(
+                    f"`savepoints` would lack what is written to the volume at {mount.target}; "
+                    "mount it with `:ro`"
+                )
 
     def spec(self) -> Spec:
         """The spec to log. It has the names of the secrets and API keys, but not their values."""

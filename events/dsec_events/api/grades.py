@@ -35,6 +35,8 @@ class GradeRequest(Call, frozen=True, kw_only=True):
     live: bool | None = None
     """Whether the tests use a composition's own services. By default, if a copy would differ."""
     name: Id = "grade"
+    at: Annotated[int, Meta(ge=1, le=1 << 53)] | None = None
+    """Grade the savepoint of this step. The reward is then for that step."""
     options: dict[str, Any] = field(default_factory=dict)
     """Other arguments of `dsec.sandbox.create`, for the grader."""
     call: StepId | None = None

@@ -58,6 +58,8 @@ IMAGE_PACK = "image.pack"
 IMAGE_FIND_LAYER = "image.find_layer"
 IMAGE_TAG = "image.tag"
 IMAGE_ADD_NAME = "image.add_name"
+IMAGE_FROM_SAVEPOINT = "image.from_savepoint"
+IMAGE_DIFF = "image.diff"
 IMAGE_GC = "image.gc"
 IMAGE_LIST = "image.list"
 IMAGE_INSPECT = "image.inspect"
@@ -80,6 +82,7 @@ HISTORY = "query.history"
 PAYLOAD = "query.payload"
 STEPS = "query.steps"
 FOLLOW = "query.follow"
+SAVEPOINTS = "query.savepoints"
 STATE = "query.state"
 
 AUTH_CONFIG = "gate.roll"
@@ -150,6 +153,11 @@ def stored(node: str = "*") -> str:
     return f"nodes.{node}.stored"
 
 
+def reserve(node: str = "*") -> str:
+    """Where a node sends `ReserveSpace`."""
+    return f"nodes.{node}.reserve"
+
+
 def reconcile(node: str = "*") -> str:
     return f"nodes.{node}.reconcile"
 
@@ -173,5 +181,5 @@ def leave(node: str = "*") -> str:
 
 def published_by(node: str) -> list[str]:
     """Every subject that a node publishes on, replies aside."""
-    calls = heartbeat, stored, reconcile, inspect, claim, own_node_info, leave
+    calls = heartbeat, stored, reserve, reconcile, inspect, claim, own_node_info, leave
     return [stream("*", node), *(subject(node) for subject in calls)]

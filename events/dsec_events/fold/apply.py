@@ -13,6 +13,7 @@ from dsec_events.fold import bookkeeping, expiry, nodes, notes, pauses, rewards,
 from dsec_events.fold.images import apply_image_event
 from dsec_events.fold.projects import apply_project_event
 from dsec_events.fold.sandboxes import move_request, move_sandbox
+from dsec_events.fold.savepoints import apply_savepoints_event
 from dsec_events.fold.verdicts import SetAside, Verdict
 from dsec_events.model import events as ev
 from dsec_events.model.interning import intern
@@ -136,6 +137,8 @@ def _apply_cluster_event(state: State, event: ev.Event) -> SetAside | None:
             return volumes.remove(state, event)
         case ev.VolumesDeleted():
             volumes.confirm_deletion(state, event)
+        case ev.SavepointsEvent():
+            return apply_savepoints_event(state, event)
         case ev.JobEvent():
             return pauses.apply_lease_event(state, event)
         case ev.ProjectEvent():

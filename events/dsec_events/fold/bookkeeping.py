@@ -92,9 +92,10 @@ def charge(state: State, name: str, size: int) -> None:
 
 
 def recompute_storage(state: State) -> None:
-    """Recompute every project's `stored` from its layers and volumes."""
+    """Recompute every project's `stored` from its layers, volumes and savepoints."""
     for project in state.projects.values():
         project.stored = 0
     for name, project in state.projects.items():
         charge(state, name, sum(layer.size for layer in project.layers.values()))
         charge(state, name, sum(volume.size_mb << 20 for volume in project.volumes.values()))
+        charge(state, name, sum(kept.size for kept in project.savepoints.values()))

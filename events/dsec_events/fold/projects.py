@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from dsec_events.fold import bookkeeping, volumes
+from dsec_events.fold import bookkeeping, savepoints, volumes
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
 from dsec_events.model.events import FIRST_CREDENTIAL
@@ -25,7 +25,7 @@ def apply_project_event(state: State, event: ev.ProjectEvent) -> SetAside | None
         case ev.ProjectRemoved():
             if not project.above:
                 return SetAside.UNKNOWN
-            _remove(state, event.project)
+            _remove(state, event.project, event.at)
         case ev.CredentialIssued():
             if event.name in project.credentials:
                 return SetAside.ID_TAKEN
@@ -70,7 +70,7 @@ def _create(state: State, event: ev.ProjectCreated) -> SetAside | None:
     return None
 
 
-def _remove(state: State, id: str) -> None:
+def _remove(state: State, id: str, at: float) -> None:
     """Remove a subtree. Its parent inherits the layers, untagged, so that `gc` can delete them."""
     parent = state.projects[state.projects[id].above[0]]
     parent.children = {name: child for name, child in parent.children.items() if child != id}
@@ -82,4 +82,6 @@ def _remove(state: State, id: str) -> None:
             table.clear()
         project.layers, project.keys = {}, {}
         volumes.remove_all(state, project)
+        for kept in project.savepoints.values():
+            savepoints.expire(kept, at)
     bookkeeping.recompute_storage(state)

@@ -85,6 +85,8 @@ def _set_phase(state: State, request: Request, sandbox: Sandbox, phase: Phase, a
     bookkeeping.recount(state, request, sandbox, before)
     if phase is _ENDED:
         sandbox.ended_at = at
+        if kept := state.projects[sandbox.project].savepoints.get(sandbox.serial):
+            kept.ended_at = at
         request.ended += 1
         if request.ended == len(request.sandboxes):
             request.ended_at = at

@@ -26,6 +26,7 @@ from dsec_events.log.stream import Record, Stream, StreamInfo
 from dsec_events.model.errors import Error
 from dsec_events.model.events import RULES, UnreadableLog
 from dsec_events.model.interning import intern
+from dsec_events.model.savepoints import KeptSavepoints
 from dsec_events.model.spec import Capacity, Image, Quota, Spec
 from dsec_events.model.state import (
     Credential,
@@ -75,6 +76,7 @@ class _Project(Struct):
     late_rewards: dict[str, tuple[float, float]] = {}
     volumes: dict[str, Volume] = {}
     own_volumes: dict[str, OwnVolumes] = {}
+    savepoints: dict[int, KeptSavepoints] = {}
 
 
 class _Position(Struct):

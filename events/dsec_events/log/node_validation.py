@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dsec_events.log.appender import BATCH_BYTES
 from dsec_events.log.stream import Record
 from dsec_events.model import events as ev
+from dsec_events.model.savepoints import Savepoint, decode_savepoints
 from dsec_events.model.state import node_role
 from dsec_events.model.steps import Step, decode_steps, payloads_of
 
@@ -56,6 +57,14 @@ def steps_of(record: Record) -> list[Step]:
     except ev.UnreadableLog:
         return []
     return [step for step in steps if step.node == record.node and not _has_nested_masks(step)]
+
+
+def savepoints_of(record: Record) -> list[Savepoint]:
+    """Decode a message that `holds_savepoints`, as `steps_of` does the others."""
+    try:
+        return [each for each in decode_savepoints(record.data) if each.node == record.node]
+    except ev.UnreadableLog:
+        return []
 
 
 def _has_nested_masks(step: Step) -> bool:

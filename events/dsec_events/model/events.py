@@ -244,6 +244,33 @@ class ImageUntagged(Event, tag="image_untagged"):
     name: str
 
 
+# Savepoints
+
+
+class SavepointsEvent(Event):
+    project: str
+
+
+class SavepointsReserved(SavepointsEvent, tag="savepoints_reserved"):
+    """The sandbox's savepoints may take `size` bytes in all, and hold that much of the quota."""
+
+    id: str
+    serial: int
+    size: int
+
+
+class SavepointsExpired(SavepointsEvent, tag="savepoints_expired"):
+    """These sandboxes' savepoints can no longer be read, and hold no quota."""
+
+    serials: tuple[int, ...]
+
+
+class SavepointsDeleted(SavepointsEvent, tag="savepoints_deleted"):
+    """The store no longer has these sandboxes' expired savepoints."""
+
+    serials: tuple[int, ...]
+
+
 # Volumes
 
 
@@ -550,6 +577,9 @@ AnyEvent = (
     | LayersDropped
     | ImageTagged
     | ImageUntagged
+    | SavepointsReserved
+    | SavepointsExpired
+    | SavepointsDeleted
     | VolumeCreated
     | VolumeRemoved
     | VolumesDeleted

@@ -24,6 +24,8 @@ MAX_GROUP = 32_000
 MAX_LAYERS = 200
 MAX_REMARK = 4096
 MAX_SERVICES = 64
+MAX_SHELLS, MAX_SHELL_STATE = 8, 128 << 10
+"""Savepoints have the state of this many persistent shells, each of up to this size."""
 MAX_SECONDS = 366 * 24 * 3600
 BACKENDS = ("function", "container", "microvm", "vm")
 MACHINES = ("microvm", "vm")
@@ -141,6 +143,9 @@ class ImageSettings(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
 
 _Word = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]
 _Argv = Annotated[tuple[_Word, ...], Meta(max_length=4096)]
+_Shells = Annotated[
+    dict[Name, Annotated[_Word, Meta(max_length=MAX_SHELL_STATE)]], Meta(max_length=MAX_SHELLS)
+]
 _RestartPolicy = Annotated[
     str, Meta(pattern=r"^(no|always|unless-stopped|on-failure(:[0-9]{1,9})?)\Z")
 ]
@@ -210,6 +215,10 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     extra_hosts: ExtraHosts | UnsetType = UNSET
     network_of: ServiceName | UnsetType = UNSET
     """The service that owns the network namespace that this member shares. That one has it too."""
+    savepoints: bool | UnsetType = UNSET
+    """Whether its files are kept as they are after each step."""
+    shells: _Shells | UnsetType = UNSET
+    """Set by a fork from a savepoint: the script that each persistent shell starts with."""
 
     @property
     def network_owner(self) -> str | None:

@@ -13,6 +13,7 @@ from dsec_events.model.errors import Problem
 from dsec_events.model.events import BUILTIN, EXPLICIT_PAUSE_REASONS
 from dsec_events.model.lifecycle import Phase
 from dsec_events.model.main_process import MainStatus
+from dsec_events.model.savepoints import KeptSavepoints
 from dsec_events.model.spec import (
     GRADES,
     GRADING_ALLOWANCE,
@@ -209,7 +210,7 @@ class Project(Struct):
     """Like `placed` and `stored`, this includes the project's descendants."""
     placed: int = 0
     stored: int = 0
-    """Bytes of layers, and of `volumes` at their full size."""
+    """Bytes of layers and savepoints, and of `volumes` at their full size."""
     starting: int = 0
     requests: dict[str, Request] = {}
     sandboxes: dict[str, Sandbox] = {}
@@ -225,6 +226,8 @@ class Project(Struct):
     volumes: dict[str, Volume] = {}
     own_volumes: dict[str, OwnVolumes] = {}
     """By composition. Like sandboxes' disks, these are not in `stored`."""
+    savepoints: dict[int, KeptSavepoints] = {}
+    """By the serial of their sandbox, oldest first."""
 
     def all_volumes(self) -> Iterator[tuple[str, Volume]]:
         yield from self.volumes.items()
@@ -360,12 +363,13 @@ class State(Struct):
         return self.project(project).layers.get(digest) or self.project(BUILTIN).layers.get(digest)
 
     def unused_layers(self, name: str, used_before: float) -> list[str]:
-        """A project's layers that no name, volume, live sandbox or recent history needs."""
+        """The layers that no name, volume, savepoint, live sandbox or recent history needs."""
         project = self.project(name)
         images = [tag.image for tag in project.images.values()]
         images += [r.image for r in project.requests.values() if r.image and r.ended_at is None]
         needed = {digest for image in images for digest in image.layers}
         needed.update(volume.layer for _, volume in project.all_volumes() if volume.layer)
+        needed.update(*{kept.layers for kept in project.savepoints.values()})
         return [
             digest
             for digest, layer in project.layers.items()

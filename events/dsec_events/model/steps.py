@@ -188,6 +188,11 @@ class SetNetwork(Action, frozen=True, kw_only=True, tag="set_network"):
     network: Network
 
 
+class Rewind(Action, frozen=True, kw_only=True, tag="rewind"):
+    to: Count
+    """The step whose savepoint the sandbox went back to, or 0 for its start."""
+
+
 class Note(Action, frozen=True, kw_only=True, tag="note"):
     """The caller's JSON, such as a model's message. It does nothing in the sandbox."""
 
@@ -195,7 +200,17 @@ class Note(Action, frozen=True, kw_only=True, tag="note"):
 
 
 AnyAction = (
-    Run | Write | Unpack | Remove | Feed | Signal | Snapshot | SetNetwork | WriteConsole | Note
+    Run
+    | Write
+    | Unpack
+    | Remove
+    | Feed
+    | Signal
+    | Snapshot
+    | SetNetwork
+    | WriteConsole
+    | Note
+    | Rewind
 )
 A = TypeVar("A", bound=Action)
 

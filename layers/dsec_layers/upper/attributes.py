@@ -1,7 +1,7 @@
 """A file's owner, mode and extended attributes, in the ids that its sandbox knows."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 from dsec_layers.erofs.nodes import NO_XATTRS
@@ -10,7 +10,7 @@ _ACLS = (b"system.posix_acl_access", b"system.posix_acl_default")
 _NOBODY = 65_534
 _CAPABILITY = b"security.capability"
 _CAPABILITY_V3 = struct.Struct("<I16sI")  # revision and flags, the sets, and whose root they suit
-_REVISION_2, _REVISION_MASK = 0x02000000, 0xFF000000
+_REVISION_2, _REVISION_3, _REVISION_MASK = 0x02000000, 0x03000000, 0xFF000000
 _ACL_HEADER_BYTES = 4
 _ACL_ENTRY = struct.Struct("<HHI")  # tag, permissions, id
 _ACL_NAMED = (0x02, 0x08)  # the tags of a user and of a group that are given by id
@@ -77,12 +77,26 @@ def is_kept(name: bytes, value: bytes) -> bool:
     return name == _CAPABILITY or name.startswith(b"user.")
 
 
+def xattr_on_host(name: bytes, value: bytes, ids: Ids) -> bytes:
+    """Map an xattr of `Attributes` back to the host's ids."""
+    if name in _ACLS:
+        return _map_acl(value, ids.on_host)
+    if name == _CAPABILITY:
+        header, sets, root = _CAPABILITY_V3.unpack(value.ljust(_CAPABILITY_V3.size, b"\0"))
+        return _CAPABILITY_V3.pack(header & ~_REVISION_MASK | _REVISION_3, sets, ids.on_host(root))
+    return value
+
+
+def _map_acl(value: bytes, change: Callable[[int], int]) -> bytes:
+    return value[:_ACL_HEADER_BYTES] + b"".join(
+        _ACL_ENTRY.pack(tag, permissions, change(id) if tag in _ACL_NAMED else id)
+        for tag, permissions, id in _ACL_ENTRY.iter_unpack(value[_ACL_HEADER_BYTES:])
+    )
+
+
 def _map_xattr_ids(name: bytes, value: bytes, ids: Ids) -> bytes:
     if name in _ACLS:
-        return value[:_ACL_HEADER_BYTES] + b"".join(
-            _ACL_ENTRY.pack(tag, permissions, ids.inside(id) if tag in _ACL_NAMED else id)
-            for tag, permissions, id in _ACL_ENTRY.iter_unpack(value[_ACL_HEADER_BYTES:])
-        )
+        return _map_acl(value, ids.inside)
     if name == _CAPABILITY and len(value) == _CAPABILITY_V3.size:
         header, sets, root = _CAPABILITY_V3.unpack(value)
         if root == ids.root:  # revision 2 means the root of whoever mounts the layer

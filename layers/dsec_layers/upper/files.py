@@ -14,9 +14,11 @@ class File(ABC):
     """A file, folder or symlink. No method follows a link. Two are equal if they are one inode."""
 
     __slots__ = (
+        "ctime_ns",
         "gid",
         "identity",
         "ids",
+        "inode",
         "is_whiteout",
         "links",
         "mode",
@@ -34,6 +36,9 @@ class File(ABC):
     links: int
     size: int
     mtime_ns: int
+    inode: int
+    ctime_ns: int
+    """Only a mounted file has these two."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, File) and self.identity == other.identity

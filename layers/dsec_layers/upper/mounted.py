@@ -98,6 +98,7 @@ class _Mounted(File):
         self.identity, self.ids = (status.st_dev, status.st_ino), cursor.ids
         self.mode, self.uid, self.gid = status.st_mode, status.st_uid, status.st_gid
         self.links, self.size, self.mtime_ns = status.st_nlink, status.st_size, status.st_mtime_ns
+        self.inode, self.ctime_ns = status.st_ino, status.st_ctime_ns
         self.is_whiteout = S_ISCHR(self.mode) and status.st_rdev == 0
         self._xattrs: Mapping[bytes, bytes] | None = None
 

@@ -13,7 +13,7 @@ import stat
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ _RACE_ERRNOS = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.EN
 @dataclass(frozen=True, slots=True)
 class Overlay:
     upper: Path | File
-    layers: Sequence[Path]
+    layers: Sequence[Path | File]
     """The image's folders, topmost first. Their ids are the sandbox's own."""
     ids: Ids
     """The id mapping of `upper`."""
@@ -98,7 +98,7 @@ def _lower_at(own: File | None, name: bytes, lower: _Stack, layers: _Stack) -> _
     return found
 
 
-class _Merged(NamedTuple):
+class Merged(NamedTuple):
     """The merged view at one path: the upper folder's file `own`, if any, over `lower`."""
 
     own: File | None
@@ -107,27 +107,30 @@ class _Merged(NamedTuple):
     """The roots that redirects start from."""
 
     @property
+    def file(self) -> File:
+        return self.own or self.lower[0]
+
+    @property
     def kind(self) -> int:
-        return stat.S_IFMT((self.own or self.lower[0]).mode)
+        return stat.S_IFMT(self.file.mode)
 
     @property
     def mtime_ns(self) -> int:
-        return (self.own or self.lower[0]).mtime_ns
+        return self.file.mtime_ns
 
-    def child(self, name: bytes) -> "_Merged | None":
+    def child(self, name: bytes) -> "Merged | None":
         if self.kind != stat.S_IFDIR or len(name) > MAX_NAME_BYTES:
             return None
         own = self.own.child(name) if self.own else None
         lower = _lower_at(own, name, self.lower, self.layers)
-        return _Merged(own, lower, self.layers) if lower or (own and not own.is_whiteout) else None
+        return Merged(own, lower, self.layers) if lower or (own and not own.is_whiteout) else None
 
     def names(self) -> set[bytes]:
         folders = _folders([self.own, *self.lower] if self.own else self.lower)
         return {name for folder in folders for name in folder.names()}
 
     def read(self, limit: int) -> bytes:
-        file = self.own or self.lower[0]
-        return file.target() if self.kind == stat.S_IFLNK else file.head(limit)
+        return self.file.target() if self.kind == stat.S_IFLNK else self.file.head(limit)
 
 
 def copy_changes(
@@ -144,15 +147,17 @@ def copy_changes(
     budget = budget or Budget()
     with target.open("xb") as file, ExitStack() as trees:
 
-        def root_of(path: Path, ids: Ids) -> File:
+        @cache
+        def open_root(path: Path, ids: Ids) -> File:
             is_layer = path is not overlay.upper
             return trees.enter_context(open_tree(path, ids, budget, check, is_layer=is_layer))
 
-        upper = overlay.upper
-        upper = root_of(upper, overlay.ids) if isinstance(upper, Path) else upper
-        roots = {path: root_of(path, Ids()) for path in {*overlay.layers, *overlay.image}}
-        lower = [roots[path] for path in overlay.layers]
-        image = [roots[path] for path in overlay.image] or lower
+        def root_of(tree: Path | File, ids: Ids) -> File:
+            return open_root(tree, ids) if isinstance(tree, Path) else tree
+
+        upper = root_of(overlay.upper, overlay.ids)
+        lower = [root_of(each, Ids()) for each in overlay.layers]
+        image = [root_of(each, Ids()) for each in overlay.image] or lower
         trusted = [ROLLOUT not in layer.xattrs() for layer in image]
         if selection.inherited:
             image = list(itertools.compress(image, trusted))
@@ -237,8 +242,8 @@ class _ChangeCollector:
         # Only the image's links: with its own, a workload could choose what is left out.
         exclusions = selection.exclusions.with_resolved_links(partial(_link_at, image))
         first = [selection.before] if selection.before else image
-        before = _Merged(None, first, first) if first else None
-        path_filter = selection.filter and selection.filter(_Merged(upper, lower, lower), before)
+        before = Merged(None, first, first) if first else None
+        path_filter = selection.filter and selection.filter(Merged(upper, lower, lower), before)
         root = _PathState(upper, lower, image, exclusions, path_filter)
         if selection.mount:
             walks = [self._add_mount(selection.mount, upper, image)]

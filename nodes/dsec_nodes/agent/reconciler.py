@@ -447,9 +447,14 @@ class Reconciler:
         sandbox.ending = True
         self._start_order.notify(sandbox)
         await self._main_processes.close(sandbox, lost=lost is not None)
+        savepoints = sandbox.session and sandbox.session.savepoints
+        if savepoints and lost is None:
+            await savepoints.flush()
         if sandbox.session is not None:
             sandbox.session.close(lost)
             sandbox.session = None
+        if savepoints:
+            await savepoints.close()
         if sandbox.pause is not None:
             await sandbox.pause.close()
             sandbox.pause = None
@@ -473,7 +478,7 @@ class Reconciler:
         if sandbox.endpoints is not None:
             await self.private_networks.leave(sandbox.endpoints)
         try:
-            await self.journals.delete(name)
+            await self.journals.delete(name, has_savepoints=bool(sandbox.record.spec.savepoints))
         except Unavailable as error:
             logger.warning("the journal of %s is left for the next agent: %s", name, error)
         del self._sandboxes[name]

@@ -65,10 +65,10 @@ class Container:
         return stream
 
     def network_namespace(self) -> AbstractContextManager[int]:
-        return self._file_of_init("ns/net", "rb")
+        return self._file_of_init("ns/net")
 
     def tcp_accepts(self) -> int:
-        with self._file_of_init("net/snmp", "rb") as fd, open(fd, closefd=False) as file:
+        with self._file_of_init("net/snmp") as fd, open(fd, closefd=False) as file:
             counts = dict(zip(*(row.split() for row in file if row[:4] == "Tcp:"), strict=True))
         return int(counts["PassiveOpens"])
 
@@ -76,24 +76,24 @@ class Container:
     def network_files(self, index: int) -> Iterator[NetworkFiles]:
         fd = name_server.table_fd(index)
         with (
-            self._file_of_init(f"fd/{fd}", "r+b") as names,
-            self._file_of_init(f"fd/{fd + 1}", "rb") as namespace,
+            self._file_of_init(f"fd/{fd}", os.O_RDWR) as names,
+            self._file_of_init(f"fd/{fd + 1}") as namespace,
         ):
             yield NetworkFiles(names, namespace)
 
     @contextmanager
-    def _file_of_init(self, path: str, mode: str) -> Iterator[int]:
+    def _file_of_init(self, path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
         """Open a file in the init's folder of /proc."""
         with ExitStack() as stack:
             for pid in self._init_pids():
                 with suppress(ProcessLookupError, FileNotFoundError), self._pidfd_of(pid) as pidfd:
                     if pidfd is not None:
-                        file = stack.enter_context(open(f"/proc/{pid}/{path}", mode, buffering=0))
+                        stack.callback(os.close, fd := os.open(f"/proc/{pid}/{path}", flags))
                         signal.pidfd_send_signal(pidfd, 0)  # it lives, so the pid was still its own
                         break
             else:
                 raise ProcessLookupError("the sandbox's init has died")
-            yield file.fileno()
+            yield fd
 
     def copy_changes(
         self, target: Path, selection: upper.Selection, check: Callable[[], None]
@@ -103,6 +103,14 @@ class Container:
             if selection.tree is not None and selection.mount is None:
                 whole = upper.Overlay(selection.tree, (), upper.Ids())
                 return upper.copy_changes(whole, target, selection, check)
+            overlay = stack.enter_context(self.overlay())
+            if selection.tree is not None:
+                overlay = replace(overlay, upper=selection.tree, ids=upper.Ids())
+            return upper.copy_changes(overlay, target, selection.without(EXCLUDED), check)
+
+    @contextmanager
+    def overlay(self) -> Iterator[upper.Overlay]:
+        with ExitStack() as stack:
             for pid in self._init_pids():  # any living one has the overlay mounted
                 with suppress(ProcessLookupError, FileNotFoundError, SandboxEnded):
                     if (pidfd := stack.enter_context(self._pidfd_of(pid))) is not None:
@@ -110,9 +118,10 @@ class Container:
                         break
             else:
                 raise SandboxEnded("the sandbox's init has died")
-            if selection.tree is not None:
-                overlay = replace(overlay, upper=selection.tree, ids=upper.Ids())
-            return upper.copy_changes(overlay, target, selection.without(EXCLUDED), check)
+            yield overlay
+
+    def root(self) -> AbstractContextManager[int]:
+        return self._file_of_init("root", os.O_PATH | os.O_DIRECTORY)
 
     async def freeze(self) -> None:
         with self._freezer:

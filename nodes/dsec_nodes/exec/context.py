@@ -15,6 +15,7 @@ from dsec_events.masking.masks import Mask
 from dsec_events.model.errors import Error, NotFound, SandboxEnded, SandboxLost
 from dsec_events.model.main_process import restarts_before
 from dsec_events.model.network import Network
+from dsec_events.model.savepoints import no_savepoints
 from dsec_events.model.spec import Image, Spec
 from dsec_events.model.steps import Ending, Run, Step
 from dsec_events.telemetry import metrics
@@ -29,6 +30,7 @@ from dsec_nodes.exec.journal import Journal
 from dsec_nodes.exec.masked_payloads import MaskedPayloads
 from dsec_nodes.exec.payloads import Payloads
 from dsec_nodes.exec.programs import Defaults
+from dsec_nodes.exec.savepoints import Savepoints, SavepointWorkers
 from dsec_nodes.exec.secrets import Secrets, is_masked
 from dsec_nodes.exec.snapshots import Snapshots
 from dsec_nodes.exec.tasks import Tasks, wait_at_most
@@ -52,6 +54,7 @@ class NodeContext:
     tasks: Tasks
     audit: Audit
     priority: CpuPriority
+    savepoints: SavepointWorkers
 
     def log_interrupted(self, step: Step, lost: str | None = None) -> None:
         """Log a step whose sandbox ended while it ran, or was `lost` for that reason."""
@@ -88,6 +91,7 @@ class SessionContext:
     """If it has a main process: the id of its latest run, or of its first if that is to come."""
     has_listened: bool = False
     """In a shared network namespace: whether its main process has been seen to listen."""
+    savepoints: Savepoints | None = None
     payloads: Payloads = field(init=False)
 
     def __post_init__(self) -> None:
@@ -109,6 +113,16 @@ class SessionContext:
     def check_open(self) -> None:
         if self.ended:
             raise SandboxEnded(f"sandbox {self.sandbox.id} has ended")
+
+    def require_savepoints(self) -> Savepoints:
+        if self.savepoints is None:
+            raise no_savepoints(self.sandbox.id)
+        return self.savepoints
+
+    def shell_state(self, name: str) -> str:
+        """The script that a persistent shell starts with, after a rewind or a fork at a step."""
+        states = self.savepoints.shells if self.savepoints else self.spec.shells or {}
+        return self.mask.unmask_text(states.get(name, "")) if self.mask else states.get(name, "")
 
     def is_main(self, id: str) -> bool:
         """Whether the id is one of those that runs of the main process have."""

@@ -61,6 +61,8 @@ class Execution:
         """Whether the process is gone, so that its output must be read from the result."""
         self.stopped = False
         """Whether it is a main process that its sandbox's stop is ending."""
+        self.shell_state = ""
+        """The script that its persistent shell runs first, if that has to be started."""
         self._was_refused = False
         self._init = init
         self.payloads = payloads
@@ -111,7 +113,8 @@ class Execution:
         wait = QUICK_SECONDS if inline else 0
         if isinstance(action, steps.Run):
             if action.shell is not None:
-                spawn = Shell(self._init, handle_of(action.shell, SHELLS), uncounted).spawn
+                handle = handle_of(action.shell, SHELLS)
+                spawn = Shell(self._init, handle, uncounted, self.shell_state).spawn
             if action.background:
                 wait = 0
         stdin = await self.payloads.read(content, 0, content.size) if content and inline else b""

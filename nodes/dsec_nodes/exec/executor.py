@@ -72,6 +72,8 @@ class Executor:
 
     async def run_command(self, execution: Execution, run: steps.Run) -> Ending:
         is_main = self.context.is_main(execution.step.id)
+        if run.shell is not None:
+            execution.shell_state = self.context.shell_state(run.shell)
         return await self.run_program(execution, self.context.defaults.for_command(run, is_main))
 
     async def run_program(self, execution: Execution, program: Program) -> Ending:

@@ -29,12 +29,14 @@ from dsec_events.model.main_process import MainStatus
 from dsec_events.model.network import Network
 from dsec_events.model.spec import Origin
 from dsec_events.model.steps import Step
+from dsec_nodes.exec import savepoint_records
 from dsec_nodes.exec.inherited_state import (
     FORK_POINT_SECONDS,
     NOTHING_INHERITED,
     InheritedState,
     SavedForkPoint,
 )
+from dsec_nodes.exec.savepoint_records import SavepointRecords
 from dsec_nodes.exec.secret_store import SecretStore
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ _SCHEMA = f"""
     create table if not exists lineages (sandbox text primary key, lineage blob) without rowid;
     create table if not exists bequests (key text primary key, expires real, bequest blob);
     create table if not exists boots (id text primary key) without rowid;
+    {savepoint_records.SCHEMA}
 """
 
 _decode = msgspec.json.Decoder(Step).decode
@@ -88,7 +91,7 @@ class Journals:
     def begin(self, sandbox: str, record: bytes) -> None:
         self.execute("replace into deeds values (?, ?)", sandbox, record)
 
-    async def delete(self, sandbox: str) -> None:
+    async def delete(self, sandbox: str, *, has_savepoints: bool = True) -> None:
         """Delete a sandbox. Its record goes last, so that the next agent finishes what is left."""
         self.secret_store.delete(sandbox)
         self.secret_store.delete(_inherited_key(sandbox))
@@ -104,6 +107,8 @@ class Journals:
         self.execute("delete from pauses where sandbox = ?", sandbox)
         self.execute("delete from mains where sandbox = ?", sandbox)
         self.execute("delete from lineages where sandbox = ?", sandbox)
+        if has_savepoints:
+            SavepointRecords(self.execute, sandbox).delete()
         self.execute("delete from deeds where sandbox = ?", sandbox)
 
     def fork_point(self, project: str, origin: Origin) -> SavedForkPoint:
@@ -145,6 +150,10 @@ class Journal:
         self._journals = journals
         self._sandbox = sandbox
         self.count = 0
+
+    @property
+    def savepoints(self) -> SavepointRecords:
+        return SavepointRecords(self._journals.execute, self._sandbox)
 
     def recover(self) -> list[Step]:
         """Count the steps that an earlier agent began, and return those that are not yet logged."""

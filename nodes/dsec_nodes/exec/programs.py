@@ -19,6 +19,8 @@ PIPES = 1 << 62
 SHELLS = 2 << 62
 PROBE = PIPES - 1
 """The handle of a health check."""
+SHELL_STATE = PIPES - 2
+"""The handle of the command that asks a persistent shell for its state."""
 
 _REFUSALS: dict[type[InitError], type[errors.Error]] = {
     guest.BadProgram: errors.InvalidRequest,

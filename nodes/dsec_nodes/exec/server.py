@@ -33,6 +33,7 @@ from dsec_nodes.exec.inherited_state import NOTHING_INHERITED
 from dsec_nodes.exec.journal import Journal
 from dsec_nodes.exec.payloads import Payloads
 from dsec_nodes.exec.programs import Defaults, printable
+from dsec_nodes.exec.savepoints import Savepoints, SavepointWorkers
 from dsec_nodes.exec.secrets import Secrets
 from dsec_nodes.exec.session import Session
 from dsec_nodes.exec.snapshots import Snapshots
@@ -74,6 +75,7 @@ class ExecServer:
             Tasks(),
             audit,
             CpuPriority(),
+            SavepointWorkers(Appender(bus, TRAJECTORIES, node)),
         )
         self._sessions: dict[tuple[str, str], Session] = {}
         self._in_flight = InFlightLimiter(f"node {node}", MAX_HELD_CALLS, MAX_HELD_BYTES)
@@ -89,6 +91,7 @@ class ExecServer:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._node.log.run())
+                group.create_task(self._node.savepoints.log.run())
                 group.create_task(self._node.payloads.expire_uploads())
                 ready()
         finally:
@@ -97,6 +100,7 @@ class ExecServer:
                     await subscription.unsubscribe()
             await self._node.tasks.cancel()
             await self._node.snapshots.close()
+            await self._node.savepoints.close()
             for session in self._sessions.values():
                 session.detach()
 
@@ -148,6 +152,9 @@ class ExecServer:
             for step in unlogged:
                 self._node.log_interrupted(step, str(error))
             raise
+        if spec.savepoints:
+            context.savepoints = Savepoints(context, executor.init)
+            context.savepoints.recover()
         session = Session(executor, wake, on_activity, on_broken, self._drop)
         for step in unlogged:
             session.trajectory.take_over(step)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from dsec_events.api import grading_calls, node_calls, wire
+from dsec_events.api import grading_calls, node_calls, savepoint_calls, wire
 from dsec_events.api.assignments import AttemptRef
 from dsec_events.api.job_scope import JobScope
 from dsec_events.masking.keys import withheld
@@ -17,6 +17,7 @@ from dsec_nodes.exec.outline import check_mounts, compare_layers, outline
 from dsec_nodes.exec.output import read_output, read_output_file
 from dsec_nodes.exec.pipes import PipeCall
 from dsec_nodes.exec.programs import client_error, printable
+from dsec_nodes.exec.savepoints import Savepoints
 from dsec_nodes.exec.service_state import main_ports, service_state
 from dsec_nodes.exec.stats import measure
 from dsec_nodes.exec.step_kinds import KINDS, Fields
@@ -116,6 +117,8 @@ class Session:
                     return await pipes.answer(call, body)
             case node_calls.Close():
                 await pipes.close(call.pipe)
+            case savepoint_calls.FindSavepoints():
+                return await context.require_savepoints().find(call)
             case node_calls.Describe():
                 return await self._describe(call.wait)
             case grading_calls.ListPorts():
@@ -151,6 +154,8 @@ class Session:
         if kind.enters and not self._closed and context.lookup(call.id) is None:
             with self._delaying_pause():
                 await self._wake()
+                if context.savepoints is not None:
+                    await context.savepoints.settle()
         return await self.trajectory.submit(call.id, kind.action_for(call, fields), call.wait)
 
     def close(self, lost: str | None = None) -> None:
@@ -164,6 +169,10 @@ class Session:
         """Disconnect from a sandbox that keeps running. The next agent resumes its steps."""
         self._closed = True
         self.executor.close()
+
+    @property
+    def savepoints(self) -> Savepoints | None:
+        return self._context.savepoints
 
     @property
     def workload(self) -> Pausable:
@@ -191,7 +200,9 @@ class Session:
             self.idle_since += time.monotonic() - max(since, self.idle_since)
 
     def delays_pause(self) -> bool:
-        """Whether a freeze now would catch a file call, or a step that has just begun."""
+        """Whether a freeze now would catch a file call, a savepoint, or a step's start."""
+        if self.savepoints is not None and self.savepoints.is_busy:
+            return True
         live = self.trajectory.live.values()
         return self._pause_blockers > 0 or not all(each.start_logged.is_set() for each in live)
 

@@ -67,6 +67,8 @@ class Trajectory:
         if id in self.live and isinstance(action, steps.Run) and action.background:
             execution = self.live[id]
             await execution.start_logged.wait()
+            if known is None and self._context.savepoints is not None:
+                self._context.savepoints.take_after(execution.step)
             wait = 0
         return await self.state(id, wait)
 
@@ -156,6 +158,8 @@ class Trajectory:
         await recorded.wait()
         execution.start_logged.set()
         execution.result_logged.set()
+        if self._context.savepoints is not None:
+            self._context.savepoints.take_after(step)
         if journaled and not self._context.ended:
             with suppress(Unavailable):  # as above, the step stays in memory
                 self._context.journal.mark_logged(step.id)

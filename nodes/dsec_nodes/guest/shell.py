@@ -36,12 +36,16 @@ class Shell:
     is the same shell. `InitClient.release(handle)` ends it.
     """
 
-    __slots__ = ("_init", "_uncounted", "handle")
+    __slots__ = ("_init", "_state", "_uncounted", "handle")
 
     def __init__(
-        self, init: InitClient, handle: int, uncounted: Callable[[], float] = float
+        self, init: InitClient, handle: int, uncounted: Callable[[], float] = float, state: str = ""
     ) -> None:
-        """`uncounted` gives the seconds by which the platform has delayed the shell's start."""
+        """`uncounted` gives the seconds by which the platform has delayed the shell's start.
+
+        `state` is a script that the shell runs first, if it has to be started.
+        """
+        self._state = state
         self._uncounted = uncounted
         self._init = init
         self.handle = handle
@@ -96,7 +100,8 @@ class Shell:
         shell = replace(first, command=_START, max_output=8192, lossless=False, open_stdin=True)
         shell = replace(shell, timeout=None, backstop=None, count_cpu=False, merge_output=False)
         deadline = time.monotonic() + min(first.timeout or START_SECONDS, START_SECONDS)
-        progress = await self._init.spawn(self.handle, shell, stdin=_SETUP)
+        restore = f"eval {shlex.quote(self._state)}\n".encode() if self._state else b""
+        progress = await self._init.spawn(self.handle, shell, stdin=restore + _SETUP)
         while progress.exit is None:
             if progress.stdout.data.endswith(b"ready\n"):
                 return None, b""

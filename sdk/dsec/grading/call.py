@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import msgspec
 
-from dsec import creation
+from dsec import creation, savepoints
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.grading.collection import Collection
@@ -55,6 +55,7 @@ class _Grading:
         self._options = creation.parse({"image": "parent", **request.options})
         self._name = f"grade-{digest(node.sandbox, request.call or wire.new_id())}"
         self._is_member = False
+        self._serial: int | None = None
         # Without the secrets' values, which the log must not be able to confirm.
         plain = msgspec.structs.replace(request, id="any", call=None, options={})
         self._arguments_digest = digest(
@@ -83,30 +84,40 @@ class _Grading:
         raise Unavailable(f"{MAX_ATTEMPTS} graders for this `id` were cut short; use a new id")
 
     async def _attempt(self, grader_id: str) -> Grade:
-        serial = None
         try:
-            try:
-                resolved = await describe(self._node)
-            except (SandboxEnded, SandboxLost, NotFound) as ended:
-                if isinstance(ended, NotFound):
-                    await check_is_no_composition(self._connection, self._node.sandbox)
-                rollout = await Rollout.from_history(self._connection, self._node.sandbox, ended)
-                serial, graders = rollout.serial, self._graders(rollout)
-                files = await Collection(graders, self._name).after_end(ended)
-            else:
-                graders = self._graders(Rollout.of(resolved))
-                self._is_member = graders.rollout.is_member
-                if self._is_member and self._request.call and await self._has_ended(grader_id):
-                    raise SandboxEnded(f"the grader {grader_id} has ended")
-                files = await Collection(graders, self._name).from_live(self._node)
+            at = self._request.at
+            graders, files = await (self._latest(grader_id) if at is None else self._at_step(at))
         except FileError as refusal:
-            return await self._record(self._refused(grader_id, refusal), serial)
+            return await self._record(self._refused(grader_id, refusal), self._serial)
 
         try:
             return await self._judge(graders, files, grader_id)
         except NotStarted as refusal:
             await graders.check_starts_unchanged(files)
-            return await self._record(self._refused(grader_id, refusal), serial)
+            return await self._record(self._refused(grader_id, refusal), self._serial)
+
+    async def _latest(self, grader_id: str) -> tuple[Graders, Files]:
+        """Collect the files that the rollout has now, or had at its end."""
+        try:
+            resolved = await describe(self._node)
+        except (SandboxEnded, SandboxLost, NotFound) as ended:
+            if isinstance(ended, NotFound):
+                await check_is_no_composition(self._connection, self._node.sandbox)
+            rollout = await Rollout.from_history(self._connection, self._node.sandbox, ended)
+            self._serial, graders = rollout.serial, self._graders(rollout)
+            return graders, await Collection(graders, self._name).after_end(ended)
+        graders = self._graders(Rollout.of(resolved))
+        self._is_member = graders.rollout.is_member
+        if self._is_member and self._request.call and await self._has_ended(grader_id):
+            raise SandboxEnded(f"the grader {grader_id} has ended")
+        return graders, await Collection(graders, self._name).from_live(self._node)
+
+    async def _at_step(self, step: int) -> tuple[Graders, Files]:
+        past = await savepoints.restored(self._connection, self._node, step, evictable=True)
+        image = msgspec.structs.replace(past.sandbox.image, layers=past.layers)
+        rollout = replace(Rollout.of(past.sandbox), image=image, serial=past.serial)
+        self._serial, graders = past.serial, self._graders(rollout)
+        return graders, await Collection(graders, self._name).from_layers()
 
     def _graders(self, rollout: Rollout) -> Graders:
         return Graders(
@@ -180,6 +191,7 @@ class _Grading:
             name=self._request.name,
             explanation=explanation_of(grade, self._arguments_digest, mask),
             serial=serial,
+            step=self._request.at,
         )
         await self._connection.call(subjects.REWARD, reward_call, dict)
         return grade

@@ -32,12 +32,16 @@ class Collection:
         is_member = self.graders.rollout.is_member
         return await (self._of_member(node) if is_member else self._of_lone_sandbox(node))
 
+    async def from_layers(self) -> Files:
+        """Collect the files from a new sandbox that has the rollout's changes as a layer."""
+        async with self.graders.holding(self.graders.rollout.image.layers) as copy:
+            return await self._of_lone_sandbox(copy)
+
     async def after_end(self, ended: Error) -> Files:
-        """Collect an ended rollout's files, from a new sandbox that has its last snapshot."""
+        """Collect an ended rollout's files, from its last snapshot."""
         layers = self.graders.rollout.image.layers
         try:
-            async with self.graders.holding(layers) as copy:
-                return await self._of_lone_sandbox(copy)
+            return await self.from_layers()
         except NotFound as gone:
             if not any(layer in str(gone) for layer in layers):
                 raise

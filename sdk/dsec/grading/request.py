@@ -29,6 +29,7 @@ class GradeOptions(creation.CommonOptions, total=False):
     max_bytes: int
     live: bool | None
     name: str
+    at: int | None
 
 
 def request_of(

@@ -29,6 +29,7 @@ from dsec_events.api.grades import GradeRequest, Reward
 from dsec_events.api.job_scope import JobScope
 from dsec_events.api.notes import LateNote
 from dsec_events.api.projects import WORKER_PREFIX, direct, scoped
+from dsec_events.api.savepoint_calls import BuildLayer, DeltaCall, ReadDiffs, ReadSavepoints
 from dsec_events.api.volumes import VolumeRef
 from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized
 from dsec_events.model.state import Project, State, node_role
@@ -43,9 +44,10 @@ _Create = TypeVar("_Create", bound=Create)
 _REPLY_PREFIX = "returned."
 """Prefixes the caller's reply subject. The server lets no client use this prefix itself."""
 
-_SANDBOX_CALLS: dict[
-    str, type[SandboxRef | Renew | Reward | LateNote | GetHistory | ReadPayload]
-] = {
+_SandboxCall = (
+    SandboxRef | Renew | Reward | LateNote | GetHistory | ReadPayload | ReadSavepoints | DeltaCall
+)
+_SANDBOX_CALLS: dict[str, type[_SandboxCall]] = {
     subjects.GET: SandboxRef,
     subjects.STOP: SandboxRef,
     subjects.PAUSE: control_calls.PauseOrResume,
@@ -55,6 +57,9 @@ _SANDBOX_CALLS: dict[
     subjects.NOTE: LateNote,
     subjects.HISTORY: GetHistory,
     subjects.PAYLOAD: ReadPayload,
+    subjects.SAVEPOINTS: ReadSavepoints,
+    subjects.IMAGE_FROM_SAVEPOINT: BuildLayer,
+    subjects.IMAGE_DIFF: ReadDiffs,
 }
 
 
@@ -112,10 +117,11 @@ class _Scope(JobScope):
         if kind := _SANDBOX_CALLS.get(verb):
             args = call.parse(kind)
             self._check_id(args.id)
-            if isinstance(args, GetHistory) and args.id not in self.project.sandboxes:
+            is_query = isinstance(args, GetHistory | ReadSavepoints)
+            if is_query and args.id not in self.project.sandboxes:
                 # It is our group's id, which a forgotten sandbox of another job may have had.
                 raise NotFound(f"job {self.job} has no sandbox {args.id}")
-            if isinstance(args, ReadPayload | Reward) and args.serial is not None:
+            if isinstance(args, ReadPayload | Reward | DeltaCall) and args.serial is not None:
                 self._check_serial(args.id, args.serial)
             return args
         match verb:

@@ -22,6 +22,7 @@ from dsec_services.image import names
 from dsec_services.image.catalog import LayerCatalog
 from dsec_services.image.downloads import Downloads
 from dsec_services.image.packing import Packer
+from dsec_services.image.savepoints import SavepointKeeper
 from dsec_services.image.storage import Storage
 from dsec_services.image.tagging import Tagger
 from dsec_services.image.volumes import VolumeApi
@@ -43,6 +44,7 @@ class ImageService(Service):
         self._downloads = Downloads(storage, self._catalog)
         self._tagger = Tagger(state, storage, self._catalog)
         self._volumes = VolumeApi(state, self._catalog)
+        self._savepoints = SavepointKeeper(state, storage, self._catalog)
         self._building: dict[str, list[Request]] = {}  # a built-in image, and who waits for it
         self._last_stack: tuple[list[Image], Image] | None = None
 
@@ -52,7 +54,6 @@ class ImageService(Service):
             subjects.served(subjects.IMAGE_PACK): self._packer.pack,
             subjects.served(subjects.IMAGE_DOWNLOAD): self._downloads.download,
             subjects.served(subjects.IMAGE_FIND_LAYER): self._catalog.find,
-            subjects.served(subjects.IMAGE_GC): self._catalog.collect,
             subjects.served(subjects.IMAGE_TAG): self._tagger.tag,
             subjects.served(subjects.IMAGE_ADD_NAME): self._tagger.add_name,
             subjects.served(subjects.IMAGE_LIST): self._list,
@@ -61,6 +62,7 @@ class ImageService(Service):
             subjects.stored(): self._catalog.stored_by_node,
             subjects.inspect(): self._inspect_for_node,
             **self._volumes.routes(),
+            **self._savepoints.routes(),
         }
 
     def recover(self, now: float) -> Outputs:
@@ -88,7 +90,8 @@ class ImageService(Service):
 
     def tick(self, now: float) -> Outputs:
         self._downloads.tick(now)
-        return [*self._packer.tick(now), *self._catalog.tick(now), *self._volumes.tick(now)]
+        parts = self._packer, self._catalog, self._volumes, self._savepoints
+        return [output for part in parts for output in part.tick(now)]
 
     def _resolve(self, request: Request) -> Outputs:
         if not any(sandbox.phase is Phase.REQUESTED for sandbox in request.sandboxes):

@@ -4,15 +4,17 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from dsec_events.api.control_calls import PART_BYTES, Pack, ReadLayer
+from dsec_events.api.savepoint_calls import BuildLayer, FileDiffs, ReadDiffs, SavepointLayer
 from dsec_events.model.spec import Image
 from dsec_layers import holds, leaks
 from dsec_layers.builtin import build_builtin
 from dsec_layers.fair_executor import FairExecutor
 from dsec_layers.integrity import Verifier
 from dsec_layers.pack import layer_from_tar
+from dsec_layers.savepoints.reading import build_layer, read_diffs
 from dsec_layers.store import FolderStore, Store
 from dsec_layers.unpack import tar_of_layer
 from dsec_layers.uploads import Key, Uploads
@@ -53,6 +55,7 @@ class Storage:
         self._imports, self._checks, self._downloads = (
             FairExecutor(MAX_RUNNING, MAX_PROJECT_RUNNING) for _ in range(3)
         )
+        self._savepoints = FairExecutor(2 * MAX_RUNNING, MAX_RUNNING)
         self._deleting = asyncio.Lock()
         """Keeps a deletion from coming between `size` and the decision that takes the layer."""
 
@@ -87,6 +90,30 @@ class Storage:
     ) -> tuple[bytes, TarReader | None]:
         tar = tar or TarReader(tar_of_layer(self._store, call.layer, call.below))
         return await self._downloads.run(project, functools.partial(tar.part, call.offset))
+
+    async def build_savepoint(
+        self, project: str, call: BuildLayer, image: tuple[str, ...]
+    ) -> SavepointLayer:
+        build = functools.partial(build_layer, self._store, call.serial, call.delta, image)
+        return await self._savepoints.run(project, build)
+
+    async def read_diffs(self, project: str, call: ReadDiffs, image: tuple[str, ...]) -> FileDiffs:
+        read = functools.partial(read_diffs, self._store, call, image)
+        return await self._savepoints.run(project, read)
+
+    async def delete_savepoints(self, expired: Mapping[int, float], limit: int) -> tuple[int, ...]:
+        """Delete the deltas that no hold needs, given when each sandbox's expired. Say whose."""
+
+        def delete() -> tuple[int, ...]:
+            active = holds.active(self._store)
+            due = [
+                serial for serial, at in expired.items() if not any(h.may_need(at) for h in active)
+            ]
+            for serial in due[:limit]:
+                self._store.remove_deltas(serial)
+            return tuple(due[:limit])
+
+        return await asyncio.to_thread(delete)
 
     async def find_leaks(self, project: str, layers: tuple[str, ...], scrub: bool) -> leaks.Report:
         if not await asyncio.to_thread(leaks.may_hold_repository, self._store, layers):

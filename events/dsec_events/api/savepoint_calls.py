@@ -1,0 +1,105 @@
+"""The calls about savepoints.
+
+A client first finds the record of a step's savepoint, at the sandbox's node or, once the sandbox
+has ended, at the projector. It then has the image service read the deltas that the record names.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from dsec_events.api.control_calls import Call, Offset
+from dsec_events.api.node_calls import NodeCall, StepCall
+from dsec_events.model.network import Network
+from dsec_events.model.savepoints import ChangeKind, Savepoint
+from dsec_events.model.spec import Digest, Id
+
+StepNumber = Annotated[int, Meta(ge=0, le=1 << 53)]
+"""0 stands for the sandbox's start."""
+
+
+class FindSavepoints(NodeCall, frozen=True, kw_only=True):
+    """Ask for a step's savepoints or, with no `step`, the latest. Answered with `Savepoints`."""
+
+    verb = "savepoints"
+    step: StepNumber | None = None
+
+
+class ReadSavepoints(Call, frozen=True, kw_only=True):
+    """`dsec.query.savepoints`: as `FindSavepoints`, from the history."""
+
+    id: Id
+    step: StepNumber | None = None
+
+
+class Savepoints(Struct, frozen=True):
+    savepoints: list[Savepoint]
+    """Oldest first, and without their `changes`."""
+    first_network: Network = "none"
+    """From a node: the policy that the sandbox was created with."""
+
+
+class Rewind(StepCall, frozen=True, kw_only=True):
+    """End all processes, and put the files and shells back as they were after the step `to`."""
+
+    verb = "rewind"
+    to: StepNumber
+
+
+class DeltaCall(Call, frozen=True, kw_only=True):
+    """The base of calls that read a sandbox's deltas. The fields are a `Savepoint`'s."""
+
+    id: Id
+    serial: Offset
+
+
+class BuildLayer(DeltaCall, frozen=True, kw_only=True):
+    """`dsec.image.from_savepoint`: answered with `SavepointLayer`."""
+
+    delta: Digest
+    evictable: bool = False
+    """The layer is for a grade, and may go after it."""
+
+
+class SavepointLayer(Struct, frozen=True):
+    layer: str | None
+    """What goes on top of the sandbox's layers. `None` if no file differs from them."""
+    shells: dict[str, str]
+    """The `shells` of a `create` that is to have the sandbox's persistent shells."""
+    is_masked: bool
+    """Whether the sandbox's files held a secret, which is masked in the layer."""
+
+
+class ReadDiffs(DeltaCall, frozen=True, kw_only=True):
+    """`dsec.image.diff`: answered with `FileDiffs`. `None` is the sandbox's image."""
+
+    before: Digest | None = None
+    delta: Digest | None = None
+    skip: Offset = 0
+    """How many changes the earlier pages had."""
+
+
+class FileDiff(Struct, frozen=True):
+    """One path that a step, or several, changed."""
+
+    path: str
+    kind: ChangeKind
+    """`added`, `modified` or `deleted`."""
+    size: int
+    """The bytes that it has afterwards."""
+    diff: str | None
+    """A unified diff, which is empty if no line changed. `None` unless it is a text file."""
+
+
+class FileDiffs(Struct, frozen=True):
+    changes: list[FileDiff]
+    more: bool
+
+
+class ReserveSpace(Struct, frozen=True):
+    """A node asks that a sandbox's savepoints may take `size` bytes in all. Answered with `{}`."""
+
+    project: str
+    id: Id
+    serial: Offset
+    size: Offset

@@ -1,0 +1,76 @@
+"""Reads stored savepoints, with no sandbox: as a layer for a fork, or as the text of a diff."""
+
+import os
+import stat
+from collections.abc import Sequence
+from itertools import islice
+
+from dsec_events.api.node_calls import escape
+from dsec_events.api.savepoint_calls import FileDiff, FileDiffs, ReadDiffs, SavepointLayer
+from dsec_events.masking.masks import Mask
+from dsec_layers.fair_executor import Yielding
+from dsec_layers.pack import layer_from_file
+from dsec_layers.savepoints.compare import PROVIDED, Change, Pair, changes
+from dsec_layers.savepoints.deltas import Deltas
+from dsec_layers.savepoints.saved import Saved
+from dsec_layers.savepoints.tree import joined, walk
+from dsec_layers.savepoints.unified import unified_diff
+from dsec_layers.stack import open_stack
+from dsec_layers.store import FolderStore, Store
+from dsec_layers.upper import Ids, Overlay, Selection, Stored, copy_changes
+from dsec_layers.upper.files import File
+
+MAX_TEXT_BYTES = 512 << 10
+"""A larger file gets no unified diff."""
+PAGE_BYTES = 1 << 20
+
+
+def build_layer(store: Store, serial: int, delta: str, image: Sequence[str]) -> SavepointLayer:
+    """Store the layer that, on top of `image`, shows the files of a savepoint."""
+    deltas, check = Deltas(store, serial), Yielding()
+    state = deltas.load(delta)
+    selection = Selection(
+        destination=store.root if isinstance(store, FolderStore) else None,
+        log_reserve=store.limits.log_reserve,
+    )
+    with store.writing(), store.scratch() as scratch, open_stack(store, image) as stack:
+        lower = [Stored(stack.root)] if stack.root else []
+        overlay = Overlay(Saved(state.tree, deltas.chunk), lower, Ids(), [*map(joined, PROVIDED)])
+        entries = copy_changes(overlay, scratch / "layer", selection, check).entries
+        layer = layer_from_file(store, scratch / "layer", check) if entries else None
+    is_masked = state.is_masked or any(entry.masked for _, entry in walk(state.tree))
+    return SavepointLayer(layer, dict(state.shells), is_masked)
+
+
+def read_diffs(store: Store, call: ReadDiffs, image: Sequence[str]) -> FileDiffs:
+    """Return one page of the changes between two savepoints."""
+    deltas, page, size = Deltas(store, call.serial), list[FileDiff](), 0
+    ends = call.before, call.delta
+    before, after = (Saved(deltas.load(delta).tree, deltas.chunk) for delta in ends)
+    with open_stack(store, image) as stack:
+        mask = Mask({}, of_layers=stack.secrets())  # the old side of a diff would show them
+        roots = Pair.of_roots(before, after, [Stored(stack.root)] if stack.root else [])
+        for change in islice(changes(roots, Yielding()), call.skip, None):
+            if size > PAGE_BYTES:
+                return FileDiffs(page, more=True)
+            page.append(diff := _diff_of(change, mask))
+            size += 64 + len(diff.path) + len(diff.diff or "")
+    return FileDiffs(page, more=False)
+
+
+def _diff_of(change: Change, mask: Mask) -> FileDiff:
+    path = mask.text(os.fsdecode(joined(change.path)))
+    old, new = (_content(each, mask) for each in (change.old, change.new))
+    is_small = all(map(_is_small, filter(None, (change.old, change.new))))
+    text = unified_diff(path, old, new) if is_small else None
+    return FileDiff(escape(path), change.kind, change.size, text)
+
+
+def _is_small(file: File) -> bool:
+    return stat.S_ISREG(file.mode) and file.size <= MAX_TEXT_BYTES
+
+
+def _content(file: File | None, mask: Mask) -> bytes | None:
+    if file is None or not _is_small(file):
+        return None
+    return b"".join(part for part, _ in mask.mask_chunks([file.head(MAX_TEXT_BYTES)]))

@@ -1,0 +1,304 @@
+"""Takes a savepoint after each step of a sandbox, and logs it.
+
+The work begins once the step has been answered, and the next step waits for it. A savepoint that
+fails is logged with its cause, and fails no step. Its changes are then part of the next one.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
+
+from dsec_events.api import savepoint_calls, subjects
+from dsec_events.api.control_calls import Call
+from dsec_events.api.node_calls import escape
+from dsec_events.api.savepoint_calls import FindSavepoints, ReserveSpace
+from dsec_events.log.appender import Appender
+from dsec_events.model import steps
+from dsec_events.model.errors import Error, FileError, SandboxEnded, Unavailable
+from dsec_events.model.savepoints import CHANGES_PER_PART, FileChange, Savepoint
+from dsec_events.model.spec import DEFAULT_PATH, MAX_SHELLS
+from dsec_events.model.steps import Step
+from dsec_layers.fair_executor import FairExecutor, Yielding
+from dsec_layers.savepoints.deltas import Deltas, State
+from dsec_layers.savepoints.tree import joined
+from dsec_nodes.backend import Layered
+from dsec_nodes.exec.programs import SHELL_STATE, SHELLS, handle_of, printable
+from dsec_nodes.exec.tasks import wait_at_most
+from dsec_nodes.guest import InitClient, InitError, NoShell
+from dsec_nodes.savepoints import shells
+from dsec_nodes.savepoints.tracker import Taken, Tracker, Work
+
+if TYPE_CHECKING:
+    from dsec_nodes.exec.context import SessionContext
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+QUICK_SECONDS, QUICK_BYTES = 0.05, 4 << 20
+"""A savepoint that needs more starts again among the slow ones, which take turns by project."""
+MAX_SECONDS = 120.0
+PATIENCE_SECONDS = 30.0
+"""How long to wait for the image service."""
+MIB = 1 << 20
+
+
+class _NotQuick(Exception):
+    pass
+
+
+class SavepointWorkers:
+    """What the savepoints of all of a node's sandboxes share."""
+
+    def __init__(self, log: Appender) -> None:
+        self.log = log
+        """Its own, so that a long list of changes holds up no step's record."""
+        self.quick = ThreadPoolExecutor(8, "savepoint")
+        self.slow = FairExecutor(4, 2, "slow-savepoint")
+        self.is_closing = False
+
+    async def close(self) -> None:
+        """Abort the savepoints under way, and return once their sandboxes run again."""
+        self.is_closing = True
+        await self.slow.close()
+        await asyncio.to_thread(self.quick.shutdown)
+
+
+class Savepoints:
+    """The savepoints of one sandbox. They are taken one at a time, in the order of the calls."""
+
+    def __init__(self, context: "SessionContext", init: InitClient) -> None:
+        self._context, self._init = context, init
+        self._workers = context.node.savepoints
+        self._records = context.journal.savepoints
+        self._latest = self._records.latest()
+        self._stored = self._reserved = self._records.stored_bytes()
+        self._tracker: Tracker | None = None
+        self._turn = asyncio.Lock()
+        self._pending = 0
+        self._closed = False
+        self._logged: asyncio.Event | None = None
+        saved = self._records.shells()
+        self.shells = self._first_shells if saved is None else saved
+        """The state that each persistent shell had at the last savepoint."""
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pending > 0
+
+    def recover(self) -> None:
+        """Finish what an earlier agent left: log its savepoints, and take those that it did not."""
+        for record in self._records.unlogged():
+            self._log(record)
+        for step in self._records.steps_without():
+            self.take_after(step)
+
+    def take_after(self, step: Step) -> None:
+        if not self._context.ended:
+            self._pending += 1
+            self._context.node.tasks.start(self._take(step))
+
+    async def settle(self) -> None:
+        """Wait until every step that has been answered has its savepoint."""
+        if self._pending:
+            await asyncio.sleep(0)  # its task may not have asked for its turn yet
+            async with self._turn:
+                pass
+
+    async def flush(self) -> None:
+        """Wait until the log has those savepoints too, so that they outlast the sandbox."""
+        await self.settle()
+        if self._logged is not None:
+            await wait_at_most(PATIENCE_SECONDS, self._logged)
+
+    async def find(self, call: FindSavepoints) -> savepoint_calls.Savepoints:
+        await self.settle()
+        self._context.check_open()
+        latest = [self._latest] if self._latest else []
+        found = latest if call.step is None else self._records.of_step(call.step)
+        return savepoint_calls.Savepoints(found, self._context.spec.network)
+
+    async def restore(self, delta: str | None) -> None:
+        """Put back the files and the shells' state of a savepoint. No process may live."""
+        async with self._turn:
+            check, mask = self._check(), self._context.mask
+            try:
+                found = await self._slowly(lambda: self._open().restore(delta, mask, check))
+            except OSError as error:
+                raise Unavailable(f"cannot put the files back: {printable(error)}") from error
+            self._set_shells(self._first_shells if found is None else found)
+
+    async def close(self) -> None:
+        """Abort the savepoints under way, and let go of the sandbox's disk."""
+        self._closed = True
+        async with self._turn:
+            if (tracker := self._tracker) is not None:
+                self._tracker = None
+                await asyncio.to_thread(tracker.close)
+
+    async def _take(self, step: Step) -> None:
+        try:
+            async with self._turn:
+                if not self._closed:
+                    self._record(step, await self._attempt(step))
+        except Unavailable as error:
+            logger.warning("lost a savepoint: %s", error, extra=self._context.sandbox.tags)
+        finally:
+            self._pending -= 1
+
+    async def _attempt(self, step: Step) -> Taken | Error:
+        try:
+            if isinstance(step.action, steps.Run) and step.action.shell is not None:
+                await self._read_shell(step.action.shell)
+            loop = asyncio.get_running_loop()
+            with suppress(_NotQuick):
+                return await loop.run_in_executor(self._workers.quick, self._save, loop, True)
+            return await self._slowly(partial(self._save, loop, False))
+        except Error as error:
+            return error
+        except OSError as error:
+            return Unavailable(f"cannot read or store the changes: {printable(error)}")
+        except Exception as error:  # a bug of ours must not stop the sandbox's steps
+            logger.exception("a savepoint failed", extra=self._context.sandbox.tags)
+            return Error(f"the node failed: {printable(repr(error))}. Its log has more.")
+
+    async def _slowly(self, work: Callable[[], T]) -> T:
+        return await self._workers.slow.run(self._context.sandbox.project, work)
+
+    def _save(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> Taken:
+        """Runs in a thread."""
+        check, quick_until = self._check(), time.monotonic() + QUICK_SECONDS
+        store = self._context.node.payloads.store
+
+        def check_is_quick() -> None:
+            check()
+            if time.monotonic() > quick_until:
+                raise _NotQuick
+
+        def will_read(size: int) -> None:
+            if size > QUICK_BYTES:
+                if is_quick:
+                    raise _NotQuick
+                store.require_free_space(size)
+
+        def will_store(size: int) -> None:
+            if (total := self._stored + size) > self._reserved:
+                asyncio.run_coroutine_threadsafe(self._reserve(total), loop).result()
+
+        work = Work(check_is_quick if is_quick else check, will_read, will_store)
+        return self._open().save(self.shells, self._context.mask, work)
+
+    def _check(self) -> Callable[[], None]:
+        yield_cpu, began = Yielding(), list[float]()
+
+        def check() -> None:
+            began[:] = began or [time.monotonic()]  # not while it waits for a thread
+            if self._closed or self._workers.is_closing:
+                raise SandboxEnded("the sandbox ended first")
+            if time.monotonic() - began[0] > MAX_SECONDS:
+                raise FileError(f"its files took over {MAX_SECONDS:g} s", reason="ETIMEDOUT")
+            yield_cpu()
+
+        return check
+
+    def _open(self) -> Tracker:
+        if self._tracker is None:
+            context = self._context
+            assert isinstance(context.instance, Layered)
+            deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
+            delta = self._latest.delta if self._latest else None
+            state = deltas.load(delta, context.mask) if delta else State(shells=self._first_shells)
+            self._tracker = Tracker(context.instance, deltas, state)
+        return self._tracker
+
+    @property
+    def _first_shells(self) -> Mapping[str, str]:
+        return self._context.spec.shells or {}
+
+    async def _reserve(self, size: int) -> None:
+        """Hold quota for `size` bytes in all, and a little more so that few savepoints must ask."""
+        context, sandbox = self._context, self._context.sandbox
+        if size > context.spec.disk_mb * MIB:
+            raise FileError(
+                f"all of a sandbox's savepoints take at most its `disk_mb`, {context.spec.disk_mb}",
+                reason="EFBIG",
+            )
+        size = -(-(size + size // 8) // MIB) * MIB
+        request = ReserveSpace(sandbox.project, sandbox.id, sandbox.serial, size)
+        subject = subjects.reserve(context.node.name)
+        await context.node.bus.call(subject, request, Call, patience=PATIENCE_SECONDS)
+        self._reserved = size
+
+    async def _read_shell(self, name: str) -> None:
+        context, script = self._context, None
+        env = {"PATH": DEFAULT_PATH, **context.image.env, **context.spec.env}
+        env |= context.secrets.values if context.secrets else {}
+        try:
+            async with asyncio.timeout(3 * shells.PATIENCE_SECONDS):
+                script = await shells.read_state(
+                    self._init, handle_of(name, SHELLS), SHELL_STATE, env
+                )
+        except NoShell:
+            pass
+        except (InitError, TimeoutError):  # it is busy, so it keeps its last state
+            return
+        known = {each: self.shells[each] for each in self.shells if each != name}
+        if script is not None:
+            known[name] = context.mask.text(script) if context.mask else script
+        self._set_shells(dict(list(known.items())[-MAX_SHELLS:]))
+
+    def _set_shells(self, states: Mapping[str, str]) -> None:
+        if states != self.shells:
+            self.shells = states
+            self._records.save_shells(states)
+
+    def _record(self, step: Step, outcome: Taken | Error) -> None:
+        context, latest = self._context, self._latest
+        taken = Taken() if isinstance(outcome, Error) else outcome
+        if not taken.size and self._records.of_step(step.step):
+            return
+        hide = context.mask.text if context.mask else str
+        problem = outcome.problem() if isinstance(outcome, Error) else None
+        before = latest.delta if latest else None
+        self._stored += taken.size
+        self._latest = record = Savepoint(
+            project=step.project,
+            sandbox_id=step.sandbox_id,
+            serial=step.serial,
+            node=context.node.name,
+            step=step.step,
+            number=latest.number + 1 if latest else 1,
+            at=round(time.time(), 6),
+            before=before,
+            delta=self._tracker.state.delta if self._tracker else before,
+            size=taken.size,
+            network=context.journal.network(),
+            problem=problem and replace(problem, message=hide(problem.message)),
+        )
+        changes = tuple(
+            FileChange(escape(hide(os.fsdecode(joined(path)))), kind, size)
+            for path, kind, size in taken.changes
+        )
+        self._records.add(record, changes)
+        self._log(replace(record, changes=changes))
+
+    def _log(self, record: Savepoint) -> None:
+        async def confirm(logged: asyncio.Event) -> None:
+            await logged.wait()
+            with suppress(Unavailable):  # the next agent logs it again
+                self._records.mark_logged(record.number)
+
+        starts = range(0, len(record.changes) or 1, CHANGES_PER_PART)
+        for part, start in reversed([*enumerate(starts)]):
+            changes = record.changes[start : start + CHANGES_PER_PART]
+            self._logged = self._workers.log.append(replace(record, changes=changes, part=part))
+        assert self._logged is not None
+        self._context.node.tasks.start(confirm(self._logged))

@@ -1,0 +1,87 @@
+"""Reads a persistent shell's state, as a script that gives a new shell the same."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from dsec_events.model.spec import MAX_SHELL_STATE
+from dsec_nodes.guest import InitClient, Kind, Program
+
+PATIENCE_SECONDS = 5.0
+
+# The directory, the variables, and then what can be run as it is printed. Only bash can print its
+# functions. They come after `shopt`, as some parse only with `extglob`, and before the aliases,
+# which would be expanded in them. The options come last: `set -e` would end the script.
+_DUMP = r"""
+\command printf '%s\0' "${PWD:-.}"
+if \command test -n "${BASH_VERSION-}"; then
+    \builtin declare -p; \builtin printf '\0'
+    \builtin shopt -p; \builtin declare -f; \builtin alias -p
+else
+    \command set; \command export -p; \command printf '\0'
+fi
+\command printf 'umask '; \command umask; \command set +o
+"""
+_STATEMENT = re.compile(
+    r"""(?:\$'(?:[^'\\]|\\.)*+'|'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.|[^\n])++""", re.DOTALL
+)
+_VARIABLE = re.compile(r"(?:declare -\S+ |export )?(\w+)(?:=|$)")
+_OF_THE_SHELL = re.compile(
+    r"BASH\w*|COMP_\w+|EPOCH\w+|HIST\w+|PS[0124]|S?RANDOM|SHELLOPTS|SHLVL|SECONDS|LINENO|PIPESTATUS"
+    r"|DIRSTACK|FUNCNAME|GROUPS|E?UID|PPID|PWD|HOSTNAME|_"
+)
+_NOT_AN_OPTION = re.compile(
+    r"^(shopt -. (login_shell|restricted_shell)"
+    r"|set .o (interactive|monitor|stdin|history|emacs|vi))\n",
+    re.MULTILINE,
+)
+
+
+async def read_state(
+    init: InitClient, shell: int, handle: int, env: Mapping[str, str]
+) -> str | None:
+    """Return the script, or `None` if the state is too large or the shell does not give it.
+
+    The script leaves out the variables that are as in `env`, so that a fork can have its own.
+    Raises `NoShell` if the shell has ended, and `ShellBusy` while it runs a command.
+    """
+    dump = Program(
+        _DUMP,
+        timeout=PATIENCE_SECONDS,
+        max_output=2 * MAX_SHELL_STATE,
+        kind=Kind.SHELL_COMMAND,
+        shell=shell,
+    )
+    await init.release(handle)  # an earlier agent may have left it
+    progress = await init.spawn(handle, dump, wait=2 * PATIENCE_SECONDS)
+    await init.release(handle)
+    if not progress.done or progress.stdout.offset or progress.stdout.end >= dump.max_output:
+        return None
+    return script_of(progress.stdout.data.decode(errors="replace"), env)
+
+
+def script_of(dump: str, env: Mapping[str, str]) -> str | None:
+    if dump.count("\0") != 2:
+        return None
+    directory, variables, rest = dump.split("\0")
+    lines = [f"cd {shlex.quote(directory)}", *_own_variables(variables, env)]
+    script = "\n".join([*lines, _NOT_AN_OPTION.sub("", rest)])
+    return script if len(script.encode()) <= MAX_SHELL_STATE else None
+
+
+def _own_variables(dump: str, env: Mapping[str, str]) -> Iterator[str]:
+    unset = {name for name in env if name.isidentifier()}
+    for statement in _STATEMENT.findall(dump):
+        if found := _VARIABLE.match(statement):
+            unset.discard(name := found[1])
+            if not _OF_THE_SHELL.fullmatch(name) and not _assigns(statement, name, env.get(name)):
+                yield statement
+    yield from (f"unset {name}" for name in sorted(unset) if not _OF_THE_SHELL.fullmatch(name))
+
+
+def _assigns(statement: str, name: str, value: str | None) -> bool:
+    if value is not None:
+        with suppress(ValueError):
+            return shlex.split(statement)[-1] == f"{name}={value}"
+    return False

@@ -1,0 +1,190 @@
+"""Follows the files of one container from savepoint to savepoint."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from dsec_events.masking.masks import Mask
+from dsec_events.model.errors import FileError
+from dsec_events.model.savepoints import ChangeKind
+from dsec_layers.erofs.nodes import Budget
+from dsec_layers.savepoints.chunks import read_chunks
+from dsec_layers.savepoints.compare import Pair, changes
+from dsec_layers.savepoints.deltas import Deltas, Draft, State
+from dsec_layers.savepoints.restore import restore
+from dsec_layers.savepoints.saved import Saved
+from dsec_layers.savepoints.scan import Inodes, Scan
+from dsec_layers.savepoints.tree import Entry, Names, joined, patch_between, patched
+from dsec_layers.upper import Ids
+from dsec_layers.upper.files import File
+from dsec_layers.upper.mounted import open_tree
+from dsec_nodes.backend import Layered
+from dsec_nodes.isolation import rootfs
+from dsec_nodes.savepoints.fanotify import Reported, Watch
+from dsec_nodes.savepoints.mappings import Mapped, mapped_files
+
+MAX_STEP_BYTES = 512 << 20
+"""The most data in the files that changed since the last savepoint that was kept."""
+MAX_KNOWN_CHUNKS = 500_000
+
+_PRIVATE = frozenset(tuple(path.encode().split(b"/")[1:]) for path in rootfs.PRIVATE)
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What one attempt at a savepoint may do. Each of these may raise, which ends the attempt."""
+
+    check: Callable[[], None]
+    """Called often."""
+    will_read: Callable[[int], None]
+    """Called with the size of the changed files, before any is read."""
+    will_store: Callable[[int], None]
+    """Called with the size of the delta, before it is stored."""
+
+
+class Taken(NamedTuple):
+    size: int = 0
+    changes: tuple[tuple[Names, ChangeKind, int], ...] = ()
+
+
+class Tracker:
+    """Its methods block, and must not overlap. One that raises leaves `state` as it was."""
+
+    def __init__(self, instance: Layered, deltas: Deltas, state: State) -> None:
+        self.state = state
+        self._instance, self._deltas = instance, deltas
+        self._reported = Reported(anything=True)
+        with ExitStack() as stack:
+            self._overlay = stack.enter_context(instance.overlay())
+            upper = self._overlay.upper
+            assert isinstance(upper, Path)
+            self._upper, self._watch = upper, Watch.open(upper)
+            if self._watch is not None:
+                stack.callback(self._watch.close)
+            self._known = Inodes(os.stat(upper).st_ino)
+            self._known.advance(state.tree)
+            self._resources = stack.pop_all()
+
+    def close(self) -> None:
+        """Let go of the container's disk, which is freed only afterwards."""
+        self._resources.close()
+
+    def save(self, shells: Mapping[str, str], mask: Mask | None, work: Work) -> Taken:
+        """Store a delta if the files or `shells` differ from `state`, and advance to it."""
+        old, threads = self.state, self._instance.threads()
+        if shells == old.shells and self._is_unchanged(threads):
+            return Taken()
+        store = self._deltas.store
+        with store.scratch() as scratch, Draft.begin(self._deltas, scratch) as draft:
+            with self._instance.frozen(work.check) if threads else nullcontext():
+                tree = self._read(draft, mask, work)
+            if tree.entries == old.tree.entries and shells == old.shells:
+                self._reported = Reported()
+                return Taken()
+            new = draft.finish(old, tree, shells, mask)
+            with self._image(work.check) as image:
+                roots = Pair.of_roots(Saved(old.tree, draft.chunk), Saved(tree, draft.chunk), image)
+                listed = tuple((c.path, c.kind, c.size) for c in changes(roots, work.check))
+            work.will_store(draft.size)
+            draft.store()
+        self.state, self._reported = new, Reported()
+        self._known.advance(tree)
+        if len(self._deltas.locations) > MAX_KNOWN_CHUNKS:
+            self._deltas.keep_only_chunks_of(tree)
+        return Taken(draft.size, listed)
+
+    def restore(
+        self, delta: str | None, mask: Mask | None, check: Callable[[], None]
+    ) -> Mapping[str, str] | None:
+        """Put a savepoint's files back, and return its shells. No process may live."""
+        target = self._deltas.load(delta, mask)
+        with (
+            self._instance.frozen(check),
+            self._scanning(check) as scan,
+            self._image(check) as image,
+            self._instance.root() as root,
+        ):
+            now, then = (Saved(tree, self._deltas.chunk, mask) for tree in (scan.tree, target.tree))
+            restore(root, self._overlay.ids, Pair.of_roots(now, then, image), check)
+        return target.shells if delta else None
+
+    def _is_unchanged(self, threads: list[str]) -> bool:
+        # The mappings first: one that ends meanwhile is then reported, as its file is closed.
+        mapped = mapped_files(threads)
+        self._collect_reports()
+        is_mapped = mapped.unnamed_sizes or any(map(self.state.tree.find, mapped.paths))
+        return not (self._reported or is_mapped)
+
+    def _collect_reports(self) -> None:
+        if self._watch is None:
+            self._reported.anything = True
+        else:
+            self._watch.drain(self._reported)
+
+    def _read(self, draft: Draft, mask: Mask | None, work: Work) -> Entry:
+        """Return the upper folder as a tree, with its new chunks in `draft`."""
+
+        def keep(chunk: bytes) -> bytes:
+            work.check()
+            return draft.keep(chunk)
+
+        with self._scanning(work.check) as scan:
+            self._known.require_room_for(scan.tree)
+            sizes = {path: sum(b - a for a, b in ranges) for path, _, ranges, _ in scan.unread}
+            if (total := sum(sizes.values())) > MAX_STEP_BYTES:
+                largest = os.fsdecode(joined(max(sizes, key=sizes.__getitem__)))
+                raise FileError(
+                    f"the changed files have {total >> 20:,} MiB, and a savepoint takes at most "
+                    f"{MAX_STEP_BYTES >> 20} MiB; the largest is {largest[:300]!r}",
+                    reason="EFBIG",
+                )
+            work.will_read(total)
+            for _, file, ranges, entry in scan.unread:
+                read_chunks(file, ranges, entry, mask, keep)
+        old = self.state.tree
+        return patched(old, patch_between(old, scan.tree))  # so that it shares all that is equal
+
+    @contextmanager
+    def _scanning(self, check: Callable[[], None]) -> Iterator[Scan]:
+        mapped = mapped_files(self._instance.threads())
+        self._collect_reports()
+        with open_tree(self._upper, self._overlay.ids, Budget(), check, is_layer=False) as upper:
+            inodes = {file.inode for path in mapped.writable if (file := _find(upper, path))}
+            yield Scan(
+                upper,
+                self._known,
+                self._changed_paths(mapped, inodes),
+                is_mapped=lambda file: file.inode in inodes or file.size in mapped.unnamed_sizes,
+                excluded=_PRIVATE,
+                check=check,
+            )
+
+    def _changed_paths(self, mapped: Mapped, mapped_inodes: set[int]) -> list[Names] | None:
+        reported, paths_of = self._reported, self._known.paths_of
+        if reported.anything or mapped.unnamed_sizes:
+            return None
+        inodes = reported.inodes | mapped_inodes
+        inodes |= {entry.inode for entry in map(self.state.tree.find, mapped.paths) if entry}
+        # A folder that is not known yet is new, so its own name is among these.
+        paths = [(*folder, name) for inode, name in reported.names for folder in paths_of(inode)]
+        return paths + [path for inode in inodes for path in paths_of(inode)]
+
+    @contextmanager
+    def _image(self, check: Callable[[], None]) -> Iterator[list[File]]:
+        with ExitStack() as stack:
+            yield [
+                stack.enter_context(open_tree(layer, Ids(), Budget(), check, is_layer=True))
+                for layer in self._overlay.layers
+                if isinstance(layer, Path)
+            ]
+
+
+def _find(root: File, path: Names) -> File | None:
+    file: File | None = root
+    for name in path:
+        is_name = 0 < len(name) <= 255 and name != b".."
+        file = file.child(name) if file and file.is_folder and is_name else None
+    return file
