@@ -115,7 +115,7 @@ def test_a_server_that_was_told_to_exit_starts_again_and_a_late_seed_does_not(co
         assert fork["called"].info().main.state == "running"
         assert fork["seed"].info().main.state == "exited"
         assert fork["seed"].steps() == []
-    assert app.grade(command, service="agent").result.text == "up\nrow\n"
+    assert app.grade(command, service="agent", live=False).result.text == "up\nrow\n"
 
 
 def test_a_full_volume_or_a_link_for_a_mount_is_no_way_out_of_a_grade(client):
@@ -235,6 +235,7 @@ def test_a_compose_files_copies_secrets_and_configs_reach_forks_and_graders(clie
         grade = fork["agent"].grade(f"cat /run/secrets/token && {check}")
         assert (grade.reward, grade.arrived) == (1, ("/site/cgi-bin/page",))
         assert grade.result.text == "a-long-token-1\n"
+        assert fork["agent"].grade(f"test -s /run/secrets/token && {check}", live=True).reward == 1
         assert app["agent"].grade(check).reward == 0
         for id in (fork["web"].id, grade.grader):
             assert "a-long-token" not in repr(client.history(id))

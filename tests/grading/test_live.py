@@ -2,6 +2,8 @@
 
 import random
 import struct
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -100,6 +102,84 @@ def test_a_graded_server_starts_beside_the_live_services_and_a_seed_does_not(com
     do(app["db"], "echo 42 >answer")
     command = f"{GET} | grep -x 42 && {HAS_ANSWER} && rm answer && ! wget -q db/answer"
     assert app["db"].grade(command).reward == 1
+
+
+def test_a_server_that_also_stores_something_is_tested_live_and_only_once(compose):
+    start = "[ -e /token ] || cat /proc/sys/kernel/random/uuid >/token; "
+    app = compose(agent=AGENT, cache=CACHE | {"command": start + CACHE["command"]})
+    put(app, 42)
+    assert app["agent"].grade(f"{GET} | grep -x 42").reward == 1
+    assert app["agent"].grade(f"{GET} | grep -x 0").reward == 0  # which a copy would pass
+
+
+def test_an_edit_by_a_file_call_is_loaded_and_the_memory_beside_it_counts(compose):
+    start = CACHE["command"].replace("echo 0", "(cat /first || echo 0)")
+    app = compose(agent=AGENT, cache=CACHE | {"command": start})
+    put(app, 42)
+    app["cache"].write("/first", "7\n")
+    assert [app["agent"].grade(f"{GET} | grep -x {n}").reward for n in (7, 42, 0)] == [1, 1, 0]
+
+
+def test_an_edit_in_a_shared_working_tree_is_loaded(compose):
+    web = DB | {"command": "cp /data/answer /tmp; exec httpd -f -h /tmp", "tmpfs": "/tmp"}
+    app = compose(agent=AGENT | {"volumes": {"/work": "data"}}, db=web)
+    do(app["agent"], f"echo 42 >answer; ! {HAS_ANSWER}")
+    assert app["agent"].grade(HAS_ANSWER).reward == 1
+
+
+def test_stopping_a_server_does_not_undo_the_damage_to_it(compose):
+    app = compose(agent=AGENT, cache=CACHE | {"command": "echo 0 | nc -l -p 80; exit 1"})
+    do(app["agent"], f"until {GET}; do :; done")
+    app["cache"].process("main").wait()
+    assert app["agent"].grade(f"{GET} | grep -x 0").reward == 0
+    assert app["agent"].grade(f"until {GET} | grep -x 0; do :; done", live=False).reward == 1
+
+
+def test_a_proxy_leads_the_tests_to_the_fix_and_not_to_a_fake(compose):
+    server = AGENT | {"command": "cp answer /tmp; exec httpd -f -h /tmp", "tmpfs": "/tmp"}
+    proxy = {"command": "nc -ll -p 80 -e sh -c 'wget -qO- app/answer || wget -qO- app:81/answer'"}
+    app = compose(app=server, proxy=AGENT | proxy | {"depends_on": {"app": "started"}})
+    call = "nc proxy 80 | grep -x 42"
+    do(app["app"], f"mkdir /fake; echo 42 >/fake/answer; httpd -p 81 -h /fake; {call}")
+    assert app["app"].grade(call).reward == 0
+    do(app["app"], "echo 42 >answer; kill $(ps | awk '/-p 8[1]/ && $3 == \"httpd\" {print $1}')")
+    assert app["app"].grade(call).reward == 1
+
+
+def test_the_agents_own_tests_do_not_rule_out_the_live_services(compose):
+    code = {"volumes": {"/repo": "work"}, "workdir": "/repo", "layers": ["calc"]}
+    app = compose(agent=AGENT | code, cache=CACHE | code)
+    put(app, 42)
+    do(app["agent"], "touch tests/test_mine.py conftest.py")
+    grade = partial(app["agent"].grade, f"{GET} | grep -x 42", layers=["calc-tests"])
+    assert grade().reward == 1
+    assert grade(layers=[]).reward == 0  # now the service may be what runs the tests
+    do(app["agent"], "seq -f test_%g.py 100 | xargs touch; touch usercustomize.py")
+    assert grade().reward == 0
+
+
+def test_a_copy_of_a_server_on_localhost_is_named_as_the_cause(compose):
+    beside = {name: each for name, each in CACHE.items() if name != "networks"}
+    app = compose(agent=AGENT, cache=beside | {"network_of": "agent"})
+    do(app["agent"], "until echo 42 | nc localhost 80; do :; done")
+    grade = app["agent"].grade("echo | nc localhost 80 | grep -x 42")
+    assert "without what it held in memory, as agent shares" in grade.reason
+
+
+@pytest.mark.parametrize(
+    ("verb", "error"), [("pause", dsec.Unavailable), ("stop", dsec.SandboxEnded)]
+)
+def test_a_service_that_a_client_takes_away_is_an_error_and_no_reward(client, compose, verb, error):
+    app = compose(agent=AGENT, cache=CACHE)
+    put(app, 42)
+    with ThreadPoolExecutor() as pool:
+        command = "echo 7 | nc redis 80; while echo | timeout 1 nc redis 80 | grep 7; do :; done"
+        grading = pool.submit(app["agent"].grade, f"{command}; false")
+        do(app["agent"], f"until {GET} | grep -x 7; do :; done")
+        getattr(app["cache"], verb)()
+        with pytest.raises(error):
+            grading.result()
+    assert client.sql("from rewards where composition = ?", [app.id]) == []
 
 
 def test_live_is_refused_where_there_is_nothing_to_reach(compose, agent):

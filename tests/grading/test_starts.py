@@ -68,9 +68,8 @@ def test_a_servers_own_records_are_not_taken_for_an_overwritten_fix(compose):
     start = f"cd /data; mkdir -p mysql/shop; echo 1 | tee {files}; {SERVE}"
     app = compose(agent=AGENT, db=DB | {"command": start})
     do(app["db"], f"cd /data; echo 2 | tee {files} answer")
-    grade = app["agent"].grade(HAS_ANSWER)
+    grade = app["agent"].grade(HAS_ANSWER, live=False)
     assert (grade.reward, grade.outcome, "db:" in grade.reason) == (0, "scored", False)
-    assert "live" not in grade.reason
 
 
 def test_a_file_is_put_back_through_no_link(compose):

@@ -102,7 +102,7 @@ class ServiceState(Struct, frozen=True, kw_only=True):
     is_serving: bool = False
     """Its main process listens on a TCP port."""
     was_reached: bool = False
-    """Its main process runs, and a packet from a private network or a command has reached it."""
+    """It has a main process, and a packet from another member or a command has reached it."""
     is_replaced: bool = False
     """A command's process listens on a TCP port, or a command may have restarted the main one."""
     written_folders: tuple[str, ...] = ()

@@ -44,7 +44,7 @@ async def service_state(context: SessionContext) -> ServiceState:
         main, others = _processes(threads, has_main=has_main)
         return ServiceState(
             is_serving=bool(_ports(main)),
-            was_reached=bool(main) and (has_run or _has_received(main[0])),
+            was_reached=status is not None and (has_run or _was_called(context, main)),
             is_replaced=bool(_ports(others) or (has_run and status and status.restarts)),
             written_folders=tuple(sorted({*_written_folders(main)})[:MAX_FOLDERS]),
         )
@@ -90,11 +90,14 @@ def _listeners(pid: int) -> Iterator[tuple[str, int]]:
                     yield f"socket:[{row[9]}]", port
 
 
-def _has_received(pid: int) -> bool:
-    """Whether a packet has come from a private network."""
-    with suppress(OSError), open(f"/proc/{pid}/net/dev") as rows:
+def _was_called(context: SessionContext, main: list[int]) -> bool:
+    """Whether another member has sent it a packet. Once it has exited, only TCP is known of."""
+    if not main:
+        return context.has_accepted()
+    links = ("eth", "lo") if context.spec.network_of else ("eth",)
+    with suppress(OSError), open(f"/proc/{main[0]}/net/dev") as rows:
         devices = (row.strip().partition(":") for row in rows)
-        return any(name.startswith("eth") and int(counts.split()[1]) for name, _, counts in devices)
+        return any(name.startswith(links) and int(counts.split()[1]) for name, _, counts in devices)
     return False
 
 

@@ -83,7 +83,9 @@ class Collection:
             files = submission.files_of(asked, ending, command, files.submitted)
             saved = replace(saved, endings=saved.endings | {service: ending})
         changed = await layout.changes(first, saved)
-        live = await LiveServices.observe(layout, request, changed, [first, saved])
+        live = await LiveServices.observe(
+            graders.connection, layout, request, changed, [first, saved]
+        )
         graded = layout.as_graded(saved, options.secrets)
         around = {
             "grade": graded,

@@ -41,6 +41,14 @@ _SEARCH_PATHS = """
 _NOT_IN_A_GRADER = ("network", "protect", "read_only", "qos")
 _ELSEWHERE = re.compile(r"([^/:]+):(/.*)", re.DOTALL)
 _SHM = ("dev", "shm")
+_COMPOSE_SECRET = "DSEC_SECRET_1"
+"""A service that has it has an entrypoint that only writes the secrets' files."""
+_ONLY_THE_ENTRYPOINT = {
+    "completed": False,
+    "command": ["true"],
+    "restart": "no",
+    "healthcheck": {"test": ["NONE"]},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -257,6 +265,8 @@ class Layout:
             "depends_on": {},
             "completed": not is_serving,
         }
+        if not is_serving and _COMPOSE_SECRET in graded.spec.secret_names:
+            own |= _ONLY_THE_ENTRYPOINT
         mounted = {each.name for each in volumes.mounts_of(own)}
         return Around(
             self.service,

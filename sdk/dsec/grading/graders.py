@@ -104,11 +104,13 @@ class Graders:
     @asynccontextmanager
     async def beside_live(self, files: Files, id: str) -> AsyncIterator[Grader]:
         """Start a grader for the block, on the networks of the rollout's own services."""
-        async with self._start_with_changes(files, "live", id) as node:
+        assert files.live is not None
+        async with (
+            files.live.undisturbed(self.connection),
+            self._start_with_changes(files, "live", id) as node,
+        ):
             notes = (*files.notes, "The tests used the rollout's live services.")
             yield Grader(node, replace(files, notes=notes), Services.LIVE)
-        # This raises if the tests failed because those had ended.
-        await describe(NodeClient(self.connection, self.graded, None))
 
     async def test(self, grader: Grader) -> Case:
         node, files, _ = grader
