@@ -3,13 +3,16 @@
 import heapq
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from itertools import zip_longest
+from typing import Any
 
 import typer
+from msgspec.structs import replace
 
-from dsec.wording import duration, origin
+from dsec.wording import duration, origin, visible
 from dsec_cli import output
 from dsec_events.api.control_calls import History, SandboxInfo
 from dsec_events.api.past_calls import PastState
@@ -18,6 +21,7 @@ from dsec_replay.summaries import SHARES
 from dsec_replay.wording import cut
 
 BAR_CELLS = 24
+SHOWN_CHANGES = 3
 
 _COLOURS = {
     **dict.fromkeys(("rejected", "failed", "lost", "blocked"), "red"),
@@ -26,8 +30,10 @@ _COLOURS = {
 }
 
 
-def print_sandbox(history: History, summary: Summary) -> None:
-    _print_timeline(f"Sandbox {history.id}", {"": history})
+def print_sandbox(
+    history: History, summary: Summary, changes: Sequence[Mapping[str, Any]] = ()
+) -> None:
+    _print_timeline(f"Sandbox {history.id}", {"": _with_changes(timeline(history), changes)})
     _heading("Where the time went")
     _print_time_shares(summary.spent)
     _heading(_end_of(summary))
@@ -36,14 +42,27 @@ def print_sandbox(history: History, summary: Summary) -> None:
 def print_composition(
     id: str, members: Mapping[str, History], summaries: Mapping[str, Summary]
 ) -> None:
-    _print_timeline(f"Composition {id}", members)
+    _print_timeline(f"Composition {id}", {name: timeline(members[name]) for name in members})
     _heading("Its members. `dsec history ID` says where the time of each went")
     _print_table(None, [(name, members[name].id, _end_of(summaries[name])) for name in members])
 
 
-def _print_timeline(title: str, histories: Mapping[str, History]) -> None:
-    """Print the histories as one table. If they have names, those are its column of services."""
-    timelines = ([(each, name) for each in timeline(histories[name])] for name in histories)
+def _with_changes(moments: list[Moment], changes: Sequence[Mapping[str, Any]]) -> list[Moment]:
+    """Add the first few files that each step changed to its line."""
+    by_step = defaultdict[int | None, list[str]](list)
+    for each in changes:
+        by_step[each["step"]].append(visible(cut(f"{each['kind']} {each['path']}")))
+    for index, moment in enumerate(moments):
+        if files := by_step.get(moment.step):
+            hidden = len(files) - SHOWN_CHANGES
+            shown = ", ".join(files[:SHOWN_CHANGES]) + f" and {hidden:,} more" * (hidden > 0)
+            moments[index] = replace(moment, detail=f"{moment.detail}; {shown}")
+    return moments
+
+
+def _print_timeline(title: str, histories: Mapping[str, list[Moment]]) -> None:
+    """Print the timelines as one table. If they have names, those are its column of services."""
+    timelines = ([(each, name) for each in histories[name]] for name in histories)
     moments = list(heapq.merge(*timelines, key=lambda each: each[0].at))
     since = f", requested {_day_and_time(moments[0][0].at)}" if moments else ""
     _heading(f"{title}{since}", first=True)

@@ -2,7 +2,7 @@
 
     manifest.json       the format's name and version, and each layer's digest with its tar's
     history.json        the sandbox's events and steps
-    results.json        since version 2: its lineage, and its rewards with their graders' output
+    results.json        since version 2: its lineage, its rewards and its steps' changes
     blobs/<hex>         a payload whose SHA-256 is <hex>
     layers/<hex>.tar    that layer as an OCI changeset, never as bytes that a kernel would mount
 
@@ -16,7 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, get_args
+from typing import Any, TypedDict, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -59,11 +59,19 @@ class Manifest(_Versioned):
     layers: dict[Digest, Digest]
 
 
+class Change(TypedDict):
+    step: int
+    path: str
+    kind: str
+    size: int
+
+
 class Results(msgspec.Struct):
-    """Both lists are as in a job's export."""
+    """The lists are as in a job's export, but each change also has its `step`."""
 
     lineage: list[dict[str, Any]]
     rewards: list[dict[str, Any]]
+    changes: list[Change] = []
 
 
 def blob_member(blob: str) -> str:
@@ -119,7 +127,7 @@ class ExportFile:
             self.history = _checked(msgspec.json.decode(history, type=History))
 
     def results(self) -> Results | None:
-        """Read the lineage and the rewards. A file of version 1 has neither."""
+        """Read the lineage, the rewards and the changes. A file of version 1 lacks them."""
         if self._version == 1:
             return None
         with self._reading():

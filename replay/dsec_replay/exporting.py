@@ -21,6 +21,7 @@ from dsec_events.model.events import Graded, name_of_reward
 from dsec_events.model.spec import GRADES
 from dsec_events.model.steps import FORKED_AT_STEP, FORKED_FROM, Step, blobs_of
 from dsec_replay import exportfile
+from dsec_replay.changes import read_changes
 from dsec_replay.clients import either
 from dsec_replay.jsonwriter import write_json
 from dsec_replay.lineage import Lineages
@@ -53,6 +54,7 @@ async def export(
     results = {
         "lineage": await _lineage(client, recording),
         "rewards": await _rewards(client, recording),
+        "changes": await read_changes(client, recording),
     }
     blobs = dict(each for step in recording.steps for each in blobs_of(step))
     resolved = any(each.accepted and each.kind == "resolved" for each in recording.events)

@@ -73,6 +73,11 @@ class Recording:
         """Its rewards with their graders' output, as in a job's export. `None` as for `lineage`."""
         return self._results.rewards if self._results else None
 
+    @property
+    def changes(self) -> list[dict[str, Any]] | None:
+        """Each `step` with a `path` that it changed, its `kind` and `size`. `None` as above."""
+        return [dict(each) for each in self._results.changes] if self._results else None
+
     @cached_property
     def _results(self) -> Results | None:
         return self._source.results() if isinstance(self._source, ExportFile) else None

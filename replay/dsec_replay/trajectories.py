@@ -8,7 +8,6 @@ import logging
 import os
 import shlex
 import tempfile
-from collections import deque
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from itertools import islice
@@ -36,16 +35,16 @@ from dsec_events.model.events import Graded, Noted
 from dsec_events.model.spec import GRADES
 from dsec_events.model.steps import Ending, Note, Payload, Run, Step
 from dsec_replay import parquet
+from dsec_replay.changes import changes_between, changes_of_step
 from dsec_replay.clients import connection_of, either
 from dsec_replay.jsonwriter import readable, text_of, write_json
 from dsec_replay.lineage import Lineages
+from dsec_replay.paging import PAGE_BYTES, WITHIN_PAGE, Pager
 from dsec_replay.recording import Progress
 from dsec_replay.rewards import reward_record
 
 VERSION = 2
 PAGE_SANDBOXES = 4096
-PAGE_BYTES = 4 << 20
-PAGE_REWARDS = 10_000
 
 # A sandbox that ran out of time was abandoned, unless it has been graded. One that was stopped
 # without a reward, after the platform had failed one of its steps, was given up for that.
@@ -84,11 +83,8 @@ _SANDBOXES = f"""
     QUALIFY sum(strlen(to_json(graded))) OVER (ORDER BY serial) - strlen(to_json(graded))
         < {PAGE_BYTES}
     ORDER BY serial"""
-# These two take a job, the key to continue after, the last serial and a limit. They give events.
+# Two queries for a `Pager`, whose `data` is an event.
 _OF_JOB = "serial BETWEEN $2 AND $5 AND serial IN (SELECT serial FROM sandboxes WHERE job = $1)"
-_WITHIN_PAGE = f"""
-    QUALIFY sum(strlen(data)) OVER (ORDER BY serial, place, name) - strlen(data) < {PAGE_BYTES}
-    ORDER BY serial, place, name"""
 _REWARDS = f"""
     WITH standing AS (
         SELECT serial, coalesce(call_step, 0) AS place, name, sequence, index, grader
@@ -107,7 +103,7 @@ _REWARDS = f"""
         WHERE box.id = logged.grader AND box.serial > logged.serial
             AND box.labels['{GRADES}'] IS NOT NULL
     ) AS grader_serial
-    FROM logged {_WITHIN_PAGE}"""
+    FROM logged {WITHIN_PAGE}"""
 _LATE_NOTES = f"""
     FROM (
         SELECT serial, 0 AS place, printf('%020d.%020d', sequence, index) AS name,
@@ -115,7 +111,7 @@ _LATE_NOTES = f"""
         FROM events
         WHERE kind = 'noted' AND accepted AND {_OF_JOB} AND (serial, place, name) > ($2, $3, $4)
         ORDER BY serial, name LIMIT $6
-    ) {_WITHIN_PAGE}"""
+    ) {WITHIN_PAGE}"""
 
 logger = logging.getLogger(__name__)
 
@@ -190,8 +186,8 @@ class _JsonLinesWriter:
         client, span = self._client, (job, serials[0], serials[-1])
         forks = [each["serial"] for each in sandboxes if each["forked_from"]]
         lineages = await Lineages.read(client, forks)
-        rewards, late_notes = _Rewards(client, *span), _Events(client, _LATE_NOTES, *span)
-        steps = _steps(client, serials)
+        rewards, late_notes = _Rewards(client, *span), Pager(client, _LATE_NOTES, *span)
+        changes, steps = changes_between(client, *span), _steps(client, serials)
         step = await anext(steps, None)
         for sandbox in sandboxes:
             self._size, separator, serial = 0, b"", sandbox["serial"]
@@ -207,6 +203,7 @@ class _JsonLinesWriter:
                 self._write(separator)
                 unseen.pop(step.id, None)  # sent just as the sandbox ended, and again after that
                 record = _record(step, await rewards.of(serial, step.step))
+                record["changes"] = await changes_of_step(changes, step)
                 await write_json(client, record, self._write)
                 step, separator = await anext(steps, None), b","
             for note in unseen.values():
@@ -227,39 +224,11 @@ class _JsonLinesWriter:
             )
 
 
-class _Events:
-    """Reads one query's rows about a job's sandboxes, between two serials, a page at a time."""
-
-    def __init__(self, client: AsyncClient, query: str, job: str, first: int, last: int) -> None:
-        self._client, self._query, self._job, self._last = client, query, job, last
-        self.page = deque[dict[str, Any]]()
-        self._after: tuple[int, int, str] | None = first, 0, ""
-
-    async def at(self, serial: int, step: int = 0) -> list[dict[str, Any]]:
-        """The rows of a step or, for step 0, of the sandbox itself. Ask for them in order."""
-        found = []
-        while self.page or (self._after and await self._read_page(self._after)):
-            if (place := (self.page[0]["serial"], self.page[0]["place"])) > (serial, step):
-                break
-            row = self.page.popleft()
-            if place == (serial, step):
-                found.append(row)
-        return found
-
-    async def _read_page(self, after: tuple[int, int, str]) -> bool:
-        arguments: list[str | int] = [self._job, *after, self._last, PAGE_REWARDS]
-        self.page.extend(rows := await self._client.sql(self._query, arguments))
-        size = sum(len(row["data"].encode()) for row in rows)
-        last = rows[-1] if len(rows) == PAGE_REWARDS or size >= PAGE_BYTES else None
-        self._after = (last["serial"], last["place"], last["name"]) if last else None
-        return bool(rows)
-
-
 class _Rewards:
     """Reads the latest reward of each name, with its grader's output."""
 
     def __init__(self, client: AsyncClient, job: str, first: int, last: int) -> None:
-        self._client, self._events = client, _Events(client, _REWARDS, job, first, last)
+        self._client, self._events = client, Pager(client, _REWARDS, job, first, last)
         self._tests_steps: dict[int, Step | None] = {}
 
     async def of(self, serial: int, step: int = 0) -> list[dict[str, Any]]:
@@ -346,7 +315,7 @@ def _late_record(note: Noted) -> dict[str, Any]:
         action=Note(data=note.data),
         result=Ending(outcome="done", duration=0),
     )
-    return _record(step, []) | {"step": None}
+    return _record(step, []) | {"step": None, "changes": []}
 
 
 def _files(step: Step, files: dict[str, Payload]) -> list[dict[str, object]]:

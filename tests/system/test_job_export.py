@@ -10,7 +10,7 @@ import pytest
 import dsec
 import dsec_replay
 from dsec_events.api.wire import new_id
-from dsec_replay import trajectories
+from dsec_replay import paging, trajectories
 from tests.cluster import Cluster, until
 from tests.contract.test_restarts import TIMEOUT, stay_away
 from tests.harnesses.inside.injected import init_of
@@ -87,7 +87,7 @@ def test_each_call_has_its_labels_and_rewards(cluster, client, tmp_path, monkeyp
         for result, reward in ((first, 9), (first, 1), (third, 3), (case, 4), (last, 5)):
             client.record_reward(result, reward)
         client.record_reward(first, 2, grader="length")
-        monkeypatch.setattr(trajectories, "PAGE_REWARDS", 2)
+        monkeypatch.setattr(paging, "PAGE_ROWS", 2)
         for name in ("job.jsonl", "job.parquet"):
             assert dsec_replay.export_job(client, job, tmp_path / name) == 3
     query = "select unnest(steps) from read_parquet(?)"
@@ -125,7 +125,7 @@ def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
         box.note(id, id=id)
     client.record_reward(box.id, 0.5, grader="style", metadata={"why": ["terse"]})
 
-    monkeypatch.setattr(trajectories, "PAGE_REWARDS", 1)
+    monkeypatch.setattr(paging, "PAGE_ROWS", 1)
     for name in ("job.jsonl", "job.parquet"):
         assert dsec_replay.export_job(client, job, tmp_path / name) == 2
     dsec_replay.export(client, box.id, tmp_path / "one.dsec", layers=False)
@@ -159,6 +159,38 @@ def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
             ("style", 0.5, None, None, None, {"why": ["terse"]}),
         ]
         assert "3" in record["rewards"][0]["reason"]
+
+
+def test_exports_and_the_history_have_each_steps_changes(cluster, client, tmp_path, monkeypatch):
+    job = new_id()
+    with client.create("busybox", job=job, savepoints=True) as box:
+        box.run("mkdir /w; cd /w; touch a b c d")
+        box.pause()
+        box.note("thinking")
+        assert box.diff(2) == []
+        assert box.info().state == "paused"
+        box.run("echo text >/w/a; rm /w/b")
+    added = [{"path": f"/w/{name}", "kind": "added", "size": 0} for name in "abcd"]
+    edited = [
+        {"path": "/w/a", "kind": "modified", "size": 5},
+        {"path": "/w/b", "kind": "deleted", "size": 0},
+    ]
+    monkeypatch.setattr(paging, "PAGE_ROWS", 3)
+    for name in ("job.jsonl", "job.parquet"):
+        dsec_replay.export_job(client, job, tmp_path / name)
+    query = "select steps from read_parquet(?)"
+    (in_parquet,) = duckdb.execute(query, [str(tmp_path / "job.parquet")]).fetchone()
+    for steps in (read(tmp_path / "job.jsonl")[0]["steps"], in_parquet):
+        assert [each["changes"] for each in steps] == [added, [], edited]
+
+    dsec_replay.export(client, box.id, file := tmp_path / "one.dsec", layers=False)
+    listed = [{"step": 1} | each for each in added] + [{"step": 3} | each for each in edited]
+    assert dsec_replay.Recording.from_file(file).changes == listed
+    for source in (box.id, file):
+        assert cluster.json("history", source)["changes"] == listed
+        shown = cluster.dsec("history", source).stdout
+        assert "added /w/c and 1 more" in shown
+        assert "; modified /w/a, deleted /w/b" in shown
 
 
 @pytest.mark.slow

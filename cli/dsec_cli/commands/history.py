@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -33,18 +33,21 @@ def history(
     Example: dsec history 3f9c1a7e5b2d8c40
     """
     from dsec_cli import histories
-    from dsec_replay import Recording, job_history, load_composition
+    from dsec_replay import Recording, job_history, load, load_composition
+    from dsec_replay.changes import read_changes
     from dsec_replay.recording import is_file
 
     name = source if job is None else job
     if name is None or None not in (source, job):
         raise InvalidRequest("give one of a sandbox's ID, an export file and --job NAME")
     if job is None and is_file(name) and os.path.lexists(name):
-        return _show(Recording.from_file(name).history, None, json)
+        file = Recording.from_file(name)
+        return _show(file.history, file.changes or [], None, json)
     with dsec.Client() as client:
         if job is None and not is_file(name):
             with suppress(NotFound):
-                return _show(client.history(name), time.time(), json)
+                recording = load(client, name)
+                return _show(recording.history, read_changes(client, recording), time.time(), json)
             with suppress(NotFound, Unauthorized):
                 members = {k: each.history for k, each in load_composition(client, name).items()}
                 return _show_composition(name, members, json)
@@ -59,14 +62,17 @@ def history(
     return output.print_json(found) if json else histories.print_job(found)
 
 
-def _show(found: dsec.History, now: float | None, json: bool) -> None:
+def _show(
+    found: dsec.History, changes: list[dict[str, Any]], now: float | None, json: bool
+) -> None:
     from dsec_cli import histories
     from dsec_replay import summary
 
     if json:
-        output.print_json(msgspec.structs.asdict(found) | {"summary": summary(found, now=now)})
+        more = {"summary": summary(found, now=now), "changes": changes}
+        output.print_json(msgspec.structs.asdict(found) | more)
     else:
-        histories.print_sandbox(found, summary(found, now=now))
+        histories.print_sandbox(found, summary(found, now=now), changes)
 
 
 def _show_composition(id: str, members: dict[str, dsec.History], json: bool) -> None:
