@@ -22,7 +22,7 @@ segments = [locked() for _ in range(64)]
 for _, id in segments: libc.shmctl(id, 0, None)
 events = cgroup("memory/memory.oom_control", "memory.events").splitlines()
 print(json.dumps({
-    "slot": read("/proc/self/uid_map"),
+    "slot": socket().getsockopt(SOL_SOCKET, 71, 8).hex(),  # SO_NETNS_COOKIE, never used twice
     "next pid": subprocess.Popen(["true"]).pid,
     "files": sorted(glob.glob("/etc/*") + glob.glob("/tmp/*") + glob.glob("/dev/[!f]*/*")),
     "hosts": [read("/etc/hosts"), os.stat("/etc/hosts").st_mode, os.listxattr("/etc/hosts")],
@@ -91,7 +91,7 @@ def test_a_call_finds_its_slot_as_the_first_one_did(client, kind):
         found, latest = call(client, LOOK)
         assert found == clean
         slots.append(latest)
-    assert slot in slots or kind in TRACES
+    assert (slot in slots) == (kind in REPLACED)
 
 
 def test_a_call_does_not_see_the_cgroups_of_an_earlier_ones_commands(client):

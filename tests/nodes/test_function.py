@@ -113,6 +113,7 @@ async def test_a_record_that_was_cut_anywhere_is_found_and_removed(
 
 async def test_a_slot_renews_its_cgroups_and_ends_at_a_trace(backend, start_params):
     slot = await asyncio.to_thread(Slot, start_params(memory_mb=32), backend)
+    await asyncio.to_thread(slot.start)
     await slot.connect()
 
     async def outcome(script):

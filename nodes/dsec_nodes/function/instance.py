@@ -170,7 +170,7 @@ class StatelessSandbox:
         self._awake.clear()
         async with self._pausing:
             if self._current is not None:
-                self._current.is_reusable = False  # on v1, it cannot kill a frozen process
+                self._current.is_renewable = False  # on v1, it cannot kill a frozen process
                 await self._current.container.freeze()
 
     async def page_out(self) -> PageOutResult:

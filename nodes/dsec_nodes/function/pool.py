@@ -125,13 +125,10 @@ class Pool:
     async def _replace(self, used: Slot | None, *, create: bool) -> None:
         """Destroy the `used` slot's container, if any. With `create`, put a new one in the pool."""
         try:
-            if used is not None and create and await used.renew():
-                self._offer(used)
-                return
-            if used is not None:
-                await self._destroy(used)
             if create:
-                self._offer(await self._make())
+                self._offer(await self._make(used))
+            elif used is not None:
+                await self._destroy(used)
         except (OSError, Error, InitError) as error:
             logger.warning("could not replace a warm container: %s", error)
             if not isinstance(error, Error):
@@ -141,9 +138,13 @@ class Pool:
         finally:
             self._creating -= create
 
-    async def _make(self) -> Slot:
-        slot = await self._in_thread(self._new_slot)
+    async def _make(self, used: Slot | None) -> Slot:
+        if used is not None and await used.renew():
+            return used
+        slot = used or await self._in_thread(self._new_slot)
+        slot.init.close()
         try:
+            await self._in_thread(slot.start)
             await slot.connect()
         except (OSError, Error, InitError):
             await self._destroy(slot)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from dsec_events.model.errors import Unavailable
 from dsec_nodes.backend import StartParams
@@ -16,40 +17,51 @@ _REPORTS_BYTES = 64
 
 
 class Slot:
-    """Its containers share one name, one range of ids and one connection. It ends with the node."""
+    """Its containers share one name and one range of ids. Its process ends with the node agent."""
 
     def __init__(self, params: StartParams, containers: ContainerBackend) -> None:
-        """Start its process, blocking. `connect` waits for the first container."""
-        self.container, cgroups, layers, starter = containers.parts(params)
+        """Reserve its ids and write its plan. Blocks."""
+        self._parts = partial(containers.parts, params)
+        self.container, cgroups, layers, _ = self._parts()
         self.init = InitClient.absent()
-        self.is_reusable = True
+        self.is_renewable = False
         self.ready_at = 0.0
-        with ExitStack() as stack, ExitStack() as passed:
+        self._name = params.name
+        with ExitStack() as stack:
             devices = stack.enter_context(layers.hold(params.layers))
             guarded = rootfs.find_guarded_paths(params, map(layers.folder, params.layers))
             # An empty loop device. Its number reserves a range of ids, as a disk's does.
             with open(os.memfd_create("ids"), "rb") as nothing:
-                claim = stack.enter_context(loop.attach(nothing.fileno(), loop.READ_ONLY))
-            ids = id_maps.for_container(claim.number)
+                self._claim = stack.enter_context(loop.attach(nothing.fileno(), loop.READ_ONLY))
+            ids = id_maps.for_container(self._claim.number)
             self._plan = slot_plan(params, cgroups, devices, ids, guarded)
-            self._connection, theirs = socket.socketpair()
-            stack.enter_context(self._connection)
-            fds = [passed.enter_context(theirs).fileno(), claim.fd]
-            stack.callback(self.container.destroy_sync)
-            if (cgroup := cgroups.create(params.name)) is not None:
-                passed.callback(os.close, cgroup)
-                fds.append(cgroup)
-            self._reports = stack.enter_context(starter.submit(self._plan, fds))
-            self._reports.setblocking(False)
+            self._process = stack.enter_context(ExitStack())
             self._resources = stack.pop_all()
 
+    def start(self) -> None:
+        """Start its process in place of any earlier one, with nothing kept. Blocks."""
+        self._process.close()
+        self.container, cgroups, _, starter = self._parts()  # the last may remember a pause
+        self._process.callback(self.container.destroy_sync)
+        with ExitStack() as passed:
+            self._connection, theirs = socket.socketpair()
+            self._process.enter_context(self._connection)
+            fds = [passed.enter_context(theirs).fileno(), self._claim.fd]
+            if (cgroup := cgroups.create(self._name)) is not None:
+                passed.callback(os.close, cgroup)
+                fds.append(cgroup)
+            self._reports = self._process.enter_context(starter.submit(self._plan, fds))
+        self._reports.setblocking(False)
+        self.is_renewable = True
+
     async def connect(self) -> None:
+        """Wait for the first container after a `start`."""
         await self._await_container()
         self.init = await InitClient.attach(socket.socket(fileno=self._connection.detach()))
 
     async def renew(self) -> bool:
-        """Replace its container with a new one. If it cannot, it has to be destroyed."""
-        if self.is_reusable and self.init.idle:
+        """Replace its container with a new one. If it cannot, it needs a new `start`."""
+        if self.is_renewable and self.init.idle:
             with suppress(OSError, Unavailable):
                 self._reports.send(b"\0", socket.MSG_NOSIGNAL)
                 await self._await_container()
