@@ -22,6 +22,10 @@ class Clock:
     def monotonic(self):
         return self.now
 
+    def thread_time(self):
+        """Simulated work takes no time."""
+        return 0.0
+
     def time(self):
         return EPOCH + self.now + self.running.skew
 

@@ -88,6 +88,8 @@ class Instance:
 
 
 class Session(Idle):
+    savepoints = None
+
     def __init__(self, instance, on_broken, wake, now):
         self.workload, self.on_broken, self.idle_since = instance, on_broken, now
         self.wake = wake
@@ -129,7 +131,7 @@ class Journals:
     def begin(self, name, record):
         self.kept[name] = record
 
-    async def delete(self, name):
+    async def delete(self, name, has_savepoints=False):
         self.kept.pop(name, None)
         self.pauses.pop(name, None)
 
