@@ -113,6 +113,15 @@ class Docker:
     async def exec(self, name: str) -> None:
         await self._docker("exec", name, "true")
 
+    async def fork(self, name: str, command: str) -> str:
+        """Start a container from the files of another, run a command in it, and name it."""
+        await self._docker("commit", name, copy := next(_names))
+        await self._docker("run", "--name", copy, *_LIMITS, copy, "sh", "-c", command)
+        return copy
+
+    async def shell(self, name: str, command: str) -> None:
+        await self._docker("exec", name, "sh", "-c", command)
+
     async def _docker(self, *arguments: str) -> None:
         await asyncio.to_thread(self._engine.docker, *arguments)
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from dsec_events.model.errors import InvalidRequest, NotFound, Problem
 from dsec_events.model.events import decode_batch
 from dsec_events.model.network import Network
-from dsec_events.model.spec import Count, Digest, Time
+from dsec_events.model.spec import Amount, Count, Digest, Time
 
 CHANGES_PER_PART = 1000
 NOT_KEPT = "not_kept"
@@ -43,6 +43,8 @@ class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepo
     number: Count
     """Counts the sandbox's savepoints in the order of time, which steps that overlap may not be."""
     at: Time
+    duration: Amount = 0.0
+    """The seconds from the step's reply until the next step could begin."""
     before: Digest | None = None
     delta: Digest | None = None
     """The delta with this state, and `before` the one it follows. `None` is the bare image."""

@@ -104,7 +104,7 @@ class Savepoints:
     def take_after(self, step: Step) -> None:
         if not self._context.ended:
             self._pending += 1
-            self._context.node.tasks.start(self._take(step))
+            self._context.node.tasks.start(self._take(step, time.monotonic()))
 
     async def settle(self) -> None:
         """Wait until every step that has been answered has its savepoint."""
@@ -144,11 +144,11 @@ class Savepoints:
                 self._tracker = None
                 await asyncio.to_thread(tracker.close)
 
-    async def _take(self, step: Step) -> None:
+    async def _take(self, step: Step, began: float) -> None:
         try:
             async with self._turn:
                 if not self._closed:
-                    self._record(step, await self._attempt(step))
+                    self._record(step, await self._attempt(step), began)
         except Unavailable as error:
             logger.warning("lost a savepoint: %s", error, extra=self._context.sandbox.tags)
         finally:
@@ -260,7 +260,7 @@ class Savepoints:
             self.shells = states
             self._records.save_shells(states)
 
-    def _record(self, step: Step, outcome: Taken | Error) -> None:
+    def _record(self, step: Step, outcome: Taken | Error, began: float) -> None:
         context, latest = self._context, self._latest
         taken = Taken() if isinstance(outcome, Error) else outcome
         if not taken.size and self._records.of_step(step.step):
@@ -277,6 +277,7 @@ class Savepoints:
             step=step.step,
             number=latest.number + 1 if latest else 1,
             at=round(time.time(), 6),
+            duration=round(time.monotonic() - began, 6),
             before=before,
             delta=self._tracker.state.delta if self._tracker else before,
             size=taken.size,

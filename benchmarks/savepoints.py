@@ -1,0 +1,142 @@
+"""What savepoints cost a rollout on a large repository, and how soon a fork or a rewind runs.
+
+The rollout is synthetic. A quarter of its steps append a line to three source files, out of 200,
+and the others only read.
+"""
+
+import asyncio
+import random
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Collection
+from pathlib import Path
+
+import dsec
+from benchmarks import harness, peers
+from benchmarks.harness import Figures
+from tests.parity.engine import Engine
+
+THINK_SECONDS = 0.02
+EDITED_FILES = 200
+SAMPLES = 15
+
+
+def source(number: int) -> str:
+    return f"repo/package{number % 300}/module{number}.py"
+
+
+def make_root(root: Path, files: int) -> Path:
+    """Busybox, and source files of 1 to 8 KiB."""
+    rng = random.Random(0)
+    for number in range(files):
+        path = root / source(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lines = (f"name_{rng.getrandbits(40):x} = call({n})\n" for n in range(rng.randint(40, 320)))
+        path.write_text("".join(lines))
+    return peers.busybox_root(root)
+
+
+def command_of(step: int) -> str:
+    edited = [f"/{source(n)}" for n in random.Random(step).sample(range(EDITED_FILES), 3)]
+    if step % 4:
+        return f"read line <{edited[0]}"
+    return "; ".join(f"echo 'edit_{step} = 1' >>{path}" for path in edited)
+
+
+async def timed_ms(act: Awaitable[object]) -> float:
+    began = time.perf_counter()
+    await act
+    return (time.perf_counter() - began) * 1000
+
+
+async def steps(client: dsec.AsyncClient) -> Figures:
+    """100 steps, in turn with savepoints and without, and again after all files were copied."""
+    figures = {}
+    async with (
+        await client.create("repo") as plain,
+        await client.create("repo", savepoints=True) as saving,
+    ):
+        for name, gap in ("reply", THINK_SECONDS), ("reply_with_no_pause", 0):
+            times: dict[dsec.AsyncSandbox, list[float]] = {plain: [], saving: []}
+            for first in range(1, 101, 20):
+                for box, taken in times.items():
+                    for step in range(first, first + 20):
+                        await asyncio.sleep(gap)
+                        taken.append(await timed_ms(box.run(command_of(step))))
+            figures[f"{name}_plain_ms"], figures[f"{name}_ms"] = map(
+                statistics.median, times.values()
+            )
+            if gap:
+                figures |= await saved(client, saving, "", 1)
+                query = """select (select sum(size) from file_changes where sandbox_id = $1) as changed,
+                    (select sum(stored_bytes) from savepoints where sandbox_id = $1) as stored"""
+                [row] = await client.sql(query, [saving.id])
+                figures |= {f"100_steps_{key}_kib": int(row[key]) / 1024 for key in row}
+        copied = (await saving.run("busybox cp -a /repo /copy")).step
+        for step in range(1, 101):
+            await asyncio.sleep(THINK_SECONDS)
+            await saving.run(command_of(step))
+        figures |= await saved(client, saving, "_after_the_copy", copied + 1)
+        query = "select duration from savepoints where sandbox_id = ? and step = ?"
+        figures["saved_the_copy_s"] = (await client.sql(query, [saving.id, copied]))[0]["duration"]
+    return figures
+
+
+async def saved(client: dsec.AsyncClient, box: dsec.AsyncSandbox, name: str, first: int) -> Figures:
+    await box.diff(first)  # which waits for the last savepoint
+    query = """select stored_bytes > 0 as changed, median(duration) * 1000 as ms from savepoints
+        where sandbox_id = ? and step >= ? group by all"""
+    return {
+        f"saved_{'three_files' if row['changed'] else 'no_change'}{name}_ms": row["ms"]
+        for row in await client.sql(query, [box.id, first])
+    }
+
+
+async def forks(client: dsec.AsyncClient, count: int) -> Figures:
+    """From a random step of a long rollout, until a command has run there."""
+    rng = random.Random(1)
+
+    async def median_ms(act: Callable[[int], Awaitable[object]]) -> float:
+        times = []
+        for step in rng.sample(range(1, count + 1), min(SAMPLES, count)):
+            await asyncio.sleep(0.2)
+            times.append(await timed_ms(act(step)))
+        return statistics.median(times)
+
+    async def fork(step: int) -> None:
+        await (await box.fork(1, at=step))[0].run("true")
+
+    async def rewind(step: int) -> None:
+        await box.rewind(step)
+        await box.run("true")
+
+    async with await client.create("repo", savepoints=True) as box:
+        for step in range(1, count + 1):
+            await box.run(command_of(step))
+        figures = {"fork_ms": await median_ms(fork), "rewind_ms": await median_ms(rewind)}
+    return figures | {"fork_after_the_end_ms": await median_ms(fork)}
+
+
+async def docker_forks(root: Path, count: int) -> Figures:
+    """From the middle of that rollout. Docker can fork only the present."""
+    with Engine() as engine:
+        docker = peers.Docker(engine, root)
+        async with docker.running() as name:
+            await docker.shell(name, "\n".join(map(command_of, range(4, count // 2, 4))))
+            times = await harness.latencies_ms(lambda: docker.fork(name, "true"), 5)
+    return {"docker_commit_and_run_ms": statistics.median(times)}
+
+
+async def measure(folder: Path, phases: Collection[str], files: int, rollout: int) -> Figures:
+    root, figures = make_root(folder / "root", max(files, EDITED_FILES)), {}
+    with harness.cluster(folder / "home") as url:
+        async with dsec.AsyncClient(url) as client:
+            await client.import_image(root, "repo")
+            figures |= await steps(client) if "steps" in phases else {}
+            figures |= await forks(client, rollout) if "forks" in phases else {}
+    return figures | (await docker_forks(root, rollout) if "docker" in phases else {})
+
+
+if __name__ == "__main__":
+    phases = dict.fromkeys(("steps", "forks", "docker"), True)
+    harness.main(__doc__, measure, phases, files=30_000, rollout=1000)

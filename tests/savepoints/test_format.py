@@ -1,0 +1,109 @@
+"""Deltas, patches and unified diffs, with no sandbox."""
+
+import os
+import random
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsec_layers.manifest import Corrupt
+from dsec_layers.savepoints.deltas import Deltas, Draft, State
+from dsec_layers.savepoints.saved import Saved
+from dsec_layers.savepoints.tree import EMPTY, Entry, patch_between, patched
+from dsec_layers.savepoints.unified import unified_diff
+from dsec_layers.store import FolderStore, digest_of_file
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "savepoint_1"
+FILE = stat.S_IFREG | 0o644
+
+
+def folder(entries):
+    return Entry(EMPTY.mode, entries=entries)
+
+
+def folders(inner):
+    return st.dictionaries(st.sampled_from([b"a", b"b", b"c"]), inner).map(folder)
+
+
+trees = folders(st.recursive(st.builds(Entry, st.just(FILE), st.integers(0, 2)), folders))
+
+
+@given(trees, trees)
+def test_a_patch_turns_one_tree_into_the_other(old, new):
+    assert patched(old, patch_between(old, new)) == new
+    assert patch_between(new, new) == EMPTY
+
+
+def save(deltas, previous, name, data):
+    with deltas.store.scratch() as scratch, Draft.begin(deltas, scratch) as draft:
+        file = Entry(FILE, 1, 2, 3, 4, size=len(data), chunks=((0, draft.keep(data)),))
+        tree = folder(previous.tree.entries | {name: file})
+        state = draft.finish(previous, tree, {"default": "cd /w"}, None)
+        draft.store()
+    return state
+
+
+def test_a_long_history_is_few_deltas_deep_also_when_it_is_continued(tmp_path):
+    deltas, states = Deltas(FolderStore(tmp_path), 1), [State()]
+    for number in range(1, 41):
+        previous = deltas.load(states[-1].delta) if number % 7 == 0 else states[-1]
+        states.append(save(deltas, previous, b"%d" % (number % 9), b"%d" % number))
+    for state in states:
+        assert Deltas(deltas.store, 1).load(state.delta).tree == state.tree
+    chain, state = [], deltas.load(states[35].delta)
+    while state := state.base:
+        chain.append(state.number)
+    assert chain == [34, 33, 32, 16, 0]
+
+
+def stored_sample(tmp_path):
+    store, digest = FolderStore(tmp_path / "store"), digest_of_file(SAMPLE)
+    store.put_delta(1, digest, Path(shutil.copy(SAMPLE, tmp_path)))
+    return store, digest
+
+
+def read(store, digest):
+    state = (deltas := Deltas(store, 1)).load(digest)
+    file = Saved(state.tree, deltas.chunk).child(b"notes")
+    return file.head(100), file.uid, file.gid, file.mtime_ns, state.shells
+
+
+def test_a_delta_of_version_1_opens(tmp_path):
+    assert read(*stored_sample(tmp_path)) == (b"some text\n", 1, 2, 3, {"default": "cd /w"})
+
+
+def test_a_damaged_delta_is_an_error_and_never_other_files(tmp_path):
+    store, digest = stored_sample(tmp_path)
+    intact, data, rng = read(store, digest), SAMPLE.read_bytes(), random.Random(0)
+    (path := store.delta_path(1, digest)).chmod(0o644)
+    for at in range(len(data)):
+        path.write_bytes(data[:at])
+        with pytest.raises(Corrupt):
+            read(store, digest)
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :])
+        try:
+            found = read(store, digest)
+        except Corrupt:
+            continue
+        assert found == intact  # the bit was padding
+
+
+texts = st.text("ab\n\r", min_size=1, max_size=60).map(str.encode)
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(["plain", 'a "b"\n', "\udcff"]), st.none() | texts, st.none() | texts)
+def test_git_applies_a_diff(tmp_path_factory, name, old, new):
+    path = tmp_path_factory.mktemp("diff") / name
+    if old is not None:
+        path.write_bytes(old)
+    if diff := unified_diff(f"/{name}", old, new):
+        env = os.environ | {"GIT_CEILING_DIRECTORIES": str(path.parent.parent)}
+        command = ["git", "apply", "--whitespace=nowarn"]
+        subprocess.run(command, input=diff.encode(), cwd=path.parent, env=env, check=True)
+    assert (path.read_bytes() if path.exists() else None) == new
