@@ -7,6 +7,7 @@ and the others only read.
 import asyncio
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
@@ -68,7 +69,8 @@ async def steps(client: dsec.AsyncClient) -> Figures:
             )
             if gap:
                 figures |= await saved(client, saving, "", 1)
-                query = """select (select sum(size) from file_changes where sandbox_id = $1) as changed,
+                query = """select
+                    (select sum(size) from file_changes where sandbox_id = $1) as changed,
                     (select sum(stored_bytes) from savepoints where sandbox_id = $1) as stored"""
                 [row] = await client.sql(query, [saving.id])
                 figures |= {f"100_steps_{key}_kib": int(row[key]) / 1024 for key in row}
@@ -128,13 +130,21 @@ async def docker_forks(root: Path, count: int) -> Figures:
 
 
 async def measure(folder: Path, phases: Collection[str], files: int, rollout: int) -> Figures:
-    root, figures = make_root(folder / "root", max(files, EDITED_FILES)), {}
-    with harness.cluster(folder / "home") as url:
-        async with dsec.AsyncClient(url) as client:
-            await client.import_image(root, "repo")
-            figures |= await steps(client) if "steps" in phases else {}
-            figures |= await forks(client, rollout) if "forks" in phases else {}
-    return figures | (await docker_forks(root, rollout) if "docker" in phases else {})
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:  # a disk is slow to free them
+        root, figures = make_root(Path(scratch, "root"), max(files, EDITED_FILES)), Figures()
+        with harness.cluster(folder / "home") as url:
+            async with dsec.AsyncClient(url) as client:
+                await client.import_image(root, "repo")
+                if "steps" in phases:
+                    harness.say("steps")
+                    figures |= await steps(client)
+                if "forks" in phases:
+                    harness.say("forks")
+                    figures |= await forks(client, rollout)
+        if "docker" in phases:
+            harness.say("docker")
+            figures |= await docker_forks(root, rollout)
+    return figures
 
 
 if __name__ == "__main__":

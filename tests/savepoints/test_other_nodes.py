@@ -5,6 +5,7 @@ import pytest
 import dsec
 from tests.cluster import Cluster
 from tests.hosts import Deployment
+from tests.s3_server import BUCKET
 from tests.savepoints.test_savepoints import changed
 
 
@@ -22,11 +23,10 @@ def test_a_fork_starts_on_another_node_after_the_first_is_gone():
 
 
 @pytest.mark.slow
-def test_they_work_with_a_store_on_s3(s3, tmp_path, monkeypatch):
-    bucket = s3.bucket(tmp_path.name)
-    for name, value in bucket.env.items():
-        monkeypatch.setenv(name, value)
-    with Cluster("--store", bucket.url) as cluster, dsec.Client(cluster.url) as client:
+def test_they_work_with_a_store_on_s3(s3):
+    cluster = Cluster("--store", f"s3://{BUCKET}/savepoints")
+    cluster.env |= s3.environ()
+    with cluster, dsec.Client(cluster.url) as client:
         with client.create("busybox", savepoints=True) as box:
             box.run("echo one >/file; echo more >>/etc/passwd")
             box.run("rm /file")

@@ -201,3 +201,23 @@ def test_a_step_past_the_limit_is_not_kept_and_can_be_undone(client, box):
     box.run("fallocate -l 600M /huge; cat /huge >/dev/null")
     box.rewind(1)
     assert changed(box) == {"/small": "added"}
+
+
+def test_a_grade_at_a_step_has_the_working_tree_of_a_grade_at_that_time(client, tmp_path):
+    (tmp_path / "source").write_text("old")
+    client.import_image(tmp_path, "saved-workspace", at="/work")
+    with client.create("busybox", layers=["saved-workspace"], savepoints=True) as box:
+        box.run("echo new >/work/source; mkdir /outside; echo >/outside/file")
+        live, past = (box.grade("grep new /work/source", at=at) for at in (None, 1))
+    assert (past.reward, past.arrived, past.dropped) == (1, live.arrived, live.dropped)
+    assert live.dropped
+
+
+def test_a_rewind_follows_no_link_that_took_a_folders_place(box):
+    box.run("mkdir /w; echo kept >/w/file; echo kept >/tmp/file")
+    box.run("rm -r /w /tmp; mkdir /elsewhere; ln -s elsewhere /w; ln -s elsewhere /tmp")
+    box.rewind(1)
+    assert box.run("cat /w/file /tmp/file; stat -c %a /tmp").text == "kept\nkept\n1777\n"
+    box.run("rm -r /tmp")
+    box.rewind(0)
+    assert (changed(box), box.stat("/tmp").mode) == ({}, 0o1777)

@@ -17,6 +17,8 @@ class Outline(NodeCall, frozen=True, kw_only=True):
     """Paths that are the agent's too. Without any, no folders are looked for."""
     workspace: bool = False
     """Whether to look for the folders of the sandbox's own `layers`."""
+    workspace_layers: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)] | None = None
+    """The workspace's layers, if those are not the sandbox's own `layers`."""
 
 
 class Outlined(Struct, frozen=True):

@@ -10,12 +10,16 @@ from typing import NamedTuple, Self
 
 from dsec_events.model.savepoints import ChangeKind
 from dsec_layers.savepoints.saved import Saved
-from dsec_layers.savepoints.tree import EMPTY, Names, differing
+from dsec_layers.savepoints.tree import EMPTY, Entry, Names, differing
 from dsec_layers.upper.files import File
 from dsec_layers.upper.overlay import Merged
 
-PROVIDED = frozenset({(b"etc",), (b"tmp",)})
-"""The folders that every container has, with the same attributes, whatever its image has."""
+PROVIDED = {
+    b"etc": Entry(stat.S_IFDIR | 0o755, inode=-1),
+    b"tmp": Entry(stat.S_IFDIR | 0o1777, inode=-2),
+}
+"""The folders that every container has on top of its image, and keeps files in."""
+_SKELETON = Saved(Entry(EMPTY.mode, entries=PROVIDED), bytes)
 
 
 class Pair(NamedTuple):
@@ -28,7 +32,7 @@ class Pair(NamedTuple):
     @classmethod
     def of_roots(cls, before: Saved, after: Saved, image: Sequence[File]) -> Self:
         """`image` has the roots of the layers, topmost first."""
-        layers = [*image]
+        layers = [_SKELETON, *image]
         return cls((), Merged(before, layers, layers), Merged(after, layers, layers))
 
     @property
@@ -72,9 +76,9 @@ def changes(pair: Pair, check: Callable[[], None]) -> Iterator[Change]:
     for child in pair.children():
         check()
         old, new = (None if _is_socket(each) else each for each in (child.old, child.new))
-        if old and new and child.path not in PROVIDED and not is_same(old, new):
+        if old and new and not is_same(old, new):
             yield Change(child.path, "modified", old, new)
-        is_implied = child.path in PROVIDED
+        is_implied = False
         for inner in changes(child, check):
             is_implied = True
             yield inner

@@ -35,7 +35,8 @@ def build_layer(store: Store, serial: int, delta: str, image: Sequence[str]) -> 
     )
     with store.writing(), store.scratch() as scratch, open_stack(store, image) as stack:
         lower = [Stored(stack.root)] if stack.root else []
-        overlay = Overlay(Saved(state.tree, deltas.chunk), lower, Ids(), [*map(joined, PROVIDED)])
+        provided = [joined((name,)) for name in PROVIDED]
+        overlay = Overlay(Saved(state.tree, deltas.chunk), lower, Ids(), provided)
         entries = copy_changes(overlay, scratch / "layer", selection, check).entries
         layer = layer_from_file(store, scratch / "layer", check) if entries else None
     is_masked = state.is_masked or any(entry.masked for _, entry in walk(state.tree))

@@ -8,10 +8,10 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
-from dsec_layers.savepoints.compare import PROVIDED, Pair, is_same
+from dsec_layers.savepoints.compare import Pair, is_same
 from dsec_layers.savepoints.saved import Saved
 from dsec_layers.savepoints.tree import Names, walk
 from dsec_layers.upper.attributes import Ids, is_kept, xattr_on_host
@@ -46,7 +46,7 @@ class _Restorer:
             if old and old.is_folder:
                 with _opened(folder, name) as inner:
                     self.clear(inner, child)
-                if not (new and new.is_folder) and child.path not in PROVIDED:
+                if not (new and new.is_folder):
                     _remove_folder(folder, name)
             elif old:
                 os.unlink(name, dir_fd=folder)
@@ -59,11 +59,11 @@ class _Restorer:
     def fill(self, folder: int, pair: Pair) -> None:
         for child in pair.children():
             self._check()
-            name, old, new = child.path[-1], child.old, child.new
+            name, new = child.path[-1], child.new
             if new is None or child.path in self._kept or stat.S_ISSOCK(new.mode):
                 continue
             if new.is_folder:
-                if not (old and old.is_folder) and child.path not in PROVIDED:
+                with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=folder)
                 with _opened(folder, name) as inner:
                     self.fill(inner, child)
@@ -75,8 +75,7 @@ class _Restorer:
             else:
                 _create(folder, name, new)
             self._missing.discard(child.path)
-            if child.path not in PROVIDED or isinstance(new, Saved):
-                self._set_attributes(b"/proc/self/fd/%d/%b" % (folder, name), new)
+            self._set_attributes(b"/proc/self/fd/%d/%b" % (folder, name), new)
 
     def _other_name(self, file: File) -> Names | None:
         """A hard link to the file that is in place already, if there is one."""

@@ -136,6 +136,8 @@ async def ask(
         shared=("/", *(folders if named is None else named)) if request.sealed is None else (),
         # A fork's `layers` are all but the lowest of its image's.
         workspace=named is None and FORKED_FROM not in rollout.spec["labels"],
+        # For a savepoint, `node` is a copy, among whose `layers` are the agent's changes.
+        workspace_layers=None if request.at is None else tuple(rollout.spec["layers"]),
     )
     task, _ = await node.call(outline, grading_calls.Outlined)
     sealed = task.sealed if request.sealed is None else _absolute(command, request.sealed)
