@@ -23,6 +23,7 @@ from benchmarks import harness
 from benchmarks.harness import Figures, latencies_ms, percentile, say
 from dsec_cluster.home import Home
 from dsec_cluster.pidfile import PidFile
+from dsec_nodes.agent.node_agent import Settings
 from dsec_nodes.host import resources
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ MIN_AVAILABLE_MB = 3 << 10
 MIN_UNUSED_MB = 1 << 10
 MIN_FREE_PIDS = 2000
 CROWD_SECONDS = 3600
+MAX_CROWD = Settings.max_sandboxes - 1
+"""The last place is for timing a create on the full node."""
 RECLAIMABLE_CROWD = 5000
 WORKERS = 32
 QUIET_SECONDS = 0.05
@@ -62,7 +65,7 @@ class Size:
     trace_seconds: float
 
 
-WHOLE = Size(sandboxes=5000, samples=200, idle_seconds=15, rollouts=20, trace_seconds=40)
+WHOLE = Size(sandboxes=4900, samples=200, idle_seconds=15, rollouts=20, trace_seconds=40)
 SMALL = Size(sandboxes=100, samples=20, idle_seconds=3, rollouts=3, trace_seconds=20)
 
 
@@ -299,11 +302,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=ROWS, help="measure just these rows")
     parser.add_argument("--small", action="store_true", help="a trial at a small size")
-    parser.add_argument("--sandboxes", type=int, help="the size of the crowd, from 10 to 7,999")
+    parser.add_argument("--sandboxes", type=int, help="the size of the crowd, from 10 up")
     options, sys.argv[1:] = parser.parse_known_args()  # the rest is the harness's
     size = SMALL if options.small else WHOLE
     if options.sandboxes is not None:
-        if not 10 <= options.sandboxes < 8000:
-            parser.error("--sandboxes must be from 10 to 7,999, as a node holds 8,000")
+        if not 10 <= options.sandboxes <= MAX_CROWD:
+            parser.error(f"--sandboxes must be from 10 to {MAX_CROWD:,}, as a node holds one more")
         size = replace(size, sandboxes=options.sandboxes)
     harness.main(__doc__, functools.partial(measure, options.only or list(ROWS), size))

@@ -49,6 +49,7 @@ from dsec_nodes.backend import Backend, Load
 from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.exec import ExecServer, Journals
 from dsec_nodes.host import resources
+from dsec_nodes.host.contention import CORES
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
 from dsec_nodes.network.manager import EgressManager
@@ -70,7 +71,7 @@ class Settings:
     name: str
     folder: Path
     store: Path
-    max_sandboxes: int = 8000
+    max_sandboxes: int = 8000 if CORES >= 8 else 5000
     """The kernel's memory for them, and its time to reclaim any, grow with the square of this."""
     shared: Location | None = None
     """With a shared store, `store` holds only work in progress, and layers come from the cache."""
