@@ -75,7 +75,9 @@ class _Restorer:
             else:
                 _create(folder, name, new)
             self._missing.discard(child.path)
-            self._set_attributes(b"/proc/self/fd/%d/%b" % (folder, name), new)
+            if not (new.is_folder and (old := child.old) and is_same(old, new)):
+                self._set_attributes(b"/proc/self/fd/%d/%b" % (folder, name), new)
+            os.utime(name, ns=(new.mtime_ns, new.mtime_ns), dir_fd=folder, follow_symlinks=False)
 
     def _other_name(self, file: File) -> Names | None:
         """A hard link to the file that is in place already, if there is one."""
@@ -104,7 +106,6 @@ class _Restorer:
             for name, value in xattrs.items():
                 os.setxattr(path, name, xattr_on_host(name, value, self._ids))
             os.chmod(path, stat.S_IMODE(mode))
-        os.utime(path, ns=(file.mtime_ns, file.mtime_ns), follow_symlinks=False)
 
 
 def _can_stay(old: File, new: File) -> bool:

@@ -28,6 +28,8 @@ MAX_ENTRIES = 250_000
 MAX_DEPTH = 200
 CLOCK_TICK_NS = 20_000_000
 """A file that changed this recently may change again, and keep its ctime."""
+LARGE_BYTES = 4 << 20
+"""For a larger file, it is cheaper to wait out that time than to read the file again later."""
 
 _Hints: TypeAlias = "dict[bytes, _Hints]"
 """The names in a folder that may have changed, or that lead to such a name."""
@@ -92,10 +94,13 @@ class Scan:
         self._settled_before = time.time_ns() - CLOCK_TICK_NS
         self._files: dict[int, Entry] = {}
         self._seen = 0
+        self._must_wait = False
         self.unread: list[tuple[Names, File, Ranges, Entry]] = []
         """The files whose entries still lack their `chunks`."""
         hints = None if changed is None else _hints_for(changed)
         self.tree = replace(EMPTY, entries=self._entries(upper, known.tree, hints, ()))
+        if self._must_wait:
+            time.sleep(CLOCK_TICK_NS / 1e9)
 
     def _entries(
         self, folder: File, old: Entry, hints: "_Hints | None", path: Names
@@ -129,8 +134,9 @@ class Scan:
         if entry is None or entry.ctime_ns != file.ctime_ns or is_mapped:
             entry = _described(file)
             entry.links = file.links
-            if file.ctime_ns < self._settled_before and not is_mapped:
+            if not is_mapped and (file.ctime_ns < self._settled_before or file.size > LARGE_BYTES):
                 entry.ctime_ns = file.ctime_ns
+                self._must_wait |= file.ctime_ns >= self._settled_before
             if stat.S_ISLNK(file.mode):
                 entry.size, entry.target = file.size, file.target()
             elif stat.S_ISREG(file.mode) and file.size:

@@ -81,7 +81,8 @@ class SavepointKeeper:
             ended = SandboxEnded(f"sandbox {args.id} has ended")
             return [call.answer(Call() if verdict.accepted else ended)]
 
-        yield from self._catalog.evict(args.project, args.size, now)
+        kept = self._state.project(args.project).savepoints.get(args.serial)
+        yield from self._catalog.evict(args.project, args.size - (kept.size if kept else 0), now)
         yield AppendThen(SavepointsReserved(args.project, args.id, args.serial, args.size), answer)
 
     def _build(self, call: Incoming, now: float) -> Outputs:
