@@ -86,8 +86,8 @@ def change(rng):
 
 
 def listing():
-    """For each path: what a diff reports on, its time if it is a file, and its first hard link."""
-    found, names = {}, {}
+    """For each path: what a diff reports on, and a file's time and number of hard links."""
+    found = {}
     for path in (ROOT, *paths()):
         status, content = os.lstat(path), None
         if stat.S_ISREG(status.st_mode):
@@ -103,7 +103,7 @@ def listing():
         found[path] = {
             "state": [status.st_mode, status.st_uid, status.st_gid, content, xattrs],
             "mtime": None if is_folder else status.st_mtime_ns,
-            "link": None if is_folder else names.setdefault(status.st_ino, path),
+            "links": None if is_folder else status.st_nlink,  # an overlay's st_ino may vary
         }
     return found
 
