@@ -194,6 +194,7 @@ def test_a_step_past_the_limit_is_not_kept_and_can_be_undone(client, box):
         with pytest.raises(dsec.NotFound, match=r"were not kept.*at most 512 MiB.*/huge") as error:
             call()
         assert error.value.reason == "not_kept"
+    assert box.grade("true", at=2).outcome == "files_refused"
     box.run("rm /huge")
     assert changed(box, 3) == {"/other": "added"}
     query = "select step from savepoints where sandbox_id = ? and not_kept is not null"

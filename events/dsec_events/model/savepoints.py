@@ -87,7 +87,7 @@ def state_after(sandbox: str, step: int, found: Sequence[Savepoint]) -> Savepoin
         )
     if (problem := found[0].problem) is not None:
         why = f"the files of sandbox {sandbox} after step {step} were not kept: {problem.message}"
-        raise NotFound(why, reason=NOT_KEPT)
+        raise NotFound(why, reason=NOT_KEPT) from problem.exception()
     return found[0]
 
 

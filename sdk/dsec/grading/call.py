@@ -113,7 +113,12 @@ class _Grading:
         return graders, await Collection(graders, self._name).from_live(self._node)
 
     async def _at_step(self, step: int) -> tuple[Graders, Files]:
-        past = await savepoints.restored(self._connection, self._node, step, evictable=True)
+        try:
+            past = await savepoints.restored(self._connection, self._node, step, evictable=True)
+        except NotFound as missing:
+            if isinstance(cause := missing.__cause__, FileError):  # the agent's own doing
+                raise FileError(str(missing), reason=cause.reason) from None
+            raise
         image = msgspec.structs.replace(past.sandbox.image, layers=past.layers)
         rollout = replace(Rollout.of(past.sandbox), image=image, serial=past.serial)
         self._serial, graders = past.serial, self._graders(rollout)
