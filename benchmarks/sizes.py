@@ -142,20 +142,27 @@ async def dashboard(trial: Trial) -> None:
     """Each panel's data, uncached, once a job has had `size` sandboxes, one with `size` steps."""
 
     async def fetch(panel: str) -> None:
-        async with session.get(f"{link}api/{panel}", params={"id": sandbox.id}) as response:
+        async with session.get(f"{link}api/{panel}", params=view) as response:
             if "data" not in (reply := await response.json()):
                 raise RuntimeError(f"the panel {panel} failed: {reply}")
 
     job = trial.client.job(f"sandboxes-{trial.size}")
     for done in range(0, trial.size, 50):
-        sandbox, *_ = await trial.client.create_many(
+        sandbox, *others = await trial.client.create_many(
             min(trial.size - done, 50), "busybox", job=job.name
         )
         if done + 50 >= trial.size:
             for _ in range(trial.size):
                 await sandbox.run("seq 100")
         await job.stop()
-    await trial.client.sql("SELECT count(*) FROM sandboxes")  # the projector catches up
+    (last,) = await trial.client.sql("SELECT serial FROM sandboxes WHERE id = ?", [sandbox.id])
+    view = {
+        "id": sandbox.id,
+        "other": (others or [sandbox])[0].id,
+        "job": job.name,
+        "name": "stdout",
+    }
+    view |= {"serial": str(last["serial"]), "step": str(trial.size)}
     async with (
         contextlib.aclosing(Source()) as source,
         serving(source) as link,

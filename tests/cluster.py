@@ -84,8 +84,9 @@ class Cluster:
     def json(self, *args):
         return json.loads(self.dsec(*args, "--json").stdout)
 
-    def spawn(self, *args, **options):
-        return subprocess.Popen([*self._command, *map(str, args)], env=self.env, **options)
+    def spawn(self, *args, env=None, **options):
+        command = [*self._command, *map(str, args)]
+        return subprocess.Popen(command, env=self.env | (env or {}), **options)
 
     def up(self, *flags):
         return self.dsec("up", "--detach", *flags)

@@ -29,6 +29,7 @@ TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest
 _ERROR_CHARACTERS = 4000
 _TIMESTAMPTZ = "TIMESTAMP WITH TIME ZONE"
 _HUGEINT = re.compile(r'("[^"]*"|\'[^\']*\')|\bU?HUGEINT\b')
+_INEXACT = re.compile(r"\b(FLOAT|DOUBLE|DECIMAL)\b")
 _SEMICOLON = re.compile(rb";")
 # DuckDB reserves `at` for AT TIME ZONE and AT (...). Anywhere else, it means the events' column.
 _COLUMN_AT = re.compile(rb"at(?![\w$\x80-\xff]|\s+time\s+zone\b|\s*\()", re.IGNORECASE)
@@ -36,7 +37,7 @@ _COLUMN_AT = re.compile(rb"at(?![\w$\x80-\xff]|\s+time\s+zone\b|\s*\()", re.IGNO
 
 def select(call: Sql, cursor: Cursor) -> Table:
     with _read_only(call, cursor) as text:
-        return _fetch(text, call.parameters, cursor)
+        return _fetch(text, call.parameters, cursor, exact=call.exact)
 
 
 def export(call: Sql, cursor: Cursor, send: Callable[[bytes], None]) -> None:
@@ -123,16 +124,17 @@ def _replace_tokens(query: str, pattern: re.Pattern[bytes], replacement: bytes) 
     return text.decode()
 
 
-def _fetch(query: str, parameters: list[Any], cursor: Cursor) -> Table:
+def _fetch(query: str, parameters: list[Any], cursor: Cursor, *, exact: bool) -> Table:
     result = cursor.sql(query, params=parameters)
     columns, types = result.columns, result.types
     names = [str(each) for each in types]
-    if any(_TIMESTAMPTZ in name for name in names):
-        # DuckDB cannot hand these to Python without pytz. The session's zone is UTC.
-        casts = (
-            f"#{n}::{name.replace(_TIMESTAMPTZ, 'TIMESTAMP')}" for n, name in enumerate(names, 1)
-        )
-        result = result.project(", ".join(casts))
+    # DuckDB cannot hand a time with a zone to Python without pytz. The session's zone is UTC.
+    casts = [
+        "VARCHAR" if exact and _INEXACT.search(name) else name.replace(_TIMESTAMPTZ, "TIMESTAMP")
+        for name in names
+    ]
+    if casts != names:
+        result = result.project(", ".join(f"#{n}::{cast}" for n, cast in enumerate(casts, 1)))
 
     # The cursor streams. The relation would compute its whole result before the first row.
     cursor.execute(result.sql_query(), parameters)

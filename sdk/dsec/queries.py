@@ -21,8 +21,10 @@ Parameters = Sequence[str | float | bool | None]
 _RESEND_SECONDS = 5.0
 
 
-async def select(connection: Connection, query: str, parameters: Parameters) -> Rows:
-    call = Sql(query=query, parameters=_checked(parameters), id=wire.new_id())
+async def select(
+    connection: Connection, query: str, parameters: Parameters, *, exact: bool = False
+) -> Rows:
+    call = Sql(query=query, parameters=_checked(parameters), id=wire.new_id(), exact=exact)
     async with _cancelled_if_abandoned(connection, call):
         table = await connection.call(subjects.SQL, call, Table, resend=_RESEND_SECONDS)
     return rows_of(table)

@@ -13,7 +13,9 @@ import pytest
 
 from dsec import queries
 from dsec.rows import rows_of
-from dsec_cli.dashboard import panels, source
+from dsec_cli.dashboard import source
+from dsec_cli.dashboard.panels import listing, overview
+from dsec_cli.dashboard.panels.view import View
 from dsec_cli.dashboard.source import ResultCache, Source
 from dsec_events.api.control_calls import Table
 from dsec_events.model.errors import Unavailable
@@ -66,6 +68,9 @@ def test_a_forwarded_port_is_served_and_no_file_but_the_pages(link):
         ("api/jobs?window=0", None, "window"),
         ("api/sandboxes?state=true", None, "state"),
         ("api/sandbox", None, "names no sandbox"),
+        ("api/sandboxes?sort=1;drop", None, "sort"),
+        ("api/sandboxes?reward=0%20or%20true", None, "cannot filter by the reward"),
+        ("api/step?serial=999999999&step=3", None, "no step 3"),
         ("api/nothing", None, "no panel 'nothing'"),
         ("api/sql", '{"query": "drop view sandboxes"}', "SELECT"),
         ("api/sql", '{"sql": "select 1"}', "sql"),
@@ -86,16 +91,27 @@ def test_a_taken_port_or_a_wrong_password_fails_at_once(link, cluster):
     assert "credentials are wrong" in wrong.stderr
 
 
-async def test_sandboxes_come_a_page_at_a_time(cluster, client, monkeypatch):
-    monkeypatch.setattr(panels, "SANDBOXES", 2)
-    ids = [each.id for each in client.create_many(3, "busybox", job="dashboard-pages")]
-    client.job("dashboard-pages").stop()
+async def test_new_sandboxes_do_not_shift_the_later_pages(cluster, client, monkeypatch):
+    monkeypatch.setattr(listing, "PAGE_ROWS", 2)
+    job = "dashboard-pages"
+    ids = [each.id for each in client.create_many(3, "busybox", job=job)]
     async with aclosing(Source(lambda: cluster.url)) as line:
-        first = await panels.sandboxes(line, panels.View(job="dashboard-pages"))
-        older = panels.View(job="dashboard-pages", before=first["rows"][-1]["serial"])
-        last = await panels.sandboxes(line, older)
+        first = await listing.sandboxes(line, View(job=job))
+        client.create("busybox", job=job)
+        client.job(job).stop()
+        last = await listing.sandboxes(line, View(job=job, page=2, newest=first["newest"]))
     assert [row["id"] for row in first["rows"] + last["rows"]] == ids[::-1]
-    assert (first["more"], last["more"]) == (True, False)
+    assert first["count"] == last["count"] == 3
+
+
+async def test_a_cluster_that_is_away_is_reported_and_not_waited_for(nats_server):
+    async with aclosing(Source(lambda: nats_server.url)) as line:
+        bus = await (await line.connect()).bus()
+        nats_server.kill()
+        while bus.connected:
+            await asyncio.sleep(0.01)
+        with pytest.raises(Unavailable, match="the connection to the cluster is down"):
+            await overview.status(line, View())
 
 
 async def test_a_chart_sums_nodes_whose_intervals_do_not_line_up():
@@ -114,19 +130,19 @@ async def test_a_chart_sums_nodes_whose_intervals_do_not_line_up():
         return rows_of(Table(found.columns, [*map(str, found.types)], found.fetchall()))
 
     for node, cpus in ((None, 3), ("b", 2)):
-        chart = await panels.capacity(SimpleNamespace(sql=sql), panels.View(node=node))
-        assert chart["used_cpus"] == pytest.approx([cpus] * panels.POINTS, abs=1e-3)
+        chart = await overview.capacity(SimpleNamespace(sql=sql), View(node=node))
+        assert chart["used_cpus"] == pytest.approx([cpus] * overview.POINTS, abs=1e-3)
 
 
 async def test_queries_take_one_turn_and_few_wait(cluster, monkeypatch):
     running, most, select = 0, 0, queries.select
 
-    async def counted(*arguments):
+    async def counted(*arguments, **options):
         nonlocal running, most
         running += 1
         most = max(most, running)
         try:
-            return await select(*arguments)
+            return await select(*arguments, **options)
         finally:
             running -= 1
 

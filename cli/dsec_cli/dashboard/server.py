@@ -17,7 +17,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from dsec_cli.dashboard import panels
+from dsec_cli.dashboard.panels import PANELS, query
+from dsec_cli.dashboard.panels.view import View
 from dsec_cli.dashboard.source import ResultCache, Source
 from dsec_events.api import wire
 from dsec_events.api.control_calls import Sql
@@ -121,15 +122,16 @@ class _Site:
 
     async def _panel(self, request: web.Request) -> web.Response:
         name = request.match_info["panel"]
-        if name not in panels.PANELS:
-            raise NotFound(f"there is no panel {name!r}. There are: {', '.join(panels.PANELS)}")
+        if name not in PANELS:
+            raise NotFound(f"there is no panel {name!r}. There are: {', '.join(PANELS)}")
         try:
-            view = msgspec.convert(dict(request.query), panels.View, strict=False)
+            view = msgspec.convert(dict(request.query), View, strict=False)
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"this address is not one of the dashboard's: {error}") from None
-        compute = partial(panels.PANELS[name], self._source, view)
+        compute = partial(PANELS[name], self._source, view)
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
+                await self._source.connect()  # the cache may hold a call that still waits for it
                 return _json({"data": await self._cache.get((name, view), compute)})
         except TimeoutError:
             raise Unavailable(
@@ -138,7 +140,7 @@ class _Site:
 
     async def _sql(self, request: web.Request) -> web.Response:
         call = wire.decode_call(await request.read(), Sql)
-        return _json({"data": await panels.result(self._source, call)})
+        return _json({"data": await query.result(self._source, call)})
 
 
 async def _add_security_headers(_: web.Request, response: web.StreamResponse) -> None:

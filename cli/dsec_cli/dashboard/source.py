@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -26,39 +27,62 @@ TTL_FACTOR = 5
 MAX_TTL_SECONDS = 20.0
 
 
+class _Queue:
+    """Lets one caller in at a time, and refuses those that would wait behind too many."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._callers = 0
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        if self._callers > MAX_WAITING:
+            raise Unavailable(f"{MAX_WAITING} queries are waiting already. Try again later.")
+        self._callers += 1
+        try:
+            async with self._lock:
+                yield
+        finally:
+            self._callers -= 1
+
+
 class Source:
     """Runs one query at a time, which leaves the project's other slot to its other clients."""
 
     def __init__(self, url: Callable[[], str] = cluster_url) -> None:
         self._url = url
         self._connection: Connection | None = None
-        self._query_lock = asyncio.Lock()
-        self._queries = 0
+        self._queries, self._reads = _Queue(), _Queue()
 
     async def call(self, name: str, request: object, kind: type[T]) -> T:
-        return await (await self._connect()).call(name, request, kind)
+        """Read from the history. These calls have a queue apart from that of the queries."""
+        return (await self.call_for_body(name, request, kind))[0]
 
-    async def sql(self, query: str, *parameters: str | float | None) -> Rows:
-        if self._queries > MAX_WAITING:
-            raise Unavailable(f"{MAX_WAITING} queries are waiting already. Try again later.")
-        self._queries += 1
-        try:
-            async with self._query_lock:
-                return await queries.select(await self._connect(), query, parameters)
-        finally:
-            self._queries -= 1
+    async def call_for_body(
+        self, name: str, request: object, kind: type[T]
+    ) -> tuple[T, memoryview]:
+        async with self._reads.turn():
+            return await (await self.connect()).call_for_body(name, request, kind)
+
+    async def sql(self, query: str, *parameters: str | float | None, exact: bool = False) -> Rows:
+        async with self._queries.turn():
+            return await queries.select(await self.connect(), query, parameters, exact=exact)
 
     async def aclose(self) -> None:
         if self._connection is not None:
             await self._connection.close()
 
-    async def _connect(self) -> Connection:
+    async def connect(self) -> Connection:
+        """Return the connection. If it is down, raise at once, where a client would wait."""
         url = self._url()  # a cluster may come back with another port or password
         if self._connection is None or self._connection.url != url:
             old, self._connection = self._connection, Connection(url, PATIENCE_SECONDS)
             if old is not None:
                 await old.close()
-        return self._connection
+        connection = self._connection
+        if (await connection.bus()).nats.is_reconnecting:
+            raise Unavailable("the connection to the cluster is down. Still trying.")
+        return connection
 
 
 @dataclass

@@ -351,6 +351,8 @@ class Sql(Call, frozen=True, kw_only=True):
     parameters: Annotated[list[str | int | float | bool | None], Meta(max_length=1000)] = []
     id: Id | None = None
     """Identifies the query for `dsec.query.cancel`, which takes `SandboxRef`."""
+    exact: bool = False
+    """Give columns that hold floats or DECIMALs as text, which keeps NaN and every digit."""
 
 
 class ReadParquet(Sql, frozen=True, kw_only=True):

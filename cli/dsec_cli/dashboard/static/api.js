@@ -3,6 +3,12 @@
 import { query } from "./route.js";
 
 const POLL_MS = 2000;
+const MAX_REMEMBERED = 30;
+
+const watched = new Map(); // by path: `{answer, controller}`
+const remembered = new Map(); // by path: the data of panels that were left, so that Back is instant
+let needed = new Set();
+let onAnswer;
 
 export async function ask(path, options) {
   try {
@@ -15,16 +21,42 @@ export async function ask(path, options) {
   }
 }
 
-/** Keep asking for a panel while the tab is in view. After an error, its last data stays. */
-export async function watch(panel, view, signal, show) {
-  let data;
+/** Keep asking while the tab is in view, until the data is `final`. After an error, the last data stays. */
+async function poll(path, entry, once) {
+  const { signal } = entry.controller;
   for (let first = true; !signal.aborted; first = false) {
     if (first || !document.hidden) {
-      const answer = await ask(panel + query(view), { signal });
+      const { data, error } = await ask(path, { signal });
       if (signal.aborted) return;
-      data = answer.data ?? data;
-      show({ data, error: answer.error });
+      entry.answer = { data: data ?? entry.answer.data, error };
+      onAnswer();
+      if (data && (once || data.final)) return;
     }
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  }
+}
+
+/** A panel's latest answer, which is empty at first. It is renewed for as long as pages ask for it. */
+export function panel(name, view = {}, { once = false } = {}) {
+  const path = name + query(view);
+  needed.add(path);
+  if (!watched.has(path)) {
+    watched.set(path, { answer: { data: remembered.get(path) }, controller: new AbortController() });
+    poll(path, watched.get(path), once);
+  }
+  return watched.get(path).answer;
+}
+
+/** Run `draw`, and stop renewing the panels that it did not ask for. `again` is called after each answer. */
+export function tracking(draw, again) {
+  [needed, onAnswer] = [new Set(), again];
+  draw();
+  for (const [path, { answer, controller }] of watched) {
+    if (needed.has(path)) continue;
+    controller.abort();
+    watched.delete(path);
+    remembered.delete(path);
+    remembered.set(path, answer.data);
+    if (remembered.size > MAX_REMEMBERED) remembered.delete(remembered.keys().next().value);
   }
 }

@@ -28,18 +28,31 @@ function build(create, selector, children) {
 export const html = (selector, ...rest) => build((tag) => document.createElement(tag), selector, rest);
 export const svg = (selector, ...rest) => build((tag) => document.createElementNS(SVG, tag), selector, rest);
 
-/** Make `old` like `fresh` in place, so that focus, selection, typing and open details survive. */
+class Memo extends HTMLElement {
+  connectedCallback() {
+    if (!this.firstChild) this.append(this.build());
+  }
+}
+customElements.define("dsec-memo", Memo);
+
+/** The element that `build()` gives. It is built again only once `source` has changed. */
+export const memo = (source, build) => Object.assign(new Memo(), { source, build });
+
+/** Make `old` like `fresh` in place, so that focus, selection, typing and scrolling survive. */
 export function patch(old, fresh) {
-  if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
+  if (old.nodeName !== fresh.nodeName || old.source !== fresh.source) return old.replaceWith(fresh);
+  if (old instanceof Memo) return;
   if (old.nodeType === Node.TEXT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
   for (const name of old.getAttributeNames()) {
-    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
-    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    if (old.getAttribute(name) === value) continue;
+    old.setAttribute(name, value);
+    if (name === "value") old.value = value; // the attribute alone does not replace what was typed
   }
   for (const name of HANDLERS) old[name] = fresh[name];
   patchChildren(old, fresh);

@@ -7,6 +7,14 @@ const digits = (value, most) => value.toLocaleString("en", { maximumFractionDigi
 const local = (at, options) => new Date(at * 1000).toLocaleString("en", { hourCycle: "h23", ...options });
 
 export const number = orNone((value) => digits(value, value >= 100 ? 0 : value >= 10 ? 1 : 2));
+/** A reward to so many digits, or to more if those would make it look like a whole number. */
+export function reward(value, precision = 6) {
+  const rounded = Number(value.toPrecision(precision));
+  return rounded !== value && Number.isInteger(rounded) ? reward(value, precision + 1) : String(rounded);
+}
+
+export const mean = orNone((value) => reward(Number(value.toPrecision(12)), 3));
+export const bytes = (size) => plural(size, "byte");
 export const percent = (share) => (share > 0 && share < 0.01 ? "<1%" : `${digits(100 * share, 0)}%`);
 export const words = orNone((name) => name.replaceAll("_", " "));
 export const plural = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;

@@ -1,8 +1,8 @@
 // What the pages are made of.
 
 import { html, svg } from "./dom.js";
-import { NONE, words } from "./format.js";
-import { WINDOWS, changed } from "./route.js";
+import { NONE, number, reward, words } from "./format.js";
+import { to } from "./route.js";
 
 const TONES = { running: "good", up: "good", paused: "rest", ended: "", lost: "bad" };
 
@@ -29,38 +29,55 @@ export const badge = (state, tone = TONES[state] ?? "warn") => html("span.badge"
 export const stateOf = (sandbox) =>
   sandbox.end_reason ? badge(sandbox.end_reason, sandbox.failed ? "bad" : "") : badge(sandbox.state);
 
-export const chips = (labels) =>
-  Object.entries(labels).map(([name, value]) => html("span.chip", html("span", name), " ", value));
+export const count = (value, tone) => html("span.count", { "data-tone": value ? tone : "none" }, number(value));
 
-/** Links that each set `name` in the address. */
-export function choices(label, name, options, chosen = "") {
-  const link = ([value, text]) =>
-    html("a", { href: changed({ [name]: value, before: null }), "aria-current": value === chosen && "true" }, text);
-  return html("nav.choices", { "aria-label": label }, Object.entries(options).map(link));
+export const sandboxLink = (id) => html("a.id", { href: to("sandbox", { id }) }, id);
+export const jobLink = (job) => html("a", { href: to("sandboxes", { job }), title: job }, job);
+
+export function rewardTone({ reward, fallback }) {
+  if (reward === null) return "done";
+  return fallback ? "warn" : reward >= 1 ? "good" : reward > 0 ? "rest" : "bad";
 }
 
-export const windows = (view) => choices("Window of time", "window", WINDOWS, view.window);
+/** A sandbox's reward. A fallback is marked, as no test gave it. */
+export const rewardOf = (row) =>
+  row.reward === null
+    ? null
+    : [html("span.score", { "data-tone": rewardTone(row), title: row.reward }, reward(row.reward)), row.fallback && badge("fallback", "warn")];
 
-/** A bar of `parts`, each `{tone, from, size}` as shares of its width. */
-export function bar(parts, selector = "svg.bar") {
-  const share = (value) => `${100 * Math.max(0, Math.min(1, value || 0))}%`;
-  const rect = ({ tone, from, size }) =>
-    svg("rect", { "data-tone": tone, x: share(from), width: share(size), height: "100%" });
-  return svg(selector, { "aria-hidden": true }, parts.map(rect));
-}
+/** Names with their values, but for dsec's own labels. With `link`, each leads to `link("NAME=VALUE")`. */
+export const chips = (labels, link) =>
+  Object.entries(labels)
+    .filter(([name]) => !name.startsWith("dsec."))
+    .map(([name, value]) => html(link ? "a.chip" : "span.chip", { href: link?.(`${name}=${value}`) }, html("span", name), " ", String(value)));
 
-/** A full bar, shared among `parts`, each `[tone, amount]`. */
-export function stacked(parts, selector) {
+/** A text in a frame, such as a command's output. */
+export const section = (title, aside, content) =>
+  html("section.text", html("div.label", html("b", title), aside), content);
+
+/** A bar that is shared among `parts`, each `[tone, amount]`. */
+export function stacked(parts) {
   const total = parts.reduce((sum, [, amount]) => sum + amount, 0);
+  const share = (amount) => `${(100 * amount) / total || 0}%`;
   let end = 0;
-  const placed = ([tone, amount]) => ({ tone, from: ((end += amount) - amount) / total, size: amount / total });
-  return bar(parts.map(placed), selector);
+  const rect = ([tone, amount]) =>
+    svg("rect", { "data-tone": tone, x: share((end += amount) - amount), width: share(amount), height: "100%" });
+  return svg("svg.bar", { "aria-hidden": true }, parts.map(rect));
 }
 
-/** `columns` are `[title, cell(row), class]`. The class `number` aligns right. `key` names a row. */
-export function table(columns, rows, key) {
+/**
+ * `columns` are `[title, cell(row), class]`. The class `number` aligns right. `key` names a row, and
+ * `under` may give it a second line.
+ */
+export function table(columns, rows, key, under) {
   const head = columns.map(([title, , kind]) => html("th", { scope: "col", class: kind }, title));
-  const cells = (row) => columns.map(([, cell, kind]) => html("td", { class: kind }, cell(row) ?? NONE));
-  const body = rows.map((row) => html("tr", { "data-key": key?.(row) }, cells(row)));
-  return html("div.scroll", html("table", html("thead", html("tr", head)), html("tbody", body)));
+  const lines = (row) => {
+    const cells = columns.map(([, cell, kind]) => html("td", { class: kind }, cell(row) ?? NONE));
+    const more = under?.(row);
+    return [
+      html("tr", { "data-key": key?.(row) }, cells),
+      more && html("tr.under", { "data-key": `under ${key(row)}` }, html("td", { colspan: columns.length }, more)),
+    ];
+  };
+  return html("div.scroll", html("table", html("thead", html("tr", head)), html("tbody", rows.map(lines))));
 }

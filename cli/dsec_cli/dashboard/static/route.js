@@ -24,3 +24,6 @@ export function to(page, view = {}) {
 
 /** A link to this page, with some of its view changed. */
 export const changed = (changes) => to(here().page, { ...here().view, ...changes });
+
+/** A link to the first page of this list, with another filter or order. */
+export const narrowed = (changes) => changed({ ...changes, page: null, newest: null });

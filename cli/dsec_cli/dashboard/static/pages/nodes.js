@@ -1,10 +1,10 @@
+import { panel } from "../api.js";
+import { windows } from "../controls.js";
 import { html } from "../dom.js";
 import { memory, number } from "../format.js";
-import { badge, card, empty, heading, loaded, table, windows } from "../parts.js";
+import { badge, card, empty, heading, loaded, table } from "../parts.js";
 import { changed, to } from "../route.js";
 import { capacityCards, rootOnly } from "./overview.js";
-
-export const panels = ({ window, node }) => ({ capacity: { window, node } });
 
 function nodeTable({ nodes }) {
   if (!nodes.length) return empty("No node has joined", html("code", "dsec status"), " says what is wrong.");
@@ -27,7 +27,8 @@ function nodeTable({ nodes }) {
   );
 }
 
-export function draw({ status, capacity }, view) {
+export function nodes(view) {
+  const [status, capacity] = [panel("status"), panel("capacity", { window: view.window, node: view.node })];
   const chosen = status.data?.nodes.filter((node) => !view.node || node.name === view.node);
   const all = view.node && html("a.aside", { href: to("nodes") }, "Chart all nodes");
   return [

@@ -1,27 +1,13 @@
+import { panel } from "../api.js";
 import { chart } from "../chart.js";
+import { windows } from "../controls.js";
 import { html } from "../dom.js";
-import { NONE, duration, memory, number, percent, plural } from "../format.js";
-import { card, empty, heading, loaded, tile, windows } from "../parts.js";
+import { duration, memory, number, plural } from "../format.js";
+import { card, empty, heading, loaded } from "../parts.js";
 import { WINDOWS, to } from "../route.js";
-import { jobTable } from "./jobs.js";
+import { counts, jobTable } from "./jobs.js";
 
 const JOBS_SHOWN = 6;
-
-export const panels = ({ window }) => ({ capacity: { window }, totals: { window }, activity: { window }, jobs: { window } });
-
-/** A panel of tiles that counts the sandboxes of the project, or of one job. */
-export const counts = (totals, period) =>
-  loaded(totals, (all) =>
-    html(
-      "div.tiles",
-      tile("Running", number(all.running), `${number(all.paused)} paused`, "good"),
-      tile("Waiting", number(all.waiting), "to start", "warn"),
-      tile("Requested", number(all.requested), period, "asked"),
-      tile("Failed", number(all.failed), `${all.ended ? percent(all.failed / all.ended) : NONE} of ${number(all.ended)} ended`, "bad"),
-      tile("Start, median", duration(all.start?.[0]), `p95 ${duration(all.start?.[1])}`),
-      tile("Mean reward", number(all.reward), `${number(all.graded)} graded`),
-    ),
-  );
 
 const RESOURCES = {
   cpus: { title: "CPUs", unit: number },
@@ -51,7 +37,9 @@ function requests({ since, step, requested, failed }) {
   return chart({ title: "Sandboxes", since, step, series, unit: number, bars: true });
 }
 
-export function draw({ status, capacity, totals, activity, jobs }, view) {
+export function overview(view) {
+  const status = panel("status");
+  const [capacity, totals, activity, jobs] = ["capacity", "totals", "activity", "jobs"].map((name) => panel(name, { window: view.window }));
   const nodes = status.data?.nodes;
   const up = nodes && html("a.aside", { href: to("nodes") }, `${number(nodes.filter((node) => node.state === "up").length)} of ${plural(nodes.length, "node")} up`);
   const each = activity.data && html("span.aside", `for each ${duration(activity.data.step)}`);

@@ -1,9 +1,16 @@
-// One sandbox: what it asked for, where its time went, and all that happened to it.
+// One sandbox: what it asked for, why it got its reward, its forks, and all that happened to it.
 
+import { panel } from "../api.js";
+import { disclosure, field, pager } from "../controls.js";
+import { diff } from "../diff.js";
 import { html } from "../dom.js";
-import { duration, memory, moment, number, percent } from "../format.js";
-import { badge, bar, card, chips, heading, loaded, stacked, table } from "../parts.js";
-import { to } from "../route.js";
+import { forks } from "../forks.js";
+import { duration, memory, moment, number, percent, plural } from "../format.js";
+import { grades } from "../grades.js";
+import { card, chips, heading, jobLink, loaded, problem, sandboxLink, stacked, stateOf } from "../parts.js";
+import { changed, to } from "../route.js";
+import { state } from "../state.js";
+import { eventRow, opened, stepRow } from "../steps.js";
 
 const SHARE_TONES = {
   starting: "good",
@@ -14,18 +21,20 @@ const SHARE_TONES = {
   paused: "rest",
   stopping: "",
 }; // the others are waits
-const TROUBLES = new Set(["blocked", "failed", "lost", "refused", "rejected"]);
 
-export const panels = ({ id }) => ({ sandbox: { id } });
-
-function facts({ spec, moments, summary }) {
+function facts({ spec, summary, ...data }) {
+  const labels = chips(spec.labels, (label) => to("sandboxes", { job: spec.job, label }));
+  const origin = to("sandbox", { id: data.forked_from, step: data.forked_at_step });
   const all = {
-    Image: [spec.image, ...spec.layers].join(" + "),
-    Backend: spec.backend,
-    "Asked for": `${number(spec.cpus)} CPU, ${memory(spec.memory_mb)}`,
-    Job: spec.job && html("a", { href: to("sandboxes", { job: spec.job }) }, spec.job),
-    Requested: moment(moments[0].at),
-    Labels: Object.keys(spec.labels).length > 0 && chips(spec.labels),
+    "Grader of": data.graded && sandboxLink(data.graded),
+    "Fork of": data.forked_from && html("a", { href: origin }, html("span.id", data.forked_from), ` at step ${data.forked_at_step}`),
+    Job: spec.job && jobLink(spec.job),
+    Labels: labels.length > 0 && labels,
+    // Those of a fork or a grader are digests, which the timeline has.
+    Image: !data.graded && !data.forked_from && [spec.image, ...spec.layers].join(" + "),
+    "Asked for": `${spec.backend}, ${number(spec.cpus)} CPU, ${memory(spec.memory_mb)}`,
+    Node: data.node && html("a", { href: to("sandboxes", { node: data.node }) }, data.node),
+    Requested: moment(data.requested_at),
     "Why it ended": summary.why,
   };
   const shown = Object.entries(all).filter(([, value]) => value);
@@ -44,41 +53,50 @@ function spent({ shares, summary: { spent, seconds } }) {
     );
   const reasons = (share) => share.reasons.map((reason) => html("p.aside", `${shares[share.name]}: ${reason}`));
   const parts = spent.map((share) => [toneOf(share.name), share.seconds]);
-  return html("div.spent", stacked(parts, "svg.bar.tall"), html("div", spent.map(key)), spent.map(reasons));
+  return spent.length > 0 && html("div.spent", stacked(parts), html("div", spent.map(key)), spent.map(reasons));
 }
 
-function timeline({ moments, summary }) {
-  const whole = Math.max(summary.seconds, ...moments.map((each) => each.elapsed + (each.seconds ?? 0))) || 1;
-  const toneOf = (each) => (each.failed || TROUBLES.has(each.kind) ? "bad" : each.step ? "asked" : "");
-  const span = (each) => {
-    const size = Math.max(0.012, (each.seconds ?? 0) / whole);
-    return bar([{ tone: toneOf(each), from: Math.min(each.elapsed / whole, 1 - size), size }]);
-  };
-  const detail = (each) => {
-    const text = each.step ? html("span.id", each.detail) : each.detail;
-    return each.output ? html("details", html("summary", text), html("pre", each.output)) : text;
-  };
-  const columns = [
-    ["After", (each) => html("span", { title: moment(each.at) }, duration(each.elapsed)), "number"],
-    ["Step", (each) => each.step ?? "", "number"],
-    ["What", (each) => badge(each.kind, toneOf(each))],
-    ["Detail", detail, "what"],
-    ["When", span, "wide"],
+function changes({ spec, serial, steps, summary }, id) {
+  if (!spec.savepoints) {
+    const advice = ["To see what each step changed in the files, create the sandbox with ", html("code", "savepoints=True"), "."];
+    return html("p.aside.advice", advice);
+  }
+  const all = () => diff({ id, version: `${steps} ${summary.state}` });
+  const summaryLine = html("span", "All changes to files");
+  return html("div.row", html("span.step"), disclosure("details", state(`changes ${serial}`, false), summaryLine, all));
+}
+
+function timeline(data, answer, view) {
+  const isLive = data.summary.state !== "ended";
+  const actions = answer.data?.rows.filter((row) => row.step && !row.message) ?? [];
+  const allOpen = actions.length > 0 && actions.every((row) => opened(row)[0]);
+  const controls = [
+    html("span.aside.grow", plural(data.steps, "step")),
+    field("Go to a step", "", (step) => changed({ step, page: null }), { type: "number", min: 1, max: data.steps, required: true }),
+    html("button", { onclick: () => actions.forEach((row) => opened(row)[1](!allOpen)) }, allOpen ? "Close all" : "Open all"),
   ];
-  return html("div.timeline", table(columns, moments));
+  const row = (each) => (each.step ? stepRow(each, { isLive, target: each.step === Number(view.step) }) : eventRow(each));
+  const list = ({ rows, page, size, omitted }) => [
+    view.step > data.steps && problem({ message: `this sandbox has no step ${view.step}` }),
+    html("div.rows.timeline", { "data-target": Boolean(view.page) }, html("div", !data.graded && changes(data, view.id)), rows.map(row)),
+    omitted > 0 && html("p.aside.advice", `${plural(omitted, "event")} left out. `, html("code", "dsec history"), " has all."),
+    pager({ page, size, count: data.steps }, () => ({ step: null })),
+  ];
+  return card("Timeline", controls, loaded(answer, list));
 }
 
-function story(data) {
-  const cut = data.more && html("span.aside", `The first ${number(data.steps)} steps. `, html("code", "dsec history"), " has all.");
-  return html(
-    "div.stack",
-    card("Request", null, facts(data)),
-    !data.more && card("Where the time went", html("span.aside", `${duration(data.summary.seconds)} in all`), spent(data)),
-    card("Timeline", cut, timeline(data)),
-  );
+export function sandbox(view) {
+  const { id, step, page } = view;
+  const [answer, steps] = [panel("sandbox", { id }), panel("steps", { id, step, page })];
+  const badge = answer.data && stateOf({ ...answer.data, state: answer.data.summary.state });
+  const story = (data) =>
+    html(
+      "div.stack",
+      html("section.card", facts(data), spent(data)),
+      html("div", grades(data.rewards, view)),
+      html("div", forks(panel("forks", { serial: data.serial }), { id, serial: data.serial })),
+      timeline(data, steps, view),
+    );
+  const comparer = field("Compare with an id", "", (other) => to("compare", { id, other }), { required: true });
+  return [heading(`Sandbox ${id ?? ""}`, html("span.grow", badge), comparer), loaded(answer, story)];
 }
-
-export const draw = ({ sandbox }, view) => [
-  heading(`Sandbox ${view.id ?? ""}`, html("span.grow", sandbox.data && badge(sandbox.data.summary.state))),
-  loaded(sandbox, story),
-];

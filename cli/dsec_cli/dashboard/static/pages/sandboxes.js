@@ -1,58 +1,78 @@
-// The latest sandboxes: all of them, or those of a job or a node.
+// A list of sandboxes: all of them, or those of a job or a node.
 
+import { panel } from "../api.js";
+import { choices, field, pager } from "../controls.js";
 import { html } from "../dom.js";
 import { ago, duration, memory, number } from "../format.js";
-import { card, chips, choices, empty, heading, loaded, stateOf, table } from "../parts.js";
-import { changed, to } from "../route.js";
-import { counts } from "./overview.js";
+import { card, chips, empty, heading, jobLink, loaded, rewardOf, sandboxLink, stateOf, table } from "../parts.js";
+import { narrowed, to } from "../route.js";
+import { jobPage } from "./jobs.js";
 
-const STATES = { "": "All", live: "Live", waiting: "Waiting", paused: "Paused", ended: "Ended", failed: "Failed" };
+const STATES = { "": "All", live: "Live", waiting: "Waiting", paused: "Paused", ended: "Ended", failed: "Failed", graders: "Graders" };
+const PURPOSES = new Map(Object.entries({ baseline: "baseline", files: "copy" }));
 
-export const panels = ({ job, node, state, before }) => ({
-  sandboxes: { job, node, state, before },
-  ...(job && { totals: { job } }),
-});
-
-const COLUMNS = [
-  ["Sandbox", ({ id }) => html("a.id", { href: to("sandbox", { id }) }, id), "name"],
-  ["State", stateOf],
-  ["Job", ({ job }) => job && html("a", { href: to("sandboxes", { job }), title: job }, job), "name"],
-  ["Image", (row) => row.image, "name"],
-  ["Labels", (row) => chips(row.labels), "name"],
-  ["Requested", (row) => ago(row.requested_at), "number"],
-  ["Start", (row) => duration(row.start_seconds), "number"],
-  ["Lived", (row) => duration(row.seconds), "number"],
-  ["CPU time", (row) => duration(row.cpu_seconds), "number"],
-  ["Peak memory", (row) => memory(row.peak_memory_mb), "number"],
-  ["Reward", (row) => number(row.reward), "number"],
-];
-
-function finder() {
-  const onsubmit = (event) => {
-    event.preventDefault();
-    location.hash = to("sandbox", { id: event.target.elements.sandbox.value.trim() });
-  };
-  const field = { name: "sandbox", type: "search", required: true, placeholder: "Go to an id", "aria-label": "Go to an id" };
-  return html("form", { role: "search", onsubmit }, html("input", field));
+/** A column's title that sorts by it, and then reverses the order. */
+function sorter(title, sort, view) {
+  const isChosen = (view.sort ?? "newest") === sort;
+  const href = narrowed({ sort, ascending: isChosen ? !view.ascending : sort === "reward" });
+  return html("a.sorter", { href, "data-order": isChosen && (view.ascending ? "ascending" : "descending") }, title);
 }
 
-function list({ rows, more }, view) {
-  if (!rows.length) return empty("No sandboxes here", "They appear as soon as they are requested.");
+const columns = (view) =>
+  [
+    ["Sandbox", ({ id }) => sandboxLink(id), "name"],
+    [sorter("Reward", "reward", view), rewardOf],
+    ["State", stateOf],
+    !view.job && ["Job", ({ job }) => job && jobLink(job), "name short"],
+    ["Labels", (row) => chips(row.labels, (label) => narrowed({ label })), "name fill"],
+    [sorter("Requested", "newest", view), (row) => ago(row.requested_at), "number"],
+    [sorter("Lived", "seconds", view), (row) => duration(row.seconds), "number"],
+    [sorter("CPU time", "cpu_seconds", view), (row) => duration(row.cpu_seconds), "number"],
+    [sorter("Peak memory", "peak_memory_mb", view), (row) => memory(row.peak_memory_mb), "number"],
+  ].filter(Boolean);
+
+/** The line under a row: its graders, what they found, and where it comes from. */
+function relatives({ graders, reason, graded, forked_from: parent }) {
+  const grader = ({ id, purpose, failed }) =>
+    html("a", { href: to("sandbox", { id }), title: id }, PURPOSES.get(purpose) ?? "grader", failed && " (failed)");
+  const parts = [
+    graded && html("span", "grader of ", sandboxLink(graded)),
+    parent && html("span", "fork of ", sandboxLink(parent)),
+    ...(graders ?? []).map(grader),
+    reason && html("span", { title: reason }, reason),
+  ].filter(Boolean);
+  return parts.length > 0 && parts;
+}
+
+function list(data, view) {
+  if (!data.rows.length) {
+    const isFiltered = view.label || view.reward || view.state || view.page;
+    const all = html("a", { href: to("sandboxes", { job: view.job, node: view.node }) }, "Show all");
+    return isFiltered ? empty("No sandbox matches", all) : empty("No sandboxes here", "They appear as soon as they are requested.");
+  }
+  const page = Number(view.page ?? 1);
   return [
-    table(COLUMNS.filter(([title]) => !(view.job && title === "Job")), rows, (row) => row.serial),
-    html(
-      "div.paging",
-      view.before && html("a.button", { href: changed({ before: null }) }, "Newest"),
-      more && html("a.button", { href: changed({ before: rows.at(-1).serial }) }, "Older"),
-    ),
+    table(columns(view), data.rows, (row) => row.serial, relatives),
+    pager({ ...data, page }, (next) => ({ newest: next > 1 && (view.newest ?? data.newest) })),
   ];
 }
 
-export function draw({ sandboxes, totals }, view) {
-  const title = view.job ? `Job ${view.job}` : view.node ? `Sandboxes on ${view.node}` : "Sandboxes";
-  return [
-    heading(title, finder()),
-    totals && counts(totals, "since the job began"),
-    card("Newest first", choices("State", "state", STATES, view.state), loaded(sandboxes, (data) => list(data, view))),
+function listing(view) {
+  const { job, node, state, label, reward, sort, ascending, page, newest } = view;
+  const answer = panel("sandboxes", { job, node, state, label, reward, sort, ascending, page, newest });
+  const filters = [
+    field("Reward", reward, (value) => narrowed({ reward: value }), { placeholder: "Reward: 0, <1, none, fallback" }),
+    field("Label", label, (value) => narrowed({ label: value }), { placeholder: "Label: task=name" }),
+    html("span.grow"),
+    choices("State", "state", STATES, state),
   ];
+  return card(answer.data ? `${number(answer.data.count)} found` : "Sandboxes", filters, loaded(answer, (data) => list(data, view)));
+}
+
+export function sandboxes(view) {
+  // No id has an equals sign, so that is a label.
+  const target = (text) => (text.includes("=") ? narrowed({ label: text }) : to("sandbox", { id: text }));
+  const finder = field("Go to an id", "", target, { required: true });
+  if (view.job) return jobPage(view.job, () => listing(view), finder);
+  return [heading(view.node ? `Sandboxes on ${view.node}` : "Sandboxes", finder), listing(view)];
 }

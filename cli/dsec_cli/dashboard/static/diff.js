@@ -1,0 +1,38 @@
+// Changes to files, from a sandbox's savepoints.
+
+import { panel } from "./api.js";
+import { localPager } from "./controls.js";
+import { html, memo } from "./dom.js";
+import { bytes } from "./format.js";
+import { badge, loaded } from "./parts.js";
+import { state } from "./state.js";
+
+const KINDS = { added: "good", modified: "warn", deleted: "bad" };
+const LINES = { "+": "ins", "-": "del", "@": "span.faint" };
+
+function lines(text) {
+  const hunks = text.slice(Math.max(0, text.search(/^@@/m))); // the title names the file
+  return html("span", hunks.split(/(?<=\n)/).map((line) => html(LINES[line[0]] ?? "span", line)));
+}
+
+function file({ path, kind, size, diff: text }) {
+  const note = [kind !== "deleted" && bytes(size), text === null && "not shown as text", text === "" && "no line changed"];
+  return html(
+    "section.text",
+    html("div.label", badge(kind, KINDS[kind]), html("span.id", path), html("span.aside", note.filter(Boolean).join(", "))),
+    text && html("pre.diff", { tabindex: 0 }, memo(text, () => lines(text))),
+  );
+}
+
+/** The diff of one step or, without one, of all. It is read again only when `version` changes. */
+export function diff({ id, step, version, files: count }) {
+  const [places, setPlaces] = state(`diff ${id} ${step}`, [{}]); // where each part so far begins
+  const answer = panel("diff", { id, step, ...places.at(-1), version: version ?? count }, { once: true });
+  return loaded(answer, ({ files, next }) => {
+    const go = (part) => setPlaces([...places, next].slice(0, part));
+    return [
+      files.length ? files.map(file) : html("p.aside", "No file changed."),
+      localPager(places.length, places.length + Boolean(next), go, { isKnown: false }),
+    ];
+  });
+}
