@@ -17,6 +17,7 @@ from dsec_events.api import subjects, wire
 from dsec_events.api.control_calls import Call, GetHistory, ReadParquet, SandboxRef, Sql
 from dsec_events.api.follow import FollowJob, JobUpdates
 from dsec_events.api.past_calls import ReadState, ReadSteps
+from dsec_events.api.recovery_calls import ReadTrajectory
 from dsec_events.api.savepoint_calls import ReadSavepoints
 from dsec_events.log.stream import EVENTS, TRAJECTORIES
 from dsec_events.model.errors import Error, InvalidRequest, Unavailable
@@ -27,6 +28,7 @@ from dsec_projections.cancels import CancelToken, CancelTokens
 from dsec_projections.database import Database
 from dsec_projections.exports import SILENCE_SECONDS, Export, SendPart
 from dsec_projections.pool import PROCESSES, Pool
+from dsec_projections.recovery import read_trajectory
 from dsec_projections.savepoints import read_savepoints
 from dsec_projections.segments import ParquetCache
 from dsec_projections.worker import QueryTask
@@ -121,6 +123,8 @@ class QueryServer:
         }
         for call, handler in handlers.items():
             await self._bus.subscribe(subjects.served(call), partial(on_call, handler))
+        for_node = partial(self._read_tables, ReadTrajectory, read_trajectory)
+        await self._bus.subscribe(subjects.trajectory(), partial(on_call, for_node))
         await self._bus.subscribe(subjects.served(subjects.CANCEL), self._on_cancel)
 
     async def _on_cancel(self, message: Msg) -> None:

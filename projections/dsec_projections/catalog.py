@@ -8,10 +8,10 @@ _FILES = resources.files(__package__)
 SCHEMA = _FILES.joinpath("schema.sql").read_text()
 TABLES = (
     *("events", "requests", "sandboxes", "steps", "savepoints", "rewards", "guards"),
-    *("nodes", "capacity", "image_loads"),
+    *("nodes", "capacity", "image_loads", "takeovers"),
 )
 """The tables whose rows belong to projects."""
-FROM_NODES = ("steps", "savepoints")
+FROM_NODES = ("steps", "savepoints", "takeovers")
 """The tables of the stream `TRAJECTORIES`."""
 VIEWS = {
     name: _FILES.joinpath("views", f"{name}.sql").read_text()

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FORMAT = 10
+FORMAT = 11
 """The version of `schema.sql`.
 
 A file of another version is moved aside and rebuilt from the log.
@@ -62,14 +62,21 @@ _SETTINGS = f"""
 _KEYS = {"nodes": "name", "requests": "serial", "sandboxes": "serial"}
 """The tables in which a row replaces the last one with its key. To delete and insert takes DuckDB
 a third of the time of an update."""
-# A node's report of a step is stored only if the sandbox is on that node. With EXISTS, each
-# commit would make a hash table of every sandbox that there has been.
+# A node's report of a step is stored only if the sandbox was on that node at that point of the
+# stream: the last to take it over, or else its first. With EXISTS, each commit would make a hash
+# table of every sandbox that there has been.
 _OWN_STEPS = """(
     SELECT reported.* EXCLUDE (author)
     FROM {} AS reported LEFT JOIN stored.sandboxes AS sandbox USING (serial)
+    LEFT JOIN (SELECT serial, arg_max(node, attempt) AS node FROM stored.takeovers GROUP BY serial)
+        AS taken USING (serial)
     WHERE author IS NULL OR (
-        sandbox.node = author AND sandbox.owner = reported.owner
-        AND sandbox.id = reported.sandbox_id))"""
+        coalesce(taken.node, list_any_value(attempt_nodes), sandbox.node) = author
+        AND sandbox.owner = reported.owner AND sandbox.id = reported.sandbox_id))"""
+_OWN_TAKEOVERS = """
+    SELECT reported.* EXCLUDE (author)
+    FROM {} AS reported JOIN stored.sandboxes AS sandbox USING (serial)
+    WHERE attempt > 0 AND attempt_nodes[attempt] = author AND sandbox.owner = reported.owner"""
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -209,6 +216,8 @@ class Database:
         if table == "savepoints":  # a record may repeat
             return f"""MERGE INTO stored.savepoints USING {_OWN_STEPS.format(batch)} AS batch
                 USING (serial, number, part) WHEN NOT MATCHED THEN INSERT;"""
+        if table == "takeovers":
+            return f"INSERT INTO stored.takeovers {_OWN_TAKEOVERS.format(batch)};"
         insert = f"INSERT INTO stored.{table} FROM {batch};"
         if key := _KEYS.get(table):
             return f"""DELETE FROM stored.{table}

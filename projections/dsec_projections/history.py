@@ -49,9 +49,13 @@ def read_history(project: str, call: GetHistory, cursor: Cursor) -> History:
         if event.kind == "graded" and (size := size + len(data)) > GRADE_BYTES:
             event.data["explanation"] = event.data["metadata"] = None
 
-    cursor.execute(_STEPS, [latest[0], call.after_step, PAGE_STEPS + 1])
-    steps, more = fetch_step_page(cursor, PAGE_STEPS)
+    steps, more = read_step_page(cursor, latest[0], call.after_step, PAGE_STEPS)
     return History(id=call.id, events=events, steps=steps, more=more, serial=latest[0])
+
+
+def read_step_page(cursor: Cursor, serial: int, after: int, limit: int) -> tuple[list[Step], bool]:
+    """One page of a sandbox's steps, and whether more remain."""
+    return fetch_step_page(cursor.execute(_STEPS, [serial, after, limit + 1]), limit)
 
 
 def fetch_step_page(cursor: Cursor, limit: int) -> tuple[list[Step], bool]:

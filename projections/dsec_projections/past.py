@@ -84,7 +84,7 @@ _LIVE = f"""
             serial,
             arg_max(kind, place) FILTER (kind IN (
                 'requested', 'resolved', 'admitted', 'placed', 'refused', 'started', 'paused',
-                'resumed')) AS last,
+                'resumed', 'recovering')) AS last,
             bool_or(kind = 'stop_requested') AS stopping
         FROM transitions GROUP BY serial
         HAVING NOT bool_or(kind IN ('rejected', 'failed', 'main_failed', 'stopped', 'lost'))
@@ -99,7 +99,7 @@ _LIVE = f"""
         serial, candidates.owner, id, CASE WHEN on_node THEN node END AS node,
         CASE WHEN stopping THEN 'stopping'
              WHEN last IN ('started', 'resumed') THEN 'running'
-             WHEN last = 'refused' THEN 'admitted'
+             WHEN last IN ('refused', 'recovering') THEN 'admitted'
              ELSE last END AS state,
         round_even(cpus * 1000, 0)::BIGINT AS millicpus, memory_mb
     FROM states JOIN candidates USING (serial) LEFT JOIN placements USING (serial)

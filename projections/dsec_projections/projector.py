@@ -23,6 +23,7 @@ from dsec_events.log.archive import Archive
 from dsec_events.log.stream import EVENTS, TRAJECTORIES, Record, Stream
 from dsec_events.model.errors import Unavailable
 from dsec_events.model.events import UnreadableLog
+from dsec_events.model.recovery import holds_takeovers
 from dsec_events.model.state import State
 from dsec_events.transport.bus import Bus
 from dsec_projections import damage, rows
@@ -278,7 +279,8 @@ class Projector:
                 size += len(record.data)
                 if record.sequence == end:
                     break
-                if size >= (BATCH_BYTES // 4 if self._serving else BATCH_BYTES):
+                is_full = size >= (BATCH_BYTES // 4 if self._serving else BATCH_BYTES)
+                if is_full or holds_takeovers(record.data):  # which decide on all that follows
                     yield batch
                     batch, size = [], 0
         yield batch

@@ -18,10 +18,11 @@ from dsec_events.api.subjects import DEFAULT_PROJECT
 from dsec_events.fold import usage
 from dsec_events.fold.apply import fold
 from dsec_events.fold.verdicts import SetAside, Verdict
-from dsec_events.log.node_validation import events_of, savepoints_of, steps_of
+from dsec_events.log.node_validation import events_of, savepoints_of, steps_of, takeovers_of
 from dsec_events.log.stream import Record
 from dsec_events.model import events as ev
 from dsec_events.model.addresses import names_on
+from dsec_events.model.recovery import Takeover, holds_takeovers
 from dsec_events.model.savepoints import Savepoint, holds_savepoints
 from dsec_events.model.state import Node, Request, Sandbox, State
 from dsec_events.model.steps import Run, Step
@@ -184,13 +185,18 @@ def of_live(state: State) -> Rows:
 def of_steps(records: Iterable[Record]) -> Rows:
     """One row for each step: its first record that has a result, or else its first.
 
-    The savepoints on the same stream get their rows too.
+    The savepoints on the same stream get their rows too, and so do takeovers, which must be in the
+    last of the `records`.
     """
     rows = Rows()
     finished: set[tuple[int, int, str]] = set()
     begun: dict[tuple[int, int, str], Row] = {}
     savepoints: dict[tuple[int, int, int, str], Row] = {}
+    takeovers: list[Row] = []
     for record in records:
+        if holds_takeovers(record.data):
+            takeovers += (_takeover_row(each, record.sequence) for each in takeovers_of(record))
+            continue
         if holds_savepoints(record.data):
             for each in savepoints_of(record):
                 row = _savepoint_row(each, record.sequence)
@@ -207,6 +213,7 @@ def of_steps(records: Iterable[Record]) -> Rows:
         rows.add("steps", settled)
     rows.add("steps", (row for key, row in begun.items() if key not in finished))
     rows.add("savepoints", savepoints.values())
+    rows.add("takeovers", takeovers)  # last, as they are of no effect on the rows before them
     return rows
 
 
@@ -323,6 +330,8 @@ def _sandbox_row(request: Request, sandbox: Sandbox, settled: int | None) -> Row
     if (main := sandbox.main) is not None:
         row |= {"main_state": main.state, "health": main.health, "ready_at": sandbox.ready_at}
         row |= {"restarts": main.restarts, "exit_code": main.exit_code}
+    if (recovery := sandbox.recovery) is not None:
+        row |= {"recoveries": recovery.count, "attempt_nodes": recovery.nodes}
     if sandbox.addresses:
         row["networks"] = [
             {"name": name, "address": address, "names": names_on(name, sandbox.id, request.spec)}
@@ -351,6 +360,11 @@ def _step_row(step: Step, author: str | None, settled: int | None) -> Row:
         "author": author,
         "settled": settled,
     }
+
+
+def _takeover_row(takeover: Takeover, settled: int) -> Row:
+    whose = {"owner": takeover.project, "author": takeover.node}
+    return asdict(takeover) | whose | {"settled": settled}
 
 
 def _savepoint_row(savepoint: Savepoint, settled: int) -> Row:

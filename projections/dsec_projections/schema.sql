@@ -40,7 +40,8 @@ CREATE TABLE stored.sandboxes (
     error_message VARCHAR, metered_at DOUBLE, cpu_seconds DOUBLE, peak_memory_mb DOUBLE,
     memory_mb_seconds DOUBLE, paused_seconds DOUBLE, paused_memory_mb_seconds DOUBLE,
     main_state VARCHAR, health VARCHAR, restarts INTEGER, exit_code BIGINT, ready_at DOUBLE,
-    networks STRUCT(name VARCHAR, address VARCHAR, names VARCHAR[])[], settled BIGINT
+    networks STRUCT(name VARCHAR, address VARCHAR, names VARCHAR[])[],
+    recoveries INTEGER, attempt_nodes VARCHAR[], settled BIGINT
 );
 
 -- A node can always join again, so its row is never final.
@@ -61,6 +62,11 @@ CREATE TABLE stored.steps (
 CREATE TABLE stored.savepoints (
     serial BIGINT, number BIGINT, part BIGINT, step BIGINT, owner VARCHAR, sandbox_id VARCHAR,
     record JSON USING COMPRESSION zstd, settled BIGINT
+);
+
+-- From each of these on, only `node` can add to the steps and savepoints of a recovered sandbox.
+CREATE TABLE stored.takeovers (
+    serial BIGINT, attempt BIGINT, node VARCHAR, owner VARCHAR, sandbox_id VARCHAR, settled BIGINT
 );
 
 -- The tables below hold copies of some accepted events, so that no query has to scan all events.

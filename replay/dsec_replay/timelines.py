@@ -25,6 +25,7 @@ from dsec_events.model.steps import (
     Feed,
     Note,
     Payload,
+    Recover,
     Remove,
     Rewind,
     Run,
@@ -161,6 +162,8 @@ def _detail(kind: str, data: dict[str, Any]) -> str:
             # A node that went silent reported no usage, which is not the same as none used.
             used = f"; {_usage(data['usage'])}" if any(data["usage"].values()) else ""
             return f"on {data['node']}: {cut(data['reason'])}{used}"
+        case "recovering":
+            return f"from the loss of {data['node']}: {cut(data['reason'])}"
         case "blocked":
             times = f", {data['count']:,} times" if data["count"] > 1 else ""
             return f"{cut(data['guard'])}: {cut(data['detail'])}{times}"
@@ -240,6 +243,9 @@ def _action(action: Action) -> str:
             return "all changes" if include is None else what
         case Note():
             return _json(action.data)
+        case Recover(to=to, interrupted=interrupted):
+            cut_short = f", nor the end of step {', '.join(map(str, interrupted))}"
+            return cut(f"to step {to}. Not kept: processes{cut_short if interrupted else ''}")
         case Rewind(to=to):
             return f"to step {to}"
         case SetNetwork():

@@ -97,7 +97,8 @@ class AsyncClient:
         timeout of an hour and no lifetime. Given an `id`, calling again returns the same sandbox.
         """
         arguments = {"image": image, **options}
-        return self._handle(await creation.create(self._connection, arguments, SandboxInfo))
+        info = await creation.create(self._connection, arguments, SandboxInfo)
+        return handle_on(self._connection, info, creation.secrets_for_recovery(arguments))
 
     async def create_many(
         self, count: int, image: str, **options: Unpack[Options]
@@ -109,7 +110,8 @@ class AsyncClient:
         """
         arguments = {"image": image, "count": count, **options}
         group = await creation.create(self._connection, arguments, GroupInfo)
-        return [self._handle(member) for member in group.sandboxes]
+        secrets = creation.secrets_for_recovery(arguments)
+        return [handle_on(self._connection, member, secrets) for member in group.sandboxes]
 
     async def compose(
         self, path: Paths, *, id: str | None = None, **options: Unpack[ComposeOptions]

@@ -70,6 +70,7 @@ class Options(CommonOptions, total=False):
 
     command: str | Sequence[str] | None
     savepoints: bool
+    recover: bool
 
 
 def inheriting(
@@ -137,6 +138,11 @@ async def create(connection: Connection, arguments: Mapping[str, Any], kind: typ
             with suppress(Unavailable):  # then its idle timeout ends it
                 await (await connection.bus()).publish(subject, stop)
         raise
+
+
+def secrets_for_recovery(arguments: Mapping[str, Any]) -> Mapping[str, str]:
+    """The secrets among these arguments of `create`, if another node may come to need them."""
+    return parse(arguments).secret_values() if arguments.get("recover") else {}
 
 
 def parse_composition(services: Settings, volumes: Settings, id: str | None) -> CreateComposition:

@@ -453,13 +453,14 @@ class AsyncSandbox:
             await self._connection.call(subjects.REWARD, request | {"serial": history.serial}, dict)
 
 
-def handle_on(connection: Connection, info: SandboxInfo | Member) -> AsyncSandbox:
-    """Return a handle that already knows the sandbox's node, if that can no longer change."""
-    has_started = info.state in (
-        "running",
-        "paused",
-    )  # until then, it may still move to another node
-    return AsyncSandbox(connection, info.id, info.node if has_started else None)
+def handle_on(
+    connection: Connection, info: SandboxInfo | Member, secrets: Mapping[str, str] = {}
+) -> AsyncSandbox:
+    """Return a handle that already knows the sandbox's node, if it has started there."""
+    has_started = info.state in ("running", "paused")
+    handle = AsyncSandbox(connection, info.id, info.node if has_started else None)
+    handle._node.secrets = secrets
+    return handle
 
 
 def sandboxes(portal: Portal, inner: list[AsyncSandbox]) -> list["Sandbox"]:

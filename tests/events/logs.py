@@ -37,6 +37,7 @@ def move(kind, id, node="n", attempt=1, deadline=None):
         ev.MainFailed: [node, attempt, PROBLEM, Usage(1.5, 10.0)],
         ev.Stopped: [node, attempt, Usage(1.5, 10.0)],
         ev.Lost: [node, attempt, "its init died"],
+        ev.Recovering: [node, attempt, "its node was silent"],
     }
     return kind("p", id, *details.get(kind, []))
 
@@ -85,7 +86,8 @@ def random_log(seed, length=250):
                 rng.choice([None, sandbox.deadline, 1.0]),
             )
         else:
-            spec = Spec(image="i", cpus=rng.choice([0.1, 1.0]), lifetime=9.0, job="j")
+            cpus = rng.choice([0.1, 1.0])
+            spec = Spec(image="i", cpus=cpus, lifetime=9.0, job="j", recover=id in "ab")
             lease = log.state.project("p").leases.get("j")
             renewed_at = lease and lease.renewed_at
             child = rng.choice(["q", "r"])

@@ -17,6 +17,10 @@ from tests.events.logs import TRANSITION_EVENTS, Log, fold_all, line, move, rand
 
 ROOT = Path(__file__).parents[2]
 WAY = [ev.Resolved, ev.Admitted, ev.Placed, ev.Started, ev.Paused, ev.StopRequested, ev.Stopped]
+ONLY_WITH_RECOVER = [
+    *((phase, ev.Renewed) for phase in (Phase.ADMITTED, Phase.PLACED)),
+    *((phase, ev.Recovering) for phase in Phase if phase in ON_NODE),
+]
 seeds = st.integers(0, 1 << 32)
 some = settings(max_examples=40)
 
@@ -42,10 +46,23 @@ def test_every_event_does_what_the_table_says(phase):
         log, sandbox = log_in_phase(phase)
         before = replace(sandbox)
         verdict = log.add(move(kind, "a"))
-        if kind in TRANSITIONS[phase]:
+        if kind in TRANSITIONS[phase] and (phase, kind) not in ONLY_WITH_RECOVER:
             assert (verdict.set_aside, sandbox.phase) == (None, TRANSITIONS[phase][kind]), kind
         else:
             assert (verdict.set_aside, sandbox) == (SetAside.WRONG_STATE, before), kind
+
+
+@pytest.mark.parametrize(("phase", "kind"), ONLY_WITH_RECOVER)
+def test_the_rest_of_the_table_is_for_a_sandbox_that_recovers(phase, kind):
+    log = Log()
+    (sandbox,) = log.add(ev.Requested("p", "a", Spec(image="i", recover=True))).sandboxes
+    for each in (*WAY[:4], ev.Recovering):
+        log.add(move(each, "a"))
+    for each in WAY[2 : list(Phase).index(phase)]:
+        log.add(move(each, "a", attempt=2))
+    assert sandbox.phase is phase
+    verdict = log.add(move(kind, "a", attempt=2))
+    assert (verdict.set_aside, sandbox.phase) == (None, TRANSITIONS[phase][kind])
 
 
 def test_the_docs_show_the_table():

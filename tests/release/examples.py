@@ -110,7 +110,11 @@ EXAMPLES = {
     "settings": {"version = 1": Parsed("it gives the host 16 GiB of swap")},
     "simulation": {"tests.simulation": Elsewhere("simulation/test_simulation.py")},
     "services": {"healthcheck=": Run(prints=True)},
-    "savepoints": {"sandbox.rewind": Run(scene.repo_layer), "dsec rewind": Run()},
+    "savepoints": {
+        "sandbox.rewind": Run(scene.repo_layer),
+        "dsec rewind": Run(),
+        "recover=True": Run(),
+    },
     "snapshots": {
         "sandbox.snapshot": Run(scene.repo_layer),
         "dsec snapshot": Run(scene.running_sandbox),

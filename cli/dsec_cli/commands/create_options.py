@@ -34,6 +34,7 @@ _OPTIONS: dict[str, Any] = {
     "hide": options.Hide,
     "secrets": options.Secrets,
     "savepoints": options.Savepoints,
+    "recover": options.Recover,
     "lifetime": options.Lifetime,
     "qos": options.Qos,
     "retention": options.Retention,

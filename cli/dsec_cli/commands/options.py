@@ -72,6 +72,10 @@ Savepoints = Annotated[
     bool | None,
     typer.Option("--savepoints", help="Keep the files after each step, to diff, fork or rewind."),
 ]
+Recover = Annotated[
+    bool | None,
+    typer.Option("--recover", help="If the node is lost, go on from the last savepoint elsewhere."),
+]
 Protect = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="Make a path read-only, even to root. Repeats."),

@@ -46,6 +46,10 @@ class Assignment(Struct, frozen=True, omit_defaults=True, gc=False):
     """Sent with `spec`: what each name in its `volumes` means. `None` is a published directory."""
     ready_within: float | None = None
     """Sent with a `spec` that has a main process: the seconds left of its `start_timeout`."""
+    takes_over: bool = False
+    """Sent with `spec`: the sandbox has run before, and goes on from its last savepoint."""
+    can_recover: bool = False
+    """If the node no longer has the sandbox, it reports `Recovering` in place of `Lost`."""
 
 
 class Assignments(Struct, frozen=True, omit_defaults=True):

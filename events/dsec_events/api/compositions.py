@@ -40,6 +40,8 @@ class Service(Create, frozen=True, kw_only=True):
             raise ValueError(f"a composition's members are containers, not of {self.backend!r}")
         if self.savepoints:
             raise ValueError("a composition's members cannot have `savepoints`")
+        if self.recover:
+            raise ValueError("a composition's members share a node, so one cannot `recover`")
 
 
 class CreateComposition(Call, frozen=True, kw_only=True):

@@ -50,6 +50,7 @@ _ONLY_IN_CONTAINERS = (
     "hostname",
     "extra_hosts",
     "network_of",
+    "recover",
     "savepoints",
 )
 _spec_values = attrgetter(*Spec.__struct_fields__)
@@ -86,8 +87,18 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
             for name in _ONLY_IN_CONTAINERS:
                 if getattr(self, name):
                     raise ValueError(f"the {self.backend} backend has no `{name}`; use a container")
+        if self.recover:
+            self._validate_recover()
         if self.savepoints:
             self._validate_savepoints()
+
+    def _validate_recover(self) -> None:
+        """Refuse a sandbox that is tied to its node."""
+        if self.savepoints is False:
+            raise ValueError("`recover` goes on from a savepoint, so it needs `savepoints`")
+        for name in ("member", "networks", "volumes"):
+            if getattr(self, name):
+                raise ValueError(f"`recover` cannot move a sandbox with `{name}` to another node")
 
     def _validate_savepoints(self) -> None:
         """Refuse a sandbox whose state is not all in its own files."""
@@ -110,6 +121,8 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
             fields["env"] = {
                 name: env[name] for name in env if not (name in keys and name in named)
             }
+        if self.recover:
+            fields["savepoints"] = True
         spec = Spec(**fields)
         has_main = self.command or self.entrypoint
         return map_words(spec, Mask(self.secret_values()).text) if has_main else spec
@@ -192,6 +205,8 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     composition: str | None = None
     service: str | None = None
     """Its name in its `composition`, if it is a member of one."""
+    recoveries: int = 0
+    """How often it has lost its node, and was to go on from its last savepoint."""
 
 
 class Member(Struct, frozen=True, gc=False):

@@ -55,6 +55,8 @@ INTERACTIVE_SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh
 """The command of `dsec shell`."""
 HOLDS_SECRETS = "holds_secrets"
 """The `reason` of an `InvalidRequest` for a snapshot that would store a secret."""
+RECOVERING = "recovering"
+"""The `reason` of the `Unavailable` for a call that came too early in a sandbox's recovery."""
 NO_SECRETS = "no_secrets"
 """The `reason` of a `Conflict` from a sandbox that still lacks the values of its secrets."""
 

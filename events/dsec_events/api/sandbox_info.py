@@ -38,4 +38,5 @@ def describe(state: State, sandbox: Sandbox) -> SandboxInfo:
         disk_limit_mb=sandbox.disk_limit_mb,
         main=sandbox.main,
         addresses=sandbox.addresses or {},
+        recoveries=sandbox.recoveries,
     )

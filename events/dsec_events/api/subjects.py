@@ -158,6 +158,16 @@ def reserve(node: str = "*") -> str:
     return f"nodes.{node}.reserve"
 
 
+def holds(node: str = "*") -> str:
+    """Where a node sends an `AttemptRef`. The answer is `{}` only if that attempt is current."""
+    return f"nodes.{node}.holds"
+
+
+def trajectory(node: str = "*") -> str:
+    """Where a node sends `ReadTrajectory`."""
+    return f"nodes.{node}.trajectory"
+
+
 def reconcile(node: str = "*") -> str:
     return f"nodes.{node}.reconcile"
 
@@ -182,4 +192,4 @@ def leave(node: str = "*") -> str:
 def published_by(node: str) -> list[str]:
     """Every subject that a node publishes on, replies aside."""
     calls = heartbeat, stored, reserve, reconcile, inspect, claim, own_node_info, leave
-    return [stream("*", node), *(subject(node) for subject in calls)]
+    return [stream("*", node), *(subject(node) for subject in (*calls, holds, trajectory))]

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dsec_events.fold import bookkeeping, pauses, usage, volumes
+from dsec_events.fold import bookkeeping, pauses, recovery, usage, volumes
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
 from dsec_events.model.errors import Problem, SandboxEnded, SandboxLost
@@ -75,7 +75,7 @@ def move_sandbox(state: State, event: Any, request: Request, sandbox: Sandbox) -
     _set_phase(state, request, sandbox, phase, event.at)
     if request.spec.volumes and kind in (ev.Refused, ev.Failed):
         volumes.unpin_unused(state, request, sandbox)
-    if kind is ev.Refused:
+    if kind is ev.Refused or kind is ev.Recovering:
         sandbox.node = None  # only now, when it has left that node's totals
     return None
 
@@ -106,15 +106,20 @@ def _placed(state: State, event: ev.Placed, request: Request, sandbox: Sandbox) 
         return set_aside
     sandbox.node, sandbox.attempt, sandbox.generation = sys.intern(event.node), event.attempt, 1
     sandbox.placed_at, request.waiting = event.at, None
+    if sandbox.recovery:
+        sandbox.recovery.nodes += (sandbox.node,)
     return None
 
 
 def _started(state: State, event: ev.Started, request: Request, sandbox: Sandbox) -> None:
-    lifetime = request.spec.lifetime
-    sandbox.started_at, sandbox.vmm = event.at, event.vmm
     sandbox.disk_limit_mb, sandbox.addresses = event.disk_limit_mb, event.addresses or None
-    sandbox.deadline = None if lifetime is None else event.at + lifetime
-    request.started += 1
+    if sandbox.recovery:
+        sandbox.recovery.deadline = None
+    else:
+        lifetime = request.spec.lifetime
+        sandbox.started_at, sandbox.vmm = event.at, event.vmm
+        sandbox.deadline = None if lifetime is None else event.at + lifetime
+        request.started += 1
     if request.spec.volumes:
         volumes.mark_used(state, request)
     sandbox.confirmed = sandbox.generation
@@ -137,8 +142,13 @@ def _main_failed(state: State, event: ev.MainFailed, request: Request, sandbox: 
     usage.apply_final(state, event, sandbox)
 
 
-def _renewed(state: State, event: ev.Renewed, request: Request, sandbox: Sandbox) -> None:
+def _renewed(
+    state: State, event: ev.Renewed, request: Request, sandbox: Sandbox
+) -> SetAside | None:
+    if sandbox.started_at is None:  # only one that is being recovered waits and has a lifetime
+        return SetAside.WRONG_STATE
     sandbox.deadline = event.at + event.lifetime
+    return None
 
 
 def _stop_requested(
@@ -154,9 +164,12 @@ def _stop_requested(
 
 
 def _lost(state: State, event: ev.Lost, request: Request, sandbox: Sandbox) -> None:
-    message = f"sandbox {sandbox.id} was lost: {event.reason}"
-    _set_end_reason(request, sandbox, "lost", Problem(SandboxLost.code, message, event.reason))
+    _set_end_reason(request, sandbox, "lost", _loss(sandbox, event.reason))
     usage.apply_final(state, event, sandbox)
+
+
+def _loss(sandbox: Sandbox, reason: str) -> Problem:
+    return Problem(SandboxLost.code, f"sandbox {sandbox.id} was lost: {reason}", reason)
 
 
 def _set_end_reason(
@@ -165,6 +178,11 @@ def _set_end_reason(
     """Record why a sandbox ends. The first reason wins: one lost while stopping was stopped."""
     if sandbox.end_reason is not None:
         return
+    if sandbox.recovery:
+        sandbox.recovery.deadline = None
+        if problem and reason in ("failed", "start_timeout"):  # its rollout must not be scored
+            why = f"it could not be recovered: {problem.message}"
+            reason, problem = "lost", _loss(sandbox, why)
     sandbox.end_reason, sandbox.problem, sandbox.deadline = reason, problem, None
     sandbox.pause_reason = sandbox.retained_until = None
     if request.failure is None and not request.ready:
@@ -187,6 +205,7 @@ _HANDLERS: dict[type[ev.Event], Callable[[State, Any, Request, Sandbox], SetAsid
     ),
     ev.Stopped: lambda state, event, request, sandbox: usage.apply_final(state, event, sandbox),
     ev.Lost: _lost,
+    ev.Recovering: recovery.begin,
     ev.MainChanged: _main_changed,
     ev.MainFailed: _main_failed,
 }

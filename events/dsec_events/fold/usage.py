@@ -41,6 +41,13 @@ def _record(state: State, name: str, latest: _Readings, at: float) -> None:
     cpu_seconds = memory_mb_seconds = 0.0
     pack, unpack = PACKED_USAGE.pack, PACKED_USAGE.unpack
     for sandbox, (_, cpu, peak, memory, paused, paused_memory) in latest:
+        if sandbox.recovery:
+            earlier = sandbox.recovery.used
+            cpu += earlier.cpu_seconds
+            peak = max(peak, earlier.peak_memory_mb)
+            memory += earlier.memory_mb_seconds
+            paused += earlier.paused_seconds
+            paused_memory += earlier.paused_memory_mb_seconds
         last_cpu, _, last_memory, _, _ = unpack(sandbox.reading or _NOTHING)
         sandbox.reading, sandbox.metered_at = pack(cpu, peak, memory, paused, paused_memory), at
         cpu_seconds += cpu - last_cpu

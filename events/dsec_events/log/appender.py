@@ -35,6 +35,7 @@ class Appender:
         self._stream = stream
         self._subject = subjects.stream(stream, node)
         self._batches: deque[_Batch] = deque()
+        self._newest: asyncio.Event | None = None
         self._backlog = 0
         self._has_batches = asyncio.Event()
         self._backpressure = Backpressure()
@@ -61,7 +62,13 @@ class Appender:
         batch.lines += line
         self._backlog += len(line)
         self._has_batches.set()
+        self._newest = batch.acknowledged
         return batch.acknowledged
+
+    async def flush(self) -> None:
+        """Wait until the stream has stored all that has been queued so far."""
+        if self._newest is not None:
+            await self._newest.wait()
 
     async def run(self) -> NoReturn:
         """Send the batches in order. One is sent again unchanged until it is acknowledged."""

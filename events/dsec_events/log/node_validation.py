@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dsec_events.log.appender import BATCH_BYTES
 from dsec_events.log.stream import Record
 from dsec_events.model import events as ev
+from dsec_events.model.recovery import Takeover, decode_takeovers
 from dsec_events.model.savepoints import Savepoint, decode_savepoints
 from dsec_events.model.state import node_role
 from dsec_events.model.steps import Step, decode_steps, payloads_of
@@ -21,7 +22,7 @@ _MAX_QUOTED = 200
 _NODE_EVENTS = frozenset(
     {ev.NodeJoined, ev.Metered, ev.LayerLoaded, ev.VolumesDeleted, ev.Blocked}
     | {ev.Started, ev.Paused, ev.Resumed, ev.Refused, ev.Failed, ev.Stopped, ev.Lost}
-    | {ev.MainChanged, ev.MainFailed}
+    | {ev.MainChanged, ev.MainFailed, ev.Recovering}
 )
 
 
@@ -63,6 +64,14 @@ def savepoints_of(record: Record) -> list[Savepoint]:
     """Decode a message that `holds_savepoints`, as `steps_of` does the others."""
     try:
         return [each for each in decode_savepoints(record.data) if each.node == record.node]
+    except ev.UnreadableLog:
+        return []
+
+
+def takeovers_of(record: Record) -> list[Takeover]:
+    """Decode a message that `holds_takeovers`, as `steps_of` does the others."""
+    try:
+        return [each for each in decode_takeovers(record.data) if each.node == record.node]
     except ev.UnreadableLog:
         return []
 

@@ -131,6 +131,11 @@ class Mask:
                 )
         return bytes(data)
 
+    def can_unmask(self, table: bytes) -> bool:
+        """Whether it has the values of all the runs in a table."""
+        runs = RUN.iter_unpack(table)
+        return all(self._bytes_at(origin, size) != b"*" * size for _, size, origin in runs)
+
     def _bytes_at(self, origin: int, size: int) -> bytes:
         """The bytes of a run. They stay masked if no value has them."""
         after = bisect_right(self._by_origin, origin, key=lambda place: place[0])

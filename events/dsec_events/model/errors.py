@@ -89,7 +89,7 @@ class SandboxLost(Error):
 
 
 class OutcomeUnknown(Error):
-    """The node restarted, and cannot tell whether the step took effect. It is never run again."""
+    """The node restarted or was lost in a step, which may have acted. It is never run again."""
 
     code = "outcome_unknown"
 

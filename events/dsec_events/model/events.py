@@ -487,6 +487,12 @@ class Lost(NodeStatusEvent, tag="lost"):
     usage: Usage = Usage()
 
 
+class Recovering(NodeStatusEvent, tag="recovering"):
+    """The sandbox went with its node. Placement finds it one on which to go on from a savepoint."""
+
+    reason: str
+
+
 # Annotations: they apply to a sandbox in any phase, and do not change the phase
 
 
@@ -605,6 +611,7 @@ AnyEvent = (
     | MainFailed
     | Stopped
     | Lost
+    | Recovering
     | Blocked
     | Graded
     | Noted

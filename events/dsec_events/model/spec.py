@@ -219,6 +219,8 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     """Whether its files are kept as they are after each step."""
     shells: _Shells | UnsetType = UNSET
     """Set by a fork from a savepoint: the script that each persistent shell starts with."""
+    recover: bool | UnsetType = UNSET
+    """Whether it goes on from its last savepoint, on any node, after its own is lost."""
 
     @property
     def network_owner(self) -> str | None:

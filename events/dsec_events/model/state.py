@@ -13,6 +13,7 @@ from dsec_events.model.errors import Problem
 from dsec_events.model.events import BUILTIN, EXPLICIT_PAUSE_REASONS
 from dsec_events.model.lifecycle import Phase
 from dsec_events.model.main_process import MainStatus
+from dsec_events.model.recovery import MAX_RECOVERIES, Recovery
 from dsec_events.model.savepoints import KeptSavepoints
 from dsec_events.model.spec import (
     GRADES,
@@ -73,6 +74,12 @@ class Sandbox(Struct, array_like=True, gc=False):
     """When its main process became ready."""
     late_notes: tuple[tuple[str, int, int], ...] = ()
     """The id, size and checksum of each note that came after its end."""
+    recovery: Recovery | None = None
+    """Set once it has lost a node and was to go on."""
+
+    @property
+    def recoveries(self) -> int:
+        return self.recovery.count if self.recovery else 0
 
     @property
     def usage(self) -> Usage | None:
@@ -85,10 +92,11 @@ class Sandbox(Struct, array_like=True, gc=False):
 
     @property
     def due_at(self) -> float | None:
-        """The earlier of its deadline and the end of its retention."""
-        if self.deadline is None or self.retained_until is None:
-            return self.deadline or self.retained_until
-        return min(self.deadline, self.retained_until)
+        """The earlier of its deadline and the end of its retention, or of its time to recover."""
+        other = (self.recovery and self.recovery.deadline) or self.retained_until
+        if self.deadline is None or other is None:
+            return self.deadline or other
+        return min(self.deadline, other)
 
 
 class Request(Struct, array_like=True, gc=False):
@@ -121,6 +129,10 @@ class Request(Struct, array_like=True, gc=False):
     def ready(self) -> bool:
         """Whether their main processes have come through their starts too. This stays true."""
         return self.fulfilled and not self.unready
+
+    def can_recover(self, sandbox: Sandbox) -> bool:
+        """Whether one of its sandboxes would go on, if its node were lost now."""
+        return bool(self.spec.recover) and self.ready and sandbox.recoveries < MAX_RECOVERIES
 
 
 class EndedRequests(Struct):

@@ -193,6 +193,15 @@ class Rewind(Action, frozen=True, kw_only=True, tag="rewind"):
     """The step whose savepoint the sandbox went back to, or 0 for its start."""
 
 
+class Recover(Action, frozen=True, kw_only=True, tag="recover"):
+    """The sandbox lost its node, and all its processes. Its new node takes this step by itself."""
+
+    to: Count
+    """The step whose savepoint it goes on from, or 0 for its start."""
+    interrupted: tuple[Count, ...] = ()
+    """The steps that were under way, with the background processes and the main process."""
+
+
 class Note(Action, frozen=True, kw_only=True, tag="note"):
     """The caller's JSON, such as a model's message. It does nothing in the sandbox."""
 
@@ -211,6 +220,7 @@ AnyAction = (
     | WriteConsole
     | Note
     | Rewind
+    | Recover
 )
 A = TypeVar("A", bound=Action)
 
@@ -318,7 +328,7 @@ class Step(Struct, frozen=True, kw_only=True):
     result: Ending | None = None
 
 
-_NOT_MASKED = frozenset({"process", "shell", "key", "network", "outputs", "data"})
+_NOT_MASKED = frozenset({"process", "shell", "key", "network", "outputs", "interrupted", "data"})
 """Fields whose text names something to the platform, and a note's JSON, which is masked apart."""
 
 

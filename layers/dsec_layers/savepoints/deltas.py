@@ -23,10 +23,12 @@ from typing import BinaryIO, Self
 import msgspec
 from msgspec import Struct
 
+from dsec_events.masking.keys import MARK
 from dsec_events.masking.masks import Mask
+from dsec_events.model.errors import NotFound
 from dsec_layers.manifest import Corrupt
 from dsec_layers.savepoints.chunks import CHUNK_BYTES
-from dsec_layers.savepoints.tree import EMPTY, Entry, map_text, patch_between, patched, walk
+from dsec_layers.savepoints.tree import EMPTY, Entry, joined, map_text, patch_between, patched, walk
 from dsec_layers.scratch import descriptor_of
 from dsec_layers.store import Store
 
@@ -74,6 +76,15 @@ class State:
     base: "State | None" = None
     is_masked: bool = False
     """Whether the stored tree has the placeholder of a secret outside of files' data."""
+
+    def require_secrets(self, mask: Mask | None) -> None:
+        """Raise unless `mask` can put back every secret in the files' data and in the shells."""
+        mask = mask or Mask({})
+        lacking = [path for path, entry in walk(self.tree) if not mask.can_unmask(entry.masked)]
+        places = [repr(mask.text(os.fsdecode(joined(path)))[:300]) for path in lacking[:1]]
+        places += ("a shell" for each in self.shells.values() if MARK in mask.unmask_text(each))
+        if places:
+            raise NotFound(f"{places[0]} held a key from a command's `env`, whose value is gone")
 
     def base_of_next(self) -> "State":
         number, distance, state = self.number + 1, 1, self

@@ -20,6 +20,7 @@ from dsec_events.model.events import (
     MainFailed,
     NodeJoined,
     Paused,
+    Recovering,
     Refused,
     Resumed,
     Started,
@@ -30,9 +31,9 @@ from dsec_events.transport.bus import Bus
 
 logger = logging.getLogger(__name__)
 
-AnyReport = (
-    Started | Paused | Resumed | Refused | Failed | Stopped | Lost | MainChanged | MainFailed
-)
+LastReport = Refused | Failed | MainFailed | Stopped | Lost | Recovering
+"""What ends an attempt."""
+AnyReport = Started | Paused | Resumed | MainChanged | LastReport
 
 TRIM_LINES = 1000
 """How many acknowledged lines the file may gather while the node is too busy to empty it."""

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from dsec_events.api.assignments import Assignment, AttemptRef
 from dsec_events.model.errors import Error, InvalidRequest, Problem, SandboxEnded, Unavailable
-from dsec_events.model.events import Failed, Lost, MainFailed, Refused, Started, Stopped
+from dsec_events.model.events import Failed, Lost, MainFailed, Recovering, Refused, Started, Stopped
 from dsec_events.model.interning import intern
 from dsec_events.model.network import Network
 from dsec_events.model.spec import MACHINES, Spec, Usage
@@ -31,7 +31,7 @@ from dsec_nodes.agent.layer_waits import LayerWait, LayerWaits
 from dsec_nodes.agent.local_sandbox import LocalSandbox, SandboxRecord, decode_record, name_of
 from dsec_nodes.agent.main_process.registry import MainProcesses
 from dsec_nodes.agent.meters import Meters
-from dsec_nodes.agent.outbox import AnyReport, Entry, Outbox
+from dsec_nodes.agent.outbox import AnyReport, Entry, LastReport, Outbox
 from dsec_nodes.agent.pause import PauseContext, PauseController, Spawn
 from dsec_nodes.agent.peers import PeerIndex
 from dsec_nodes.agent.shared_network import joining_network
@@ -53,6 +53,7 @@ MAX_STOPPING = 32
 REMEMBER_ENDED = 20_000
 """How many ended attempts are remembered, so that a late assignment cannot start one again."""
 REMEMBER_LAYERS = 128
+_POLL_SECONDS = 0.05
 
 
 @dataclass(eq=False, kw_only=True)
@@ -154,7 +155,7 @@ class Reconciler:
         """Continue the earlier agent's work: send its reports, and serve its sandboxes."""
         for entry in unsent:
             self.outbox.post(entry)
-            if isinstance(entry.report, Refused | Failed | MainFailed | Stopped | Lost):
+            if isinstance(entry.report, LastReport):
                 self._ended[f"{entry.serial}-{entry.report.attempt}"] = entry.report
         for sandbox in list(self._sandboxes.values()):
             try:
@@ -187,7 +188,8 @@ class Reconciler:
         elif assignment.want == "ended":
             self._report_end(ref, self._event(ref, Stopped, Usage()))
         elif assignment.spec is None or assignment.image is None:
-            self._report_end(ref, self._event(ref, Lost, "its node no longer has it"))
+            gone = Recovering if assignment.can_recover else Lost
+            self._report_end(ref, self._event(ref, gone, "its node no longer has it"))
         elif reason := self.refusal(assignment.spec):
             self._report_end(ref, self._event(ref, Refused, reason))
         else:
@@ -197,7 +199,7 @@ class Reconciler:
             sandbox = self._add(LocalSandbox(record, assignment.generation))
             self.admission.begin_start()
             ready_by = time.monotonic() + (assignment.ready_within or 0.0)
-            starting = self.spawn(self._start(sandbox, ready_by))
+            starting = self.spawn(self._start(sandbox, ready_by, assignment.takes_over))
             starting.add_done_callback(lambda _: self.admission.end_start())
 
     def _add(self, sandbox: LocalSandbox) -> LocalSandbox:
@@ -205,10 +207,12 @@ class Reconciler:
         sandbox.groups = self._peers.add(sandbox, sandbox.ref.project, sandbox.record.spec)
         return sandbox
 
-    async def _start(self, sandbox: LocalSandbox, ready_by: float) -> None:
+    async def _start(self, sandbox: LocalSandbox, ready_by: float, takes_over: bool) -> None:
         ref = sandbox.ref
         try:
             self.egress_manager.check(sandbox.record.spec.network)
+            if takes_over:
+                await self._copy_journal(sandbox)
             # Outside the semaphore, so that waiting for one layer holds up no other sandbox.
             fork_point = self._fork_point(sandbox.record)
             layers, mount, revisions = await self.layer_source.files(sandbox.record.image.layers)
@@ -236,6 +240,17 @@ class Reconciler:
         else:
             self.outbox.post(Entry(ref.serial, self._started(sandbox)))
             self._supervise(sandbox, ready_by - time.monotonic())
+
+    async def _copy_journal(self, sandbox: LocalSandbox) -> None:
+        """Fill a recovered sandbox's journal from the log, once no earlier attempt is left here."""
+        ref = sandbox.ref
+        for attempt in range(1, ref.attempt):
+            while earlier := self._sandboxes.get(name_of(replace(ref, attempt=attempt))):
+                self._begin_ending(earlier, "it starts again from its last savepoint")
+                await asyncio.sleep(_POLL_SECONDS)
+        await self.journals.delete(sandbox.name)  # what an earlier agent had copied
+        journal = Journal(self.journals, sandbox.name)
+        await self.exec_server.takeovers.take(ref, sandbox.record.spec, journal)
 
     def _supervise(self, sandbox: LocalSandbox, timeout: float) -> None:
         def fail(problem: Problem) -> None:

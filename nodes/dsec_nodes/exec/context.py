@@ -92,6 +92,8 @@ class SessionContext:
     has_listened: bool = False
     """In a shared network namespace: whether its main process has been seen to listen."""
     savepoints: Savepoints | None = None
+    recovering: Execution | None = None
+    """Its `Recover` step, if it had one to take when this session began."""
     payloads: Payloads = field(init=False)
 
     def __post_init__(self) -> None:

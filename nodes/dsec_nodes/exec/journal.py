@@ -166,11 +166,10 @@ class Journal:
         except msgspec.DecodeError as error:
             raise Unavailable(f"the node's journal entry for a step is damaged: {error}") from error
 
-    def find(self, id: str) -> Step | None:
-        """The step with that id, if the log has its result."""
-        rows = self._journals.execute(
-            "select step from steps where sandbox = ? and id = ? and settled", self._sandbox, id
-        )
+    def find(self, id: str, *, logged: bool = True) -> Step | None:
+        """The step with that id. With `logged`, only if the log has its result."""
+        query = "select step from steps where sandbox = ? and id = ? and settled >= ?"
+        rows = self._journals.execute(query, self._sandbox, id, logged)
         return _decode(rows[0][0]) if rows else None
 
     def commands_before(self, instant: float) -> list[str]:

@@ -98,7 +98,8 @@ class Savepoints:
         """Finish what an earlier agent left: log its savepoints, and take those that it did not."""
         for record in self._records.unlogged():
             self._log(record)
-        for step in self._records.steps_without():
+        # With `recover`, a step has its savepoint before it has a result.
+        for step in () if self._context.spec.recover else self._records.steps_without():
             self.take_after(step)
 
     def take_after(self, step: Step) -> None:
@@ -113,11 +114,11 @@ class Savepoints:
             async with self._turn:
                 pass
 
-    async def flush(self) -> None:
+    async def flush(self, seconds: float | None = PATIENCE_SECONDS) -> None:
         """Wait until the log has those savepoints too, so that they outlast the sandbox."""
         await self.settle()
         if self._logged is not None:
-            await wait_at_most(PATIENCE_SECONDS, self._logged)
+            await (self._logged.wait() if seconds is None else wait_at_most(seconds, self._logged))
 
     async def find(self, call: FindSavepoints) -> savepoint_calls.Savepoints:
         await self.settle()
@@ -126,11 +127,13 @@ class Savepoints:
         found = latest if call.step is None else self._records.of_step(call.step)
         return savepoint_calls.Savepoints(found, self._context.spec.network)
 
-    async def restore(self, delta: str | None) -> None:
+    async def restore(self, delta: str | None, *, needs_secrets: bool = False) -> None:
         """Put back the files and the shells' state of a savepoint. No process may live."""
         async with self._turn:
             check, mask = self._check(), self._context.mask
             try:
+                if needs_secrets:
+                    await self._slowly(lambda: self._open().state.require_secrets(mask))
                 found = await self._slowly(lambda: self._open().restore(delta, mask, check))
             except OSError as error:
                 raise Unavailable(f"cannot put the files back: {printable(error)}") from error

@@ -37,6 +37,7 @@ from dsec_nodes.exec.savepoints import Savepoints, SavepointWorkers
 from dsec_nodes.exec.secrets import Secrets
 from dsec_nodes.exec.session import Session
 from dsec_nodes.exec.snapshots import Snapshots
+from dsec_nodes.exec.takeover import Takeovers
 from dsec_nodes.exec.tasks import Tasks
 from dsec_nodes.exec.vm_executor import VmExecutor
 from dsec_nodes.function.instance import StatelessSandbox
@@ -77,6 +78,7 @@ class ExecServer:
             CpuPriority(),
             SavepointWorkers(Appender(bus, TRAJECTORIES, node)),
         )
+        self.takeovers = Takeovers(self._node)
         self._sessions: dict[tuple[str, str], Session] = {}
         self._in_flight = InFlightLimiter(f"node {node}", MAX_HELD_CALLS, MAX_HELD_BYTES)
 
@@ -92,6 +94,7 @@ class ExecServer:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._node.log.run())
                 group.create_task(self._node.savepoints.log.run())
+                group.create_task(self.takeovers.log.run())
                 group.create_task(self._node.payloads.expire_uploads())
                 ready()
         finally:

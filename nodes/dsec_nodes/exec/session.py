@@ -17,6 +17,7 @@ from dsec_nodes.exec.outline import check_mounts, compare_layers, outline
 from dsec_nodes.exec.output import read_output, read_output_file
 from dsec_nodes.exec.pipes import PipeCall
 from dsec_nodes.exec.programs import client_error, printable
+from dsec_nodes.exec.recover import still_recovering, wait_until_restored
 from dsec_nodes.exec.savepoints import Savepoints
 from dsec_nodes.exec.service_state import main_ports, service_state
 from dsec_nodes.exec.stats import measure
@@ -91,6 +92,8 @@ class Session:
     async def _dispatch(self, call: node_calls.NodeCall, body: memoryview) -> object:
         context, pipes = self._context, self.executor.pipes
         self.executor.check_call(call)
+        if context.recovering is not None:
+            await self._wait_until_recovered(call)
         match call:
             case node_calls.RunMany():
                 return await run_cases(call, body, self._step)
@@ -140,6 +143,12 @@ class Session:
                 return await compare_layers(context, call)
         return node_calls.Done()
 
+    async def _wait_until_recovered(self, call: node_calls.NodeCall) -> None:
+        """No call may find the sandbox without its files, nor a step without its main process."""
+        await wait_until_restored(self._context, call.wait)
+        if self._starting and isinstance(call, node_calls.StepCall):
+            raise still_recovering(self._context, "its main process is not ready yet")
+
     async def _step(self, call: node_calls.StepCall, body: memoryview) -> node_calls.StepState:
         """Turn a call into the action that the log keeps, and hand that to the trajectory."""
         context, kind = self._context, KINDS[call.verb]
@@ -179,7 +188,7 @@ class Session:
         """What a pause acts on."""
         return self.executor.workload
 
-    def broken(self, error: InitError) -> None:
+    def broken(self, error: Exception) -> None:
         if not self._closed:
             self.close(printable(error))
             self._on_broken(printable(error))

@@ -18,19 +18,23 @@ from dsec_events.model.errors import (
 )
 from dsec_events.model.main_process import MAIN
 from dsec_events.model.steps import AnyAction, Ending, Step
-from dsec_nodes.exec import typed_input
+from dsec_nodes.exec import typed_input, write_ahead
 from dsec_nodes.exec.context import age, count_step, failure
 from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.executor import Executor
 from dsec_nodes.exec.faults import check_faults
 from dsec_nodes.exec.programs import client_error
 from dsec_nodes.exec.step_kinds import KINDS
+from dsec_nodes.exec.write_ahead import CannotGoOn
 from dsec_nodes.guest import InitClosed, InitError, InitGone, InitViolation
 
 logger = logging.getLogger(__name__)
 
 MAX_STEPS = 1_000_000
 MAX_STEPS_AT_ONCE = 512
+
+_FATAL = InitClosed, InitViolation, CannotGoOn
+"""What ends the sandbox, and not only the step."""
 
 
 class Trajectory:
@@ -42,7 +46,7 @@ class Trajectory:
         self,
         executor: Executor,
         on_logged: Callable[[], None],
-        on_violation: Callable[[InitError], None],
+        on_violation: Callable[[Exception], None],
     ) -> None:
         self.live = executor.context.live
         self._context = executor.context
@@ -83,6 +87,8 @@ class Trajectory:
     def take_over(self, step: Step) -> None:
         """Continue a step that an earlier agent left."""
         self._launch(step, None)
+        if isinstance(step.action, steps.Recover):
+            self._context.recovering = self.live[step.id]
 
     def close(self, lost: str | None) -> None:
         self._context.ended = True
@@ -129,20 +135,27 @@ class Trajectory:
             self._context.payloads,
             resumed=unmasked is None,
         )
-        self._context.node.tasks.start(self._run_and_log(execution, unmasked))
+        self._context.node.tasks.start(self._run(execution, unmasked))
+
+    async def _run(self, execution: Execution, unmasked: AnyAction | None) -> None:
+        try:
+            await self._run_and_log(execution, unmasked)
+        except _FATAL as error:
+            self._on_violation(error)  # which closes the session, and so records the step
 
     async def _run_and_log(self, execution: Execution, unmasked: AnyAction | None) -> None:
         """Perform a step, then save its result in the journal and the log."""
-        try:
-            result = execution.step.result or await self._result_of(execution, unmasked)
-        except (InitClosed, InitViolation) as error:
-            self._on_violation(error)  # which closes the session, and so records the step
-            return
+        logs_ahead, result = self._context.spec.recover, execution.step.result
+        if result is None and logs_ahead:
+            await write_ahead.log_intent(self._context, execution.step)
+        result = result or await self._result_of(execution, unmasked)
+        ended_at = result.ended_at or round(time.time(), 6)
+        if execution.step.result is None and logs_ahead:
+            await write_ahead.log_files(self._context, execution.step)
         if self._context.ended:
             return
         if (secrets := self._context.secrets) is not None:
             result = secrets.mask_problem(result)
-        ended_at = result.ended_at or round(time.time(), 6)
         result = replace(result, ended_at=ended_at, stopped=result.stopped or execution.stopped)
         count_step(execution.step, result, self._context.spec.backend)
         step = execution.step = replace(execution.step, result=result)
@@ -156,9 +169,11 @@ class Trajectory:
         if journaled and KINDS[step.action.kind].enters:
             await self._executor.release(step)
         await recorded.wait()
+        if logs_ahead:
+            await write_ahead.confirm_holder(self._context)
         execution.start_logged.set()
         execution.result_logged.set()
-        if self._context.savepoints is not None:
+        if self._context.savepoints is not None and not logs_ahead:
             self._context.savepoints.take_after(step)
         if journaled and not self._context.ended:
             with suppress(Unavailable):  # as above, the step stays in memory
@@ -172,7 +187,7 @@ class Trajectory:
         step = execution.step
         try:
             return await self._perform(execution, unmasked or step.action)
-        except (InitClosed, InitViolation):
+        except _FATAL:
             raise
         except InitError as error:
             outcome = "interrupted" if isinstance(error, InitGone) else "failed"

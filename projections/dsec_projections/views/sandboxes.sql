@@ -14,7 +14,8 @@ SELECT
     labels['dsec.forked_from'] AS forked_from,
     TRY_CAST(labels['dsec.forked_at_step'] AS BIGINT) AS forked_at_step,
     reward, composition, service,
-    main_state, health, restarts, exit_code AS main_exit_code, stored.utc(ready_at) AS ready_at
+    main_state, health, restarts, exit_code AS main_exit_code, stored.utc(ready_at) AS ready_at,
+    coalesce(recoveries, 0) AS recoveries
 FROM stored.sandboxes AS sandbox
 JOIN stored.requests AS request ON request.serial = sandbox.request_serial
 LEFT JOIN (

@@ -17,6 +17,8 @@ from dsec_replay.rerun.secrets import Secrets
 async def begin(node: NodeClient, step: Step, secrets: Secrets, *, offline: bool) -> StepState:
     """Begin the step again. It keeps its id, by which later steps may name it."""
     action = steps.map_text(step.action, secrets.text)
+    if isinstance(action, steps.Recover):  # a rewind too ends all processes
+        action = steps.Rewind(to=action.to)
     content, kind = steps.input_of(action), node_verbs.BY_VERB[action.kind]
     fields: dict[str, Any] = {
         name: value for name, value in asdict(action).items() if name in kind.__struct_fields__

@@ -1,6 +1,7 @@
 """Calls on one sandbox, sent straight to the node that runs it."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TypeVar
@@ -13,9 +14,17 @@ from dsec.arguments import encode_call
 from dsec_events.api import node_calls, subjects, wire
 from dsec_events.api.control_calls import SandboxInfo, SandboxRef
 from dsec_events.api.node_calls import CHUNK_BYTES, StepState
-from dsec_events.model.errors import InvalidRequest, SandboxEnded, SandboxLost, Unavailable
+from dsec_events.model.errors import (
+    Conflict,
+    InvalidRequest,
+    SandboxEnded,
+    SandboxLost,
+    Unavailable,
+)
 from dsec_events.model.steps import Ending
 from dsec_events.transport.backpressure import RETRYABLE_REASONS
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -38,6 +47,9 @@ class NodeClient:
         self.sandbox = sandbox
         self.has_secrets = False
         """Whether the node has said of a step that the sandbox's record masks secrets."""
+        self.secrets: Mapping[str, str] = {}
+        """For a sandbox with `recover`: what its next node needs, if intake no longer has it."""
+        self._recoveries = 0
         self._connection = connection
         self._node_name = node_name  # None until the sandbox is known to have started
 
@@ -63,20 +75,27 @@ class NodeClient:
         resend = _FIRST_RESEND_SECONDS if resend_early else reply_timeout
         while True:
             failure, reason = f"sandbox {self.sandbox} has not started", None
-            if self._node_name is not None:
-                subject = self._connection.subject(subjects.node_call(self._node_name, call.verb))
+            if self._recoveries:
+                failure += " again since it lost its node"
+            if (node := self._node_name) is not None:
+                subject = self._connection.subject(subjects.node_call(node, call.verb))
                 try:
                     reply = await bus.exchange(
                         subject, message, patience=reply_timeout, resend=resend, backoff=2
                     )
                 except Unavailable:
-                    failure = f"node {self._node_name} does not answer for sandbox {self.sandbox}"
+                    failure = f"node {node} does not answer for sandbox {self.sandbox}"
                 else:
                     head, rest = wire.split(reply)
                     try:
                         return wire.decode_reply(head, kind), rest
                     except SandboxEnded as ended:  # only the log knows why
                         failure = f"{ended}, but the log does not say so"
+                    except Conflict as conflict:
+                        if conflict.reason != node_calls.NO_SECRETS or not self.secrets:
+                            raise
+                        failure = str(conflict)
+                        await self._send_secrets(node)
                     except Unavailable as busy:
                         # The step or the pipe itself failed, so a retry cannot help.
                         is_permanent = (
@@ -178,6 +197,10 @@ class NodeClient:
             )  # the first error is being raised
         return node_calls.Upload(id, size)
 
+    async def _send_secrets(self, node: str) -> None:
+        call = node_calls.Entrust(sandboxes=(self.sandbox,), secrets=dict(self.secrets))
+        await self._connection.call(subjects.node_call(node, call.verb), call, node_calls.Done)
+
     async def _locate(self) -> None:
         """Look up the sandbox's node, or raise if the sandbox has ended."""
         info = await self.info()
@@ -189,6 +212,14 @@ class NodeClient:
             raise SandboxEnded(
                 f"sandbox {self.sandbox} has ended ({info.end_reason}){cause}",
                 reason=info.end_reason,
+            )
+        if info.recoveries > self._recoveries:
+            self._recoveries = info.recoveries
+            logger.warning(
+                "sandbox %s has lost a node, and with it its processes. It goes on from its last "
+                "savepoint; see `dsec history %s`",
+                self.sandbox,
+                self.sandbox,
             )
         if info.started_at is not None:
             self._node_name = info.node

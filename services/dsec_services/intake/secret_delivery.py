@@ -1,6 +1,7 @@
 """Delivers secrets from a create call to the nodes, bypassing the log.
 
 They are only ever in memory here. If this process dies, the client's retry brings them again.
+Those of a request with `recover` stay until it ends, for the nodes that may take it over.
 """
 
 from collections import defaultdict
@@ -8,6 +9,8 @@ from dataclasses import dataclass, field
 
 from dsec_events.api import node_calls, subjects, wire
 from dsec_events.model.errors import Conflict, Error, Unavailable
+from dsec_events.model.events import Event, Started
+from dsec_events.model.lifecycle import Phase
 from dsec_events.model.state import Request
 from dsec_services.runtime.service import Incoming, Outputs, Send
 
@@ -34,6 +37,7 @@ class SecretDelivery:
     def __init__(self) -> None:
         self._pending: dict[Key, _Pending] = {}
         self._in_flight: dict[str, Key] = {}
+        self._kept: dict[Key, dict[str, str]] = {}
 
     def __contains__(self, key: Key) -> bool:
         return key in self._pending
@@ -52,6 +56,15 @@ class SecretDelivery:
         self._in_flight.pop(delivery.token, None)
         return delivery.refusal
 
+    def follow_recovery(self, request: Request, event: Event) -> None:
+        """Deliver a recovered sandbox's secrets again once it has started, if they are here."""
+        key = (request.project, request.id)
+        if request.ended_at is not None:
+            self._kept.pop(key, None)
+        elif isinstance(event, Started) and key in self._kept:
+            self.drop(key)
+            self.hold(key, self._kept[key])
+
     def in_flight(self) -> list[Key]:
         return list(self._in_flight.values())
 
@@ -63,9 +76,12 @@ class SecretDelivery:
             return None
         lacking: defaultdict[str, list[str]] = defaultdict(list)
         for each in request.sandboxes:
-            if each.end_reason is None and each.node and each.node not in delivery.acked_nodes:
+            runs = each.phase in (Phase.RUNNING, Phase.PAUSED)
+            if runs and each.node and each.node not in delivery.acked_nodes:
                 lacking[each.node].append(each.id)
         if not lacking:
+            if request.spec.recover and delivery.acked_nodes and request.ended_at is None:
+                self._kept[key] = delivery.secrets
             return None
         if delivery.first_sent_at is None:
             delivery.first_sent_at = now

@@ -68,6 +68,8 @@ class Intake(Service):
             return ()
         outputs = [*self._publisher.republish(verdict.event, now)]
         if request := verdict.request:
+            if request.spec.recover:
+                self._secrets.follow_recovery(request, verdict.event)
             if request.failure or (request.started and request.fulfilled):
                 outputs += self._answer_creators(request, now)
             if request.ended:

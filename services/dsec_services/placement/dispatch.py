@@ -16,6 +16,7 @@ from dsec_services.runtime.service import Outputs, Send
 RESEND_SECONDS = 2.0
 ASSIGNMENTS_PER_MESSAGE = 50  # with the largest specs, this still fits in a message
 DELETIONS_PER_MESSAGE = 1000
+GIVEN_UP = "the cluster gave its node up"
 
 
 class Dispatch:
@@ -71,25 +72,34 @@ class Dispatch:
         orphans = [self._stop_assignment(each) for each in args.held if each not in live]
         return self.message(started + orphans)
 
+    def holds(self, node: str, ref: AttemptRef) -> bool:
+        """Whether the attempt is current, so that no later one has been assigned."""
+        held = self._state.nodes[node].sandboxes if node in self._state.nodes else {}
+        return ref.serial in held and _attempt_of(held[ref.serial]) == ref
+
     def message(self, assignments: list[Assignment], *, rejoin: bool = False) -> Assignments:
         return Assignments(self._state.log or "", assignments, rejoin)
 
     def _stop_assignment(self, orphan: AttemptRef) -> Assignment:
         known = self._state.project(orphan.project).sandboxes.get(orphan.id)
         lost = None
-        if known and known.serial == orphan.serial and known.end_reason == "lost" and known.problem:
-            lost = known.problem.reason
+        if known and known.serial == orphan.serial:
+            if known.end_reason == "lost" and known.problem:
+                lost = known.problem.reason
+            elif known.recovery:
+                lost = GIVEN_UP
         return Assignment(orphan, 1 << 62, "ended", lost=lost)  # no generation is later
 
     def _assignment(self, sandbox: Sandbox, now: float = 0.0) -> Assignment:
-        ref = _attempt_of(sandbox)
+        ref, request = _attempt_of(sandbox), self._state.request_of(sandbox)
         if sandbox.phase is Phase.PLACED:
-            request = self._state.request_of(sandbox)
             spec = request.spec
             if spec.image_settings is not UNSET:
                 spec = replace(spec, image_settings=UNSET)
             volumes = volume_names.sources(self._state, ref.project, spec, sandbox.node or "")
             left = sandbox.deadline - now if request.unready and sandbox.deadline else None
+            if sandbox.recovery:
+                left = spec.start_timeout
             return Assignment(
                 ref,
                 sandbox.generation,
@@ -98,14 +108,17 @@ class Dispatch:
                 request.image,
                 ready_within=left,
                 volumes=volumes,
+                takes_over=sandbox.recovery is not None,
             )
         if sandbox.phase is Phase.STOPPING:
             return Assignment(ref, sandbox.generation, "ended")
-        if sandbox.pause_reason is None:
-            return Assignment(ref, sandbox.generation, "running")
-        on_purpose, requested = sandbox.on_purpose, sandbox.pause_reason == "requested"
         return Assignment(
-            ref, sandbox.generation, "paused", on_purpose=on_purpose, requested=requested
+            ref,
+            sandbox.generation,
+            "running" if sandbox.pause_reason is None else "paused",
+            on_purpose=sandbox.on_purpose,
+            requested=sandbox.pause_reason == "requested",
+            can_recover=request.can_recover(sandbox),
         )
 
 

@@ -8,14 +8,15 @@ from typing import get_args
 
 from dsec_events.api import subjects
 from dsec_events.api.assignments import AttemptRef, Heartbeat, Reconcile
+from dsec_events.api.control_calls import Call
 from dsec_events.fold.verdicts import SetAside, Verdict
 from dsec_events.model import events as ev
-from dsec_events.model.errors import Unavailable
+from dsec_events.model.errors import SandboxEnded, Unavailable
 from dsec_events.model.lifecycle import STARTING, Phase
 from dsec_events.model.state import Request, Sandbox, State, node_role
 from dsec_services import volume_names
 from dsec_services.placement.affinity import Affinity
-from dsec_services.placement.dispatch import Dispatch
+from dsec_services.placement.dispatch import GIVEN_UP, Dispatch
 from dsec_services.placement.gang_queue import GangQueue
 from dsec_services.placement.node_picker import NodePicker
 from dsec_services.placement.pending_queue import PendingQueue
@@ -50,6 +51,7 @@ class Placement(Service):
         return {
             subjects.heartbeat(): self._receive_heartbeat,
             subjects.reconcile(): self._reconcile,
+            subjects.holds(): self._confirm_holder,
         }
 
     def recover(self, now: float) -> Outputs:
@@ -82,7 +84,7 @@ class Placement(Service):
             return ()
         if type(event) in _PAUSE_INTENTS and verdict.sandboxes[0].phase in STARTING:
             return ()
-        if type(event) is ev.Lost and self._rejoined_before(event):
+        if (type(event) is ev.Lost or type(event) is ev.Recovering) and self._is_back(event):
             self._stop_if_orphan(event, verdict.sandboxes[0])
         if type(event) is ev.Refused:
             self._picker.refused(event.node, now)
@@ -151,12 +153,12 @@ class Placement(Service):
             self._pending.add(sandbox, now, again=again)
         self._arrivals[request.project, request.id] = sandbox
 
-    def _rejoined_before(self, event: ev.Lost) -> bool:
+    def _is_back(self, event: ev.NodeStatusEvent) -> bool:
         """Whether the node rejoined, and may have reconciled, before reclaim logged this."""
         back = not self.state.nodes[event.node].lost
         return back and not self._is_current_agent(event.node, event.writer)
 
-    def _stop_if_orphan(self, event: ev.Started | ev.Lost, sandbox: Sandbox) -> None:
+    def _stop_if_orphan(self, event: ev.NodeStatusEvent, sandbox: Sandbox) -> None:
         current = (event.node, event.attempt) == (sandbox.node, sandbox.attempt)
         if sandbox.phase is Phase.ENDED or not current:
             orphan = AttemptRef(sandbox.project, sandbox.id, sandbox.serial, event.attempt)
@@ -182,6 +184,10 @@ class Placement(Service):
             self._picker.receive_heartbeat(heartbeat, now)
             return [*self.on_batch_end(now), *self._dispatch.delete_volumes(heartbeat.node)]
         return [Send(subjects.assignments(heartbeat.node), self._dispatch.message([], rejoin=True))]
+
+    def _confirm_holder(self, call: Incoming, now: float) -> Outputs:
+        holds = self._dispatch.holds(call.node, call.parse(AttemptRef))
+        yield call.answer(Call() if holds else SandboxEnded(GIVEN_UP))
 
     def _reconcile(self, call: Incoming, now: float) -> Outputs:
         args = call.parse_own(Reconcile)

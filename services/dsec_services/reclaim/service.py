@@ -232,7 +232,8 @@ class Reclaim(Service):
                 yield self._stop(member, "group_failed", request.failure)
 
     def _expire(self, sandbox: Sandbox) -> ev.StopRequested:
-        if sandbox.phase not in STARTING:
+        is_recovery = sandbox.recovery and sandbox.recovery.deadline == sandbox.due_at
+        if sandbox.started_at is not None and not is_recovery:
             reason = "lifetime" if sandbox.due_at == sandbox.deadline else "retention"
             return self._stop(sandbox, reason, deadline=sandbox.due_at)
         request = self.state.request_of(sandbox)
@@ -241,7 +242,7 @@ class Reclaim(Service):
             f"{request.waiting or f'it was still {sandbox.phase}'}",
             reason="start_timeout",
         )
-        return self._stop(sandbox, "start_timeout", error.problem(), sandbox.deadline)
+        return self._stop(sandbox, "start_timeout", error.problem(), sandbox.due_at)
 
     def _stop(
         self,
@@ -257,5 +258,12 @@ class Reclaim(Service):
         reason = f"node {node} was silent for {self._allowed_silence(node):g} s"
         if self.state.nodes[node].removed:
             reason = f"node {node} was removed"
-        held = self.state.nodes[node].sandboxes.values()
-        return [ev.Lost(each.project, each.id, node, each.attempt, reason) for each in held]
+        return [
+            self._lose(each, node, reason) for each in self.state.nodes[node].sandboxes.values()
+        ]
+
+    def _lose(self, sandbox: Sandbox, node: str, reason: str) -> ev.Lost | ev.Recovering:
+        kind = ev.Recovering if self.state.request_of(sandbox).can_recover(sandbox) else ev.Lost
+        if kind is ev.Lost and sandbox.recoveries:
+            reason += f", after {sandbox.recoveries} recoveries"
+        return kind(sandbox.project, sandbox.id, node, sandbox.attempt, reason)

@@ -52,7 +52,7 @@ class EventMetrics:
                 metrics.ENDED.series[sandbox.end_reason or "",].value += 1
             elif kind is ev.Requested:
                 began[sandbox.serial] = event.at
-            elif stage is not None:
+            elif stage is not None and not sandbox.recovery:
                 if (since := began.pop(sandbox.serial, None)) is not None:
                     metrics.STAGE_SECONDS.series[stage,].observe(event.at - since)
                 if kind is ev.Started:  # so its backend is one that a node has

@@ -135,6 +135,8 @@ class Supervisor:
         context, member = self._context, self.service.member
         if context.secrets is not None:
             await context.secrets.arrived()
+        if context.recovering is not None:
+            await context.recovering.result_logged.wait()
         run = self._prepare()
         if member and self.status.state == "waiting":
             await self.composition.wait_for_dependencies(member, lambda on: self._update(detail=on))
