@@ -98,7 +98,7 @@ class AsyncClient:
         """
         arguments = {"image": image, **options}
         info = await creation.create(self._connection, arguments, SandboxInfo)
-        return handle_on(self._connection, info, creation.secrets_for_recovery(arguments))
+        return handle_on(self._connection, info, creation.secrets_of(arguments))
 
     async def create_many(
         self, count: int, image: str, **options: Unpack[Options]
@@ -110,7 +110,7 @@ class AsyncClient:
         """
         arguments = {"image": image, "count": count, **options}
         group = await creation.create(self._connection, arguments, GroupInfo)
-        secrets = creation.secrets_for_recovery(arguments)
+        secrets = creation.secrets_of(arguments)
         return [handle_on(self._connection, member, secrets) for member in group.sandboxes]
 
     async def compose(
@@ -208,21 +208,19 @@ class AsyncClient:
         *,
         grader: str = "judge",
         metadata: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
     ) -> None:
         """Record a reward for the one call, case or command that gave `result`.
 
         It appears in the view `rewards`, with that step and its labels. A later reward from the
-        same `grader` replaces it. `metadata` is as in `Sandbox.record_reward`.
+        same `grader` replaces it. `metadata` and `secrets` are as in `Sandbox.record_reward`.
 
         Given a sandbox's id in place of a result, this is that sandbox's `record_reward`, however
         long ago it ended.
         """
-        if isinstance(result, str):
-            sandbox = AsyncSandbox(self._connection, result, None)
-            return await sandbox.record_reward(value, grader=grader, metadata=metadata)
-        sandbox = AsyncSandbox(self._connection, result.sandbox_id, None)
-        return await sandbox.record_reward(
-            value, grader=grader, metadata=metadata, step=result.step
+        id, step = (result, None) if isinstance(result, str) else (result.sandbox_id, result.step)
+        await AsyncSandbox(self._connection, id, None).record_reward(
+            value, grader=grader, metadata=metadata, step=step, secrets=secrets
         )
 
     async def check_task(

@@ -140,9 +140,10 @@ async def create(connection: Connection, arguments: Mapping[str, Any], kind: typ
         raise
 
 
-def secrets_for_recovery(arguments: Mapping[str, Any]) -> Mapping[str, str]:
-    """The secrets among these arguments of `create`, if another node may come to need them."""
-    return parse(arguments).secret_values() if arguments.get("recover") else {}
+def secrets_of(arguments: Mapping[str, Any]) -> Mapping[str, str]:
+    """The values that a handle keeps: for the sandbox's next node, and to mask after its end."""
+    has_any = arguments.get("secrets") or arguments.get("env")
+    return parse(arguments).secret_values() if has_any else {}
 
 
 def parse_composition(services: Settings, volumes: Settings, id: str | None) -> CreateComposition:

@@ -1,13 +1,12 @@
 """The handle on one sandbox: `AsyncSandbox`, and its blocking twin `Sandbox`."""
 
 import builtins
-import math
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
 
-from dsec import files, grading, notes, savepoints, snapshots
+from dsec import files, grading, notes, rewards, savepoints, snapshots
 from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient, as_bytes, step_id
@@ -34,7 +33,6 @@ from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes, Paths
 from dsec_events.api import grades, node_calls, subjects, wire
 from dsec_events.api.control_calls import (
-    History,
     ImageInfo,
     Member,
     PauseOrResume,
@@ -44,7 +42,7 @@ from dsec_events.api.control_calls import (
 )
 from dsec_events.api.node_calls import Entry, SandboxStats
 from dsec_events.api.savepoint_calls import FileDiff, Rewind
-from dsec_events.model.errors import InvalidRequest, NotFound
+from dsec_events.model.errors import NotFound
 from dsec_events.model.steps import Step
 
 
@@ -423,7 +421,7 @@ class AsyncSandbox:
         sandbox. The values of `secrets` are masked too.
 
         A note is also kept for an hour after the end. dsec has forgotten the sandbox's secrets by
-        then, so one that had any raises `SandboxEnded` unless they are given here.
+        then, so this raises `SandboxEnded` if they are neither given here nor known to this handle.
         """
         await notes.note(self._connection, self._node, data, step_id(id), secrets)
 
@@ -434,23 +432,17 @@ class AsyncSandbox:
         grader: str = "judge",
         metadata: Mapping[str, Any] | None = None,
         step: int | None = None,
+        secrets: Mapping[str, str] | None = None,
     ) -> None:
         """Record a reward from your own judge. Each `grader` gives a sandbox one reward.
 
         It may have ended at any time. `metadata` is stored as JSON, so it cannot hold NaN or
         infinity. With `step`, the reward is for that step alone, and the grader's latest counts.
+
+        The sandbox's secrets are masked in `metadata`, and so are the values of `secrets`. After
+        its end, its text is withheld if the values are neither given here nor known to this handle.
         """
-        if isinstance(value, float) and not math.isfinite(value):
-            raise InvalidRequest(f"a reward must be a finite number, not {value}")
-        details = None if metadata is None else dict(metadata)
-        request = {"id": self.id, "grader": grader, "reward": value, "metadata": details}
-        request |= {} if step is None else {"step": step}
-        try:
-            await self._connection.call(subjects.REWARD, request, dict)
-        except NotFound:  # it ended so long ago that only its history knows it
-            events_only = paging.events_only(self.id)
-            history = await self._connection.call(subjects.HISTORY, events_only, History)
-            await self._connection.call(subjects.REWARD, request | {"serial": history.serial}, dict)
+        await rewards.record(self._connection, self._node, value, grader, metadata, step, secrets)
 
 
 def handle_on(

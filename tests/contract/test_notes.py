@@ -1,6 +1,8 @@
 """Notes between the steps, and the ids that models give their tool calls."""
 
 import json
+import os
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -27,6 +29,14 @@ TOOL_CALLS = [
 def notes(client, sandbox):
     query = "select step, id, note from notes where sandbox_id = ? order by note_number"
     return [tuple(row.values()) for row in client.sql(query, [sandbox.id])]
+
+
+async def on_the_bus(cluster, subject, **call):
+    bus = await Bus.connect(cluster.url)
+    try:
+        await bus.call(subjects.public(subject), call, dict, patience=30)
+    finally:
+        await bus.close()
 
 
 def nested(depth):
@@ -103,20 +113,60 @@ async def test_no_note_holds_a_secret(cluster, client):
         box.note(message, id="a")
     box.note(message, id="a")
     with pytest.raises(dsec.SandboxEnded, match="`secrets`"):
-        box.note(message)
-    bus = await Bus.connect(cluster.url)
-    call = {"id": box.id, "data": message}
+        client.get(box.id).note(message)
     with pytest.raises(dsec.InvalidRequest, match="`masked`"):
-        await bus.call(subjects.public(subjects.NOTE), call, dict, patience=30)
-    await bus.close()
-    box.note(message, secrets={"KEY": SECRET})
+        await on_the_bus(cluster, subjects.NOTE, id=box.id, data=message)
+    client.get(box.id).note(message, secrets={"KEY": SECRET})
+    box.note(message)
     masked = {"[secret KEY]": ["is [secret KEY]"], "arguments": '{"command": "[secret KEY]"}'}
-    assert [note for _, _, note in notes(client, box)] == [masked, masked]
+    assert [note for _, _, note in notes(client, box)] == [masked] * 3
 
     with client.create("busybox") as box:
         box.run("true", env={"MODEL_API_KEY": "passed-0123456"})
     with pytest.raises(dsec.SandboxEnded, match="`secrets`"):
         client.get(box.id).note("passed-0123456")
+
+
+async def test_a_late_note_is_refused_if_the_only_secrets_are_in_layers(cluster, client):
+    with client.create("busybox", secrets={"KEY": SECRET}) as parent:
+        parent.run('echo "$KEY" >/key')
+        [fork] = parent.fork(1)
+    fork.stop()
+    with pytest.raises(dsec.SandboxEnded, match="`secrets`"):
+        fork.note(SECRET)
+    with pytest.raises(dsec.InvalidRequest, match="`masked`"):
+        await on_the_bus(cluster, subjects.NOTE, id=fork.id, data=SECRET)
+    fork.note(SECRET, secrets={"KEY": SECRET})
+    assert [note for _, _, note in notes(client, fork)] == ["[secret KEY]"]
+
+
+async def test_no_reward_holds_a_secret_and_none_is_lost(cluster, client, caplog):
+    metadata = {"why": f"it printed {SECRET}", "sub_scores": {SECRET: 0.5, "q1": True}}
+
+    def reward(box, grader, **options):
+        box.record_reward(1, grader=grader, metadata=metadata, **options)
+
+    with client.create("busybox", secrets={"KEY": SECRET}) as box:
+        box.pause()
+        reward(client.get(box.id), "live")
+        assert box.info().state == "paused"
+    with client.create("busybox") as keyed:
+        keyed.run("true", env={"API_KEY": SECRET})
+    reward(box, "its-creator")
+    reward(client.get(box.id), "given", secrets={"KEY": SECRET})
+    assert "withheld" not in caplog.text
+    reward(client.get(box.id), "unknown")
+    reward(keyed, "commands-key")
+    assert caplog.text.count("withheld") == 2
+    await on_the_bus(cluster, subjects.REWARD, id=box.id, grader="bus", reward=1, metadata=metadata)
+
+    masked = {"why": "it printed [secret KEY]", "sub_scores": {"[secret KEY]": 0.5, "q1": True}}
+    withheld = {"why": "[withheld]", "sub_scores": {"[withheld 1]": 0.5, "q1": True}}
+    query = "select grader, metadata from rewards where sandbox_id in (?, ?) and reward = 1"
+    assert dict(row.values() for row in client.sql(query, [box.id, keyed.id])) == {
+        **dict.fromkeys(["live", "its-creator", "given"], masked),
+        **dict.fromkeys(["unknown", "commands-key", "bus"], withheld),
+    }
 
 
 @given(
@@ -164,6 +214,30 @@ def test_a_tool_calls_id_names_any_step_or_grade(cluster, client, id):
     assert client.sql(query, [box.id, id]) == [{"step": 1}]
     assert client.call("busybox", "echo called", id=id).text == "called\n"
     assert [each.text for each in client.call_many("busybox", "cat", ["a"], id=id)] == ["a"]
+
+
+def test_an_id_that_looks_like_a_path_is_in_no_files_name(cluster, client, tmp_path):
+    ids = [f"{start}id-as-path{end}" for start, end in [("../", ""), ("./a/", ".*.>"), ("..", "/")]]
+    with client.create("busybox", savepoints=True, job="ids-as-paths") as box:
+        for id in ids:
+            box.write("/large", id * 100_000, id=f"{id}w")  # a blob
+            box.run("cat /large", id=id, max_output=4 << 20)
+            box.start("sleep 60", id=f"{id}p").kill()
+            box.rewind(0, id=f"{id}r")
+        assert box.run("find / -xdev -name '*id-as-path*'").text == ""
+        assert not [name for name in names_below(cluster.home) if "id-as-path" in name]
+    dsec_replay.export(client, box.id, file := tmp_path / "one.dsec", layers=False)
+    dsec_replay.export_job(client, "ids-as-paths", tmp_path / "job.jsonl")
+    assert sorted(names_below(tmp_path)) == ["job.jsonl", "one.dsec"]
+    assert "id-as-path" not in str(zipfile.ZipFile(file).namelist())
+    assert {*ids} < {
+        each["id"] for each in json.loads((tmp_path / "job.jsonl").read_text())["steps"]
+    }
+    assert dsec_replay.replay(client, file).differences == []
+
+
+def names_below(folder):
+    return [name for _, folders, files in os.walk(folder) for name in folders + files]
 
 
 @pytest.mark.parametrize("id", ["", "a\nb", "a\0", "x" * 513])

@@ -120,6 +120,7 @@ _NODE_REPLIES = {
     node_calls.Stats: node_calls.SandboxStats,
     savepoint_calls.FindSavepoints: savepoint_calls.Savepoints,
     node_calls.CountSteps: node_calls.StepCount,
+    node_calls.MaskJson: node_calls.MaskedJson,
 }
 for verb, call in node_verbs.BY_VERB.items():
     reply = next(reply for kinds, reply in _NODE_REPLIES.items() if issubclass(call, kinds))

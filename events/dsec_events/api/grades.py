@@ -6,6 +6,7 @@ from msgspec import Meta, field
 
 from dsec_events.api.control_calls import Call, Offset
 from dsec_events.api.node_calls import FilePath, Patterns, Text
+from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.events import Explanation
 from dsec_events.model.spec import MAX_LAYERS, Id, ImageName, Seconds, StepId
 
@@ -56,7 +57,17 @@ class Reward(Call, frozen=True, kw_only=True):
     name: Id | None = None
     explanation: Explanation | None = None
     metadata: dict[str, Any] | None = None
+    masked: bool = False
+    """`metadata` holds none of the sandbox's secrets. Else its text is withheld, if it has any."""
     serial: Offset | None = None
     """From the sandbox's history. It is needed once the sandbox has been forgotten."""
     step: Annotated[int, Meta(ge=1, le=1 << 53)] | None = None
     """Given, the reward is for that step, such as one function call, and not for the sandbox."""
+
+
+def check_reward_size(size: int) -> None:
+    if size > MAX_REWARD_CALL_BYTES:
+        raise InvalidRequest(
+            f"a reward may have {MAX_REWARD_CALL_BYTES:,} bytes with its metadata, and this has "
+            f"{size:,}"
+        )

@@ -8,6 +8,10 @@ from dsec_events.api.projects import WORKER_PREFIX
 from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized, Unavailable
 from dsec_events.model.network import BUS_SERVICE, Network, parse
 
+_WakesNothing = (
+    Entrust | Wait | Output | ReadConsole | Stats | node_calls.Note | node_calls.MaskJson
+)
+
 
 @dataclass(frozen=True, slots=True)
 class JobScope:
@@ -29,7 +33,7 @@ class JobScope:
 
     def check_node_call(self, call: NodeCall | Entrust, job_is_paused: bool) -> None:
         """Check a call on one of the job's own sandboxes."""
-        if not isinstance(call, Entrust | Wait | Output | ReadConsole | Stats | node_calls.Note):
+        if not isinstance(call, _WakesNothing):
             self.check_not_paused(job_is_paused)
         if isinstance(call, node_calls.SetNetwork):
             self.check_network(call.network)

@@ -504,6 +504,17 @@ class StepCount(Struct, frozen=True):
     steps: int
 
 
+class MaskJson(NodeCall, frozen=True, kw_only=True):
+    """Mask the sandbox's secrets in the body's JSON. No activity. Answered with `MaskedJson`."""
+
+    verb = "mask"
+
+
+class MaskedJson(Struct, frozen=True):
+    data: Any = None
+    """`None` if the sandbox has no secrets."""
+
+
 class ReadConsole(NodeCall, frozen=True, kw_only=True):
     """Read a machine's serial console from `offset`. Answered with a `Span`, and its bytes."""
 

@@ -113,6 +113,7 @@ def _placed(state: State, event: ev.Placed, request: Request, sandbox: Sandbox) 
 
 def _started(state: State, event: ev.Started, request: Request, sandbox: Sandbox) -> None:
     sandbox.disk_limit_mb, sandbox.addresses = event.disk_limit_mb, event.addresses or None
+    sandbox.other_secrets |= event.other_secrets is True
     if sandbox.recovery:
         sandbox.recovery.deadline = None
     else:
@@ -125,6 +126,11 @@ def _started(state: State, event: ev.Started, request: Request, sandbox: Sandbox
     sandbox.confirmed = sandbox.generation
     if sandbox.pause_reason is not None:
         pauses.next_generation(request, sandbox, event.at)
+
+
+def _stopped(state: State, event: ev.Stopped, request: Request, sandbox: Sandbox) -> None:
+    sandbox.other_secrets |= event.other_secrets is True
+    usage.apply_final(state, event, sandbox)
 
 
 def _main_changed(state: State, event: ev.MainChanged, request: Request, sandbox: Sandbox) -> None:
@@ -203,7 +209,7 @@ _HANDLERS: dict[type[ev.Event], Callable[[State, Any, Request, Sandbox], SetAsid
     ev.Failed: lambda _, event, request, sandbox: _set_end_reason(
         request, sandbox, "failed", event.problem
     ),
-    ev.Stopped: lambda state, event, request, sandbox: usage.apply_final(state, event, sandbox),
+    ev.Stopped: _stopped,
     ev.Lost: _lost,
     ev.Recovering: recovery.begin,
     ev.MainChanged: _main_changed,

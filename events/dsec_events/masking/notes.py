@@ -1,10 +1,14 @@
-"""Masks the secrets in a note."""
+"""Masks the secrets in JSON: a note, or a reward's metadata."""
 
 import json
+import re
 from collections.abc import Callable
 
 from dsec_events.masking.keys import placeholder
 from dsec_events.masking.masks import Mask
+
+WITHHELD = "[withheld]"
+_FIELD_NAME = re.compile(r"[a-z]{1,15}([_ ][a-z]{1,15}){0,3}|\w{0,3}", re.ASCII)
 
 
 def mask_note(mask: Mask, data: object) -> object:
@@ -26,6 +30,24 @@ def mask_note(mask: Mask, data: object) -> object:
         return mask.text(text)
 
     return map_strings(data, change)
+
+
+def without_text(data: object) -> object:
+    """Withhold all that could quote a secret whose value is unknown.
+
+    Numbers and the structure stay, and so does a key that is a field's name, such as `tests_run`.
+    """
+    match data:
+        case str():
+            return WITHHELD
+        case list():
+            return [*map(without_text, data)]
+        case dict():
+            return {
+                key if _FIELD_NAME.fullmatch(key) else f"[withheld {place}]": without_text(value)
+                for place, (key, value) in enumerate(data.items(), 1)
+            }
+    return data
 
 
 def map_strings(data: object, change: Callable[[str], str]) -> object:

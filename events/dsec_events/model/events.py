@@ -429,6 +429,8 @@ class Started(NodeStatusEvent, tag="started"):
     """How much the node lets it write, if that is less than its `disk_mb`."""
     addresses: Addresses | msgspec.UnsetType = msgspec.UNSET
     """Its address on each of its private networks."""
+    other_secrets: bool | msgspec.UnsetType = msgspec.UNSET
+    """Set if the node masks values that its `create` did not give, such as those of its layers."""
 
 
 class Paused(NodeStatusEvent, tag="paused"):
@@ -478,6 +480,8 @@ class MainFailed(NodeStatusEvent, tag="main_failed"):
 
 class Stopped(NodeStatusEvent, tag="stopped"):
     usage: Usage
+    other_secrets: bool | msgspec.UnsetType = msgspec.UNSET
+    """As in `Started`, but by now also commands' keys. An older node does not say."""
 
 
 class Lost(NodeStatusEvent, tag="lost"):

@@ -76,6 +76,8 @@ class Sandbox(Struct, array_like=True, gc=False):
     """The id, size and checksum of each note that came after its end."""
     recovery: Recovery | None = None
     """Set once it has lost a node and was to go on."""
+    other_secrets: bool = False
+    """Its node has reported that it masks values that its `create` did not give."""
 
     @property
     def recoveries(self) -> int:

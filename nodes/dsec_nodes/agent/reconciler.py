@@ -264,7 +264,8 @@ class Reconciler:
         instance, is_machine = sandbox.instance, sandbox.record.spec.backend in MACHINES
         vmm = instance.vmm if is_machine and isinstance(instance, Machine) else None
         addresses = sandbox.endpoints.addresses() if sandbox.endpoints else msgspec.UNSET
-        return self._event(sandbox.ref, Started, vmm, sandbox.disk_limit_mb, addresses)
+        others = (sandbox.session and sandbox.session.has_other_secrets) or msgspec.UNSET
+        return self._event(sandbox.ref, Started, vmm, sandbox.disk_limit_mb, addresses, others)
 
     def _fork_point(self, record: SandboxRecord) -> SavedForkPoint | None:
         if record.spec.origin is None:
@@ -449,12 +450,13 @@ class Reconciler:
                     self._begin_ending(each, f"service {member.service} was lost: {lost}")
 
     async def _end(self, sandbox: LocalSandbox, lost: str | None = None) -> None:
-        ref = sandbox.ref
+        ref, session = sandbox.ref, sandbox.session
         usage = await self._destroy(sandbox, lost)
         if sandbox.failure is not None:
             self._report_end(ref, self._event(ref, MainFailed, sandbox.failure, usage))
         elif lost is None:
-            self._report_end(ref, self._event(ref, Stopped, usage))
+            others = session.has_other_secrets if session else msgspec.UNSET
+            self._report_end(ref, self._event(ref, Stopped, usage, others))
         else:
             self._report_end(ref, self._event(ref, Lost, lost, usage))
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+import msgspec
 from msgspec.structs import replace
 
 from dsec_events.api import wire
@@ -32,6 +33,7 @@ class Secrets:
         self._names = names
         self._journal = journal
         self._passed = journal.passed_keys()
+        self._inherits = bool(journal.inherited_secrets() or journal.layer_secrets())
         self._mask: Mask | None = None
         self._arrived = asyncio.Event()
         if (kept := journal.secrets()) is not None or not names:
@@ -73,6 +75,11 @@ class Secrets:
             self._adopt(self.values)
 
     @property
+    def has_others(self) -> bool:
+        """Whether it masks any but the sandbox's own."""
+        return self._inherits or bool(self._passed)
+
+    @property
     def has_arrived(self) -> bool:
         return self._arrived.is_set()
 
@@ -96,6 +103,12 @@ class Secrets:
         env = {name: self._variable(name, value) for name, value in masked.env.items()}
         labels = {name: self.mask.text(value) for name, value in masked.labels.items()}
         return replace(masked, env=env, labels=labels)
+
+    def mask_json(self, encoded: memoryview) -> object:
+        try:
+            return mask_note(self.mask, msgspec.json.decode(encoded))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise InvalidRequest(f"cannot read the JSON to mask: {error}") from None
 
     def mask_problem(self, ending: Ending) -> Ending:
         if self._mask is None:

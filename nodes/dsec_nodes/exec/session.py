@@ -73,11 +73,20 @@ class Session:
         self._pause_blockers = 0
         self._starting = self._closed = False
 
+    @property
+    def has_other_secrets(self) -> bool:
+        """Whether its record masks values that its `create` did not give."""
+        secrets = self._context.defaults.secrets
+        return secrets is not None and secrets.has_others
+
     async def answer(self, call: node_calls.NodeCall, body: memoryview) -> bytes:
         if isinstance(call, node_calls.Stats):  # watching a sandbox must not keep it from idling
             return wire.encode(await measure(self._context, call))
         if isinstance(call, node_calls.CountSteps):
             return wire.encode(node_calls.StepCount(self._context.journal.count))
+        if isinstance(call, node_calls.MaskJson):
+            secrets = self._context.defaults.secrets
+            return wire.encode(node_calls.MaskedJson(secrets and secrets.mask_json(body)))
         self._calls += 1
         self.update_idle_time()
         try:

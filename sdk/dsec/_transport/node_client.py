@@ -48,7 +48,7 @@ class NodeClient:
         self.has_secrets = False
         """Whether the node has said of a step that the sandbox's record masks secrets."""
         self.secrets: Mapping[str, str] = {}
-        """For a sandbox with `recover`: what its next node needs, if intake no longer has it."""
+        """Those of its `create`, if that made this handle: for a next node, and after its end."""
         self._recoveries = 0
         self._connection = connection
         self._node_name = node_name  # None until the sandbox is known to have started

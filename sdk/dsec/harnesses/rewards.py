@@ -18,7 +18,8 @@ async def record(sandbox: dsec.AsyncSandbox, harness: str, scores: Mapping[str, 
     for name, value in scores.items():
         if math.isfinite(value):
             metadata = {"harness": harness, "score": name}
-            await sandbox.record_reward(value, grader=grader_name(name), metadata=metadata)
+            grader = grader_name(name)  # the metadata quotes nothing of the sandbox
+            await sandbox.record_reward(value, grader=grader, metadata=metadata, secrets={})
 
 
 def grader_name(score: str) -> str:

@@ -17,8 +17,7 @@ def record_note(state: State, call: Incoming) -> Outputs:
     sandbox = replies.find(state, call.project, args.id)
     if sandbox.end_reason is None:
         raise Conflict(f"sandbox {args.id} has not ended, so send the note to its node")
-    spec = state.request_of(sandbox).spec
-    if (spec.secret_names or withheld(spec.env)) and not args.masked:
+    if has_secrets(state, sandbox) and not args.masked:
         raise InvalidRequest(
             f"sandbox {args.id} has ended, and dsec no longer has its secrets. Take them out of "
             "the note, and send it with `masked`."
@@ -33,6 +32,11 @@ def record_note(state: State, call: Incoming) -> Outputs:
         return [call.answer(_refusal(latest, event) or {})]
 
     return [AppendThen(event, answer)]
+
+
+def has_secrets(state: State, sandbox: Sandbox) -> bool:
+    spec = state.request_of(sandbox).spec
+    return bool(spec.secret_names or withheld(spec.env) or sandbox.other_secrets)
 
 
 def _refusal(sandbox: Sandbox, event: Noted) -> Error | None:

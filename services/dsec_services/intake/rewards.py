@@ -17,14 +17,16 @@ from msgspec.structs import asdict, replace
 
 from dsec_events.api import subjects, wire
 from dsec_events.api.control_calls import Sql, Table
-from dsec_events.api.grades import MAX_REWARD_CALL_BYTES, Reward
+from dsec_events.api.grades import Reward, check_reward_size
 from dsec_events.api.node_calls import CountSteps, StepCount
 from dsec_events.api.sandbox_info import describe
 from dsec_events.fold import rewards
-from dsec_events.model.errors import Conflict, Error, InvalidRequest, NotFound, Unavailable
+from dsec_events.masking.notes import without_text
+from dsec_events.model.errors import Conflict, Error, NotFound, Unavailable
 from dsec_events.model.events import Graded
 from dsec_events.model.state import State
 from dsec_services.intake import replies
+from dsec_services.intake.notes import has_secrets
 from dsec_services.runtime.service import AppendThen, Incoming, Outputs, Send, Waiters
 
 MAX_LOOKUPS = 10_000
@@ -66,7 +68,9 @@ class _Call:
 
     @property
     def event(self) -> Graded:
-        return Graded(self.project, **asdict(replace(self.args, serial=self.serial)))
+        fields = asdict(replace(self.args, serial=self.serial))
+        del fields["masked"]
+        return Graded(self.project, **fields)
 
 
 class Rewards:
@@ -82,13 +86,13 @@ class Rewards:
         self._step_counts = OrderedDict[tuple[int, str, str], int]()
 
     def record(self, incoming: Incoming, now: float) -> Outputs:
-        if (size := len(incoming.head)) > MAX_REWARD_CALL_BYTES:
-            raise InvalidRequest(
-                f"a reward may have {MAX_REWARD_CALL_BYTES:,} bytes with its metadata, and this "
-                f"has {size:,}"
-            )
+        check_reward_size(size := len(incoming.head))
         args, project = incoming.parse(Reward), incoming.project
         serial = args.serial or replies.find(self._state, project, args.id).serial
+        if args.metadata and not args.masked:
+            sandbox = rewards.graded_sandbox(self._state.project(project), args.id, serial)
+            if sandbox is None or has_secrets(self._state, sandbox):
+                args = replace(args, metadata=without_text(args.metadata))
         call = _Call(project, incoming.reply, size, serial, args)
         if args.step is None:
             return self._decide(call, now)
