@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 
-from dsec import AsyncClient
-from dsec_events.model.errors import Unauthorized
+from dsec import AsyncClient, savepoints
+from dsec._transport.node_client import NodeClient
+from dsec_events.model.errors import NotFound, Unauthorized
 from dsec_events.model.steps import Step
-from dsec_replay.clients import either
+from dsec_replay.clients import connection_of, either
 from dsec_replay.jsonwriter import readable
 from dsec_replay.paging import WITHIN_PAGE, Pager
 from dsec_replay.recording import Recording
@@ -37,14 +38,29 @@ async def changes_of_step(changes: Pager, step: Step) -> list[dict[str, Any]]:
 
 @either
 async def read_changes(client: AsyncClient, recording: Recording) -> list[dict[str, Any]]:
-    """All changes of one sandbox, each with its `step`. A job's credential cannot read them."""
+    """All changes of one sandbox, each with its `step`."""
     found: list[dict[str, Any]] = []
     if recording.steps and recording.spec.savepoints:
         serial = recording.steps[0].serial
         changes = changes_between(client, recording.spec.job, serial, serial)
-        with suppress(Unauthorized):
+        try:
             for step in recording.steps:
                 found += [
                     {"step": step.step} | each for each in await changes_of_step(changes, step)
                 ]
+        except Unauthorized:  # a job's credential has no SQL
+            return await _from_savepoints(client, recording)
+    return found
+
+
+async def _from_savepoints(client: AsyncClient, recording: Recording) -> list[dict[str, Any]]:
+    connection, found = connection_of(client), list[dict[str, Any]]()
+    node = NodeClient(connection, recording.id, None)
+    with suppress(NotFound):  # they have expired
+        for step in recording.steps:
+            for each in await savepoints.records(connection, node, step.step):
+                found += (
+                    {"step": step.step, "path": readable(c.path), "kind": c.kind, "size": c.size}
+                    for c in await savepoints.changes_since(connection, each.before, each)
+                )
     return found

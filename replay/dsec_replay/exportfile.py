@@ -3,6 +3,7 @@
     manifest.json       the format's name and version, and each layer's digest with its tar's
     history.json        the sandbox's events and steps
     results.json        since version 2: its lineage, its rewards and its steps' changes
+    files.json          with savepoints: the diffs that a replay compares, by step
     blobs/<hex>         a payload whose SHA-256 is <hex>
     layers/<hex>.tar    that layer as an OCI changeset, never as bytes that a kernel would mount
 
@@ -16,6 +17,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypedDict, get_args
 
 import msgspec
@@ -23,6 +25,7 @@ from msgspec.structs import replace
 
 from dsec_events.api.control_calls import History, RecordedEvent
 from dsec_events.api.node_calls import CHUNK_BYTES
+from dsec_events.api.savepoint_calls import FileDiff
 from dsec_events.model.errors import InvalidRequest, NotFound
 from dsec_events.model.events import AnyEvent
 from dsec_events.model.spec import Digest
@@ -30,6 +33,7 @@ from dsec_events.model.spec import Digest
 FORMAT = "dsec-export"
 VERSION = 2
 MANIFEST, HISTORY, RESULTS = "manifest.json", "history.json", "results.json"
+FILES = "files.json"
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_HISTORY_BYTES = 1 << 30
 
@@ -133,6 +137,15 @@ class ExportFile:
         with self._reading():
             encoded = b"".join(self._member(RESULTS, MAX_HISTORY_BYTES))
             return msgspec.json.decode(encoded, type=Results)
+
+    @cached_property
+    def files(self) -> dict[int, list[FileDiff]]:
+        """What `saved_files.for_export` gave, if the sandbox had savepoints."""
+        if FILES not in self._zip.namelist():
+            return {}
+        with self._reading():
+            encoded = b"".join(self._member(FILES, MAX_HISTORY_BYTES))
+            return msgspec.json.decode(encoded, type=dict[int, list[FileDiff]])
 
     def blob(self, blob: str, size: int) -> Iterator[bytes]:
         return self._member(blob_member(blob), size, blob)

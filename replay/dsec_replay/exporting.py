@@ -19,12 +19,12 @@ from dsec_events.api.control_calls import ReadLayer
 from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized
 from dsec_events.model.events import Graded, name_of_reward
 from dsec_events.model.spec import GRADES
-from dsec_events.model.steps import FORKED_AT_STEP, FORKED_FROM, Step, blobs_of
-from dsec_replay import exportfile
+from dsec_events.model.steps import FORKED_FROM, Step, blobs_of
+from dsec_replay import exportfile, saved_files
 from dsec_replay.changes import read_changes
 from dsec_replay.clients import either
 from dsec_replay.jsonwriter import write_json
-from dsec_replay.lineage import Lineages
+from dsec_replay.lineage import Lineages, lineage_in_job
 from dsec_replay.recording import Progress, Recording, download
 from dsec_replay.rewards import reward_record
 
@@ -67,6 +67,9 @@ async def export(
         await asyncio.to_thread(archive.writestr, exportfile.HISTORY, history)
         with archive.open(exportfile.RESULTS, "w", force_zip64=True) as member:
             await write_json(client, results, member.write)
+        if recording.spec.savepoints:
+            files = await saved_files.for_export(client, id, recording.steps)
+            await asyncio.to_thread(archive.writestr, exportfile.FILES, msgspec.json.encode(files))
         for n, (blob, payload) in enumerate(blobs.items(), start=1):
             progress(f"writing payload {n:,} of {len(blobs):,}")
             await _add(archive, exportfile.blob_member(blob), recording.chunks(payload))
@@ -92,9 +95,7 @@ async def _lineage(client: AsyncClient, recording: Recording) -> list[dict[str, 
     try:
         return (await Lineages.read(client, [serial])).of(serial)
     except Unauthorized:  # a job's credential has no SQL
-        step = labels.get(FORKED_AT_STEP, "")
-        at = int(step) if step.isdecimal() else None
-        return [{"sandbox_id": labels[FORKED_FROM], "serial": None, "step": at}]
+        return await lineage_in_job(client, labels, serial)
 
 
 async def _rewards(client: AsyncClient, recording: Recording) -> list[dict[str, Any]]:

@@ -1,9 +1,15 @@
 """The sandboxes that a fork descends from, as exports list them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dsec import AsyncClient
+from dsec._transport.paging import events_only
+from dsec_events.api import subjects
+from dsec_events.api.control_calls import History
+from dsec_events.model.errors import InvalidRequest, NotFound
+from dsec_events.model.steps import FORKED_AT_STEP, FORKED_FROM
+from dsec_replay.clients import connection_of
 
 # A fork names its parent by an id, which a later sandbox may have taken.
 _PARENTS = """
@@ -40,3 +46,23 @@ class Lineages:
             found.append(parent)
             serial = parent["serial"]
         return found
+
+
+async def lineage_in_job(
+    client: AsyncClient, labels: Mapping[str, str], serial: int
+) -> list[dict[str, Any]]:
+    """Read a lineage without SQL. An ancestor that cannot be read is last, with no serial."""
+    found: list[dict[str, Any]] = []
+    while parent := labels.get(FORKED_FROM):
+        step = labels.get(FORKED_AT_STEP, "")
+        at = int(step) if step.isdecimal() else None
+        found.append({"sandbox_id": parent, "serial": None, "step": at})
+        try:
+            its = await connection_of(client).call(subjects.HISTORY, events_only(parent), History)
+        except (NotFound, InvalidRequest):
+            break
+        if its.serial is None or its.serial >= serial:  # a later sandbox has taken the id
+            break
+        found[-1]["serial"] = serial = its.serial
+        labels = its.events[0].data["spec"]["labels"]
+    return found

@@ -59,17 +59,35 @@ async def diff(connection: Connection, node: NodeClient, step: int | None) -> li
     state_after(node.sandbox, found[0].step if step is None else step, found)
     changes: list[FileDiff] = []
     for each in found:
-        before, start = None if step is None else each.before, len(changes)
-        call = ReadDiffs(id=node.sandbox, serial=each.serial, before=before, delta=each.delta)
-        more = before != each.delta
-        while more:
-            request = replace(call, skip=len(changes) - start)
-            page = await connection.call(
-                subjects.IMAGE_DIFF, request, FileDiffs, extra_timeout=READ_SECONDS
-            )
-            changes += (replace(change, path=unescape(change.path)) for change in page.changes)
-            more = page.more
+        changes += await changes_since(connection, None if step is None else each.before, each)
+    return [replace(change, path=unescape(change.path)) for change in changes]
+
+
+async def changes_since(
+    connection: Connection, before: str | None, savepoint: Savepoint
+) -> list[FileDiff]:
+    """Return how a savepoint differs from the delta `before`. The paths are still escaped."""
+    id, serial, delta = savepoint.sandbox_id, savepoint.serial, savepoint.delta
+    changes: list[FileDiff] = []
+    more = before != delta
+    while more:
+        call = ReadDiffs(id=id, serial=serial, before=before, delta=delta, skip=len(changes))
+        page = await connection.call(
+            subjects.IMAGE_DIFF, call, FileDiffs, extra_timeout=READ_SECONDS
+        )
+        changes += page.changes
+        more = page.more
     return changes
+
+
+async def records(connection: Connection, node: NodeClient, step: int) -> list[Savepoint]:
+    """Return a step's savepoints, from the sandbox's node or else from the history."""
+    try:
+        found, _ = await node.call(FindSavepoints(sandbox=node.sandbox, step=step), Savepoints)
+    except (SandboxEnded, SandboxLost, NotFound):
+        call = ReadSavepoints(id=node.sandbox, step=step)
+        found = await connection.call(subjects.SAVEPOINTS, call, Savepoints)
+    return found.savepoints
 
 
 async def restored(

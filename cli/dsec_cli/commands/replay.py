@@ -38,13 +38,15 @@ def replay(
         list[str] | None,
         typer.Option(
             metavar="KIND",
-            help="times, durations, addresses, temp or id; noise for all those; output to compare "
-            "exit codes only. Repeats, or takes a list with commas.",
+            help="times, durations, addresses, temp or id; noise for all those; files; output to "
+            "compare exit codes only. Repeats, or takes a list with commas.",
         ),
     ] = None,
     ignore_pattern: Annotated[
         list[str] | None,
-        typer.Option(metavar="REGEX", help="Ignore what this matches in output. Repeats."),
+        typer.Option(
+            metavar="REGEX", help="Ignore what this matches in output and files. Repeats."
+        ),
     ] = None,
     keep_going: Annotated[
         bool, typer.Option("--keep-going", "-k", help="Continue past the first difference.")

@@ -89,6 +89,10 @@ class FileDiff(Struct, frozen=True):
     """The bytes that it has afterwards."""
     diff: str | None
     """A unified diff, which is empty if no line changed. `None` unless it is a text file."""
+    mode: Annotated[int, Meta(ge=0, lt=1 << 16)] = 0
+    """Its type and permissions afterwards, as in `st_mode`."""
+    digest: str | None = None
+    """Equal for equal data or link targets. `None` for a folder, or for data of the image."""
 
 
 class FileDiffs(Struct, frozen=True):

@@ -1,9 +1,12 @@
 """Reads stored savepoints, with no sandbox: as a layer for a fork, or as the text of a diff."""
 
+import hashlib
 import os
 import stat
 from collections.abc import Sequence
 from itertools import islice
+
+import msgspec
 
 from dsec_events.api.node_calls import escape
 from dsec_events.api.savepoint_calls import FileDiff, FileDiffs, ReadDiffs, SavepointLayer
@@ -64,7 +67,15 @@ def _diff_of(change: Change, mask: Mask) -> FileDiff:
     old, new = (_content(each, mask) for each in (change.old, change.new))
     is_small = all(map(_is_small, filter(None, (change.old, change.new))))
     text = unified_diff(path, old, new) if is_small else None
-    return FileDiff(escape(path), change.kind, change.size, text)
+    mode = change.new.mode if change.new else 0
+    return FileDiff(escape(path), change.kind, change.size, text, mode, _digest(change.new))
+
+
+def _digest(file: File | None) -> str | None:
+    """A hash of the chunks' hashes, so no data is read. Those are of the masked data."""
+    if not isinstance(file, Saved) or file.is_folder or (chunks := file.entry.chunks) is None:
+        return None
+    return hashlib.sha256(msgspec.msgpack.encode([file.size, chunks, file.target()])).hexdigest()
 
 
 def _is_small(file: File) -> bool:

@@ -29,8 +29,10 @@ _PATTERNS = {
     "addresses": (re.compile(r"\b0x[0-9a-fA-F]{8,16}\b"), "<address>"),
     "temp": (re.compile(_TEMP), "<temp>"),
 }
-KINDS = (*_PATTERNS, "id", "output")
-"""What `ignore` takes, beside `noise`, which stands for all but `output`."""
+KINDS = (*_PATTERNS, "id", "files", "output")
+"""What `ignore` takes, beside `noise`, which stands for all but the last two."""
+IGNORED = "<ignored>"
+"""What takes the place of a pattern's match."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +57,17 @@ class Noise:
     def hides_output(self) -> bool:
         return "output" in self.kinds
 
+    @property
+    def hides_files(self) -> bool:
+        return self.hides_output or "files" in self.kinds
+
     def hide(self, data: bytes) -> bytes:
         """Return `data` with a word such as `<time>` in place of each piece of noise."""
         if not self.kinds and not self.patterns:
             return data
         text = data.decode(errors="surrogateescape")
         for pattern in self.patterns:
-            text = pattern.sub(lambda found: found[0] and "<ignored>", text)
+            text = pattern.sub(lambda found: found[0] and IGNORED, text)
         if "id" in self.kinds:
             for id in sorted(self.ids, key=len, reverse=True):  # one may hold the other
                 word = rf"(?<![A-Za-z0-9]){re.escape(id)}(?![A-Za-z0-9])"

@@ -12,6 +12,7 @@ from dsec import AsyncSandbox
 from dsec_events.model.errors import Error
 from dsec_events.model.steps import Step
 from dsec_replay.recording import Progress, Recording
+from dsec_replay.rerun.file_check import FileCheck
 from dsec_replay.rerun.player import Player
 from dsec_replay.rerun.results import Difference
 from dsec_replay.rerun.schedule import Begin, Finish
@@ -30,6 +31,7 @@ class Part:
     secrets: Secrets
     sandbox: AsyncSandbox = field(init=False)
     player: Player = field(init=False)
+    files: FileCheck | None = None
     begun: int = 0
     checked: set[int] = field(default_factory=set)
 
@@ -66,16 +68,21 @@ async def play(
                 await part.player.begin(step)
                 part.begun = step.step
                 continue
-            diffs = await part.player.finish(step)
+            diffs, paths = await part.player.finish(step), list[str]()
+            if diffs is not None:
+                part.checked.add(step.step)
+            numbers = part.player.numbers
+            if part.files and (files := await part.files.after(step.step, numbers, part.checked)):
+                diffs, paths = (diffs or {}) | files.diffs, files.paths
         except Error as error:
             raise _in_step(error, step) from None
-        if diffs is not None:
-            part.checked.add(step.step)
         if diffs:
             shown = diffs if len(differences) < MAX_DIFFERENCES else {}
             action = describe_action(step.action)
             differences.append(
-                Difference(step=step.step, action=action, diffs=shown, service=part.service)
+                Difference(
+                    step=step.step, action=action, diffs=shown, service=part.service, paths=paths
+                )
             )
             if not keep_going:
                 break

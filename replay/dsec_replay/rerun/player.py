@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from dsec import AsyncSandbox
 from dsec.process import AsyncProcess
 from dsec_events.api import node_calls
@@ -76,6 +78,8 @@ class Player:
         self._last_signals = {
             step.action.process: step for step in recorded if isinstance(step.action, steps.Signal)
         }
+        self.numbers = {0: 0}
+        """The replay's number for each step begun. A note, which is not repeated, has the last."""
         self._in_progress: dict[str, StepState] = {}
         self._readers: dict[str, tuple[Step, _Reader]] = {}
 
@@ -86,14 +90,17 @@ class Player:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def begin(self, step: Step) -> None:
+        self.numbers[step.step] = self.numbers.get(step.step - 1, 0)
         if isinstance(step.action, steps.Note):
             return
+        if isinstance(rewind := step.action, steps.Rewind):
+            step = replace(step, action=replace(rewind, to=self.numbers.get(rewind.to, rewind.to)))
         if self._has_main and restarts_before(step.id) is not None:
             await self._await_main_run(step)
             return
         await self._wait_for_output(step)
         state = await sending.begin(self._node, step, self._secrets, offline=self._offline)
-        self._in_progress[step.id] = state
+        self._in_progress[step.id], self.numbers[step.step] = state, state.step
         run = step.action
         if (
             isinstance(run, steps.Run)

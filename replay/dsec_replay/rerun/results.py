@@ -23,9 +23,12 @@ class Difference(Struct, frozen=True, kw_only=True):
     action: str
     """What the step did, in one line."""
     diffs: dict[str, str]
-    """For each part that differs (`result`, `stdout`, `stderr`, `file PATH`): a diff."""
+    """For each part that differs (`result`, `stdout`, `stderr`, `file PATH`, `files`,
+    `changes to PATH`): a diff."""
     service: str | None = None
     """In a composition: whose step it is."""
+    paths: list[str] = []
+    """With savepoints: the files that it left otherwise than the recorded step did."""
 
     def __str__(self) -> str:
         parts = (f"--- recorded {part}\n+++ replayed {part}\n{d}" for part, d in self.diffs.items())

@@ -38,6 +38,10 @@ class Secrets:
         self._passed = [(name, given[name]) for name in passed]
         self.set_layer_secrets(())
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._mask.places)
+
     def set_layer_secrets(self, of_layers: Iterable[tuple[str, str]]) -> None:
         """Add the secrets that the replay's layers hold, which the caller need not give."""
         self._mask = Mask(self.of_create, passed=self._passed, of_layers=of_layers)

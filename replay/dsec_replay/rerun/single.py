@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypedDict, Unpack
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from dsec import AsyncClient
@@ -22,6 +22,7 @@ from dsec_replay.clients import either, node_client_of
 from dsec_replay.compositions import load_whole
 from dsec_replay.recording import Progress, Recording, file_of
 from dsec_replay.rerun import replay_sandbox
+from dsec_replay.rerun.file_check import FileCheck
 from dsec_replay.rerun.installing import install
 from dsec_replay.rerun.noise import Noise
 from dsec_replay.rerun.parts import Part, play
@@ -197,6 +198,10 @@ async def run_replay(
                 has_main=bool(command_of(each.spec, each.image)),
             )
             stack.push_async_callback(part.player.aclose)
+            if each.spec.savepoints and not noise.hides_files:
+                part.files = FileCheck(
+                    client, part.recording, sandbox.id, noise, has_secrets=part.secrets.has_any
+                )
         differences = await play(parts, operations, progress, keep_going=plan.keep_going or keep)
     by_default = offline and plan.offline is None
     results = [_result(part, differences, kept=keep, is_offline=by_default) for part in parts]
@@ -232,7 +237,8 @@ def _result(part: Part, differences: list[Difference], *, kept: bool, is_offline
         diverged_at=own[0].step if own else None,
         differences=own,
         unchecked=[number for number in range(1, part.begun + 1) if number not in part.checked],
-        notes=_notes(part.recording, offline_by_default=is_offline),
+        notes=_notes(part.recording, offline_by_default=is_offline)
+        + (part.files.notes(part.begun) if part.files else []),
     )
 
 
@@ -273,6 +279,7 @@ def _adapt(spec: Spec, plan: Plan, operations: list[Begin | Finish], *, keep: bo
     return replace(
         spec,
         backend=plan.backend or spec.backend,
+        savepoints=spec.savepoints if plan.backend in (None, spec.backend) else UNSET,
         idle_timeout=min(GRACE_SECONDS + pause, MAX_SECONDS),
         lifetime=None if keep else min(longest, MAX_SECONDS),
     )
