@@ -35,6 +35,15 @@ def test_files_that_changed_after_the_last_snapshot_are_never_guessed(create):
     assert grade(forked).reward == 1
 
 
+def test_the_agents_own_folders_do_not_become_its_workspace_after_its_end(create):
+    agent = fix(create(workdir="/"))
+    do(agent, "mkdir /expected; touch /expected/answer")
+    agent.pack_changes()
+    agent.stop()
+    graded = agent.grade("test -e /expected/answer")
+    assert (graded.reward, graded.arrived) == (0, ("/repo/calc/__init__.py",))
+
+
 def test_each_name_has_its_own_reward(client, agent):
     agent.record_reward(0.7, grader="style", metadata={"model": "small"})
     agent.record_reward(-0.05, grader="length")

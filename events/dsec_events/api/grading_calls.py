@@ -15,10 +15,8 @@ class Outline(NodeCall, frozen=True, kw_only=True):
     layers: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)]
     shared: Annotated[tuple[FilePath, ...], Meta(max_length=2 * MAX_EXCLUDED)] = ()
     """Paths that are the agent's too. Without any, no folders are looked for."""
-    workspace: bool = False
-    """Whether to look for the folders of the sandbox's own `layers`."""
-    workspace_layers: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)] | None = None
-    """The workspace's layers, if those are not the sandbox's own `layers`."""
+    workspace: Annotated[tuple[ImageName, ...], Meta(max_length=MAX_LAYERS)] = ()
+    """The rollout's own `layers`. The sandbox may be a copy, with the agent's changes in its."""
 
 
 class Outlined(Struct, frozen=True):
@@ -27,7 +25,7 @@ class Outlined(Struct, frozen=True):
     sealed: tuple[str, ...]
     """Their topmost folders that have a name like `tests`, and hold no `shared` path."""
     workspace: tuple[str, ...] = ()
-    """The top-level folders of the sandbox's own `layers`, except system folders."""
+    """The top-level folders of the `workspace` layers, except system folders."""
 
 
 class CheckMounts(NodeCall, frozen=True, kw_only=True):

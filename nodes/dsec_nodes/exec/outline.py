@@ -31,7 +31,7 @@ async def layers_of(context: SessionContext, images: Iterable[str]) -> list[str]
 async def outline(context: SessionContext, call: grading_calls.Outline) -> grading_calls.Outlined:
     own, store = context.image.layers, context.node.payloads.store
     tests = [layer for layer in await layers_of(context, call.layers) if layer not in own]
-    workspace = await _workspace(context, call.workspace_layers) if call.workspace else []
+    workspace = await _workspace(context, call.workspace) if call.workspace else []
     shared = [os.fsencode(unescape(path)) for path in call.shared]
 
     def read() -> tuple[list[bytes], list[bytes]]:
@@ -79,10 +79,10 @@ async def compare_layers(
     return await asyncio.to_thread(compare)
 
 
-async def _workspace(context: SessionContext, names: Iterable[str] | None) -> list[str]:
-    """The sandbox's own `layers`, or none if one of their names has since been moved or removed."""
+async def _workspace(context: SessionContext, names: Iterable[str]) -> list[str]:
+    """The layers of these images, or none if one of their names has since been moved or removed."""
     with suppress(NotFound):
-        layers = await layers_of(context, context.spec.layers if names is None else names)
+        layers = await layers_of(context, names)
         if set(layers) <= set(context.image.layers):
             return layers
     return []

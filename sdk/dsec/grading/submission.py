@@ -130,14 +130,12 @@ async def ask(
     if named is None and rollout.asked is not None and request.cwd is None:
         named = rollout.asked.paths
     folders = _directories(rollout, command)
+    is_fork = FORKED_FROM in rollout.spec["labels"]  # its `layers` have its parent's changes
     outline = grading_calls.Outline(
         sandbox=node.sandbox,
         layers=request.layers,
         shared=("/", *(folders if named is None else named)) if request.sealed is None else (),
-        # A fork's `layers` are all but the lowest of its image's.
-        workspace=named is None and FORKED_FROM not in rollout.spec["labels"],
-        # For a savepoint, `node` is a copy, among whose `layers` are the agent's changes.
-        workspace_layers=None if request.at is None else tuple(rollout.spec["layers"]),
+        workspace=tuple(rollout.spec["layers"]) if named is None and not is_fork else (),
     )
     task, _ = await node.call(outline, grading_calls.Outlined)
     sealed = task.sealed if request.sealed is None else _absolute(command, request.sealed)
