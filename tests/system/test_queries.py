@@ -12,9 +12,9 @@ from tests.cluster import Cluster, until
 from tests.s3_server import BUCKET
 
 PAGE = (Path(__file__).parents[2] / "docs/queries.md").read_text()
-ANY_PROJECTS, ROOTS = (
+ANY_PROJECTS, HACKING, ROOTS = (
     dict(re.findall(r"\n\n([^\n]+)\n\n```sql\n(.*?)```", part, re.DOTALL))
-    for part in PAGE.split("\n## Nodes\n")
+    for part in re.split("\n## (?:Reward hacking|Nodes)\n", PAGE)
 )
 
 
@@ -31,7 +31,7 @@ def rollout(client, task, *commands, **options):
 
 
 def test_no_query_on_the_page_is_missed():
-    assert len(ANY_PROJECTS) + len(ROOTS) == PAGE.count("```sql")
+    assert len(ANY_PROJECTS) + len(HACKING) + len(ROOTS) == PAGE.count("```sql")
 
 
 def test_the_queries_of_any_project(client):
