@@ -7,6 +7,8 @@ import msgspec
 
 from dsec import AsyncClient, savepoints
 from dsec._transport.node_client import NodeClient
+from dsec.wording import place
+from dsec_events.api import savepoint_diffs
 from dsec_events.model.errors import NotFound, Unauthorized
 from dsec_events.model.steps import Step
 from dsec_replay.clients import connection_of, either
@@ -17,7 +19,8 @@ from dsec_replay.recording import Recording
 _CHANGES = f"""
     FROM (
         SELECT DISTINCT
-            serial, step AS place, json_array(path, kind, size)::VARCHAR AS name, name AS data
+            serial, step AS place,
+            json_array(path, kind, size, in_service, in_volume)::VARCHAR AS name, name AS data
         FROM file_changes
         WHERE serial BETWEEN $2 AND $5 AND (serial, place, name) > ($2, $3, $4)
             AND serial IN (SELECT serial FROM sandboxes WHERE job IS NOT DISTINCT FROM $1)
@@ -33,7 +36,10 @@ def changes_between(client: AsyncClient, job: str | None, first: int, last: int)
 async def changes_of_step(changes: Pager, step: Step) -> list[dict[str, Any]]:
     """Each `path`, with its `kind` and `size`. Ask for the steps in order."""
     found = (msgspec.json.decode(row["data"]) for row in await changes.at(step.serial, step.step))
-    return [{"path": readable(path), "kind": kind, "size": size} for path, kind, size in found]
+    return [
+        {"path": readable(place(path, service, volume)), "kind": kind, "size": size}
+        for path, kind, size, service, volume in found
+    ]
 
 
 @either
@@ -58,9 +64,10 @@ async def _from_savepoints(client: AsyncClient, recording: Recording) -> list[di
     node = NodeClient(connection, recording.id, None)
     with suppress(NotFound):  # they have expired
         for step in recording.steps:
-            for each in await savepoints.records(connection, node, step.step):
-                found += (
-                    {"step": step.step, "path": readable(c.path), "kind": c.kind, "size": c.size}
-                    for c in await savepoints.changes_since(connection, each.before, each)
+            records = await savepoints.records(connection, node, step.step)
+            for each in await savepoints.read_changes(connection, savepoint_diffs.of_step(records)):
+                path = readable(place(each.path, each.service, each.volume))
+                found.append(
+                    {"step": step.step, "path": path, "kind": each.kind, "size": each.size}
                 )
     return found

@@ -142,6 +142,7 @@ class AsyncClient:
         services: creation.Settings,
         *,
         volumes: creation.Settings | None = None,
+        savepoints: bool = False,
         id: str | None = None,
     ) -> AsyncComposition:
         """Create a sandbox for each service, all on one node, and return once all are ready.
@@ -149,17 +150,27 @@ class AsyncClient:
         A service has an `image`, the options of `create`, and perhaps `depends_on`: other services,
         each with "started", "healthy" or "completed". `volumes` are the composition's own, each
         with a `size_mb` and a `layer` to start from, if any. Either all services start, or none
-        does and an error is raised.
+        does and an error is raised. With `savepoints`, all their files are kept after each step.
 
         Given an `id`, calling again returns the same composition.
         """
+        if savepoints:
+            services = {name: {**each, "savepoints": savepoints} for name, each in services.items()}
         return await composition.create(self._connection, services, volumes or {}, id)
 
-    async def get_composition(self, id: str) -> AsyncComposition:
-        """Return the composition with this id, if it still exists or ended in the last hour."""
-        return AsyncComposition(
-            self._connection, await creation.get_composition(self._connection, id)
-        )
+    async def get_composition(self, id: str, *, from_history: bool = False) -> AsyncComposition:
+        """Return the composition with this id, if it still exists or ended in the last hour.
+
+        With `from_history`, it may have ended at any time, and only its savepoints are left.
+        """
+        try:
+            info = await creation.get_composition(self._connection, id)
+        except NotFound:
+            if not from_history:
+                raise
+            rows = await self.sql(composition.PAST_MEMBERS, [id])
+            return composition.from_history(self._connection, id, rows)
+        return composition.handle(self._connection, info)
 
     async def list_compositions(
         self, *, job: str | None = None, labels: Mapping[str, str] | None = None

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from dsec import composition_forks, creation
+from dsec import composition_forks, creation, savepoints
 from dsec._transport.connection import Connection
+from dsec._transport.node_client import NodeClient
 from dsec.blocking import Portal, SyncWrapper, blocking, blocking_as
 from dsec.composition_forks import ForkOptions
+from dsec.concurrency import gather
 from dsec.creation import Settings
 from dsec.forward import AsyncForward
 from dsec.grading import Grade, GradeOptions
@@ -21,7 +23,13 @@ from dsec_events.api.compositions import (
     CompositionInfo,
 )
 from dsec_events.api.control_calls import SandboxInfo
+from dsec_events.api.savepoint_calls import FileDiff
 from dsec_events.model.errors import InvalidRequest, NotFound, Unavailable
+
+PAST_MEMBERS = """
+    select service, arg_max(id, serial) as id from sandboxes where composition = ?
+    group by service order by service
+"""
 
 
 class AsyncComposition:
@@ -30,10 +38,10 @@ class AsyncComposition:
     Leaving `async with` stops the composition. Dropping the handle does not.
     """
 
-    def __init__(self, connection: Connection, info: CompositionInfo) -> None:
-        self.id = info.id
+    def __init__(self, connection: Connection, id: str, members: dict[str, AsyncSandbox]) -> None:
+        self.id = id
         self._connection = connection
-        self._members = {name: handle_on(connection, each) for name, each in info.services.items()}
+        self._members = members
         self._forwards: dict[tuple[str, int], AsyncForward] = {}
         self._opening = asyncio.Lock()
 
@@ -88,6 +96,8 @@ class AsyncComposition:
         self,
         count: int,
         *,
+        at: int | None = None,
+        service: str | None = None,
         exclude: Paths = (),
         trusted: bool = False,
         **overrides: Unpack[ForkOptions],
@@ -96,11 +106,35 @@ class AsyncComposition:
 
         A copy has the files and volumes of one instant. Its main processes start again, except
         those that had completed. The arguments are those of `Sandbox.fork`, for every member.
+        With `savepoints`, that instant can be `at` a step of a `service`, even after the end.
         """
+        if at is None and service is not None:
+            raise InvalidRequest("a fork has all services. `service` says whose step `at` is")
+        step = None if at is None else (self._node(self._named(service, "whose step it is")), at)
         forks = await composition_forks.fork(
-            self._connection, self.id, count, exclude, overrides, trusted=trusted
+            self._connection, self.id, count, exclude, overrides, trusted=trusted, at=step
         )
-        return [AsyncComposition(self._connection, each) for each in forks]
+        return [handle(self._connection, each) for each in forks]
+
+    async def diff(self, step: int | None = None, *, service: str | None = None) -> list[FileDiff]:
+        """Return what a step of a `service` changed in all services and volumes, or what all did.
+
+        The composition needs `savepoints`, and may have ended.
+        """
+        if step is None:
+            asked = (savepoints.latest(self._connection, self._node(each)) for each in self)
+            found = dict(zip(self, await gather(asked), strict=True))
+            times = {name: each.at if each else 0.0 for name, each in found.items()}
+            service = max(times, key=times.__getitem__)
+        return await self[self._named(service, "whose step it is")].diff(step)
+
+    async def rewind(self, step: int, *, service: str | None = None, id: str | None = None) -> None:
+        """Put all services and volumes back as they were after a step of a `service`.
+
+        This is `app[service].rewind`. It ends all processes, and returns once the main processes
+        are ready again. The composition needs `savepoints`.
+        """
+        await self[self._named(service, "whose step it is")].rewind(step, id=id)
 
     async def grade(
         self, command: Command, *, service: str | None = None, **arguments: Unpack[GradeOptions]
@@ -108,17 +142,36 @@ class AsyncComposition:
         """Grade a `service` in a fresh copy of the composition, and record its reward.
 
         This is `app[service].grade`. Every service's changes are reviewed, and the volumes are
-        copied. One service alone need not be named.
+        copied. One service alone need not be named. `at` is a step of that service.
         """
+        return await self[self._named(service, "to grade")].grade(command, **arguments)
+
+    def _named(self, service: str | None, role: str) -> str:
         if service is None and len(self._members) == 1:
             (service,) = self
-        if service not in self._members:
-            raise InvalidRequest(f"name the `service` to grade, one of: {', '.join(self)}")
-        return await self._members[service].grade(command, **arguments)
+        if service is None or service not in self._members:
+            raise InvalidRequest(f"name the `service` {role}, one of: {', '.join(self)}")
+        return service
+
+    def _node(self, service: str) -> NodeClient:
+        return NodeClient(self._connection, self[service].id, None)
 
     async def _change(self, verb: str) -> CompositionInfo:
         request = ChangeComposition(id=self.id, call=wire.new_id())
         return await self._connection.call(verb, request, CompositionInfo)
+
+
+def handle(connection: Connection, info: CompositionInfo) -> AsyncComposition:
+    members = {name: handle_on(connection, each) for name, each in info.services.items()}
+    return AsyncComposition(connection, info.id, members)
+
+
+def from_history(connection: Connection, id: str, rows: list[dict[str, Any]]) -> AsyncComposition:
+    """Return a handle on the composition for which `PAST_MEMBERS` gave these rows."""
+    if not rows:
+        raise NotFound(f"there is no composition {id}")
+    members = {row["service"]: AsyncSandbox(connection, row["id"], None) for row in rows}
+    return AsyncComposition(connection, id, members)
 
 
 async def create(
@@ -134,7 +187,7 @@ async def create(
             with suppress(Unavailable):  # then its idle timeout ends it
                 await (await connection.bus()).publish(subject, wire.encode({"id": request.id}))
         raise
-    return AsyncComposition(connection, info)
+    return handle(connection, info)
 
 
 def group(sandboxes: list[SandboxInfo]) -> list[CompositionInfo]:
@@ -175,6 +228,8 @@ class Composition(SyncWrapper[AsyncComposition]):
     info = blocking(AsyncComposition.info)
     address = blocking(AsyncComposition.address)
     fork = blocking_as(compositions, AsyncComposition.fork)
+    diff = blocking(AsyncComposition.diff)
+    rewind = blocking(AsyncComposition.rewind)
     grade = blocking(AsyncComposition.grade)
     pause = blocking(AsyncComposition.pause)
     resume = blocking(AsyncComposition.resume)

@@ -1,17 +1,19 @@
-"""Forks a composition: saves all of it at one instant, and starts new compositions from that."""
+"""Forks a composition: saves all of it at one instant, or takes a savepoint, and starts copies."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from msgspec.structs import replace
 
 from dsec import creation, listening, snapshots
 from dsec._transport.connection import Connection
+from dsec._transport.node_client import NodeClient
 from dsec.arguments import validated
 from dsec.concurrency import gather
 from dsec.files import remote
-from dsec.members import Members, Saved
+from dsec.members import Members
+from dsec.past_members import PastMembers
 from dsec.volumes import as_arguments
 from dsec_events.api import node_calls, wire
 from dsec_events.api.compositions import CompositionInfo, CompositionRef, CreateComposition
@@ -39,6 +41,14 @@ class ForkOptions(TypedDict, total=False):
     id: str | None
 
 
+class _Origin(NamedTuple):
+    """What a member's fork starts from."""
+
+    layers: tuple[str, ...]
+    step: int
+    completed: bool
+
+
 async def fork(
     connection: Connection,
     composition: str,
@@ -47,7 +57,9 @@ async def fork(
     overrides: ForkOptions,
     *,
     trusted: bool,
+    at: tuple[NodeClient, int] | None = None,
 ) -> list[CompositionInfo]:
+    """`at` is a member, and one of its steps."""
     if unknown := sorted(overrides.keys() - ForkOptions.__optional_keys__):
         known = ", ".join(sorted(ForkOptions.__optional_keys__))
         raise InvalidRequest(f"a composition's fork takes no `{unknown[0]}`, only {known}")
@@ -59,10 +71,20 @@ async def fork(
     validated(CompositionRef(id=ids[-1]), CompositionRef)
 
     excluded = tuple(map(remote, snapshots.listed(exclude)))
-    call = node_calls.Snapshot(sandbox="each", exclude=excluded, trusted=trusted, inherited=trusted)
-    members = await Members.describe(connection, composition)
-    ports = await listening.count_ports(members)
-    copy = await save(members, name, call, overrides)
+    if at is None:
+        call = node_calls.Snapshot(
+            sandbox="each", exclude=excluded, trusted=trusted, inherited=trusted
+        )
+        members = await Members.describe(connection, composition)
+        ports = await listening.count_ports(members)
+        copy = await save(members, name, call, overrides)
+    elif excluded or trusted:
+        raise InvalidRequest(
+            f"a fork `at` a step takes no `{'exclude' if excluded else 'trusted'}`"
+        )
+    else:
+        past = await PastMembers.at(connection, *at, given=request)
+        ports, copy = await listening.count_ports(past), _restore(past, name, request, overrides)
     return await _create_all(connection, ids, copy, ports, is_named=request.id is not None)
 
 
@@ -72,40 +94,49 @@ async def save(
     """Snapshot a composition as `call` says, and return the request that starts a copy of it."""
     request = creation.parse({"image": "parent", **overrides})
     saved = await members.save(id, call)
-    services = {
-        service: _service(members, service, saved, request, overrides, trusted=call.trusted)
-        for service in members
-    }
+    services = {}
+    for service, member in members.items():
+        ending = saved.endings[service]
+        layers = snapshots.stacked(member.node.sandbox, member.resolved.image.layers, ending)
+        origin = _Origin(layers, saved.steps[service], members.has_completed(service, ending))
+        services[service] = _service(members, service, origin, request, overrides)
+        if call.trusted:
+            services[service]["baseline"] = None
     return creation.parse_composition(services, as_arguments(saved.volumes), id)
 
 
+def _restore(
+    past: PastMembers, id: str, request: Create, overrides: ForkOptions
+) -> CreateComposition:
+    """Return the request that starts a copy of a composition as it was at a savepoint."""
+    services = {}
+    for service, saved in past.saved.items():
+        origin = _Origin(past.layers[service], saved.steps, saved.completed)
+        services[service] = _service(past, service, origin, request, overrides)
+        if shells := past[service].spec.shells:
+            services[service]["shells"] = shells
+    return creation.parse_composition(services, as_arguments(past.saved_volumes), id)
+
+
 def _service(
-    members: Members,
-    service: str,
-    saved: Saved,
-    request: Create,
-    overrides: ForkOptions,
-    *,
-    trusted: bool,
+    members: Members, service: str, origin: _Origin, request: Create, overrides: ForkOptions
 ) -> dict[str, Any]:
-    member, ending = members[service], saved.endings[service]
+    member = members[service]
     known = {name for each in members.values() for name in each.spec.secret_names}
     secrets = {
         name: value
         for name, value in request.secrets.items()
         if name in member.spec.secret_names or name not in known
     }
-    layers = snapshots.stacked(member.node.sandbox, member.resolved.image.layers, ending)
-    completed = members.has_completed(service, ending)
-    ancestry = {FORKED_FROM: member.node.sandbox, FORKED_AT_STEP: str(saved.steps[service])}
+    ancestry = {FORKED_FROM: member.node.sandbox, FORKED_AT_STEP: str(origin.step)}
     merged = ("id", "env", "plain_env", "secrets")
     return {
         **members.as_service(
-            service, layers, replace(request, secrets=secrets), completed=completed
+            service, origin.layers, replace(request, secrets=secrets), completed=origin.completed
         ),
         **{name: value for name, value in overrides.items() if name not in merged},
         "labels": member.spec.labels | request.labels | ancestry,
-        "baseline": None if trusted else members.baseline(service),
+        "baseline": members.baseline(service),
     }
 
 

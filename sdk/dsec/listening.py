@@ -21,6 +21,8 @@ MAX_SECONDS = 120.0
 
 async def count_ports(members: Members) -> dict[str, int]:
     """Count the ports of each server that has no health check. The agent may have changed which."""
+    if members.ports is not None:
+        return members.ports
     unchecked = {
         name: each.node
         for name, each in members.items()

@@ -17,7 +17,7 @@ from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
 from dsec_events.api import node_calls
 from dsec_events.api.control_calls import Create
-from dsec_events.model.main_process import allowed_restarts
+from dsec_events.model.main_process import has_completed
 from dsec_events.model.spec import (
     Baseline,
     Dependencies,
@@ -32,10 +32,12 @@ from dsec_events.model.volumes import Mount
 
 Volumes = Mapping[str, OwnVolume]
 
+_NOT_COPIED = ("member", "shells")
+
 
 @dataclass(frozen=True)
 class Member:
-    """A running member, as its node describes it."""
+    """A member, as its node or its history describes it."""
 
     node: NodeClient
     resolved: node_calls.ResolvedSpec = field(repr=False)
@@ -70,6 +72,8 @@ class Members(dict[str, Member]):
         super().__init__(members)
         self.volumes = volumes
         """Those that a copy has for itself, as they were when this composition started."""
+        self.ports: dict[str, int] | None = None
+        """If they are not as they run now: what `listening.count_ports` would have found."""
 
     @classmethod
     async def describe(cls, connection: Connection, composition: str) -> Self:
@@ -158,14 +162,8 @@ class Members(dict[str, Member]):
 
     def has_completed(self, service: str, ending: Ending) -> bool:
         """Whether a service's main process was done for good at a snapshot, as a migration is."""
-        member = self[service]
-        conditions = {each.membership.depends_on.get(service) for each in self.values()}
-        is_server = (
-            allowed_restarts(member.spec, failed=False)
-            or "healthy" in conditions
-            or (ending.main_reached and "completed" not in conditions)
-        )
-        return member.membership.completed or (ending.main_exit_code == 0 and not is_server)
+        specs, code = [each.spec for each in self.values()], ending.main_exit_code
+        return has_completed(self[service].spec, specs, code, reached=ending.main_reached)
 
     def as_service(
         self, service: str, layers: tuple[str, ...], request: Create, *, completed: bool
@@ -177,7 +175,7 @@ class Members(dict[str, Member]):
         spec, resolved = self[service].spec, self[service].resolved
         image: Image = resolved.image
         return {
-            **{name: value for name, value in resolved.spec.items() if name != "member"},
+            **{name: value for name, value in resolved.spec.items() if name not in _NOT_COPIED},
             **creation.inheriting(image.env | spec.env, resolved.keys, request, resolved.secrets),
             "image": layers[0],
             "layers": layers[1:],

@@ -11,7 +11,7 @@ from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.arguments import validated
-from dsec_events.api import node_calls, subjects
+from dsec_events.api import node_calls, savepoint_diffs, subjects
 from dsec_events.api.control_calls import History
 from dsec_events.api.node_calls import ResolvedSpec, unescape
 from dsec_events.api.savepoint_calls import (
@@ -24,8 +24,15 @@ from dsec_events.api.savepoint_calls import (
     SavepointLayer,
     Savepoints,
 )
+from dsec_events.api.savepoint_diffs import Comparison, Whose
 from dsec_events.model.errors import InvalidRequest, NotFound, SandboxEnded, SandboxLost
-from dsec_events.model.savepoints import Savepoint, no_savepoints, state_after
+from dsec_events.model.savepoints import (
+    SavedFiles,
+    SavedMember,
+    Savepoint,
+    no_savepoints,
+    state_after,
+)
 from dsec_events.model.spec import MAX_LAYERS, Image
 
 logger = logging.getLogger(__name__)
@@ -57,27 +64,56 @@ async def diff(connection: Connection, node: NodeClient, step: int | None) -> li
     if step == 0 or (step is None and not found):
         return []
     state_after(node.sandbox, found[0].step if step is None else step, found)
-    changes: list[FileDiff] = []
-    for each in found:
-        changes += await changes_since(connection, None if step is None else each.before, each)
+    if step is None:
+        start = await of_step(connection, node, 0) if found[0].members else None
+        comparisons = savepoint_diffs.in_all(found, start)
+    else:
+        comparisons = savepoint_diffs.of_step(found)
+    changes = await read_changes(connection, comparisons)
     return [replace(change, path=unescape(change.path)) for change in changes]
+
+
+async def read_changes(connection: Connection, comparisons: list[Comparison]) -> list[FileDiff]:
+    """The paths are still escaped."""
+    return [change for each in comparisons for change in await _read_diffs(connection, *each)]
 
 
 async def changes_since(
     connection: Connection, before: str | None, savepoint: Savepoint
 ) -> list[FileDiff]:
-    """Return how a savepoint differs from the delta `before`. The paths are still escaped."""
+    """Return how a sandbox's own files differ from the delta `before`, with escaped paths."""
     id, serial, delta = savepoint.sandbox_id, savepoint.serial, savepoint.delta
+    call = ReadDiffs(id=id, serial=serial, before=before, delta=delta)
+    return [] if before == delta else await _read_diffs(connection, Whose(), call)
+
+
+async def _read_diffs(connection: Connection, whose: Whose, call: ReadDiffs) -> list[FileDiff]:
     changes: list[FileDiff] = []
-    more = before != delta
-    while more:
-        call = ReadDiffs(id=id, serial=serial, before=before, delta=delta, skip=len(changes))
+    while True:
+        request = replace(call, skip=len(changes))
         page = await connection.call(
-            subjects.IMAGE_DIFF, call, FileDiffs, extra_timeout=READ_SECONDS
+            subjects.IMAGE_DIFF, request, FileDiffs, extra_timeout=READ_SECONDS
         )
-        changes += page.changes
-        more = page.more
-    return changes
+        changes += (replace(each, **whose._asdict()) for each in page.changes)
+        if not page.more:
+            return changes
+
+
+async def latest(connection: Connection, node: NodeClient) -> Savepoint | None:
+    return next(iter((await _find(connection, node, None)).savepoints), None)
+
+
+async def of_step(connection: Connection, node: NodeClient, step: int) -> Savepoint:
+    return state_after(node.sandbox, step, (await _find(connection, node, step)).savepoints)
+
+
+async def build_layer(connection: Connection, call: BuildLayer) -> SavepointLayer:
+    built = await connection.call(
+        subjects.IMAGE_FROM_SAVEPOINT, call, SavepointLayer, extra_timeout=READ_SECONDS
+    )
+    if built.is_masked:
+        logger.warning("the files of sandbox %s held a secret, which its savepoint masks", call.id)
+    return built
 
 
 async def records(connection: Connection, node: NodeClient, step: int) -> list[Savepoint]:
@@ -95,30 +131,41 @@ async def restored(
 ) -> Restored:
     """Have the layer made that shows the files after `step`. An `evictable` one is for a grade."""
     found = await _find(connection, node, step)
+    if not step and "member" not in found.sandbox.spec:
+        return Restored(found.sandbox, found.sandbox.image.layers, found.serial)
+    then = state_after(node.sandbox, step, found.savepoints)
+    files = SavedFiles(then.before, then.delta)
+    own = SavedMember(
+        sandbox_id=node.sandbox, serial=then.serial, files=files, network=then.network
+    )
+    return await _restore(connection, found, own, evictable)
+
+
+async def restored_member(
+    connection: Connection, node: NodeClient, saved: SavedMember, *, evictable: bool
+) -> Restored:
+    """As `restored`, for a member at a step of any service of its composition."""
+    return await _restore(connection, await _find(connection, node, 0), saved, evictable)
+
+
+async def _restore(
+    connection: Connection, found: _Found, saved: SavedMember, evictable: bool
+) -> Restored:
     spec, layers = dict(found.sandbox.spec), found.sandbox.image.layers
-    savepoint = state_after(node.sandbox, step, found.savepoints) if step else None
-    if savepoint and savepoint.network is not None:
-        spec["network"] = savepoint.network
-    if savepoint and savepoint.delta:
+    if saved.network is not None:
+        spec["network"] = saved.network
+    if delta := saved.files.delta:
         call = BuildLayer(
-            id=node.sandbox, serial=savepoint.serial, delta=savepoint.delta, evictable=evictable
+            id=saved.sandbox_id, serial=saved.serial, delta=delta, evictable=evictable
         )
-        built = await connection.call(
-            subjects.IMAGE_FROM_SAVEPOINT, call, SavepointLayer, extra_timeout=READ_SECONDS
-        )
-        if built.is_masked:
-            logger.warning(
-                "the files of sandbox %s held a secret after step %d, which its savepoint masks",
-                node.sandbox,
-                step,
-            )
+        built = await build_layer(connection, call)
         spec["shells"] = built.shells
         if built.layer is not None:
             layers = (*(each for each in layers if each != built.layer), built.layer)
     if len(layers) > MAX_LAYERS:
         raise InvalidRequest(
-            f"sandbox {node.sandbox} already stacks {MAX_LAYERS} layers, which is the limit, so "
-            "its changes cannot be one more"
+            f"sandbox {saved.sandbox_id} already stacks {MAX_LAYERS} layers, which is the limit, "
+            "so its changes cannot be one more"
         )
     return Restored(replace(found.sandbox, spec=spec), layers, found.serial)
 

@@ -55,3 +55,10 @@ def origin(image: str, layers: Sequence[str], labels: Mapping[str, str]) -> str:
     if layers and all(name.startswith(_DIGEST) for name in names):
         return f"{short_digest(layers[-1])} ({len(names)} layers)"
     return "+".join(short_digest(name) if name.startswith(_DIGEST) else name for name in names)
+
+
+def place(path: str, service: str | None, volume: str | None) -> str:
+    """A changed file's path. In a composition, it follows the name of its service or volume."""
+    if volume is not None:
+        return f"volume {volume}:{path}"
+    return path if service is None else f"{service}:{path}"

@@ -65,3 +65,26 @@ def test_under_harbor(harness, client):
     assert reward(results["shop"]) == 1
     rows = client.sql(f"select r.service, r.reward {REWARDS} where job = ?", [job])
     assert rows == [{"service": "main", "reward": 1}]
+
+
+@pytest.mark.slow
+def test_each_step_of_a_database_can_be_graded_forked_and_rewound(client):
+    def orders(app):
+        return int(app["main"].run("psql -Atc 'select count(*) from orders'").text)
+
+    client.import_image(SHOP / "tests", "shop-tests", at="/tests")
+    with client.compose(SHOP / "environment", build_network="open", savepoints=True) as app:
+        solved = app["main"].run((SHOP / "solution/solve.sh").read_text()).step
+        left = orders(app)
+        ruined = app["main"].run("psql -c 'delete from orders'").step
+        assert {each.volume for each in app.diff(ruined, service="main")} == {"data"}
+        app.rewind(0, service="main")
+        assert orders(app) == 5 > left
+        app.rewind(solved, service="main")
+        assert orders(app) == left
+    grade = partial(app.grade, "pytest -q /tests", service="main", layers=["shop-tests"])
+    assert [grade(at=step).reward for step in (solved, ruined)] == [1, 0]
+    with app.fork(1, at=ruined, service="main")[0] as fork:
+        assert orders(fork) == 0
+    query = "select * from savepoints where sandbox_id = ? and step = ?"
+    assert client.sql(query, [app["main"].id, ruined])[0]["stored_bytes"] < 1 << 20

@@ -56,7 +56,11 @@ EXAMPLES = {
         "client.compose(": Run(),
         "prepare_compose": Run(),
     },
-    "compositions": {"create_composition(services) as": Run(), "app.fork(1)": Run()},
+    "compositions": {
+        "create_composition(services) as": Run(),
+        "app.fork(1)": Run(),
+        "app.rewind(": Run(),
+    },
     "dashboard": {"dsec dashboard": Elsewhere("dashboard/test_server.py")},
     "density": {"--swap-mb": Parsed("it gives the host 16 GiB of swap")},
     "deployment": {

@@ -60,8 +60,6 @@ def test_what_cannot_have_savepoints_says_why(client):
         client.create("busybox", backend="function", savepoints=True)
     with pytest.raises(dsec.InvalidRequest, match="volume at /data"):
         client.create("busybox", volumes={"/data": "any"}, savepoints=True)
-    with pytest.raises(dsec.InvalidRequest, match="members cannot have"):
-        client.create_composition({"app": {"image": "busybox", "savepoints": True}})
     with client.create("busybox") as plain:
         for call in plain.diff, lambda: plain.fork(1, at=0), lambda: plain.rewind(0):
             with pytest.raises(dsec.InvalidRequest, match="savepoints=True"):

@@ -71,7 +71,7 @@ def config(
 
 @with_create_options(
     *("cpus", "memory_mb", "disk_mb", "pids", "job", "labels", "network", "secrets", "lifetime"),
-    *("qos", "retention", "idle_timeout", "start_timeout"),
+    *("qos", "retention", "idle_timeout", "start_timeout", "savepoints"),
 )
 def up(
     files: Files = None,

@@ -109,8 +109,8 @@ def grade(
 def _grade_of(client: dsec.Client, id: str, service: str | None) -> Callable[..., dsec.Grade]:
     """Return the `grade` method of the sandbox or the composition that has this id."""
     if service is not None:
-        return partial(client.get_composition(id).grade, service=service)
+        return partial(client.get_composition(id, from_history=True).grade, service=service)
     try:
         return options.sandbox_or_composition(client, id).grade
     except dsec.NotFound:
-        return client.get(id, from_history=True).grade
+        return options.past(client, id).grade

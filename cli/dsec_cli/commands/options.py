@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -68,6 +68,9 @@ Network = Annotated[
         metavar="RULE", help="`open`, or a HOST[:PORT], address or @SERVICE to allow. Repeats."
     ),
 ]
+StepService = Annotated[
+    str | None, typer.Option(metavar="NAME", help="If ID is a composition: whose step it is.")
+]
 Savepoints = Annotated[
     bool | None,
     typer.Option("--savepoints", help="Keep the files after each step, to diff, fork or rewind."),
@@ -132,9 +135,21 @@ def secrets(names: list[str] | None) -> dict[str, str]:
     return {name: os.environ[name] for name in names or []}
 
 
-def past_sandbox(client: dsec.Client, id: str) -> dsec.Sandbox:
-    """Return the sandbox with this id, however long ago it ended."""
-    return client.get(id, from_history=True)
+def past(client: dsec.Client, id: str) -> dsec.Sandbox | dsec.Composition:
+    """Return the sandbox or the composition with this id, however long ago it ended."""
+    try:
+        return client.get(id, from_history=True)
+    except NotFound:
+        with suppress(NotFound, InvalidRequest, dsec.Unauthorized):
+            return client.get_composition(id, from_history=True)
+        raise
+
+
+def of_service(found: dsec.Sandbox | dsec.Composition, service: str | None) -> dict[str, Any]:
+    """The argument that says whose step a number is. Only a composition takes one."""
+    if service is not None and isinstance(found, dsec.Sandbox):
+        raise InvalidRequest(f"{found.id} is no composition, so it takes no --service")
+    return {} if service is None else {"service": service}
 
 
 def sandbox(client: dsec.Client, id: str) -> dsec.Sandbox:

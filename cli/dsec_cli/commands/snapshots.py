@@ -58,6 +58,7 @@ def fork(
     at: Annotated[
         int | None, typer.Option(metavar="STEP", help="Start from this step's savepoint.")
     ] = None,
+    service: options.StepService = None,
     exclude: Exclude = None,
     memory: Annotated[
         bool | None,
@@ -75,10 +76,11 @@ def fork(
     Example: dsec fork ID 16
     """
     with dsec.Client() as client:
-        find = options.sandbox_or_composition if at is None else options.past_sandbox
+        found = (options.sandbox_or_composition if at is None else options.past)(client, id)
         given: dict[str, Any] = {**spec} if memory is None else {"memory": memory, **spec}
         given |= {} if at is None else {"at": at}
-        forks = find(client, id).fork(count, exclude=exclude or (), trusted=trusted, **given)
+        given |= options.of_service(found, service)
+        forks = found.fork(count, exclude=exclude or (), trusted=trusted, **given)
         if json:
             output.print_json([each.info() for each in forks])
         else:

@@ -38,10 +38,11 @@ class Service(Create, frozen=True, kw_only=True):
             raise ValueError("a service is one sandbox, and takes neither an `id` nor a `count`")
         if self.backend != "container":
             raise ValueError(f"a composition's members are containers, not of {self.backend!r}")
-        if self.savepoints:
-            raise ValueError("a composition's members cannot have `savepoints`")
         if self.recover:
             raise ValueError("a composition's members share a node, so one cannot `recover`")
+
+    def _validate_savepoints(self) -> None:
+        """Its composition does, as only that knows which volumes are its own."""
 
 
 class CreateComposition(Call, frozen=True, kw_only=True):
@@ -59,10 +60,23 @@ class CreateComposition(Call, frozen=True, kw_only=True):
             raise ValueError("a guest of another composition has one service")
         if len({service.job for service in self.services.values()}) > 1:
             raise ValueError("all services of a composition must have the same `job`")
+        if any(each.savepoints for each in self.services.values()):
+            self._check_savepoints()
         _check_dependencies({name: each.depends_on for name, each in self.services.items()})
         for name, service in self.services.items():
             if service.network_of and service.network_of != name:
                 _check_sharing(name, service.network_of, self.services)
+
+    def _check_savepoints(self) -> None:
+        for name, service in self.services.items():
+            if not service.savepoints:
+                raise ValueError(f"services are saved together, so {name} needs `savepoints` too")
+            for mount in service.volume_mounts():
+                if not mount.read_only and mount.name not in self.volumes:
+                    raise ValueError(
+                        f"`savepoints` would lack what {name} writes to {mount.name}, which is not "
+                        "one of the composition's own volumes; mount it with `:ro`"
+                    )
 
     def members(self, id: str) -> list[Create]:
         """The request for each service's sandbox, in the composition `id`."""

@@ -102,13 +102,12 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
 
     def _validate_savepoints(self) -> None:
         """Refuse a sandbox whose state is not all in its own files."""
-        if self.member:
-            raise ValueError("a composition's member cannot have `savepoints`")
+        own = self.member.volumes if self.member else {}
         for mount in self.volume_mounts():
-            if not mount.read_only:
+            if not mount.read_only and mount.name not in own:
                 raise ValueError(
                     f"`savepoints` would lack what is written to the volume at {mount.target}; "
-                    "mount it with `:ro`"
+                    "mount it with `:ro`, or use a composition that has it as its own"
                 )
 
     def spec(self) -> Spec:

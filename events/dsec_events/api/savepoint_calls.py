@@ -51,6 +51,8 @@ class DeltaCall(Call, frozen=True, kw_only=True):
 
     id: Id
     serial: Offset
+    of_volume: bool = False
+    """The deltas have a volume of its composition, and not its own files."""
 
 
 class BuildLayer(DeltaCall, frozen=True, kw_only=True):
@@ -93,6 +95,10 @@ class FileDiff(Struct, frozen=True):
     """Its type and permissions afterwards, as in `st_mode`."""
     digest: str | None = None
     """Equal for equal data or link targets. `None` for a folder, or for data of the image."""
+    service: str | None = None
+    """In a composition: the service whose own file it is."""
+    volume: str | None = None
+    """In a composition: the volume that has the file. `path` then starts at the volume's root."""
 
 
 class FileDiffs(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """A sandbox's main process: what a spec and its image ask for, and the status that nodes report."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct
@@ -119,6 +119,22 @@ def healthcheck_of(spec: Spec, image: Image) -> Healthcheck | None:
     given = asdict(spec.healthcheck or Healthcheck())
     check = replace(image.healthcheck or Healthcheck(), **{k: v for k, v in given.items() if v})
     return check if check.test[1:] and check.test[0] != "NONE" else None
+
+
+def has_completed(spec: Spec, members: Iterable[Spec], code: int | None, *, reached: bool) -> bool:
+    """Whether the main process of one of the `members` is done for good, as a migration is.
+
+    A server too exits with the `code` 0, if it was `reached` and told to stop.
+    """
+    assert spec.member
+    service = spec.member.service
+    conditions = {each.member.depends_on.get(service) for each in members if each.member}
+    is_server = (
+        allowed_restarts(spec, failed=False)
+        or "healthy" in conditions
+        or (reached and "completed" not in conditions)
+    )
+    return spec.member.completed or (code == 0 and not is_server)
 
 
 def allowed_restarts(spec: Spec, *, failed: bool) -> int:

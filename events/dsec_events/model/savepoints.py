@@ -18,6 +18,9 @@ CHANGES_PER_PART = 1000
 NOT_KEPT = "not_kept"
 """The `reason` of the error for a step whose files were not saved."""
 
+VOLUME_CONTENT = b"upper"
+"""The folder of a volume's disk that sandboxes see. Its deltas have the whole disk."""
+
 ChangeKind = Literal["added", "modified", "deleted"]
 
 
@@ -26,6 +29,35 @@ class FileChange(Struct, frozen=True, array_like=True, gc=False):
     """As `node_calls.escape` writes it."""
     kind: ChangeKind
     size: Count
+    service: str | None = None
+    volume: str | None = None
+    """In a composition, one of these two says whose file it is."""
+
+
+class SavedFiles(Struct, frozen=True, array_like=True, gc=False):
+    """The delta with the state of some files, and the one it follows, as in `Savepoint`."""
+
+    before: Digest | None = None
+    delta: Digest | None = None
+
+
+class SavedMember(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One member's share of a composition's savepoint."""
+
+    sandbox_id: str
+    serial: Count
+    steps: Count = 0
+    """How many it had begun."""
+    files: SavedFiles = SavedFiles()
+    volumes: dict[str, SavedFiles] = {}
+    """The volumes whose deltas are stored with this member's."""
+    stored: Count = 0
+    """The bytes of all its deltas so far."""
+    network: Network | None = None
+    completed: bool = False
+    """Whether its main process was done for good, so that a copy must not run it again."""
+    ports: Count = 0
+    """How many its main process listened on, if that has no health check."""
 
 
 class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepoint"):
@@ -54,6 +86,8 @@ class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepo
     """The sandbox's policy, if a step has replaced it."""
     problem: Problem | None = None
     """Why the files were not kept. The next savepoint that is kept then lists their changes."""
+    members: dict[str, SavedMember] = {}
+    """In a composition: all of its members at that instant, by service."""
     changes: tuple[FileChange, ...] = ()
     part: Count = 0
     """A long list of `changes` goes on in further records. Part 0 is logged last."""

@@ -5,43 +5,59 @@ import os
 import stat
 from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 
 import msgspec
 
 from dsec_events.api.node_calls import escape
-from dsec_events.api.savepoint_calls import FileDiff, FileDiffs, ReadDiffs, SavepointLayer
+from dsec_events.api.savepoint_calls import (
+    BuildLayer,
+    DeltaCall,
+    FileDiff,
+    FileDiffs,
+    ReadDiffs,
+    SavepointLayer,
+)
 from dsec_events.masking.masks import Mask
+from dsec_events.model.savepoints import VOLUME_CONTENT
 from dsec_layers.fair_executor import Yielding
 from dsec_layers.pack import layer_from_file
 from dsec_layers.savepoints.compare import PROVIDED, Change, Pair, changes
 from dsec_layers.savepoints.deltas import Deltas
 from dsec_layers.savepoints.saved import Saved
-from dsec_layers.savepoints.tree import joined, walk
+from dsec_layers.savepoints.tree import EMPTY, Entry, joined, walk
 from dsec_layers.savepoints.unified import unified_diff
 from dsec_layers.stack import open_stack
 from dsec_layers.store import FolderStore, Store
 from dsec_layers.upper import Ids, Overlay, Selection, Stored, copy_changes
 from dsec_layers.upper.files import File
+from dsec_layers.upper.overlay import Merged
 
 MAX_TEXT_BYTES = 512 << 10
 """A larger file gets no unified diff."""
 PAGE_BYTES = 1 << 20
 
 
-def build_layer(store: Store, serial: int, delta: str, image: Sequence[str]) -> SavepointLayer:
-    """Store the layer that, on top of `image`, shows the files of a savepoint."""
-    deltas, check = Deltas(store, serial), Yielding()
-    state = deltas.load(delta)
+def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> SavepointLayer:
+    """Store the layer that, on top of `image`, shows the files of a savepoint.
+
+    That of a volume has all of its files, and is made even if there are none.
+    """
+    deltas, check = Deltas(store, call.serial), Yielding()
+    state = deltas.load(call.delta)
     selection = Selection(
         destination=store.root if isinstance(store, FolderStore) else None,
         log_reserve=store.limits.log_reserve,
+        tree=Path() if call.of_volume else None,  # so that its root keeps its owner and mode
     )
+    image = () if call.of_volume else image
     with store.writing(), store.scratch() as scratch, open_stack(store, image) as stack:
         lower = [Stored(stack.root)] if stack.root else []
-        provided = [joined((name,)) for name in PROVIDED]
-        overlay = Overlay(Saved(state.tree, deltas.chunk), lower, Ids(), provided)
+        provided = [] if call.of_volume else [joined((name,)) for name in PROVIDED]
+        overlay = Overlay(_shown(call, state.tree, deltas), lower, Ids(), provided)
         entries = copy_changes(overlay, scratch / "layer", selection, check).entries
-        layer = layer_from_file(store, scratch / "layer", check) if entries else None
+        is_needed = entries or call.of_volume
+        layer = layer_from_file(store, scratch / "layer", check) if is_needed else None
     is_masked = state.is_masked or any(entry.masked for _, entry in walk(state.tree))
     return SavepointLayer(layer, dict(state.shells), is_masked)
 
@@ -50,16 +66,22 @@ def read_diffs(store: Store, call: ReadDiffs, image: Sequence[str]) -> FileDiffs
     """Return one page of the changes between two savepoints."""
     deltas, page, size = Deltas(store, call.serial), list[FileDiff](), 0
     ends = call.before, call.delta
-    before, after = (Saved(deltas.load(delta).tree, deltas.chunk) for delta in ends)
+    before, after = (_shown(call, deltas.load(delta).tree, deltas) for delta in ends)
     with open_stack(store, image) as stack:
         mask = Mask({}, of_layers=stack.secrets())  # the old side of a diff would show them
         roots = Pair.of_roots(before, after, [Stored(stack.root)] if stack.root else [])
+        if call.of_volume:  # it lies on no image
+            roots = Pair((), Merged(before, [], []), Merged(after, [], []))
         for change in islice(changes(roots, Yielding()), call.skip, None):
             if size > PAGE_BYTES:
                 return FileDiffs(page, more=True)
             page.append(diff := _diff_of(change, mask))
             size += 64 + len(diff.path) + len(diff.diff or "")
     return FileDiffs(page, more=False)
+
+
+def _shown(call: DeltaCall, tree: Entry, deltas: Deltas) -> Saved:
+    return Saved(tree.entries.get(VOLUME_CONTENT, EMPTY) if call.of_volume else tree, deltas.chunk)
 
 
 def _diff_of(change: Change, mask: Mask) -> FileDiff:

@@ -133,6 +133,11 @@ class LocalSandbox:
             if member.composition in (own.composition, own.guest_of)
         ]
 
+    def fellow_services(self) -> set[str]:
+        """The services of its `fellow_members` that are not ending."""
+        members = (each.record.spec.member for each in self.fellow_members() if not each.ending)
+        return {each.service for each in members if each}
+
     def pauses_to_end(self) -> list[PauseController]:
         """What a call wakes: all peers, except a network's member that was paused on purpose."""
         return [

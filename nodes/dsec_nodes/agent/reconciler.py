@@ -358,6 +358,7 @@ class Reconciler:
             fresh_fork=fresh_fork,
             volume_at=functools.partial(self.volumes.mounted_at, sandbox),
             has_accepted=functools.partial(has_accepted, sandbox.instance, sandbox.record.spec),
+            services=sandbox.fellow_services,
             layer_wait=functools.partial(self.layer_waits.read, sandbox, LayerWait()),
             wake=functools.partial(self._wake, sandbox),
             on_activity=functools.partial(self.meters.sample_soon, sandbox),
@@ -463,8 +464,10 @@ class Reconciler:
     async def _destroy(self, sandbox: LocalSandbox, lost: str | None = None) -> Usage:
         sandbox.ending = True
         self._start_order.notify(sandbox)
-        await self._main_processes.close(sandbox, lost=lost is not None)
         savepoints = sandbox.session and sandbox.session.savepoints
+        if savepoints and lost is None and sandbox.record.spec.member:
+            await savepoints.flush()  # a step's savepoint must not show its services stopping
+        await self._main_processes.close(sandbox, lost=lost is not None)
         if savepoints and lost is None:
             await savepoints.flush()
         if sandbox.session is not None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -13,7 +14,7 @@ from dsec_events.log.appender import Appender
 from dsec_events.masking.keys import is_key
 from dsec_events.masking.masks import Mask
 from dsec_events.model.errors import Error, NotFound, SandboxEnded, SandboxLost
-from dsec_events.model.main_process import restarts_before
+from dsec_events.model.main_process import MainStatus, restarts_before
 from dsec_events.model.network import Network
 from dsec_events.model.savepoints import no_savepoints
 from dsec_events.model.spec import Image, Spec
@@ -40,6 +41,19 @@ from dsec_nodes.host.cpu_priority import CpuPriority
 
 SetNetwork = Callable[[Network], Awaitable[None]]
 """Applies a network policy, or raises an `Error`. It is repeated after an agent's restart."""
+
+
+class MainProcess(Protocol):
+    """What a rewind asks of a main process's supervisor."""
+
+    @property
+    def status(self) -> MainStatus: ...
+
+    async def halt(self) -> None:
+        """Kill it, whatever its restart policy."""
+
+    async def start_again(self, ports: int) -> None:
+        """Start it after `halt`, and return once it is ready and listens on that many ports."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +103,7 @@ class SessionContext:
     ended: bool = False
     main_run: str | None = None
     """If it has a main process: the id of its latest run, or of its first if that is to come."""
+    main: MainProcess | None = None
     has_listened: bool = False
     """In a shared network namespace: whether its main process has been seen to listen."""
     savepoints: Savepoints | None = None

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Save = Callable[[asyncio.AbstractEventLoop, bool], T]
+"""One attempt at a savepoint, in a thread. The flag says whether it has to be quick."""
 
 QUICK_SECONDS, QUICK_BYTES = 0.05, 4 << 20
 """A savepoint that needs more starts again among the slow ones, which take turns by project."""
@@ -108,15 +110,19 @@ class Savepoints:
             self._context.node.tasks.start(self._take(step, time.monotonic()))
 
     async def settle(self) -> None:
+        """Wait until the next step may begin."""
+        await self.wait_for_all()
+
+    async def wait_for_all(self) -> None:
         """Wait until every step that has been answered has its savepoint."""
-        if self._pending:
+        if self.is_busy:
             await asyncio.sleep(0)  # its task may not have asked for its turn yet
             async with self._turn:
                 pass
 
     async def flush(self, seconds: float | None = PATIENCE_SECONDS) -> None:
         """Wait until the log has those savepoints too, so that they outlast the sandbox."""
-        await self.settle()
+        await self.wait_for_all()
         if self._logged is not None:
             await (self._logged.wait() if seconds is None else wait_at_most(seconds, self._logged))
 
@@ -151,20 +157,20 @@ class Savepoints:
         try:
             async with self._turn:
                 if not self._closed:
-                    self._record(step, await self._attempt(step), began)
+                    self._record(step, await self._attempt(step, self._save), began)
         except Unavailable as error:
             logger.warning("lost a savepoint: %s", error, extra=self._context.sandbox.tags)
         finally:
             self._pending -= 1
 
-    async def _attempt(self, step: Step) -> Taken | Error:
+    async def _attempt(self, step: Step | None, save: Save[T]) -> T | Error:
         try:
-            if isinstance(step.action, steps.Run) and step.action.shell is not None:
+            if step and isinstance(step.action, steps.Run) and step.action.shell is not None:
                 await self._read_shell(step.action.shell)
             loop = asyncio.get_running_loop()
             with suppress(_NotQuick):
-                return await loop.run_in_executor(self._workers.quick, self._save, loop, True)
-            return await self._slowly(partial(self._save, loop, False))
+                return await loop.run_in_executor(self._workers.quick, save, loop, True)
+            return await self._slowly(partial(save, loop, False))
         except Error as error:
             return error
         except OSError as error:
@@ -178,6 +184,9 @@ class Savepoints:
 
     def _save(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> Taken:
         """Runs in a thread."""
+        return self._open().save(self.shells, self._context.mask, self._work(loop, is_quick))
+
+    def _work(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> Work:
         check, quick_until = self._check(), time.monotonic() + QUICK_SECONDS
         store = self._context.node.payloads.store
 
@@ -196,8 +205,7 @@ class Savepoints:
             if (total := self._stored + size) > self._reserved:
                 asyncio.run_coroutine_threadsafe(self._reserve(total), loop).result()
 
-        work = Work(check_is_quick if is_quick else check, will_read, will_store)
-        return self._open().save(self.shells, self._context.mask, work)
+        return Work(check_is_quick if is_quick else check, will_read, will_store)
 
     def _check(self) -> Callable[[], None]:
         yield_cpu, began = Yielding(), list[float]()
@@ -217,10 +225,14 @@ class Savepoints:
             context = self._context
             assert isinstance(context.instance, Layered)
             deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
-            delta = self._latest.delta if self._latest else None
+            delta = self._last_delta
             state = deltas.load(delta, context.mask) if delta else State(shells=self._first_shells)
             self._tracker = Tracker(context.instance, deltas, state)
         return self._tracker
+
+    @property
+    def _last_delta(self) -> str | None:
+        return self._latest.delta if self._latest else None
 
     @property
     def _first_shells(self) -> Mapping[str, str]:

@@ -24,6 +24,7 @@ from dsec_layers.store import Store
 from dsec_layers.uploads import Uploads
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance, Machine, VolumeSource
+from dsec_nodes.exec.composition_savepoints import SavedCompositions
 from dsec_nodes.exec.context import NodeContext, SessionContext, SetNetwork
 from dsec_nodes.exec.deadline import LayerWaitSeconds
 from dsec_nodes.exec.executor import ContainerExecutor, Executor
@@ -79,6 +80,7 @@ class ExecServer:
             SavepointWorkers(Appender(bus, TRAJECTORIES, node)),
         )
         self.takeovers = Takeovers(self._node)
+        self._saved_compositions = SavedCompositions()
         self._sessions: dict[tuple[str, str], Session] = {}
         self._in_flight = InFlightLimiter(f"node {node}", MAX_HELD_CALLS, MAX_HELD_BYTES)
 
@@ -122,6 +124,7 @@ class ExecServer:
         volume_at: Callable[[str], VolumeSource] = _no_volume,
         has_accepted: Callable[[], bool] = lambda: False,
         layer_wait: LayerWaitSeconds = lambda: (0.0, 0.0),
+        services: Callable[[], set[str]] = set,
         wake: Callable[[], Awaitable[None]] = _awake,
         on_activity: Callable[[], None] = lambda: None,
     ) -> Session:
@@ -130,7 +133,8 @@ class ExecServer:
         `on_broken` is called once, if the init dies or breaks the protocol. A step or a read
         for whose time `fault_since` gives a cause ends in `Unavailable`. `wake` is awaited before
         whatever needs the workload to run.
-        `on_activity` is called when a call or a step begins or ends.
+        `on_activity` is called when a call or a step begins or ends. `services` names those of its
+        composition that are on the node or about to be, and are not ending.
         """
         unlogged = journal.recover()
         from_parent = journal.layer_secrets() or (spec.origin and journal.inherited_secrets())
@@ -155,8 +159,11 @@ class ExecServer:
             for step in unlogged:
                 self._node.log_interrupted(step, str(error))
             raise
-        if spec.savepoints:
+        if spec.savepoints and spec.member:
+            context.savepoints = self._saved_compositions.join(context, executor.init, services)
+        elif spec.savepoints:
             context.savepoints = Savepoints(context, executor.init)
+        if context.savepoints is not None:
             context.savepoints.recover()
         session = Session(executor, wake, on_activity, on_broken, self._drop)
         for step in unlogged:

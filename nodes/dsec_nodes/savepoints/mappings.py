@@ -26,10 +26,14 @@ class Mapped:
     writable: set[Names] = field(default_factory=set)
     unnamed_sizes: set[int] = field(default_factory=set)
     """The sizes of files that have lost the name they were opened by, but have another."""
+    device: int | None = None
+    """If given, it has only the files of this volume, and by their inodes in place of paths."""
+    inodes: set[int] = field(default_factory=set)
+    writable_inodes: set[int] = field(default_factory=set)
 
 
-def mapped_files(threads: Iterable[str]) -> Mapped:
-    found, seen = Mapped(), set[str]()
+def mapped_files(threads: Iterable[str], device: int | None = None) -> Mapped:
+    found, seen = Mapped(device=device), set[str]()
     for thread in threads:
         if thread not in seen:
             with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
@@ -51,7 +55,18 @@ def _add_descriptor(found: Mapped, link: bytes) -> None:
             _add(found, link, is_writable=False)
 
 
+def _add_inode(found: Mapped, link: bytes, *, is_writable: bool) -> None:
+    with suppress(OSError):  # it has been unmapped
+        if (status := os.stat(link)).st_dev == found.device:
+            found.inodes.add(status.st_ino)
+            if is_writable:
+                found.writable_inodes.add(status.st_ino)
+
+
 def _add(found: Mapped, link: bytes, *, is_writable: bool) -> None:
+    if found.device is not None:
+        _add_inode(found, link, is_writable=is_writable)
+        return
     with suppress(OSError):  # it has been unmapped, or its path is too long to be shown
         if not (text := os.readlink(link)).startswith(b"/"):  # a socket, or the like
             return

@@ -1,4 +1,4 @@
-"""Follows the files of one container from savepoint to savepoint."""
+"""Follows the files of one container, or of one volume, from savepoint to savepoint."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +25,7 @@ from dsec_nodes.backend import Layered
 from dsec_nodes.isolation import rootfs
 from dsec_nodes.savepoints.fanotify import Reported, Watch
 from dsec_nodes.savepoints.mappings import Mapped, mapped_files
+from dsec_nodes.savepoints.volumes import VolumeFiles
 
 MAX_STEP_BYTES = 512 << 20
 """The most data in the files that changed since the last savepoint that was kept."""
@@ -53,7 +54,7 @@ class Taken(NamedTuple):
 class Tracker:
     """Its methods block, and must not overlap. One that raises leaves `state` as it was."""
 
-    def __init__(self, instance: Layered, deltas: Deltas, state: State) -> None:
+    def __init__(self, instance: Layered | VolumeFiles, deltas: Deltas, state: State) -> None:
         self.state = state
         self._instance, self._deltas = instance, deltas
         self._reported = Reported(anything=True)
@@ -64,6 +65,7 @@ class Tracker:
             self._upper, self._watch = upper, Watch.open(upper)
             if self._watch is not None:
                 stack.callback(self._watch.close)
+            self._device = os.stat(upper).st_dev if isinstance(instance, VolumeFiles) else None
             self._known = Inodes(os.stat(upper).st_ino)
             self._known.advance(state.tree)
             self._resources = stack.pop_all()
@@ -74,27 +76,40 @@ class Tracker:
 
     def save(self, shells: Mapping[str, str], mask: Mask | None, work: Work) -> Taken:
         """Store a delta if the files or `shells` differ from `state`, and advance to it."""
-        old, threads = self.state, self._instance.threads()
-        if shells == old.shells and self._is_unchanged(threads):
+        if self.is_unchanged(shells):
             return Taken()
-        store = self._deltas.store
-        with store.scratch() as scratch, Draft.begin(self._deltas, scratch) as draft:
-            with self._instance.frozen(work.check) if threads else nullcontext():
-                tree = self._read(draft, mask, work)
-            if tree.entries == old.tree.entries and shells == old.shells:
-                self._reported = Reported()
-                return Taken()
-            new = draft.finish(old, tree, shells, mask)
-            with self._image(work.check) as image:
-                roots = Pair.of_roots(Saved(old.tree, draft.chunk), Saved(tree, draft.chunk), image)
-                listed = tuple((c.path, c.kind, c.size) for c in changes(roots, work.check))
-            work.will_store(draft.size)
-            draft.store()
-        self.state, self._reported = new, Reported()
-        self._known.advance(tree)
+        with self.draft() as draft:
+            with self._instance.frozen(work.check) if self._instance.threads() else nullcontext():
+                tree = self.read(draft, mask, work)
+            state, taken = self.store(draft, tree, shells, mask, work)
+        self.advance(state)
+        return taken
+
+    @contextmanager
+    def draft(self) -> Iterator[Draft]:
+        with self._deltas.store.scratch() as scratch, Draft.begin(self._deltas, scratch) as draft:
+            yield draft
+
+    def store(
+        self, draft: Draft, tree: Entry, shells: Mapping[str, str], mask: Mask | None, work: Work
+    ) -> tuple[State, Taken]:
+        """Store the delta for a tree that was just `read`, and return the state to `advance` to."""
+        old = self.state
+        if tree.entries == old.tree.entries and shells == old.shells:
+            return old, Taken()
+        new = draft.finish(old, tree, shells, mask)
+        with self._image(work.check) as image:
+            roots = Pair.of_roots(Saved(old.tree, draft.chunk), Saved(tree, draft.chunk), image)
+            listed = tuple((c.path, c.kind, c.size) for c in changes(roots, work.check))
+        work.will_store(draft.size)
+        draft.store()
+        return new, Taken(draft.size, listed)
+
+    def advance(self, state: State) -> None:
+        self.state, self._reported = state, Reported()
+        self._known.advance(state.tree)
         if len(self._deltas.locations) > MAX_KNOWN_CHUNKS:
-            self._deltas.keep_only_chunks_of(tree)
-        return Taken(draft.size, listed)
+            self._deltas.keep_only_chunks_of(state.tree)
 
     def restore(
         self, delta: str | None, mask: Mask | None, check: Callable[[], None]
@@ -111,12 +126,24 @@ class Tracker:
             restore(root, self._overlay.ids, Pair.of_roots(now, then, image), check)
         return target.shells if delta else None
 
-    def _is_unchanged(self, threads: list[str]) -> bool:
+    def would_replace(self, path: Names, delta: str | None, mask: Mask | None) -> bool:
+        """Whether `restore` would make what is at this path anew, and not keep its inode."""
+        then = self._deltas.load(delta, mask).tree.find(path)
+        with self._scanning(lambda: None) as scan:
+            now = scan.tree.find(path)
+        if now is None or then is None or now.inode != then.inode:
+            return True
+        same = (now.mtime_ns, now.size, now.mode) == (then.mtime_ns, then.size, then.mode)
+        return not (now.is_folder or (same and now.chunks == then.chunks))
+
+    def is_unchanged(self, shells: Mapping[str, str]) -> bool:
+        if shells != self.state.shells:
+            return False
         # The mappings first: one that ends meanwhile is then reported, as its file is closed.
-        mapped = mapped_files(threads)
+        mapped = mapped_files(self._instance.threads(), self._device)
         self._collect_reports()
         is_mapped = mapped.unnamed_sizes or any(map(self.state.tree.find, mapped.paths))
-        return not (self._reported or is_mapped)
+        return not (self._reported or is_mapped or mapped.inodes)
 
     def _collect_reports(self) -> None:
         if self._watch is None:
@@ -124,7 +151,7 @@ class Tracker:
         else:
             self._watch.drain(self._reported)
 
-    def _read(self, draft: Draft, mask: Mask | None, work: Work) -> Entry:
+    def read(self, draft: Draft, mask: Mask | None, work: Work) -> Entry:
         """Return the upper folder as a tree, with its new chunks in `draft`."""
 
         def keep(chunk: bytes) -> bytes:
@@ -149,10 +176,11 @@ class Tracker:
 
     @contextmanager
     def _scanning(self, check: Callable[[], None]) -> Iterator[Scan]:
-        mapped = mapped_files(self._instance.threads())
+        mapped = mapped_files(self._instance.threads(), self._device)
         self._collect_reports()
         with open_tree(self._upper, self._overlay.ids, Budget(), check, is_layer=False) as upper:
             inodes = {file.inode for path in mapped.writable if (file := _find(upper, path))}
+            inodes |= mapped.writable_inodes
             yield Scan(
                 upper,
                 self._known,
@@ -166,7 +194,7 @@ class Tracker:
         reported, paths_of = self._reported, self._known.paths_of
         if reported.anything or mapped.unnamed_sizes:
             return None
-        inodes = reported.inodes | mapped_inodes
+        inodes = reported.inodes | mapped_inodes | mapped.inodes
         inodes |= {entry.inode for entry in map(self.state.tree.find, mapped.paths) if entry}
         # A folder that is not known yet is new, so its own name is among these.
         paths = [(*folder, name) for inode, name in reported.names for folder in paths_of(inode)]

@@ -34,6 +34,7 @@ class ServiceOptions(TypedDict, total=False):
     idle_timeout: float | None
     lifetime: float | None
     start_timeout: float
+    savepoints: bool
 
 
 class ComposeOptions(ReadingOptions, ServiceOptions, total=False):

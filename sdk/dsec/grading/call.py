@@ -4,7 +4,7 @@ Every id that a call uses is derived from the call's own, so the call can be rep
 """
 
 import asyncio
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 
 import msgspec
@@ -12,6 +12,7 @@ import msgspec
 from dsec import creation, savepoints
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
+from dsec.grading import past_services
 from dsec.grading.collection import Collection
 from dsec.grading.composed import check_is_no_composition
 from dsec.grading.earlier import earlier_grade
@@ -84,17 +85,20 @@ class _Grading:
         raise Unavailable(f"{MAX_ATTEMPTS} graders for this `id` were cut short; use a new id")
 
     async def _attempt(self, grader_id: str) -> Grade:
-        try:
-            at = self._request.at
-            graders, files = await (self._latest(grader_id) if at is None else self._at_step(at))
-        except FileError as refusal:
-            return await self._record(self._refused(grader_id, refusal), self._serial)
+        async with AsyncExitStack() as held:
+            try:
+                if (at := self._request.at) is None:
+                    graders, files = await self._latest(grader_id)
+                else:
+                    graders, files = await self._at_step(at, grader_id, held)
+            except FileError as refusal:
+                return await self._record(self._refused(grader_id, refusal), self._serial)
 
-        try:
-            return await self._judge(graders, files, grader_id)
-        except NotStarted as refusal:
-            await graders.check_starts_unchanged(files)
-            return await self._record(self._refused(grader_id, refusal), self._serial)
+            try:
+                return await self._judge(graders, files, grader_id)
+            except NotStarted as refusal:
+                await graders.check_starts_unchanged(files)
+                return await self._record(self._refused(grader_id, refusal), self._serial)
 
     async def _latest(self, grader_id: str) -> tuple[Graders, Files]:
         """Collect the files that the rollout has now, or had at its end."""
@@ -107,12 +111,19 @@ class _Grading:
             self._serial, graders = rollout.serial, self._graders(rollout)
             return graders, await Collection(graders, self._name).after_end(ended)
         graders = self._graders(Rollout.of(resolved))
-        self._is_member = graders.rollout.is_member
-        if self._is_member and self._request.call and await self._has_ended(grader_id):
-            raise SandboxEnded(f"the grader {grader_id} has ended")
+        await self._check_unused(graders.rollout, grader_id)
         return graders, await Collection(graders, self._name).from_live(self._node)
 
-    async def _at_step(self, step: int) -> tuple[Graders, Files]:
+    async def _check_unused(self, rollout: Rollout, grader_id: str) -> None:
+        """A member's grader is a composition, which `run` could not know at first."""
+        self._is_member = rollout.is_member
+        if self._is_member and self._request.call and await self._has_ended(grader_id):
+            raise SandboxEnded(f"the grader {grader_id} has ended")
+
+    async def _at_step(
+        self, step: int, grader_id: str, held: AsyncExitStack
+    ) -> tuple[Graders, Files]:
+        """Collect the files of a savepoint. What has to last until the tests goes in `held`."""
         try:
             past = await savepoints.restored(self._connection, self._node, step, evictable=True)
         except NotFound as missing:
@@ -122,7 +133,13 @@ class _Grading:
         image = msgspec.structs.replace(past.sandbox.image, layers=past.layers)
         rollout = replace(Rollout.of(past.sandbox), image=image, serial=past.serial)
         self._serial, graders = past.serial, self._graders(rollout)
-        return graders, await Collection(graders, self._name).from_layers()
+        if not rollout.is_member:
+            return graders, await Collection(graders, self._name).from_layers()
+        await self._check_unused(rollout, grader_id)
+        graders = replace(graders, request=past_services.only_copies(self._request))
+        members = await held.enter_async_context(past_services.holding(graders, self._node, step))
+        files = await Collection(graders, self._name).from_members(members)
+        return graders, replace(files, notes=(*files.notes, past_services.NOTE))
 
     def _graders(self, rollout: Rollout) -> Graders:
         return Graders(

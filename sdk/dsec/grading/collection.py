@@ -29,8 +29,12 @@ class Collection:
     """The same id gives the same snapshots again."""
 
     async def from_live(self, node: NodeClient) -> Files:
-        is_member = self.graders.rollout.is_member
-        return await (self._of_member(node) if is_member else self._of_lone_sandbox(node))
+        if not (member := self.graders.rollout.spec.get("member")):
+            return await self._of_lone_sandbox(node)
+        members = await Members.describe(self.graders.connection, member["composition"])
+        if member["service"] not in members:
+            raise SandboxEnded(f"sandbox {node.sandbox} has ended", reason="stopped")
+        return await self.from_members(members)
 
     async def from_layers(self) -> Files:
         """Collect the files from a new sandbox that has the rollout's changes as a layer."""
@@ -58,15 +62,12 @@ class Collection:
         files = submission.files_of(asked, ending, graders.command, rollout.kept)
         return replace(files, mounts=mounts, notes=notes)
 
-    async def _of_member(self, node: NodeClient) -> Files:
+    async def from_members(self, members: Members) -> Files:
         """Save the whole composition, and review the member's changes, in its volumes too."""
         graders, spec = self.graders, self.graders.rollout.spec
         command, options, service = graders.command, graders.options, spec["member"]["service"]
         request, elsewhere = split_paths(graders.request)
-        asked = await self._ask(node, request)
-        members = await Members.describe(graders.connection, spec["member"]["composition"])
-        if service not in members:
-            raise SandboxEnded(f"sandbox {node.sandbox} has ended", reason="stopped")
+        asked = await self._ask(members[service].node, request)
         loaded = [*loaded_paths(request, command, graders.env)]
         layout = await Layout.find(members, service, asked, loaded)
         asked = msgspec.structs.replace(asked, mounts=layout.shared())

@@ -39,6 +39,8 @@ _SEARCH_PATHS = """
 """.split()  # noqa: SIM905
 """The variables that say where programs load code from, besides `PATH`."""
 _NOT_IN_A_GRADER = ("network", "protect", "read_only", "qos")
+_NOT_IN_A_COPY = ("stop_signal", "stop_timeout", "savepoints")
+"""Nothing in a grader's composition is kept, so nothing has to be saved or stopped gently."""
 _ELSEWHERE = re.compile(r"([^/:]+):(/.*)", re.DOTALL)
 _SHM = ("dev", "shm")
 _COMPOSE_SECRET = "DSEC_SECRET_1"
@@ -302,8 +304,7 @@ class Layout:
         if spec.volumes:  # what the copy shares with the rollout, it must not change
             shared = (m for m in spec.volume_mounts() if m.name not in self.members.volumes)
             arguments["volumes"] = spec.volumes | volumes.read_only(shared)
-        # Nothing in the copy is kept, so nothing has to be stopped gently.
-        arguments = {k: v for k, v in arguments.items() if k not in ("stop_signal", "stop_timeout")}
+        arguments = {k: v for k, v in arguments.items() if k not in _NOT_IN_A_COPY}
         return arguments | {"labels": {}, "lifetime": None}
 
     def _around(

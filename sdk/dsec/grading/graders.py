@@ -12,7 +12,7 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.grading import known_tasks, rewrites, sandboxes, submission
 from dsec.grading.commands import GraderCommand
-from dsec.grading.live import Services
+from dsec.grading.live import Services, states_of
 from dsec.grading.rewrites import Rewrite
 from dsec.grading.run import Plan, Run
 from dsec.grading.sandboxes import IDLE_SECONDS, PURPOSE_LABEL
@@ -91,9 +91,12 @@ class Graders:
             if (live := files.live) is None:
                 yield Grader(node, files)
                 return
-            copy = (await sandboxes.members_around(self.connection, node)).nodes()
+            members = await sandboxes.members_around(self.connection, node)
+            copy = members.nodes()
             found = await rewrites.find(files.changed, copy)
-            await rewrites.put_back(found, copy, live.states)
+            # No server runs in a savepoint, so only the copy shows which files they keep open.
+            states = live.states if self.request.at is None else await states_of(members)
+            await rewrites.put_back(found, copy, states)
             files = replace(
                 files,
                 notes=(*files.notes, *rewrites.notes(found), *live.notes()),

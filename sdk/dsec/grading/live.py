@@ -72,7 +72,7 @@ class LiveServices:
         members, service = layout.members, layout.service
         if (obstacle := _unreachable(layout, request)) and request.live:
             raise InvalidRequest(f"the tests cannot use the live services: {obstacle}")
-        states = await _states(members)
+        states = await states_of(members)
         others = members.keys() - {service}
         # A proxy in front of the graded service leads the tests to the rollout's own sandbox.
         used = {name for other in others for name in members.needed_by(other)}
@@ -140,7 +140,7 @@ class LiveServices:
             yield f"The tests had a copy of {names}, without what it held in memory{why}."
 
 
-async def _states(members: Members) -> dict[str, ServiceState]:
+async def states_of(members: Members) -> dict[str, ServiceState]:
     nodes = members.nodes()
     found = await gather(
         node.call(Observe(sandbox=node.sandbox), ServiceState) for node in nodes.values()

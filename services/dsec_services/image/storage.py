@@ -94,7 +94,7 @@ class Storage:
     async def build_savepoint(
         self, project: str, call: BuildLayer, image: tuple[str, ...]
     ) -> SavepointLayer:
-        build = functools.partial(build_layer, self._store, call.serial, call.delta, image)
+        build = functools.partial(build_layer, self._store, call, image)
         return await self._savepoints.run(project, build)
 
     async def read_diffs(self, project: str, call: ReadDiffs, image: tuple[str, ...]) -> FileDiffs:

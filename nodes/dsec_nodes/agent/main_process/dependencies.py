@@ -66,6 +66,10 @@ class Composition:
         self._changed.set()
         self._changed.clear()
 
+    async def until(self, is_met: Callable[[], bool]) -> None:
+        while not is_met():
+            await self._changed.wait()
+
     async def wait_for_dependencies(self, own: Membership, on_wait: Callable[[str], None]) -> None:
         """Return once each dependency has met its condition, or raise once one never can."""
         pending = dict(own.depends_on)

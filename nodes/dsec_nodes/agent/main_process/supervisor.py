@@ -48,6 +48,7 @@ QUOTED_BYTES = 2000
 """How much of the end of each stream an error quotes."""
 _RETRY_SECONDS = 1.0
 _DEPENDENCY_SECONDS = 1.0
+_LISTEN_SECONDS, _LISTEN_POLL_SECONDS = 120.0, 0.05
 _PORT_GAPS_SECONDS = tuple(0.25 * 1.5**n for n in range(17))
 """The last look is after five minutes."""
 _PLACEHOLDER = re.compile(rf"{re.escape(MARK)}(\w+)[\w:]*]")
@@ -70,6 +71,7 @@ class Supervisor:
 
     def __post_init__(self) -> None:
         self._context = self.session.executor.context
+        self._context.main = self
         self.clock = Clock(self._context)
         command = main_process.command_of(self._context.spec, self._context.image)
         self._threads = Threads(self._context.instance, self.clock, command)
@@ -124,6 +126,42 @@ class Supervisor:
             if result := execution.step.result:
                 await self._keep_output(result)
                 self._update(state="exited", health=None, exit_code=result.exit_code)
+
+    async def halt(self) -> None:
+        """Kill it for a rewind, whatever its restart policy."""
+        await self.stop(0)
+        self._update(state="exited", health=None)
+
+    async def start_again(self, ports: int) -> None:
+        """Start it after `halt`, and return once it is ready and listens on that many ports.
+
+        As after any restart, its status stays `ready`, and a failure does not end its sandbox.
+        """
+        context, member = self._context, self.service.member
+        assert member is not None
+        try:
+            async with asyncio.timeout(context.spec.start_timeout):
+                await self.composition.wait_for_dependencies(member, lambda _: None)
+                has_run = context.lookup(run_id(self.status.restarts)) is not None
+                self.service.failure = None
+                self._update(state="restarting", restarts=self.status.restarts + has_run)
+                self._spawn("runs", self._supervise())
+                await self.composition.until(lambda: self.status.state != "restarting")
+                await self._threads.wait_until_idle(BUSY_SECONDS, outwait_scripts=not self._checker)
+                await self.composition.until(lambda: self.status.health != "starting")
+        except TimeoutError:
+            raise self._failure(f"was not ready again in time: it was {self.status}") from None
+        await self._wait_for_ports(ports)
+        status = self.status
+        if status.health == "unhealthy" or (status.state == "exited" and status.exit_code):
+            raise self._failure(f"did not start again: it is {status}.{self.service.output}")
+
+    async def _wait_for_ports(self, count: int) -> None:
+        """As in a fork, the wait ends without an error."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(self._context.spec.start_timeout, _LISTEN_SECONDS)):
+                while (ports := await main_ports(self._context)) is not None and len(ports) < count:
+                    await self.clock.sleep(_LISTEN_POLL_SECONDS)
 
     def _stop_signal(self) -> int:
         with suppress(ValueError):  # an imported image may name anything

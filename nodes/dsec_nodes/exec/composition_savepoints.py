@@ -1,0 +1,360 @@
+"""Takes a savepoint of a whole composition after each step of any of its members.
+
+All members are frozen while their files and volumes are read. Each stores the deltas of its own
+files, and those of the volumes that it was the first to mount for writing. The record belongs to
+the member whose step it was, and names all these deltas.
+
+Services write much as they start, and no step did that. So the starts and ends of main processes
+have no savepoints, and step 0 is saved just before the first step that a client sends.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from dsec_events.api.node_calls import escape
+from dsec_events.masking.masks import Mask
+from dsec_events.model import main_process
+from dsec_events.model.errors import Error, InvalidRequest, Unavailable
+from dsec_events.model.savepoints import (
+    VOLUME_CONTENT,
+    FileChange,
+    SavedFiles,
+    SavedMember,
+    Savepoint,
+)
+from dsec_events.model.steps import Step
+from dsec_layers.savepoints.deltas import Deltas
+from dsec_layers.savepoints.tree import joined
+from dsec_nodes.backend import Layered
+from dsec_nodes.exec.context import SessionContext
+from dsec_nodes.exec.main_exit import main_exit
+from dsec_nodes.exec.programs import printable
+from dsec_nodes.exec.savepoints import PATIENCE_SECONDS, Savepoints
+from dsec_nodes.exec.service_state import main_ports
+from dsec_nodes.guest import InitClient
+from dsec_nodes.savepoints.tracker import Taken, Tracker
+from dsec_nodes.savepoints.volumes import VolumeFiles
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+
+
+class Part(NamedTuple):
+    """A member's own files or, with a `volume`, those of one that it stores."""
+
+    member: "MemberSavepoints"
+    volume: str | None
+    tracker: Tracker
+    shells: Mapping[str, str]
+    mask: Mask | None
+
+    def listed(self, taken: Taken, hide: Callable[[str], str]) -> Iterator[FileChange]:
+        service = None if self.volume else self.member.service
+        for path, kind, size in taken.changes:
+            if self.volume and (len(path) == 1 or path[0] != VOLUME_CONTENT):
+                continue
+            text = os.fsdecode(joined(path[1:] if self.volume else path))
+            yield FileChange(escape(hide(text)), kind, size, service, self.volume)
+
+
+class _Moment(NamedTuple):
+    members: dict[str, SavedMember]
+    changes: tuple[FileChange, ...] = ()
+    size: int = 0
+
+
+@dataclass(eq=False)
+class SavedComposition:
+    """What the savepoints of one composition's members share."""
+
+    on_empty: Callable[[], object]
+    members: dict[str, "MemberSavepoints"] = field(default_factory=dict)
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    pending: int = 0
+    has_begun: bool = False
+    """Whether step 0 has been saved, or is about to be."""
+    latest: Savepoint | None = None
+    rewinding: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """New steps wait while it is held."""
+
+    @property
+    def kept(self) -> Mapping[str, SavedMember]:
+        """The members at the last savepoint that was kept."""
+        return self.latest.members if self.latest else {}
+
+    def mask(self) -> Mask | None:
+        """A volume may hold the secrets of any member."""
+        masks = filter(None, (each.context.mask for each in self.members.values()))
+        named = {(each.name_of(value), value.decode()) for each in masks for value in each.values}
+        return Mask({}, of_layers=sorted(named)) if named else None
+
+    def threads(self) -> list[str]:
+        return [id for each in [*self.members.values()] for id in each.instance.threads()]
+
+    def parts(self) -> list[Part]:
+        """Open all that is saved. It blocks."""
+        stored_by = {name: each for each, saved in self.kept.items() for name in saved.volumes}
+        for service, member in sorted(self.members.items()):
+            for mount in member.context.spec.volume_mounts():
+                if not mount.read_only:
+                    stored_by.setdefault(mount.name, service)
+        mask, parts = self.mask(), [each.own_files() for each in self.members.values()]
+        mounted = {m.name for each in self.members.values() for m in each.mounts}
+        for name in sorted(mounted & stored_by.keys()):
+            if (keeper := self.members.get(stored_by[name])) is None:
+                raise InvalidRequest(
+                    f"the volume {name} was saved with the service {stored_by[name]}, which has "
+                    "been stopped"
+                )
+            parts.append(keeper.volume_files(name, mask))
+        return parts
+
+
+class SavedCompositions:
+    """A node's compositions that have savepoints."""
+
+    def __init__(self) -> None:
+        self._all: dict[tuple[str, str], SavedComposition] = {}
+
+    def join(
+        self, context: SessionContext, init: InitClient, services: Callable[[], set[str]]
+    ) -> "MemberSavepoints":
+        assert context.spec.member
+        key = context.sandbox.project, context.spec.member.composition
+        whole = self._all.setdefault(key, SavedComposition(lambda: self._all.pop(key)))
+        return MemberSavepoints(context, init, whole, services)
+
+
+class MemberSavepoints(Savepoints):
+    """The savepoints after one member's steps. Those of all members take turns."""
+
+    def __init__(
+        self,
+        context: SessionContext,
+        init: InitClient,
+        whole: SavedComposition,
+        services: Callable[[], set[str]],
+    ) -> None:
+        super().__init__(context, init)
+        assert context.spec.member
+        assert isinstance(context.instance, Layered)
+        self.context, self.init, self.whole = context, init, whole
+        self.service, self.instance = context.spec.member.service, context.instance
+        self.mounts = context.spec.volume_mounts()
+        self._has_main = bool(main_process.command_of(context.spec, context.image))
+        self._services, self._turn = services, whole.turn
+        self._volumes: dict[str, Tracker] = {}
+        whole.members[self.service] = self
+        if self._latest and (whole.latest is None or whole.latest.at < self._latest.at):
+            whole.latest, whole.has_begun = self._latest, True  # an earlier agent took it
+
+    @property
+    def is_busy(self) -> bool:
+        return self.whole.pending > 0
+
+    def take_after(self, step: Step) -> None:
+        is_main = self._has_main and main_process.restarts_before(step.id) is not None
+        if not (is_main or self.context.ended):
+            self._begin()
+            self._queue(step)
+
+    async def settle(self) -> None:
+        self._begin()
+        await self.wait_for_all()
+        while self.whole.rewinding.locked():
+            async with self.whole.rewinding:
+                pass
+            await self.wait_for_all()
+
+    async def close(self) -> None:
+        await super().close()
+        async with self._turn:
+            del self.whole.members[self.service]
+            if not self.whole.members:
+                self.whole.on_empty()
+            while self._volumes:
+                await asyncio.to_thread(self._volumes.popitem()[1].close)
+
+    async def restore_whole(self, members: Mapping[str, SavedMember]) -> None:
+        """Put back all files, volumes and shells of a savepoint. No process may live."""
+
+        def restore() -> dict[MemberSavepoints, Mapping[str, str]]:
+            check, shells = self._check(), {}
+            for member, volume, tracker, _, mask in self.whole.parts():
+                saved = members[member.service]
+                files = saved.volumes[volume] if volume else saved.files
+                found = tracker.restore(files.delta, mask, check)
+                if volume is None:
+                    shells[member] = member._first_shells if found is None else found
+            return shells
+
+        async with self._turn:
+            try:
+                for member, states in (await self._slowly(restore)).items():
+                    member._set_shells(states)
+            except OSError as error:
+                raise Unavailable(f"cannot put the files back: {printable(error)}") from error
+
+    def own_files(self) -> Part:
+        if self._tracker is None:  # the journal counts the deltas of its steps, not its own
+            self._stored = self._reserved = self._kept.stored
+        return Part(self, None, self._open(), self.shells, self.context.mask)
+
+    def volume_files(self, name: str, mask: Mask | None) -> Part:
+        if name not in self._volumes:
+            context = self.context
+            target = next(each.target for each in self.mounts if each.name == name)
+            files = VolumeFiles(context.volume_at(target), self.whole.threads)
+            deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
+            state = deltas.load(self._kept.volumes.get(name, SavedFiles()).delta, mask)
+            self._volumes[name] = Tracker(files, deltas, state)
+        return Part(self, name, self._volumes[name], {}, mask)
+
+    @property
+    def _kept(self) -> SavedMember:
+        fresh = SavedMember(sandbox_id=self.context.sandbox.id, serial=self.context.sandbox.serial)
+        return self.whole.kept.get(self.service, fresh)
+
+    @property
+    def _last_delta(self) -> str | None:
+        return self._kept.files.delta
+
+    def _begin(self) -> None:
+        if not self.whole.has_begun:
+            self.whole.has_begun = True
+            self._queue(None)
+
+    def _queue(self, step: Step | None) -> None:
+        self.whole.pending += 1
+        self.context.node.tasks.start(self._take_whole(step, time.monotonic()))
+
+    async def _take_whole(self, step: Step | None, began: float) -> None:
+        """Take the savepoint after a step or, with none, every member's of step 0."""
+        try:
+            async with self._turn:
+                if not self._closed:
+                    outcome = await self._attempt_whole(step)
+                    if step is not None:
+                        return self._record_whole(step.step, outcome, began)
+                    for each in self.whole.members.values():
+                        each._record_whole(0, outcome, began)
+                        if not isinstance(outcome, Error):
+                            outcome = outcome._replace(size=0)
+        except Unavailable as error:
+            logger.warning("lost a savepoint: %s", error, extra=self.context.sandbox.tags)
+        finally:
+            self.whole.pending -= 1
+
+    async def _attempt_whole(self, step: Step | None) -> _Moment | Error:
+        """Wait first for the members that are starting, or that a new agent has yet to find."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while absent := self._services() - self.whole.members.keys():
+            if time.monotonic() > deadline:
+                return Unavailable(f"the service {min(absent)} had not started")
+            await asyncio.sleep(_POLL_SECONDS)
+        return await self._attempt(step, self._save_whole)
+
+    def _save_whole(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> _Moment:
+        """Runs in a thread. If it raises, every tracker is as it was."""
+
+        def describe() -> dict[str, SavedMember]:
+            return asyncio.run_coroutine_threadsafe(self._describe_all(), loop).result()
+
+        works = {each: each._work(loop, is_quick) for each in self.whole.members.values()}
+        parts, members = self.whole.parts(), describe()
+        if all(part.tracker.is_unchanged(part.shells) for part in parts):
+            return _Moment(members)
+        with ExitStack() as stack:
+            with ExitStack() as frozen:
+                for each, work in works.items():
+                    frozen.enter_context(each.instance.frozen(work.check))
+                members = describe()
+                parts = [part for part in parts if not part.tracker.is_unchanged(part.shells)]
+                drafts = [stack.enter_context(part.tracker.draft()) for part in parts]
+                trees = [
+                    part.tracker.read(draft, part.mask, works[part.member])
+                    for part, draft in zip(parts, drafts, strict=True)
+                ]
+            stored = []
+            for part, draft, tree in zip(parts, drafts, trees, strict=True):
+                work = works[part.member]
+                state, taken = part.tracker.store(draft, tree, part.shells, part.mask, work)
+                part.member._stored += taken.size
+                stored.append((part, state, taken))
+        mask, changes = self.whole.mask(), list[FileChange]()
+        for part, state, taken in stored:
+            files, saved = (
+                SavedFiles(part.tracker.state.delta, state.delta),
+                members[part.member.service],
+            )
+            members[part.member.service] = replace(
+                saved,
+                files=saved.files if part.volume else files,
+                volumes=saved.volumes | {part.volume: files} if part.volume else saved.volumes,
+                stored=part.member._stored,
+            )
+            part.tracker.advance(state)
+            changes += part.listed(taken, mask.text if mask else str)
+        return _Moment(members, tuple(changes), sum(taken.size for *_, taken in stored))
+
+    async def _describe_all(self) -> dict[str, SavedMember]:
+        return {name: await each._describe() for name, each in [*self.whole.members.items()]}
+
+    async def _describe(self) -> SavedMember:
+        """This member as it is now, if no file has changed."""
+        context, spec = self.context, self.context.spec
+        code, reached = await main_exit(context, self.init)
+        specs = [each.context.spec for each in self.whole.members.values()]
+        is_checked = main_process.healthcheck_of(spec, context.image) is not None
+        return replace(
+            _unchanged(self._kept),
+            steps=context.journal.count,
+            network=context.journal.network(),
+            completed=main_process.has_completed(spec, specs, code, reached=reached),
+            ports=0 if is_checked else len(await main_ports(context) or ()),
+        )
+
+    def _record_whole(self, step: int, outcome: _Moment | Error, began: float) -> None:
+        sandbox, problem = self.context.sandbox, None
+        if isinstance(outcome, Error):
+            mask, problem = self.whole.mask(), outcome.problem()
+            problem = replace(problem, message=mask.text(problem.message)) if mask else problem
+            outcome = _Moment({name: _unchanged(each) for name, each in self.whole.kept.items()})
+        if not outcome.size and self._records.of_step(step):
+            return
+        own = outcome.members.get(self.service, self._kept)
+        self.whole.latest = self._latest = record = Savepoint(
+            project=sandbox.project,
+            sandbox_id=sandbox.id,
+            serial=sandbox.serial,
+            node=self.context.node.name,
+            step=step,
+            number=self._latest.number + 1 if self._latest else 1,
+            at=round(time.time(), 6),
+            duration=round(time.monotonic() - began, 6),
+            before=own.files.before,
+            delta=own.files.delta,
+            size=outcome.size,
+            network=own.network,
+            problem=problem,
+            members=outcome.members,
+        )
+        changes = outcome.changes if step else ()
+        self._records.add(record, changes)
+        self._log(replace(record, changes=changes))
+
+
+def _unchanged(member: SavedMember) -> SavedMember:
+    """The member at a later savepoint, with the same files."""
+    files = SavedFiles(member.files.delta, member.files.delta)
+    volumes = {name: SavedFiles(each.delta, each.delta) for name, each in member.volumes.items()}
+    return replace(member, files=files, volumes=volumes)

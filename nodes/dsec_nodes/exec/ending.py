@@ -1,0 +1,39 @@
+"""Ends all that runs in a container, so that a rewind can write its files."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from dsec_events.model import steps
+from dsec_events.model.errors import Unavailable
+from dsec_nodes.backend import Layered
+from dsec_nodes.exec.context import SessionContext
+from dsec_nodes.exec.programs import SHELLS
+from dsec_nodes.guest import InitClient, UnknownHandle
+
+KILL_SECONDS = 30.0
+
+
+async def end_steps(context: SessionContext, init: InitClient, *, before: int) -> None:
+    """Kill the commands with lower numbers, and wait for the results of all such steps."""
+    for other in [each for each in context.live.values() if each.step.step < before]:
+        if isinstance(other.step.action, steps.Run):
+            await other.start_logged.wait()
+            with suppress(UnknownHandle):
+                await init.kill(context.handle(other.step))
+        await other.result_logged.wait()
+
+
+async def end_processes(context: SessionContext, init: InitClient) -> None:
+    """End the persistent shells, and what commands left running."""
+    for handle in await init.handles():
+        if handle >= SHELLS:
+            await init.release(handle)
+    instance, deadline = context.instance, time.monotonic() + KILL_SECONDS
+    assert isinstance(instance, Layered)
+    assert instance.disk is not None
+    while instance.threads():
+        if time.monotonic() > deadline:
+            raise Unavailable(f"a process still lives {KILL_SECONDS:g} s after SIGKILL")
+        await instance.disk.kill_workload()
+        await asyncio.sleep(0.001)

@@ -1,0 +1,165 @@
+"""Savepoints of a whole composition: its members and its volumes, as of one instant."""
+
+from contextlib import ExitStack
+
+import pytest
+
+import dsec
+from tests.system.test_composition_forks import COUNT, ECHO, PAIR, VOLUMES, service, text, until
+
+SERVICES = {
+    "db": service(
+        command="chmod 750 /data; echo started >>/starts; exec httpd -f -p 80 -h /data",
+        healthcheck="wget -qO- http://127.0.0.1/rows 2>&1 | grep -v refused",
+    ),
+    "seed": service(command="echo seeded >>/data/rows", depends_on={"db": "started"}),
+    "agent": service(workdir="/work", command="sleep 900", depends_on={"seed": "completed"}),
+}
+ROWS = "wget -qO- http://db/rows"
+
+
+@pytest.fixture
+def keep():
+    with ExitStack() as stack:
+        yield lambda apps: [stack.enter_context(each) for each in apps]
+
+
+@pytest.fixture
+def app(client):
+    with client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as made:
+        yield made
+
+
+def changed(changes):
+    return {(each.service or each.volume, each.path): each.kind for each in changes}
+
+
+def test_a_step_has_the_changes_of_every_service_and_volume(cluster, client, app):
+    app["db"].start("until test -e /data/go; do sleep .01; done; touch /saw /data/ack; sleep 99")
+    step = (
+        app["agent"]
+        .run("echo mine >>/data/rows; touch note /data/go; until test -e /data/ack; do :; done")
+        .step
+    )
+    expected = {
+        ("agent", "/work/note"): "added",
+        ("db", "/saw"): "added",
+        ("data", "/go"): "added",
+        ("data", "/ack"): "added",
+        ("data", "/rows"): "modified",
+    }
+    for _ in "running", "ended":
+        assert changed(app.diff(step, service="agent")) == changed(app.diff()) == expected
+        assert app.diff()[-2].diff.endswith(" seeded\n+mine\n")
+        app.stop()
+    query = "select * from file_changes where sandbox_id = ? and step = ?"
+    rows = client.sql(query, [app["agent"].id, step])
+    assert {(r["in_service"] or r["in_volume"], r["path"]): r["kind"] for r in rows} == expected
+    listed = cluster.dsec("diff", app.id, "--step", str(step), "--service", "agent", "--names")
+    assert {"added db:/saw", "modified volume data:/rows"} < set(listed.stdout.splitlines())
+
+
+def test_forks_and_grades_of_a_step_also_after_the_end(cluster, client, app, keep):
+    good = app["agent"].run("echo good >>/data/rows; cd /tmp; X=1", shell="sh").step
+    bad = app["agent"].run("rm /data/rows; touch late").step
+    test = f"{ROWS} | grep good"
+    assert app.grade(test, service="agent", at=bad).reward == 0
+    app.stop()
+    assert app.grade(test, service="agent", at=good).reward == 1
+    (fork,) = keep(app.fork(1, at=good, service="agent"))
+    assert text(fork["agent"], f"{ROWS}; ls; stat -c %a /data") == "seeded\ngood\n750"
+    assert fork["agent"].run("echo $PWD $X", shell="sh").text == "/tmp 1\n"
+    assert text(fork["db"], "wc -l </starts") == "2"
+    assert fork.diff() == []
+    query = "select forked_from, forked_at_step from sandboxes where id = ?"
+    assert [*client.sql(query, [fork["agent"].id])[0].values()] == [app["agent"].id, good]
+
+    id = cluster.dsec("fork", app.id, "--at", "0", "--service", "db").stdout.strip()
+    (first,) = keep([client.get_composition(id)])
+    assert text(first["agent"], ROWS) == "seeded"
+
+
+def test_a_rewind_restores_all_and_starts_the_servers_again(cluster, app):
+    one = app["agent"].run("echo one >>/data/rows; echo 1 >note").step
+    app["db"].run("rm /data/rows; touch /stray; chmod 700 /data")
+    left = app["db"].start("while :; do touch /data/noise; sleep .01; done")
+    two = app["agent"].run("echo two >/data/rows; echo 2 >note").step
+
+    app.rewind(one, service="agent")
+    assert left.wait().exit_code != 0
+    assert text(app["agent"], f"{ROWS}; cat note; ls /data") == "seeded\none\n1\nrows"
+    assert text(app["db"], "test ! -e /stray; wc -l </starts") == "2"
+    assert app["db"].info().main.health == "healthy"
+    cluster.dsec("rewind", app.id, str(two), "--service", "agent")
+    assert text(app["agent"], f"{ROWS}; cat note; ls /stray 2>/dev/null || :") == "two\n2"
+
+    app["seed"].stop()
+    with pytest.raises(dsec.InvalidRequest, match="seed has been stopped"):
+        app.rewind(one, service="agent")
+
+
+def test_all_files_and_volumes_are_of_one_instant(client, keep):
+    """The two count in lockstep, so copies made at different times would disagree."""
+    with client.create_composition(PAIR, volumes=VOLUMES, savepoints=True) as app:
+        app["one"].start(COUNT)
+        app["two"].start(ECHO)
+        until(lambda: app["two"].run("test $(cat /c) -gt 2").exit_code == 0)
+        step = app["one"].run("seq 500 | sed s,^,/root/, | xargs touch").step
+    (fork,) = keep(app.fork(1, at=step, service="one"))
+    a, b, ack = map(int, text(fork["one"], "cat /a /data/b /data/ack").split())
+    assert a >= b >= int(text(fork["two"], "cat /c")) >= ack >= a - 1
+
+
+MAPPER = """
+import mmap, sys
+file = open("/data/pages", "r+b")
+mapped = mmap.mmap(file.fileno(), 0)
+for line in sys.stdin:
+    mapped[int(line) << 20] += 1
+    print(flush=True)
+"""
+
+
+def test_pages_written_through_a_mapping_are_kept_without_the_whole_file(client, keep):
+    services = {"agent": service(), "db": service(image="python")}
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        app["agent"].run("head -c 16777216 /dev/urandom >/data/pages")
+        mapper, steps = app["db"].start(["python3", "-c", MAPPER]), {}
+        lines = iter(mapper.output())
+        for page in 3, 3, 9:
+            mapper.write(f"{page}\n")
+            next(lines)
+            result = app["agent"].run("md5sum /data/pages")
+            steps[result.step] = result.text.strip()
+    query = "select stored_bytes from savepoints where sandbox_id in (?, ?) order by 1 desc"
+    first, *later = client.sql(query, [each.id for each in (app["agent"], app["db"])])
+    assert first["stored_bytes"] > 16 << 20
+    assert sum(row["stored_bytes"] for row in later) < 1 << 20
+    step = sorted(steps)[1]
+    (fork,) = keep(app.fork(1, at=step, service="agent"))
+    assert text(fork["agent"], "md5sum /data/pages") == steps[step]
+
+
+def test_what_cannot_be_exact_is_refused(client):
+    with pytest.raises(dsec.InvalidRequest, match="two needs `savepoints` too"):
+        client.create_composition(PAIR | {"one": service(savepoints=True)}, volumes=VOLUMES)
+    with pytest.raises(dsec.InvalidRequest, match="not one of the composition's own"):
+        client.create_composition(PAIR, savepoints=True)
+    services = {
+        "one": service(secrets={"TOKEN": "correct-horse-battery"}),
+        "two": service(volumes={"/data": "data", "/part": "data/part"}),
+    }
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        step = app["one"].run("echo $TOKEN >/data/token; rm -r /data/part").step
+        assert "correct-horse" not in repr(app.diff(step, service="one"))
+        with pytest.raises(dsec.InvalidRequest, match="whose step it is, one of: one, two"):
+            app.fork(1, at=step)
+        with pytest.raises(dsec.InvalidRequest, match="runs in a copy"):
+            app.grade("true", service="one", at=step, live=True)
+        with pytest.raises(dsec.InvalidRequest, match="mounted at /part"):
+            app.rewind(0, service="one")
+        app["one"].stop()
+        with pytest.raises(dsec.InvalidRequest, match="secret TOKEN was not kept"):
+            app.fork(1, at=0, service="two")
+        with pytest.raises(dsec.NotFound, match="saved with the service one"):
+            app["two"].diff(app["two"].run("true").step)
