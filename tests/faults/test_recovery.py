@@ -1,6 +1,10 @@
 """Sandboxes with `recover`, on two real nodes that die, stall and return."""
 
 import asyncio
+import itertools
+import random
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -122,6 +126,13 @@ def test_a_replay_repeats_the_recovery(unit, crashed, name):
     assert replay(unit.client, box.id).diverged_at is None
 
 
+def test_a_read_that_was_under_way_does_not_look_like_a_missing_file(unit, crashed):
+    box = unit.client.get(crashed.finished.id)
+    pull = node_calls.Pull(sandbox=box.id, pipe="opened-on-the-lost-node", offset=1 << 20)
+    with pytest.raises(dsec.Unavailable, match="no longer has that read"):
+        box._portal.wait(box._inner._node.call(pull, node_calls.PipeChunk))
+
+
 def test_secrets_and_the_network_policy_come_back(unit, crashed):
     box = unit.client.get(crashed.secretive.id)  # a handle that never had the values
     assert box.run("cat /token; echo $TOKEN").text == f"{SECRET}\n" * 2
@@ -157,13 +168,22 @@ def test_a_node_that_returns_can_neither_run_nor_record_nor_answer(unit, crashed
 
     async def ask_the_old_node():
         bus = await Bus.connect(unit.control[0].url, ca=unit.control[0].home / "tls" / "ca.pem")
-        subject = subjects.public(subjects.node_call(host.name, "run"))
-        call = wire.encode(node_calls.Run(sandbox=box.id, id="stray", command="touch /stray"))
+
+        async def ask(call):
+            subject = subjects.public(subjects.node_call(host.name, call.verb))
+            reply = await bus.exchange(subject, wire.encode(call), patience=60, resend=60)
+            with pytest.raises(dsec.SandboxEnded):
+                wire.decode_reply(wire.split(reply)[0], node_calls.StepState)
+
         with frozen(host.pid("node")):
-            reply = asyncio.create_task(bus.exchange(subject, call, patience=60, resend=60))
+            asking = asyncio.gather(
+                ask(node_calls.Run(sandbox=box.id, command="touch /stray")),
+                ask(node_calls.Note(sandbox=box.id, data="stray")),
+                ask(node_calls.Wait(sandbox=box.id, id=process.id, wait=60)),
+            )
             await asyncio.to_thread(move)
         try:
-            return wire.split(await reply)[0]
+            await asking
         finally:
             await bus.close()
 
@@ -173,8 +193,8 @@ def test_a_node_that_returns_can_neither_run_nor_record_nor_answer(unit, crashed
         other.up()
         assert box.run("echo $TOKEN", id="moved").text == f"{SECRET}\n"
 
-    with unit.switch.visit(), pytest.raises(dsec.SandboxEnded):
-        wire.decode_reply(asyncio.run(ask_the_old_node()), node_calls.StepState)
+    with unit.switch.visit():
+        asyncio.run(ask_the_old_node())
     until(lambda: not remains(host.node))
     with pytest.raises(dsec.OutcomeUnknown):
         process.wait()
@@ -183,3 +203,72 @@ def test_a_node_that_returns_can_neither_run_nor_record_nor_answer(unit, crashed
     assert story(box) == steps
     until(lambda: (info := paused.info()).recoveries == 1 and info.state == "paused")
     assert paused.read("/file") == b"before the pause"
+
+
+def restart(host):
+    host.crash()
+    host.reconnect()
+    host.up()
+
+
+def stall(host, client):
+    with frozen(host.pid("node")):
+        until(lambda: any(n.name == host.name and n.state == "lost" for n in client.status().nodes))
+
+
+@pytest.mark.slow
+def test_it_can_go_on_with_many_files_on_its_own_node_and_a_new_projection_agrees(unit):
+    client, host = unit.client, unit.nodes[1]
+    with only_on(client, host), client.create("busybox", recover=True) as box:
+        for name in "ab":  # together more than one savepoint takes
+            box.run(f"yes | head -c 300000000 >/{name}")
+        for count, fault in enumerate([restart, lambda host: stall(host, client)], start=1):
+            process = box.start("sleep 1000")
+            fault(host)
+            with pytest.raises(dsec.OutcomeUnknown):
+                process.wait()
+            assert box.run("cat /a /b | wc -c").text == "600000000\n"
+            assert (box.info().node, box.info().recoveries) == (host.name, count)
+    everything = "select * from steps left join savepoints using (serial, step) order by all"
+    before = client.sql(everything)
+    with frozen(unit.control[0].pid("supervisor")):
+        unit.control[0].kill("projector")
+        shutil.rmtree(unit.control[0].home / "projection")
+    assert client.sql(everything) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_through_faults_at_any_moment_each_answered_command_ran_once(unit, seed):
+    client, rng, done = unit.client, random.Random(seed), threading.Event()
+
+    def roll_out(box):
+        answered = []
+        for number in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            with suppress(dsec.OutcomeUnknown):
+                box.run(f"echo {number} >>/lines; sleep 0.0{number % 5}")
+                answered.append(number)
+        return answered
+
+    boxes = client.create_many(6, "busybox", recover=True)
+    with ThreadPoolExecutor(len(boxes)) as threads:
+        rollouts = threads.map(roll_out, boxes)
+        try:
+            for fault in rng.sample([restart, restart, lambda host: stall(host, client)], 3):
+                fault(rng.choice(unit.nodes))
+                until(lambda: all(box.info().node for box in boxes))
+                rng.choice(unit.nodes).kill("node")
+                until(lambda: all(box.info().state == "running" for box in boxes))
+                for box in boxes:
+                    box.read("/etc/passwd")
+        finally:
+            done.set()
+    assert sum(box.info().recoveries for box in boxes) > 0
+    for box, answered in zip(boxes, rollouts, strict=True):
+        lines = [*map(int, box.read("/lines").split())]
+        assert lines == sorted(set(lines))
+        assert set(lines) >= set(answered)
+        box.stop()
+        steps = box.steps()
+        assert [step.step for step in steps] == [*range(1, len(steps) + 1)]
+        assert [step.result.outcome for step in steps].count("exited") == len(answered)

@@ -72,6 +72,6 @@ def test_a_running_sandbox_that_the_node_lacks_is_lost_and_not_started_again(rec
 
 async def test_an_earlier_agents_last_report_is_sent_and_stands(reconciler):
     stopped = Entry(SANDBOX.serial, Stopped("p", "a", "n", 1, Usage(cpu_seconds=3)))
-    await reconciler.take_over([stopped])
+    await reconciler.take_over([stopped], [])
     reconciler.apply(START)
     assert reconciler.outbox == [stopped, stopped]

@@ -118,6 +118,7 @@ def test_a_death_that_the_workload_can_cause_is_final(world, node):
         ({"backend": "microvm"}, "microvm backend has no `recover`"),
         ({"volumes": {"/data": "any:ro"}}, "with `volumes` to another node"),
         ({"networks": {"lan": {}}}, "with `networks` to another node"),
+        ({"tmpfs": {"/work": {}}}, "with `tmpfs` to another node"),
         ({"savepoints": False}, "needs `savepoints`"),
     ],
 )

@@ -93,10 +93,10 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
             self._validate_savepoints()
 
     def _validate_recover(self) -> None:
-        """Refuse a sandbox that is tied to its node."""
+        """Refuse a sandbox that has files or peers which only its node holds."""
         if self.savepoints is False:
             raise ValueError("`recover` goes on from a savepoint, so it needs `savepoints`")
-        for name in ("member", "networks", "volumes"):
+        for name in ("member", "networks", "volumes", "tmpfs"):
             if getattr(self, name):
                 raise ValueError(f"`recover` cannot move a sandbox with `{name}` to another node")
 

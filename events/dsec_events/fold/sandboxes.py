@@ -105,9 +105,11 @@ def _placed(state: State, event: ev.Placed, request: Request, sandbox: Sandbox) 
     if request.spec.volumes and (set_aside := volumes.pin(state, request, event.node)):
         return set_aside
     sandbox.node, sandbox.attempt, sandbox.generation = sys.intern(event.node), event.attempt, 1
-    sandbox.placed_at, request.waiting = event.at, None
+    request.waiting = None
     if sandbox.recovery:
         sandbox.recovery.nodes += (sandbox.node,)
+    else:
+        sandbox.placed_at = event.at
     return None
 
 

@@ -64,7 +64,7 @@ class Sandbox(Struct, array_like=True, gc=False):
     """Its `usage`, packed into a third of the memory."""
     metered_at: float | None = None
     placed_at: float | None = None
-    """When its latest attempt began."""
+    """When its latest attempt began. Like `started_at`, it stays as it is in a recovery."""
     rewards: tuple[tuple[str, float], ...] | None = None
     """Each grader with its reward. `None` under rules 1, which kept none."""
     disk_limit_mb: int | None = None

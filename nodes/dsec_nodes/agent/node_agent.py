@@ -178,7 +178,8 @@ class NodeAgent:
             answer = await self._join()
             self._tasks.create_task(self._audit.run())
             await self._egress_manager.adopt(self._sandboxes.refs())
-            await self._sandboxes.take_over(unsent if answer.log == earlier_log else [])
+            unsent = unsent if answer.log == earlier_log else []
+            await self._sandboxes.take_over(unsent, answer.orders)
             self._apply(answer, reconciling=True)
             self._tasks.create_task(self._meters.keep_sampling())
             self._tasks.create_task(self._meters.keep_reporting(self._outbox.append))

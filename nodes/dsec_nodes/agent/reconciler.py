@@ -151,8 +151,9 @@ class Reconciler:
                 )
         self.private_networks.publish()
 
-    async def take_over(self, unsent: list[Entry]) -> None:
+    async def take_over(self, unsent: list[Entry], assignments: list[Assignment]) -> None:
         """Continue the earlier agent's work: send its reports, and serve its sandboxes."""
+        can_recover = {each.sandbox for each in assignments if each.can_recover}
         for entry in unsent:
             self.outbox.post(entry)
             if isinstance(entry.report, LastReport):
@@ -164,7 +165,12 @@ class Reconciler:
                 await (await self._open_session(sandbox, recovered=True)).recover()
                 self._supervise(sandbox, sandbox.record.spec.start_timeout)
             except (OSError, Error) as error:
-                await self._end(sandbox, f"it broke while the node agent was away ({error})")
+                why = f"it broke while the node agent was away ({error})"
+                if (ref := sandbox.ref) in can_recover:
+                    await self._destroy(sandbox, why)
+                    self._report_end(ref, self._event(ref, Recovering, why))
+                else:
+                    await self._end(sandbox, why)
 
     def apply(self, assignment: Assignment, *, reconciling: bool = False) -> None:
         """Act on one assignment, which may be late or a duplicate."""

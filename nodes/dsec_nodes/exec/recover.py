@@ -1,6 +1,6 @@
 """The step that puts a recovered sandbox back to its last savepoint. All else waits for it."""
 
-from dsec_events.api.node_calls import RECOVERING
+from dsec_events.api.node_calls import RECOVERING, VOID
 from dsec_events.model import steps
 from dsec_events.model.errors import Error, Unavailable
 from dsec_nodes.exec.context import SessionContext
@@ -41,6 +41,14 @@ async def wait_until_restored(context: SessionContext, seconds: float) -> None:
     context.check_open()
     if not recovering.result_logged.is_set():
         raise still_recovering(context, "its files are being put back")
+
+
+def pipe_lost(sandbox: str) -> Unavailable:
+    """Not `NotFound`, which a caller in the middle of a read would take for a missing file."""
+    gone = (
+        f"sandbox {sandbox} was recovered, and no longer has that read or connection; open it again"
+    )
+    return Unavailable(gone, reason=VOID)
 
 
 def still_recovering(context: SessionContext, why: str) -> Unavailable:

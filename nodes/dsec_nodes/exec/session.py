@@ -17,7 +17,7 @@ from dsec_nodes.exec.outline import check_mounts, compare_layers, outline
 from dsec_nodes.exec.output import read_output, read_output_file
 from dsec_nodes.exec.pipes import PipeCall
 from dsec_nodes.exec.programs import client_error, printable
-from dsec_nodes.exec.recover import still_recovering, wait_until_restored
+from dsec_nodes.exec.recover import pipe_lost, still_recovering, wait_until_restored
 from dsec_nodes.exec.savepoints import Savepoints
 from dsec_nodes.exec.service_state import main_ports, service_state
 from dsec_nodes.exec.stats import measure
@@ -93,6 +93,8 @@ class Session:
             reply = await self.executor.answer(call, partial(self._dispatch, call, body))
             return reply if isinstance(reply, bytes) else wire.encode(reply)
         except InitError as error:
+            if isinstance(error, UnknownHandle) and self._context.recovering is not None:
+                raise pipe_lost(call.sandbox) from None
             raise client_error(error, call.sandbox) from None
         finally:
             self._calls -= 1
@@ -156,6 +158,7 @@ class Session:
         """No call may find the sandbox without its files, nor a step without its main process."""
         await wait_until_restored(self._context, call.wait)
         if self._starting and isinstance(call, node_calls.StepCall):
+            await self._wake()
             raise still_recovering(self._context, "its main process is not ready yet")
 
     async def _step(self, call: node_calls.StepCall, body: memoryview) -> node_calls.StepState:

@@ -68,6 +68,8 @@ class Takeovers:
             subject = subjects.trajectory(node.name)
             page = await node.bus.call(subject, call, TrajectoryPage, patience=PATIENCE_SECONDS)
             for step in page.steps:
+                if step.step != journal.count + 1:
+                    raise InvalidRequest(f"the log lacks its step {journal.count + 1}")
                 if isinstance(step.action, Recover) and not _is_cut_short(step):
                     interrupted.clear()
                 if _is_cut_short(step):

@@ -150,6 +150,7 @@ class Trajectory:
             await write_ahead.log_intent(self._context, execution.step)
         result = result or await self._result_of(execution, unmasked)
         ended_at = result.ended_at or round(time.time(), 6)
+        execution.ended = True
         if execution.step.result is None and logs_ahead:
             await write_ahead.log_files(self._context, execution.step)
         if self._context.ended:
@@ -159,7 +160,6 @@ class Trajectory:
         result = replace(result, ended_at=ended_at, stopped=result.stopped or execution.stopped)
         count_step(execution.step, result, self._context.spec.backend)
         step = execution.step = replace(execution.step, result=result)
-        execution.ended = True
         recorded = self._context.node.log.append(step)
         try:
             self._context.journal.write(step)

@@ -17,7 +17,7 @@ from dsec_layers.savepoints.deltas import Deltas, Draft, State
 from dsec_layers.savepoints.restore import restore
 from dsec_layers.savepoints.saved import Saved
 from dsec_layers.savepoints.scan import Inodes, Scan
-from dsec_layers.savepoints.tree import Entry, Names, joined, patch_between, patched
+from dsec_layers.savepoints.tree import Entry, Names, joined, patch_between, patched, walk
 from dsec_layers.upper import Ids
 from dsec_layers.upper.files import File
 from dsec_layers.upper.mounted import open_tree
@@ -58,6 +58,8 @@ class Tracker:
         self.state = state
         self._instance, self._deltas = instance, deltas
         self._reported = Reported(anything=True)
+        self._restored_bytes = 0
+        """What `restore` may have written since the last savepoint. It is no step's change."""
         with ExitStack() as stack:
             self._overlay = stack.enter_context(instance.overlay())
             upper = self._overlay.upper
@@ -106,7 +108,7 @@ class Tracker:
         return new, Taken(draft.size, listed)
 
     def advance(self, state: State) -> None:
-        self.state, self._reported = state, Reported()
+        self.state, self._reported, self._restored_bytes = state, Reported(), 0
         self._known.advance(state.tree)
         if len(self._deltas.locations) > MAX_KNOWN_CHUNKS:
             self._deltas.keep_only_chunks_of(state.tree)
@@ -116,6 +118,7 @@ class Tracker:
     ) -> Mapping[str, str] | None:
         """Put a savepoint's files back, and return its shells. No process may live."""
         target = self._deltas.load(delta, mask)
+        self._restored_bytes = sum(entry.size for _, entry in walk(target.tree) if entry.chunks)
         with (
             self._instance.frozen(check),
             self._scanning(check) as scan,
@@ -161,7 +164,7 @@ class Tracker:
         with self._scanning(work.check) as scan:
             self._known.require_room_for(scan.tree)
             sizes = {path: sum(b - a for a, b in ranges) for path, _, ranges, _ in scan.unread}
-            if (total := sum(sizes.values())) > MAX_STEP_BYTES:
+            if (total := sum(sizes.values())) > MAX_STEP_BYTES + self._restored_bytes:
                 largest = os.fsdecode(joined(max(sizes, key=sizes.__getitem__)))
                 raise FileError(
                     f"the changed files have {total >> 20:,} MiB, and a savepoint takes at most "
