@@ -89,6 +89,7 @@ class Instance:
 
 class Session(Idle):
     savepoints = None
+    has_other_secrets = False
 
     def __init__(self, instance, on_broken, wake, now):
         self.workload, self.on_broken, self.idle_since = instance, on_broken, now
