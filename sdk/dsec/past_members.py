@@ -44,7 +44,7 @@ class PastMembers(Members):
             name: NodeClient(connection, each.sandbox_id, None) for name, each in saved.items()
         }
         found = await gather(
-            savepoints.restored_member(connection, nodes[name], each, evictable=evictable)
+            savepoints.restored_member(connection, nodes[name], each, given, evictable=evictable)
             for name, each in saved.items()
         )
         restored = dict(zip(saved, found, strict=True))
@@ -54,13 +54,18 @@ class PastMembers(Members):
         self.saved = saved
         self.layers = {name: each.layers for name, each in restored.items()}
         self.ports = {name: each.ports for name, each in saved.items() if each.ports}
-        self.saved_volumes = {**self.volumes, **await self._build_volumes(connection, evictable)}
+        self.saved_volumes = {
+            **self.volumes,
+            **await self._build_volumes(connection, given, evictable),
+        }
         return self
 
     def has_completed(self, service: str, ending: Ending) -> bool:
         return self.saved[service].completed
 
-    async def _build_volumes(self, connection: Connection, evictable: bool) -> dict[str, OwnVolume]:
+    async def _build_volumes(
+        self, connection: Connection, given: Create, evictable: bool
+    ) -> dict[str, OwnVolume]:
         calls = {
             name: BuildLayer(
                 id=member.sandbox_id,
@@ -73,7 +78,10 @@ class PastMembers(Members):
             for name, files in member.volumes.items()
             if files.delta
         }
-        built = await gather(savepoints.build_layer(connection, each) for each in calls.values())
+        built = await gather(
+            savepoints.build_layer(connection, NodeClient(connection, each.id, None), each, given)
+            for each in calls.values()
+        )
         return {
             name: replace(self.volumes[name], layer=each.layer)
             for name, each in zip(calls, built, strict=True)

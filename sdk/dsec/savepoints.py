@@ -1,6 +1,5 @@
 """Reads a sandbox's savepoints, while it runs or after its end: for a diff, a fork or a grade."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,19 +11,22 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.arguments import validated
 from dsec_events.api import node_calls, savepoint_diffs, subjects
-from dsec_events.api.control_calls import History
+from dsec_events.api.control_calls import Create, History
 from dsec_events.api.node_calls import ResolvedSpec, unescape
 from dsec_events.api.savepoint_calls import (
     BuildLayer,
     FileDiff,
     FileDiffs,
+    FindHeldSecrets,
     FindSavepoints,
+    HeldSecrets,
     ReadDiffs,
     ReadSavepoints,
     SavepointLayer,
     Savepoints,
 )
 from dsec_events.api.savepoint_diffs import Comparison, Whose
+from dsec_events.masking.masks import OF_LAYER, PART
 from dsec_events.model.errors import InvalidRequest, NotFound, SandboxEnded, SandboxLost
 from dsec_events.model.savepoints import (
     SavedFiles,
@@ -34,8 +36,6 @@ from dsec_events.model.savepoints import (
     state_after,
 )
 from dsec_events.model.spec import MAX_LAYERS, Image
-
-logger = logging.getLogger(__name__)
 
 READ_SECONDS = 600.0
 """How long the image service may take to make a layer or a page of a diff."""
@@ -107,12 +107,31 @@ async def of_step(connection: Connection, node: NodeClient, step: int) -> Savepo
     return state_after(node.sandbox, step, (await _find(connection, node, step)).savepoints)
 
 
-async def build_layer(connection: Connection, call: BuildLayer) -> SavepointLayer:
-    built = await connection.call(
-        subjects.IMAGE_FROM_SAVEPOINT, call, SavepointLayer, extra_timeout=READ_SECONDS
-    )
-    if built.is_masked:
-        logger.warning("the files of sandbox %s held a secret, which its savepoint masks", call.id)
+async def build_layer(
+    connection: Connection, node: NodeClient, call: BuildLayer, given: Create
+) -> SavepointLayer:
+    """Have a layer made, with the secrets that the node has or, after the end, those `given`."""
+
+    async def build(call: BuildLayer) -> SavepointLayer:
+        return await connection.call(
+            subjects.IMAGE_FROM_SAVEPOINT, call, SavepointLayer, extra_timeout=READ_SECONDS
+        )
+
+    if not (built := await build(call)).missing:
+        return built
+    ask = FindHeldSecrets(sandbox=call.id, delta=call.delta, of_volume=call.of_volume)
+    try:
+        secrets = (await node.call(ask, HeldSecrets))[0].secrets
+    except (SandboxEnded, SandboxLost, NotFound):
+        secrets = given.env | given.secrets
+    built = await build(replace(call, secrets=tuple(secrets.items())))
+    if built.missing:
+        names = sorted({each.removeprefix(OF_LAYER).partition(PART)[0] for each in built.missing})
+        raise InvalidRequest(
+            f"sandbox {call.id} has ended, and its savepoints do not keep the values of its "
+            f"secrets. To restore its files, give {', '.join(names)} again in `secrets`, unchanged",
+            reason=node_calls.NO_SECRETS,
+        )
     return built
 
 
@@ -127,7 +146,7 @@ async def records(connection: Connection, node: NodeClient, step: int) -> list[S
 
 
 async def restored(
-    connection: Connection, node: NodeClient, step: int, *, evictable: bool = False
+    connection: Connection, node: NodeClient, step: int, given: Create, *, evictable: bool = False
 ) -> Restored:
     """Have the layer made that shows the files after `step`. An `evictable` one is for a grade."""
     found = await _find(connection, node, step)
@@ -138,27 +157,39 @@ async def restored(
     own = SavedMember(
         sandbox_id=node.sandbox, serial=then.serial, files=files, network=then.network
     )
-    return await _restore(connection, found, own, evictable)
+    return await _restore(connection, node, found, own, given, evictable)
 
 
 async def restored_member(
-    connection: Connection, node: NodeClient, saved: SavedMember, *, evictable: bool
+    connection: Connection, node: NodeClient, saved: SavedMember, given: Create, *, evictable: bool
 ) -> Restored:
     """As `restored`, for a member at a step of any service of its composition."""
-    return await _restore(connection, await _find(connection, node, 0), saved, evictable)
+    return await _restore(
+        connection, node, await _find(connection, node, 0), saved, given, evictable
+    )
 
 
 async def _restore(
-    connection: Connection, found: _Found, saved: SavedMember, evictable: bool
+    connection: Connection,
+    node: NodeClient,
+    found: _Found,
+    saved: SavedMember,
+    given: Create,
+    evictable: bool,
 ) -> Restored:
     spec, layers = dict(found.sandbox.spec), found.sandbox.image.layers
     if saved.network is not None:
         spec["network"] = saved.network
     if delta := saved.files.delta:
         call = BuildLayer(
-            id=saved.sandbox_id, serial=saved.serial, delta=delta, evictable=evictable
+            id=saved.sandbox_id,
+            serial=saved.serial,
+            delta=delta,
+            evictable=evictable,
+            # Or an agent could turn a bad reward into an error, by writing a secret to a file.
+            needs_all_secrets=evictable and found.serial is not None,
         )
-        built = await build_layer(connection, call)
+        built = await build_layer(connection, node, call, given)
         spec["shells"] = built.shells
         if built.layer is not None:
             layers = (*(each for each in layers if each != built.layer), built.layer)

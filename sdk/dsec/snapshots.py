@@ -250,7 +250,7 @@ async def fork(
         for name, given in ("exclude", exclude), ("memory", memory), ("trusted", trusted):
             if given:
                 raise InvalidRequest(f"a fork `at` a step takes no `{name}`")
-        past = await savepoints.restored(connection, node, at)
+        past = await savepoints.restored(connection, node, at, request)
         await _check_independent(connection, node.sandbox, past.sandbox.spec, overrides)
         image, spec, keys = (
             _image_of(past.sandbox, past.layers),

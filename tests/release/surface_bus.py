@@ -118,6 +118,7 @@ _NODE_REPLIES = {
     grading_calls.ListPorts: grading_calls.MainPorts,
     grading_calls.Observe: grading_calls.ServiceState,
     node_calls.Stats: node_calls.SandboxStats,
+    savepoint_calls.FindHeldSecrets: savepoint_calls.HeldSecrets,
     savepoint_calls.FindSavepoints: savepoint_calls.Savepoints,
     node_calls.CountSteps: node_calls.StepCount,
     node_calls.MaskJson: node_calls.MaskedJson,

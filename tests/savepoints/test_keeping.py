@@ -54,8 +54,34 @@ def test_no_secret_is_stored_and_a_rewind_has_it_back(cluster, client):
     assert b"COPY=" in stored
     assert SECRET[:5].encode() not in stored
     assert SECRET not in repr([box.diff(1), client.sql("from file_changes")])
-    with box.fork(1, at=1)[0] as fork:
-        assert fork.run("tail -c 22 /w/long").text == "*" * len(SECRET) + "\n"
+    for wrong in {}, {"KEY": SECRET[1:]}:
+        with pytest.raises(dsec.InvalidRequest, match="give KEY again") as error:
+            box.fork(1, at=1, secrets=wrong)
+        assert error.value.reason == "no_secrets"
+    with box.fork(1, at=1, secrets={"KEY": SECRET})[0] as fork:
+        assert fork.shell().run(show).text == f"{SECRET}\n" * 4
+
+
+def test_a_secret_that_is_a_common_word_changes_no_fork_and_no_reward(client):
+    secrets, key = {"DB_PASSWORD": "postgres", "UNUSED": "other"}, {"API_KEY": SECRET}
+    show, right = 'pwd; cat db; echo "$DB_PASSWORD"', "grep -x 'use postgres' /w/postgres/db"
+    with client.create("busybox", savepoints=True, secrets=secrets, workdir="/w") as box:
+        box.run("echo >plain")
+        box.shell().run("mkdir postgres; cd postgres; echo use postgres >db")
+        box.run("echo $API_KEY >key", env=key)
+        assert box.grade(right, at=2, report=False).reward == 1
+        with box.fork(1, at=3)[0] as fork:
+            assert fork.shell().run(show).text == "/w/postgres\nuse postgres\n\n"
+            assert fork.read("key") == f"{SECRET}\n".encode()
+            fork.run("cat key >>postgres/db")
+    assert SECRET not in repr([fork.steps(), fork.diff()])
+    with fork.fork(1, at=2)[0] as second:  # the layer below has the values
+        assert second.shell().run(show).text == f"/w/postgres\nuse postgres\n{SECRET}\n\n"
+    box.fork(1, at=1)[0].stop()
+    for step in 1, 2:  # whether or not the agent wrote one
+        with pytest.raises(dsec.InvalidRequest, match="DB_PASSWORD, UNUSED again"):
+            box.grade(right, at=step)
+    assert box.grade(right, at=2, report=False, secrets=secrets | key).reward == 1
 
 
 def test_a_diff_shows_nothing_hidden_and_no_secret_of_the_image(client):

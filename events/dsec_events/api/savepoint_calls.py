@@ -39,6 +39,21 @@ class Savepoints(Struct, frozen=True):
     """From a node: the policy that the sandbox was created with."""
 
 
+class FindHeldSecrets(NodeCall, frozen=True, kw_only=True):
+    """Ask for the values that a fork from a delta has in its files and shells, and no others.
+
+    Answered with `HeldSecrets`.
+    """
+
+    verb = "held_secrets"
+    delta: Digest
+    of_volume: bool = False
+
+
+class HeldSecrets(Struct, frozen=True):
+    secrets: dict[str, str]
+
+
 class Rewind(StepCall, frozen=True, kw_only=True):
     """End all processes, and put the files and shells back as they were after the step `to`."""
 
@@ -60,7 +75,11 @@ class BuildLayer(DeltaCall, frozen=True, kw_only=True):
 
     delta: Digest
     evictable: bool = False
-    """The layer is for a grade, and may go after it."""
+    """The layer is for a grade, and may go after it. It has no shells."""
+    secrets: tuple[tuple[str, str], ...] = ()
+    """The names and values to put back where the savepoint has them masked."""
+    needs_all_secrets: bool = False
+    """Count as `missing` those that no file holds too, so that the workload has no say in that."""
 
 
 class SavepointLayer(Struct, frozen=True):
@@ -68,8 +87,8 @@ class SavepointLayer(Struct, frozen=True):
     """What goes on top of the sandbox's layers. `None` if no file differs from them."""
     shells: dict[str, str]
     """The `shells` of a `create` that is to have the sandbox's persistent shells."""
-    is_masked: bool
-    """Whether the sandbox's files held a secret, which is masked in the layer."""
+    missing: tuple[str, ...] = ()
+    """If there are any, nothing was made: send the call again with these `secrets`."""
 
 
 class ReadDiffs(DeltaCall, frozen=True, kw_only=True):

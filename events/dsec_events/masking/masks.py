@@ -9,6 +9,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, count
+from typing import Self
 from urllib.parse import unquote
 
 from dsec_events.masking.keys import MARK, could_be_key, credentials_in
@@ -40,14 +41,21 @@ class Mask:
     ) -> None:
         self.secrets = (*inherited, *sorted(secrets.items()), *passed)
         """Inherited ones first and commands' keys last, so that older tables stay valid."""
+        whole = list(_joined(self.secrets, 0))
+        parts = (part for each in whole for part in _parts(*each))
+        self._set_places([*_joined(_layer_names(of_layers), LAYER_ORIGIN), *parts, *whole])
+
+    @classmethod
+    def of_places(cls, places: Iterable[tuple[str, bytes, int]]) -> Self:
+        """A mask with some of another one's `places`, which undoes what that did to those."""
+        mask = cls({})
+        mask._set_places(list(places))
+        return mask
+
+    def _set_places(self, places: list[tuple[str, bytes, int]]) -> None:
         self._names: dict[bytes, str] = {}
         self._origins: dict[bytes, int] = {}
-        whole = list(_joined(self.secrets, 0))
-        self.places = [
-            *_joined(_layer_names(of_layers), LAYER_ORIGIN),
-            *(part for each in whole for part in _parts(*each)),
-            *whole,
-        ]
+        self.places = places
         """The name, value and origin of all that is masked. Of equal values, the last is used."""
         for name, value, origin in self.places:
             if len(value) >= MIN_MASKED_BYTES:

@@ -24,7 +24,7 @@ import msgspec
 from msgspec import Struct
 
 from dsec_events.masking.keys import MARK
-from dsec_events.masking.masks import Mask
+from dsec_events.masking.masks import MIN_MASKED_BYTES, Mask
 from dsec_events.model.errors import NotFound
 from dsec_layers.manifest import Corrupt
 from dsec_layers.savepoints.chunks import CHUNK_BYTES
@@ -51,6 +51,14 @@ class Location(Struct, frozen=True, array_like=True, gc=False):
     size: int
 
 
+class MaskedSecret(Struct, frozen=True, array_like=True, gc=False):
+    """One of a `Mask`'s places, without its value."""
+
+    name: str
+    origin: int
+    size: int
+
+
 class Index(Struct, frozen=True):
     number: int
     """Counts the sandbox's deltas, from 1."""
@@ -62,6 +70,8 @@ class Index(Struct, frozen=True):
     shells: dict[str, str]
     is_masked: bool
     """Whether a name, a link or an attribute in `patch` has the placeholder of a secret."""
+    secrets: tuple[MaskedSecret, ...] = ()
+    """All that was looked for, found or not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +86,7 @@ class State:
     base: "State | None" = None
     is_masked: bool = False
     """Whether the stored tree has the placeholder of a secret outside of files' data."""
+    secrets: tuple[MaskedSecret, ...] = ()
 
     def require_secrets(self, mask: Mask | None) -> None:
         """Raise unless `mask` can put back every secret in the files' data and in the shells."""
@@ -115,7 +126,7 @@ class Deltas:
             if mask and index.is_masked:
                 patch = map_text(patch, partial(_as_text, mask.unmask_text))
             tree = patched(state.tree, patch)
-            state = State(delta, index.number, tree, index.shells, state, is_masked)
+            state = State(delta, index.number, tree, index.shells, state, is_masked, index.secrets)
         return state
 
     def remember(self, delta: str, locations: Mapping[bytes, Location]) -> None:
@@ -192,11 +203,17 @@ class Draft:
         plain = patch_between(base.tree, tree)
         patch = map_text(plain, partial(_as_text, mask.text)) if mask else plain
         locations = {digest: self._locations[digest] for digest in _digests_in(patch)}
-        index = Index(number, base.delta, patch, locations, dict(shells), patch != plain)
+        secrets = tuple(
+            MaskedSecret(name, origin, len(value))
+            for name, value, origin in (mask.places if mask else ())
+            if len(value) >= MIN_MASKED_BYTES
+        )
+        index = Index(number, base.delta, patch, locations, dict(shells), patch != plain, secrets)
         data = zlib.compress(msgspec.msgpack.encode(index), 1)
         self._write(data + _TRAILER.pack(len(data), VERSION, MAGIC))
         self._file.flush()
-        return State(self._digest(), number, tree, shells, base, base.is_masked or index.is_masked)
+        is_masked = base.is_masked or index.is_masked
+        return State(self._digest(), number, tree, shells, base, is_masked, secrets)
 
     def store(self) -> None:
         self._deltas.store.put_delta(self._deltas.serial, self._digest(), self._path)

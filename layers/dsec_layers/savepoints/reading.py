@@ -18,14 +18,16 @@ from dsec_events.api.savepoint_calls import (
     ReadDiffs,
     SavepointLayer,
 )
-from dsec_events.masking.masks import Mask
+from dsec_events.masking.masks import OF_LAYER, Mask
 from dsec_events.model.savepoints import VOLUME_CONTENT
+from dsec_layers import secret_list
 from dsec_layers.fair_executor import Yielding
 from dsec_layers.pack import layer_from_file
+from dsec_layers.savepoints import secrets
 from dsec_layers.savepoints.compare import PROVIDED, Change, Pair, changes
 from dsec_layers.savepoints.deltas import Deltas
 from dsec_layers.savepoints.saved import Saved
-from dsec_layers.savepoints.tree import EMPTY, Entry, joined, walk
+from dsec_layers.savepoints.tree import EMPTY, Entry, joined
 from dsec_layers.savepoints.unified import unified_diff
 from dsec_layers.stack import open_stack
 from dsec_layers.store import FolderStore, Store
@@ -41,10 +43,12 @@ PAGE_BYTES = 1 << 20
 def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> SavepointLayer:
     """Store the layer that, on top of `image`, shows the files of a savepoint.
 
-    That of a volume has all of its files, and is made even if there are none.
+    That of a volume has all of its files, and is made even if there are none. As a snapshot's
+    does, the layer holds the secrets that the files held, and lists them.
     """
     deltas, check = Deltas(store, call.serial), Yielding()
     state = deltas.load(call.delta)
+    held = secrets.held(state, with_shells=not call.evictable)
     selection = Selection(
         destination=store.root if isinstance(store, FolderStore) else None,
         log_reserve=store.limits.log_reserve,
@@ -52,14 +56,25 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
     )
     image = () if call.of_volume else image
     with store.writing(), store.scratch() as scratch, open_stack(store, image) as stack:
+        below = stack.secrets()
+        values = secrets.values_for(state.secrets, Mask(dict(call.secrets), of_layers=below))
+        needed = [each for each in state.secrets if not each.name.startswith(OF_LAYER)]
+        needed = [*held, *needed] if call.needs_all_secrets else held
+        if missing := {each.name for each in needed if each not in values}:
+            return SavepointLayer(None, {}, tuple(sorted(missing)))
+        mask = secrets.mask_of({each: values[each] for each in held})
+        tree = deltas.load(call.delta, mask).tree if state.is_masked else state.tree
         lower = [Stored(stack.root)] if stack.root else []
         provided = [] if call.of_volume else [joined((name,)) for name in PROVIDED]
-        overlay = Overlay(_shown(call, state.tree, deltas), lower, Ids(), provided)
+        overlay = Overlay(_shown(call, tree, deltas, mask), lower, Ids(), provided)
         entries = copy_changes(overlay, scratch / "layer", selection, check).entries
-        is_needed = entries or call.of_volume
+        listed = [(mask.name_of(value), value.decode()) for value in mask.values]
+        secret_list.append(scratch / "layer", listed)
+        is_needed = entries or listed or call.of_volume
         layer = layer_from_file(store, scratch / "layer", check) if is_needed else None
-    is_masked = state.is_masked or any(entry.masked for _, entry in walk(state.tree))
-    return SavepointLayer(layer, dict(state.shells), is_masked)
+    of_fork = Mask({}, of_layers=[*below, *listed])  # its node knows the values by these names
+    shells = {name: of_fork.text(mask.unmask_text(each)) for name, each in state.shells.items()}
+    return SavepointLayer(layer, {} if call.evictable else shells)
 
 
 def read_diffs(store: Store, call: ReadDiffs, image: Sequence[str]) -> FileDiffs:
@@ -80,8 +95,9 @@ def read_diffs(store: Store, call: ReadDiffs, image: Sequence[str]) -> FileDiffs
     return FileDiffs(page, more=False)
 
 
-def _shown(call: DeltaCall, tree: Entry, deltas: Deltas) -> Saved:
-    return Saved(tree.entries.get(VOLUME_CONTENT, EMPTY) if call.of_volume else tree, deltas.chunk)
+def _shown(call: DeltaCall, tree: Entry, deltas: Deltas, mask: Mask | None = None) -> Saved:
+    root = tree.entries.get(VOLUME_CONTENT, EMPTY) if call.of_volume else tree
+    return Saved(root, deltas.chunk, mask)
 
 
 def _diff_of(change: Change, mask: Mask) -> FileDiff:

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dsec_events.api.node_calls import escape
+from dsec_events.api.savepoint_calls import FindHeldSecrets
 from dsec_events.masking.masks import Mask
 from dsec_events.model import main_process
 from dsec_events.model.errors import Error, InvalidRequest, Unavailable
@@ -227,6 +228,9 @@ class MemberSavepoints(Savepoints):
     @property
     def _last_delta(self) -> str | None:
         return self._kept.files.delta
+
+    def _mask_for(self, call: FindHeldSecrets) -> Mask | None:
+        return self.whole.mask() if call.of_volume else self.context.mask
 
     def _begin(self) -> None:
         if not self.whole.has_begun:

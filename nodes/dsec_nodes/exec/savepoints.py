@@ -19,14 +19,21 @@ from msgspec.structs import replace
 from dsec_events.api import savepoint_calls, subjects
 from dsec_events.api.control_calls import Call
 from dsec_events.api.node_calls import escape
-from dsec_events.api.savepoint_calls import FindSavepoints, ReserveSpace
+from dsec_events.api.savepoint_calls import (
+    FindHeldSecrets,
+    FindSavepoints,
+    HeldSecrets,
+    ReserveSpace,
+)
 from dsec_events.log.appender import Appender
+from dsec_events.masking.masks import Mask
 from dsec_events.model import steps
 from dsec_events.model.errors import Error, FileError, SandboxEnded, Unavailable
 from dsec_events.model.savepoints import CHANGES_PER_PART, FileChange, Savepoint
 from dsec_events.model.spec import DEFAULT_PATH, MAX_SHELLS
 from dsec_events.model.steps import Step
 from dsec_layers.fair_executor import FairExecutor, Yielding
+from dsec_layers.savepoints import secrets
 from dsec_layers.savepoints.deltas import Deltas, State
 from dsec_layers.savepoints.tree import joined
 from dsec_nodes.backend import Layered
@@ -132,6 +139,16 @@ class Savepoints:
         latest = [self._latest] if self._latest else []
         found = latest if call.step is None else self._records.of_step(call.step)
         return savepoint_calls.Savepoints(found, self._context.spec.network)
+
+    async def held_secrets(self, call: FindHeldSecrets) -> HeldSecrets:
+        deltas = Deltas(self._context.node.payloads.store, self._context.sandbox.serial)
+        held = await self._slowly(lambda: secrets.held(deltas.load(call.delta), with_shells=True))
+        self._context.check_open()
+        values = secrets.values_for(held, self._mask_for(call) or Mask({}))
+        return HeldSecrets({each.name: value.decode() for each, value in values.items()})
+
+    def _mask_for(self, call: FindHeldSecrets) -> Mask | None:
+        return self._context.mask
 
     async def restore(self, delta: str | None, *, needs_secrets: bool = False) -> None:
         """Put back the files and the shells' state of a savepoint. No process may live."""

@@ -133,6 +133,8 @@ class Session:
                 await pipes.close(call.pipe)
             case savepoint_calls.FindSavepoints():
                 return await context.require_savepoints().find(call)
+            case savepoint_calls.FindHeldSecrets():
+                return await context.require_savepoints().held_secrets(call)
             case node_calls.Describe():
                 return await self._describe(call.wait)
             case grading_calls.ListPorts():

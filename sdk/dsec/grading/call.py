@@ -125,7 +125,9 @@ class _Grading:
     ) -> tuple[Graders, Files]:
         """Collect the files of a savepoint. What has to last until the tests goes in `held`."""
         try:
-            past = await savepoints.restored(self._connection, self._node, step, evictable=True)
+            past = await savepoints.restored(
+                self._connection, self._node, step, self._options, evictable=True
+            )
         except NotFound as missing:
             if isinstance(cause := missing.__cause__, FileError):  # the agent's own doing
                 raise FileError(str(missing), reason=cause.reason) from None
