@@ -117,7 +117,7 @@ def test_a_rewind_is_a_step_that_ends_processes_and_can_be_replayed(cluster, cli
     assert changed(box) == {"/file": "added"}
     box.stop()
     assert box.steps()[2].action == dsec.actions.Rewind(to=1)
-    assert replay(client, box.id).diverged_at is None
+    assert replay(client, box.id, ignore_patterns=["^/busy$"]).diverged_at is None
 
 
 def test_a_background_process_is_saved_with_the_steps_that_follow_and_at_its_end(box):

@@ -93,8 +93,8 @@ class Player:
         self.numbers[step.step] = self.numbers.get(step.step - 1, 0)
         if isinstance(step.action, steps.Note):
             return
-        if isinstance(rewind := step.action, steps.Rewind):
-            step = replace(step, action=replace(rewind, to=self.numbers.get(rewind.to, rewind.to)))
+        if isinstance(back := step.action, steps.Rewind | steps.Recover):
+            step = replace(step, action=replace(back, to=self.numbers.get(back.to, back.to)))
         if self._has_main and restarts_before(step.id) is not None:
             await self._await_main_run(step)
             return
