@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dsec_events.model import shell_states
 from dsec_layers.manifest import Corrupt
 from dsec_layers.savepoints.deltas import Deltas, Draft, State
 from dsec_layers.savepoints.saved import Saved
@@ -37,6 +38,14 @@ trees = folders(st.recursive(st.builds(Entry, st.just(FILE), st.integers(0, 2)),
 def test_a_patch_turns_one_tree_into_the_other(old, new):
     assert patched(old, patch_between(old, new)) == new
     assert patch_between(new, new) == EMPTY
+
+
+@given(st.text(st.characters(codec="utf-8", min_codepoint=1)), st.sampled_from([1, 3000]))
+def test_a_shells_state_keeps_any_user_and_script(text, times):
+    state = shell_states.with_user("cd /\n" + text[:30] * times + " " * 50 * times, text)
+    assert shell_states.unpacked(shell_states.packed(state)) == state
+    assert shell_states.user_of(state) == (text or None)
+    assert shell_states.unpacked(f"#zlib {text}") == shell_states.NOT_KEPT
 
 
 def save(deltas, previous, name, data):

@@ -105,6 +105,22 @@ def test_persistent_shells_get_their_state_back(client, image):
                 assert each.shell().run("pwd").text == "/\n"
 
 
+def test_a_shell_keeps_its_user_and_a_large_state_or_fails_its_next_command(client):
+    with client.create("python", savepoints=True) as box:
+        box.shell(user="1234").run("LONG=$(yes a line | head -c 300000)")
+        kept = box.shell().run("cd /tmp").step
+        too_large = box.shell().run("LONG=$LONG$LONG").step
+        with box.fork(1, at=kept)[0] as fork:
+            box.rewind(kept)
+            for each in fork, box:
+                assert each.shell().run("id -u; pwd; echo ${#LONG}").text == "1234\n/tmp\n300000\n"
+        box.rewind(too_large)
+        refused = box.shell().run("touch /ran")
+        assert (refused.exit_code, changed(box)) == (1, {})
+        assert "the state of this shell was not kept" in refused.text
+        assert box.shell().run("id -u").text == "0\n"
+
+
 def test_a_rewind_is_a_step_that_ends_processes_and_can_be_replayed(cluster, client, box):
     box.run("echo kept >/file")
     box.run(

@@ -25,7 +25,7 @@ MAX_LAYERS = 200
 MAX_REMARK = 4096
 MAX_SERVICES = 64
 MAX_SHELLS, MAX_SHELL_STATE = 8, 128 << 10
-"""Savepoints have the state of this many persistent shells, each of up to this size."""
+"""Savepoints have the state of this many persistent shells, each this long once `packed`."""
 MAX_SECONDS = 366 * 24 * 3600
 BACKENDS = ("function", "container", "microvm", "vm")
 MACHINES = ("microvm", "vm")

@@ -20,6 +20,7 @@ from dsec_events.api.savepoint_calls import (
 )
 from dsec_events.masking.masks import OF_LAYER, Mask
 from dsec_events.model.savepoints import VOLUME_CONTENT
+from dsec_events.model.shell_states import packed
 from dsec_layers import secret_list
 from dsec_layers.fair_executor import Yielding
 from dsec_layers.pack import layer_from_file
@@ -73,7 +74,9 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
         is_needed = entries or listed or call.of_volume
         layer = layer_from_file(store, scratch / "layer", check) if is_needed else None
     of_fork = Mask({}, of_layers=[*below, *listed])  # its node knows the values by these names
-    shells = {name: of_fork.text(mask.unmask_text(each)) for name, each in state.shells.items()}
+    shells = {
+        name: packed(of_fork.text(mask.unmask_text(each))) for name, each in state.shells.items()
+    }
     return SavepointLayer(layer, {} if call.evictable else shells)
 
 

@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
+import msgspec
 from msgspec.structs import replace
 
 from dsec_events.api import node_calls
-from dsec_events.model import steps
+from dsec_events.model import shell_states, steps
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.steps import Ending, Step
 from dsec_events.model.volumes import path_parts
@@ -73,7 +74,9 @@ class Executor:
     async def run_command(self, execution: Execution, run: steps.Run) -> Ending:
         is_main = self.context.is_main(execution.step.id)
         if run.shell is not None:
-            execution.shell_state = self.context.shell_state(run.shell)
+            execution.shell_state = state = self.context.shell_state(run.shell)
+            if state:
+                run = msgspec.structs.replace(run, user=shell_states.user_of(state))
         return await self.run_program(execution, self.context.defaults.for_command(run, is_main))
 
     async def run_program(self, execution: Execution, program: Program) -> Ending:

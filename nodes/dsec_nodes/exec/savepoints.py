@@ -27,7 +27,7 @@ from dsec_events.api.savepoint_calls import (
 )
 from dsec_events.log.appender import Appender
 from dsec_events.masking.masks import Mask
-from dsec_events.model import steps
+from dsec_events.model import shell_states, steps
 from dsec_events.model.errors import Error, FileError, SandboxEnded, Unavailable
 from dsec_events.model.savepoints import CHANGES_PER_PART, FileChange, Savepoint
 from dsec_events.model.spec import DEFAULT_PATH, MAX_SHELLS
@@ -183,7 +183,7 @@ class Savepoints:
     async def _attempt(self, step: Step | None, save: Save[T]) -> T | Error:
         try:
             if step and isinstance(step.action, steps.Run) and step.action.shell is not None:
-                await self._read_shell(step.action.shell)
+                await self._read_shell(step.action.shell, step.action.user)
             loop = asyncio.get_running_loop()
             with suppress(_NotQuick):
                 return await loop.run_in_executor(self._workers.quick, save, loop, True)
@@ -253,7 +253,8 @@ class Savepoints:
 
     @property
     def _first_shells(self) -> Mapping[str, str]:
-        return self._context.spec.shells or {}
+        given = self._context.spec.shells or {}
+        return {name: shell_states.unpacked(each) for name, each in given.items()}
 
     async def _reserve(self, size: int) -> None:
         """Hold quota for `size` bytes in all, and a little more so that few savepoints must ask."""
@@ -269,7 +270,7 @@ class Savepoints:
         await context.node.bus.call(subject, request, Call, patience=PATIENCE_SECONDS)
         self._reserved = size
 
-    async def _read_shell(self, name: str) -> None:
+    async def _read_shell(self, name: str, user: str | None) -> None:
         context, script = self._context, None
         env = {"PATH": DEFAULT_PATH, **context.image.env, **context.spec.env}
         env |= context.secrets.values if context.secrets else {}
@@ -284,7 +285,11 @@ class Savepoints:
             return
         known = {each: self.shells[each] for each in self.shells if each != name}
         if script is not None:
-            known[name] = context.mask.text(script) if context.mask else script
+            if name in self.shells:  # else this step has started it
+                user = shell_states.user_of(self.shells[name])
+            hide = context.mask.text if context.mask else str
+            state = shell_states.with_user(hide(script), user)
+            known[name] = state if shell_states.fits(state) else shell_states.NOT_KEPT
         self._set_shells(dict(list(known.items())[-MAX_SHELLS:]))
 
     def _set_shells(self, states: Mapping[str, str]) -> None:

@@ -20,11 +20,9 @@ _START = """
 [ -z "$BASH_VERSION" ] || exec "$0" --norc --noprofile --noediting +m +H -i
 exec "$0" +m -i
 """
+_SETUP = b"""unset HISTFILE; PS1= PS2=; [ -z "$BASH_VERSION" ] || set +o history\n"""
 # Without ignoreeof, busybox takes an interrupt at its prompt for the end of its input.
-_SETUP = b"""
-unset HISTFILE; PS1= PS2=; [ -z "$BASH_VERSION" ] || set +o history
-set -o ignoreeof; echo ready
-"""
+_READY = b"set -o ignoreeof; echo ready\n"
 _CANNOT_RUN = Exit(126, None, False, False, False, 0, None)
 _TIMED_OUT = Exit(128 + signal.SIGKILL, int(signal.SIGKILL), True, False, False, 0, None)
 
@@ -101,7 +99,7 @@ class Shell:
         shell = replace(shell, timeout=None, backstop=None, count_cpu=False, merge_output=False)
         deadline = time.monotonic() + min(first.timeout or START_SECONDS, START_SECONDS)
         restore = f"eval {shlex.quote(self._state)}\n".encode() if self._state else b""
-        progress = await self._init.spawn(self.handle, shell, stdin=restore + _SETUP)
+        progress = await self._init.spawn(self.handle, shell, stdin=_SETUP + restore + _READY)
         while progress.exit is None:
             if progress.stdout.data.endswith(b"ready\n"):
                 return None, b""

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from dsec_events.model.spec import MAX_SHELL_STATE
+from dsec_events.model.shell_states import MAX_SCRIPT_BYTES, NOT_KEPT
 from dsec_nodes.guest import InitClient, Kind, Program
 
 PATIENCE_SECONDS = 5.0
@@ -27,6 +27,7 @@ _STATEMENT = re.compile(
     r"""(?:\$'(?:[^'\\]|\\.)*+'|'[^']*+'|"(?:[^"\\]|\\.)*+"|\\.|[^\n])++""", re.DOTALL
 )
 _VARIABLE = re.compile(r"(?:declare -\S+ |export )?(\w+)(?:=|$)")
+_PLAIN = re.compile(r"[\w/:.,=+@%-]+", re.ASCII)
 _OF_THE_SHELL = re.compile(
     r"BASH\w*|COMP_\w+|EPOCH\w+|HIST\w+|PS[0124]|S?RANDOM|SHELLOPTS|SHLVL|SECONDS|LINENO|PIPESTATUS"
     r"|DIRSTACK|FUNCNAME|GROUPS|E?UID|PPID|PWD|HOSTNAME|_"
@@ -38,10 +39,8 @@ _NOT_AN_OPTION = re.compile(
 )
 
 
-async def read_state(
-    init: InitClient, shell: int, handle: int, env: Mapping[str, str]
-) -> str | None:
-    """Return the script, or `None` if the state is too large or the shell does not give it.
+async def read_state(init: InitClient, shell: int, handle: int, env: Mapping[str, str]) -> str:
+    """Return the script, or `NOT_KEPT` if the state is too large or the shell does not give it.
 
     The script leaves out the variables that are as in `env`, so that a fork can have its own.
     Raises `NoShell` if the shell has ended, and `ShellBusy` while it runs a command.
@@ -49,7 +48,7 @@ async def read_state(
     dump = Program(
         _DUMP,
         timeout=PATIENCE_SECONDS,
-        max_output=2 * MAX_SHELL_STATE,
+        max_output=2 * MAX_SCRIPT_BYTES,
         kind=Kind.SHELL_COMMAND,
         shell=shell,
     )
@@ -57,17 +56,16 @@ async def read_state(
     progress = await init.spawn(handle, dump, wait=2 * PATIENCE_SECONDS)
     await init.release(handle)
     if not progress.done or progress.stdout.offset or progress.stdout.end >= dump.max_output:
-        return None
+        return NOT_KEPT
     return script_of(progress.stdout.data.decode(errors="replace"), env)
 
 
-def script_of(dump: str, env: Mapping[str, str]) -> str | None:
+def script_of(dump: str, env: Mapping[str, str]) -> str:
     if dump.count("\0") != 2:
-        return None
+        return NOT_KEPT
     directory, variables, rest = dump.split("\0")
     lines = [f"cd {shlex.quote(directory)}", *_own_variables(variables, env)]
-    script = "\n".join([*lines, _NOT_AN_OPTION.sub("", rest)])
-    return script if len(script.encode()) <= MAX_SHELL_STATE else None
+    return "\n".join([*lines, _NOT_AN_OPTION.sub("", rest)])
 
 
 def _own_variables(dump: str, env: Mapping[str, str]) -> Iterator[str]:
@@ -82,6 +80,8 @@ def _own_variables(dump: str, env: Mapping[str, str]) -> Iterator[str]:
 
 def _assigns(statement: str, name: str, value: str | None) -> bool:
     if value is not None:
+        if _PLAIN.fullmatch(value):  # `shlex` is slow
+            return statement.partition("=")[2] in (value, f"'{value}'", f'"{value}"')
         with suppress(ValueError):
             return shlex.split(statement)[-1] == f"{name}={value}"
     return False
