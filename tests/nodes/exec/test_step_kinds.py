@@ -11,16 +11,17 @@ def test_every_step_call_and_every_action_has_its_kind():
     verbs = {
         verb for verb, call in node_verbs.BY_VERB.items() if issubclass(call, node_calls.StepCall)
     }
-    assert KINDS.keys() == verbs - {node_calls.RunMany.verb}  # whose steps are of the kind `run`
+    # The steps of `run_many` are of the kind `run`, and only the node begins a `recover`.
+    assert KINDS.keys() - {"recover"} == verbs - {node_calls.RunMany.verb}
     assert {kind.action for kind in KINDS.values()} == set(get_args(steps.AnyAction))
 
 
 def test_an_action_keeps_every_argument_of_its_call():
     """Fields are copied by name, so one that the action lacks would be dropped silently."""
     not_arguments = {*node_calls.InputCall.__struct_fields__, "typed"}
-    for verb, kind in KINDS.items():
+    for verb in KINDS.keys() & node_verbs.BY_VERB.keys():
         arguments = set(node_verbs.BY_VERB[verb].__struct_fields__) - not_arguments
-        assert arguments <= set(kind.action.__struct_fields__), verb
+        assert arguments <= set(KINDS[verb].action.__struct_fields__), verb
 
 
 def test_the_text_of_a_new_kind_is_masked_unless_it_is_exempt():
