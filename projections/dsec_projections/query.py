@@ -134,7 +134,9 @@ def _fetch(query: str, parameters: list[Any], cursor: Cursor, *, exact: bool) ->
         for name in names
     ]
     if casts != names:
-        result = result.project(", ".join(f"#{n}::{cast}" for n, cast in enumerate(casts, 1)))
+        pairs = enumerate(zip(names, casts, strict=True), 1)
+        columns_cast = (f"#{n}" if new == old else f"#{n}::{new}" for n, (old, new) in pairs)
+        result = result.project(", ".join(columns_cast))
 
     # The cursor streams. The relation would compute its whole result before the first row.
     cursor.execute(result.sql_query(), parameters)

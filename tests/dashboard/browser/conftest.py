@@ -17,6 +17,11 @@ FLAGS = [
     "--no-first-run",
     "--no-proxy-server",
 ]
+HURRY = """{
+    const wait = setTimeout;
+    setTimeout = (then, ms) => wait(then, ms === 2000 ? 500 : ms);
+}"""
+"""Pages refresh sooner, so that tests wait less."""
 
 
 # For one package: while Playwright runs, its event loop keeps asynchronous tests from starting.
@@ -34,6 +39,7 @@ def watched_page(browser):
     """A test fails if its page logs anything, opens a dialog, or asks a second origin."""
     noise, origins = [], set()
     with browser.new_context(viewport={"width": 1280, "height": 720}) as context:
+        context.add_init_script(HURRY)
         opened = context.new_page()
         opened.on("console", lambda message: noise.append(message.text))
         opened.on("pageerror", lambda error: noise.append(error.stack))

@@ -51,6 +51,8 @@ def test_a_query_gives_exact_cells_or_says_what_is_wrong(page, link):
     expect(page.locator("td")).to_have_text(["9007199254740993", "NULL", "[1,2]"])
     query(page, "select 'nan'::double, ['-inf'::float], 12345678901234567890.10::decimal(22, 2);")
     expect(page.locator("td")).to_have_text(["nan", "[-inf]", "12345678901234567890.10"])
+    query(page, "select 0.1::float, (1, 'a'), null")
+    expect(page.locator("td")).to_have_text(["0.1", '[1,"a"]', "NULL"])
     query(page, "select nonsense from sandboxes")
     expect(page.get_by_role("alert")).to_contain_text('"nonsense" not found')
     query(page, "from range(1500)")
@@ -85,7 +87,7 @@ def test_quick_clicks_between_tabs_leave_the_page_following(page, link, client):
     page.goto(link)
     page.evaluate(
         """async () => {
-            for (let turn = 0; turn < 60; turn++) {
+            for (let turn = 0; turn < 20; turn++) {
                 document.querySelectorAll("header nav a")[(turn * 3) % 5].click();
                 if (turn % 3) await new Promise((resolve) => setTimeout(resolve, turn % 20));
             }

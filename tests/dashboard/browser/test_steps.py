@@ -1,5 +1,6 @@
 """A sandbox's timeline: whole outputs, pages, messages and diffs."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.browser.conftest import enter, open_step, step
@@ -39,26 +40,26 @@ def test_an_opened_step_has_all_of_its_command_and_output(page, link, client):
 
 def test_colours_are_drawn(page, link, client):
     output = (
-        "\x1b[1;31mred\x1b[22m thin\x1b[0m plain \x1b[38;5;208mcube\x1b[38;2;1;2;3mtrue\x1b[m"
+        "\x1b[1;31mred\x1b[22m thin\x1b[0m plain \x1b[38;5;208mcube\x1b[38;2;255;255;255mwhite\x1b[m"
         "\x1b]8;;http://example.invalid\x07 link\x1b]8;;\x07\x1b[K\r\n"
     )
     with client.create("busybox") as sandbox:
         sandbox.run("cat", stdin=output)
     page.goto(f"{link}#/sandbox?id={sandbox.id}&step=1")
     shown = page.get_by_label("stdout")
-    assert text_of(shown) == "red thin plain cubetrue link\n"
+    assert text_of(shown) == "red thin plain cubewhite link\n"
     looks = shown.locator("span span").evaluate_all(
         """(spans) => spans.map((span) => {
             const { color, fontWeight } = getComputedStyle(span);
-            return [span.textContent, color, fontWeight];
+            const [lightness, , hue] = color.match(/[-.e\\d]+/g).map(Number);
+            return [span.textContent, fontWeight, lightness, Math.round(hue)];
         })"""
     )
-    assert looks == [
-        ["red", "rgb(207, 47, 69)", "700"],
-        [" thin", "rgb(207, 47, 69)", "400"],
-        ["cube", "rgb(255, 135, 0)", "400"],
-        ["true", "rgb(1, 2, 3)", "400"],
-    ]
+    red, thin, cube, white = looks
+    assert (red[:2], thin[:2]) == (["red", "700"], [" thin", "400"])
+    assert red[3] == thin[3] == pytest.approx(20, abs=5)  # hues in OKLCH
+    assert cube[3] == pytest.approx(55, abs=5)  # orange
+    assert white[2] == pytest.approx(0.6)  # darkened, as the page is white too
 
 
 def test_every_step_of_a_long_rollout_is_on_a_page_and_has_a_link(page, link, client):
@@ -86,14 +87,14 @@ def test_every_step_of_a_long_rollout_is_on_a_page_and_has_a_link(page, link, cl
 
 
 def test_a_running_command_shows_its_output_so_far_unless_it_may_hold_a_secret(page, link, client):
-    secret = "hunter2-hunter2"
+    secret = "sk-0a1B2c3D4e5F6g7H8i9J0k1L"
     with (
         client.create("busybox") as sandbox,
-        client.create("busybox", secrets={"TOKEN": secret}) as other,
+        client.create("busybox") as other,
     ):
         process = sandbox.start("seq 400000; echo waiting >&2; read line; echo $line")
         lossless = sandbox.start("echo mine; sleep 600", lossless=True)
-        next(other.start("echo $TOKEN; sleep 600").stream())
+        next(other.start("echo $MY_API_KEY; sleep 600", env={"MY_API_KEY": secret}).stream())
         page.goto(f"{link}#/sandbox?id={sandbox.id}&step=1")
         expect(step(page, 1).locator(".badge")).to_have_text("running")
         expect(page.get_by_label("stderr")).to_have_text("waiting")

@@ -23,6 +23,7 @@ LINE_BYTES = 4096
 
 _PAST_THE_END = 1 << 50
 """A read from here gives no bytes, but says where the output ends."""
+_LATER = "The output will be shown once the command has ended."
 _SETTINGS = ("cwd", "user", "shell", "timeout", "cpu_timeout", "background", "tty")
 
 
@@ -55,11 +56,12 @@ async def part(source: Source, view: View) -> object:
     data = await _read(source, found, payload, offset, PART_BYTES + LINE_BYTES)
     start, end = _boundary(data, 0) if offset else 0, _boundary(data, PART_BYTES)
     text = data[start:end]
-    cut = getattr(found.result, f"{name}_cut", None)
-    if cut is not None and (0 <= (at := cut - offset - start) < len(text) or cut == payload.size):
-        dropped = getattr(found.result, f"{name}_size") - payload.size
-        gap = f"\n[{dropped:,} bytes are missing here: they were past max_output]\n"
-        text = text[:at] + gap.encode() * (at <= len(text)) + text[at:]
+    if (cut := getattr(found.result, f"{name}_cut", None)) is not None:
+        at, is_last = cut - offset - start, offset + end >= payload.size
+        if 0 <= at < len(text) + is_last:
+            dropped = getattr(found.result, f"{name}_size") - payload.size
+            gap = f"\n[{dropped:,} bytes are missing here: they were past max_output]\n"
+            text = text[:at] + gap.encode() + text[at:]
     parts = math.ceil(payload.size / PART_BYTES)
     return {"final": True, "text": _text(text), "size": payload.size, "parts": parts}
 
@@ -118,14 +120,16 @@ def _text(data: bytes) -> str:
 
 async def _so_far(source: Source, step: Step, run: Run) -> dict[str, object]:
     """Read the end of a running command's output from its node, without affecting the sandbox."""
+    (sandbox,) = await source.sql("SELECT state FROM sandboxes WHERE serial = ?", step.serial)
+    if sandbox["state"] == "ended":
+        return {"withheld": "The sandbox has ended, and no result of this command is recorded."}
+    if sandbox["state"] != "running":
+        return {"withheld": f"The sandbox is {sandbox['state']}, so its output cannot be read now."}
     if run.lossless:
-        return {"withheld": "It runs with lossless=True, so a read would take its reader's output."}
-    states = await source.sql("SELECT state FROM sandboxes WHERE serial = ?", step.serial)
-    if (state := states[0]["state"]) != "running":
-        return {"withheld": f"Its sandbox is {state}."}
+        return {"withheld": f"{_LATER} With lossless=True, a read would take it from its reader."}
     node = NodeClient(await source.connect(), step.sandbox_id, step.node)
     if (await node.step_state(step.id)).has_secrets:
-        return {"withheld": "The sandbox has secrets, which are masked once a command has ended."}
+        return {"withheld": f"{_LATER} The sandbox has secrets, which only the record masks."}
     ends, _ = await read_output(node, step.id, _PAST_THE_END, _PAST_THE_END, 0)
     stdout, stderr = (max(0, end.offset - PART_BYTES) for end in ends)
     tails, _ = await read_output(node, step.id, stdout, stderr, 0)

@@ -87,14 +87,16 @@ async def _rows(source: Source, serials: list[int]) -> list[dict[str, Any]]:
         WITH page AS MATERIALIZED (
             FROM sandboxes WHERE serial BETWEEN $3 AND $4 AND serial IN $2::BIGINT[]
         ), graders AS (
-            SELECT rollout, arg_max(grader, grader.serial, {MAX_GRADERS}) AS graders
+            -- A grader names its rollout by an id, which a later sandbox may have taken.
+            SELECT box.serial AS rollout, arg_max(grader, grader.serial, {MAX_GRADERS}) AS graders
             FROM (
-                SELECT page.serial AS rollout, grader FROM page JOIN (
-                    SELECT id, serial, {GRADED_ID} AS graded, labels['{PURPOSE_LABEL}'] AS purpose,
-                        {FAILED} AS failed
-                    FROM sandboxes WHERE serial > $3
-                ) AS grader ON grader.graded = page.id AND grader.serial > page.serial
-            ) GROUP BY rollout
+                SELECT id, serial, {GRADED_ID} AS graded, labels['{PURPOSE_LABEL}'] AS purpose,
+                    {FAILED} AS failed
+                FROM sandboxes WHERE serial > $3 AND graded IN (SELECT id FROM page)
+            ) AS grader
+            ASOF JOIN (SELECT id, serial FROM sandboxes WHERE serial >= $3) AS box
+                ON grader.graded = box.id AND grader.serial > box.serial
+            GROUP BY rollout
         )
         SELECT id, serial, job, labels, image, node, state, end_reason, {FAILED} AS failed,
             epoch(requested_at) AS requested_at, {_SECONDS} AS seconds, cpu_seconds,

@@ -8,11 +8,12 @@ import { badge, loaded } from "./parts.js";
 import { state } from "./state.js";
 
 const KINDS = { added: "good", modified: "warn", deleted: "bad" };
-const LINES = { "+": "ins", "-": "del", "@": "span.faint" };
+const ELEMENTS = { "+": "ins", "-": "del", "@": "span.faint" };
+const RUN = /([^])[^\n]*\n(?:\1[^\n]*\n)*/g; // lines that begin with the same character
 
 function lines(text) {
-  const hunks = text.slice(Math.max(0, text.search(/^@@/m))); // the title names the file
-  return html("span", hunks.split(/(?<=\n)/).map((line) => html(LINES[line[0]] ?? "span", line)));
+  const hunks = text.slice(text.indexOf("\n@@") + 1); // the title names the file
+  return html("span", hunks.match(RUN).map((run) => html(ELEMENTS[run[0]] ?? "span", run)));
 }
 
 function file({ path, kind, size, diff: text }) {

@@ -37,9 +37,9 @@ function styled(before, parameters) {
 
 function span(text, { color, background, ...flags }) {
   if (!color && !background && !Object.keys(flags).length) return text;
-  const element = html("span", { class: Object.keys(flags).join(" ") }, text);
+  const element = html("span", { class: Object.keys(flags).join(" "), "data-colored": Boolean(color) }, text);
   // Set through the object model, as the content security policy forbids a `style` attribute.
-  if (color) element.style.color = color;
+  if (color) element.style.setProperty("--asked", color);
   if (background) element.style.backgroundColor = `color-mix(in srgb, ${background} 28%, transparent)`;
   return element;
 }

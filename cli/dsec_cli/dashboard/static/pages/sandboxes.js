@@ -18,13 +18,18 @@ function sorter(title, sort, view) {
   return html("a.sorter", { href, "data-order": isChosen && (view.ascending ? "ascending" : "descending") }, title);
 }
 
+const described = ({ labels, image }) => [
+  chips(labels, (label) => narrowed({ label })),
+  !image.startsWith("sha256:") && html("span.faint", " ", image),
+];
+
 const columns = (view) =>
   [
     ["Sandbox", ({ id }) => sandboxLink(id), "name"],
     [sorter("Reward", "reward", view), rewardOf],
     ["State", stateOf],
     !view.job && ["Job", ({ job }) => job && jobLink(job), "name short"],
-    ["Labels", (row) => chips(row.labels, (label) => narrowed({ label })), "name fill"],
+    ["Labels and image", described, "name fill"],
     [sorter("Requested", "newest", view), (row) => ago(row.requested_at), "number"],
     [sorter("Lived", "seconds", view), (row) => duration(row.seconds), "number"],
     [sorter("CPU time", "cpu_seconds", view), (row) => duration(row.cpu_seconds), "number"],
