@@ -129,3 +129,23 @@ def test_the_tree_of_forks_leads_to_where_two_rollouts_part(page, link, job):
     page.get_by_label("Step 4").first.click()
     expect(page.locator("h1")).to_contain_text(job.wrong)
     expect(step(page, 4).get_by_label("stdout")).to_have_text("41")
+
+
+@pytest.mark.slow
+def test_the_grades_of_a_composition_and_of_a_step_are_explained_too(page, link, client):
+    services = {"agent": {"image": "busybox", "workdir": "/tmp"}, "db": {"image": "busybox"}}
+    with client.create_composition(services) as app:
+        (agent := app["agent"]).run("echo 7 >answer")
+        agent.grade(TESTS)
+    page.goto(f"{link}#/sandbox?id={agent.id}")
+    expect(page.locator(".grade").get_by_label("stderr")).to_have_text("it says 7")
+
+    with client.create("busybox", savepoints=True, workdir="/tmp") as sandbox:
+        sandbox.run("seq 100000 >answer")
+        sandbox.run("echo 8 >answer")
+        sandbox.grade(TESTS, at=1, max_bytes=1000)
+        sandbox.grade(TESTS, at=2)
+    page.goto(f"{link}#/sandbox?id={sandbox.id}")
+    expect(page.locator(".grade .chip")).to_have_text(["grade after step 2", "grade after step 1"])
+    expect(page.locator(".grade").get_by_label("stderr")).to_have_text("it says 8")
+    expect(step(page, 1).locator(".badge")).to_have_text("fallback")

@@ -131,3 +131,13 @@ def test_each_step_has_its_diff(page, link, client):
     everything = page.locator("details", has_text="All changes to files")
     everything.click()
     expect(everything.locator(".text").first).to_have_text("added/tmp/a4 bytes@@ -0,0 +1 @@ +two")
+
+
+@pytest.mark.slow
+def test_a_step_whose_files_were_not_kept_says_why(page, link, client):
+    with client.create("busybox", savepoints=True) as sandbox:
+        sandbox.run("fallocate -l 600M /huge; cat /huge >/dev/null")
+        sandbox.run("rm /huge")
+        page.goto(f"{link}#/sandbox?id={sandbox.id}&step=1")
+        expect(step(page, 1).locator(".badge")).to_have_text("files not kept")
+        expect(page.get_by_role("alert")).to_contain_text("at most 512 MiB")

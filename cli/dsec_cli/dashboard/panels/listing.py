@@ -91,7 +91,7 @@ async def _rows(source: Source, serials: list[int]) -> list[dict[str, Any]]:
             SELECT box.serial AS rollout, arg_max(grader, grader.serial, {MAX_GRADERS}) AS graders
             FROM (
                 SELECT id, serial, {GRADED_ID} AS graded, labels['{PURPOSE_LABEL}'] AS purpose,
-                    {FAILED} AS failed
+                    service, {FAILED} AS failed
                 FROM sandboxes WHERE serial > $3 AND graded IN (SELECT id FROM page)
             ) AS grader
             ASOF JOIN (SELECT id, serial FROM sandboxes WHERE serial >= $3) AS box

@@ -36,11 +36,10 @@ _TIMES = f"""
     SELECT step, epoch(started_at) AS started_at, duration, kind,
         kind = 'run' AND (action ->> 'background') IS NOT NULL AS background
     FROM steps WHERE serial = $1 ORDER BY step DESC LIMIT {MAX_TIMED_STEPS + 1}"""
-# A composition's grader is named by the composition's id, and one member runs the tests.
 _TEST_RUNS = f"""
-    SELECT coalesce(composition, box.id) AS grader, box.id, serial, step
-    FROM sandboxes AS box JOIN (FROM steps WHERE serial > $2 AND id = '{TESTS_STEP}') USING (serial)
-    WHERE {GRADED_ID} = $1 AND serial > $2 AND grader IN $3::JSON::VARCHAR[]"""
+    SELECT sandbox_id AS id, serial, step FROM steps
+    WHERE serial > $1 AND steps.id = '{TESTS_STEP}' AND sandbox_id IN $2::JSON::VARCHAR[]
+    ORDER BY serial DESC"""
 
 
 async def events_of(source: Source, id: str | None) -> History:
@@ -86,18 +85,18 @@ def _timed_step(row: dict[str, Any]) -> Step:
 
 
 async def _rewards(source: Source, history: History) -> list[dict[str, Any]]:
-    """The sandbox's own rewards, each with the step that ran its tests.
+    """The sandbox's rewards and its steps' grades, each with the step that ran its tests.
 
-    Those named `grade` come first, and then the newest.
+    Its own come first: those named `grade`, and then the newest.
     """
-    rewards = [each for each in rewards_in(history) if each.step is None][::-1]
-    rewards.sort(key=lambda each: name_of_reward(each.name, each.grader) != "grade")
+    rewards = [each for each in rewards_in(history) if not each.step or each.explanation][::-1]
+    rewards.sort(key=lambda e: (bool(e.step), name_of_reward(e.name, e.grader) != "grade"))
     del rewards[MAX_REWARDS:]
     if not rewards:
         return []
     graders = msgspec.json.encode([each.grader for each in rewards]).decode()
-    runs = await source.sql(_TEST_RUNS, history.id, history.serial, graders)
-    by_grader = {run["grader"]: run for run in runs}
+    runs = await source.sql(_TEST_RUNS, history.serial, graders)
+    by_grader = {run["id"]: run for run in runs}
     return [_reward(each) | {"run": by_grader.get(each.grader)} for each in rewards]
 
 
@@ -106,6 +105,8 @@ def _reward(reward: Graded) -> dict[str, Any]:
     tests, dropped = record.pop("tests"), record["dropped"]
     outcomes = [*tests.values()]
     return record | {
+        "step": reward.step,
+        "fallback": reward.outcome != "scored",
         "counts": {outcome: outcomes.count(outcome) for outcome in sorted({*outcomes})},
         "failed": [test for test, outcome in tests.items() if outcome == "failed"][:MAX_LISTED],
         "dropped": dict(islice(dropped.items(), MAX_LISTED)),

@@ -81,9 +81,10 @@ async def steps(source: Source, view: View) -> object:
     if omitted := max(0, len(events) - MAX_EVENTS):
         del events[MAX_EVENTS // 2 : -MAX_EVENTS // 2]
 
-    rewards: dict[int | None, dict[str, float]] = {}
+    rewards: dict[int | None, dict[str, object]] = {}
     for each in rewards_in(history):
-        rewards.setdefault(each.step, {})[name_of_reward(each.name, each.grader)] = each.reward
+        reward = {"reward": each.reward, "fallback": each.outcome != "scored"}
+        rewards.setdefault(each.step, {})[name_of_reward(each.name, each.grader)] = reward
     notes = {(e.sequence, e.index): e.data["data"] for e in events if e.kind == "noted"}
     has_savepoints = history.events[0].data["spec"].get("savepoints")
     files = await files_changed(source, history.serial, first, last) if has_savepoints else {}

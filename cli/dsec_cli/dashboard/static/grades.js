@@ -26,11 +26,10 @@ function details({ failed, counts, dropped, suspect, metadata, run }) {
 }
 
 function grade(each, isOpen) {
-  const fallback = each.outcome !== "scored";
   const summary = [
-    html("strong.score", { "data-tone": rewardTone({ ...each, fallback }) }, exact(each.reward, 17)),
-    fallback && badge(`fallback: ${words(each.outcome)}`, "warn"),
-    html("span.chip", each.name),
+    html("strong.score", { "data-tone": rewardTone(each) }, exact(each.reward, 17)),
+    each.fallback && badge(`fallback: ${words(each.outcome)}`, "warn"),
+    html("span.chip", each.name, each.step && ` after step ${each.step}`),
     html("span.reason", each.reason),
   ];
   const link = each.run && html("a", { href: to("sandbox", { id: each.run.id, step: each.run.step }) }, "Grader");

@@ -34,7 +34,7 @@ function action(row, toggle, isLive) {
     row.lines > 1 && html("span.aside", plural(row.lines, "line")),
     row.files > 0 && html("span.chip", plural(row.files, "file")),
     row.not_kept && badge("files not kept", "warn"),
-    Object.entries(row.rewards ?? {}).map(([name, reward]) => html("span.chip", html("span", name), " ", rewardOf({ reward }))),
+    Object.entries(row.rewards ?? {}).map(([name, reward]) => html("span.chip", html("span", name), " ", rewardOf(reward))),
     ending(row, isLive),
     html("span.aside.seconds", row.outcome && duration(row.seconds)),
   ];

@@ -10,14 +10,14 @@ import { stepRow } from "../steps.js";
 const VERDICTS = { same: "The same in both", result: "The same action, with another result" };
 
 function side(id, { data }) {
-  const grade = data?.rewards.find((each) => each.reward === data.reward);
+  const grade = data?.rewards.find((each) => !each.step && each.reward === data.reward);
   return html(
     "div.side",
     html(
       "div.fork",
       sandboxLink(id),
       data && stateOf({ ...data, state: data.summary.state }),
-      grade && rewardOf({ ...grade, fallback: grade.outcome !== "scored" }),
+      grade && rewardOf(grade),
     ),
     html("p.aside", grade?.reason),
   );

@@ -58,7 +58,7 @@ function spent({ shares, summary: { spent, seconds } }) {
 
 function changes({ spec, serial, steps, summary }, id) {
   if (!spec.savepoints) {
-    const advice = ["To see what each step changed in the files, create the sandbox with ", html("code", "savepoints=True"), "."];
+    const advice = ["To see what each step changed in the files, create a container with ", html("code", "savepoints=True"), "."];
     return html("p.aside.advice", advice);
   }
   const all = () => diff({ id, version: `${steps} ${summary.state}` });

@@ -9,7 +9,7 @@ import { narrowed, to } from "../route.js";
 import { jobPage } from "./jobs.js";
 
 const STATES = { "": "All", live: "Live", waiting: "Waiting", paused: "Paused", ended: "Ended", failed: "Failed", graders: "Graders" };
-const PURPOSES = new Map(Object.entries({ baseline: "baseline", files: "copy" }));
+const PURPOSES = new Map(Object.entries({ baseline: "baseline", files: "copy", first_start: "first start" }));
 
 /** A column's title that sorts by it, and then reverses the order. */
 function sorter(title, sort, view) {
@@ -38,8 +38,8 @@ const columns = (view) =>
 
 /** The line under a row: its graders, what they found, and where it comes from. */
 function relatives({ graders, reason, graded, forked_from: parent }) {
-  const grader = ({ id, purpose, failed }) =>
-    html("a", { href: to("sandbox", { id }), title: id }, PURPOSES.get(purpose) ?? "grader", failed && " (failed)");
+  const grader = ({ id, purpose, service, failed }) =>
+    html("a", { href: to("sandbox", { id }), title: id }, PURPOSES.get(purpose) ?? "grader", service && ` (${service})`, failed && ", failed");
   const parts = [
     graded && html("span", "grader of ", sandboxLink(graded)),
     parent && html("span", "fork of ", sandboxLink(parent)),
