@@ -40,7 +40,8 @@ def test_an_opened_step_has_all_of_its_command_and_output(page, link, client):
 
 def test_colours_are_drawn(page, link, client):
     output = (
-        "\x1b[1;31mred\x1b[22m thin\x1b[0m plain \x1b[38;5;208mcube\x1b[38;2;255;255;255mwhite\x1b[m"
+        "\x1b[1;31mred\x1b[22m thin\x1b[0m plain "
+        "\x1b[38;5;208mcube\x1b[38;2;255;255;255mwhite\x1b[m"
         "\x1b]8;;http://example.invalid\x07 link\x1b]8;;\x07\x1b[K\r\n"
     )
     with client.create("busybox") as sandbox:
