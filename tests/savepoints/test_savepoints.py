@@ -136,6 +136,17 @@ def test_a_rewind_is_a_step_that_ends_processes_and_can_be_replayed(cluster, cli
     assert replay(client, box.id, ignore_patterns=["^/busy$"]).diverged_at is None
 
 
+def test_a_rewind_starts_the_main_process_again(client):
+    main = "cat /config >/dev/shm/loaded; exec sleep 1000"
+    with client.create("busybox", command=main, savepoints=True) as box:
+        first = box.run("echo first >/config").step
+        second = box.run("echo second >/config").step
+        for step, loaded in (first, "first\n"), (second, "second\n"):
+            box.rewind(step)
+            assert box.run("cat /dev/shm/loaded; pidof sleep | wc -w").text == f"{loaded}1\n"
+    assert replay(client, box.id).diverged_at is None
+
+
 def test_a_background_process_is_saved_with_the_steps_that_follow_and_at_its_end(box):
     process = box.start("read _; echo >/early; echo; read _; echo >/late")
     process.write("\n")

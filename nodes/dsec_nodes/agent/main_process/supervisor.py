@@ -138,10 +138,10 @@ class Supervisor:
         As after any restart, its status stays `ready`, and a failure does not end its sandbox.
         """
         context, member = self._context, self.service.member
-        assert member is not None
         try:
             async with asyncio.timeout(context.spec.start_timeout):
-                await self.composition.wait_for_dependencies(member, lambda _: None)
+                if member is not None:
+                    await self.composition.wait_for_dependencies(member, lambda _: None)
                 has_run = context.lookup(run_id(self.status.restarts)) is not None
                 self.service.failure = None
                 self._update(state="restarting", restarts=self.status.restarts + has_run)
