@@ -63,7 +63,7 @@ def crashed(unit):
             secretive=create(secrets={"TOKEN": SECRET}, network=["example.org"]),
             serving=create(command=SERVER, healthcheck={"test": "test -e /dev/shm/up"}),
             finished=create(command="echo >>/starts"),
-            too_large=create(),
+            too_deep=create(),
             keyed=create(),
         )
     it.busy.shell().run("mkdir /w; cd /w; export STATE=kept; rm /etc/passwd")
@@ -74,7 +74,7 @@ def crashed(unit):
     it.secretive.set_network("none")
     until(lambda: it.finished.info().main.state == "exited")
     it.serving.run("true")  # which saves what its main process has written
-    it.too_large.run("fallocate -l 600M /huge; cat /huge >/dev/null")
+    it.too_deep.run(f"mkdir -p {'/d' * 250}")
     it.keyed.run("echo $API_KEY >/key", env={"API_KEY": KEY})
     with ThreadPoolExecutor() as threads:
         it.command = "echo under way >>/w/lines; sleep 1000"
@@ -102,6 +102,7 @@ def test_a_rollout_goes_on_and_no_command_runs_twice(unit, crashed):
     assert [step.step for step in box.steps()] == [1, 2, 3, 4, 5, 6, 7]
     assert box.diff(5) == []
     assert {change.path for change in box.diff()} == {"/etc/passwd", "/w/lines"}
+    assert box.grade("grep once /w/lines", paths=["/w"], report=False).reward == 1
     box.rewind(1)
     assert box.run("ls /w").text == ""
 
@@ -149,8 +150,8 @@ def test_a_main_process_is_ready_again_before_the_next_step_unless_it_had_exited
 
 
 def test_it_is_lost_rather_than_go_on_without_what_an_answered_step_wrote(unit, crashed):
-    with pytest.raises(dsec.SandboxLost, match=r"after step 1 were not kept.*512 MiB"):
-        unit.client.get(crashed.too_large.id).run("true")
+    with pytest.raises(dsec.SandboxLost, match=r"after step 1 were not kept.*200 levels"):
+        unit.client.get(crashed.too_deep.id).run("true")
     with pytest.raises(dsec.SandboxLost, match="'/key' held a key"):
         unit.client.get(crashed.keyed.id).run("true")
 
