@@ -5,6 +5,9 @@ from contextlib import ExitStack
 import pytest
 
 import dsec
+from dsec_replay import replay
+from tests.cluster import Cluster
+from tests.hosts import Deployment
 from tests.system.test_composition_forks import COUNT, ECHO, PAIR, VOLUMES, service, text, until
 
 SERVICES = {
@@ -57,6 +60,67 @@ def test_a_step_has_the_changes_of_every_service_and_volume(cluster, client, app
     assert {(r["in_service"] or r["in_volume"], r["path"]): r["kind"] for r in rows} == expected
     listed = cluster.dsec("diff", app.id, "--step", str(step), "--service", "agent", "--names")
     assert {"added db:/saw", "modified volume data:/rows"} < set(listed.stdout.splitlines())
+
+
+def test_any_members_secrets_are_put_back_into_a_volume(client, keep):
+    services = PAIR | {"two": service(secrets={"TOKEN": "correct-horse-battery"})}
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        step = app["two"].run("echo $TOKEN >/data/token").step
+        app["one"].run("rm /data/token", env={"A_API_KEY": "sk-0123456789abcdefghijklmn"})
+        app.rewind(step, service="two")
+        for each in app, *keep(app.fork(1, at=step, service="two")):
+            assert text(each["two"], "rev /data/token") == "correct-horse-battery"[::-1]
+    (fork,) = keep(app.fork(1, at=step, service="two", secrets={"TOKEN": "correct-horse-battery"}))
+    assert text(fork["one"], "rev /data/token") == "correct-horse-battery"[::-1]
+
+
+@pytest.mark.slow
+def test_a_replay_repeats_a_rewind(client, app):
+    step = app["agent"].run("echo one >>/data/rows").step
+    app["db"].run("rm /data/rows")
+    app.rewind(step, service="agent")
+    app["agent"].run(ROWS)
+    app.stop()
+    found = replay(client, app.id)
+    assert found.differences == []
+    assert found.notes == [
+        "files were not compared from step 1 on: those of a composition never are"
+    ]
+
+
+@pytest.mark.slow
+def test_they_go_on_after_a_restart_of_the_agent():
+    with (
+        Cluster() as cluster,
+        dsec.Client(cluster.url) as client,
+        client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as app,
+    ):
+        first = app["agent"].run("echo one >>/data/rows").step
+        app.diff(app["db"].run("touch /before").step, service="db")
+        cluster.kill("node")
+        second = app["agent"].run("touch /data/after").step
+        assert changed(app.diff(second, service="agent")) == {("data", "/after"): "added"}
+        app.rewind(first, service="agent")
+        assert text(app["agent"], f"{ROWS}; ls /data") == "seeded\none\nrows"
+        assert changed(app.diff()) == {("data", "/rows"): "modified", ("db", "/starts"): "modified"}
+
+
+@pytest.mark.slow
+def test_a_fork_starts_on_another_node_from_the_history_alone(monkeypatch):
+    async def forgotten(connection, id):
+        raise dsec.NotFound(id)
+
+    with Deployment(servers=1) as deployment:
+        client = deployment.client
+        with client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as app:
+            step = app["agent"].run("echo kept >/data/rows").step
+        deployment.add_node("second")
+        client.drain_node(app["db"].info().node)
+        with monkeypatch.context() as patch:
+            patch.setattr(dsec.creation, "get_composition", forgotten)
+            past = client.get_composition(app.id, from_history=True)
+        with past.fork(1, at=step, service="agent")[0] as fork:
+            assert (fork["db"].info().node, text(fork["agent"], ROWS)) == ("second", "kept")
 
 
 def test_forks_and_grades_of_a_step_also_after_the_end(cluster, client, app, keep):

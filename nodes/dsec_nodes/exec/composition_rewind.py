@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 
 from dsec_events.model.errors import Conflict, Error, InvalidRequest, OutcomeUnknown
 from dsec_events.model.savepoints import VOLUME_CONTENT, SavedMember, state_after
+from dsec_layers.savepoints import secrets
 from dsec_nodes.exec.composition_savepoints import MemberSavepoints, SavedComposition
 from dsec_nodes.exec.ending import end_processes, end_steps
 from dsec_nodes.exec.execution import Execution
@@ -39,19 +40,25 @@ async def rewind(own: MemberSavepoints, execution: Execution, step: int) -> None
     async with whole.rewinding:
         saved = check(own, step)
         async with whole.turn:
-            await asyncio.to_thread(_check_mounts, whole, saved, step)
+            await asyncio.to_thread(_check_volumes, whole, saved, step)
         await _end_all(own, execution)
         await own.restore_whole(saved)
         await _start_again(whole, saved)
 
 
-def _check_mounts(whole: SavedComposition, saved: Saved, step: int) -> None:
-    """A mount of a path in a volume would go on showing what the rewind has replaced."""
+def _check_volumes(whole: SavedComposition, saved: Saved, step: int) -> None:
+    """Refuse a rewind after which the members would not see a volume as it was. It blocks."""
     mounts = [mount for each in whole.members.values() for mount in each.mounts if mount.subpath]
-    for member, volume, tracker, _, mask in whole.parts() if mounts else ():
+    for service, volume, tracker, _, mask in whole.parts():
+        if volume is None:
+            continue
+        then = tracker.load(saved[service].volumes[volume].delta, mask)
+        # Only the last agent knew in which order the members' secrets were masked.
+        if whole.is_adopted and secrets.held(then, with_shells=False):
+            why = f"the volume {volume} held a secret, and the node's agent has restarted"
+            raise _refusal(step, why)
         for mount in (each for each in mounts if each.name == volume):
-            path = (VOLUME_CONTENT, *map(os.fsencode, mount.subpath))
-            if tracker.would_replace(path, saved[member.service].volumes[mount.name].delta, mask):
+            if tracker.would_replace((VOLUME_CONTENT, *map(os.fsencode, mount.subpath)), then):
                 raise _refusal(step, f"what is mounted at {mount.target} would be replaced")
 
 

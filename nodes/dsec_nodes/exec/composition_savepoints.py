@@ -10,22 +10,19 @@ have no savepoints, and step 0 is saved just before the first step that a client
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dsec_events.api.node_calls import escape
 from dsec_events.api.savepoint_calls import FindHeldSecrets
 from dsec_events.masking.masks import Mask
 from dsec_events.model import main_process
 from dsec_events.model.errors import Error, InvalidRequest, Unavailable
 from dsec_events.model.savepoints import (
-    VOLUME_CONTENT,
     FileChange,
     SavedFiles,
     SavedMember,
@@ -33,7 +30,6 @@ from dsec_events.model.savepoints import (
 )
 from dsec_events.model.steps import Step
 from dsec_layers.savepoints.deltas import Deltas
-from dsec_layers.savepoints.tree import joined
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.main_exit import main_exit
@@ -41,30 +37,13 @@ from dsec_nodes.exec.programs import printable
 from dsec_nodes.exec.savepoints import PATIENCE_SECONDS, Savepoints
 from dsec_nodes.exec.service_state import main_ports
 from dsec_nodes.guest import InitClient
-from dsec_nodes.savepoints.tracker import Taken, Tracker
+from dsec_nodes.savepoints.together import Part, SavedPart, save_together
+from dsec_nodes.savepoints.tracker import Tracker, Work
 from dsec_nodes.savepoints.volumes import VolumeFiles
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
-
-
-class Part(NamedTuple):
-    """A member's own files or, with a `volume`, those of one that it stores."""
-
-    member: "MemberSavepoints"
-    volume: str | None
-    tracker: Tracker
-    shells: Mapping[str, str]
-    mask: Mask | None
-
-    def listed(self, taken: Taken, hide: Callable[[str], str]) -> Iterator[FileChange]:
-        service = None if self.volume else self.member.service
-        for path, kind, size in taken.changes:
-            if self.volume and (len(path) == 1 or path[0] != VOLUME_CONTENT):
-                continue
-            text = os.fsdecode(joined(path[1:] if self.volume else path))
-            yield FileChange(escape(hide(text)), kind, size, service, self.volume)
 
 
 class _Moment(NamedTuple):
@@ -86,6 +65,9 @@ class SavedComposition:
     latest: Savepoint | None = None
     rewinding: asyncio.Lock = field(default_factory=asyncio.Lock)
     """New steps wait while it is held."""
+    is_adopted: bool = False
+    """Whether an earlier agent took some of the savepoints."""
+    _secrets: dict[tuple[str, str], None] = field(default_factory=dict)
 
     @property
     def kept(self) -> Mapping[str, SavedMember]:
@@ -93,10 +75,19 @@ class SavedComposition:
         return self.latest.members if self.latest else {}
 
     def mask(self) -> Mask | None:
-        """A volume may hold the secrets of any member."""
-        masks = filter(None, (each.context.mask for each in self.members.values()))
-        named = {(each.name_of(value), value.decode()) for each in masks for value in each.values}
-        return Mask({}, of_layers=sorted(named)) if named else None
+        """Mask every member's secrets, as a volume may hold any of them.
+
+        New ones go last, because a masked file names each by its place.
+        """
+        secrets = filter(None, (each.context.secrets for each in self.members.values()))
+        for mask in (each.mask for each in secrets if each.has_arrived):
+            self._secrets |= {(mask.name_of(value), value.decode()): None for value in mask.values}
+        return Mask({}, of_layers=self._secrets) if self._secrets else None
+
+    def ready(self) -> set[str]:
+        """The services that are here, and have been given their secrets."""
+        secrets = {service: each.context.secrets for service, each in self.members.items()}
+        return {service for service, each in secrets.items() if each is None or each.has_arrived}
 
     def threads(self) -> list[str]:
         return [id for each in [*self.members.values()] for id in each.instance.threads()]
@@ -156,7 +147,7 @@ class MemberSavepoints(Savepoints):
         self._volumes: dict[str, Tracker] = {}
         whole.members[self.service] = self
         if self._latest and (whole.latest is None or whole.latest.at < self._latest.at):
-            whole.latest, whole.has_begun = self._latest, True  # an earlier agent took it
+            whole.latest, whole.has_begun, whole.is_adopted = self._latest, True, True
 
     @property
     def is_busy(self) -> bool:
@@ -164,7 +155,8 @@ class MemberSavepoints(Savepoints):
 
     def take_after(self, step: Step) -> None:
         is_main = self._has_main and main_process.restarts_before(step.id) is not None
-        if not (is_main or self.context.ended):
+        is_ending = self.context.ended or self.service not in self._services()
+        if not (is_main or is_ending):  # at its end, other members may be gone already
             self._begin()
             self._queue(step)
 
@@ -177,38 +169,40 @@ class MemberSavepoints(Savepoints):
             await self.wait_for_all()
 
     async def close(self) -> None:
-        await super().close()
+        self._closed = True
         async with self._turn:
             del self.whole.members[self.service]
             if not self.whole.members:
                 self.whole.on_empty()
             while self._volumes:
                 await asyncio.to_thread(self._volumes.popitem()[1].close)
+        await super().close()
 
     async def restore_whole(self, members: Mapping[str, SavedMember]) -> None:
         """Put back all files, volumes and shells of a savepoint. No process may live."""
 
-        def restore() -> dict[MemberSavepoints, Mapping[str, str]]:
+        def restore() -> dict[str, Mapping[str, str] | None]:
             check, shells = self._check(), {}
-            for member, volume, tracker, _, mask in self.whole.parts():
-                saved = members[member.service]
-                files = saved.volumes[volume] if volume else saved.files
-                found = tracker.restore(files.delta, mask, check)
+            for service, volume, tracker, _, mask in self.whole.parts():
                 if volume is None:
-                    shells[member] = member._first_shells if found is None else found
+                    shells[service] = tracker.restore(members[service].files.delta, mask, check)
+                else:
+                    tracker.restore(members[service].volumes[volume].delta, mask, check)
             return shells
 
         async with self._turn:
             try:
-                for member, states in (await self._slowly(restore)).items():
-                    member._set_shells(states)
+                shells = await self._slowly(restore)
             except OSError as error:
                 raise Unavailable(f"cannot put the files back: {printable(error)}") from error
+            for service, member in self.whole.members.items():
+                found = shells[service]
+                member._set_shells(member._first_shells if found is None else found)
 
     def own_files(self) -> Part:
         if self._tracker is None:  # the journal counts the deltas of its steps, not its own
             self._stored = self._reserved = self._kept.stored
-        return Part(self, None, self._open(), self.shells, self.context.mask)
+        return Part(self.service, None, self._open(), self.shells, self.context.mask)
 
     def volume_files(self, name: str, mask: Mask | None) -> Part:
         if name not in self._volumes:
@@ -218,7 +212,7 @@ class MemberSavepoints(Savepoints):
             deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
             state = deltas.load(self._kept.volumes.get(name, SavedFiles()).delta, mask)
             self._volumes[name] = Tracker(files, deltas, state)
-        return Part(self, name, self._volumes[name], {}, mask)
+        return Part(self.service, name, self._volumes[name], {}, mask)
 
     @property
     def _kept(self) -> SavedMember:
@@ -247,12 +241,10 @@ class MemberSavepoints(Savepoints):
             async with self._turn:
                 if not self._closed:
                     outcome = await self._attempt_whole(step)
-                    if step is not None:
-                        return self._record_whole(step.step, outcome, began)
-                    for each in self.whole.members.values():
-                        each._record_whole(0, outcome, began)
-                        if not isinstance(outcome, Error):
-                            outcome = outcome._replace(size=0)
+                    if step is None:
+                        self._record_start(outcome, began)
+                    else:
+                        self._record_whole(step.step, outcome, began)
         except Unavailable as error:
             logger.warning("lost a savepoint: %s", error, extra=self.context.sandbox.tags)
         finally:
@@ -261,7 +253,7 @@ class MemberSavepoints(Savepoints):
     async def _attempt_whole(self, step: Step | None) -> _Moment | Error:
         """Wait first for the members that are starting, or that a new agent has yet to find."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while absent := self._services() - self.whole.members.keys():
+        while absent := self._services() - self.whole.ready():
             if time.monotonic() > deadline:
                 return Unavailable(f"the service {min(absent)} had not started")
             await asyncio.sleep(_POLL_SECONDS)
@@ -269,46 +261,42 @@ class MemberSavepoints(Savepoints):
 
     def _save_whole(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> _Moment:
         """Runs in a thread. If it raises, every tracker is as it was."""
+        whole, members = self.whole, dict[str, SavedMember]()
+        works = {name: each._counting_work(loop, is_quick) for name, each in whole.members.items()}
 
-        def describe() -> dict[str, SavedMember]:
-            return asyncio.run_coroutine_threadsafe(self._describe_all(), loop).result()
+        def describe() -> None:
+            members.update(asyncio.run_coroutine_threadsafe(self._describe_all(), loop).result())
 
-        works = {each: each._work(loop, is_quick) for each in self.whole.members.values()}
-        parts, members = self.whole.parts(), describe()
-        if all(part.tracker.is_unchanged(part.shells) for part in parts):
-            return _Moment(members)
-        with ExitStack() as stack:
-            with ExitStack() as frozen:
-                for each, work in works.items():
-                    frozen.enter_context(each.instance.frozen(work.check))
-                members = describe()
-                parts = [part for part in parts if not part.tracker.is_unchanged(part.shells)]
-                drafts = [stack.enter_context(part.tracker.draft()) for part in parts]
-                trees = [
-                    part.tracker.read(draft, part.mask, works[part.member])
-                    for part, draft in zip(parts, drafts, strict=True)
-                ]
-            stored = []
-            for part, draft, tree in zip(parts, drafts, trees, strict=True):
-                work = works[part.member]
-                state, taken = part.tracker.store(draft, tree, part.shells, part.mask, work)
-                part.member._stored += taken.size
-                stored.append((part, state, taken))
-        mask, changes = self.whole.mask(), list[FileChange]()
-        for part, state, taken in stored:
-            files, saved = (
-                SavedFiles(part.tracker.state.delta, state.delta),
-                members[part.member.service],
-            )
-            members[part.member.service] = replace(
-                saved,
-                files=saved.files if part.volume else files,
-                volumes=saved.volumes | {part.volume: files} if part.volume else saved.volumes,
-                stored=part.member._stored,
-            )
-            part.tracker.advance(state)
-            changes += part.listed(taken, mask.text if mask else str)
-        return _Moment(members, tuple(changes), sum(taken.size for *_, taken in stored))
+        @contextmanager
+        def frozen() -> Iterator[None]:
+            with ExitStack() as stack:
+                for name, each in whole.members.items():
+                    stack.enter_context(each.instance.frozen(works[name].check))
+                describe()
+                yield
+
+        parts = whole.parts()
+        if all(map(Part.is_unchanged, parts)):
+            describe()
+            # A main process that has completed meanwhile may have written first.
+            if all(map(Part.is_unchanged, parts)):
+                return _Moment(members)
+        saved, mask = save_together(parts, works, frozen()), whole.mask()
+        for each in saved:
+            service = each.part.service
+            members[service] = _with(members[service], each, whole.members[service]._stored)
+        changes = (change for each in saved for change in each.changes(mask.text if mask else str))
+        return _Moment(members, tuple(changes), sum(each.taken.size for each in saved))
+
+    def _counting_work(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> Work:
+        """Count each delta at once, as it stays in the store even if another part fails."""
+        work = self._work(loop, is_quick)
+
+        def will_store(size: int) -> None:
+            work.will_store(size)
+            self._stored += size
+
+        return Work(work.check, work.will_read, will_store)
 
     async def _describe_all(self) -> dict[str, SavedMember]:
         return {name: await each._describe() for name, each in [*self.whole.members.items()]}
@@ -326,6 +314,15 @@ class MemberSavepoints(Savepoints):
             completed=main_process.has_completed(spec, specs, code, reached=reached),
             ports=0 if is_checked else len(await main_ports(context) or ()),
         )
+
+    def _record_start(self, outcome: _Moment | Error, began: float) -> None:
+        """Give every member its step 0, with the size of its own deltas and no changes."""
+        for each in self.whole.members.values():
+            if isinstance(outcome, Error):
+                each._record_whole(0, outcome, began)
+            else:
+                size = outcome.members[each.service].stored
+                each._record_whole(0, _Moment(outcome.members, size=size), began)
 
     def _record_whole(self, step: int, outcome: _Moment | Error, began: float) -> None:
         sandbox, problem = self.context.sandbox, None
@@ -352,9 +349,14 @@ class MemberSavepoints(Savepoints):
             problem=problem,
             members=outcome.members,
         )
-        changes = outcome.changes if step else ()
-        self._records.add(record, changes)
-        self._log(replace(record, changes=changes))
+        self._records.add(record, outcome.changes)
+        self._log(replace(record, changes=outcome.changes))
+
+
+def _with(member: SavedMember, saved: SavedPart, stored: int) -> SavedMember:
+    if (volume := saved.part.volume) is None:
+        return replace(member, files=saved.files, stored=stored)
+    return replace(member, volumes=member.volumes | {volume: saved.files}, stored=stored)
 
 
 def _unchanged(member: SavedMember) -> SavedMember:

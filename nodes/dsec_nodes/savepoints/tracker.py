@@ -117,7 +117,7 @@ class Tracker:
         self, delta: str | None, mask: Mask | None, check: Callable[[], None]
     ) -> Mapping[str, str] | None:
         """Put a savepoint's files back, and return its shells. No process may live."""
-        target = self._deltas.load(delta, mask)
+        target = self.load(delta, mask)
         self._restored_bytes = sum(entry.size for _, entry in walk(target.tree) if entry.chunks)
         with (
             self._instance.frozen(check),
@@ -129,9 +129,12 @@ class Tracker:
             restore(root, self._overlay.ids, Pair.of_roots(now, then, image), check)
         return target.shells if delta else None
 
-    def would_replace(self, path: Names, delta: str | None, mask: Mask | None) -> bool:
+    def load(self, delta: str | None, mask: Mask | None) -> State:
+        return self._deltas.load(delta, mask)
+
+    def would_replace(self, path: Names, target: State) -> bool:
         """Whether `restore` would make what is at this path anew, and not keep its inode."""
-        then = self._deltas.load(delta, mask).tree.find(path)
+        then = target.tree.find(path)
         with self._scanning(lambda: None) as scan:
             now = scan.tree.find(path)
         if now is None or then is None or now.inode != then.inode:
