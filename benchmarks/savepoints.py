@@ -57,23 +57,30 @@ async def steps(client: dsec.AsyncClient) -> Figures:
         await client.create("repo") as plain,
         await client.create("repo", savepoints=True) as saving,
     ):
-        for name, gap in ("reply", THINK_SECONDS), ("reply_with_no_pause", 0):
+        for name, gap, in_shell in (
+            ("reply", THINK_SECONDS, False),
+            ("reply_with_no_pause", 0, False),
+            ("shell_reply", THINK_SECONDS, True),
+            ("shell_reply_with_no_pause", 0, True),
+        ):
             times: dict[dsec.AsyncSandbox, list[float]] = {plain: [], saving: []}
             for first in range(1, 101, 20):
                 for box, taken in times.items():
+                    run = box.shell().run if in_shell else box.run
                     for step in range(first, first + 20):
                         await asyncio.sleep(gap)
-                        taken.append(await timed_ms(box.run(command_of(step))))
+                        taken.append(await timed_ms(run(command_of(step))))
             figures[f"{name}_plain_ms"], figures[f"{name}_ms"] = map(
                 statistics.median, times.values()
             )
-            if gap:
+            if name == "reply":
                 figures |= await saved(client, saving, "", 1)
                 query = """select
                     (select sum(size) from file_changes where sandbox_id = $1) as changed,
                     (select sum(stored_bytes) from savepoints where sandbox_id = $1) as stored"""
                 [row] = await client.sql(query, [saving.id])
                 figures |= {f"100_steps_{key}_kib": int(row[key]) / 1024 for key in row}
+        await saving.shell().run("exit")
         copied = (await saving.run("busybox cp -a /repo /copy")).step
         for step in range(1, 101):
             await asyncio.sleep(THINK_SECONDS)
@@ -98,9 +105,13 @@ async def forks(client: dsec.AsyncClient, count: int) -> Figures:
     """From a random step of a long rollout, until a command has run there."""
     rng = random.Random(1)
 
-    async def median_ms(act: Callable[[int], Awaitable[object]]) -> float:
+    first, back, after_the_end = (
+        rng.sample(range(1, count + 1), min(SAMPLES, count)) for _ in range(3)
+    )
+
+    async def median_ms(act: Callable[[int], Awaitable[object]], steps: list[int]) -> float:
         times = []
-        for step in rng.sample(range(1, count + 1), min(SAMPLES, count)):
+        for step in steps:
             await asyncio.sleep(0.2)
             times.append(await timed_ms(act(step)))
         return statistics.median(times)
@@ -115,8 +126,15 @@ async def forks(client: dsec.AsyncClient, count: int) -> Figures:
     async with await client.create("repo", savepoints=True) as box:
         for step in range(1, count + 1):
             await box.run(command_of(step))
-        figures = {"fork_ms": await median_ms(fork), "rewind_ms": await median_ms(rewind)}
-    return figures | {"fork_after_the_end_ms": await median_ms(fork)}
+        figures = {
+            "fork_ms": await median_ms(fork, first),
+            "fork_again_ms": await median_ms(fork, first),
+            "rewind_ms": await median_ms(rewind, back),
+        }
+        figures["rewind_one_edit_ms"] = await median_ms(
+            rewind, [count - 4 * (n % 2) for n in range(SAMPLES)]
+        )
+    return figures | {"fork_after_the_end_ms": await median_ms(fork, after_the_end)}
 
 
 async def docker_forks(root: Path, count: int) -> Figures:

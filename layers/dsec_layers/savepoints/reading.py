@@ -57,7 +57,7 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
     )
     image = () if call.of_volume else image
     with store.writing(), store.scratch() as scratch, open_stack(store, image) as stack:
-        below = stack.secrets()
+        below = stack.secrets() if state.secrets else ()
         values = secrets.values_for(state.secrets, Mask(dict(call.secrets), of_layers=below))
         needed = [each for each in state.secrets if not each.name.startswith(OF_LAYER)]
         needed = [*held, *needed] if call.needs_all_secrets else held

@@ -19,6 +19,8 @@ from dsec_layers.upper.files import File
 
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+_OLD_FILE = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_SMALL_BYTES = 64 << 10
 
 
 def restore(root: int, ids: Ids, roots: Pair, check: Callable[[], None]) -> None:
@@ -31,23 +33,29 @@ def restore(root: int, ids: Ids, roots: Pair, check: Callable[[], None]) -> None
 class _Restorer:
     def __init__(self, root: int, ids: Ids, roots: Pair, check: Callable[[], None]) -> None:
         self._root, self._ids, self._roots, self._check = root, ids, roots, check
-        self._kept: set[Names] = set()
+        self._to_fill: dict[Names, list[Pair]] = {}
+        """For each folder that `clear` has been in, what is left to do there."""
         self._missing: set[Names] = set()
 
     def clear(self, folder: int, pair: Pair) -> None:
         """Remove all that the savepoint lacks, or has in another form."""
+        self._to_fill[pair.path] = to_fill = []
         for child in pair.children():
             self._check()
             name, old, new = child.path[-1], child.old, child.new
             if old and new and not old.is_folder and _can_stay(old, new):
-                self._kept.add(child.path)
                 continue
+            if new:
+                to_fill.append(child)
             self._note_missing(child, below=not (old and old.is_folder))
             if old and old.is_folder:
                 with _opened(folder, name) as inner:
                     self.clear(inner, child)
                 if not (new and new.is_folder):
                     _remove_folder(folder, name)
+            elif old and new and _can_overwrite(child):
+                if new.size < old.size:
+                    _overwrite(folder, name, new)
             elif old:
                 os.unlink(name, dir_fd=folder)
 
@@ -57,16 +65,21 @@ class _Restorer:
             self._missing.update(paths)
 
     def fill(self, folder: int, pair: Pair) -> None:
-        for child in pair.children():
+        for child in (
+            self._to_fill.pop(pair.path) if pair.path in self._to_fill else pair.children()
+        ):
             self._check()
-            name, new = child.path[-1], child.new
-            if new is None or child.path in self._kept or stat.S_ISSOCK(new.mode):
+            name, old, new = child.path[-1], child.old, child.new
+            if new is None or stat.S_ISSOCK(new.mode):
                 continue
             if new.is_folder:
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=folder)
                 with _opened(folder, name) as inner:
                     self.fill(inner, child)
+            elif old and _can_overwrite(child):
+                if new.size >= old.size:  # else `clear` has, as that frees space
+                    _overwrite(folder, name, new)
             elif other := self._other_name(new):
                 with _opened(self._root, *other[:-1]) as at:
                     os.link(
@@ -75,7 +88,7 @@ class _Restorer:
             else:
                 _create(folder, name, new)
             self._missing.discard(child.path)
-            if not (new.is_folder and (old := child.old) and is_same(old, new)):
+            if not (new.is_folder and old and is_same(old, new)):
                 self._set_attributes(b"/proc/self/fd/%d/%b" % (folder, name), new)
             os.utime(name, ns=(new.mtime_ns, new.mtime_ns), dir_fd=folder, follow_symlinks=False)
 
@@ -113,6 +126,21 @@ def _can_stay(old: File, new: File) -> bool:
     if is_linked and (old != new or old.links != new.links):
         return False
     return old.mtime_ns == new.mtime_ns and is_same(old, new)
+
+
+def _can_overwrite(pair: Pair) -> bool:
+    """Whether a small file of the upper folder can keep its inode, which costs the overlay less."""
+    old, new = pair.old, pair.new
+    return isinstance(old, Saved) and all(
+        each and stat.S_ISREG(each.mode) and each.links == 1 and each.size <= _SMALL_BYTES
+        for each in (old, new)
+    )
+
+
+def _overwrite(folder: int, name: bytes, file: File) -> None:
+    with open(os.open(name, _OLD_FILE, dir_fd=folder), "wb") as copy:
+        copy.write(file.head(_SMALL_BYTES))
+        copy.truncate()
 
 
 def _create(folder: int, name: bytes, file: File) -> None:

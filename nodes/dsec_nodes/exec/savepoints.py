@@ -174,11 +174,22 @@ class Savepoints:
         try:
             async with self._turn:
                 if not self._closed:
-                    self._record(step, await self._attempt(step, self._save), began)
+                    taken = (
+                        Taken() if self._is_idle(step) else await self._attempt(step, self._save)
+                    )
+                    self._record(step, taken, began)
         except Unavailable as error:
             logger.warning("lost a savepoint: %s", error, extra=self._context.sandbox.tags)
         finally:
             self._pending -= 1
+
+    def _is_idle(self, step: Step) -> bool:
+        """Most steps change nothing, which is quicker to see than to hand to a thread."""
+        if self._tracker is None or (isinstance(step.action, steps.Run) and step.action.shell):
+            return False
+        with suppress(Error, OSError):  # the attempt then meets it too, and records it
+            return self._tracker.is_idle(self.shells)
+        return False
 
     async def _attempt(self, step: Step | None, save: Save[T]) -> T | Error:
         try:

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import select
 import struct
 import threading
 from contextlib import suppress
@@ -76,6 +77,11 @@ class Watch:
     def close(self) -> None:
         os.close(self._fd)
         _free_watches.release()
+
+    def has_reports(self) -> bool:
+        poll = select.poll()
+        poll.register(self._fd, select.POLLIN)
+        return bool(poll.poll(0))
 
     def drain(self, into: Reported) -> None:
         with suppress(BlockingIOError):

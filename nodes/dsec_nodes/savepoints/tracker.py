@@ -142,6 +142,12 @@ class Tracker:
         same = (now.mtime_ns, now.size, now.mode) == (then.mtime_ns, then.size, then.mode)
         return not (now.is_folder or (same and now.chunks == then.chunks))
 
+    def is_idle(self, shells: Mapping[str, str]) -> bool:
+        """Like `is_unchanged`, for a sandbox with no process. It never blocks."""
+        if self._watch is None or self._reported or shells != self.state.shells:
+            return False
+        return not (self._instance.threads() or self._watch.has_reports())
+
     def is_unchanged(self, shells: Mapping[str, str]) -> bool:
         if shells != self.state.shells:
             return False

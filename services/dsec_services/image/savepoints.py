@@ -35,6 +35,8 @@ MAX_KEPT = 200_000
 """How many sandboxes of one project have savepoints. Past this, the oldest that have ended go."""
 MAX_EXPIRED_AT_ONCE = 20_000
 MAX_DELETED_AT_ONCE = 200
+MAX_REMEMBERED = 256
+"""How many of the layers made last are remembered, for further forks from the same step."""
 
 _Key = tuple[str, DeltaCall]
 
@@ -45,6 +47,7 @@ class SavepointKeeper:
         self._storage = storage
         self._catalog = catalog
         self._waiters = Waiters[_Key, str](MAX_CALLERS)
+        self._built: dict[_Key, SavepointLayer] = {}
         self._sweep_at = 0.0
         self._deleting: set[str] = set()
 
@@ -96,10 +99,21 @@ class SavepointKeeper:
             return self._catalog.add(key[0], outcome.layer, None, then, evictable=args.evictable)
 
         def logged(reply: SavepointLayer, outcome: LayerInfo | Error) -> Outputs:
-            return self._waiters.answer(key, outcome if isinstance(outcome, Error) else reply)
+            if isinstance(outcome, Error):
+                return self._waiters.answer(key, outcome)
+            if not args.secrets:  # whose values are not to be kept
+                self._built[key] = reply
+                if len(self._built) > MAX_REMEMBERED:
+                    del self._built[next(iter(self._built))]
+            return self._waiters.answer(key, reply)
 
         call.check_backpressure()
-        if self._is_first(key, call):
+        if not self._is_first(key, call):
+            return
+        known = self._built.pop(key, None)
+        if known and known.layer and self._state.layer(call.project, known.layer):
+            yield from built(known, now)  # which logs it again, so that `gc` spares it
+        else:
             build = partial(self._storage.build_savepoint, call.project, args, image)
             yield AsyncTask(f"making a layer of savepoint {args.delta}", build, built)
 
