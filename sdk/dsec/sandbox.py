@@ -330,6 +330,7 @@ class AsyncSandbox:
         """End all processes, and put the files and shells back as they were after `step`.
 
         The sandbox needs `savepoints`. 0 is its start. This is a step too, and erases no other.
+        A member takes its whole composition back, whose main processes start again.
         """
         await self._node.run_step(
             validated({"sandbox": self.id, "to": step, "id": step_id(id)}, Rewind)

@@ -143,6 +143,26 @@ def test_forks_and_grades_of_a_step_also_after_the_end(cluster, client, app, kee
     assert text(first["agent"], ROWS) == "seeded"
 
 
+@pytest.mark.slow
+def test_a_grade_of_a_step_is_reviewed_and_keeps_what_a_start_would_undo(cluster, client):
+    services = {
+        "agent": service(workdir="/data"),
+        "web": service(command="mkdir -p /www; echo old >/www/page; exec httpd -f -h /www"),
+    }
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        app["web"].write("/www/page", "new")
+        step = app["agent"].run("echo fixed >code; echo cheat >conftest.py").step
+        app["agent"].run("rm code")
+    test = "grep fixed code && test ! -e conftest.py && wget -qO- web/page | grep new"
+    first, again = (app.grade(test, service="agent", at=step, id="once") for _ in range(2))
+    assert (first.reward, again.grader) == (1, first.grader)
+    assert "/data/conftest.py" in first.dropped
+    later = cluster.dsec("grade", app.id, "--service=agent", f"--at={step + 1}", "cat", "code")
+    assert float(later.stdout) == 0
+    query = "select call_step from rewards where sandbox_id = ? order by 1"
+    assert [row["call_step"] for row in client.sql(query, [app["agent"].id])] == [step, step + 1]
+
+
 def test_a_rewind_restores_all_and_starts_the_servers_again(cluster, app):
     one = app["agent"].run("echo one >>/data/rows; echo 1 >note").step
     app["db"].run("rm /data/rows; touch /stray; chmod 700 /data")

@@ -11,10 +11,11 @@ have no savepoints, and step 0 is saved just before the first step that a client
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -42,6 +43,8 @@ from dsec_nodes.savepoints.tracker import Tracker, Work
 from dsec_nodes.savepoints.volumes import VolumeFiles
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.02
 
@@ -257,30 +260,32 @@ class MemberSavepoints(Savepoints):
             if time.monotonic() > deadline:
                 return Unavailable(f"the service {min(absent)} had not started")
             await asyncio.sleep(_POLL_SECONDS)
-        return await self._attempt(step, self._save_whole)
+        return await self._attempt(step, partial(self._save_whole, {}))
 
-    def _save_whole(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> _Moment:
-        """Runs in a thread. If it raises, every tracker is as it was."""
-        whole, members = self.whole, dict[str, SavedMember]()
+    def _save_whole(
+        self, members: dict[str, SavedMember], loop: asyncio.AbstractEventLoop, is_quick: bool
+    ) -> _Moment:
+        """Fill in `members`, in a thread. If it raises, every tracker is as it was."""
+        whole = self.whole
         works = {name: each._counting_work(loop, is_quick) for name, each in whole.members.items()}
 
-        def describe() -> None:
-            members.update(asyncio.run_coroutine_threadsafe(self._describe_all(), loop).result())
+        def wait_for(work: Coroutine[None, None, T]) -> T:
+            return asyncio.run_coroutine_threadsafe(work, loop).result()
 
         @contextmanager
         def frozen() -> Iterator[None]:
             with ExitStack() as stack:
                 for name, each in whole.members.items():
                     stack.enter_context(each.instance.frozen(works[name].check))
-                describe()
+                for name in wait_for(self._completed()):  # one may have exited meanwhile
+                    members[name] = replace(members[name], completed=True)
                 yield
 
         parts = whole.parts()
+        if not members:  # else a quick attempt has done it
+            members.update(wait_for(self._describe_all()))
         if all(map(Part.is_unchanged, parts)):
-            describe()
-            # A main process that has completed meanwhile may have written first.
-            if all(map(Part.is_unchanged, parts)):
-                return _Moment(members)
+            return _Moment(members)
         saved, mask = save_together(parts, works, frozen()), whole.mask()
         for each in saved:
             service = each.part.service
@@ -299,21 +304,32 @@ class MemberSavepoints(Savepoints):
         return Work(work.check, work.will_read, will_store)
 
     async def _describe_all(self) -> dict[str, SavedMember]:
-        return {name: await each._describe() for name, each in [*self.whole.members.items()]}
+        """The members as they are now, if no file has changed."""
+        members, completed = self.whole.members, await self._completed()
+        found = await asyncio.gather(*(each._describe(completed) for each in members.values()))
+        return dict(zip(members, found, strict=True))
 
-    async def _describe(self) -> SavedMember:
-        """This member as it is now, if no file has changed."""
-        context, spec = self.context, self.context.spec
-        code, reached = await main_exit(context, self.init)
-        specs = [each.context.spec for each in self.whole.members.values()]
-        is_checked = main_process.healthcheck_of(spec, context.image) is not None
+    async def _describe(self, completed: set[str]) -> SavedMember:
+        context = self.context
+        is_checked = main_process.healthcheck_of(context.spec, context.image) is not None
         return replace(
             _unchanged(self._kept),
             steps=context.journal.count,
             network=context.journal.network(),
-            completed=main_process.has_completed(spec, specs, code, reached=reached),
+            completed=self.service in completed,
             ports=0 if is_checked else len(await main_ports(context) or ()),
         )
+
+    async def _completed(self) -> set[str]:
+        """The services whose main processes are done for good."""
+        members = [*self.whole.members.values()]
+        specs = [each.context.spec for each in members]
+        exits = await asyncio.gather(*(main_exit(each.context, each.init) for each in members))
+        return {
+            each.service
+            for each, (code, reached) in zip(members, exits, strict=True)
+            if main_process.has_completed(each.context.spec, specs, code, reached=reached)
+        }
 
     def _record_start(self, outcome: _Moment | Error, began: float) -> None:
         """Give every member its step 0, with the size of its own deltas and no changes."""
