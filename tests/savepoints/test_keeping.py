@@ -159,6 +159,16 @@ def test_they_expire_and_leave_the_store_once_no_backup_needs_them(cluster, clie
     until(lambda: not deltas(cluster, client, box))
 
 
+def test_a_fork_makes_its_layer_again_once_gc_has_taken_it(client):
+    with client.create("busybox", savepoints=True) as box:
+        box.write("/file", "for gc")
+        for _ in range(2):
+            for _ in range(2):
+                with box.fork(1, at=1)[0] as fork:
+                    assert fork.read("/file") == b"for gc"
+            assert client.collect_layers(unused_for=0)
+
+
 def test_a_restart_of_the_agent_misses_no_change(cluster, client):
     with client.create("busybox", savepoints=True) as box:
         for number in range(17):
