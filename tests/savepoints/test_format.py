@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsec_events.model import shell_states
+from dsec_events.model.errors import NotFound
 from dsec_layers.manifest import Corrupt
-from dsec_layers.savepoints.deltas import Deltas, Draft, State
+from dsec_layers.savepoints.deltas import Deltas, Draft, MaskedSecret, State
 from dsec_layers.savepoints.saved import Saved
 from dsec_layers.savepoints.tree import EMPTY, Entry, patch_between, patched
 from dsec_layers.savepoints.unified import unified_diff
@@ -46,6 +47,13 @@ def test_a_shells_state_keeps_any_user_and_script(text, times):
     assert shell_states.unpacked(shell_states.packed(state)) == state
     assert shell_states.user_of(state) == (text or None)
     assert shell_states.unpacked(f"#zlib {text}") == shell_states.NOT_KEPT
+
+
+def test_only_the_placeholder_of_a_real_key_stops_a_recovery():
+    secrets = (MaskedSecret("KEY", 0, 12),)
+    State(shells={"default": "NOTE='[secret plan]'"}, secrets=secrets).require_secrets(None)
+    with pytest.raises(NotFound, match="a shell held a key"):
+        State(shells={"default": "COPY='[secret KEY]'"}, secrets=secrets).require_secrets(None)
 
 
 def save(deltas, previous, name, data):

@@ -23,7 +23,7 @@ from typing import BinaryIO, Self
 import msgspec
 from msgspec import Struct
 
-from dsec_events.masking.keys import MARK
+from dsec_events.masking.keys import placeholder
 from dsec_events.masking.masks import MIN_MASKED_BYTES, Mask
 from dsec_events.model.errors import NotFound
 from dsec_layers.manifest import Corrupt
@@ -93,7 +93,8 @@ class State:
         mask = mask or Mask({})
         lacking = [path for path, entry in walk(self.tree) if not mask.can_unmask(entry.masked)]
         places = [repr(mask.text(os.fsdecode(joined(path)))[:300]) for path in lacking[:1]]
-        places += ("a shell" for each in self.shells.values() if MARK in mask.unmask_text(each))
+        shells = mask.unmask_text("\0".join(self.shells.values()))
+        places += ("a shell" for each in self.secrets if placeholder(each.name) in shells)
         if places:
             raise NotFound(f"{places[0]} held a key from a command's `env`, whose value is gone")
 
