@@ -43,7 +43,8 @@ def test_a_patch_turns_one_tree_into_the_other(old, new):
 
 @given(st.text(st.characters(codec="utf-8", min_codepoint=1)), st.sampled_from([1, 3000]))
 def test_a_shells_state_keeps_any_user_and_script(text, times):
-    state = shell_states.with_user("cd /\n" + text[:30] * times + " " * 50 * times, text)
+    state = shell_states.with_user("cd /\n" + text[:10] * times + " " * 50 * times, text)
+    assert shell_states.fits(state)
     assert shell_states.unpacked(shell_states.packed(state)) == state
     assert shell_states.user_of(state) == (text or None)
     assert shell_states.unpacked(f"#zlib {text}") == shell_states.NOT_KEPT
