@@ -89,7 +89,12 @@ class Cluster:
         return subprocess.Popen(command, env=self.env | (env or {}), **options)
 
     def up(self, *flags):
-        return self.dsec("up", "--detach", *flags)
+        try:
+            return self.dsec("up", "--detach", *flags)
+        except AssertionError as error:  # the home is about to be removed
+            for log in self.home.glob("logs/*.log"):
+                error.add_note(f"{log.name}:\n{log.read_text(errors='replace')[-3000:]}")
+            raise
 
     def down(self):
         return self.dsec("down")

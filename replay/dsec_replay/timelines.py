@@ -236,6 +236,8 @@ def _action(action: Action) -> str:
             return "all changes, and memory"
         case Snapshot(submission=Submission(paths=paths)):
             return f"changes to grade in {cut(shlex.join(paths)) or 'all but the system'}"
+        case Snapshot(include=()):
+            return "no files"
         case Snapshot(exclude=exclude, include=include):
             what = "changes" if include is None else f"changes to {cut(shlex.join(include))}"
             if exclude:
