@@ -70,12 +70,12 @@ def crashed(unit):
     it.busy.run("echo once >>/w/lines; echo said", id="answered")
     it.quiet.write("/w/lines", "once")
     it.server = it.busy.start("sleep 1000")
-    it.secretive.run("echo $TOKEN >/token")
+    it.secretive.run("echo $TOKEN >/token", env={"TOKEN": SECRET, "API_KEY": SECRET})
     it.secretive.set_network("none")
     until(lambda: it.finished.info().main.state == "exited")
     it.serving.run("true")  # which saves what its main process has written
     it.too_deep.run(f"mkdir -p {'/d' * 250}")
-    it.keyed.run("echo $API_KEY >/key", env={"API_KEY": KEY})
+    it.keyed.run("true", env={"API_KEY": KEY})
     with ThreadPoolExecutor() as threads:
         it.command = "echo under way >>/w/lines; sleep 1000"
         it.under_way = threads.submit(it.busy.run, it.command, id="under-way")
@@ -152,7 +152,10 @@ def test_a_main_process_is_ready_again_before_the_next_step_unless_it_had_exited
 def test_it_is_lost_rather_than_go_on_without_what_an_answered_step_wrote(unit, crashed):
     with pytest.raises(dsec.SandboxLost, match=r"after step 1 were not kept.*200 levels"):
         unit.client.get(crashed.too_deep.id).run("true")
-    with pytest.raises(dsec.SandboxLost, match="'/key' held a key"):
+
+
+def test_it_is_lost_rather_than_record_a_key_that_only_its_node_knew(unit, crashed):
+    with pytest.raises(dsec.SandboxLost, match="step 1 had a key in its `env`, API_KEY"):
         unit.client.get(crashed.keyed.id).run("true")
 
 
