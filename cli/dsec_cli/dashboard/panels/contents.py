@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from dsec._transport import paging
 from dsec._transport.node_client import NodeClient
 from dsec.process import read_output
 from dsec_cli.dashboard.panels.messages import indented, message_of
@@ -10,7 +11,7 @@ from dsec_cli.dashboard.panels.steps import command_of, read_steps
 from dsec_cli.dashboard.panels.view import View, given
 from dsec_cli.dashboard.source import Source
 from dsec_events.api import subjects
-from dsec_events.api.control_calls import DownloadChunk, ReadPayload
+from dsec_events.api.control_calls import DownloadChunk, History, ReadPayload
 from dsec_events.model.errors import NotFound
 from dsec_events.model.main_process import restarts_before
 from dsec_events.model.steps import Note, Payload, Run, Step, Unpack, input_of
@@ -128,7 +129,10 @@ async def _so_far(source: Source, step: Step, run: Run) -> dict[str, object]:
     if run.lossless:
         return {"withheld": f"{_LATER} With lossless=True, a read would take it from its reader."}
     node = NodeClient(await source.connect(), step.sandbox_id, step.node)
-    if (await node.step_state(step.id)).has_secrets:
+    history = await source.call(subjects.HISTORY, paging.events_only(step.sandbox_id), History)
+    was_given_secrets = history.events[0].data["spec"].get("secret_names")
+    # A node of an older release never says `has_secrets`.
+    if was_given_secrets or (await node.step_state(step.id)).has_secrets:
         return {"withheld": f"{_LATER} The sandbox has secrets, which only the record masks."}
     ends, _ = await read_output(node, step.id, _PAST_THE_END, _PAST_THE_END, 0)
     stdout, stderr = (max(0, end.offset - PART_BYTES) for end in ends)
