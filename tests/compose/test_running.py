@@ -270,6 +270,14 @@ def test_the_commands_check_start_list_and_stop_a_file(cluster, client, tmp_path
         assert of_a_trainer["app"].run("true").exit_code == 0
 
 
+def test_up_takes_savepoints(cluster, client, tmp_path):
+    file = write(tmp_path, "services: {app: {image: busybox}}") / "compose.yaml"
+    id = cluster.dsec("compose", "up", "-f", file, "--savepoints").stdout.strip()
+    with client.get_composition(id) as app:
+        step = app["app"].run("touch /one").step
+        assert [change.path for change in app.diff(step, service="app")] == ["/one"]
+
+
 def test_importing_the_sdk_loads_no_yaml():
     subprocess.run(
         [sys.executable, "-c", "import dsec, sys; sys.exit('yaml' in sys.modules)"], check=True
