@@ -101,3 +101,13 @@ def test_a_call_does_not_see_the_cgroups_of_an_earlier_ones_commands(client):
     for _ in range(4):
         client.call("busybox", "sleep 900 &", cpu_timeout=5, outputs=["a"])
         assert client.call("busybox", count).text == clean
+
+
+def test_a_call_leaves_no_mode_or_owner_in_proc_net(client):
+    look = "stat -c '%n %a %u %g' /proc/net/* /proc/net/*/*"
+    change = "chmod 600 /proc/net/tcp /proc/net/dev_snmp6/lo; chown 7:7 /proc/net/udp"
+    clean = client.call("busybox", look).text
+    assert "/proc/net/tcp 444" in clean
+    for _ in range(6):
+        client.call("busybox", change)
+        assert client.call("busybox", look).text == clean

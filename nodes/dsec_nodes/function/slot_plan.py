@@ -8,7 +8,8 @@ any other step fails. docs/functions.md lists what else it keeps, and what it ma
 import os
 import posixpath
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from dsec_layers.upper import Ids
@@ -76,8 +77,7 @@ def _prepare(
     """Add the steps that run once. They leave the slot in its stage, which is then read-only."""
     plan.call("setsid")
     rootfs.mount_stage(plan, params, _STAGE)
-    users = container_plan.make_user_namespace(plan, ids)
-    _enter_namespaces(plan, users, ids, params.hostname)
+    users = _make_namespaces(plan, ids, params.hostname)
     sizes = size_files.write(plan, params.spec)
     plan.mkdir(_CALL_STAGE)
     _act_as(plan, ids.root)
@@ -88,12 +88,26 @@ def _prepare(
     return _Kept(ids, users, [f"../{folder}" for folder in lower], sizes)
 
 
-def _enter_namespaces(plan: Plan, users: StepResult, ids: Ids, hostname: str) -> None:
-    """Enter new namespaces that `users` owns. A child makes them, as we must stay outside it."""
+def _make_namespaces(plan: Plan, ids: Ids, hostname: str) -> StepResult:
+    """Make a user namespace, which we stay outside, and enter new namespaces that it owns."""
     sysctls = plan.open("proc/sys", os.O_PATH)
+    # Made while no id is mapped, the files of /proc/net belong to the host's root. If they were the
+    # call's, its `chmod` or `chown` would last as long as the network namespace.
+    with container_plan.unmapped_user_namespace(plan, ids) as users, _adopting(plan, "net"):
+        plan.call("setns", users, linux.CLONE_NEWUSER)
+        plan.call("unshare", linux.CLONE_NEWNET)
+    with _adopting(plan, "uts", "ipc"):
+        container_plan.enter_namespaces(plan, users, ids, sysctls, hostname, own_network=False)
+        container_plan.open_loopback(plan, sysctls, (0, id_maps.last_on_host(ids)))
+    return users
+
+
+@contextmanager
+def _adopting(plan: Plan, *kinds: str) -> Iterator[None]:
+    """Have a child run the block's steps, and then enter its namespaces of these kinds."""
     with plan.in_child(linux.CLONE_FILES | signal.SIGCHLD):
-        container_plan.enter_namespaces(plan, users, ids, sysctls, hostname, own_network=True)
-        made = [plan.open(f"proc/self/ns/{kind}", os.O_RDONLY) for kind in ("net", "uts", "ipc")]
+        yield
+        made = [plan.open(f"proc/self/ns/{kind}", os.O_RDONLY) for kind in kinds]
     for namespace in made:
         plan.call("setns", namespace, 0)
         plan.call("close", namespace)

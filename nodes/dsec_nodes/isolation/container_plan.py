@@ -3,7 +3,8 @@
 import math
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -281,19 +282,25 @@ def enter_root(plan: Plan, root: str) -> None:
 
 
 def make_user_namespace(plan: Plan, ids: Ids) -> StepResult:
-    """Create the user namespace, owned by a host id that no other container has had lately.
+    with unmapped_user_namespace(plan, ids) as users:
+        return users
 
+
+@contextmanager
+def unmapped_user_namespace(plan: Plan, ids: Ids) -> Iterator[StepResult]:
+    """Create the user namespace, and map its ids after the block's steps.
+
+    Its owner is a host id that no other container has had lately.
     The kernel counts message queues, inotify's instances and watches, pending signals, locked
     memory and namespaces against that owner too, and frees some only after a container's end.
     """
     plan.call_per_run("setresuid", lambda: (-1, id_maps.new_owner(), -1))
     zombie = plan.result(NEW_USER_NAMESPACE)  # PID 2, as the first child in a new namespace
     plan.call("setresuid", -1, 0, -1)
+    yield plan.open("proc/2/ns/user", os.O_RDONLY)
     plan.write("proc/2/uid_map", ids.uid_map())
     plan.write("proc/2/gid_map", ids.uid_map())
-    users = plan.open("proc/2/ns/user", os.O_RDONLY)
     plan.call("wait4", zombie, 0, linux.WALL, 0)
-    return users
 
 
 def _join_network(plan: Plan, sysctls: StepResult) -> None:
