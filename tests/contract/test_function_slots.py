@@ -111,3 +111,23 @@ def test_a_call_leaves_no_mode_or_owner_in_proc_net(client):
     for _ in range(6):
         client.call("busybox", change)
         assert client.call("busybox", look).text == clean
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        "socket(AF_INET, SOCK_DGRAM).setsockopt(IPPROTO_IP, IP_ADD_MEMBERSHIP, "
+        "inet_aton('239.1.2.3') + inet_aton('127.0.0.1'))",
+        "socket(AF_INET6, SOCK_DGRAM).setsockopt(IPPROTO_IPV6, IPV6_JOIN_GROUP, "
+        "inet_pton(AF_INET6, 'ff02::77') + struct.pack('i', 1))",
+    ],
+    ids=["igmp", "mld"],
+)
+def test_no_report_of_an_earlier_calls_multicast_group_arrives(client, join):
+    clean = client.call("python", "cat /proc/net/dev").text
+    script = f"import os, struct; from socket import *; {join}; os._exit(0)"
+    for _ in range(2):
+        assert client.call("python", ["python3", "-c", script]).exit_code == 0
+        # The kernel may repeat a report within a second. Several calls, to find the same slot.
+        later = client.call_many("python", "sleep 1; cat /proc/net/dev", stdins=[""] * 4)
+        assert {each.text for each in later} == {clean}

@@ -30,6 +30,11 @@ _NETWORK_STATE = (
     "net/ip6_flowlabel",  # which linger
 )
 """The files in /proc that show what can outlast a process that lacks CAP_NET_ADMIN."""
+_MULTICAST_VERSIONS = {
+    "net/ipv4/conf/lo/force_igmp_version": 2,
+    "net/ipv6/conf/lo/force_mld_version": 1,
+}
+"""Later versions go on reporting a group after its last socket has closed, into the next call."""
 _DOT_ENTRIES_BYTES = 48
 
 
@@ -99,6 +104,9 @@ def _make_namespaces(plan: Plan, ids: Ids, hostname: str) -> StepResult:
     with _adopting(plan, "uts", "ipc"):
         container_plan.enter_namespaces(plan, users, ids, sysctls, hostname, own_network=False)
         container_plan.open_loopback(plan, sysctls, (0, id_maps.last_on_host(ids)))
+        for name, version in _MULTICAST_VERSIONS.items():
+            if os.path.exists(f"/proc/sys/{name}"):
+                plan.write(name, version, at=sysctls)
     return users
 
 
