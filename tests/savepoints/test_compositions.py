@@ -106,6 +106,24 @@ def test_they_go_on_after_a_restart_of_the_agent():
 
 
 @pytest.mark.slow
+def test_a_volume_gets_the_right_secret_after_a_restart_of_the_agent():
+    """The first agent learns of the key last, and the second does not."""
+    token, key = "correct-horse-battery", "sk-0123456789abcdefghijklmn"
+    services = PAIR | {"two": service(secrets={"TOKEN": token})}
+    with (
+        Cluster() as cluster,
+        dsec.Client(cluster.url) as client,
+        client.create_composition(services, volumes=VOLUMES, savepoints=True) as app,
+    ):
+        app["two"].run("echo $TOKEN >/data/token; sleep 0.1")
+        app.diff(app["one"].run("true", env={"A_API_KEY": key}).step, service="one")
+        cluster.kill("node")
+        step = app["one"].run("touch /data/after", env={"A_API_KEY": key}).step
+        with app.fork(1, at=step, service="one")[0] as fork:
+            assert text(fork["one"], "rev /data/token") == token[::-1]
+
+
+@pytest.mark.slow
 def test_a_fork_starts_on_another_node_from_the_history_alone(monkeypatch):
     async def forgotten(connection, id):
         raise dsec.NotFound(id)

@@ -31,6 +31,7 @@ from dsec_events.model.savepoints import (
 )
 from dsec_events.model.steps import Step
 from dsec_layers.savepoints.deltas import Deltas
+from dsec_layers.savepoints.tree import walk
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.main_exit import main_exit
@@ -82,7 +83,7 @@ class SavedComposition:
 
         New ones go last, because a masked file names each by its place.
         """
-        secrets = filter(None, (each.context.secrets for each in self.members.values()))
+        secrets = filter(None, (each.context.secrets for _, each in sorted(self.members.items())))
         for mask in (each.mask for each in secrets if each.has_arrived):
             self._secrets |= {(mask.name_of(value), value.decode()): None for value in mask.values}
         return Mask({}, of_layers=self._secrets) if self._secrets else None
@@ -214,6 +215,9 @@ class MemberSavepoints(Savepoints):
             files = VolumeFiles(context.volume_at(target), self.whole.threads)
             deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
             state = deltas.load(self._kept.volumes.get(name, SavedFiles()).delta, mask)
+            for _, entry in walk(state.tree):
+                if entry.masked:  # an earlier agent had its own order of secrets, so read it again
+                    entry.ctime_ns = 0
             self._volumes[name] = Tracker(files, deltas, state)
         return Part(self.service, name, self._volumes[name], {}, mask)
 
