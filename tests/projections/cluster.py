@@ -78,7 +78,7 @@ class Cluster:
             if isinstance(record, ev.Event) and not record.writer:
                 self.writer.stamp(record, self.now)
                 self.now += 1
-            stream = TRAJECTORIES if isinstance(record, Step) else EVENTS
+            stream = EVENTS if isinstance(record, ev.Event) else TRAJECTORIES
             acknowledged.add(self.appenders[stream].append(record))
         for each in acknowledged:
             await each.wait()

@@ -4,15 +4,18 @@ import duckdb
 
 from dsec_events.model import events as ev
 from dsec_events.model.private_networks import Attachment
+from dsec_events.model.savepoints import FileChange, Savepoint
 from dsec_events.model.spec import Quota
+from dsec_events.model.steps import Note
 from dsec_projections import catalog, segments
-from tests.projections.cluster import admission, exited, life, step
+from tests.projections.cluster import START, admission, exited, life, step
 
 
 def activity(project, serial):
     """Something for every view, with the project's name in each row."""
     shared = {"volumes": {"/v": "v"}, "networks": {"net": Attachment()}}
     requested, *rest = admission("a", project=project, **shared)
+    where = {"project": project, "sandbox_id": "a", "serial": serial, "node": "n1"}
     return [
         ev.VolumeCreated(project, "v", f"{serial:016}-1", 8),
         requested,
@@ -27,6 +30,8 @@ def activity(project, serial):
         ),
         ev.Blocked(project, "a", "n1", "network", "example.org:443"),
         step(1, result=exited(), serial=serial, project=project),
+        step(2, Note(data=project), exited(), serial=serial, project=project),
+        Savepoint(**where, step=1, number=1, at=START, changes=(FileChange("/a", "added", 1),)),
     ]
 
 

@@ -12,6 +12,7 @@ LOST = {
     **dict.fromkeys(SandboxInfo.__struct_fields__),
     **dict.fromkeys(("cpus", "memory_mb", "disk_mb", "pids", "requested_at", "started_at"), 1),
     **dict.fromkeys(("id", "node", "image", "backend", "qos"), "any"),
+    "recoveries": 0,
     "layers": [],
     "labels": {},
     "addresses": {},

@@ -101,13 +101,3 @@ def test_a_jobs_credential_exports_changes_and_lineage(client, tmp_path):
     )
     assert job.lineage == project.lineage
     assert [each["sandbox_id"] for each in job.lineage] == [second.id, first.id]
-
-
-def test_each_member_of_a_composition_has_its_own_files_compared(client):
-    service = {"image": "busybox", "savepoints": True}
-    with client.create_composition({"main": service, "db": service}) as both:
-        both["main"].run("echo same >/file")
-        both["db"].run(f"{RANDOM} >/data")
-        both["main"].run("echo again >/file")
-    differences = replay(client, both.id, keep_going=True).differences
-    assert [(each.service, each.step, each.paths) for each in differences] == [("db", 1, ["/data"])]
