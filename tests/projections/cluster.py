@@ -9,6 +9,7 @@ from dsec_events.api.control_calls import GetHistory, History, Sql, Table
 from dsec_events.log.appender import Appender, Writer
 from dsec_events.log.stream import EVENTS, TRAJECTORIES
 from dsec_events.model import events as ev
+from dsec_events.model.savepoints import Savepoint
 from dsec_events.model.spec import Capacity, Image, Spec, Usage
 from dsec_events.model.steps import Ending, Payload, Run, Step
 from dsec_projections.projector import serve
@@ -68,6 +69,7 @@ class Cluster:
         self.bus, self.url, self.folder = bus, url, folder
         self.file = folder / "projection.duckdb"
         self.appenders = {name: Appender(bus, name) for name in (EVENTS, TRAJECTORIES)}
+        self.appenders[Savepoint] = Appender(bus, TRAJECTORIES, "n1")  # apart from steps
         self.writer = Writer("test")
         self.now = START
 
@@ -78,7 +80,7 @@ class Cluster:
             if isinstance(record, ev.Event) and not record.writer:
                 self.writer.stamp(record, self.now)
                 self.now += 1
-            stream = EVENTS if isinstance(record, ev.Event) else TRAJECTORIES
+            stream = {Step: TRAJECTORIES, Savepoint: Savepoint}.get(type(record), EVENTS)
             acknowledged.add(self.appenders[stream].append(record))
         for each in acknowledged:
             await each.wait()

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from dsec_events.log.stream import Stream
+from dsec_events.log.stream import EVENTS, TRAJECTORIES, Stream
 from dsec_events.transport.bus import Bus
 from tests.projections.cluster import Cluster, initial_events
 
@@ -12,7 +12,7 @@ async def cluster(nats_url, tmp_path):
     """A log with one node in it, and no projector yet."""
     bus = await Bus.connect(nats_url)
     cluster = Cluster(bus, nats_url, tmp_path / "projector")
-    for name in cluster.appenders:
+    for name in (EVENTS, TRAJECTORIES):
         await Stream(bus, name).ensure()
     appending = [asyncio.create_task(each.run()) for each in cluster.appenders.values()]
     await cluster.append(*initial_events())
