@@ -16,6 +16,7 @@ from dsec_nodes.machine.vm_resources import VmResourceManager
 from dsec_nodes.network import namespaces
 from dsec_nodes.network.netns import NetnsSetup, PacketMark
 from tests.network.world import CDN
+from tests.waiting import until
 
 GUEST = "192.0.0.2"
 TUNSETIFF, IFF_TAP_NO_PI = 0x400454CA, 0x1002
@@ -109,6 +110,6 @@ def test_ipv6_is_dropped(machine):
         listener = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
     with listener:
         listener.bind(("::", 0))
-        assert heard()
+        until(heard)  # the kernel sets IPv6 up a moment after the link has a carrier
         with closing(NetnsSetup(machine)):
             assert not heard()
