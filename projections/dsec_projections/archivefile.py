@@ -10,7 +10,7 @@ import msgspec
 
 from dsec_events.api import wire
 from dsec_events.log.archive import Message
-from dsec_events.model.events import UnreadableLog
+from dsec_events.model.decoding import UnreadableLog
 
 FORMAT = 1
 _KEY = "dsec_archive_format"

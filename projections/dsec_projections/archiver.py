@@ -20,8 +20,8 @@ from dsec_events.api import subjects
 from dsec_events.log.archive import ArchivedRange, Folder, Message
 from dsec_events.log.checkpoint import sequence_of
 from dsec_events.log.stream import EVENTS, Stream, StreamInfo
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.errors import Error, NotFound, Unavailable
-from dsec_events.model.events import UnreadableLog
 from dsec_events.transport.backpressure import Backpressure
 from dsec_events.transport.bus import Bus
 from dsec_projections import archivefile

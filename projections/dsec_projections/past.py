@@ -19,6 +19,7 @@ from dsec_events.api.sandbox_info import describe
 from dsec_events.api.subjects import DEFAULT_PROJECT
 from dsec_events.fold.apply import fold
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import decode_events
 from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized
 from dsec_events.model.lifecycle import HOLDS_QUOTA, Phase
 from dsec_events.model.spec import Capacity
@@ -146,7 +147,7 @@ class _PastTables:
                 if with_id
                 else f"no sandbox has had the id {id}"
             )
-        events = {(row[0], row[1]): ev.decode_events(row[2].encode())[0] for row in rows}
+        events = {(row[0], row[1]): decode_events(row[2].encode())[0] for row in rows}
         info = _refold(id, self._without_old_delays(events, request))
         arguments = {"serial": serial, "at": self._at}
         ((steps, under_way),) = self._cursor.execute(_STEPS, arguments).fetchall()

@@ -21,8 +21,8 @@ from tenacity import before_sleep_log, retry, retry_if_exception_type, stop_afte
 from dsec_events.log import checkpoint
 from dsec_events.log.archive import Archive
 from dsec_events.log.stream import EVENTS, TRAJECTORIES, Record, Stream
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.errors import Unavailable
-from dsec_events.model.events import UnreadableLog
 from dsec_events.model.recovery import holds_takeovers
 from dsec_events.model.state import State
 from dsec_events.transport.bus import Bus

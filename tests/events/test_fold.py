@@ -10,6 +10,7 @@ from dsec_events.fold import expiry, rewards
 from dsec_events.fold.apply import fold
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import UnreadableLog, decode_events
 from dsec_events.model.lifecycle import HOLDS_QUOTA, ON_NODE, STARTING, TRANSITIONS, Phase, diagram
 from dsec_events.model.spec import GRADES, Quota, Spec
 from dsec_events.model.state import Allocated, State
@@ -208,8 +209,8 @@ def test_a_late_reward_counts_and_is_not_for_a_later_sandbox_with_the_same_id():
     ],
 )
 def test_a_reader_stops_at_what_it_does_not_know(batch, words):
-    with pytest.raises(ev.UnreadableLog, match=f"{words}.*[Uu]pgrade"):
-        fold_all(ev.decode_events(batch))
+    with pytest.raises(UnreadableLog, match=f"{words}.*[Uu]pgrade"):
+        fold_all(decode_events(batch))
 
 
 def test_only_an_acknowledgement_counts_for_a_forgotten_sandbox():

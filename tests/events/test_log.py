@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from dsec_events.api import subjects
 from dsec_events.log.appender import BATCH_BYTES, Appender
 from dsec_events.log.stream import EVENTS, Stream
-from dsec_events.model.events import UnreadableLog
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.transport.bus import Bus
 from tests.waiting import eventually
 

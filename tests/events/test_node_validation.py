@@ -13,6 +13,7 @@ from dsec_events.log.node_validation import MAX_EVENT_BYTES, events_of, steps_of
 from dsec_events.log.stream import Record
 from dsec_events.model import events as ev
 from dsec_events.model import steps
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.spec import Capacity, Usage
 from dsec_events.model.state import State
 
@@ -68,7 +69,7 @@ def test_a_message_counts_only_if_the_node_may_write_all_of_it(event):
 )
 def test_what_stops_a_reader_does_not_if_a_node_wrote_it(change):
     data = json.dumps(json.loads(STOPPED) | change).encode()
-    with pytest.raises(ev.UnreadableLog):
+    with pytest.raises(UnreadableLog):
         validated(data, None)
     assert [event.kind for event in validated(data)] == ["disregarded"]
 

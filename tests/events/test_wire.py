@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from dsec_events.api import wire
 from dsec_events.api.control_calls import Create
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import UnreadableLog, decode_events
 from dsec_events.model.errors import BY_CODE, Error, InvalidRequest, Problem
 from tests.events.logs import line, random_log
 
@@ -38,7 +39,7 @@ def test_a_create_is_fit_for_the_log_or_is_refused(field, value):
         asked = wire.decode_call(json.dumps({"image": "i", field: value}).encode(), Create)
         event = ev.Requested("p", "a", asked.spec(), asked.count)
         assert field != "unknown"
-        assert ev.decode_events(line(event)) == [event]
+        assert decode_events(line(event)) == [event]
 
 
 @given(st.binary() | st.just(b"[" * 100_000))
@@ -51,10 +52,10 @@ def test_noise_is_an_invalid_request(noise):
 @given(st.integers())
 def test_events_come_back_as_they_were(seed):
     events = random_log(seed)
-    assert ev.decode_events(b"".join(map(line, events))) == events
+    assert decode_events(b"".join(map(line, events))) == events
 
 
 @given(st.integers(0, len(LOG)), st.binary(min_size=1, max_size=3))
 def test_a_damaged_batch_is_read_whole_or_not_at_all(at, noise):
-    with suppress(ev.UnreadableLog):
-        assert len(ev.decode_events(LOG[:at] + noise + LOG[at:])) == 40
+    with suppress(UnreadableLog):
+        assert len(decode_events(LOG[:at] + noise + LOG[at:])) == 40

@@ -15,8 +15,8 @@ from dsec_events.api import subjects
 from dsec_events.log import checkpoint
 from dsec_events.log.archive import Archive, Folder, Message
 from dsec_events.log.stream import EVENTS, TRAJECTORIES, Stream
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.errors import Unavailable
-from dsec_events.model.events import UnreadableLog
 from dsec_events.model.state import State
 from dsec_events.transport.bus import Bus
 from dsec_layers.limits import StoreLimits

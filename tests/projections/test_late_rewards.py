@@ -8,6 +8,7 @@ import dsec
 from dsec_events.api import subjects, wire
 from dsec_events.fold import expiry
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import decode_events
 from tests.projections.cluster import exited, step
 from tests.services.world import World
 
@@ -45,7 +46,7 @@ class WorldWithProjector:
 
     async def _query(self, subject, query):
         for batch in self.world.log[self._copied :]:
-            await self._cluster.append(*ev.decode_events(batch))
+            await self._cluster.append(*decode_events(batch))
         self._copied = len(self.world.log)
         served = subjects.served(subject, "default")
         return await self._cluster.bus.exchange(served, query, patience=60)

@@ -12,6 +12,7 @@ from dsec_events.log import checkpoint
 from dsec_events.log.appender import Writer
 from dsec_events.log.stream import EVENTS, Stream
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.errors import Unavailable
 from dsec_events.transport.bus import Bus
 from dsec_projections import projector, segments
@@ -230,7 +231,7 @@ async def test_it_stops_if_the_log_is_replaced_under_it(cluster):
                 await cluster.append(event)
             await cluster.rows("SELECT 1")
 
-    stops = pytest.RaisesExc(ev.UnreadableLog, match="no longer holds")
+    stops = pytest.RaisesExc(UnreadableLog, match="no longer holds")
     with pytest.RaisesGroup(stops, flatten_subgroups=True):
         await replace_the_log()
 
@@ -310,5 +311,5 @@ async def test_a_query_that_meets_a_damaged_block_is_answered_from_a_rebuilt_fil
 
 async def test_it_stops_at_an_event_that_it_does_not_know(cluster):
     await cluster.bus.exchange(subjects.stream(EVENTS), b'{"kind":"teleported"}', patience=5)
-    with pytest.RaisesGroup(pytest.RaisesExc(ev.UnreadableLog, match="teleported")):
+    with pytest.RaisesGroup(pytest.RaisesExc(UnreadableLog, match="teleported")):
         await projector.serve(cluster.url, cluster.folder, lambda: None)

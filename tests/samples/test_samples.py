@@ -18,7 +18,7 @@ from dsec_events.log import checkpoint
 from dsec_events.log.archive import Archive, Folder
 from dsec_events.log.node_validation import events_of
 from dsec_events.log.stream import EVENTS, Record
-from dsec_events.model.events import decode_events
+from dsec_events.model.decoding import decode_events
 from dsec_events.model.state import State
 from dsec_events.transport.bus import Bus
 from dsec_layers.location import open_store

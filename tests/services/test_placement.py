@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from dsec_events.api import subjects
 from dsec_events.api.assignments import AttemptRef, Reconcile
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import decode_events
 from dsec_events.model.spec import Vmm
 from dsec_services.placement import pending_queue, service
 from tests.services.world import IMAGE
@@ -242,6 +243,6 @@ def test_an_assignment_for_a_replaced_agent_is_not_sent_to_the_next(world, node)
     world.append(*world.process.unsent)
     world.write(ev.Lost("default", "a", node.name, 1, "its node was silent"))
     node.join()
-    world.process.roles.read(ev.decode_events(b"".join(world.log[read:])), world.now)
+    world.process.roles.read(decode_events(b"".join(world.log[read:])), world.now)
     world.process.roles.end_batch(world.now)
     assert node.assignments() == []

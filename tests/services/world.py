@@ -8,6 +8,7 @@ from dsec_events.api import subjects, wire
 from dsec_events.api.assignments import Assignments, Heartbeat
 from dsec_events.log.appender import Writer
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import decode_events
 from dsec_events.model.spec import FEATURES, Capacity, Image, Quota, Usage
 from dsec_events.model.state import State
 from dsec_layers.store import FolderStore
@@ -56,7 +57,7 @@ class Process:
     def read(self):
         for batch in self.world.log[self.position :]:
             self.position += 1
-            self.roles.read(ev.decode_events(batch), self.world.now)
+            self.roles.read(decode_events(batch), self.world.now)
             self.roles.end_batch(self.world.now)
 
     def step(self):
@@ -212,4 +213,4 @@ class World:
         return self.ask(subjects.GET, id=id)()
 
     def events(self, kind):
-        return [e for batch in self.log for e in ev.decode_events(batch) if isinstance(e, kind)]
+        return [e for batch in self.log for e in decode_events(batch) if isinstance(e, kind)]

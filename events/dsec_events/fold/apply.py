@@ -16,6 +16,7 @@ from dsec_events.fold.sandboxes import move_request, move_sandbox
 from dsec_events.fold.savepoints import apply_savepoints_event
 from dsec_events.fold.verdicts import SetAside, Verdict
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.interning import intern
 from dsec_events.model.lifecycle import Phase
 from dsec_events.model.state import Project, Request, Role, Sandbox, State, node_role
@@ -104,7 +105,7 @@ def _apply_cluster_event(state: State, event: ev.Event) -> SetAside | None:
     match event:
         case ev.RulesAnnounced(rules=rules):
             if rules > ev.RULES:
-                raise ev.UnreadableLog(
+                raise UnreadableLog(
                     f"the log goes on under rules {rules}, and this release of dsec knows "
                     f"rules up to {ev.RULES}. Upgrade this process."
                 )

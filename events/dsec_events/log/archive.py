@@ -20,8 +20,8 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.errors import NotFound
-from dsec_events.model.events import UnreadableLog
 
 _RANGE = re.compile(r"(\d{12,20})-(\d{12,20})-[0-9a-f]{32}\.parquet")
 _CHECKPOINT = re.compile(r"(\d{12,20})-([0-9a-f]{16})-[0-9a-f]{32}\.gz")

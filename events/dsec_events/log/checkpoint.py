@@ -23,8 +23,9 @@ from msgspec.structs import asdict, astuple
 
 from dsec_events.fold import bookkeeping
 from dsec_events.log.stream import Record, Stream, StreamInfo
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.errors import Error
-from dsec_events.model.events import RULES, UnreadableLog
+from dsec_events.model.events import RULES
 from dsec_events.model.interning import intern
 from dsec_events.model.savepoints import KeptSavepoints
 from dsec_events.model.spec import Capacity, Image, Quota, Spec

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dsec_events.log.appender import BATCH_BYTES
 from dsec_events.log.stream import Record
 from dsec_events.model import events as ev
+from dsec_events.model.decoding import UnreadableLog, decode_events
 from dsec_events.model.recovery import Takeover, decode_takeovers
 from dsec_events.model.savepoints import Savepoint, decode_savepoints
 from dsec_events.model.state import node_role
@@ -29,7 +30,7 @@ _NODE_EVENTS = frozenset(
 def events_of(record: Record) -> Sequence[ev.Event]:
     """Decode a message's events. The fold checks later that the sandboxes are the node's own."""
     if (node := record.node) is None:
-        return ev.decode_events(record.data)
+        return decode_events(record.data)
 
     def disregarded(why: str) -> list[ev.Event]:
         return [ev.Disregarded(node, why, at=record.microseconds / 1e6)]
@@ -37,8 +38,8 @@ def events_of(record: Record) -> Sequence[ev.Event]:
     if len(record.data) > MAX_EVENT_BYTES:
         return disregarded(f"it has over {MAX_EVENT_BYTES:,} bytes")
     try:
-        events = ev.decode_events(record.data)
-    except ev.UnreadableLog as error:
+        events = decode_events(record.data)
+    except UnreadableLog as error:
         return disregarded(str(error)[:_MAX_QUOTED])
     writer = f"{node_role(node)}/"
     for event in events:
@@ -55,7 +56,7 @@ def steps_of(record: Record) -> list[Step]:
         return decode_steps(record.data)
     try:
         steps = decode_steps(record.data)
-    except ev.UnreadableLog:
+    except UnreadableLog:
         return []
     return [step for step in steps if step.node == record.node and not _has_nested_masks(step)]
 
@@ -64,7 +65,7 @@ def savepoints_of(record: Record) -> list[Savepoint]:
     """Decode a message that `holds_savepoints`, as `steps_of` does the others."""
     try:
         return [each for each in decode_savepoints(record.data) if each.node == record.node]
-    except ev.UnreadableLog:
+    except UnreadableLog:
         return []
 
 
@@ -72,7 +73,7 @@ def takeovers_of(record: Record) -> list[Takeover]:
     """Decode a message that `holds_takeovers`, as `steps_of` does the others."""
     try:
         return [each for each in decode_takeovers(record.data) if each.node == record.node]
-    except ev.UnreadableLog:
+    except UnreadableLog:
         return []
 
 

@@ -15,8 +15,8 @@ from tenacity import AsyncRetrying, before_sleep_log, retry_if_exception_type, w
 from dsec_events.api import subjects, wire
 from dsec_events.log import jetstream
 from dsec_events.log.archive import Archive, ArchivedRange, Folder, Message, new_key, parse_epochs
+from dsec_events.model.decoding import UnreadableLog
 from dsec_events.model.errors import Unavailable
-from dsec_events.model.events import UnreadableLog
 from dsec_events.telemetry import metrics
 from dsec_events.telemetry.instruments import Readings
 from dsec_events.transport.bus import Bus, status_of

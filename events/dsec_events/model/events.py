@@ -1,15 +1,14 @@
-"""Every event on the `EVENTS` stream, and its wire form: one JSON object a line.
+"""Every event on the `EVENTS` stream.
 
 Stored logs hold these names and fields for good. A change of meaning needs a new `v`, and a
 change in what the fold accepts needs new `RULES`.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from dsec_events.model.errors import Error, Problem
+from dsec_events.model.errors import Problem
 from dsec_events.model.main_process import MainStatus
 from dsec_events.model.private_networks import Addresses
 from dsec_events.model.spec import Amount, Capacity, Count, Image, Quota, Spec, Time, Usage, Vmm
@@ -30,12 +29,6 @@ FIRST_CREDENTIAL = "first"
 
 EXPLICIT_PAUSE_REASONS = frozenset({"requested", "job", "lease"})
 """The reasons for a pause that a user asked for. The idle timeout does not apply to these."""
-
-
-class UnreadableLog(Error):
-    """The log has data that this release does not know, or was replaced by another log."""
-
-    code = "unreadable_log"
 
 
 class Event(msgspec.Struct, kw_only=True, tag_field="kind", gc=False):
@@ -621,29 +614,3 @@ AnyEvent = (
     | Noted
     | Acknowledged
 )
-
-_decoder = msgspec.json.Decoder(AnyEvent)
-
-
-def decode_events(batch: bytes) -> Sequence[Event]:
-    """Decode one message of the log. Raises `UnreadableLog`, as a reader must skip nothing."""
-    events, at = decode_batch(_decoder, batch, "an event"), None
-    for event in events:  # the state keeps five times for each sandbox, and a burst has few
-        if event.at == at:
-            event.at = at
-        at = event.at
-    return events
-
-
-def decode_batch(decoder: "msgspec.json.Decoder[Any]", batch: bytes, what: str) -> list[Any]:
-    """Decode lines of versioned records. `what` names one in an error."""
-    advice = "If a newer release of dsec wrote it, upgrade this process."
-    try:
-        records = decoder.decode_lines(batch)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UnreadableLog(f"{what} in the log cannot be read: {error}. {advice}") from None
-    for record in records:
-        if record.v != 1:
-            kind = f"`{record.kind}`" if isinstance(record, Event) else what
-            raise UnreadableLog(f"the log has version {record.v} of {kind}. {advice}")
-    return records

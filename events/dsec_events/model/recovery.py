@@ -13,7 +13,7 @@ record came before any takeover, as it is placement that would have to assign th
 import msgspec
 from msgspec import Struct
 
-from dsec_events.model.events import decode_batch
+from dsec_events.model.decoding import decode_batch
 from dsec_events.model.spec import Count, Usage
 
 MAX_RECOVERIES = 3

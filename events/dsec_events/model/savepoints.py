@@ -9,8 +9,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from dsec_events.model.decoding import decode_batch
 from dsec_events.model.errors import InvalidRequest, NotFound, Problem
-from dsec_events.model.events import decode_batch
 from dsec_events.model.network import Network
 from dsec_events.model.spec import Amount, Count, Digest, Time
 

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from dsec_events.model.decoding import decode_batch
 from dsec_events.model.errors import Problem
-from dsec_events.model.events import decode_batch
 from dsec_events.model.network import Network
 from dsec_events.model.spec import MAX_LAYERS, Amount, Count, Digest, Id, Origin, Time
 
