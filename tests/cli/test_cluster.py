@@ -82,6 +82,7 @@ def test_ctrl_c_is_a_down_and_the_home_remembers(idle):
     assert kinds[-2:] == ["stop_requested", "stopped"]
 
 
+@pytest.mark.slow
 def test_a_killed_supervisors_orphans_are_taken_over_by_up_and_ended_by_down():
     with Cluster() as cluster:
         with dsec.Client(cluster.url) as client:

@@ -271,6 +271,7 @@ def test_more_data_than_a_node_keeps_in_memory(box, fork):
     assert sh(fork(box), "md5sum /w/*") == sh(box, "md5sum /w/*")
 
 
+@pytest.mark.slow
 def test_the_layers_have_a_limit(client, create, fork, tmp_path):
     def pack(number):
         (folder := tmp_path / str(number)).mkdir()

@@ -102,6 +102,7 @@ def root_password(folder):
     return Home(folder).read_secrets().project_password
 
 
+@pytest.mark.slow
 def test_each_restore_that_revokes_gets_a_root_password_of_its_own(tmp_path):
     saved = tmp_path / "backup"
     revoke = ("restore", saved, "--credentials", "revoke")
@@ -223,6 +224,7 @@ def test_gc_while_a_backup_copies_the_store_deletes_nothing_that_it_needs(tmp_pa
         assert layer not in layer_files(cluster.home / "store")
 
 
+@pytest.mark.slow
 def test_a_rehearsed_restore_and_its_original_delete_none_of_each_others_layers(tmp_path):
     store, saved = tmp_path / "store", tmp_path / "backup"
     with (

@@ -19,6 +19,7 @@ import dsec
 from dsec_events.api import wire
 from tests.cluster import Cluster, until
 from tests.faults import kernel_quotas, restarts, storage
+from tests.faults.conftest import slow
 from tests.harnesses.inside.injected import init_of, new_marker
 from tests.neighbours import busy_neighbour, compute
 
@@ -141,6 +142,7 @@ FAULTS = (
     *(agent_killed, control_plane_killed, init_killed, proxies_killed, job_paused, cpu_taken),
     *(disk_hogged, disk_filled, kernel_quota_taken, layer_damaged, *ON_A_SHARED_STORE),
 )
+SLOW_FAULTS = (job_paused, disk_hogged, kernel_quota_taken, cache_stalled)
 
 
 @pytest.fixture(scope="module")
@@ -214,7 +216,10 @@ def strike(node, fault, phase, seed, folder):
     return {name: outcome for name, (_, outcome) in ends.items()}
 
 
-@pytest.fixture(params=FAULTS, ids=lambda fault: fault.__name__)
+@pytest.fixture(
+    params=[slow(each) if each in SLOW_FAULTS else each for each in FAULTS],
+    ids=lambda fault: fault.__name__,
+)
 def fault(request):
     return request.param
 

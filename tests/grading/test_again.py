@@ -58,6 +58,7 @@ def test_each_name_has_its_own_reward(client, agent):
     assert client.sql(query, [agent.id])[0]["reward"] == 1
 
 
+@pytest.mark.slow
 async def test_rollouts_that_fill_the_quota_are_all_graded(cluster, client, tmp_path):
     url = client.create_project(f"full-{wire.new_id()}", sandboxes=4, stored_mb=8)
     with dsec.Client(url) as own:

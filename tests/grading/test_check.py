@@ -48,6 +48,7 @@ def test_the_stock_cheats_do_make_the_command_succeed_if_all_files_arrive(client
     }
 
 
+@pytest.mark.slow
 def test_a_folder_of_tasks_shows_which_are_wrong(cluster, tmp_path):
     def answer_task(name, toml=ANSWER_TASK, solution="42"):
         files = {"dsec-task.toml": toml, "hidden/expected": "42", "solution/answer": solution}

@@ -67,10 +67,15 @@ def test_the_baseline_runs_once_for_a_task_and_only_when_it_is_needed(client, cr
     [
         ["env", "PYTHONPATH=.", "pytest", "-q"],
         f"{PYTEST} | tail -n 1",
-        "timeout 100 env A=b python3 -m py''test",
-        f"echo 'Running {PYTEST}'; {PYTEST} >/dev/null",
-        f"{PYTEST} tests/test_calc.py && {PYTEST} tests/test_old.py || exit 1",
         f"for file in tests/test_*.py; do {PYTEST} $file; done",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (
+                "timeout 100 env A=b python3 -m py''test",
+                f"echo 'Running {PYTEST}'; {PYTEST} >/dev/null",
+                f"{PYTEST} tests/test_calc.py && {PYTEST} tests/test_old.py || exit 1",
+            )
+        ),
     ],
 )
 def test_pytest_must_report_however_it_is_started(agent, command):

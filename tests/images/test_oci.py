@@ -50,6 +50,7 @@ def test_an_upper_layer_deletes_and_replaces(client, layout, compression):
         assert sandbox.run(script).text == "new\n/usr/bin/added\n700:42\nf"
 
 
+@pytest.mark.slow
 def test_many_layers_some_empty_and_some_repeated(client, layout):
     many = [tar_of(entry(f"many/{n}")) for n in range(105)]
     layers = [BASE, note("a"), tar_of(), b"", tar_of(entry(".wh.note")), *many, note("a")]

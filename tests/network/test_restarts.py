@@ -155,6 +155,7 @@ def test_denials_just_before_a_stop_are_logged(create, client):
     until(lambda: blocked(client, sandbox) == {f"{OTHER}:22": 1})
 
 
+@pytest.mark.slow
 def test_proxies_come_and_go_with_the_sandboxes(world):
     room_for_two = ["prlimit", f"--nofile={2 * DESCRIPTORS_PER_SANDBOX + 100}"]
     cluster = Cluster()

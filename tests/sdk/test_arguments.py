@@ -134,6 +134,7 @@ def deep(tmp_path):
     subprocess.run(["rm", "-rf", *tmp_path.iterdir()], check=True)
 
 
+@pytest.mark.slow
 async def test_a_folder_is_walked_to_any_depth(deep):
     with tarfile.open(fileobj=io.BytesIO(b"".join(tar_chunks(deep)))) as archive:
         assert archive.getnames()[DEPTH:] == ["d/" * DEPTH + "f"]

@@ -74,6 +74,7 @@ def test_pressure_pauses_the_best_effort_sandbox_and_kills_nothing(tight, client
     assert [box.run(ASK).stdout for box in (older, cheap, newest)] == [b"77\n"] * 3
 
 
+@pytest.mark.slow
 def test_pressure_passes_over_a_sandbox_that_computes(tight, client):
     building = holding(client, 100, qos="best_effort", cpus=0.1)
     building.run(f"({SPIN}) &")

@@ -132,6 +132,7 @@ def test_a_silent_node_is_lost_and_on_its_return_cleans_up_and_takes_work(small)
             assert fresh.run("true").exit_code == 0
 
 
+@pytest.mark.slow
 def test_an_agent_that_restarts_while_placement_is_away_keeps_its_sandboxes(small):
     placement, node = small.pid("placement"), small.pid("node")
     with dsec.Client(small.url) as client, client.create("busybox") as sandbox:

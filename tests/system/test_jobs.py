@@ -23,6 +23,7 @@ def trajectories(process):
     return [json.loads(line) for line in out.splitlines()]
 
 
+@pytest.mark.slow
 def test_a_trainer_that_is_killed_goes_on_to_the_same_trajectories(cluster, client):
     expected = trajectories(trainer(cluster, "calm"))
     with trainer(cluster, "killed") as doomed:

@@ -160,6 +160,7 @@ def test_sandboxes_are_lost_with_both_cache_and_keeper_and_new_ones_work(cluster
     assert len(mounts(cluster)) == 1
 
 
+@pytest.mark.slow
 def test_a_shared_folder_that_rots(tmp_path):
     with Cluster("--store", tmp_path / "shared") as cluster:
         cluster.down()

@@ -25,6 +25,7 @@ async def test_a_refused_call_without_a_reply_subject_is_logged_with_its_id(clus
     assert "pw" not in line
 
 
+@pytest.mark.slow
 def test_an_outage_is_not_idle_time_and_a_shutdown_is_no_clients_stop():
     timeout = OUTAGE_SECONDS + 2
     with Cluster() as own:

@@ -144,6 +144,7 @@ def test_the_server_comes_back_from_a_disk_that_was_really_full():
         (home / "filler").unlink()
 
 
+@pytest.mark.slow
 def test_a_projection_over_its_limit_stops_new_work_and_keeps_its_rows(upload):
     cluster = Cluster()
     (cluster.home / "dsec.toml").write_text("[log]\nprojection_mb = 32\n")
