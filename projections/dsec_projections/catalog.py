@@ -18,7 +18,7 @@ VIEWS = {
     for name in (
         *("events", "steps", "commands", "guards", "rewards", "test_results", "notes"),
         *("sandboxes", "usage", "network_members", "volumes", "mounts"),
-        *("nodes", "capacity", "image_loads", "savepoints", "file_changes"),
+        *("nodes", "capacity", "image_loads", "savepoints", "file_changes", "forks", "lineage"),
     )
 }
 """Each view's SQL, in dependency order."""

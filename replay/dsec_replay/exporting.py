@@ -102,7 +102,7 @@ async def _rewards(client: AsyncClient, recording: Recording) -> list[dict[str, 
     """The sandbox's latest reward of each name. Those of its steps are among its events."""
     first_of_grader: dict[str, Graded] = {}
     for event in recording.events:
-        if event.kind == "graded" and event.accepted and not event.data.get("step"):
+        if event.kind == "graded" and event.accepted and event.data.get("step") is None:
             first_of_grader.setdefault(event.data["grader"], msgspec.convert(event.data, Graded))
     latest = {name_of_reward(each.name, each.grader): each for each in first_of_grader.values()}
     given = sorted(latest.values(), key=attrgetter("at"))

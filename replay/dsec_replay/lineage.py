@@ -11,17 +11,15 @@ from dsec_events.model.errors import InvalidRequest, NotFound
 from dsec_events.model.steps import FORKED_AT_STEP, FORKED_FROM
 from dsec_replay.clients import connection_of
 
-# A fork names its parent by an id, which a later sandbox may have taken.
+# The view `lineage` would work out the ancestors of all sandboxes.
 _PARENTS = """
-    WITH RECURSIVE forks AS MATERIALIZED (
-        SELECT fork.serial AS fork, parent.id, parent.serial, fork.forked_at_step AS step
-        FROM (FROM sandboxes WHERE forked_from IS NOT NULL) AS fork
-        ASOF JOIN sandboxes AS parent
-            ON parent.id = fork.forked_from AND fork.serial > parent.serial
+    WITH RECURSIVE links AS MATERIALIZED (
+        SELECT serial AS fork, parent_id AS id, parent_serial AS serial, parent_step AS step
+        FROM forks
     ), line AS (
-        FROM forks WHERE fork IN (SELECT unnest($1::BIGINT[]))
+        FROM links WHERE fork IN (SELECT unnest($1::BIGINT[]))
         UNION
-        SELECT forks.* FROM forks JOIN line ON forks.fork = line.serial
+        SELECT links.* FROM links JOIN line ON links.fork = line.serial
     )
     FROM line"""
 

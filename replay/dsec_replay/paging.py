@@ -7,6 +7,8 @@ from dsec import AsyncClient
 
 PAGE_BYTES = 4 << 20
 PAGE_ROWS = 10_000
+WHOLE = -1
+"""The place of a row about a sandbox, and not about one of its steps."""
 
 WITHIN_PAGE = f"""
     QUALIFY sum(strlen(data)) OVER (ORDER BY serial, place, name) - strlen(data) < {PAGE_BYTES}
@@ -17,8 +19,8 @@ class Pager:
     """Reads one query's rows about a job's sandboxes, between two serials.
 
     A row has its key (`serial`, `place`, `name`) and its `data`, as text. `place` is a step's
-    number, or 0. The query takes the job, the key to continue after, the last serial and a limit,
-    and ends in `WITHIN_PAGE`.
+    number, or `WHOLE`. The query takes the job, the key to continue after, the last serial and a
+    limit, and ends in `WITHIN_PAGE`.
     """
 
     def __init__(
@@ -26,10 +28,10 @@ class Pager:
     ) -> None:
         self._client, self._query, self._job, self._last = client, query, job, last
         self.page = deque[dict[str, Any]]()
-        self._after: tuple[int, int, str] | None = first, 0, ""
+        self._after: tuple[int, int, str] | None = first, WHOLE, ""
 
-    async def at(self, serial: int, step: int = 0) -> list[dict[str, Any]]:
-        """The rows of a step or, for step 0, of the sandbox itself. Ask for them in order."""
+    async def at(self, serial: int, step: int = WHOLE) -> list[dict[str, Any]]:
+        """The rows of a step, or of the sandbox itself. Ask for them in order."""
         found = []
         while self.page or (self._after and await self._read_page(self._after)):
             if (place := (self.page[0]["serial"], self.page[0]["place"])) > (serial, step):

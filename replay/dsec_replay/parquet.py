@@ -49,6 +49,7 @@ _COLUMNS = {
     "composition": "VARCHAR",
     "service": "VARCHAR",
     "lineage": "STRUCT(sandbox_id VARCHAR, serial BIGINT, step BIGINT)[]",
+    "start_rewards": _REWARDS,
 }
 _COPY = f"""
     COPY (

@@ -176,7 +176,7 @@ def _detail(kind: str, data: dict[str, Any]) -> str:
 
 def _grade(data: dict[str, Any]) -> str:
     line = f"reward {data['reward']:g}, from {data['grader']}"
-    if data.get("step"):
+    if data.get("step") is not None:
         line += f", for step {data['step']}"
     if (explanation := data.get("explanation")) is None:
         return f"{line}. {_json(data['metadata'])}" if data.get("metadata") else line

@@ -39,7 +39,7 @@ from dsec_replay.changes import changes_between, changes_of_step
 from dsec_replay.clients import connection_of, either
 from dsec_replay.jsonwriter import readable, text_of, write_json
 from dsec_replay.lineage import Lineages
-from dsec_replay.paging import PAGE_BYTES, WITHIN_PAGE, Pager
+from dsec_replay.paging import PAGE_BYTES, WHOLE, WITHIN_PAGE, Pager
 from dsec_replay.recording import Progress
 from dsec_replay.rewards import reward_record
 
@@ -87,7 +87,7 @@ _SANDBOXES = f"""
 _OF_JOB = "serial BETWEEN $2 AND $5 AND serial IN (SELECT serial FROM sandboxes WHERE job = $1)"
 _REWARDS = f"""
     WITH standing AS (
-        SELECT serial, coalesce(call_step, 0) AS place, name, sequence, index, grader
+        SELECT serial, coalesce(call_step, {WHOLE}) AS place, name, sequence, index, grader
         FROM rewards WHERE {_OF_JOB} AND (serial, place, name) > ($2, $3, $4)
         QUALIFY row_number()
             OVER (PARTITION BY serial, place, name ORDER BY sequence DESC, index DESC) = 1
@@ -106,7 +106,7 @@ _REWARDS = f"""
     FROM logged {WITHIN_PAGE}"""
 _LATE_NOTES = f"""
     FROM (
-        SELECT serial, 0 AS place, printf('%020d.%020d', sequence, index) AS name,
+        SELECT serial, {WHOLE} AS place, printf('%020d.%020d', sequence, index) AS name,
             data::VARCHAR AS data
         FROM events
         WHERE kind = 'noted' AND accepted AND {_OF_JOB} AND (serial, place, name) > ($2, $3, $4)
@@ -194,6 +194,8 @@ class _JsonLinesWriter:
             head = {"version": VERSION} | sandbox | {"lineage": lineages.of(serial)}
             self._write(_encode(head)[:-1] + b',"rewards":')
             await write_json(client, await rewards.of(serial), self._write)
+            self._write(b',"start_rewards":')
+            await write_json(client, await rewards.of(serial, 0), self._write)
             self._write(b',"steps":[')
             late = [
                 msgspec.json.decode(row["data"], type=Noted) for row in await late_notes.at(serial)
@@ -231,7 +233,7 @@ class _Rewards:
         self._client, self._events = client, Pager(client, _REWARDS, job, first, last)
         self._tests_steps: dict[int, Step | None] = {}
 
-    async def of(self, serial: int, step: int = 0) -> list[dict[str, Any]]:
+    async def of(self, serial: int, step: int = WHOLE) -> list[dict[str, Any]]:
         """The rewards of a step or of the sandbox, oldest first. Ask for them in order."""
         records = []
         for row in await self._events.at(serial, step):

@@ -394,6 +394,7 @@ class AsyncSandbox:
         the same grade. A sandbox that has ended can be graded again.
 
         With `at`, the files are those of that step's savepoint, and the reward is for that step.
+        0 is the sandbox's start.
         """
         arguments = {
             "paths": paths,

@@ -85,6 +85,7 @@ async def test_a_forgotten_sandboxs_steps_take_rewards_apart_from_its_own(cluste
         for number, value in given[:-1]:
             await dsec.AsyncSandbox(combined, "a", None).record_reward(value, step=number)
         assert await combined.reward(reward=1, step=1, serial=99) == "not_found"
+        assert await combined.reward(reward=1, step=0, serial=99) == "not_found"
         assert await combined.reward(reward=1, step=3, serial=1) == "not_found"
         assert await combined.reward(reward=1, step=1, serial=1, id="b") == "not_found"
     assert await combined.reward(reward=1, step=2, serial=1) is None  # with no projector

@@ -6,7 +6,7 @@ from dsec_events.model import events as ev
 from dsec_events.model.private_networks import Attachment
 from dsec_events.model.savepoints import FileChange, Savepoint
 from dsec_events.model.spec import Quota
-from dsec_events.model.steps import Note
+from dsec_events.model.steps import FORKED_FROM, Note
 from dsec_projections import catalog, segments
 from tests.projections.cluster import START, admission, exited, life, step
 
@@ -39,16 +39,20 @@ async def test_a_project_is_given_its_own_rows_only(cluster):
     projects = ["default", "red", "blue"]
     for serial, project in enumerate(projects, 1):
         await cluster.append(*activity(project, serial))
+    for project in projects:
+        await cluster.append(*admission("fork", project=project, labels={FORKED_FROM: "a"}))
     owned = sorted(catalog.VIEWS.keys() - {"nodes", "capacity"})
     views = " UNION ALL ".join(f"SELECT '{view}', project FROM {view}" for view in owned)
     query = f"SELECT DISTINCT * FROM ({views}) t(view, project) WHERE project != '' ORDER BY ALL"
     async with cluster.projector():
-        for project in projects:
+        for serial, project in enumerate(projects, 1):
             found = await cluster.rows(query, project=project)
             assert found == [[view, project] for view in owned]
             assert {e.data["project"] for e in (await cluster.history("a", 0, project)).events} == {
                 project
             }
+            parents = "SELECT ancestor_serial FROM lineage WHERE depth > 0"
+            assert await cluster.rows(parents, project=project) == [[serial]]
         aside = "SELECT set_aside FROM events WHERE NOT accepted ORDER BY ALL"
         assert await cluster.rows(aside, project="red") == [["repeat"], ["unknown"]]
         shared = "SELECT kind FROM events WHERE coalesce(project, '') = '' ORDER BY at"

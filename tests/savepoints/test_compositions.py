@@ -177,8 +177,11 @@ def test_a_grade_of_a_step_is_reviewed_and_keeps_what_a_start_would_undo(cluster
     assert "/data/conftest.py" in first.dropped
     later = cluster.dsec("grade", app.id, "--service=agent", f"--at={step + 1}", "cat", "code")
     assert float(later.stdout) == 0
+    assert app.grade(
+        "test ! -e code && wget -qO- web/page | grep old", service="agent", at=0
+    ).reward
     query = "select call_step from rewards where sandbox_id = ? order by 1"
-    assert [row["call_step"] for row in client.sql(query, [app["agent"].id])] == [step, step + 1]
+    assert [row["call_step"] for row in client.sql(query, [app["agent"].id])] == [0, step, step + 1]
 
 
 def test_a_rewind_restores_all_and_starts_the_servers_again(cluster, app):

@@ -208,8 +208,10 @@ def test_a_grade_at_a_step_takes_the_changes_for_the_agents(client):
         assert box.grade(command, at=1, report=False).reward == 0
     grade = box.grade(command, at=2, report=False)
     assert (grade.reward, [*grade.dropped]) == (1, ["/etc/planted"])
-    query = "select call_step as step, reward from rewards where sandbox_id = ? order by step"
-    assert client.sql(query, [box.id]) == [{"step": 1, "reward": 0}, {"step": 2, "reward": 1}]
+    assert box.grade("! test -e answer", at=0, report=False).reward == 1
+    query = "select call_step, reward from rewards where sandbox_id = ? order by call_step"
+    assert [[*row.values()] for row in client.sql(query, [box.id])] == [[0, 1], [1, 0], [2, 1]]
+    assert client.sql("select reward from sandboxes where id = ?", [box.id]) == [{"reward": None}]
 
 
 def test_a_step_past_the_limit_is_not_kept_and_can_be_undone(client, box):

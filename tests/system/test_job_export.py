@@ -124,6 +124,7 @@ def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
     for id in ("late", "later"):
         box.note(id, id=id)
     client.record_reward(box.id, 0.5, grader="style", metadata={"why": ["terse"]})
+    box.record_reward(0.25, grader="style", step=0)
 
     monkeypatch.setattr(paging, "PAGE_ROWS", 1)
     for name in ("job.jsonl", "job.parquet"):
@@ -131,7 +132,9 @@ def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
     dsec_replay.export(client, box.id, tmp_path / "one.dsec", layers=False)
     first, line = read(tmp_path / "job.jsonl")
     query = "select to_json(r) from read_parquet(?) as r where sandbox_id = ?"
-    row = json.loads(duckdb.execute(query, [str(tmp_path / "job.parquet"), box.id]).fetchone()[0])
+    row = json.loads(
+        duckdb.execute(query, [str(tmp_path / "job.parquet"), box.id]).fetchall()[0][0]
+    )
     file = dsec_replay.Recording.from_file(tmp_path / "one.dsec")
 
     assert (first["rewards"], len(first["lineage"])) == ([], 1)
@@ -159,6 +162,7 @@ def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
             ("style", 0.5, None, None, None, {"why": ["terse"]}),
         ]
         assert "3" in record["rewards"][0]["reason"]
+        assert [each["reward"] for each in record["start_rewards"]] == [0.25]
 
 
 def test_exports_and_the_history_have_each_steps_changes(cluster, client, tmp_path, monkeypatch):
@@ -179,7 +183,7 @@ def test_exports_and_the_history_have_each_steps_changes(cluster, client, tmp_pa
     for name in ("job.jsonl", "job.parquet"):
         dsec_replay.export_job(client, job, tmp_path / name)
     query = "select steps from read_parquet(?)"
-    (in_parquet,) = duckdb.execute(query, [str(tmp_path / "job.parquet")]).fetchone()
+    [(in_parquet,)] = duckdb.execute(query, [str(tmp_path / "job.parquet")]).fetchall()
     for steps in (read(tmp_path / "job.jsonl")[0]["steps"], in_parquet):
         assert [each["changes"] for each in steps] == [added, [], edited]
 

@@ -56,7 +56,8 @@ def grade(
         str | None, typer.Option("--id", help="Grading again with this id gives the same grade.")
     ] = None,
     at: Annotated[
-        int | None, typer.Option(metavar="STEP", help="Grade this step's savepoint.")
+        int | None,
+        typer.Option(metavar="STEP", help="Grade this step's savepoint. 0 is the start."),
     ] = None,
     timeout: options.Timeout = None,
     cpu_timeout: options.CpuTimeout = None,

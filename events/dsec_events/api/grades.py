@@ -36,8 +36,8 @@ class GradeRequest(Call, frozen=True, kw_only=True):
     live: bool | None = None
     """Whether the tests use a composition's own services. By default, if a copy would differ."""
     name: Id = "grade"
-    at: Annotated[int, Meta(ge=1, le=1 << 53)] | None = None
-    """Grade the savepoint of this step. The reward is then for that step."""
+    at: Annotated[int, Meta(ge=0, le=1 << 53)] | None = None
+    """Grade the savepoint of this step, or of the start for 0. The reward is then for that step."""
     options: dict[str, Any] = field(default_factory=dict)
     """Other arguments of `dsec.sandbox.create`, for the grader."""
     call: StepId | None = None
@@ -61,7 +61,7 @@ class Reward(Call, frozen=True, kw_only=True):
     """`metadata` holds none of the sandbox's secrets. Else its text is withheld, if it has any."""
     serial: Offset | None = None
     """From the sandbox's history. It is needed once the sandbox has been forgotten."""
-    step: Annotated[int, Meta(ge=1, le=1 << 53)] | None = None
+    step: Annotated[int, Meta(ge=0, le=1 << 53)] | None = None
     """Given, the reward is for that step, such as one function call, and not for the sandbox."""
 
 

@@ -5,6 +5,11 @@ FROM stored.rewards
 WHERE step IS NULL
 QUALIFY row_number() OVER (PARTITION BY serial, grader ORDER BY settled, index) = 1;
 
+CREATE OR REPLACE MACRO stored.rewards_of_steps() AS TABLE
+FROM stored.rewards
+WHERE step IS NOT NULL
+QUALIFY row_number() OVER (PARTITION BY serial, step, grader ORDER BY settled DESC, index DESC) = 1;
+
 CREATE OR REPLACE VIEW rewards AS
 SELECT
     sandbox_id, serial, owner AS project, grader, name, reward, outcome, reason, arrived, dropped,
@@ -15,12 +20,7 @@ FROM (
     FROM stored.rewards_of_sandboxes()
     UNION ALL
     SELECT given.*, stored.call_labels(record)
-    FROM (
-        FROM stored.rewards
-        WHERE step IS NOT NULL
-        QUALIFY row_number()
-            OVER (PARTITION BY serial, step, grader ORDER BY settled DESC, index DESC) = 1
-    ) AS given
+    FROM stored.rewards_of_steps() AS given
     LEFT JOIN stored.steps USING (owner, serial, step)
 )
 LEFT JOIN (

@@ -115,7 +115,7 @@ class Rewards:
         try:
             rows = wire.decode_reply(answer.head, Table).rows
         except Error as error:
-            if call.args.step and isinstance(error, Unavailable):
+            if call.args.step is not None and isinstance(error, Unavailable):
                 return ()  # as in a burst, whose other answers serve when the caller sends again
             return [Send(call.reply, error)]
         if not rows:
@@ -145,8 +145,8 @@ class Rewards:
         return [AppendThen(call.event, lambda _: self._answer_callers(call))]
 
     def _append_for_step(self, call: _Call) -> list[AppendThen]:
-        """Nothing, unless the step is known to exist."""
-        if (call.args.step or 0) > self._step_counts.get(call.sandbox, 0):
+        """Nothing, unless the step is known to exist. Step 0 does if the sandbox does."""
+        if (call.args.step or 0) > self._step_counts.get(call.sandbox, -1):
             return []
         return [AppendThen(call.event, lambda _: [self._answer(call, call.args.reward)])]
 

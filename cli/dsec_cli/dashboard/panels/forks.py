@@ -8,13 +8,10 @@ from dsec_cli.dashboard.source import Source
 
 MAX_FORKS = 200
 
-# A fork names its parent by an id, which a later sandbox may have taken.
+# The view `lineage` would work out the ancestors of all sandboxes.
 _ANCESTORS = """
     WITH RECURSIVE links AS MATERIALIZED (
-        SELECT fork.serial, parent.serial AS parent, fork.forked_at_step AS step
-        FROM (FROM sandboxes WHERE forked_from IS NOT NULL) AS fork
-        ASOF JOIN sandboxes AS parent
-            ON parent.id = fork.forked_from AND fork.serial > parent.serial
+        SELECT serial, parent_serial AS parent, parent_step AS step FROM forks
     ), line AS (
         SELECT $1::BIGINT AS serial, NULL::BIGINT AS until
         UNION ALL SELECT parent, step FROM links JOIN line USING (serial)

@@ -89,8 +89,8 @@ async def _rewards(source: Source, history: History) -> list[dict[str, Any]]:
 
     Its own come first: those named `grade`, and then the newest.
     """
-    rewards = [each for each in rewards_in(history) if not each.step or each.explanation][::-1]
-    rewards.sort(key=lambda e: (bool(e.step), name_of_reward(e.name, e.grader) != "grade"))
+    rewards = [each for each in rewards_in(history) if each.step is None or each.explanation][::-1]
+    rewards.sort(key=lambda e: (e.step is not None, name_of_reward(e.name, e.grader) != "grade"))
     del rewards[MAX_REWARDS:]
     if not rewards:
         return []

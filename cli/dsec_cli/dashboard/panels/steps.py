@@ -73,6 +73,7 @@ async def steps(source: Source, view: View) -> object:
     found = {each.step: each for each in await read_steps(source, history.serial, first, last + 1)}
     since = -math.inf if page == 1 else next((e.started_at for e in found.values()), math.inf)
     until = found.pop(last + 1).started_at if last + 1 in found else math.inf
+    # A step's rewards are in its row. Step 0 has no row, so its rewards stay events.
     events = [
         each
         for each in history.events

@@ -29,7 +29,7 @@ function grade(each, isOpen) {
   const summary = [
     html("strong.score", { "data-tone": rewardTone(each) }, exact(each.reward, 17)),
     each.fallback && badge(`fallback: ${words(each.outcome)}`, "warn"),
-    html("span.chip", each.name, each.step && ` after step ${each.step}`),
+    html("span.chip", each.name, each.step !== null && (each.step ? ` after step ${each.step}` : " at the start")),
     html("span.reason", each.reason),
   ];
   const link = each.run && html("a", { href: to("sandbox", { id: each.run.id, step: each.run.step }) }, "Grader");

@@ -10,7 +10,7 @@ import { stepRow } from "../steps.js";
 const VERDICTS = { same: "The same in both", result: "The same action, with another result" };
 
 function side(id, { data }) {
-  const grade = data?.rewards.find((each) => !each.step && each.reward === data.reward);
+  const grade = data?.rewards.find((each) => each.step === null && each.reward === data.reward);
   return html(
     "div.side",
     html(
