@@ -222,6 +222,12 @@ class Freezable(Protocol):
     def frozen(self, check: Callable[[], None]) -> AbstractContextManager[None]:
         """Keep the workload frozen, also between calls of `copy_changes`. It blocks."""
 
+    async def hold(self) -> None:
+        """Freeze the workload until `release`, whatever pauses and snapshots do meanwhile."""
+
+    async def release(self) -> None:
+        """Undo `hold`, also an earlier agent's. A paused workload stays frozen."""
+
     def tcp_accepts(self) -> int:
         """How many TCP connections its network namespace has accepted, dsec's own too."""
 

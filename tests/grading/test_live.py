@@ -11,6 +11,7 @@ import dsec
 from dsec.grading.postgresql import transactions
 from tests.grading.conftest import VOLUMES, do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
+from tests.waiting import until
 
 CACHE = {
     "image": "busybox",
@@ -174,8 +175,8 @@ def test_a_service_that_a_client_takes_away_is_an_error_and_no_reward(client, co
     put(app, 42)
     with ThreadPoolExecutor() as pool:
         command = "echo 7 | nc redis 80; while echo | timeout 1 nc redis 80 | grep 7; do :; done"
-        grading = pool.submit(app["agent"].grade, f"{command}; false")
-        do(app["agent"], f"until {GET} | grep -x 7; do :; done")
+        grading = pool.submit(app["agent"].grade, f"{command}; false {app.id}")
+        until(lambda: client.sql("from steps where command like ?", [f"%{command}%{app.id}%"]))
         getattr(app["cache"], verb)()
         with pytest.raises(error):
             grading.result()

@@ -15,7 +15,7 @@ from dsec_events.api.wire import new_id
 from dsec_events.model.private_networks import MAX_NETWORKS
 from dsec_nodes.isolation.name_server import table_fd
 from dsec_nodes.network import namespaces
-from dsec_nodes.network.private.links import Bridge, Link
+from dsec_nodes.network.private.links import Bridge, Link, port_of
 from tests.faults.restarts import agent_away, end, kill_proxies
 from tests.network.test_sandboxes import blocked, fetch
 from tests.network.world import CDN, MIRROR, NODE
@@ -215,7 +215,7 @@ def test_a_link_does_not_forward_in_a_namespace_that_does():
     interface, settings = IPv4Interface("10.0.0.2/24"), Path("/proc/sys/net/ipv4/conf")
     with closing(Bridge.create()) as bridge, namespaces.inside_new() as member:
         (settings / "all/forwarding").write_text("1")
-        bridge.add_port(member, "eth0", interface)
+        bridge.add_port(port_of(interface), member, "eth0", interface.ip)
         assert (settings / "eth0/forwarding").read_text() == "1\n"
         with closing(Link("eth0", interface)) as link:
             link.bring_up(is_first=True)

@@ -53,19 +53,18 @@ class CreateComposition(Call, frozen=True, kw_only=True):
     volumes: VolumeSpecs = field(default_factory=dict)
     """Its own volumes, which end with it."""
     guest_of: CompositionId | None = None
-    """Set by `grade`: its one service joins that composition's networks, at free addresses."""
+    """Set by `grade`: until it ends, its services replace those of that composition."""
 
     def __post_init__(self) -> None:
-        if self.guest_of and len(self.services) > 1:
-            raise ValueError("a guest of another composition has one service")
         if len({service.job for service in self.services.values()}) > 1:
             raise ValueError("all services of a composition must have the same `job`")
         if any(each.savepoints for each in self.services.values()):
             self._check_savepoints()
         _check_dependencies({name: each.depends_on for name, each in self.services.items()})
         for name, service in self.services.items():
-            if service.network_of and service.network_of != name:
-                _check_sharing(name, service.network_of, self.services)
+            owner = service.network_of
+            if owner and owner != name and (owner in self.services or not self.guest_of):
+                _check_sharing(name, owner, self.services)
 
     def _check_savepoints(self) -> None:
         for name, service in self.services.items():
@@ -99,6 +98,7 @@ class CreateComposition(Call, frozen=True, kw_only=True):
                 completed=fields.pop("completed"),
                 baseline=fields.pop("baseline"),
                 guest_of=self.guest_of,
+                replaces=tuple(sorted(self.services)) if self.guest_of else (),
             )
             fields |= {"id": _member_id(id, name, index), "member": member}
             fields["networks"] = networks[name] or UNSET

@@ -30,8 +30,6 @@ class Subnet:
 
 def names_on(network: str, id: str, spec: Spec) -> list[str]:
     """The names by which the other members of a network find the sandbox `id`."""
-    if spec.member and spec.member.guest_of:
-        return [id]
     service = [spec.member.service] if spec.member else []
     aliases = spec.networks[network].aliases if spec.networks else ()
     return [*dict.fromkeys([id, spec.hostname or id, *service, *aliases])]

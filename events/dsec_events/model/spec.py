@@ -111,7 +111,11 @@ class Membership(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     """Its main process completed in the composition that this is a copy of, and does not run."""
     baseline: Baseline | None = None
     guest_of: Id | None = None
-    """The composition whose networks it joins in place of its own, as a live grader does."""
+    """Its *host*: the composition whose networks and volumes it uses, as a grader does."""
+    replaces: Annotated[tuple[ServiceName, ...], Meta(max_length=MAX_SERVICES)] = ()
+    """The host's services whose places its composition takes."""
+    joins_host: bool = False
+    """Whether the network namespace of its `network_of` is the host's."""
 
     @property
     def networks_of(self) -> str:
@@ -224,8 +228,9 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
 
     @property
     def network_owner(self) -> str | None:
-        """The other service of its composition whose network namespace it joins, if any."""
-        is_other = self.member and self.network_of != self.member.service
+        """The service of another sandbox whose network namespace it joins, if any."""
+        member = self.member
+        is_other = member and (member.joins_host or self.network_of != member.service)
         return (self.network_of or None) if is_other else None
 
     def volume_mounts(self) -> list[Mount]:

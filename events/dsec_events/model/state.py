@@ -4,7 +4,7 @@ import math
 import operator
 import struct
 from collections import ChainMap, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
@@ -391,10 +391,12 @@ class State(Struct):
         ]
 
     def volumes_of(self, project: str, spec: Spec) -> dict[str, Volume]:
-        """The managed volumes that a spec mounts, by name."""
-        owner = self.project(project)
-        own = owner.own_volumes.get(spec.member.composition) if spec.member else None
-        known = ChainMap(own.volumes, owner.volumes) if own else owner.volumes
+        """The managed volumes that a spec mounts: its composition's, its host's, the project's."""
+        owner, member = self.project(project), spec.member
+        known: Mapping[str, Volume] = owner.volumes
+        if member:
+            own = (owner.own_volumes.get(id) for id in (member.composition, member.networks_of))
+            known = ChainMap(*(each.volumes for each in own if each), owner.volumes)
         return {each.name: known[each.name] for each in spec.volume_mounts() if each.name in known}
 
     def volume_users(self, project: str, name: str, volume: Volume) -> list[Sandbox]:

@@ -61,7 +61,7 @@ def _is_overdue(sandbox: LocalSandbox, now: float, since: float, timeout: float)
 
 
 def _active_at(sandbox: LocalSandbox, idle_since: float) -> float:
-    return max(idle_since, *(each.activity.computed_at for each in sandbox.with_peers))
+    return max(idle_since, *(each.activity.computed_at for each in sandbox.active_with))
 
 
 def _has_two_readings(sandbox: LocalSandbox, idle_since: float) -> bool:

@@ -62,6 +62,8 @@ class LocalSandbox:
     """Set once it has addresses on private networks."""
     disk_limit_mb: int | None = None
     """Set if its node lets it write less than its `disk_mb`."""
+    is_replaced: bool = False
+    """Whether a guest's member has its place, and it is frozen."""
     ending: bool = False
     failure: Problem | None = None
     """Set if it ends because its main process failed."""
@@ -75,10 +77,15 @@ class LocalSandbox:
         return itertools.chain.from_iterable(self.groups) if self.groups else (self,)
 
     @property
+    def active_with(self) -> Iterable["LocalSandbox"]:
+        """Those whose activity is its own too. A host's must not keep an abandoned guest alive."""
+        return self.own_members() if self.guest_of else self.with_peers
+
+    @property
     def idle_since(self) -> float | None:
         """When the last call on it or on a peer ended. `None` during a call, a start or an end."""
         latest = 0.0
-        for each in self.with_peers:
+        for each in self.active_with:
             if each.session is None or (since := each.session.idle_since) is None:
                 return None
             latest = max(latest, since)
@@ -93,22 +100,31 @@ class LocalSandbox:
         return name_of(self.record.sandbox)
 
     @property
+    def guest_of(self) -> str | None:
+        return member.guest_of if (member := self.record.spec.member) else None
+
+    @property
     def paused(self) -> bool:
         return self.pause is not None and self.pause.paused
 
     @property
     def network_owner(self) -> "LocalSandbox | None":
         """The other member whose network namespace it joins, unless that one is gone."""
-        owner = self.record.spec.network_owner
-        return self.fellow_member(owner) if owner else None
+        owners = (each for each in self.with_peers if self._joins(each) and not each.ending)
+        return next(owners, None) if self.record.spec.network_owner else None
 
     @property
     def lends_network(self) -> bool:
         """Whether a member that is not ending is in its network namespace."""
-        if not (member := self.record.spec.member):
+        is_shared = bool(self.record.spec.network_of)
+        return is_shared and any(each._joins(self) for each in self.with_peers if not each.ending)
+
+    def _joins(self, owner: "LocalSandbox") -> bool:
+        spec, other = self.record.spec, owner.record.spec.member
+        if not (spec.member and other):
             return False
-        staying = (each.record.spec for each in self.with_peers if not each.ending)
-        return any(each.network_owner == member.service for each in staying)
+        composition = spec.member.guest_of if spec.member.joins_host else spec.member.composition
+        return (other.composition, other.service) == (composition, spec.network_owner)
 
     async def wait_for_network(self) -> None:
         """Wait for its egress if that is being restored."""
@@ -117,25 +133,29 @@ class LocalSandbox:
 
     def fellow_member(self, service: str) -> "LocalSandbox | None":
         """The sandbox of a service of its composition, if that is here and is not ending."""
-        for each in self.fellow_members():
+        for each in self.own_members():
             member = each.record.spec.member
             if member and member.service == service and not each.ending:
                 return each
         return None
 
+    def members_of(self, composition: str | None) -> list["LocalSandbox"]:
+        """Those of its peers that are in a composition: its own, its host or a guest."""
+        members = ((each, each.record.spec.member) for each in self.with_peers)
+        return [each for each, member in members if member and member.composition == composition]
+
+    def own_members(self) -> list["LocalSandbox"]:
+        """Its composition's members, with itself."""
+        member = self.record.spec.member
+        return self.members_of(member.composition) if member else []
+
     def fellow_members(self) -> list["LocalSandbox"]:
-        """Its composition's members, with itself. A guest also depends on its host's."""
-        own = self.record.spec.member
-        return [
-            each
-            for each in self.with_peers
-            if own and (member := each.record.spec.member)
-            if member.composition in (own.composition, own.guest_of)
-        ]
+        """The members that its results depend on: its composition's, and a guest's host's."""
+        return self.own_members() + self.members_of(self.guest_of)
 
     def fellow_services(self) -> set[str]:
-        """The services of its `fellow_members` that are not ending."""
-        members = (each.record.spec.member for each in self.fellow_members() if not each.ending)
+        """The services of its `own_members` that are not ending."""
+        members = (each.record.spec.member for each in self.own_members() if not each.ending)
         return {each.service for each in members if each}
 
     def pauses_to_end(self) -> list[PauseController]:

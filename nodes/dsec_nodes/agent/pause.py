@@ -59,8 +59,8 @@ class PauseController:
     """Whether it is paused or being paused."""
     explicit_since: float | None = None
     """When a user or a job paused it, if one did. Such a pause is not idle time."""
-    on_change: Callable[[bool], None] | None = None
-    """Is told each new value of `paused`."""
+    on_change: Callable[[], None] | None = None
+    """Is called whenever `paused` has been set."""
     _last_report: Paused | Resumed | None = None
     _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     _task: asyncio.Task[None] | None = None
@@ -138,7 +138,7 @@ class PauseController:
         if not paused:
             self._set_explicit(False)
         if self.on_change is not None:
-            self.on_change(paused)
+            self.on_change()
 
     def _clear_task(self, task: asyncio.Task[None]) -> None:
         if self._task is task:

@@ -24,6 +24,7 @@ from dsec_events.telemetry import metrics
 from dsec_layers.secret_list import SecretList
 from dsec_nodes.agent.admission import Admission
 from dsec_nodes.agent.disk_space import DiskSpace
+from dsec_nodes.agent.guests import Guests
 from dsec_nodes.agent.layer_faults import LayerFaults
 from dsec_nodes.agent.layer_secrets import LayerSecrets
 from dsec_nodes.agent.layer_source import CACHE_ENDED, LayerSource, Unreadable
@@ -94,6 +95,7 @@ class Reconciler:
         self._stopping = asyncio.Semaphore(MAX_STOPPING)
         self._pause_context = PauseContext(self.node, self.outbox, self.spawn)
         self._main_processes = MainProcesses(self.node, self.outbox)
+        self._guests = Guests(self.private_networks, self._main_processes)
 
     def __len__(self) -> int:
         return len(self._sandboxes)
@@ -142,6 +144,7 @@ class Reconciler:
         for name in records.keys() - self._sandboxes.keys():
             await self.journals.delete(name)
         await self._recover_endpoints()
+        await self._guests.recover(self)
 
     async def _recover_endpoints(self) -> None:
         for sandbox in self._sandboxes.values():
@@ -228,6 +231,7 @@ class Reconciler:
             digests = sandbox.record.image.layers + seeds
             secrets = await self.layer_secrets.of(digests, layers + seed_files)
             volumes = await self.volumes.attach(sandbox, dict(zip(seeds, seed_files, strict=True)))
+            await self._guests.enter(sandbox)
             await self._start_order.wait_for_turn(sandbox)
             async with self._starting:
                 if not sandbox.ending:
@@ -453,7 +457,7 @@ class Reconciler:
                 self.spawn(self._end(sandbox, lost))
             # At once, or a command in another member could fail for the lack of this one.
             if lost and (member := sandbox.record.spec.member):
-                for each in [sandbox] if member.guest_of else sandbox.with_peers:
+                for each in sandbox.own_members() if member.guest_of else sandbox.with_peers:
                     self._begin_ending(each, f"service {member.service} was lost: {lost}")
 
     async def _end(self, sandbox: LocalSandbox, lost: str | None = None) -> None:
@@ -503,6 +507,7 @@ class Reconciler:
         await self.volumes.detach(sandbox)
         if sandbox.endpoints is not None:
             await self.private_networks.leave(sandbox.endpoints)
+        await self._guests.leave(sandbox)
         try:
             await self.journals.delete(name, has_savepoints=bool(sandbox.record.spec.savepoints))
         except Unavailable as error:

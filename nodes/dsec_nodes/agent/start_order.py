@@ -30,7 +30,7 @@ class StartOrder:
 def _has_to_wait(sandbox: LocalSandbox) -> bool:
     spec, owner = sandbox.record.spec, sandbox.network_owner
     # The owner of a network namespace never waits, as it may depend on those that wait for it.
-    if not (member := spec.member) or spec.network_of == member.service:
+    if not (member := spec.member) or (spec.network_of and not spec.network_owner):
         return False
     if spec.network_owner and (owner is None or owner.session is None):
         return True

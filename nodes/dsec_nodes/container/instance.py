@@ -43,9 +43,9 @@ class Container:
         self._swap_in = paging.SwapIn(cgroups, name)
         self._destroying = asyncio.Lock()
         self._ending = False
-        # A pause and a snapshot share the freezer, and the last to finish thaws it.
+        # A pause, a snapshot and a `hold` share the freezer, and the last to finish thaws it.
         self._freezer = threading.Lock()
-        self._paused, self._copying = False, 0
+        self._paused, self._copying, self._held = False, 0, False
 
     def listen(self) -> socket.socket:
         """Bind the socket that the init will accept on. Fails if the name is taken."""
@@ -145,6 +145,18 @@ class Container:
             self._paused = False
             self._thaw_unless_held()
 
+    async def hold(self) -> None:
+        with self._freezer:
+            self._held = True
+        with self._unless_ended():
+            for seconds in self._freezing(strict=False):
+                await asyncio.sleep(seconds)
+
+    async def release(self) -> None:
+        with self._freezer:
+            self._held = False
+            self._thaw_unless_held()
+
     def memory_mb(self) -> float:
         with suppress(SandboxEnded), self._unless_ended():
             return self._cgroups.memory_mb(self._name)
@@ -175,7 +187,7 @@ class Container:
         """Keep the workload frozen for a snapshot. It stays frozen afterwards if it is paused."""
         check()
         with self._freezer, self._unless_ended():
-            if not self._copying:
+            if not (self._copying or self._held):
                 self._paused |= self._cgroups.is_frozen(self._name)  # by an earlier agent
             self._copying += 1
         try:
@@ -207,12 +219,12 @@ class Container:
                     "it may be waiting for a disk or the blob store"
                 )
             yield max(waited / 10, 0.001)
-            if not (self._paused or self._copying):  # a thaw has overtaken us
+            if not (self._paused or self._copying or self._held):  # a thaw has overtaken us
                 return
             frozen = self._cgroups.freeze(self._name)
 
     def _thaw_unless_held(self) -> None:
-        if not (self._paused or self._copying):
+        if not (self._paused or self._copying or self._held):
             with suppress(SandboxEnded), self._unless_ended():
                 self._cgroups.thaw(self._name)
                 self._signal_init()

@@ -4,11 +4,13 @@ They are packed here because `ip -batch` and pyroute2 each take 2 ms for a few r
 member has to be added to each of its peers.
 """
 
+import fcntl
 import os
 import socket
 import struct
 import threading
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 from typing import NamedTuple
 
@@ -18,7 +20,8 @@ _ROUTE = struct.Struct("BB2xBBBB4x")
 _ATTRIBUTE = struct.Struct("HH")
 _REPLY_BYTES = 32 << 10
 
-_NLMSG_ERROR, _NLA_TYPE_MASK = 2, 0x3FFF
+_SIOCGSKNS = 0x894C
+_NLMSG_ERROR, _NLMSG_DONE, _NLA_TYPE_MASK, _NLM_F_DUMP = 2, 3, 0x3FFF, 0x300
 _RTM_NEWLINK, _RTM_DELLINK, _RTM_GETLINK, _RTM_NEWADDR = 16, 17, 18, 20
 _RTM_NEWROUTE, _RTM_DELROUTE, _RTM_NEWNEIGH, _RTM_DELNEIGH = 24, 25, 28, 29
 _NLM_F_REQUEST, _NLM_F_REPLACE, _NLM_F_EXCL, NLM_F_CREATE = 1, 0x100, 0x200, 0x400
@@ -54,21 +57,40 @@ class Netlink:
 
     def send(self, *requests: Request) -> bytes:
         """Send a batch, and return the last data in reply. Raises the first error as `OSError`."""
+        return [b"", *self._exchange(requests)][-1][_HEADER.size :]
+
+    def dump(self, kind: int, body: bytes) -> Iterator[bytes]:
+        """Yield each object that a request lists."""
+        for reply in self._exchange([Request(kind, _NLM_F_DUMP, body)]):
+            at = 0
+            while at < len(reply):
+                size, found = _HEADER.unpack_from(reply, at)[:2]
+                if found != _NLMSG_DONE:
+                    yield reply[at + _HEADER.size : at + size]
+                at += size + -size % 4
+
+    @contextmanager
+    def namespace(self) -> Iterator[int]:
+        """Open the network namespace that it acts on."""
+        with open(fcntl.ioctl(self._socket, _SIOCGSKNS), "rb") as namespace:
+            yield namespace.fileno()
+
+    def _exchange(self, requests: Iterable[Request]) -> list[bytes]:
         batch = b"".join(
             _HEADER.pack(_HEADER.size + len(body), kind, flags | _NLM_F_REQUEST, 0, 0) + body
             for kind, flags, body in requests
         )
-        replies = [b""]
+        replies = []
         with self._lock:
             self._socket.send(batch)
             with suppress(BlockingIOError):  # the kernel has queued all replies by now
                 while True:
                     replies.append(self._socket.recv(_REPLY_BYTES, socket.MSG_DONTWAIT))
-        for reply in replies[1:]:
+        for reply in replies:
             if _HEADER.unpack_from(reply)[1] == _NLMSG_ERROR:
                 error, _, kind = struct.unpack_from("iIH", reply, _HEADER.size)
                 raise OSError(-error, f"{os.strerror(-error)} in netlink request {kind}")
-        return replies[-1][_HEADER.size :]
+        return replies
 
     def is_operating(self, index: int) -> bool:
         """Whether the kernel has noticed that a link has a carrier."""
@@ -95,6 +117,11 @@ def add_veth(index: int, bridge: int, peer_name: str, peer_mac: bytes, namespace
 
 def delete_link(index: int) -> Request:
     return Request(_RTM_DELLINK, 0, _LINK.pack(index, 0, 0))
+
+
+def set_bridge(index: int, bridge: int) -> Request:
+    """Make a link a port of that bridge, or with 0 of none."""
+    return Request(_RTM_NEWLINK, 0, _LINK.pack(index, 0, 0) + attribute(_IFLA_MASTER, bridge))
 
 
 def bring_up(index: int) -> Request:

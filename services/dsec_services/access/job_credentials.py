@@ -129,14 +129,14 @@ class _Scope(JobScope):
                 return self._create(call.parse(Create))
             case subjects.COMPOSITION_CREATE:
                 request = call.parse(CreateComposition)
+                own = {*request.volumes}
                 if request.guest_of:
                     self._composition(CompositionRef(id=request.guest_of))
-                services = {
-                    name: self._create(each, request.volumes)
-                    for name, each in request.services.items()
-                }
+                    if of_host := self.project.own_volumes.get(request.guest_of):
+                        own.update(of_host.volumes)
+                services = {name: self._create(s, own) for name, s in request.services.items()}
                 for member in request.members(request.id) if request.id else ():
-                    self._create(member, request.volumes)
+                    self._create(member, own)
                 return replace(request, services=services)
             case subjects.COMPOSITION_GET:
                 return self._composition(call.parse(CompositionRef))

@@ -18,7 +18,7 @@ from dsec_events.api.volumes import creation_events
 from dsec_events.model import events as ev
 from dsec_events.model.errors import Conflict, Error, InvalidRequest, NotFound, SandboxEnded
 from dsec_events.model.state import Request, State
-from dsec_services.intake import replies
+from dsec_services.intake import guests, replies
 from dsec_services.intake.pending_operations import PendingOperations
 from dsec_services.intake.secret_delivery import Key
 from dsec_services.runtime.service import Incoming, Outputs, Waiters
@@ -92,6 +92,9 @@ class Compositions:
         args = call.parse(CreateComposition)
         id = args.id or wire.new_id()
         members = args.members(id)
+        if host := args.guest_of:
+            project = self._state.project(call.project)
+            members = [guests.in_place(project, host, each) for each in members]
         events = [self._creator.check_create(call, each) for each in members]
         logged = self._members(call.project, id)
         earlier = {each.id for each in logged}

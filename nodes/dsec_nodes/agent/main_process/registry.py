@@ -57,10 +57,15 @@ class MainProcesses:
                 report=partial(self._report, sandbox),
                 on_failed=on_failed,
             )
-            supervisor.clock.set_paused(sandbox.paused)
-            sandbox.pause.on_change = supervisor.clock.set_paused
+            self.follow_freezer(sandbox)
+            sandbox.pause.on_change = partial(self.follow_freezer, sandbox)
             supervisor.start(timeout)
         composition.notify()
+
+    def follow_freezer(self, sandbox: LocalSandbox) -> None:
+        """Hold a main process's health checks, restarts and timeout while it is frozen."""
+        if supervisor := self._supervisors.get(sandbox):
+            supervisor.clock.set_paused(sandbox.paused or sandbox.is_replaced)
 
     def report_again(self, sandbox: LocalSandbox) -> None:
         if supervisor := self._supervisors.get(sandbox):
@@ -77,7 +82,9 @@ class MainProcesses:
         if sandbox not in self._services:
             return
         service, composition = self._services.pop(sandbox)
-        if (supervisor := self._supervisors.pop(sandbox, None)) and not lost:
+        if (supervisor := self._supervisors.pop(sandbox, None)) and not (
+            lost or sandbox.is_replaced
+        ):
             await _stop(sandbox, supervisor)
         service.stopped.set()
         composition.notify()

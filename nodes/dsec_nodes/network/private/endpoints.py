@@ -32,6 +32,7 @@ class PrivateNetwork:
         self.subnet = subnet
         self.lock = asyncio.Lock()
         self.is_open = False
+        self.endpoints: set[Endpoint] = set()
         self.connected: dict[Endpoint, Link] = {}
 
     def open(self, held: NetworkFiles | None = None) -> None:
@@ -51,8 +52,9 @@ class PrivateNetwork:
     def connect(self, endpoint: "Endpoint") -> None:
         assert endpoint.link is not None
         for peer, link in self.connected.items():
-            endpoint.link.add_peer(peer.interface.ip)
-            link.add_peer(endpoint.interface.ip)
+            if peer.interface != endpoint.interface:
+                endpoint.link.add_peer(peer.interface.ip)
+                link.add_peer(endpoint.interface.ip)
         self.connected[endpoint] = endpoint.link
         self.publish()
 
@@ -60,12 +62,40 @@ class PrivateNetwork:
         """Undo as much of `connect` as has happened."""
         self.connected.pop(endpoint, None)
         self.publish()
-        for link in self.connected.values():
-            with suppress(ProcessLookupError, FileNotFoundError):  # no such route, or neighbour
-                link.remove_peer(endpoint.interface.ip)
+        if endpoint.is_guest:  # at once, as another is about to have its MAC address again
+            self.bridge.delete_port(endpoint.port)
+        if all(each.interface != endpoint.interface for each in self.connected):
+            for link in self.connected.values():
+                with suppress(ProcessLookupError, FileNotFoundError):  # no such route or neighbour
+                    link.remove_peer(endpoint.interface.ip)
+        if endpoint.is_guest:
+            self.abort_connections(endpoint)
+
+    def detach(self, endpoint: "Endpoint") -> None:
+        """Stop a member's traffic, so that another can have its address. Its names stay."""
+        self.bridge.set_attached(endpoint.port, False)
+        endpoint.is_attached = False
+
+    def attach(self, endpoint: "Endpoint") -> None:
+        self.bridge.set_attached(endpoint.port, True)
+        endpoint.is_attached = True
+
+    def abort_connections(self, endpoint: "Endpoint") -> None:
+        """End both sides of the connections between a detached member and the attached ones.
+
+        A peer that only reads, as a database does in a transaction, would otherwise wait for ever.
+        """
+        peers = {
+            each.interface.ip: link for each, link in self.connected.items() if each.is_attached
+        }
+        for link in peers.values():
+            link.abort_connections({endpoint.interface.ip})
+        if link_of_own := self.connected.get(endpoint):
+            link_of_own.abort_connections(peers)
 
     def publish(self) -> None:
-        names.publish(self.table, b"".join(each.records for each in self.connected))
+        records = dict.fromkeys(record for each in self.connected for record in each.records)
+        names.publish(self.table, b"".join(records))
 
 
 @dataclass(slots=True, eq=False)
@@ -75,8 +105,15 @@ class Endpoint:
     network: PrivateNetwork
     device: str
     interface: IPv4Interface
-    records: bytes
+    records: tuple[bytes, ...]
+    is_guest: bool
+    """If so, it has the address of a member that is detached."""
     link: Link | None = None
+    is_attached: bool = True
+
+    @property
+    def port(self) -> int:
+        return links.port_of(self.interface, is_guest=self.is_guest)
 
 
 @dataclass(slots=True, eq=False)
@@ -105,12 +142,12 @@ class Endpoints:
         """Give a new sandbox its interfaces and its DNS server. It has no peers yet."""
         with instance.network_namespace() as namespace, namespaces.inside(namespace):
             for each in self.all:
-                each.network.bridge.add_port(namespace, each.device, each.interface)
+                each.network.bridge.add_port(each.port, namespace, each.device, each.interface.ip)
                 each.link = Link(each.device, each.interface)
                 each.link.bring_up(is_first=each is self.all[0])
             links.divert_queries()
         for each in self.all:
-            each.network.bridge.wait_for_port(each.interface)
+            each.network.bridge.wait_for_port(each.port)
 
     def reopen(self, instance: Instance) -> None:
         """Open the networks and links of a sandbox that an earlier agent connected."""

@@ -7,6 +7,7 @@ entries, 1,024 by default, is for the whole host, so a few hundred members or a 
 import os
 import socket
 import time
+from collections.abc import Container
 from contextlib import ExitStack, closing, suppress
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 from pathlib import Path
@@ -17,6 +18,7 @@ from dsec_nodes.host.private_network import NAME_SERVER, RESOLVER
 from dsec_nodes.network import namespaces, netlink
 from dsec_nodes.network import nftables as nft
 from dsec_nodes.network.netlink import Netlink
+from dsec_nodes.network.private import connections
 
 CARRIER_SECONDS = 10.0
 
@@ -59,21 +61,27 @@ class Bridge:
         self._netlink.close()
         os.close(self.namespace)
 
-    def add_port(self, member: int, device: str, interface: IPv4Interface) -> None:
+    def add_port(self, port: int, member: int, device: str, address: IPv4Address) -> None:
         """Add a veth pair, whose other end is `device` in the namespace `member`."""
-        port = _port(interface)
-        add = netlink.add_veth(port, _BRIDGE_INDEX, device, _mac(interface.ip), member)
+        add = netlink.add_veth(port, _BRIDGE_INDEX, device, _mac(address), member)
         try:
             self._netlink.send(add)
         except FileExistsError:  # the kernel has not yet freed the last holder of this address
-            with suppress(OSError):
-                self._netlink.send(netlink.delete_link(port))
+            self.delete_port(port)
             self._netlink.send(add)
 
-    def wait_for_port(self, interface: IPv4Interface) -> None:
+    def delete_port(self, port: int) -> None:
+        with suppress(OSError):  # it has gone with its member's namespace
+            self._netlink.send(netlink.delete_link(port))
+
+    def set_attached(self, port: int, is_attached: bool) -> None:
+        """A port that is not attached passes no frames. Its member's link stays as it is."""
+        self._netlink.send(netlink.set_bridge(port, _BRIDGE_INDEX if is_attached else 0))
+
+    def wait_for_port(self, port: int) -> None:
         """Wait until a port passes frames, which a kernel thread sees to once both ends are up."""
         deadline = time.monotonic() + CARRIER_SECONDS
-        while not self._netlink.is_operating(_port(interface)):
+        while not self._netlink.is_operating(port):
             if time.monotonic() > deadline:
                 raise Unavailable(f"its link did not come up in {CARRIER_SECONDS:g} s")
             time.sleep(0.001)
@@ -115,6 +123,10 @@ class Link:
             netlink.delete_neighbour(self._index, address),
         )
 
+    def abort_connections(self, peers: Container[object]) -> None:
+        with self._netlink.namespace() as namespace:
+            connections.abort(namespace, lambda each: each.peer in peers)
+
 
 def divert_queries() -> None:
     """Send this namespace's DNS queries to the init. It leaves port 53 free for the workload."""
@@ -145,12 +157,14 @@ def delete_all(namespace: int) -> None:
 def probe() -> None:
     """Raise `OSError` unless this kernel can make a bridge, a veth pair and a NAT rule."""
     with closing(Bridge.create()) as bridge, namespaces.inside_new() as member:
-        bridge.add_port(member, "eth0", IPv4Interface("10.0.0.2/24"))
+        bridge.add_port(_BRIDGE_INDEX + 2, member, "eth0", IPv4Address("10.0.0.2"))
         divert_queries()
 
 
-def _port(interface: IPv4Interface) -> int:
-    return _BRIDGE_INDEX + int(interface.ip) - int(interface.network.network_address)
+def port_of(interface: IPv4Interface, *, is_guest: bool = False) -> int:
+    """The index of an address's port. A guest has its own, beside that of the one it replaces."""
+    first = _BRIDGE_INDEX + is_guest * interface.network.num_addresses
+    return first + int(interface.ip) - int(interface.network.network_address)
 
 
 def _mac(address: IPv4Address) -> bytes:

@@ -1,7 +1,8 @@
 """The agent's record of its private networks: who is on each, and at which address.
 
 A sandbox takes three steps. `reserve` gives it addresses before it starts, `connect` links it to
-its peers once it has a namespace, and `leave` undoes as much of both as has happened.
+its peers once it has a namespace, and `leave` undoes as much of both as has happened. In between,
+`detach` and `attach` take it off its networks and put it back.
 """
 
 import asyncio
@@ -36,7 +37,7 @@ class PrivateNetworks:
     async def reserve(self, sandbox: AttemptRef, spec: Spec) -> Endpoints:
         """Give a sandbox its addresses, and create those of its networks that are new."""
         known = self._scopes.get(_scope_of(sandbox, spec), {})
-        subnets = {name: network.subnet for name, network in known.items()}
+        subnets = {name: network.subnet for name, network in known.items() if not _is_guest(spec)}
         assigned = addresses.assign({sandbox.id: spec.networks or {}}, subnets)
         endpoints = self._register(sandbox, spec, assigned[sandbox.id])
         try:
@@ -56,6 +57,17 @@ class PrivateNetworks:
             async with endpoint.network.lock:
                 await self._in_thread(endpoint.network.connect, endpoint)
 
+    async def detach(self, endpoints: Endpoints) -> None:
+        """Stop a sandbox's traffic with its peers. It keeps its interfaces and its names."""
+        await self._on_each(endpoints, PrivateNetwork.detach)
+
+    async def attach(self, endpoints: Endpoints) -> None:
+        await self._on_each(endpoints, PrivateNetwork.attach)
+
+    async def abort_connections(self, endpoints: Endpoints) -> None:
+        """End a detached sandbox's connections with those that are attached."""
+        await self._on_each(endpoints, PrivateNetwork.abort_connections)
+
     async def leave(self, endpoints: Endpoints) -> None:
         """Forget a sandbox that has been destroyed. Its links go with its namespace."""
         for endpoint in endpoints.all:
@@ -68,8 +80,10 @@ class PrivateNetworks:
                         logger.warning("%s", error)
                 if endpoint.link is not None:
                     endpoint.link.close()
-                del network.subnet.holders[endpoint.interface.ip]
-                if not network.subnet.holders:
+                network.endpoints.remove(endpoint)
+                if not endpoint.is_guest:
+                    del network.subnet.holders[endpoint.interface.ip]
+                if not network.endpoints:
                     network.close()
                     del self._scopes[endpoints.scope][network.name]
                     if not self._scopes[endpoints.scope]:
@@ -113,10 +127,21 @@ class PrivateNetworks:
         for number, (name, interface) in enumerate(interfaces.items()):
             if name not in known:
                 known[name] = PrivateNetwork(name, addresses.Subnet(interface.network))
-            known[name].subnet.holders[interface.ip] = sandbox.id
             records = names.records(name, interface.ip, addresses.names_on(name, sandbox.id, spec))
-            endpoints.all.append(Endpoint(known[name], f"eth{number}", interface, records))
+            endpoint = Endpoint(known[name], f"eth{number}", interface, records, _is_guest(spec))
+            endpoints.all.append(endpoint)
+            known[name].endpoints.add(endpoint)
+            if not endpoint.is_guest:
+                known[name].subnet.holders[interface.ip] = sandbox.id
         return endpoints
+
+    async def _on_each(
+        self, endpoints: Endpoints, change: Callable[[PrivateNetwork, Endpoint], None]
+    ) -> None:
+        for endpoint in endpoints.all:
+            async with endpoint.network.lock:
+                if endpoint in endpoint.network.connected:
+                    await self._in_thread(change, endpoint.network, endpoint)
 
     async def _in_thread(self, work: Callable[..., None], *arguments: object) -> None:
         try:
@@ -125,6 +150,10 @@ class PrivateNetworks:
             raise Unavailable(
                 f"cannot set up a private network: {error}. Run `dsec doctor` on the node"
             ) from error
+
+
+def _is_guest(spec: Spec) -> bool:
+    return bool(spec.member and spec.member.guest_of)
 
 
 def _scope_of(sandbox: AttemptRef, spec: Spec) -> Scope:

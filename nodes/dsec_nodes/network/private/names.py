@@ -17,7 +17,7 @@ _HALF_BYTES = 8 << 20
 _A, _PTR, _IN = 1, 12, 1
 
 
-def records(network: str, address: IPv4Address, names: Iterable[str]) -> bytes:
+def records(network: str, address: IPv4Address, names: Iterable[str]) -> tuple[bytes, ...]:
     """One member's records. As in Docker, each name also has a form that ends in the network's.
 
     A reverse look-up gives the first name. Those that DNS cannot carry are left out.
@@ -26,7 +26,7 @@ def records(network: str, address: IPv4Address, names: Iterable[str]) -> bytes:
     valid = [*filter(is_dns_name, both)]
     found = [_record(name, _A, address.packed) for name in dict.fromkeys(map(str.lower, valid))]
     found += [_record(address.reverse_pointer, _PTR, _encode(name)) for name in valid[:1]]
-    return b"".join(found)
+    return tuple(found)
 
 
 def create_table() -> int:
