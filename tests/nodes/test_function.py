@@ -144,3 +144,22 @@ async def test_a_slot_whose_init_owes_a_reply_is_not_renewed(functions, start_pa
             await asyncio.wait_for(visit.init.spawn(1, Program("sleep 900"), wait=60), 0.01)
     await eventually(lambda: visit.init.closed)
     assert await call(sandbox, "echo next") == b"next\n"
+
+
+async def test_a_start_fails_at_once_if_the_launcher_dies_beside_a_slot(backend, start_params):
+    first, second = [await asyncio.to_thread(Slot, start_params(), backend) for _ in range(2)]
+    try:
+        await asyncio.to_thread(first.start)
+        await first.connect()
+        launcher = backend.parts(start_params())[-1].pid
+        os.kill(launcher, signal.SIGSTOP)
+        os.waitid(os.P_PID, launcher, os.WSTOPPED)
+        await asyncio.to_thread(second.start)
+        os.kill(launcher, signal.SIGKILL)
+        with pytest.raises(Unavailable, match="launcher was killed"):
+            await asyncio.wait_for(second.connect(), 10)
+        assert await first.renew()
+    finally:
+        for slot in (first, second):
+            slot.init.close()
+            await asyncio.to_thread(slot.destroy)

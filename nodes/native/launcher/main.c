@@ -61,6 +61,8 @@ static void spawn(const struct plan *plan) {
     if (pid < 0)
         report(plan, -1, errno);
     if (pid == 0) {
+        /* A child that kept our socket would keep the plans in it waiting after our death. */
+        dup2(STDOUT_FILENO, STDIN_FILENO);
         run_plan(plan);
         _exit(0);
     }
