@@ -32,6 +32,7 @@ print(json.dumps({
     "locked": sum(is_locked for is_locked, _ in segments),
     "sockets": read("/proc/net/tcp*", "/proc/net/udp*", "/proc/net/unix"),
     "packets": read("/proc/net/dev", "/proc/net/snmp*", "/proc/net/netstat"),
+    "routes": read("/proc/net/ipv6_route", "/proc/net/rt6_stats", "/proc/net/fib_triestat"),
     "flow labels": read("/proc/net/ip6_flowlabel"),
     "killed": [line for line in events if line.startswith("oom_kill ")],
     "large peak": int(cgroup("memory/memory.max_usage_in_bytes", "memory.peak")) > 40 << 20,
@@ -59,6 +60,7 @@ server.accept()[0].close(), client.close()
     "datagram": 'socket(AF_INET, SOCK_DGRAM).sendto(b"", ("127.0.0.1", 9))',
     "no_route": 'socket().connect_ex(("192.0.2.1", 9))',
     "no_ipv6_route": 'socket(AF_INET6).connect_ex(("2001:db8::1", 9))',
+    "cached_route": 'socket(AF_INET6, SOCK_DGRAM).connect(("::1", 9))',
     "listener_in_a_cycle": """
 server, (one, other) = create_server(("127.0.0.1", 7000)), socketpair()
 send_fds(one, [b"x"], [server.fileno(), one.fileno(), other.fileno()])
@@ -93,6 +95,17 @@ def test_a_call_finds_its_slot_as_the_first_one_did(client, kind):
         slots.append(latest)
     if kind != "listener_in_a_cycle":  # the kernel may collect that before the node looks
         assert (slot in slots) == (kind in REPLACED)
+
+
+@pytest.mark.parametrize("kind", ["AF_INET, SOCK_DGRAM, 1", "AF_INET6, SOCK_DGRAM, 58"])
+def test_no_call_takes_a_ping_id_from_the_counter_of_an_earlier_one(client, kind):
+    script = f"""from socket import *
+(ping := socket({kind})).bind(("", 0))
+print(ping.getsockopt(SOL_SOCKET, 71, 8).hex(), ping.getsockname()[1])"""
+    results = [client.call("python", ["python3", "-Sc", script], user="7") for _ in range(6)]
+    slots, ids = zip(*(each.text.split() for each in results), strict=True)
+    assert len(set(slots)) == 6
+    assert "0" not in ids
 
 
 def test_a_call_does_not_see_the_cgroups_of_an_earlier_ones_commands(client):

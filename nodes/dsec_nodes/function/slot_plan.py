@@ -28,6 +28,8 @@ _NETWORK_STATE = (
     "net/netstat",
     "net/unix",  # sockets in a cycle of messages, with the sockets that they hold
     "net/ip6_flowlabel",  # which linger
+    "net/rt6_stats",  # routes that a mere lookup has cached
+    "net/fib_triestat",  # where some kernels count lookups
 )
 """The files in /proc that show what can outlast a process that lacks CAP_NET_ADMIN."""
 _MULTICAST_VERSIONS = {
@@ -45,6 +47,8 @@ class _Kept(NamedTuple):
     users: StepResult
     lower: list[str]
     size_files: dict[str, str]
+    ping_mark: StepResult
+    """A file that is empty until a call pings. No file of /proc shows the counter of ping ids."""
 
 
 def slot_plan(
@@ -62,6 +66,7 @@ def slot_plan(
     cgroups.enter(plan, params.name, params.spec, id_maps.init_id(ids))
     kept = _prepare(plan, params, layers, ids, guarded)
     network = [_save(plan, name) for name in _NETWORK_STATE if os.path.exists(f"/proc/{name}")]
+    network.append((kept.ping_mark, plan.result("save_text", kept.ping_mark)))
     segments, no_segments = _save(plan, "sysvipc/shm")
     plan.call("close", segments)
 
@@ -90,7 +95,8 @@ def _prepare(
     _act_as(plan, 0)
     plan.call("mount_setattr", linux.AT_FDCWD, ".", 0, (linux.MOUNT_ATTR_RDONLY, 0, 0, 0), 32)
     sizes = {path: posixpath.join(_STAGE, file) for path, file in sizes.items()}
-    return _Kept(ids, users, [f"../{folder}" for folder in lower], sizes)
+    ping_mark = plan.result("memfd_create", "pinged", os.MFD_CLOEXEC)
+    return _Kept(ids, users, [f"../{folder}" for folder in lower], sizes, ping_mark)
 
 
 def _make_namespaces(plan: Plan, ids: Ids, hostname: str) -> StepResult:
@@ -166,5 +172,7 @@ def _become_init(
     container_plan.enter_root(plan, "root")
     container_plan.take_init_ids(plan, ids)
     plan.call("setns", kept.users, linux.CLONE_NEWUSER)
-    program, argv, fds = container_plan.restrict(plan, params.spec, cgroup_fds, init_files)
+    program, argv, fds = container_plan.restrict(
+        plan, params.spec, cgroup_fds, init_files, kept.ping_mark
+    )
     container_plan.execute(plan, program, [*argv, "--connected"], fds)

@@ -238,20 +238,30 @@ def take_init_ids(plan: Plan, ids: Ids) -> None:
 
 
 def restrict(
-    plan: Plan, spec: Spec, cgroup_fds: CgroupFds, init_files: Sequence[StepResult]
+    plan: Plan,
+    spec: Spec,
+    cgroup_fds: CgroupFds,
+    init_files: Sequence[StepResult],
+    ping_mark: StepResult | None = None,
 ) -> InitCommand:
-    """Add the last steps before the init's exec: its seccomp filter and its capabilities."""
+    """Add the last steps before the init's exec: its seccomp filter and its capabilities.
+
+    `ping_mark` is a file that the init writes to if the workload makes an ICMP socket.
+    """
     init, commands, *cpuacct = init_files
     null = plan.open("/dev/null", os.O_RDWR)
-    refusals = seccomp.install(
-        plan, seccomp.container_filter(), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER
-    )
+    rules = seccomp.container_filter(holds_pings=ping_mark is not None)
+    refusals = seccomp.install(plan, rules, linux.SECCOMP_FILTER_FLAG_NEW_LISTENER)
     _keep_capabilities(plan)
 
     fds: list[Argument] = [null, null, null, LISTENER, commands, cgroup_fds.oom_counter, refusals]
     fds += [cgroup_fds.freezer, *cgroup_fds.joins, *cpuacct]
     argv = init_arguments(spec, len(cgroup_fds.joins))
-    return InitCommand(init, [*argv, "--cpuacct"] if cpuacct else argv, fds)
+    argv += ["--cpuacct"] if cpuacct else []
+    if ping_mark is not None:
+        argv += ["--mark-sockets", str(len(fds))]
+        fds.append(ping_mark)
+    return InitCommand(init, argv, fds)
 
 
 def _open_cgroup(plan: Plan, cgroup: str, mount: str) -> StepResult:

@@ -168,12 +168,14 @@ def allowlist() -> bytes:
 
 
 @cache
-def container_filter() -> bytes:
+def container_filter(*, holds_pings: bool = False) -> bytes:
     """Each container's filter. It is hand-written, as libseccomp cannot say "every other ioctl".
 
     The allowlist deals with ABIs other than the host's and i386. A filter cannot see `clone3`'s
-    flags; `user.max_user_namespaces` covers that case.
+    flags; `user.max_user_namespaces` covers that case. With `holds_pings`, the init learns of each
+    ICMP socket before it is made.
     """
+    held_protocols = (socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6) if holds_pings else ()
     return bpf.assemble(
         bpf.load_architecture(),
         *bpf.if_in([i386.AUDIT_ARCH], "i386"),
@@ -193,6 +195,8 @@ def container_filter() -> bytes:
         "socket",
         bpf.load_argument(0),
         *bpf.if_in([socket.AF_VSOCK], "refuse"),
+        bpf.load_argument(2),
+        *bpf.if_in(held_protocols, "report"),
         bpf.ALLOW,
         "namespaces",
         bpf.load_argument(0),

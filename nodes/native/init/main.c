@@ -61,6 +61,8 @@ static bool parse_options(int argc, char **argv) {
             server_use_connection();
         else if (strcmp(*option, "--cpuacct") == 0)
             cputime_configure(FD_FIRST_JOIN + atoi(argv[4]));
+        else if (strcmp(*option, "--mark-sockets") == 0 && option[1])
+            refusals_mark_sockets(atoi(*++option));
         else if (strcmp(*option, "--hold-mb") == 0 && option[1])
             processes_set_max_held(atoi(*++option) * (uint64_t)MIB);
         else if (strcmp(*option, "--names") == 0 && option[1] && option[2] &&

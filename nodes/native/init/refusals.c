@@ -15,11 +15,15 @@
 #define I386_BIT (1 << 16)
 #define I386_IOCTL (I386_BIT | 54)
 #define I386_SETXATTR (I386_BIT | 226)
+#define I386_SOCKET (I386_BIT | 359)
 
 struct refusal refusals[MAX_REFUSALS];
 size_t refusal_count;
 static uint64_t period_end_us;
 static unsigned in_period;
+static int socket_mark = -1;
+
+void refusals_mark_sockets(int fd) { socket_mark = fd; }
 
 static void count(int32_t call, uint32_t request) {
     struct refusal *entry = refusals, *end = refusals + refusal_count;
@@ -50,8 +54,13 @@ static void answer_call(void *subject, short events) {
         copy_up_start(&call);
         return;
     }
-    count(number, number == SYS_ioctl || number == I386_IOCTL ? call.data.args[1] : 0);
-    struct seccomp_notif_resp answer = {.id = call.id, .error = -EPERM};
+    struct seccomp_notif_resp answer = {.id = call.id};
+    if ((number == SYS_socket || number == I386_SOCKET) && pwrite(socket_mark, "1", 1, 0) == 1) {
+        answer.flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE;
+    } else {
+        count(number, number == SYS_ioctl || number == I386_IOCTL ? call.data.args[1] : 0);
+        answer.error = -EPERM;
+    }
     ioctl(FD_REFUSALS, SECCOMP_IOCTL_NOTIF_SEND, &answer);
 }
 
