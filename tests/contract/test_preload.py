@@ -2,6 +2,7 @@
 
 import platform
 import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -9,6 +10,7 @@ import pytest
 
 import dsec
 from dsec_events.api.wire import new_id
+from dsec_nodes.function.preload.checkpoints import ROTATION
 from tests.contract.test_functions import LITTER, LOOK
 from tests.parity.sources import python_package
 
@@ -234,15 +236,22 @@ def test_a_failed_import_keeps_a_secret_from_the_log(client):
     assert "hunter2" not in repr(step)
 
 
-def test_calls_share_an_interpreter_only_if_they_would_start_alike(client):
-    def seed(**options):
-        return python(client, "print(hash('a'))", **options).text
-
-    assert (seed() == seed()) == (WARM == "True\n")
+def test_calls_take_turns_among_interpreters_that_started_as_theirs_would(client):
+    command = ["python3", "-c", "print(hash('a'), id(object()))"]
+    results = client.call_many("python", command, stdins=[""] * 2 * ROTATION, preload=MODULES)
+    seeds, addresses = map(Counter, zip(*(each.text.split() for each in results), strict=True))
+    assert set(seeds.values()) == {2 if WARM == "True\n" else 1}
+    assert len(addresses) >= ROTATION
     others = [{"env": {"A": "b"}}, {"user": "7"}, {"hide": ["/opt"]}, {"secrets": {"A": "b" * 16}}]
-    assert len({seed(), *(seed(**each) for each in others)}) == 1 + len(others)
-    fixed = {"env": {"PYTHONHASHSEED": "1"}}
-    assert seed(**fixed) == seed(**fixed, preload=None)
+    for each in others:
+        assert python(client, "print(end=str(hash('a')))", **each).text not in seeds
+
+
+@pytest.mark.parametrize("seed", ["0", "1", "bad"])
+def test_a_hash_seed_in_the_environment_acts_as_it_does_cold(client, seed):
+    source = "import sys; print(hash('a'), set('abcdefgh'), sys.flags.hash_randomization)"
+    call = partial(python, client, source, env={"PYTHONHASHSEED": seed})
+    assert observed(call()) == observed(call(preload=None))
 
 
 def test_other_commands_of_python_run_cold(client):

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+from collections import Counter
 
 import pytest
 
 from dsec_nodes.function.preload import Checkpoint, Checkpoints, checkpoints
+from dsec_nodes.function.preload.checkpoints import ROTATION
 
 
 async def make():
@@ -13,10 +15,35 @@ async def make():
     return Checkpoint()
 
 
-async def test_calls_at_once_share_one_checkpoint_within_their_project():
+async def test_calls_take_turns_among_checkpoints_that_are_replaced(monkeypatch):
+    monkeypatch.setattr(checkpoints, "MAX_CALLS", 3)
     cache = Checkpoints()
-    first, second, other = await asyncio.gather(*(cache.get(p, "key", make) for p in "aab"))
-    assert first is second is not other
+    taken = await asyncio.gather(*(cache.get("a", "key", make) for _ in range(6 * ROTATION)))
+    assert [*Counter(taken).values()] == [3] * 2 * ROTATION
+    assert all(len(set(taken[at : at + ROTATION])) == ROTATION for at in range(5 * ROTATION))
+    assert await cache.get("b", "key", make) not in taken
+
+
+async def test_what_must_run_cold_is_tried_once():
+    tries = []
+
+    async def refuse():
+        tries.append(await make())
+
+    cache = Checkpoints()
+    assert await asyncio.gather(*(cache.get("a", "key", refuse) for _ in range(3))) == [None] * 3
+    assert len(tries) == 1
+
+
+async def test_a_full_cache_shortens_rotations_and_does_not_make_each_anew(monkeypatch):
+    monkeypatch.setattr(checkpoints, "MAX_BYTES", 3 * checkpoints.MIN_BYTES)
+    cache = Checkpoints()
+
+    async def taken():
+        return {await cache.get("a", key, make) for key in "xyz" * ROTATION}
+
+    await taken()
+    assert len(await taken() | await taken()) == 3
 
 
 async def test_a_failure_is_not_kept():
@@ -41,6 +68,7 @@ async def test_a_call_does_not_wait_for_ever_for_another_sandbox(monkeypatch):
 
 async def test_the_largest_project_loses_its_least_recently_used(monkeypatch):
     monkeypatch.setattr(checkpoints, "MAX_BYTES", 3 * checkpoints.MIN_BYTES)
+    monkeypatch.setattr(checkpoints, "ROTATION", 1)
     cache = Checkpoints()
     made = {key: await cache.get(*key, make) for key in ("b1", "a1", "a2", "a1", "a3")}
     kept = [key for key in ("b1", "a1", "a3", "a2") if await cache.get(*key, make) is made[key]]
