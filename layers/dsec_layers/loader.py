@@ -16,6 +16,7 @@ from dsec_events.model.errors import Error, NotFound, Unavailable
 from dsec_events.telemetry import metrics
 from dsec_layers import prefetch
 from dsec_layers.chunks import ChunkCache
+from dsec_layers.integrity import DAMAGED
 from dsec_layers.manifest import Corrupt, Manifest, read_manifest
 from dsec_layers.readahead import ReadAhead, in_runs
 from dsec_layers.store import Store, digest_of
@@ -27,6 +28,8 @@ T = TypeVar("T")
 MAX_FETCHES = 32
 MAX_PREFETCHES = 8
 """How many of those fetches may be for chunks that no reader has asked for yet."""
+MAX_GUESSES = 64
+"""How many guesses may wait for one of those. Later ones are dropped, as a read needs none."""
 THREADS = 2 * MAX_FETCHES
 """Enough that a disk read never waits for a thread behind fetches from the store."""
 MAX_FETCH_CHUNKS = 8
@@ -46,7 +49,7 @@ class FaultListener(Protocol):
     def stalled(self, layer: str, cause: str | None) -> None:
         """Readers of the layer are waiting for a failing store. `cause` is None once they stop."""
 
-    def failed(self, layer: str, cause: str) -> None:
+    def failed(self, layer: str, error: Error) -> None:
         """A reader is about to get an error."""
 
 
@@ -89,6 +92,7 @@ class Loader:
         self._in_flight: dict[str, asyncio.Future[bytes | Error]] = {}
         self._fetches = asyncio.Semaphore(MAX_FETCHES)
         self._prefetches = asyncio.Semaphore(MAX_PREFETCHES)
+        self._guesses = 0
         self._stalled: Counter[str] = Counter()
         self._outage_began = self._last_failure = float("-inf")
         self._waiting: Counter[str] = Counter()
@@ -143,7 +147,7 @@ class Loader:
                     return await self._read(layer, offset, length)
                 except Error as error:
                     if isinstance(error, Corrupt | NotFound) or self._should_give_up(began):
-                        self.listener.failed(layer, str(error))
+                        self.listener.failed(layer, error)
                         raise
                     if not stalled:
                         stalled = True
@@ -309,8 +313,15 @@ class Loader:
     def _track_read(self, layer: _Layer, index: int) -> None:
         if layer.recording is not None:
             layer.recording[index] = None
-        if guesses := layer.read_ahead.after(index):
-            self.spawn(self._prefetch(layer.manifest, guesses))
+        if (guess := layer.read_ahead.after(index)) and self._guesses < MAX_GUESSES:
+            self._guesses += 1
+            self.spawn(self._read_ahead(layer.manifest, guess))
+
+    async def _read_ahead(self, manifest: Manifest, guess: range) -> None:
+        try:
+            await self._prefetch(manifest, guess)
+        finally:
+            self._guesses -= 1
 
     async def _prefetch_and_record(self, layer: _Layer) -> None:
         manifest, read = layer.manifest, layer.recording
@@ -361,7 +372,8 @@ def _download(store: Store, manifest: Manifest, run: list[int]) -> list[bytes | 
             return chunk
         return Corrupt(
             f"the store in {store.address} holds corrupt bytes at offset {index * step}; "
-            "import or build its image again, with --no-cache"
+            "import or build its image again, with --no-cache",
+            reason=DAMAGED,
         )
 
     return list(map(checked, run, chunks))

@@ -19,9 +19,10 @@ from obstore.exceptions import BaseError
 
 from dsec_events.model.errors import Unavailable
 from dsec_layers import seekable
+from dsec_layers.integrity import damaged
 from dsec_layers.limits import PAYLOAD_FLOOR, StoreLimits
 from dsec_layers.location import Bucket
-from dsec_layers.manifest import CHUNK_BYTES, Corrupt
+from dsec_layers.manifest import CHUNK_BYTES
 from dsec_layers.store import COMPRESSED, HOLDS, LAYOUT, Store, digest_of_file, hex_of, is_layer
 
 if TYPE_CHECKING:
@@ -150,21 +151,21 @@ class S3Store(Store):
 
     def _open_compressed(self, key: str) -> _Compressed:
         """Fetch the seek table of a key's compressed form, and remember it."""
-        e_tags = []
+        versions = []
 
         def read_last(size: int) -> bytes:
             with _as_os_errors():
                 found = self._objects.get(key + COMPRESSED, options={"range": {"suffix": size}})
-                e_tags.append(found.meta["e_tag"])
+                versions.append(found.meta)
                 return bytes(found.bytes())
 
         try:
-            opened = _Compressed(seekable.SeekTable(read_last), e_tags[0])
+            opened = _Compressed(seekable.SeekTable(read_last), versions[0]["e_tag"])
+            if opened.table.stored_size != versions[0]["size"]:
+                raise ValueError("its seek table does not add up to its size")
         except ValueError as error:
-            raise Corrupt(
-                f"{key}{COMPRESSED} in {self.address} is corrupt: {error}; "
-                "import or build its image again, with --no-cache"
-            ) from error
+            layer = f"sha256:{key.rpartition('/')[2]}"
+            raise damaged(layer, f"is corrupt in {self.address}: {error}") from error
         with self._remembering:
             self._compressed[key] = opened
             if len(self._compressed) > MAX_SEEK_TABLES:

@@ -56,6 +56,8 @@ class SeekTable:
         self.size: int = sum(contents)
         """The size of the file's content."""
         self._starts = array("Q", accumulate(stored, initial=0))
+        self.stored_size: int = self._starts[-1] + _HEADER.size + table_bytes
+        """The size of the file itself, unless the table is damaged."""
 
     def read(self, read_range: Callable[[int, int], bytes], frames: range) -> list[bytes]:
         """The content of consecutive frames, from one `read_range(offset, length)` of the file.

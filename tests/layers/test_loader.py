@@ -42,8 +42,8 @@ class RecordingStore(FolderStore):
     def stalled(self, layer, cause):
         self.notices.append(("stalled", cause))
 
-    def failed(self, layer, cause):
-        self.notices.append(("failed", cause))
+    def failed(self, layer, error):
+        self.notices.append(("failed", str(error)))
 
 
 @pytest.fixture
@@ -111,6 +111,15 @@ async def test_a_chunks_neighbours_are_fetched_once_and_apart_from_it(store, lay
             await loader.read(layer, index * CHUNK, 1)
         await eventually(lambda: store.fetched() == [*range(16, 24)])
     assert range(21, 22) in store.fetches
+
+
+async def test_guesses_do_not_pile_up_while_the_store_is_slow(store, layer, monkeypatch):
+    monkeypatch.setattr(loading, "MAX_PREFETCHES", 0)
+    monkeypatch.setattr(ReadAhead, "after", lambda self, index: range(20, 24))
+    async with node(store) as loader:
+        for _ in range(3 * loading.MAX_GUESSES):
+            assert await loader.read(layer, 0, 9) == DATA[:9]
+        assert len(asyncio.all_tasks()) < loading.MAX_GUESSES + 8
 
 
 def test_a_sequential_reader_is_read_further_ahead_of_up_to_a_limit_and_the_layers_end():

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from dsec_events.model.errors import NotFound, Unavailable
 from dsec_layers import s3 as s3_module
 from dsec_layers import seekable
+from dsec_layers.integrity import DAMAGED
 from dsec_layers.location import open_store
 from dsec_layers.manifest import CHUNK_BYTES as CHUNK
 from dsec_layers.manifest import Corrupt
@@ -108,6 +109,16 @@ def test_a_corrupt_layer_is_refused_until_it_is_stored_again(bucket):
         with pytest.raises(error, match="is corrupt"):
             bucket.store.path(LAYER)
     assert bucket.store.path(as_layer(bucket.store, DATA)).read_bytes() == DATA
+
+
+@pytest.mark.parametrize("at", [-1, -9, -17, -25, -49])  # the magic, the count, and frames' sizes
+def test_a_damaged_seek_table_is_reported_as_a_damaged_layer(bucket, at):
+    stored = bytearray(STORED)
+    stored[at] ^= 1
+    bucket.put(f"{hex_of(LAYER)}.zst", stored)
+    with pytest.raises(Corrupt, match=f"layer {LAYER} is corrupt.*seek table") as caught:
+        bucket.store.size(LAYER)
+    assert caught.value.reason == DAMAGED
 
 
 def test_a_folder_says_how_to_decompress_what_was_copied_from_a_bucket(store):

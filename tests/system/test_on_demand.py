@@ -110,6 +110,20 @@ def test_a_store_that_is_down_is_never_the_workloads_failure(client, link, data)
         assert data.is_read_by(sandbox)
 
 
+def test_a_built_in_image_with_a_damaged_seek_table_is_made_again(s3, cluster, client):
+    client.create("busybox").stop()
+    [layer] = client.inspect_image("busybox").layers
+    cluster.down()  # so that the node opens the layer anew
+    key = f"on-demand/v1/layers/{layer[7:]}"
+    s3.client.delete_object(Bucket=BUCKET, Key=key)
+    s3.client.put_object(Bucket=BUCKET, Key=f"{key}.zst", Body=b"rot")
+    cluster.up()
+    with pytest.raises(dsec.Unavailable, match=f"{layer} is corrupt .* seek table"):
+        client.create("busybox")
+    with client.create("busybox") as sandbox:
+        assert sandbox.run("md5sum /bin/busybox").exit_code == 0
+
+
 def fd_holder(cluster):
     """Its pid, if it is running."""
     record = cluster.home / "nodes/local/cache/keeper"

@@ -11,7 +11,7 @@ from dsec_events.model.errors import Error, Unavailable
 from dsec_layers.integrity import Check, Verifier, damaged
 from dsec_layers.store import Store, hex_of
 from dsec_nodes.cache.folder import CacheFolder
-from dsec_nodes.cache.layer_status import LayerStatus, StatusReader, read_last
+from dsec_nodes.cache.layer_status import Fault, LayerStatus, StatusReader, read_last
 
 CACHE_WAIT_SECONDS = 15.0
 """How long a start waits for a cache that is being restarted."""
@@ -139,7 +139,7 @@ class CachedLayerSource:
         for outcome in found:
             if isinstance(outcome, BaseException):
                 if self.serves(mount) and (fault := self.fault_since(layers, mount, began)):
-                    raise Unreadable(fault)
+                    raise self._unreadable(layers, began, fault)
                 raise outcome
         return LayerFiles(files, mount)
 
@@ -166,6 +166,12 @@ class CachedLayerSource:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._status_reader.close()
 
+    def _unreadable(self, layers: Sequence[str], since: float, cause: str) -> Unreadable:
+        """It has the reason of the fault that `cause` names, so that damage gets repaired."""
+        status = self._current_status()
+        faults = _faults_since(status, layers, since).values() if status else ()
+        return Unreadable(cause, reason=next((fault.reason for fault in faults), None))
+
     def _current_status(self) -> LayerStatus | None:
         """The cache's status. Through a restart, the last one holds while the mount is kept."""
         if status := self._status_reader.current():
@@ -181,9 +187,14 @@ class CachedLayerSource:
         return status.mount
 
 
-def _failure(status: LayerStatus, layers: Sequence[str], since: float) -> str | None:
+def _faults_since(status: LayerStatus, layers: Sequence[str], since: float) -> dict[str, Fault]:
     faults = ((layer, status.faults.get(layer)) for layer in layers)
-    return _first_cause({layer: f.cause for layer, f in faults if f and f.at >= since}, layers)
+    return {layer: fault for layer, fault in faults if fault and fault.at >= since}
+
+
+def _failure(status: LayerStatus, layers: Sequence[str], since: float) -> str | None:
+    faults = _faults_since(status, layers, since)
+    return _first_cause({layer: fault.cause for layer, fault in faults.items()}, layers)
 
 
 def _first_cause(causes: Mapping[str, str], layers: Sequence[str]) -> str | None:

@@ -12,6 +12,8 @@ from typing import BinaryIO, Literal
 
 import msgspec
 
+from dsec_events.model.errors import Error
+
 MAX_FAULTS = 4096
 """How many layers' last faults are remembered."""
 
@@ -19,6 +21,7 @@ MAX_FAULTS = 4096
 class Fault(msgspec.Struct, frozen=True):
     at: float
     cause: str
+    reason: str | None = None
 
 
 class LayerStatus(msgspec.Struct, kw_only=True):
@@ -65,10 +68,10 @@ class StatusWriter:
             self._status.stalls[layer] = cause
         self._republish()
 
-    def failed(self, layer: str, cause: str) -> None:
+    def failed(self, layer: str, error: Error) -> None:
         faults = self._status.faults
         faults.pop(layer, None)
-        faults[layer] = Fault(time.time(), cause)
+        faults[layer] = Fault(time.time(), str(error), error.reason)
         if len(faults) > MAX_FAULTS:
             del faults[next(iter(faults))]
         self._republish()
