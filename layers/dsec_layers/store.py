@@ -166,10 +166,10 @@ class Store(ABC):
             self._require_space_for_payload(0)  # the file has its space already
             self._move_in(_key(f"{_SAVEPOINTS}/{serial}", digest), path)
 
-    def delta_path(self, serial: int, digest: str) -> Path:
-        """The delta as a file on this host, which may take a download."""
+    def open_delta(self, serial: int, digest: str) -> int:
+        """A descriptor of the delta, for the caller to close. It may take a download."""
         with self._reading(f"savepoint {digest}"):
-            return self._local_file(_key(f"{_SAVEPOINTS}/{serial}", digest))
+            return self._open(_key(f"{_SAVEPOINTS}/{serial}", digest))
 
     def remove_deltas(self, serial: int) -> None:
         with self.writing():
@@ -257,6 +257,9 @@ class Store(ABC):
         length = len(indexes) * chunk_size
         data = self._read_range(key, indexes.start * chunk_size, length)
         return [data[start : start + chunk_size] for start in range(0, length, chunk_size)]
+
+    def _open(self, key: str) -> int:
+        return os.open(self._local_file(key), os.O_RDONLY)
 
     def _require_space_for_payload(self, size: int) -> None:  # noqa: B027  # optional
         """Raise `ENOSPC` if the store is on the log's disk, and that has too little left."""
@@ -395,6 +398,9 @@ class FolderStore(Store):
     def _local_file(self, key: str) -> Path:
         self._size(key)  # raises if it is absent
         return self.root / key
+
+    def _open(self, key: str) -> int:
+        return os.open(f"{self.address}/{key}", os.O_RDONLY)  # a `Path` takes longer than the call
 
     def _delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Reads a sandbox's savepoints, while it runs or after its end: for a diff, a fork or a grade."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -214,12 +215,14 @@ async def _find(connection: Connection, node: NodeClient, step: int | None) -> _
 
 
 async def _find_in_history(connection: Connection, id: str, step: int | None) -> _Found:
-    history = await connection.call(subjects.HISTORY, paging.events_only(id), History)
+    history, found = await asyncio.gather(
+        connection.call(subjects.HISTORY, paging.events_only(id), History),
+        connection.call(subjects.SAVEPOINTS, ReadSavepoints(id=id, step=step), Savepoints),
+    )
     events: dict[str, Any] = {each.kind: each.data for each in history.events if each.accepted}
     if not (spec := events["requested"]["spec"]).get("savepoints"):
         raise no_savepoints(id)
     if "started" not in events:
         raise NotFound(f"sandbox {id} never started, so it has no savepoints")
     sandbox = ResolvedSpec(spec, msgspec.convert(events["resolved"]["image"], Image))
-    found = await connection.call(subjects.SAVEPOINTS, ReadSavepoints(id=id, step=step), Savepoints)
     return _Found(sandbox, history.serial, found.savepoints)

@@ -98,7 +98,8 @@ def test_a_delta_of_version_1_opens(tmp_path):
 def test_a_damaged_delta_is_an_error_and_never_other_files(tmp_path):
     store, digest = stored_sample(tmp_path)
     intact, data, rng = read(store, digest), SAMPLE.read_bytes(), random.Random(0)
-    (path := store.delta_path(1, digest)).chmod(0o644)
+    [path] = store.root.glob("v1/savepoints/1/*")
+    path.chmod(0o644)
     for at in range(len(data)):
         path.write_bytes(data[:at])
         with pytest.raises(Corrupt):

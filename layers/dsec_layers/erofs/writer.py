@@ -224,7 +224,7 @@ class Layout:
             index = bisect_right(spans, offset, key=lambda span: span[0]) - 1
             if index < 0 or offset + len(data) > spans[index][1]:
                 raise ValueError(f"the file has no data at byte {offset:,}")
-            _write_all(fd, offsets[index] + offset - spans[index][0], data)
+            write_all(fd, offsets[index] + offset - spans[index][0], data)
 
         return write
 
@@ -285,12 +285,12 @@ class _BufferedWriter:
             self.flush()
 
     def flush(self) -> None:
-        _write_all(self._fd, self._start, self._buffer)
+        write_all(self._fd, self._start, self._buffer)
         self._start += len(self._buffer)
         self._buffer = bytearray()
 
 
-def _write_all(fd: int, at: int, data: bytes | bytearray) -> None:
+def write_all(fd: int, at: int, data: bytes | bytearray) -> None:
     done = 0
     while done < len(data):  # a disk that fills up writes only a part
         done += os.pwrite(fd, data[done:] if done else data, at + done)

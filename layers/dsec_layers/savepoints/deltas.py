@@ -14,7 +14,8 @@ import os
 import struct
 import zlib
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,6 @@ from dsec_events.model.errors import NotFound
 from dsec_layers.manifest import Corrupt
 from dsec_layers.savepoints.chunks import CHUNK_BYTES
 from dsec_layers.savepoints.tree import EMPTY, Entry, joined, map_text, patch_between, patched, walk
-from dsec_layers.scratch import descriptor_of
 from dsec_layers.store import Store
 
 VERSION = 1
@@ -140,11 +140,19 @@ class Deltas:
 
     def chunk(self, digest: bytes) -> bytes:
         at = self.locations[digest]
-        with descriptor_of(self.store.delta_path(self.serial, at.delta)) as file:
+        with self._opened(at.delta) as file:
             return _read_chunk(file, at, digest)
 
+    @contextmanager
+    def _opened(self, delta: str) -> Iterator[int]:
+        file = self.store.open_delta(self.serial, delta)
+        try:
+            yield file
+        finally:
+            os.close(file)
+
     def _index(self, delta: str) -> Index:
-        with descriptor_of(self.store.delta_path(self.serial, delta)) as file:
+        with self._opened(delta) as file:
             end = max(os.fstat(file).st_size - _TRAILER.size, 0)
             trailer = os.pread(file, _TRAILER.size, end).rjust(_TRAILER.size, b"\0")
             size, version, magic = _TRAILER.unpack(trailer)

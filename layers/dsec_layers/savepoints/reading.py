@@ -23,7 +23,7 @@ from dsec_events.model.savepoints import VOLUME_CONTENT
 from dsec_events.model.shell_states import packed
 from dsec_layers import secret_list
 from dsec_layers.fair_executor import Yielding
-from dsec_layers.pack import layer_from_file
+from dsec_layers.manifest import describe, publish_layer
 from dsec_layers.savepoints import secrets
 from dsec_layers.savepoints.compare import PROVIDED, Change, Pair, changes
 from dsec_layers.savepoints.deltas import Deltas
@@ -34,7 +34,6 @@ from dsec_layers.stack import open_stack
 from dsec_layers.store import FolderStore, Store
 from dsec_layers.upper import Ids, Overlay, Selection, Stored, copy_changes
 from dsec_layers.upper.files import File
-from dsec_layers.upper.overlay import Merged
 
 MAX_TEXT_BYTES = 512 << 10
 """A larger file gets no unified diff."""
@@ -72,7 +71,7 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
         listed = [(mask.name_of(value), value.decode()) for value in mask.values]
         secret_list.append(scratch / "layer", listed)
         is_needed = entries or listed or call.of_volume
-        layer = layer_from_file(store, scratch / "layer", check) if is_needed else None
+        layer = _published(store, scratch / "layer") if is_needed else None
     of_fork = Mask({}, of_layers=[*below, *listed])  # its node knows the values by these names
     shells = {
         name: packed(of_fork.text(mask.unmask_text(each))) for name, each in state.shells.items()
@@ -87,15 +86,19 @@ def read_diffs(store: Store, call: ReadDiffs, image: Sequence[str]) -> FileDiffs
     before, after = (_shown(call, deltas.load(delta).tree, deltas) for delta in ends)
     with open_stack(store, image) as stack:
         mask = Mask({}, of_layers=stack.secrets())  # the old side of a diff would show them
-        roots = Pair.of_roots(before, after, [Stored(stack.root)] if stack.root else [])
-        if call.of_volume:  # it lies on no image
-            roots = Pair((), Merged(before, [], []), Merged(after, [], []))
+        layers = [Stored(stack.root)] if stack.root else []
+        roots = Pair.of_roots(before, after, None if call.of_volume else layers)
         for change in islice(changes(roots, Yielding()), call.skip, None):
             if size > PAGE_BYTES:
                 return FileDiffs(page, more=True)
             page.append(diff := _diff_of(change, mask))
             size += 64 + len(diff.path) + len(diff.diff or "")
     return FileDiffs(page, more=False)
+
+
+def _published(store: Store, image: Path) -> str:
+    """It gets no git index yet: only a tag needs that, and few such layers are ever tagged."""
+    return publish_layer(store, image, describe(image))
 
 
 def _shown(call: DeltaCall, tree: Entry, deltas: Deltas, mask: Mask | None = None) -> Saved:

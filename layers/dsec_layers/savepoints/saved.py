@@ -4,10 +4,10 @@ import stat
 from collections.abc import Callable, Iterable, Mapping
 
 from dsec_events.masking.masks import Mask
-from dsec_layers.erofs.nodes import Content, Ranges, Write
+from dsec_layers.erofs.nodes import NO_XATTRS, Content, Ranges, Write
 from dsec_layers.savepoints.chunks import CHUNK_BYTES, unmasked
 from dsec_layers.savepoints.tree import Entry
-from dsec_layers.upper.attributes import Ids
+from dsec_layers.upper.attributes import Attributes, Ids
 from dsec_layers.upper.files import File
 
 ReadChunk = Callable[[bytes], bytes]
@@ -25,6 +25,11 @@ class Saved(File):
         self.identity, self.ids, self.is_whiteout = entry.inode, _OWN_IDS, stat.S_ISCHR(entry.mode)
         self.mode, self.uid, self.gid = entry.mode, entry.uid, entry.gid
         self.links, self.size, self.mtime_ns = entry.links, entry.size, entry.mtime_ns
+
+    def attributes(self) -> Attributes:
+        if self.entry.xattrs:
+            return super().attributes()
+        return Attributes(self.uid, self.gid, self.mode, NO_XATTRS)
 
     def xattrs(self) -> Mapping[bytes, bytes]:
         return self.entry.xattrs

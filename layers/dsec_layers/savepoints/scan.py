@@ -82,15 +82,18 @@ class Scan:
         is_mapped: Callable[[File], bool],
         excluded: Collection[Names],
         check: Callable[[], None],
+        restored: Entry = EMPTY,
     ) -> None:
         """`changed` has every path that may have changed. Without it, all are looked at.
 
-        A file that `is_mapped` can be written to with no effect on its ctime.
+        A file that `is_mapped` can be written to with no effect on its ctime. `restored` is a tree
+        that was put back, if nothing has been written since: its files need not be read again.
         """
         self._known = known
         self._is_mapped = is_mapped
         self._excluded = excluded
         self._check = check
+        self._restored = restored
         self._settled_before = time.time_ns() - CLOCK_TICK_NS
         self._files: dict[int, Entry] = {}
         self._seen = 0
@@ -123,27 +126,46 @@ class Scan:
                 before = old.entries.get(name, ABSENT)
                 is_same = before.is_folder and before.inode == file.inode
                 below = hints[name] if hints is not None and is_same else None
-                entries[name] = _described(file)
-                entries[name].entries = self._entries(file, before, below, inner)
+                inside = self._entries(file, before, below, inner)
+                is_unchanged = is_same and before.ctime_ns == file.ctime_ns
+                entries[name] = replace(
+                    before if is_unchanged else self._folder(file), entries=inside
+                )
             else:
                 entries[name] = self._files.get(file.inode) or self._file(file, inner)
         return entries
 
+    def _folder(self, file: File) -> Entry:
+        entry = _described(file)
+        entry.ctime_ns = file.ctime_ns if file.ctime_ns < self._settled_before else 0
+        return entry
+
     def _file(self, file: File, path: Names) -> Entry:
         is_mapped, entry = self._is_mapped(file), self._known.entry_of(file.inode)
         if entry is None or entry.ctime_ns != file.ctime_ns or is_mapped:
-            entry = _described(file)
+            entry = (None if is_mapped else self._as_restored(file, path)) or self._anew(file, path)
             entry.links = file.links
             if not is_mapped and (file.ctime_ns < self._settled_before or file.size > LARGE_BYTES):
                 entry.ctime_ns = file.ctime_ns
                 self._must_wait |= file.ctime_ns >= self._settled_before
-            if stat.S_ISLNK(file.mode):
-                entry.size, entry.target = file.size, file.target()
-            elif stat.S_ISREG(file.mode) and file.size:
-                entry.size, entry.chunks = file.size, None
-                self.unread.append((path, file, file.ranges(), entry))
         if file.links > 1:
             self._files[file.inode] = entry
+        return entry
+
+    def _as_restored(self, file: File, path: Names) -> Entry | None:
+        then = self._restored.find(path)
+        if then is None or then.masked:  # its secrets may have other places by now
+            return None
+        is_same = (then.mode, then.size, then.mtime_ns) == (file.mode, file.size, file.mtime_ns)
+        return replace(then, inode=file.inode, ctime_ns=0) if is_same else None
+
+    def _anew(self, file: File, path: Names) -> Entry:
+        entry = _described(file)
+        if stat.S_ISLNK(file.mode):
+            entry.size, entry.target = file.size, file.target()
+        elif stat.S_ISREG(file.mode) and file.size:
+            entry.size, entry.chunks = file.size, None
+            self.unread.append((path, file, file.ranges(), entry))
         return entry
 
 

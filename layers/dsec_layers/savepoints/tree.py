@@ -75,7 +75,7 @@ def patched(old: Entry, patch: Entry) -> Entry:
         return patch
     entries = dict(old.entries)
     for name, inner in patch.entries.items():
-        if inner == ABSENT:
+        if inner.mode == ABSENT.mode:
             entries.pop(name, None)
         else:
             entries[name] = patched(entries.get(name, ABSENT), inner)

@@ -270,7 +270,11 @@ class _ChangeCollector:
             self._check()
             if (excluded := exclusions.enter(name)).match:
                 continue
-            own, before = upper.child(name) if upper else None, _look_up(image, name)
+            own = upper.child(name) if upper else None
+            if own and _is_kept(own) and not (self._is_fork or path_filter or excluded):
+                self._put(folder, name, self._file(own))  # whatever the image has there
+                continue
+            before = _look_up(image, name)
             below = _lower_at(own, name, lower, self._layers)
             visible = own or next(iter(below), None)
             if visible is not None and not (visible.is_folder or _is_kept(visible)):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from dsec_layers.savepoints.tree import EMPTY, Entry
 from dsec_nodes.host import linux
 
 MAX_WATCHES = 96
@@ -43,6 +44,8 @@ class Reported:
     """Each with the inode of its folder."""
     anything: bool = False
     """Reports are missing, so all files have to be looked at."""
+    restored: Entry = field(default_factory=lambda: EMPTY)
+    """The tree that a rewind has put back, until a further report arrives."""
 
     def __bool__(self) -> bool:
         return self.anything or bool(self.inodes or self.names)
@@ -87,6 +90,7 @@ class Watch:
         with suppress(BlockingIOError):
             for _ in range(_MAX_REPORTED // 100):
                 parse(os.read(self._fd, _READ_BYTES), into)
+                into.restored = EMPTY
             into.anything = True  # they come faster than they are read
         if len(into.inodes) + len(into.names) > _MAX_REPORTED:
             into.anything = True

@@ -46,9 +46,13 @@ class Work:
     """Called with the size of the delta, before it is stored."""
 
 
+Listed = tuple[Names, ChangeKind, int]
+"""A path that changed, and its size afterwards."""
+
+
 class Taken(NamedTuple):
     size: int = 0
-    changes: tuple[tuple[Names, ChangeKind, int], ...] = ()
+    changes: tuple[Listed, ...] = ()
 
 
 class Tracker:
@@ -78,14 +82,18 @@ class Tracker:
 
     def save(self, shells: Mapping[str, str], mask: Mask | None, work: Work) -> Taken:
         """Store a delta if the files or `shells` differ from `state`, and advance to it."""
-        if self.is_unchanged(shells):
+        has_same_files = self._has_same_files()
+        if has_same_files and shells == self.state.shells:
             return Taken()
         with self.draft() as draft:
-            with self._instance.frozen(work.check) if self._instance.threads() else nullcontext():
-                tree = self.read(draft, mask, work)
+            tree = self.state.tree if has_same_files else self._read_frozen(draft, mask, work)
             state, taken = self.store(draft, tree, shells, mask, work)
         self.advance(state)
         return taken
+
+    def _read_frozen(self, draft: Draft, mask: Mask | None, work: Work) -> Entry:
+        with self._instance.frozen(work.check) if self._instance.threads() else nullcontext():
+            return self.read(draft, mask, work)
 
     @contextmanager
     def draft(self) -> Iterator[Draft]:
@@ -100,12 +108,16 @@ class Tracker:
         if tree.entries == old.tree.entries and shells == old.shells:
             return old, Taken()
         new = draft.finish(old, tree, shells, mask)
-        with self._image(work.check) as image:
-            roots = Pair.of_roots(Saved(old.tree, draft.chunk), Saved(tree, draft.chunk), image)
-            listed = tuple((c.path, c.kind, c.size) for c in changes(roots, work.check))
+        listed = () if tree is old.tree else tuple(self._changes(tree, draft, work.check))
         work.will_store(draft.size)
         draft.store()
         return new, Taken(draft.size, listed)
+
+    def _changes(self, tree: Entry, draft: Draft, check: Callable[[], None]) -> Iterator[Listed]:
+        with self._image(check) as image:
+            old, new = Saved(self.state.tree, draft.chunk), Saved(tree, draft.chunk)
+            for change in changes(Pair.of_roots(old, new, image), check):
+                yield change.path, change.kind, change.size
 
     def advance(self, state: State) -> None:
         self.state, self._reported, self._restored_bytes = state, Reported(), 0
@@ -127,6 +139,9 @@ class Tracker:
         ):
             now, then = (Saved(tree, self._deltas.chunk, mask) for tree in (scan.tree, target.tree))
             restore(root, self._overlay.ids, Pair.of_roots(now, then, image), check)
+            self._collect_reports()
+            if not self._reported.anything:
+                self._reported.restored = target.tree
         return target.shells if delta else None
 
     def load(self, delta: str | None, mask: Mask | None) -> State:
@@ -149,8 +164,9 @@ class Tracker:
         return not (self._instance.threads() or self._watch.has_reports())
 
     def is_unchanged(self, shells: Mapping[str, str]) -> bool:
-        if shells != self.state.shells:
-            return False
+        return shells == self.state.shells and self._has_same_files()
+
+    def _has_same_files(self) -> bool:
         # The mappings first: one that ends meanwhile is then reported, as its file is closed.
         mapped = mapped_files(self._instance.threads(), self._device)
         self._collect_reports()
@@ -200,6 +216,7 @@ class Tracker:
                 is_mapped=lambda file: file.inode in inodes or file.size in mapped.unnamed_sizes,
                 excluded=_PRIVATE,
                 check=check,
+                restored=self._reported.restored,
             )
 
     def _changed_paths(self, mapped: Mapped, mapped_inodes: set[int]) -> list[Names] | None:
