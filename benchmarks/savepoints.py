@@ -1,7 +1,9 @@
 """What savepoints cost a rollout on a large repository, and how soon a fork or a rewind runs.
 
 The rollout is synthetic. A quarter of its steps append a line to three source files, out of 200,
-and the others only read.
+and the others only read. Docker's runs take turns with ours.
+
+For a short run, give `--files 3000 --samples 5`.
 """
 
 import asyncio
@@ -9,7 +11,9 @@ import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import dsec
@@ -17,9 +21,11 @@ from benchmarks import harness, peers
 from benchmarks.harness import Figures
 from tests.parity.engine import Engine
 
+DOCKER = "docker_commit_and_run"
 THINK_SECONDS = 0.02
 EDITED_FILES = 200
-SAMPLES = 15
+PAUSE_SECONDS = 0.2
+"""Before each fork and rewind, so that what the last one left to do is done."""
 
 
 def source(number: int) -> str:
@@ -51,28 +57,28 @@ async def timed_ms(act: Awaitable[object]) -> float:
 
 
 async def steps(client: dsec.AsyncClient) -> Figures:
-    """100 steps, in turn with savepoints and without, and again after all files were copied."""
+    """100 steps in each kind of sandbox in turn, and again after all files were copied."""
     figures = {}
     async with (
         await client.create("repo") as plain,
         await client.create("repo", savepoints=True) as saving,
+        await client.create("repo", recover=True) as recovering,
     ):
+        kinds = {plain: "_plain", saving: "", recovering: "_with_recover"}
         for name, gap, in_shell in (
             ("reply", THINK_SECONDS, False),
             ("reply_with_no_pause", 0, False),
             ("shell_reply", THINK_SECONDS, True),
             ("shell_reply_with_no_pause", 0, True),
         ):
-            times: dict[dsec.AsyncSandbox, list[float]] = {plain: [], saving: []}
+            times: dict[dsec.AsyncSandbox, list[float]] = {box: [] for box in kinds}
             for first in range(1, 101, 20):
                 for box, taken in times.items():
                     run = box.shell().run if in_shell else box.run
                     for step in range(first, first + 20):
                         await asyncio.sleep(gap)
                         taken.append(await timed_ms(run(command_of(step))))
-            figures[f"{name}_plain_ms"], figures[f"{name}_ms"] = map(
-                statistics.median, times.values()
-            )
+            figures |= {f"{name}{kinds[box]}_ms": statistics.median(times[box]) for box in kinds}
             if name == "reply":
                 figures |= await saved(client, saving, "", 1)
                 query = """select
@@ -101,20 +107,20 @@ async def saved(client: dsec.AsyncClient, box: dsec.AsyncSandbox, name: str, fir
     }
 
 
-async def forks(client: dsec.AsyncClient, count: int) -> Figures:
-    """From a random step of a long rollout, until a command has run there."""
-    rng = random.Random(1)
+async def forks(
+    client: dsec.AsyncClient, docker: peers.Docker, count: int, samples: int
+) -> Figures:
+    """From a random step of a long rollout, until a command has run there.
 
+    Docker can fork only the present, so its container has the files of the rollout's middle.
+    """
+    rng, times = random.Random(1), defaultdict[str, list[float]](list)
     first, back, after_the_end = (
-        rng.sample(range(1, count + 1), min(SAMPLES, count)) for _ in range(3)
+        rng.sample(range(1, count + 1), min(samples, count)) for _ in range(3)
     )
 
-    async def median_ms(act: Callable[[int], Awaitable[object]], steps: list[int]) -> float:
-        times = []
-        for step in steps:
-            await asyncio.sleep(0.2)
-            times.append(await timed_ms(act(step)))
-        return statistics.median(times)
+    async def sample(name: str, act: Callable[[], Awaitable[object]]) -> None:
+        times[name] += await harness.latencies_ms(act, 1, PAUSE_SECONDS)
 
     async def fork(step: int) -> None:
         await (await box.fork(1, at=step))[0].run("true")
@@ -123,31 +129,29 @@ async def forks(client: dsec.AsyncClient, count: int) -> Figures:
         await box.rewind(step)
         await box.run("true")
 
-    async with await client.create("repo", savepoints=True) as box:
+    async with docker.running() as container, await client.create("repo", savepoints=True) as box:
+        await docker.shell(container, "\n".join(map(command_of, range(4, count // 2, 4))))
         for step in range(1, count + 1):
             await box.run(command_of(step))
-        figures = {
-            "fork_ms": await median_ms(fork, first),
-            "fork_again_ms": await median_ms(fork, first),
-            "rewind_ms": await median_ms(rewind, back),
-        }
-        figures["rewind_one_edit_ms"] = await median_ms(
-            rewind, [count - 4 * (n % 2) for n in range(SAMPLES)]
-        )
-    return figures | {"fork_after_the_end_ms": await median_ms(fork, after_the_end)}
+        for fork_step, rewind_step in zip(first, back, strict=True):
+            await sample(DOCKER, partial(docker.fork, container, "true"))
+            await sample("fork", partial(fork, fork_step))
+            await sample("fork_again", partial(fork, fork_step))
+            await sample("rewind", partial(rewind, rewind_step))
+        await rewind(count)
+        for number in range(1, samples + 1):
+            await sample("rewind_one_edit", partial(rewind, max(count - 4 * (number % 2), 0)))
+    for step in after_the_end:
+        await sample("fork_after_the_end", partial(fork, step))
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    ratios = {f"{name}_vs_docker": medians[DOCKER] / medians[name] for name in medians}
+    del ratios[f"{DOCKER}_vs_docker"]
+    return {f"{name}_ms": ms for name, ms in medians.items()} | ratios
 
 
-async def docker_forks(root: Path, count: int) -> Figures:
-    """From the middle of that rollout. Docker can fork only the present."""
-    with Engine() as engine:
-        docker = peers.Docker(engine, root)
-        async with docker.running() as name:
-            await docker.shell(name, "\n".join(map(command_of, range(4, count // 2, 4))))
-            times = await harness.latencies_ms(lambda: docker.fork(name, "true"), 5)
-    return {"docker_commit_and_run_ms": statistics.median(times)}
-
-
-async def measure(folder: Path, phases: Collection[str], files: int, rollout: int) -> Figures:
+async def measure(
+    folder: Path, phases: Collection[str], files: int, rollout: int, samples: int
+) -> Figures:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:  # a disk is slow to free them
         root, figures = make_root(Path(scratch, "root"), max(files, EDITED_FILES)), Figures()
         with harness.cluster(folder / "home") as url:
@@ -158,13 +162,11 @@ async def measure(folder: Path, phases: Collection[str], files: int, rollout: in
                     figures |= await steps(client)
                 if "forks" in phases:
                     harness.say("forks")
-                    figures |= await forks(client, rollout)
-        if "docker" in phases:
-            harness.say("docker")
-            figures |= await docker_forks(root, rollout)
+                    with Engine() as engine:
+                        figures |= await forks(client, peers.Docker(engine, root), rollout, samples)
     return figures
 
 
 if __name__ == "__main__":
-    phases = dict.fromkeys(("steps", "forks", "docker"), True)
-    harness.main(__doc__, measure, phases, files=30_000, rollout=1000)
+    phases = dict.fromkeys(("steps", "forks"), True)
+    harness.main(__doc__, measure, phases, files=30_000, rollout=1000, samples=15)
