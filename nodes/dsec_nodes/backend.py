@@ -10,7 +10,7 @@ docs/architecture.md lists the places where a new backend is registered.
 """
 
 import socket
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -227,6 +227,11 @@ class Freezable(Protocol):
 
     async def release(self) -> None:
         """Undo `hold`, also an earlier agent's. A paused workload stays frozen."""
+
+    async def freeze_commands(self, spared: Callable[[], Awaitable[set[str]]]) -> None:
+        """Freeze what runs now until `thaw_commands`, except for the init's `spared` cgroups."""
+
+    def thaw_commands(self) -> None: ...
 
     def tcp_accepts(self) -> int:
         """How many TCP connections its network namespace has accepted, dsec's own too."""

@@ -9,9 +9,11 @@ from msgspec import Raw
 
 from dsec import main_process
 from dsec._transport.connection import Connection
+from dsec._transport.retry import GUESTS_TURN, Retries
 from dsec.arguments import validated
 from dsec_events.api import control_calls, subjects, wire
 from dsec_events.api.compositions import CompositionInfo, CompositionRef, CreateComposition, Service
+from dsec_events.api.node_calls import HAS_GUEST
 from dsec_events.masking.keys import keys_of
 from dsec_events.model.errors import InvalidRequest, NotFound, Unavailable
 from dsec_events.model.main_process import start_timeouts
@@ -146,11 +148,14 @@ def secrets_of(arguments: Mapping[str, Any]) -> Mapping[str, str]:
     return parse(arguments).secret_values() if has_any else {}
 
 
-def parse_composition(services: Settings, volumes: Settings, id: str | None) -> CreateComposition:
+def parse_composition(
+    services: Settings, volumes: Settings, id: str | None, guest_of: str | None = None
+) -> CreateComposition:
     """Validate the arguments of `create_composition`, and return them as a request."""
     parsed = {name: _parse_service(name, arguments) for name, arguments in services.items()}
     own = {name: dict(options) for name, options in volumes.items()}
-    return validated({"id": id, "services": parsed, "volumes": own}, CreateComposition)
+    request = {"id": id, "services": parsed, "volumes": own, "guest_of": guest_of}
+    return validated(request, CreateComposition)
 
 
 def _parse_service(name: str, arguments: Mapping[str, Any]) -> Service:
@@ -161,10 +166,17 @@ def _parse_service(name: str, arguments: Mapping[str, Any]) -> Service:
 
 
 async def send_composition(connection: Connection, request: CreateComposition) -> CompositionInfo:
-    timeout = max(map(_longest_start, request.services.values()))
-    return await connection.call(
-        subjects.COMPOSITION_CREATE, request, CompositionInfo, extra_timeout=timeout
-    )
+    """Create a composition. A guest waits for as long as its host has another."""
+    timeout, retries = max(map(_longest_start, request.services.values())), Retries(GUESTS_TURN)
+    while True:
+        try:
+            return await connection.call(
+                subjects.COMPOSITION_CREATE, request, CompositionInfo, extra_timeout=timeout
+            )
+        except Unavailable as refusal:
+            if refusal.reason != HAS_GUEST:
+                raise
+        await retries.wait()
 
 
 def _longest_start(request: control_calls.Create) -> float:

@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -11,6 +12,7 @@ import dsec
 from tests.cluster import Cluster
 from tests.faults.restarts import agent_away
 from tests.remains import bridges, remains
+from tests.system.test_guests import DATA, SHOP, TICK, growing, guest_of, web
 from tests.waiting import until
 
 VOLUMES = {"data": {"size_mb": 16}}
@@ -99,3 +101,39 @@ def test_a_failed_start_leaves_nothing_though_the_agent_dies(cluster, client):
 
 def running(client):
     return [each for each in client.list_info() if each.main]
+
+
+def test_a_guest_keeps_its_places_through_a_restart_of_the_agent(cluster, client):
+    with client.create_composition(SHOP, volumes=VOLUMES) as app:
+        app["db"].start(TICK.format("left"))
+        until(lambda: growing(app["db"]) == {"worker", "left"})
+        with guest_of(client, app.id, web=web("new"), worker=MEMBER | DATA) as guest:
+            with agent_away(cluster):
+                pass
+            assert guest["worker"].run("wget -qO- web", timeout=20).text == "new\n"
+            assert not growing(guest["worker"])
+        until(lambda: growing(app["db"]) == {"worker", "left"})
+        assert app["db"].run("wget -qO- web", timeout=20).text == "old\n"
+    until(lambda: not leftovers(cluster, client))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_a_host_runs_on_wherever_its_guest_is_when_the_agent_dies(cluster, client, seed):
+    def visit():
+        while not is_over.is_set():
+            with guest_of(client, app.id, web=web("new"), worker=MEMBER | DATA):
+                pass
+
+    is_over = threading.Event()
+    with client.create_composition(SHOP, volumes=VOLUMES) as app, ThreadPoolExecutor() as pool:
+        app["db"].start(TICK.format("left"))
+        visiting = pool.submit(visit)
+        is_over.wait(random.Random(seed).random())
+        with agent_away(cluster):
+            is_over.set()
+        with suppress(dsec.OutcomeUnknown):  # a main process was starting as the agent died
+            visiting.result()
+        until(lambda: growing(app["db"]) == {"worker", "left"})
+        assert app["db"].run("wget -qO- web", timeout=20).text == "old\n"
+    until(lambda: not leftovers(cluster, client))

@@ -7,8 +7,10 @@ from msgspec import UNSET, Meta, Struct, field
 from msgspec.structs import asdict
 
 from dsec_events.api.control_calls import Call, Create, SandboxInfo
+from dsec_events.api.node_calls import HAS_GUEST
 from dsec_events.api.volumes import VolumeSpecs
 from dsec_events.model.addresses import with_addresses
+from dsec_events.model.errors import Unavailable
 from dsec_events.model.spec import (
     MAX_SERVICES,
     Baseline,
@@ -126,6 +128,14 @@ class CompositionInfo(Struct, frozen=True):
 
     id: str
     services: dict[str, SandboxInfo]
+
+
+def has_guest(what: str, guest: str) -> Unavailable:
+    """The error for a call on `what`, which has to wait until a guest has ended."""
+    return Unavailable(
+        f"{what} is in use by composition {guest}, as in a grade. Try again once that has ended.",
+        reason=HAS_GUEST,
+    )
 
 
 def _member_id(composition: str, service: str, index: int) -> str:

@@ -57,6 +57,8 @@ HOLDS_SECRETS = "holds_secrets"
 """The `reason` of an `InvalidRequest` for a snapshot that would store a secret."""
 RECOVERING = "recovering"
 """The `reason` of the `Unavailable` for a call that came too early in a sandbox's recovery."""
+HAS_GUEST = "has_guest"
+"""The `reason` of the `Unavailable` for a call that waits for a composition's guest to end."""
 NO_SECRETS = "no_secrets"
 """The `reason` of a `Conflict` from a sandbox that still lacks the values of its secrets."""
 

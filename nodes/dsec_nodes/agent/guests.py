@@ -1,24 +1,28 @@
 """Lets a guest composition's members take the places of its host's, until the guest ends.
 
 The originals are frozen and detached from their networks, where the guest's members have their
-addresses. Nothing is stored: a restarted agent learns all from the specs of the guests it finds.
+addresses. In the host's other members, which stay live, all that commands have started is frozen.
+Nothing is stored: a restarted agent learns all from the specs of the guests that it finds.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from dsec_events.model.errors import Error, InvalidRequest
+from dsec_events.model.errors import Error, InvalidRequest, SandboxEnded
 from dsec_events.model.spec import Membership
 from dsec_nodes.agent.local_sandbox import LocalSandbox
 from dsec_nodes.agent.main_process.registry import MainProcesses
+from dsec_nodes.agent.pause import CALL_GRACE_SECONDS
 from dsec_nodes.backend import Freezable
+from dsec_nodes.exec import Session
 from dsec_nodes.network.private.manager import PrivateNetworks
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.01
 
 
 @dataclass(eq=False, slots=True)
@@ -43,14 +47,16 @@ class Guests:
         """Return once a sandbox may be created: for a guest's, once its host has made room."""
         if not (member := sandbox.record.spec.member) or not member.guest_of:
             return
-        while not (visit := self._join(sandbox, member)):
-            if sandbox.ending:
-                return
-            await asyncio.sleep(_POLL_SECONDS)
+        await _until(lambda: sandbox.ending or self._join(sandbox, member))
+        if sandbox.ending or not (visit := self._join(sandbox, member)):
+            return
         async with visit.lock:
             if not visit.has_begun:
                 await self._begin(sandbox, member)
                 visit.has_begun = True
+        if member.joins_host and sandbox.network_owner is None:
+            owner = sandbox.record.spec.network_owner
+            raise InvalidRequest(f"its host's service {owner}, whose network it shares, has ended")
 
     async def leave(self, sandbox: LocalSandbox) -> None:
         """Call this for a sandbox that has been destroyed. A guest's last gives the places back."""
@@ -60,23 +66,23 @@ class Guests:
         async with visit.lock:
             if visit.members == {sandbox}:
                 visit.has_begun = False
-                for each in sandbox.members_of(sandbox.guest_of):
-                    await _logging_errors(each, self._restore(each))
+                await self._put_back([each for each in _host(sandbox) if each.gate.guest])
             visit.members.remove(sandbox)
             if not visit.members:
                 del self._visits[key]
 
     async def recover(self, sandboxes: Iterable[LocalSandbox]) -> None:
-        """Keep the originals of an earlier agent's guests frozen, and put all others back."""
+        """Keep the hosts of an earlier agent's guests as they are, and put all others back."""
         members = [(each, member) for each in sandboxes if (member := each.record.spec.member)]
         for sandbox, member in members:
             if member.guest_of and (visit := self._join(sandbox, member)) and not visit.has_begun:
                 visit.has_begun = True
-                for each in _originals(sandbox, member):
-                    await _logging_errors(each, self._replace(each))
-        for sandbox, member in members:
-            if sandbox.endpoints and not (member.guest_of or sandbox.is_replaced):
-                await _logging_errors(sandbox, self._networks.attach(sandbox.endpoints))
+                for each in self._claim(sandbox, member):
+                    if each.is_replaced:
+                        await _logging_errors(each, self._set_aside(each))
+                    else:
+                        each.gate.set_commands_frozen(True)
+        await self._put_back([e for e, _ in members if not (e.guest_of or e.gate.guest)])
 
     def _join(self, sandbox: LocalSandbox, member: Membership) -> _Visit | None:
         """Count a member into its guest's visit, unless it is another guest's turn."""
@@ -88,44 +94,90 @@ class Guests:
         return visit
 
     async def _begin(self, sandbox: LocalSandbox, member: Membership) -> None:
-        host = [each for each in sandbox.members_of(member.guest_of) if not each.ending]
-        if not host or any(each.session is None for each in host):
+        # No copy may have the guest's writes to a volume, nor wait for a step that is kept out.
+        await _until(lambda: sandbox.ending or not any(map(Session.is_copying, _sessions(sandbox))))
+        if not _host(sandbox) or len(_sessions(sandbox)) < len(_host(sandbox)):
             raise InvalidRequest(f"its host, composition {member.guest_of}, is not running")
+        host = self._claim(sandbox, member)
         await asyncio.gather(*(each.wake() for each in sandbox.pauses_to_end()))
-        originals = _originals(sandbox, member)
-        for each in originals:
-            await self._replace(each)
-        for each in originals:  # now that all are detached, those among them can stay
-            if each.endpoints is not None:
-                await _logging_errors(each, self._networks.abort_connections(each.endpoints))
+        with suppress(TimeoutError):  # earlier calls get under way, to be frozen with the rest
+            async with asyncio.timeout(CALL_GRACE_SECONDS):
+                await _until(lambda: not any(map(Session.delays_pause, _sessions(sandbox))))
+        for each in host:
+            with suppress(SandboxEnded):
+                await (self._set_aside if each.is_replaced else _freeze_commands)(each)
+        for each in host:  # last, so that the connections between two originals can stay
+            if each.is_replaced:
+                await _logging_errors(each, self._abort_connections(each))
 
-    async def _replace(self, original: LocalSandbox) -> None:
-        assert isinstance(original.instance, Freezable)
-        original.is_replaced = True
-        self._main_processes.follow_freezer(original)
-        await original.instance.hold()
-        if original.endpoints is not None:
+    def _claim(self, sandbox: LocalSandbox, member: Membership) -> list[LocalSandbox]:
+        """Keep calls out of a guest's host, mark the originals, and return all its members."""
+        for each in (host := _host(sandbox)):
+            assert each.record.spec.member
+            each.gate.guest = member.composition
+            each.is_replaced = each.record.spec.member.service in member.replaces
+            self._main_processes.follow_freezer(each)
+        return host
+
+    async def _set_aside(self, original: LocalSandbox) -> None:
+        await _container(original).hold()
+        if original.endpoints is not None and not _shares_with_running(original):
             await self._networks.detach(original.endpoints)
 
-    async def _restore(self, sandbox: LocalSandbox) -> None:
-        if not sandbox.is_replaced or sandbox.ending:
-            return
-        assert isinstance(sandbox.instance, Freezable)
-        try:
-            if sandbox.endpoints is not None:
-                await self._networks.attach(sandbox.endpoints)
-        finally:
-            await sandbox.instance.release()
+    async def _abort_connections(self, original: LocalSandbox) -> None:
+        if original.instance is not None and _shares_with_running(original):
+            await self._networks.abort_connections_of(original.instance)
+        elif original.endpoints is not None:
+            await self._networks.abort_connections(original.endpoints)
+
+    async def _put_back(self, members: list[LocalSandbox]) -> None:
+        """Undo whatever a guest has done to them. None runs before all are on their networks."""
+        for each in members:
+            if each.endpoints is not None:
+                await _logging_errors(each, self._networks.attach(each.endpoints))
+        for each in members:
+            await _logging_errors(each, self._thaw(each))
+
+    async def _thaw(self, sandbox: LocalSandbox) -> None:
+        sandbox.gate.guest = None
+        sandbox.gate.set_commands_frozen(False)
+        _container(sandbox).thaw_commands()
+        if sandbox.is_replaced:
             sandbox.is_replaced = False
             self._main_processes.follow_freezer(sandbox)
+            await _container(sandbox).release()
 
 
-def _originals(guest: LocalSandbox, member: Membership) -> list[LocalSandbox]:
-    return [
-        each
-        for each in guest.members_of(member.guest_of)
-        if (own := each.record.spec.member) and own.service in member.replaces and each.instance
-    ]
+def _host(guest: LocalSandbox) -> list[LocalSandbox]:
+    return [each for each in guest.members_of(guest.guest_of) if not each.ending]
+
+
+def _sessions(guest: LocalSandbox) -> list[Session]:
+    return [each.session for each in _host(guest) if each.session is not None]
+
+
+def _container(member: LocalSandbox) -> Freezable:
+    assert isinstance(member.instance, Freezable)
+    return member.instance
+
+
+def _shares_with_running(original: LocalSandbox) -> bool:
+    """Whether a live member, or a guest's, is in its network namespace."""
+    owner = original.network_owner or original
+    users = (each for each in original.with_peers if each is owner or each.joins(owner))
+    return any(not (each.is_replaced or each.ending) for each in users)
+
+
+async def _freeze_commands(live: LocalSandbox) -> None:
+    if live.session is not None:
+        await _container(live).freeze_commands(live.session.service_cgroups)
+        live.gate.set_commands_frozen(True)
+
+
+async def _until(is_met: Callable[[], object]) -> None:
+    """Poll. No other task runs between the last look and the return."""
+    while not is_met():  # noqa: ASYNC110 (many kinds of step end such a wait, and it is rare)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _logging_errors(sandbox: LocalSandbox, work: Awaitable[None]) -> None:

@@ -17,6 +17,7 @@ from dsec_nodes.agent.disk_space import Baseline
 from dsec_nodes.agent.pause import PauseController
 from dsec_nodes.backend import Instance
 from dsec_nodes.exec import Session
+from dsec_nodes.exec.guest_gate import GuestGate
 from dsec_nodes.network.manager import Egress
 from dsec_nodes.network.private.endpoints import Endpoints
 
@@ -62,6 +63,7 @@ class LocalSandbox:
     """Set once it has addresses on private networks."""
     disk_limit_mb: int | None = None
     """Set if its node lets it write less than its `disk_mb`."""
+    gate: GuestGate = field(default_factory=GuestGate)
     is_replaced: bool = False
     """Whether a guest's member has its place, and it is frozen."""
     ending: bool = False
@@ -110,16 +112,17 @@ class LocalSandbox:
     @property
     def network_owner(self) -> "LocalSandbox | None":
         """The other member whose network namespace it joins, unless that one is gone."""
-        owners = (each for each in self.with_peers if self._joins(each) and not each.ending)
+        owners = (each for each in self.with_peers if self.joins(each) and not each.ending)
         return next(owners, None) if self.record.spec.network_owner else None
 
     @property
     def lends_network(self) -> bool:
         """Whether a member that is not ending is in its network namespace."""
         is_shared = bool(self.record.spec.network_of)
-        return is_shared and any(each._joins(self) for each in self.with_peers if not each.ending)
+        return is_shared and any(each.joins(self) for each in self.with_peers if not each.ending)
 
-    def _joins(self, owner: "LocalSandbox") -> bool:
+    def joins(self, owner: "LocalSandbox") -> bool:
+        """Whether it is in the network namespace of that one."""
         spec, other = self.record.spec, owner.record.spec.member
         if not (spec.member and other):
             return False

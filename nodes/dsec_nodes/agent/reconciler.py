@@ -370,6 +370,7 @@ class Reconciler:
             has_accepted=functools.partial(has_accepted, sandbox.instance, sandbox.record.spec),
             services=sandbox.fellow_services,
             layer_wait=functools.partial(self.layer_waits.read, sandbox, LayerWait()),
+            gate=sandbox.gate,
             wake=functools.partial(self._wake, sandbox),
             on_activity=functools.partial(self.meters.sample_soon, sandbox),
         )

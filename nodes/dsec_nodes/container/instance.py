@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -157,6 +157,20 @@ class Container:
             self._held = False
             self._thaw_unless_held()
 
+    async def freeze_commands(self, spared: Callable[[], Awaitable[set[str]]]) -> None:
+        try:
+            await self.hold()  # so that no process forks, and no cgroup empties and is reused
+            with self._unless_ended():
+                groups = await asyncio.to_thread(self._cgroups.command_groups, self._name)
+                groups -= await spared()
+                await asyncio.to_thread(self._cgroups.freeze_commands, self._name, groups)
+        finally:
+            await self.release()
+
+    def thaw_commands(self) -> None:
+        with suppress(SandboxEnded), self._unless_ended():
+            self._cgroups.thaw_commands(self._name)
+
     def memory_mb(self) -> float:
         with suppress(SandboxEnded), self._unless_ended():
             return self._cgroups.memory_mb(self._name)
@@ -269,7 +283,7 @@ class Container:
 
     def _try_to_destroy(self) -> bool:
         with suppress(FileNotFoundError):  # half made, or half destroyed
-            self._cgroups.thaw(self._name)  # on v1, SIGKILL does not end a frozen process
+            self._cgroups.thaw_for_kill(self._name)
         for pid in self._init_pids():
             self._kill(pid)
         with suppress(FileNotFoundError):  # half made, or measured before its cgroups went

@@ -27,11 +27,12 @@ from dsec_nodes.backend import Instance, VolumeSource
 from dsec_nodes.exec.deadline import Deadline, LayerWaitSeconds
 from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.faults import FaultSince
+from dsec_nodes.exec.guest_gate import GuestGate
 from dsec_nodes.exec.inherited_state import InheritedState
 from dsec_nodes.exec.journal import Journal
 from dsec_nodes.exec.masked_payloads import MaskedPayloads
 from dsec_nodes.exec.payloads import Payloads
-from dsec_nodes.exec.programs import Defaults
+from dsec_nodes.exec.programs import PROBE, Defaults
 from dsec_nodes.exec.savepoints import Savepoints, SavepointWorkers
 from dsec_nodes.exec.secrets import Secrets, is_masked
 from dsec_nodes.exec.snapshots import Snapshots
@@ -99,6 +100,7 @@ class SessionContext:
     """Finds the managed volume at a mount point, or raises an `Error`."""
     has_accepted: Callable[[], bool]
     """Whether a container's workload has accepted a TCP connection. It blocks."""
+    gate: GuestGate = field(default_factory=GuestGate)
     live: dict[str, Execution] = field(default_factory=dict)
     """The steps whose results the log does not have yet."""
     ended: bool = False
@@ -219,6 +221,7 @@ class SessionContext:
             priority=self.node.priority,
             layer_wait=self.layer_wait,
             unwatched=unwatched,
+            frozen_seconds=float if handle == PROBE else self.gate.frozen_seconds,
         )
 
 

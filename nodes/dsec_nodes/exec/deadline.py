@@ -54,6 +54,7 @@ class Deadline:
         priority: CpuPriority,
         layer_wait: LayerWaitSeconds,
         unwatched: float,
+        frozen_seconds: Callable[[], float] = float,
     ) -> None:
         """`unwatched` is how long it has run under an earlier agent, or in a fork's parent."""
         self._init, self._handle, self._unwatched = init, handle, unwatched
@@ -71,6 +72,7 @@ class Deadline:
             try_cpu_weight(set_cpu_weight, 1)  # an earlier agent may have given it priority
         self._estimated = 0.0
         self._layer_wait, self._earlier_layer_wait = layer_wait, layer_wait()
+        self._frozen_seconds, self._frozen_before = frozen_seconds, frozen_seconds()
         self._began = time.monotonic()
         self.uncounted()
 
@@ -95,9 +97,9 @@ class Deadline:
                 # The most that it can have lost unwatched: any of the sandbox's waits so far.
                 waited = times.waited_since(CpuTimes()) - times.throttled
                 self._estimated = min(max(waited, 0.0) * min(CORES, MAX_SPREAD), self._unwatched)
-        lost = 0.0
+        lost = self._frozen_seconds() - self._frozen_before
         if self._contention is not None:
-            lost = self._contention.lost + min(self._contention.swapping_in, self._max_fetching)
+            lost += self._contention.lost + min(self._contention.swapping_in, self._max_fetching)
         return min(self._estimated + lost + sum(self._waited_for_layers()), self._max_uncounted)
 
     def _waited_for_layers(self) -> tuple[float, float]:

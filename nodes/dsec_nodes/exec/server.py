@@ -30,6 +30,7 @@ from dsec_nodes.exec.deadline import LayerWaitSeconds
 from dsec_nodes.exec.executor import ContainerExecutor, Executor
 from dsec_nodes.exec.faults import FaultSince, no_faults
 from dsec_nodes.exec.function_executor import FunctionExecutor
+from dsec_nodes.exec.guest_gate import GuestGate
 from dsec_nodes.exec.inherited_state import NOTHING_INHERITED
 from dsec_nodes.exec.journal import Journal
 from dsec_nodes.exec.payloads import Payloads
@@ -125,6 +126,7 @@ class ExecServer:
         has_accepted: Callable[[], bool] = lambda: False,
         layer_wait: LayerWaitSeconds = lambda: (0.0, 0.0),
         services: Callable[[], set[str]] = set,
+        gate: GuestGate | None = None,
         wake: Callable[[], Awaitable[None]] = _awake,
         on_activity: Callable[[], None] = lambda: None,
     ) -> Session:
@@ -152,6 +154,7 @@ class ExecServer:
             layer_wait=layer_wait,
             volume_at=volume_at,
             has_accepted=has_accepted,
+            gate=gate or GuestGate(),
         )
         try:
             executor = await _connect(context, fresh_fork=fresh_fork)

@@ -10,13 +10,13 @@ from dsec_events.api.assignments import AttemptRef
 from dsec_events.api.job_scope import JobScope
 from dsec_events.masking.keys import withheld
 from dsec_events.model.errors import Conflict, InvalidRequest
-from dsec_events.model.steps import Payload
+from dsec_events.model.steps import Payload, Rewind, Snapshot
 from dsec_nodes.exec.cases import run_cases
 from dsec_nodes.exec.executor import Executor
 from dsec_nodes.exec.outline import check_mounts, compare_layers, outline
 from dsec_nodes.exec.output import read_output, read_output_file
 from dsec_nodes.exec.pipes import PipeCall
-from dsec_nodes.exec.programs import client_error, printable
+from dsec_nodes.exec.programs import PROBE, client_error, printable
 from dsec_nodes.exec.recover import pipe_lost, still_recovering, wait_until_restored
 from dsec_nodes.exec.savepoints import Savepoints
 from dsec_nodes.exec.service_state import main_ports, service_state
@@ -127,7 +127,7 @@ class Session:
                 return await pipes.pull(call)
             case _ if isinstance(call, PipeCall):
                 with self._delaying_pause():
-                    await self._wake()
+                    await self._enter()
                     return await pipes.answer(call, body)
             case node_calls.Close():
                 await pipes.close(call.pipe)
@@ -176,10 +176,18 @@ class Session:
             fields = await kind.receive(context, call, body) if kind.receive else {}
         if kind.enters and not self._closed and context.lookup(call.id) is None:
             with self._delaying_pause():
-                await self._wake()
+                await self._enter()
                 if context.savepoints is not None:
                     await context.savepoints.settle()
+                    context.gate.check(context.sandbox.id)
         return await self.trajectory.submit(call.id, kind.action_for(call, fields), call.wait)
+
+    async def _enter(self) -> None:
+        """Wake the sandbox for a call that acts in it. A guest keeps such calls out."""
+        gate, id = self._context.gate, self._context.sandbox.id
+        gate.check(id)
+        await self._wake()
+        gate.check(id)
 
     def close(self, lost: str | None = None) -> None:
         """The sandbox is ending, or is `lost`: refuse its calls, and interrupt its steps."""
@@ -229,6 +237,22 @@ class Session:
         live = self.trajectory.live.values()
         return self._pause_blockers > 0 or not all(each.start_logged.is_set() for each in live)
 
+    def is_copying(self) -> bool:
+        """Whether a snapshot, a savepoint or a rewind is under way."""
+        actions = (each.step.action for each in self.trajectory.live.values())
+        is_saving = self.savepoints is not None and self.savepoints.is_busy
+        return is_saving or any(isinstance(each, Snapshot | Rewind) for each in actions)
+
+    async def service_cgroups(self) -> set[str]:
+        """The cgroups of its main process's latest run and of its health check."""
+        context, init = self._context, self.executor.init
+        run = context.lookup(context.main_run) if context.main_run else None
+        handles = [PROBE, context.handle(run)] if run else []
+        try:
+            return {await init.cgroup_of(each) for each in handles}
+        except InitError as error:
+            raise client_error(error, context.sandbox.id) from None
+
     def authorize(self, scope: JobScope, call: node_calls.NodeCall | node_calls.Entrust) -> None:
         """Raise unless a job's credential may make this call."""
         scope.check_owner(self._context.sandbox.id, self._context.spec.job)
@@ -249,7 +273,7 @@ class Session:
             raise InvalidRequest("give `typed` input as `input` or as a body, of up to 1 MiB")
         context, data = self._context, bytes(body) or call.input or b""
         with self._delaying_pause():
-            await self._wake()
+            await self._enter()
             withheld = bool(data) and await should_withhold(context, self.executor.init, call)
         content = Payload(len(data), data) if withheld else await context.payloads.save(data)
         return {"content": content, "withheld": withheld}

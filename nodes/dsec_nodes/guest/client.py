@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import signal as signals
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -219,6 +220,11 @@ class InitClient:
             if not await self._request(Op.SWEEP, wire.HANDLE.pack(handle), any, 1):
                 return
             await asyncio.sleep(pause)
+
+    async def cgroup_of(self, handle: int) -> str:
+        """The cgroup of a process and of all that it started, such as `work/0`. Empty if none."""
+        body = wire.HANDLE.pack(handle)
+        return os.fsdecode(await self._request(Op.CGROUP, body, bytes, wire.MAX_CGROUP_PATH))
 
     async def resize(self, handle: int, rows: int, columns: int) -> None:
         wire.check_terminal_size((rows, columns))

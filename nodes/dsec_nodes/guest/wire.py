@@ -33,6 +33,7 @@ MAX_STRINGS = 2 << 20
 MAX_PROCESSES = 1024
 MAX_SUBJECT = 4000
 MAX_REFUSALS = 32
+MAX_CGROUP_PATH = 24
 MAX_WAIT_SECONDS = 60.0
 
 HEADER = Struct("<IIB")  # size of the body, request id, operation or status
@@ -78,6 +79,7 @@ class Op(IntEnum):
     SPAWN_TIMED = 12
     EXPIRE = 13
     TERMINAL = 14
+    CGROUP = 15
 
 
 class Status(IntEnum):

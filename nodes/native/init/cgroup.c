@@ -100,9 +100,14 @@ static struct group *make_group(struct pool *pool) {
     return group;
 }
 
+/* On v2, the node may freeze single groups. */
+static bool is_frozen(const struct group *group) {
+    return v2 && read_count(group->path, "cgroup.freeze") == 1;
+}
+
 static struct group *find_empty(const struct pool *pool) {
     for (struct group *group = pool->latest; group; group = group->next) {
-        if (group->users == 0 && read_count(group->path, "pids.current") == 0)
+        if (group->users == 0 && read_count(group->path, "pids.current") == 0 && !is_frozen(group))
             return group;
         if (group->next == pool->latest)
             break;
@@ -140,6 +145,11 @@ static struct group *find_owned(const struct pool *pool, uint64_t owner) {
 struct group *group_of(uint64_t owner) {
     struct group *group = find_owned(&work, owner);
     return group ? group : find_owned(&spare, owner);
+}
+
+const char *group_path_of(uint64_t owner) {
+    const struct group *group = group_of(owner);
+    return group ? group->path : "";
 }
 
 struct group *group_ref(struct group *group) {

@@ -16,6 +16,8 @@ bool group_is_reusable(const struct group *group);
 /* Record the handle of a group's command. It stays until the group is empty and is reused. */
 void group_assign(struct group *group, uint64_t owner);
 struct group *group_of(uint64_t owner);
+/* That group's path in the sandbox's cgroup, or "" if there is none. */
+const char *group_path_of(uint64_t owner);
 /* Take and drop a reference. An empty group with none can be reused. */
 struct group *group_ref(struct group *group);
 void group_unref(struct group *group);

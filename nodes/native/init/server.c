@@ -1,5 +1,6 @@
 #include "server.h"
 
+#include "cgroup.h"
 #include "loop.h"
 #include "process.h"
 #include "refusals.h"
@@ -226,6 +227,10 @@ static void serve(struct header header, char *body) {
         reply(header.id, OK);
     } else if (header.code == OP_SWEEP) {
         put(&(uint8_t){process_kill_orphans(request.handle)}, 1);
+        reply(header.id, OK);
+    } else if (header.code == OP_CGROUP) {
+        const char *path = group_path_of(request.handle);
+        put(path, strlen(path));
         reply(header.id, OK);
     } else if (header.code == OP_SPAWN || header.code == OP_SPAWN_TIMED) {
         serve_spawn(header.id, &request);

@@ -40,6 +40,7 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
         [OP_SPAWN_TIMED] = sizeof(struct timed_spawn),
         [OP_EXPIRE] = sizeof(struct expire),
         [OP_TERMINAL] = sizeof request->handle,
+        [OP_CGROUP] = sizeof request->handle,
     };
     if (op < OP_HELLO || op >= COUNT(fixed_sizes) || size < fixed_sizes[op])
         return false;

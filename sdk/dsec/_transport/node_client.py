@@ -104,6 +104,8 @@ class NodeClient:
                         if is_permanent and busy.reason not in RETRYABLE_REASONS:
                             raise
                         failure, reason = str(busy), busy.reason
+                        if reason == node_calls.HAS_GUEST:  # whose own timeouts end the wait
+                            retries.extend(call.wait + self._connection.patience)
             await self._locate()
             if not await retries.wait():
                 raise Unavailable(

@@ -36,6 +36,8 @@ QUOTA_FULL = Backoff(0.25, 8.0)
 """For a grade's snapshot, while other grades' files fill the project's storage."""
 STILL_QUEUED = Backoff(0.05, 1.0)
 """For polling whether a create is waiting for quota or a node."""
+GUESTS_TURN = Backoff(0.02, 0.5, jitter=True)
+"""For a guest of a composition that has another."""
 NOT_LISTENING = Backoff(0.02, 0.5)
 """For polling whether a server in a composition's copy has opened its ports."""
 
@@ -49,6 +51,10 @@ class Retries:
         self._backoff = backoff
         self._deadline = time.monotonic() + patience
         self._seconds = backoff.first_seconds
+
+    def extend(self, patience: float) -> None:
+        """Allow this many seconds from now, as the wait so far was no failure."""
+        self._deadline = time.monotonic() + patience
 
     async def wait(self) -> bool:
         """Sleep until the next try is due. Return False at once if the patience is spent."""

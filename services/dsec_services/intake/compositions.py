@@ -11,6 +11,7 @@ from dsec_events.api.compositions import (
     CompositionInfo,
     CompositionRef,
     CreateComposition,
+    has_guest,
 )
 from dsec_events.api.control_calls import Create
 from dsec_events.api.sandbox_info import describe
@@ -50,6 +51,8 @@ class Compositions:
         self._operations = operations
         self._unlogged = unlogged
         self._creating = Waiters[Key, str]()
+        self._guests: dict[Key, str] = {}
+        """Each host's guest. If intake has restarted since that came, the node holds the next."""
 
     def call(self, call: Incoming, now: float) -> Outputs:
         match verb := call.subject.split(".", 2)[2]:
@@ -68,6 +71,8 @@ class Compositions:
     def on_change(self, request: Request) -> Outputs:
         """Answer those who create this member's composition, once its outcome is known."""
         member = request.spec.member
+        if member and member.guest_of:
+            self._guest_of(request.project, member.guest_of)
         if not member or (key := (request.project, member.composition)) not in self._creating:
             return ()
         members = self._state.gang_of(request)
@@ -102,6 +107,10 @@ class Compositions:
         ids = {event.id for event in events}
         if not earlier <= ids or (earlier != ids and any(each.ended_at for each in logged)):
             raise Conflict(f"the id {id} was used for another composition. Choose another.")
+        if host and not earlier:
+            if guest := self._guest_of(call.project, host):
+                raise has_guest(f"composition {host}", guest)
+            self._guests[call.project, host] = id
         if call.reply:
             self._creating.add((call.project, id), call.reply)
         if not earlier:
@@ -110,6 +119,15 @@ class Compositions:
         pairs = zip(events, members, strict=True)
         for event, member in sorted(pairs, key=lambda pair: not pair[0].spec.secret_names):
             yield from self._creator.begin_create(event, member, now)
+
+    def _guest_of(self, project: str, host: str) -> str | None:
+        """A host's guest. One that has ended is forgotten."""
+        if guest := self._guests.get((project, host)):
+            is_live = any(each.ended_at is None for each in self._members(project, guest))
+            if is_live or self._unlogged_members(project, guest):
+                return guest
+            del self._guests[project, host]
+        return None
 
     def _change(self, call: Incoming, kind: type[ev.PauseIntent | ev.StopRequested]) -> Outputs:
         args, project = call.parse(ChangeComposition), call.project

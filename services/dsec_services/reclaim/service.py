@@ -12,9 +12,10 @@ from dsec_events.api import subjects
 from dsec_events.api.assignments import Heartbeat
 from dsec_events.fold.verdicts import SetAside, Verdict
 from dsec_events.model import events as ev
-from dsec_events.model.errors import Problem, SandboxLost, Unavailable
+from dsec_events.model.errors import Problem, SandboxEnded, SandboxLost, Unavailable
 from dsec_events.model.lifecycle import STARTING, TRANSITIONS, Phase
 from dsec_events.model.state import Request, Sandbox, State, node_role
+from dsec_services.reclaim.guests import Guests
 from dsec_services.reclaim.leases import Leases
 from dsec_services.reclaim.memory import MemoryReclaim
 from dsec_services.runtime.service import Handler, Incoming, Outputs, Service
@@ -96,6 +97,7 @@ class Reclaim(Service):
         super().__init__(state)
         self._node_silence_seconds = node_silence_seconds
         self._deadlines = Deadlines()
+        self._guests = Guests(state)
         self._leases = Leases(state)
         self._memory = MemoryReclaim(state, pause_idle_seconds)
         self._silence: dict[str, float] = {}
@@ -197,7 +199,7 @@ class Reclaim(Service):
         for sandbox in changed:
             self._deadlines.update(sandbox)
         if request.spec.member:
-            return self._end_composition(request)
+            return [*self._end_composition(request), *self._end_guests(request)]
         return () if request.failure is None else self._fail_group(request)
 
     def _end_composition(self, request: Request) -> Outputs:
@@ -215,6 +217,12 @@ class Reclaim(Service):
                 if ev.StopRequested in TRANSITIONS[sandbox.phase] and not stopping:
                     yield self._stop(sandbox, reason, problem)
             return
+
+    def _end_guests(self, request: Request) -> Outputs:
+        for each in self._guests.orphaned_by(request):
+            if (each.project, each.id) not in self._in_flight:
+                ended = SandboxEnded("the composition that it was a guest of has ended")
+                yield self._stop(each, "group_failed", ended.problem())
 
     def _fail_group(self, request: Request) -> Outputs:
         key = (request.project, request.id)

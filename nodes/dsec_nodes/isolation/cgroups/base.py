@@ -2,7 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from dsec_events.model.errors import Unavailable
@@ -26,6 +28,7 @@ MIB = 1 << 20
 LATENCY_WEIGHT = 16  # times a standard sandbox's; the inits together have it too
 _MAX_WEIGHT = 100  # times a standard sandbox's, which is all that v2 allows
 _MAX_THREADS = 256  # whose waits are read one by one
+_POOLS = ("work", "spare")
 PREFIX = "sandbox-"  # keeps names apart from the kernel's files
 
 
@@ -97,6 +100,22 @@ class Cgroups(ABC):
 
     @abstractmethod
     def thaw(self, name: str) -> None: ...
+
+    @abstractmethod
+    def freeze_commands(self, name: str, groups: Iterable[str]) -> None:
+        """Keep these `command_groups` of a frozen workload frozen when the rest is thawed."""
+
+    @abstractmethod
+    def thaw_commands(self, name: str) -> None: ...
+
+    def thaw_for_kill(self, name: str) -> None:
+        self.thaw(name)
+
+    def command_groups(self, name: str) -> set[str]:
+        """The cgroups that the init has made for commands and that have processes, as `work/0`."""
+        top = Path(self.path_of("pids", name))
+        files = (file for pool in _POOLS for file in top.glob(f"{pool}/*/cgroup.procs"))
+        return {str(file.parent.relative_to(top)) for file in files if file.read_bytes()}
 
     @abstractmethod
     def is_frozen(self, name: str) -> bool:

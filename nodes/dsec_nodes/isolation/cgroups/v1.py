@@ -1,8 +1,9 @@
 """Sandbox cgroups on cgroup v1, where each controller has its own hierarchy."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from dsec_events.model.spec import Spec, Usage
 from dsec_nodes.backend import Load
@@ -127,6 +128,27 @@ class CgroupsV1(Cgroups):
     def thaw(self, name: str) -> None:
         write(f"{self.path_of('freezer', name)}/freezer.state", "THAWED")
 
+    def freeze_commands(self, name: str, groups: Iterable[str]) -> None:
+        """Their threads move to a cgroup below the sandbox's freezer, and stay there."""
+        os.makedirs(commands := self._commands_freezer(name), exist_ok=True)
+        write(f"{commands}/freezer.state", "FROZEN")
+        for group in groups:
+            for thread in Path(self.path_of("pids", name), group, "tasks").read_text().split():
+                with suppress(ProcessLookupError):
+                    write(f"{commands}/tasks", thread)
+
+    def thaw_commands(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            write(f"{self._commands_freezer(name)}/freezer.state", "THAWED")
+
+    def thaw_for_kill(self, name: str) -> None:
+        """On v1, SIGKILL does not end a frozen process."""
+        self.thaw_commands(name)
+        self.thaw(name)
+
+    def _commands_freezer(self, name: str) -> str:
+        return f"{self.path_of('freezer', name)}/commands"
+
     def is_frozen(self, name: str) -> bool:
         return read(f"{self.path_of('freezer', name)}/freezer.self_freezing") == "1\n"
 
@@ -154,7 +176,10 @@ class CgroupsV1(Cgroups):
         return used / 1e9, counter(f"{self.path_of('cpu', name)}/cpu.stat", "throttled_time") / 1e9
 
     def threads(self, name: str) -> list[str]:
-        return read(f"{self.path_of('freezer', name)}/tasks").split()
+        threads = read(f"{self.path_of('freezer', name)}/tasks").split()
+        with suppress(FileNotFoundError):
+            threads += read(f"{self._commands_freezer(name)}/tasks").split()
+        return threads
 
     def load(self) -> Load:
         memory = self.folders["memory"]

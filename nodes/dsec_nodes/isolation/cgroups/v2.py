@@ -2,8 +2,9 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from dsec_events.model.errors import Unavailable
 from dsec_events.model.spec import Spec, Usage
@@ -92,6 +93,14 @@ class CgroupsV2(Cgroups):
     def thaw(self, name: str) -> None:
         self._stop_swapping(name)  # an agent may have died in `swapping`
         write(f"{self._root}/{PREFIX}{name}/cgroup.freeze", 0)
+
+    def freeze_commands(self, name: str, groups: Iterable[str]) -> None:
+        for group in groups:
+            write(f"{self.path_of(UNIFIED, name)}/{group}/cgroup.freeze", 1)
+
+    def thaw_commands(self, name: str) -> None:
+        for file in Path(self.path_of(UNIFIED, name)).glob("*/*/cgroup.freeze"):
+            write(str(file), 0)
 
     def is_frozen(self, name: str) -> bool:
         return read(f"{self.path_of(UNIFIED, name)}/cgroup.freeze") == "1\n"

@@ -1,10 +1,12 @@
 """Aborts TCP connections from outside their programs, as `ss --kill` does. It blocks."""
 
+import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
 from typing import NamedTuple
 
 from dsec_nodes.network import namespaces
@@ -32,6 +34,15 @@ def abort(namespace: int, is_chosen: Callable[[Connection], bool]) -> None:
                 if is_chosen(Connection(_address(family, id[_PEER]), inode)):
                     with suppress(FileNotFoundError):  # it has just closed
                         requests.send(Request(_SOCK_DESTROY, 0, _request(family, id)))
+
+
+def abort_those_of(namespace: int, threads: Iterable[str]) -> None:
+    """Abort the connections of some of the processes in a namespace, which are frozen."""
+    files: set[str] = set()
+    for process in {*threads}.intersection(os.listdir("/proc")):  # which lists no other threads
+        with suppress(FileNotFoundError, ProcessLookupError):
+            files.update(map(os.readlink, Path("/proc", process, "fd").iterdir()))
+    abort(namespace, lambda each: f"socket:[{each.inode}]" in files)
 
 
 def _request(family: int, id: bytes) -> bytes:

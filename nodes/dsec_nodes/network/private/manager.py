@@ -17,7 +17,7 @@ from dsec_events.model import addresses
 from dsec_events.model.errors import Error, Unavailable
 from dsec_events.model.spec import Spec
 from dsec_nodes.backend import Instance
-from dsec_nodes.network.private import links, names
+from dsec_nodes.network.private import connections, links, names
 from dsec_nodes.network.private.endpoints import Endpoint, Endpoints, PrivateNetwork, Scope
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,15 @@ class PrivateNetworks:
     async def abort_connections(self, endpoints: Endpoints) -> None:
         """End a detached sandbox's connections with those that are attached."""
         await self._on_each(endpoints, PrivateNetwork.abort_connections)
+
+    async def abort_connections_of(self, instance: Instance) -> None:
+        """End a frozen sandbox's connections, in a network namespace that others go on using."""
+
+        def work() -> None:
+            with instance.network_namespace() as namespace:
+                connections.abort_those_of(namespace, instance.threads())
+
+        await self._in_thread(work)
 
     async def leave(self, endpoints: Endpoints) -> None:
         """Forget a sandbox that has been destroyed. Its links go with its namespace."""
