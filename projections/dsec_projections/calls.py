@@ -13,7 +13,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Raw, Struct
 from nats.aio.msg import Msg
 
-from dsec_events.api import subjects, wire
+from dsec_events.api import follow, subjects, wire
 from dsec_events.api.control_calls import Call, GetHistory, ReadParquet, SandboxRef, Sql
 from dsec_events.api.follow import FollowJob, JobUpdates
 from dsec_events.api.past_calls import ReadState, ReadSteps
@@ -232,16 +232,19 @@ class QueryServer:
         while True:
             await self._catch_up()
             stored = self._database.positions
+            covered = stored[EVENTS].sequence
+            if after is None or covered > after.event[0]:
+                await self._catch_up()  # with the steps that came before those events
             end = following.end_of_log(stored[EVENTS].sequence, stored[TRAJECTORIES].sequence)
             after = after or following.start_of(call, end)
             found = JobUpdates(updates=[], position=str(end), more=False)
             if after != end:
                 async with self._histories.take(project):
-                    read = partial(following.read_updates, project, call, after, end)
+                    read = partial(following.read_updates, project, call, after, end, covered)
                     found = await self._database.run(read)
             if found.updates or time.monotonic() >= deadline:
                 return found
-            after = end
+            after = follow.Cursor.parse(found.position)
             # Until a moment that all followers share, so that one round serves them all.
             await asyncio.sleep(-time.monotonic() % following.POLL_SECONDS)
 

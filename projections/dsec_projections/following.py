@@ -6,6 +6,7 @@ keeps nothing about a follower.
 
 import heapq
 from collections.abc import Iterator
+from itertools import takewhile
 from operator import itemgetter
 from typing import Any
 
@@ -63,9 +64,18 @@ def start_of(call: FollowJob, end: Cursor) -> Cursor:
 
 
 def read_updates(
-    project: str, call: FollowJob, after: Cursor, end: Cursor, database: DuckDBPyConnection
+    project: str,
+    call: FollowJob,
+    after: Cursor,
+    end: Cursor,
+    covered: int,
+    database: DuckDBPyConnection,
 ) -> JobUpdates:
-    """Merge the two streams by time, while each keeps its own order."""
+    """Merge the two streams by time, while each keeps its own order.
+
+    The tables have every step that was logged before the message `covered` of `EVENTS`. A later
+    event could overtake a step that they lack, so it waits, unless a step that they have is later.
+    """
 
     def rows(query: str, start: tuple[int, ...], last: tuple[int, ...]) -> list[tuple[Any, ...]]:
         if start == last:
@@ -74,8 +84,12 @@ def read_updates(
         span = {"first": start[0], "after": [*start], "end": last[0], "limit": call.limit + 1}
         return database.execute(query, job | span).fetchall()
 
-    events = _events(rows(_EVENTS, after.event, end.event))
-    steps = _steps(rows(_STEPS, after.step, end.step))
+    steps = [*_steps(rows(_STEPS, after.step, end.step))]
+    latest = max((at for at, *_ in steps), default=0.0)
+    events = takewhile(
+        lambda found: found[2] <= covered or found[0] <= latest,
+        _events(rows(_EVENTS, after.event, end.event)),
+    )
     updates: list[JobUpdate] = []
     total = 0
     for _, size, sequence, found in heapq.merge(events, steps, key=itemgetter(0)):
@@ -87,7 +101,8 @@ def read_updates(
         else:
             after = Cursor((found.sequence, found.index), after.step)
             updates.append(JobUpdate(position=str(after), sandbox_id=found.data["id"], event=found))
-    return JobUpdates(updates=updates, position=str(end), more=False)
+    reached = Cursor(max(after.event, (covered, _PAST_ALL)), end.step)
+    return JobUpdates(updates=updates, position=str(reached), more=False)
 
 
 def _events(rows: list[tuple[Any, ...]]) -> Iterator[_Found]:

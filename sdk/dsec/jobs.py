@@ -12,7 +12,7 @@ from dsec._transport.retry import REFUSED, Retries
 from dsec.blocking import Handle, SyncWrapper, blocking, blocking_as
 from dsec.sandbox import AsyncSandbox, handle_on, sandboxes
 from dsec_events.api import control_calls, subjects, wire
-from dsec_events.api.follow import MAX_UPDATES, WAIT_SECONDS, FollowJob, JobUpdate, JobUpdates
+from dsec_events.api.follow import MAX_UPDATES, NOW, WAIT_SECONDS, FollowJob, JobUpdate, JobUpdates
 from dsec_events.api.jobs import ChangeJob, JobInfo, JobRef, RenewLease
 from dsec_events.model.errors import Unavailable
 
@@ -76,8 +76,15 @@ class AsyncJob(Handle):
                     subjects.FOLLOW, call, JobUpdates, extra_timeout=call.wait, resend=resend
                 )
             except Unavailable as error:
-                if str(error) == CLOSED or not await retries.wait():
+                if str(error) != CLOSED and await retries.wait():
+                    continue
+                if call.after in (None, NOW):
                     raise
+                # After "now", the caller may have no position yet.
+                advice = f"To miss nothing, follow the job after the position {call.after}"
+                raise Unavailable(
+                    f"{str(error).rstrip('.')}. {advice}", reason=error.reason
+                ) from None
 
     async def pause(self) -> JobInfo:
         """Pause all of the job's sandboxes. One that has not started yet is paused when it does."""

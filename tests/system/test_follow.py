@@ -15,7 +15,7 @@ import dsec
 from dsec_events.api.follow import Cursor
 from dsec_events.api.projects import WORKER_PREFIX
 from dsec_events.api.wire import new_id
-from tests.cluster import Cluster, until
+from tests.cluster import Cluster, frozen, until
 
 LAST = "the last word"
 
@@ -86,6 +86,26 @@ async def test_a_credential_follows_only_its_own(cluster, client):
             await anext(scoped.job("another").follow())
         assert [each async for each in outsider.job(job).follow(wait=False)] == []
     client.revoke_credential(job)
+
+
+@pytest.mark.slow
+def test_an_outage_past_the_patience_names_the_position_to_go_on_from():
+    with (
+        Cluster() as own,
+        dsec.Client(own.url) as client,
+        dsec.Client(own.url, patience=1) as impatient,
+        ThreadPoolExecutor() as threads,
+    ):
+        box = client.create("busybox", job="j")
+        updates = impatient.job("j").follow("now")
+        first = threads.submit(next, updates)
+        until(lambda: box.note("seen") or first.done())
+        with frozen(own.pid("projector")):
+            box.note("during the outage")
+            with pytest.raises(dsec.Unavailable, match="after the position") as error:
+                list(updates)
+        rest = client.job("j").follow(str(error.value).split()[-1], wait=False)
+        assert "during the outage" in [each.step.action.data for each in rest if each.step]
 
 
 def test_nothing_is_missed_or_repeated_through_kills():
