@@ -15,7 +15,7 @@ GRADE_BYTES = 3 << 20
 
 _LATEST = """
     SELECT serial, request_serial FROM stored.sandboxes
-    WHERE owner = ? AND id = ? ORDER BY serial DESC LIMIT 1"""
+    WHERE owner = ? AND id = ? AND serial <= coalesce(?, serial) ORDER BY serial DESC LIMIT 1"""
 # Not one scan with OR: each half skips, by its own column's ranges, most of the table.
 _EVENTS = """
     SELECT sequence, index, "at", kind, writer, set_aside, data
@@ -26,7 +26,7 @@ _STEPS = "SELECT record FROM stored.steps WHERE serial = ? AND step > ? ORDER BY
 
 def read_history(project: str, call: GetHistory, cursor: Cursor) -> History:
     cursor.execute("BEGIN TRANSACTION READ ONLY")
-    latest = cursor.execute(_LATEST, [project, call.id]).fetchone()
+    latest = cursor.execute(_LATEST, [project, call.id, call.max_serial]).fetchone()
     if latest is None:
         raise NotFound(f"no sandbox has had the id {call.id}")
     found = cursor.execute(_EVENTS, [*latest, project]).fetchall()

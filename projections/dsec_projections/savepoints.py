@@ -8,13 +8,15 @@ from dsec_events.model.savepoints import Savepoint
 
 _RECORDS = """
     SELECT json_merge_patch(record, '{"changes": null}') FROM stored.savepoints
-    WHERE serial = (SELECT max(serial) FROM stored.sandboxes WHERE owner = $project AND id = $id)
-        AND part = 0 AND step = coalesce($step, step)
+    WHERE serial = (
+        SELECT max(serial) FROM stored.sandboxes
+        WHERE owner = $project AND id = $id AND serial <= coalesce($max_serial, serial)
+    ) AND part = 0 AND step = coalesce($step, step)
     ORDER BY number DESC LIMIT $limit"""
 
 
 def read_savepoints(project: str, call: ReadSavepoints, cursor: Cursor) -> Savepoints:
     limit = 1 if call.step is None else 2
-    arguments = {"project": project, "id": call.id, "step": call.step, "limit": limit}
+    arguments = {"project": project, "limit": limit} | msgspec.structs.asdict(call)
     found = cursor.execute(_RECORDS, arguments).fetchall()
     return Savepoints([msgspec.json.decode(record, type=Savepoint) for (record,) in found[::-1]])

@@ -13,6 +13,7 @@ import dsec_replay
 from dsec_events.api import control_calls, subjects
 from dsec_events.api.wire import new_id
 from dsec_replay import parquet, trajectories
+from dsec_replay.clients import connection_of
 from dsec_replay.recording import download, fetch_blob
 from tests.cluster import Cluster
 
@@ -137,6 +138,9 @@ async def test_payloads_and_layers_are_their_projects_alone(cluster, job):
             assert await read(fetch_blob(worker, write, blob)) == LARGE.encode()
             with pytest.raises(dsec.NotFound, match="with the serial 0"):
                 await read(fetch_blob(worker, replace(write, serial=0), blob))
+            earlier = control_calls.GetHistory(id=write.sandbox_id, max_serial=write.serial - 1)
+            with pytest.raises(dsec.NotFound, match=f"job {job[0]} has no sandbox"):
+                await connection_of(worker).call(subjects.HISTORY, earlier, dict)
             (member,) = await worker.create_many(1, "busybox", id=(group := new_id()))
             await member.stop()
             with pytest.raises(dsec.NotFound, match=f"job {job[0]} has no sandbox"):

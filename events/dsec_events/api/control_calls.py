@@ -388,6 +388,8 @@ class GetHistory(Call, frozen=True, kw_only=True):
 
     id: Id
     after_step: Offset = 0
+    max_serial: Offset | None = None
+    """Pass over later sandboxes that have taken the id."""
 
 
 class ReadPayload(Call, frozen=True, kw_only=True):

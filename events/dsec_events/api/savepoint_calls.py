@@ -30,6 +30,8 @@ class ReadSavepoints(Call, frozen=True, kw_only=True):
 
     id: Id
     step: StepNumber | None = None
+    max_serial: Offset | None = None
+    """Pass over later sandboxes that have taken the id."""
 
 
 class Savepoints(Struct, frozen=True):

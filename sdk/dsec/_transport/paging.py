@@ -17,9 +17,9 @@ async def sandboxes(connection: Connection, request: List) -> list[SandboxInfo]:
     return found
 
 
-def events_only(id: str) -> GetHistory:
+def events_only(id: str, max_serial: int | None = None) -> GetHistory:
     """Return a request for a history without its steps."""
-    return GetHistory(id=id, after_step=1 << 62)
+    return GetHistory(id=id, after_step=1 << 62, max_serial=max_serial)
 
 
 async def history(connection: Connection, id: str) -> History:

@@ -117,10 +117,12 @@ class _Scope(JobScope):
         if kind := _SANDBOX_CALLS.get(verb):
             args = call.parse(kind)
             self._check_id(args.id)
-            is_query = isinstance(args, GetHistory | ReadSavepoints)
-            if is_query and args.id not in self.project.sandboxes:
-                # It is our group's id, which a forgotten sandbox of another job may have had.
-                raise NotFound(f"job {self.job} has no sandbox {args.id}")
+            if isinstance(args, GetHistory | ReadSavepoints):
+                if args.id not in self.project.sandboxes:
+                    # It is our group's id, which a forgotten sandbox of another job may have had.
+                    raise NotFound(f"job {self.job} has no sandbox {args.id}")
+                if args.max_serial is not None:
+                    self._check_serial(args.id, args.max_serial)
             if isinstance(args, ReadPayload | Reward | DeltaCall) and args.serial is not None:
                 self._check_serial(args.id, args.serial)
             return args

@@ -114,15 +114,18 @@ def test_each_step_has_its_diff(page, link, client):
     with client.create("busybox", savepoints=True, workdir="/tmp") as sandbox:
         sandbox.run("echo one >a; echo gone >b")
         sandbox.run("cat a")
-        sandbox.run("echo two >a; rm b; head -c 9 /dev/zero >c")
+        sandbox.run("echo two >a; rm b; head -c 9 /dev/zero >c; ln -s a b2; touch a.pyc")
         sandbox.run("for n in $(seq 100 159); do echo >many-$n; done")
         sandbox.diff(4)  # waits until it is saved
     page.goto(f"{link}#/sandbox?id={sandbox.id}&step=3")
-    expect(page.locator("summary .chip")).to_have_text(["2 files", "3 files", "60 files"])
-    expect(page.locator(".label .badge")).to_have_text(["modified", "deleted", "added"])
+    expect(page.locator("summary .chip")).to_have_text(["2 files", "5 files", "60 files"])
+    expect(page.locator(".label .badge")).to_have_text(["modified", "deleted", "added", "added"])
     expect(page.locator("del")).to_have_text(["-one", "-gone"])
     expect(page.locator("ins")).to_have_text(["+two"])
     expect(page.locator(".label").last).to_contain_text("/tmp/c9 bytes, not shown as text")
+    expect(page.locator(".label").nth(2)).to_contain_text("/tmp/b2a symbolic link")
+    page.get_by_text("1 file in caches").click()
+    expect(page.locator(".label").last).to_contain_text("/tmp/a.pyc")
 
     paths = open_step(page, 4).locator(".label .id")
     expect(paths).to_have_count(50)
@@ -131,7 +134,9 @@ def test_each_step_has_its_diff(page, link, client):
 
     everything = page.locator("details", has_text="All changes to files")
     everything.click()
-    expect(everything.locator(".text").first).to_have_text("added/tmp/a4 bytes@@ -0,0 +1 @@ +two")
+    expect(everything.locator(".text").first).to_have_text(
+        "added/tmp/a4 bytes, -rw-r--r--@@ -0,0 +1 @@ +two"
+    )
 
 
 @pytest.mark.slow

@@ -1,15 +1,18 @@
 """What a step changed in the files. It is read from the history, so the sandbox is left alone."""
 
+import stat
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dsec.wording import place
 from dsec_cli.dashboard.panels.view import View, sandbox_id
 from dsec_cli.dashboard.source import Source
 from dsec_events.api import savepoint_diffs, subjects
-from dsec_events.api.savepoint_calls import FileDiffs, ReadSavepoints, Savepoints
+from dsec_events.api.savepoint_calls import FileDiff, FileDiffs, ReadSavepoints, Savepoints
+from dsec_events.api.savepoint_diffs import Whose
 from dsec_events.model.savepoints import Savepoint, state_after
+from dsec_layers.submission.names import CACHES
 from dsec_replay.jsonwriter import readable
 
 PAGE_FILES = 50
@@ -36,10 +39,9 @@ async def diff(source: Source, view: View) -> object:
     A background process has a second savepoint, which is the second `view.page`. In a
     composition, each service and volume that changed has a page.
     """
-    id = sandbox_id(view.id)
-    found = await _kept(source, id, view.step)
+    found = await _kept(source, view, view.step)
     if view.step is None:
-        start = await _kept(source, id, 0) if found and found[0].members else []
+        start = await _kept(source, view, 0) if found and found[0].members else []
         calls = savepoint_diffs.in_all(found, next(iter(start), None))
     else:
         calls = savepoint_diffs.of_step(found if view.step else [])
@@ -47,16 +49,23 @@ async def diff(source: Source, view: View) -> object:
         return {"files": [], "next": None}
     whose, call = calls[view.page - 1]
     page = await source.call(subjects.IMAGE_DIFF, replace(call, skip=view.skip), FileDiffs)
-    shown = page.changes[:PAGE_FILES]
-    files = [replace(each, path=readable(place(each.path, *whose))) for each in shown]
+    files = [_file(each, whose) for each in page.changes[:PAGE_FILES]]
     if page.more or len(page.changes) > len(files):
         return {"files": files, "next": {"page": view.page, "skip": view.skip + len(files)}}
     return {"files": files, "next": {"page": view.page + 1} if view.page < len(calls) else None}
 
 
-async def _kept(source: Source, id: str, step: int | None) -> list[Savepoint]:
-    call = ReadSavepoints(id=id, step=step)
+def _file(change: FileDiff, whose: Whose) -> dict[str, object]:
+    return asdict(change) | {
+        "path": readable(place(change.path, *whose)),
+        "mode": stat.filemode(change.mode),
+        "is_cache": any(map(CACHES.match, change.path.encode().split(b"/"))),
+    }
+
+
+async def _kept(source: Source, view: View, step: int | None) -> list[Savepoint]:
+    call = ReadSavepoints(id=sandbox_id(view.id), step=step, max_serial=view.serial)
     found = (await source.call(subjects.SAVEPOINTS, call, Savepoints)).savepoints
     if found:
-        state_after(id, found[0].step, found)  # raises if the files were not kept
+        state_after(call.id, found[0].step, found)  # raises if the files were not kept
     return found

@@ -11,7 +11,7 @@ from typing import Any
 from dsec_cli.dashboard.panels.changes import files_changed
 from dsec_cli.dashboard.panels.forks import lineage
 from dsec_cli.dashboard.panels.rollout import events_of
-from dsec_cli.dashboard.panels.steps import read_steps, row_of
+from dsec_cli.dashboard.panels.steps import read_steps, rewards_by_step, row_of
 from dsec_cli.dashboard.panels.view import View
 from dsec_cli.dashboard.source import Source
 from dsec_events.model.errors import InvalidRequest
@@ -25,7 +25,7 @@ Turn = list[dict[str, Any]]
 
 # A snapshot is how a fork or a grade reads the files, and not something that the agent did.
 _FINGERPRINTS = f"""
-    SELECT serial, step, kind,
+    SELECT sandbox_id, serial, step, kind,
         hash(kind, command, path, action ->> ['content', 'stdin', 'archive', 'files', 'to']) AS did,
         hash(outcome, exit_code, result ->> ['stdout', 'stderr', 'files']) AS got
     FROM steps JOIN (SELECT unnest($1::BIGINT[]) AS serial, unnest($2::BIGINT[]) AS until)
@@ -35,7 +35,8 @@ _FINGERPRINTS = f"""
 
 
 async def comparison(source: Source, view: View) -> object:
-    left, right = [await _turns(source, id) for id in (view.id, view.other)]
+    left = await _turns(source, view.id, view.serial)
+    right = await _turns(source, view.other, view.other_serial)
     pairs = [*zip_longest(left, right, fillvalue=Turn())]
     verdicts = [_verdict(*pair) for pair in pairs]
     shared = next((n for n, verdict in enumerate(verdicts) if verdict != "same"), len(pairs))
@@ -51,8 +52,8 @@ async def comparison(source: Source, view: View) -> object:
     }
 
 
-async def _turns(source: Source, id: str | None) -> list[Turn]:
-    history = await events_of(source, id)
+async def _turns(source: Source, id: str | None, serial: int | None) -> list[Turn]:
+    history = await events_of(source, id, serial)
     assert history.serial is not None
     line = await lineage(source, history.serial)
     serials = [each["serial"] for each in line]
@@ -80,11 +81,12 @@ def _verdict(left: Turn, right: Turn) -> str:
 async def _rows(source: Source, turns: list[Turn]) -> list[Turn]:
     """Read the steps of these turns, from each sandbox that has some."""
     rows = {}
-    for serial, group in groupby(chain(*turns), itemgetter("serial")):
+    for (id, serial), group in groupby(chain(*turns), itemgetter("sandbox_id", "serial")):
         numbers = [row["step"] for row in group]
         files = await files_changed(source, serial, numbers[0], numbers[-1])
+        rewards = rewards_by_step(await events_of(source, id, serial))
         for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0]):  # consecutive
             span = [number for _, number in run]
             for step in await read_steps(source, serial, span[0], span[-1]):
-                rows[serial, step.step] = row_of(step, files)
+                rows[serial, step.step] = row_of(step, files, rewards)
     return [[rows[row["serial"], row["step"]] for row in turn] for turn in turns]

@@ -16,6 +16,18 @@ _ANCESTORS = """
         SELECT $1::BIGINT AS serial, NULL::BIGINT AS until
         UNION ALL SELECT parent, step FROM links JOIN line USING (serial)
     )"""
+# A tree search grades steps, and gives the sandboxes themselves no reward.
+_BEST_STEPS = """
+    SELECT serial, arg_max(
+        struct_pack(step := call_step, reward, fallback := outcome <> 'scored'),
+        (reward, -call_step)
+    ) AS best
+    FROM (
+        FROM rewards WHERE call_step IS NOT NULL AND name = 'grade'
+            AND serial IN (SELECT serial FROM shown)
+        QUALIFY row_number()
+            OVER (PARTITION BY serial, call_step ORDER BY sequence DESC, index DESC) = 1
+    ) GROUP BY serial"""
 # A parent's serial is below its forks', so the limit leaves no fork without its parent.
 _TREE = f"""{_ANCESTORS}, tree AS (
         SELECT min(serial) AS serial, NULL::BIGINT AS parent, NULL::BIGINT AS step FROM line
@@ -27,8 +39,9 @@ _TREE = f"""{_ANCESTORS}, tree AS (
         LIMIT {MAX_FORKS}
     )
     SELECT shown.*, id, state, end_reason, {FAILED} AS failed, reward, fallback,
-        left(reason, 300) AS reason
+        left(reason, 300) AS reason, best
     FROM shown JOIN sandboxes USING (serial) LEFT JOIN {GRADES_THAT_COUNT} USING (serial)
+    LEFT JOIN ({_BEST_STEPS}) USING (serial)
     ORDER BY step, serial"""
 
 

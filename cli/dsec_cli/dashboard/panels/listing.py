@@ -117,13 +117,16 @@ async def tasks(source: Source, view: View) -> object:
             avg(reward) AS mean, count(*) FILTER (fallback) AS fallbacks,
             count(*) FILTER ({FAILED}) AS failed,
             CASE WHEN min(reward) < max(reward)
-                THEN [arg_max(id, (reward, serial)) FILTER (reward IS NOT NULL),
-                    arg_min(id, (reward, -serial)) FILTER (reward IS NOT NULL)]
+                THEN [arg_max(rollout, (reward, serial)) FILTER (reward IS NOT NULL),
+                    arg_min(rollout, (reward, -serial)) FILTER (reward IS NOT NULL)]
             END AS extremes,
-            arg_max(struct_pack(id, reward, fallback), serial, {MAX_ROLLOUTS}) AS newest,
+            arg_max(rollout, serial, {MAX_ROLLOUTS}) AS newest,
             count(*) OVER () AS count
-        FROM sandboxes LEFT JOIN {GRADES_THAT_COUNT} USING (serial)
-        WHERE job = $1 AND NOT {IS_GRADER}
+        FROM (
+            SELECT *, struct_pack(id, serial, reward, fallback) AS rollout
+            FROM sandboxes LEFT JOIN {GRADES_THAT_COUNT} USING (serial)
+            WHERE job = $1 AND NOT {IS_GRADER}
+        )
         GROUP BY task ORDER BY mean NULLS LAST, task {_page(view)}"""
     rows = await source.sql(query, job, view.by)
     query = f"""

@@ -42,9 +42,9 @@ _TEST_RUNS = f"""
     ORDER BY serial DESC"""
 
 
-async def events_of(source: Source, id: str | None) -> History:
-    """Read the history of the latest sandbox with this id, without its steps."""
-    return await source.call(subjects.HISTORY, paging.events_only(sandbox_id(id)), History)
+async def events_of(source: Source, id: str | None, serial: int | None) -> History:
+    """Read the history of the latest sandbox with this id, up to `serial`, without its steps."""
+    return await source.call(subjects.HISTORY, paging.events_only(sandbox_id(id), serial), History)
 
 
 def rewards_in(history: History) -> list[Graded]:
@@ -53,7 +53,7 @@ def rewards_in(history: History) -> list[Graded]:
 
 
 async def sandbox(source: Source, view: View) -> object:
-    history = await events_of(source, view.id)
+    history = await events_of(source, view.id, view.serial)
     (facts,) = await source.sql(_FACTS, history.serial)
     times = await source.sql(_TIMES, history.serial)
     whole = summary(replace(history, steps=[*map(_timed_step, times)]), now=time.time())
@@ -85,11 +85,12 @@ def _timed_step(row: dict[str, Any]) -> Step:
 
 
 async def _rewards(source: Source, history: History) -> list[dict[str, Any]]:
-    """The sandbox's rewards and its steps' grades, each with the step that ran its tests.
+    """The sandbox's rewards, and those of its steps that have reasons, each with its tests' step.
 
     Its own come first: those named `grade`, and then the newest.
     """
-    rewards = [each for each in rewards_in(history) if each.step is None or each.explanation][::-1]
+    newest = reversed(rewards_in(history))
+    rewards = [each for each in newest if each.step is None or each.explanation or each.metadata]
     rewards.sort(key=lambda e: (e.step is not None, name_of_reward(e.name, e.grader) != "grade"))
     del rewards[MAX_REWARDS:]
     if not rewards:

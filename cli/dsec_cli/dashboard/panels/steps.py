@@ -12,6 +12,7 @@ from dsec_cli.dashboard.panels.rollout import events_of, rewards_in
 from dsec_cli.dashboard.panels.view import View
 from dsec_cli.dashboard.source import Source
 from dsec_events.api import subjects
+from dsec_events.api.control_calls import History
 from dsec_events.api.past_calls import ReadSteps, Steps
 from dsec_events.model.events import name_of_reward
 from dsec_events.model.steps import Note, Run, Step
@@ -25,6 +26,8 @@ MAX_EVENTS = 200
 TITLE_CHARACTERS = 300
 MESSAGE_CHARACTERS = 1200
 """How much of a message a row has. The opened step has all."""
+
+StepRewards = dict[int | None, dict[str, object]]
 
 
 async def read_steps(source: Source, serial: int, first: int, last: int) -> list[Step]:
@@ -44,10 +47,20 @@ def command_of(run: Run) -> str:
     return readable(run.command if isinstance(run.command, str) else shlex.join(run.command)) or ""
 
 
-def row_of(step: Step, files: Counts) -> dict[str, Any]:
+def rewards_by_step(history: History) -> StepRewards:
+    """Each step's latest reward of each name."""
+    rewards: StepRewards = {}
+    for each in rewards_in(history):
+        reward = {"reward": each.reward, "fallback": each.outcome != "scored"}
+        rewards.setdefault(each.step, {})[name_of_reward(each.name, each.grader)] = reward
+    return rewards
+
+
+def row_of(step: Step, files: Counts, rewards: StepRewards) -> dict[str, Any]:
     """Describe a step before it is opened."""
     action, result = step.action, step.result
     row = {"id": step.sandbox_id, "serial": step.serial, "step": step.step, "kind": action.kind}
+    row["rewards"] = rewards.get(step.step)
     if isinstance(action, Note):
         return row | {"message": shortened(message_of(action.data), MESSAGE_CHARACTERS)}
     title = command_of(action) if isinstance(action, Run) else describe_action(action)
@@ -65,7 +78,7 @@ def row_of(step: Step, files: Counts) -> dict[str, Any]:
 
 async def steps(source: Source, view: View) -> object:
     """List the page that has the step `view.step`, or else `view.page`."""
-    history = await events_of(source, view.id)
+    history = await events_of(source, view.id, view.serial)
     assert history.serial is not None
     page = math.ceil(view.step / PAGE_STEPS) if view.step else view.page
     first, last = (page - 1) * PAGE_STEPS + 1, page * PAGE_STEPS
@@ -82,10 +95,7 @@ async def steps(source: Source, view: View) -> object:
     if omitted := max(0, len(events) - MAX_EVENTS):
         del events[MAX_EVENTS // 2 : -MAX_EVENTS // 2]
 
-    rewards: dict[int | None, dict[str, object]] = {}
-    for each in rewards_in(history):
-        reward = {"reward": each.reward, "fallback": each.outcome != "scored"}
-        rewards.setdefault(each.step, {})[name_of_reward(each.name, each.grader)] = reward
+    rewards = rewards_by_step(history)
     notes = {(e.sequence, e.index): e.data["data"] for e in events if e.kind == "noted"}
     has_savepoints = history.events[0].data["spec"].get("savepoints")
     files = await files_changed(source, history.serial, first, last) if has_savepoints else {}
@@ -93,7 +103,7 @@ async def steps(source: Source, view: View) -> object:
     for moment in timeline(replace(history, events=events, steps=[*found.values()])):
         row: dict[str, Any] = {"kind": moment.kind, "detail": moment.detail}
         if moment.step is not None:
-            row = row_of(found[moment.step], files) | {"rewards": rewards.get(moment.step)}
+            row = row_of(found[moment.step], files, rewards)
         elif moment.position in notes:
             row["message"] = message_of(notes[moment.position])
         rows.append(row | {"at": moment.at, "elapsed": moment.at - history.events[0].at})

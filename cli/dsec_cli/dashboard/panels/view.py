@@ -37,6 +37,8 @@ class View(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     other: str | None = None
     """The sandbox that `id` is compared with."""
     serial: Offset | None = None
+    """With an `id`, which of the sandboxes that have had it: the latest up to this serial."""
+    other_serial: Offset | None = None
     step: Number | None = None
     version: str | None = None
     """Any text. A page changes it to have a panel computed anew."""

@@ -18,14 +18,14 @@ import { redraw } from "./state.js";
 
 const PAGES = new Map(Object.entries({ overview, nodes, jobs, tasks, sandboxes, sandbox, compare, sql }));
 const TABS = { overview: "Overview", nodes: "Nodes", jobs: "Jobs", sandboxes: "Sandboxes", sql: "SQL" };
-const TAB_OF = { tasks: "jobs", sandbox: "sandboxes", compare: "sandboxes" };
+const TAB_OF = { sandbox: "sandboxes", compare: "sandboxes" };
 
 const main = document.querySelector("main");
 const missing = () => empty("No such page", "Choose one above.");
 let shown = {};
 
-function header(page, status) {
-  const current = TAB_OF[page] ?? page;
+function header(page, view, status) {
+  const current = view.job ? "jobs" : (TAB_OF[page] ?? page);
   const tab = ([name, label]) => html("a", { href: to(name), "aria-current": name === current && "page" }, label);
   const [tone, health] = status.error ? ["bad", "Reconnecting"] : status.data ? ["good", "Live"] : ["", "Connecting"];
   return html(
@@ -39,15 +39,15 @@ function header(page, status) {
 
 function draw() {
   const { page, view } = here();
-  const isNew = page !== shown.page || view.id !== shown.id;
+  const isNew = page !== shown.page || view.id !== shown.id || view.serial !== shown.serial;
   arrive(isNew);
   if (isNew && shown.page) {
     main.replaceChildren();
     main.focus({ preventScroll: true });
   }
-  shown = { page, id: view.id };
+  shown = { page, id: view.id, serial: view.serial };
   const status = panel("status");
-  patch(document.querySelector("header"), header(page, status));
+  patch(document.querySelector("header"), header(page, view, status));
   const attributes = { tabindex: -1, "data-away": Boolean(status.error) };
   patch(main, html("main", attributes, html("div.outage", problem(status.error)), (PAGES.get(page) ?? missing)(view)));
   document.title = `${main.querySelector("h1")?.textContent ?? "Dashboard"} · dsec`;

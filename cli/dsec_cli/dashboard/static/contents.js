@@ -20,7 +20,7 @@ function content({ serial, step }, name) {
 function running({ so_far: streams, withheld, final }) {
   if (withheld) return html("p.aside", withheld);
   const aside = final ? "so far; open it again for more" : "so far";
-  const shown = Object.entries(streams).map(([name, text]) => section(name, aside, terminal(text, name)));
+  const shown = Object.entries(streams).map(([name, text]) => section(name, aside, html("div.tail", terminal(text, name))));
   return shown.length ? shown : html("p.aside", "No output so far.");
 }
 

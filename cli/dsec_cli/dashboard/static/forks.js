@@ -3,7 +3,7 @@
 import { html } from "./dom.js";
 import { number, plural } from "./format.js";
 import { card, rewardOf, sandboxLink, stateOf } from "./parts.js";
-import { to } from "./route.js";
+import { toComparison, toSandbox } from "./route.js";
 
 export function forks({ data }, current) {
   if (!(data?.count > 1)) return null;
@@ -13,12 +13,13 @@ export function forks({ data }, current) {
     const line = html(
       "div.fork",
       { "aria-current": isCurrent && "true" },
-      parent && html("a.aside", { href: to("sandbox", { id: parent.id, step: row.step }) }, `step ${row.step}`),
-      isCurrent ? html("b.id", row.id) : sandboxLink(row.id),
+      parent && html("a.aside", { href: toSandbox(parent, row.step) }, `step ${row.step}`),
+      isCurrent ? html("b.id", row.id) : sandboxLink(row),
       row.end_reason !== "stopped" && stateOf(row),
       row.reward !== null && rewardOf(row),
+      row.best && html("a.chip", { href: toSandbox(row, row.best.step) }, html("span", `best at step ${row.best.step}`), " ", rewardOf(row.best)),
       html("span.aside.reason", row.reason),
-      !isCurrent && html("a", { href: to("compare", { id: current.id, other: row.id }) }, "Compare"),
+      !isCurrent && html("a", { href: toComparison(current, row) }, "Compare"),
     );
     return html("li", { "data-key": row.serial }, line, below(row));
   };

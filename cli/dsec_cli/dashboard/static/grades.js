@@ -5,7 +5,7 @@ import { disclosure } from "./controls.js";
 import { html } from "./dom.js";
 import { number, reward as exact, words } from "./format.js";
 import { badge, card, loaded, rewardTone, section } from "./parts.js";
-import { to } from "./route.js";
+import { toSandbox } from "./route.js";
 import { state } from "./state.js";
 
 const list = (title, items, aside) =>
@@ -32,7 +32,7 @@ function grade(each, isOpen) {
     html("span.chip", each.name, each.step !== null && (each.step ? ` after step ${each.step}` : " at the start")),
     html("span.reason", each.reason),
   ];
-  const link = each.run && html("a", { href: to("sandbox", { id: each.run.id, step: each.run.step }) }, "Grader");
+  const link = each.run && html("a", { href: toSandbox(each.run, each.run.step) }, "Grader");
   return html("div.row", disclosure("details.grade", state(`grade ${each.at} ${each.grader}`, isOpen), summary, () => details(each)), link);
 }
 

@@ -2,7 +2,7 @@
 
 import { html, svg } from "./dom.js";
 import { NONE, number, reward, words } from "./format.js";
-import { to } from "./route.js";
+import { to, toSandbox } from "./route.js";
 
 const TONES = { running: "good", up: "good", paused: "rest", ended: "", lost: "bad" };
 
@@ -31,7 +31,9 @@ export const stateOf = (sandbox) =>
 
 export const count = (value, tone) => html("span.count", { "data-tone": value ? tone : "none" }, number(value));
 
-export const sandboxLink = (id) => html("a.id", { href: to("sandbox", { id }) }, id);
+export const sandboxLink = (sandbox) => html("a.id", { href: toSandbox(sandbox) }, sandbox.id);
+/** The sandbox that had `id` when `sandbox` was requested, such as its parent. */
+export const earlier = (id, sandbox) => ({ id, serial: sandbox.serial - 1 });
 export const jobLink = (job) => html("a", { href: to("sandboxes", { job }), title: job }, job);
 
 export function rewardTone({ reward, fallback }) {

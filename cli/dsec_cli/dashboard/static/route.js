@@ -22,6 +22,11 @@ export function to(page, view = {}) {
   return `#/${page}${query({ ...view, window: window !== DEFAULT_WINDOW && window })}`;
 }
 
+/** A link to a sandbox. An id can be reused, and stands for the latest that had it up to `serial`. */
+export const toSandbox = ({ id, serial }, step) => to("sandbox", { id, serial, step });
+
+export const toComparison = ({ id, serial }, other) => to("compare", { id, serial, other: other.id, other_serial: other.serial });
+
 /** A link to this page, with some of its view changed. */
 export const changed = (changes) => to(here().page, { ...here().view, ...changes });
 

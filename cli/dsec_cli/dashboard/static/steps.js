@@ -5,7 +5,7 @@ import { disclosure } from "./controls.js";
 import { html } from "./dom.js";
 import { duration, moment, plural, words } from "./format.js";
 import { badge, loaded, rewardOf, section } from "./parts.js";
-import { to } from "./route.js";
+import { changed, here, toSandbox } from "./route.js";
 import { state } from "./state.js";
 
 const TROUBLES = new Set(["blocked", "failed", "lost", "main_failed", "refused", "rejected"]);
@@ -17,10 +17,13 @@ export const opened = ({ serial, step }, initial = false) => state(`open ${seria
 const blocks = (message) => message.blocks.map(({ kind, text }) => html("div.block", { "data-kind": kind }, text));
 const speech = (message) => [badge(message.role, ROLES.get(message.role) ?? ""), html("div.blocks", blocks(message))];
 
+const rewards = (row) =>
+  Object.entries(row.rewards ?? {}).map(([name, reward]) => html("span.chip", html("span", name), " ", rewardOf(reward)));
+
 function note(row, toggle) {
   const whole = toggle[0] && stepPanel(row);
   const json = ({ json }) => section("JSON", null, html("pre", { tabindex: 0 }, json));
-  return disclosure("details.message", toggle, speech(whole.data?.message ?? row.message), () => loaded(whole, json));
+  return disclosure("details.message", toggle, [speech(whole.data?.message ?? row.message), rewards(row)], () => loaded(whole, json));
 }
 
 function ending({ outcome, exit_code: code, failed }, isLive) {
@@ -34,7 +37,7 @@ function action(row, toggle, isLive) {
     row.lines > 1 && html("span.aside", plural(row.lines, "line")),
     row.files > 0 && html("span.chip", plural(row.files, "file")),
     row.not_kept && badge("files not kept", "warn"),
-    Object.entries(row.rewards ?? {}).map(([name, reward]) => html("span.chip", html("span", name), " ", rewardOf(reward))),
+    rewards(row),
     ending(row, isLive),
     html("span.aside.seconds", row.outcome && duration(row.seconds)),
   ];
@@ -45,7 +48,7 @@ function action(row, toggle, isLive) {
 export function stepRow(row, { isLive = false, target = false, open = target } = {}) {
   const toggle = opened(row, open);
   const link = {
-    href: to("sandbox", { id: row.id, step: row.step }),
+    href: here().page === "sandbox" ? changed({ step: row.step, page: null }) : toSandbox(row, row.step),
     onclick: () => toggle[1](true),
     title: `Step ${row.step} of ${row.id}`,
     "aria-label": `Step ${row.step}`,

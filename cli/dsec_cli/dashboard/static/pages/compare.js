@@ -9,13 +9,13 @@ import { stepRow } from "../steps.js";
 
 const VERDICTS = { same: "The same in both", result: "The same action, with another result" };
 
-function side(id, { data }) {
+function side(sandbox, { data }) {
   const grade = data?.rewards.find((each) => each.step === null && each.reward === data.reward);
   return html(
     "div.side",
     html(
       "div.fork",
-      sandboxLink(id),
+      sandboxLink(sandbox),
       data && stateOf({ ...data, state: data.summary.state }),
       grade && rewardOf(grade),
     ),
@@ -23,9 +23,9 @@ function side(id, { data }) {
   );
 }
 
-export function compare({ id, other, page = 1 }) {
-  const answer = panel("comparison", { id, other, page });
-  const ends = [id, other].map((each) => [each, panel("sandbox", { id: each })]);
+export function compare({ id, serial, other, other_serial, page = 1 }) {
+  const answer = panel("comparison", { id, serial, other, other_serial, page });
+  const ends = [{ id, serial }, { id: other, serial: other_serial }].map((each) => [each, panel("sandbox", each)]);
   const isLive = (index) => ends[index][1].data?.summary.state !== "ended";
   const list = ({ turns, verdicts, count, size }) => {
     const turn = (sides, index) => {

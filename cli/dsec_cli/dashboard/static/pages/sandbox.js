@@ -7,8 +7,8 @@ import { html } from "../dom.js";
 import { forks } from "../forks.js";
 import { duration, memory, moment, number, percent, plural } from "../format.js";
 import { grades } from "../grades.js";
-import { card, chips, heading, jobLink, loaded, problem, sandboxLink, stacked, stateOf } from "../parts.js";
-import { changed, to } from "../route.js";
+import { card, chips, earlier, heading, jobLink, loaded, problem, sandboxLink, stacked, stateOf } from "../parts.js";
+import { changed, to, toComparison, toSandbox } from "../route.js";
 import { state } from "../state.js";
 import { eventRow, opened, stepRow } from "../steps.js";
 
@@ -24,9 +24,9 @@ const SHARE_TONES = {
 
 function facts({ spec, summary, ...data }) {
   const labels = chips(spec.labels, (label) => to("sandboxes", { job: spec.job, label }));
-  const origin = to("sandbox", { id: data.forked_from, step: data.forked_at_step });
+  const origin = toSandbox(earlier(data.forked_from, data), data.forked_at_step);
   const all = {
-    "Grader of": data.graded && sandboxLink(data.graded),
+    "Grader of": data.graded && sandboxLink(earlier(data.graded, data)),
     "Fork of": data.forked_from && html("a", { href: origin }, html("span.id", data.forked_from), ` at step ${data.forked_at_step}`),
     Job: spec.job && jobLink(spec.job),
     Labels: labels.length > 0 && labels,
@@ -61,7 +61,7 @@ function changes({ spec, serial, steps, summary }, id) {
     const advice = ["To see what each step changed in the files, create a container with ", html("code", "savepoints=True"), "."];
     return html("p.aside.advice", advice);
   }
-  const all = () => diff({ id, version: `${steps} ${summary.state}` });
+  const all = () => diff({ id, serial, version: `${steps} ${summary.state}` });
   const summaryLine = html("span", "All changes to files");
   return html("div.row", html("span.step"), disclosure("details", state(`changes ${serial}`, false), summaryLine, all));
 }
@@ -86,8 +86,9 @@ function timeline(data, answer, view) {
 }
 
 export function sandbox(view) {
-  const { id, step, page } = view;
-  const [answer, steps] = [panel("sandbox", { id }), panel("steps", { id, step, page })];
+  const { id, serial, page } = view;
+  const step = view.step !== "0" && view.step; // the start has no row
+  const [answer, steps] = [panel("sandbox", { id, serial }), panel("steps", { id, serial, step, page })];
   const badge = answer.data && stateOf({ ...answer.data, state: answer.data.summary.state });
   const story = (data) =>
     html(
@@ -97,6 +98,6 @@ export function sandbox(view) {
       html("div", forks(panel("forks", { serial: data.serial }), { id, serial: data.serial })),
       timeline(data, steps, view),
     );
-  const comparer = field("Compare with an id", "", (other) => to("compare", { id, other }), { required: true });
+  const comparer = field("Compare with an id", "", (other) => toComparison(view, { id: other }), { required: true });
   return [heading(`Sandbox ${id ?? ""}`, html("span.grow", badge), comparer), loaded(answer, story)];
 }

@@ -4,8 +4,8 @@ import { panel } from "../api.js";
 import { choices, field, pager } from "../controls.js";
 import { html } from "../dom.js";
 import { ago, duration, memory, number } from "../format.js";
-import { card, chips, empty, heading, jobLink, loaded, rewardOf, sandboxLink, stateOf, table } from "../parts.js";
-import { narrowed, to } from "../route.js";
+import { card, chips, earlier, empty, heading, jobLink, loaded, rewardOf, sandboxLink, stateOf, table } from "../parts.js";
+import { narrowed, to, toSandbox } from "../route.js";
 import { jobPage } from "./jobs.js";
 
 const STATES = { "": "All", live: "Live", waiting: "Waiting", paused: "Paused", ended: "Ended", failed: "Failed", graders: "Graders" };
@@ -25,7 +25,7 @@ const described = ({ labels, image }) => [
 
 const columns = (view) =>
   [
-    ["Sandbox", ({ id }) => sandboxLink(id), "name"],
+    ["Sandbox", sandboxLink, "name"],
     [sorter("Reward", "reward", view), rewardOf],
     ["State", stateOf],
     !view.job && ["Job", ({ job }) => job && jobLink(job), "name short"],
@@ -37,12 +37,13 @@ const columns = (view) =>
   ].filter(Boolean);
 
 /** The line under a row: its graders, what they found, and where it comes from. */
-function relatives({ graders, reason, graded, forked_from: parent }) {
-  const grader = ({ id, purpose, service, failed }) =>
-    html("a", { href: to("sandbox", { id }), title: id }, PURPOSES.get(purpose) ?? "grader", service && ` (${service})`, failed && ", failed");
+function relatives(row) {
+  const { graders, reason, graded, forked_from: parent } = row;
+  const grader = ({ id, serial, purpose, service, failed }) =>
+    html("a", { href: toSandbox({ id, serial }), title: id }, PURPOSES.get(purpose) ?? "grader", service && ` (${service})`, failed && ", failed");
   const parts = [
-    graded && html("span", "grader of ", sandboxLink(graded)),
-    parent && html("span", "fork of ", sandboxLink(parent)),
+    graded && html("span", "grader of ", sandboxLink(earlier(graded, row))),
+    parent && html("span", "fork of ", sandboxLink(earlier(parent, row))),
     ...(graders ?? []).map(grader),
     reason && html("span", { title: reason }, reason),
   ].filter(Boolean);
@@ -76,7 +77,7 @@ function listing(view) {
 
 export function sandboxes(view) {
   // No id has an equals sign, so that is a label.
-  const target = (text) => (text.includes("=") ? narrowed({ label: text }) : to("sandbox", { id: text }));
+  const target = (text) => (text.includes("=") ? narrowed({ label: text }) : toSandbox({ id: text }));
   const finder = field("Go to an id", "", target, { required: true });
   if (view.job) return jobPage(view.job, () => listing(view), finder);
   return [heading(view.node ? `Sandboxes on ${view.node}` : "Sandboxes", finder), listing(view)];

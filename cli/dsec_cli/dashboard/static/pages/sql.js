@@ -4,7 +4,7 @@ import { ask } from "../api.js";
 import { html } from "../dom.js";
 import { duration, number, plural } from "../format.js";
 import { card, empty, heading, jobLink, problem, sandboxLink, table } from "../parts.js";
-import { here, to } from "../route.js";
+import { here, to, toSandbox } from "../route.js";
 import { redraw } from "../state.js";
 
 const NUMERIC = /^(U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\([\d, ]*\))$/;
@@ -33,12 +33,12 @@ let running; // the query under way, as its AbortController
 
 function result({ columns, rows, count, ids }) {
   const sandboxes = new Set(ids);
-  const owner = columns.findIndex(([name]) => name === "sandbox_id");
+  const [owner, serial] = ["sandbox_id", "serial"].map((wanted) => columns.findIndex(([name]) => name === wanted));
   const cell = (name, value, row) => {
     if (value === null) return html("span.faint", "NULL");
     if (name === "job") return jobLink(value);
-    if (name === "step" && sandboxes.has(row[owner])) return html("a", { href: to("sandbox", { id: row[owner], step: value }) }, value);
-    return sandboxes.has(value) ? sandboxLink(value) : value;
+    if (name === "step" && sandboxes.has(row[owner])) return html("a", { href: toSandbox({ id: row[owner], serial: row[serial] }, value) }, value);
+    return sandboxes.has(value) ? sandboxLink({ id: value, serial: ["id", "sandbox_id"].includes(name) && row[serial] }) : value;
   };
   const column = ([name, type], index) => [
     [name, html("small", type)],

@@ -5,14 +5,14 @@ import { choices, pager } from "../controls.js";
 import { html } from "../dom.js";
 import { mean, number, reward } from "../format.js";
 import { card, count, loaded, rewardTone, table } from "../parts.js";
-import { to } from "../route.js";
+import { to, toComparison, toSandbox } from "../route.js";
 import { jobPage } from "./jobs.js";
 
 function squares({ newest, rollouts }) {
   const square = (each) => {
     const label = `${each.id}: ${each.reward === null ? "no reward" : reward(each.reward)}${each.fallback ? ", a fallback" : ""}`;
     const looks = { "data-tone": rewardTone(each), "data-fallback": each.fallback, title: label, "aria-label": label };
-    return html("a.square", { href: to("sandbox", { id: each.id }), ...looks });
+    return html("a.square", { href: toSandbox(each), ...looks });
   };
   const sorted = newest.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
   return [sorted.map(square), rollouts > newest.length && html("span.faint", ` of ${number(rollouts)}`)];
@@ -21,7 +21,7 @@ function squares({ newest, rollouts }) {
 function list(data, { job, by = "task", page = 1 }) {
   const name = ({ task }) =>
     task === null ? html("span.faint", `no label ${by}`) : html("a", { href: to("sandboxes", { job, label: `${by}=${task}` }), title: task }, task);
-  const extremes = ({ extremes: ids }) => ids && html("a", { href: to("compare", { id: ids[0], other: ids[1] }) }, "Best and worst");
+  const extremes = ({ extremes: pair }) => pair && html("a", { href: toComparison(...pair) }, "Best and worst");
   const columns = [
     [by, name, "name long"],
     ["Mean reward", (row) => html("b", mean(row.mean)), "number"],
