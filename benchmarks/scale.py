@@ -171,8 +171,10 @@ async def steady(cluster: Unit, sandboxes: int, group: int, most: int, seconds: 
     if not all(process.alive for process in processes):
         raise RuntimeError("a process was restarted, so its memory says nothing")
     fifth = SAMPLES // 5
-    for name, series in samples.items():  # in the first fifth, the memory of ended ids fills up
-        early, late = statistics.mean(series[fifth : 2 * fifth]), statistics.mean(series[-fifth:])
+    # In the first fifth, the memory of ended ids fills up. DuckDB's rises and falls with each of
+    # its checkpoints, minutes apart, so a mean would depend on where they fall.
+    for name, series in samples.items():
+        early, late = max(series[fifth : 3 * fifth]), max(series[3 * fifth :])
         figures |= {f"steady_{name}_mb": late, f"steady_{name}_growth": late / early}
     return figures
 
