@@ -15,17 +15,16 @@ import msgspec
 from msgspec.structs import replace
 
 from dsec_events.api.assignments import Assignment, AttemptRef
-from dsec_events.model.errors import Error, InvalidRequest, Problem, SandboxEnded, Unavailable
+from dsec_events.model.errors import Error, InvalidRequest, Problem, Unavailable
 from dsec_events.model.events import Failed, Lost, MainFailed, Recovering, Refused, Started, Stopped
 from dsec_events.model.interning import intern
-from dsec_events.model.network import Network
 from dsec_events.model.spec import MACHINES, Spec, Usage
 from dsec_events.telemetry import metrics
 from dsec_layers.secret_list import SecretList
 from dsec_nodes.agent.admission import Admission
 from dsec_nodes.agent.disk_space import DiskSpace
+from dsec_nodes.agent.fault_causes import FaultCauses
 from dsec_nodes.agent.guests import Guests
-from dsec_nodes.agent.layer_faults import LayerFaults
 from dsec_nodes.agent.layer_secrets import LayerSecrets
 from dsec_nodes.agent.layer_source import CACHE_ENDED, LayerSource, Unreadable
 from dsec_nodes.agent.layer_waits import LayerWait, LayerWaits
@@ -35,6 +34,7 @@ from dsec_nodes.agent.meters import Meters
 from dsec_nodes.agent.outbox import AnyReport, Entry, LastReport, Outbox
 from dsec_nodes.agent.pause import PauseContext, PauseController, Spawn
 from dsec_nodes.agent.peers import PeerIndex
+from dsec_nodes.agent.sandbox_networks import SandboxNetworks
 from dsec_nodes.agent.shared_network import joining_network
 from dsec_nodes.agent.start_order import StartOrder
 from dsec_nodes.agent.volumes import NodeVolumes, seed_layers
@@ -86,7 +86,8 @@ class Reconciler:
         self._sandboxes: dict[str, LocalSandbox] = {}
         self._peers = PeerIndex[LocalSandbox]()
         self._start_order = StartOrder()
-        self._layer_faults: dict[LocalSandbox, LayerFaults] = {}
+        self._faults = FaultCauses(self.layer_source, self.disk_space, self.volumes)
+        self._networks = SandboxNetworks(self.egress_manager, self.private_networks)
         self._ended: OrderedDict[str, AnyReport] = OrderedDict()
         self._layers: OrderedDict[str, None] = OrderedDict()
         self._mounts: set[str | None] = set()
@@ -143,16 +144,8 @@ class Reconciler:
                     await instance.destroy()
         for name in records.keys() - self._sandboxes.keys():
             await self.journals.delete(name)
-        await self._recover_endpoints()
+        await self._networks.recover_endpoints(self)
         await self._guests.recover(self)
-
-    async def _recover_endpoints(self) -> None:
-        for sandbox in self._sandboxes.values():
-            if (interfaces := sandbox.record.interfaces) and sandbox.instance:
-                sandbox.endpoints = await self.private_networks.recover(
-                    sandbox.ref, sandbox.record.spec, interfaces, sandbox.instance
-                )
-        self.private_networks.publish()
 
     async def take_over(self, unsent: list[Entry], assignments: list[Assignment]) -> None:
         """Continue the earlier agent's work: send its reports, and serve its sandboxes."""
@@ -164,7 +157,7 @@ class Reconciler:
         for sandbox in list(self._sandboxes.values()):
             try:
                 await self.volumes.adopt(sandbox)
-                self._recover_network(sandbox)
+                self._networks.recover_egress(sandbox, Journal(self.journals, sandbox.name))
                 await (await self._open_session(sandbox, recovered=True)).recover()
                 self._supervise(sandbox, sandbox.record.spec.start_timeout)
             except (OSError, Error) as error:
@@ -313,19 +306,14 @@ class Reconciler:
             files = dict(zip(record.image.layers, layers, strict=True))
             base = tuple(files[each] for each in fork_point.lineage.base)
             params = dataclasses.replace(params, layers=base, snapshot_base=layers)
-        if spec.networks:
-            endpoints = sandbox.endpoints = await self.private_networks.reserve(ref, spec)
-            sandbox.record = replace(sandbox.record, interfaces=endpoints.interfaces())
-            addresses = tuple(endpoints.addresses().values())
-            params = dataclasses.replace(params, networks=endpoints.files(), addresses=addresses)
-        with joining_network(sandbox, params) as params:
+        with joining_network(sandbox, await self._networks.reserve(sandbox, params)) as params:
             sandbox.instance = await backend.start(params)
         if sandbox.endpoints is not None:
             await self.private_networks.connect(sandbox.endpoints, sandbox.instance)
         await self._watch_disk(sandbox, fresh=fork_point is None)
         record = sandbox.record = replace(sandbox.record, began=time.monotonic())
         if spec.network != "none" and not spec.network_owner:
-            await self._open_network(sandbox, spec.network)
+            await self._networks.open_egress(sandbox, spec.network)
         self.journals.begin(name, msgspec.json.encode(record))
         if secrets:
             Journal(self.journals, name).save_layer_secrets(secrets)
@@ -352,7 +340,7 @@ class Reconciler:
         self, sandbox: LocalSandbox, *, fresh_fork: bool = False, recovered: bool = False
     ) -> PauseController:
         record = sandbox.record
-        self._layer_faults[sandbox] = LayerFaults(self.layer_source, sandbox, recovered=recovered)
+        self._faults.watch(sandbox, recovered=recovered)
         journal = Journal(self.journals, sandbox.name)
         on_broken = functools.partial(self._begin_ending, sandbox)
         assert sandbox.instance is not None
@@ -363,8 +351,8 @@ class Reconciler:
             sandbox.instance,
             journal,
             on_broken=on_broken,
-            fault_since=functools.partial(self._fault_since, sandbox),
-            set_network=functools.partial(self._set_network, sandbox),
+            fault_since=functools.partial(self._faults.since, sandbox),
+            set_network=functools.partial(self._networks.set_policy, sandbox),
             fresh_fork=fresh_fork,
             volume_at=functools.partial(self.volumes.mounted_at, sandbox),
             has_accepted=functools.partial(has_accepted, sandbox.instance, sandbox.record.spec),
@@ -394,60 +382,6 @@ class Reconciler:
         await sandbox.wait_for_network()
         for resuming in [each.wake() for each in sandbox.pauses_to_end()]:
             await resuming
-
-    async def _fault_since(self, sandbox: LocalSandbox, since: float) -> str | None:
-        """A member's results also depend on the other services of its composition."""
-        if cause := await self._own_fault_since(sandbox, since):
-            return cause
-        for each in sandbox.fellow_members():
-            is_other = each is not sandbox and not each.ending
-            if is_other and (cause := await self._own_fault_since(each, since)):
-                return f"in sandbox {each.ref.id} of its composition, {cause}"
-        return None
-
-    async def _own_fault_since(self, sandbox: LocalSandbox, since: float) -> str | None:
-        if (layer_faults := self._layer_faults.get(sandbox)) is None:  # it has not started
-            return None
-        disk_failure = self.disk_space.failure(sandbox.name) or self.volumes.failure(sandbox)
-        if cause := disk_failure or await layer_faults.since(since):
-            return cause
-        # `since` is 0 for a file read that an earlier agent began, which needs no network.
-        return sandbox.egress.fault_since(since) if since and sandbox.egress else None
-
-    async def _set_network(self, sandbox: LocalSandbox, network: Network) -> None:
-        if owner := sandbox.record.spec.network_owner:
-            raise InvalidRequest(
-                f"sandbox {sandbox.ref.id} shares the network of the service {owner}. Change the "
-                "policy there, and it holds for both"
-            )
-        self.egress_manager.check(network)
-        if sandbox.egress is None:
-            await self._open_network(sandbox, network)
-        else:
-            await self.egress_manager.enforce(sandbox.egress, network)
-
-    async def _open_network(self, sandbox: LocalSandbox, network: Network) -> None:
-        ref = sandbox.ref
-        assert sandbox.instance is not None
-        served = sandbox.session is not None
-        is_member = sandbox.endpoints is not None
-        egress = await self.egress_manager.open(ref, sandbox.instance, network, is_member=is_member)
-        if served and sandbox.session is None:
-            await self.egress_manager.detach(egress)
-            raise SandboxEnded(f"sandbox {ref.id} has ended")
-        sandbox.egress = egress
-
-    def _recover_network(self, sandbox: LocalSandbox) -> None:
-        record = sandbox.record
-        assert sandbox.instance is not None
-        if sandbox.endpoints is not None and not sandbox.endpoints.connected:
-            raise Unavailable("its private networks are gone")
-        network = Journal(self.journals, sandbox.name).network()
-        if network is None and record.spec.network != "none" and not record.spec.network_owner:
-            network = record.spec.network
-        sandbox.egress = self.egress_manager.recover(
-            sandbox.ref, sandbox.instance, network, is_member=sandbox.endpoints is not None
-        )
 
     def _begin_ending(self, sandbox: LocalSandbox, lost: str | None = None) -> None:
         if not sandbox.ending:
@@ -515,7 +449,7 @@ class Reconciler:
             logger.warning("the journal of %s is left for the next agent: %s", name, error)
         del self._sandboxes[name]
         self._peers.remove(sandbox, sandbox.ref.project, sandbox.record.spec)
-        self._layer_faults.pop(sandbox, None)
+        self._faults.forget(sandbox)
         self.on_ended(sandbox.record)
         return self.meters.close(sandbox, usage)
 

@@ -1,0 +1,76 @@
+"""Gives each sandbox its egress and its private networks, and finds an earlier agent's again."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dsec_events.model.errors import InvalidRequest, SandboxEnded, Unavailable
+from dsec_events.model.network import Network
+from dsec_nodes.agent.local_sandbox import LocalSandbox
+from dsec_nodes.backend import StartParams
+from dsec_nodes.exec import Journal
+from dsec_nodes.network.manager import EgressManager
+from dsec_nodes.network.private.manager import PrivateNetworks
+
+
+class SandboxNetworks:
+    def __init__(self, egress_manager: EgressManager, private_networks: PrivateNetworks) -> None:
+        self._egress_manager = egress_manager
+        self._private_networks = private_networks
+
+    async def reserve(self, sandbox: LocalSandbox, params: StartParams) -> StartParams:
+        """Give a new sandbox its addresses on private networks, and return `params` with them."""
+        if not params.spec.networks:
+            return params
+        endpoints = sandbox.endpoints = await self._private_networks.reserve(
+            sandbox.ref, params.spec
+        )
+        sandbox.record = replace(sandbox.record, interfaces=endpoints.interfaces())
+        addresses = tuple(endpoints.addresses().values())
+        return dataclasses.replace(params, networks=endpoints.files(), addresses=addresses)
+
+    async def set_policy(self, sandbox: LocalSandbox, network: Network) -> None:
+        if owner := sandbox.record.spec.network_owner:
+            raise InvalidRequest(
+                f"sandbox {sandbox.ref.id} shares the network of the service {owner}. Change the "
+                "policy there, and it holds for both"
+            )
+        self._egress_manager.check(network)
+        if sandbox.egress is None:
+            await self.open_egress(sandbox, network)
+        else:
+            await self._egress_manager.enforce(sandbox.egress, network)
+
+    async def open_egress(self, sandbox: LocalSandbox, network: Network) -> None:
+        ref = sandbox.ref
+        assert sandbox.instance is not None
+        served = sandbox.session is not None
+        is_member = sandbox.endpoints is not None
+        egress = await self._egress_manager.open(
+            ref, sandbox.instance, network, is_member=is_member
+        )
+        if served and sandbox.session is None:
+            await self._egress_manager.detach(egress)
+            raise SandboxEnded(f"sandbox {ref.id} has ended")
+        sandbox.egress = egress
+
+    def recover_egress(self, sandbox: LocalSandbox, journal: Journal) -> None:
+        record = sandbox.record
+        assert sandbox.instance is not None
+        if sandbox.endpoints is not None and not sandbox.endpoints.connected:
+            raise Unavailable("its private networks are gone")
+        network = journal.network()
+        if network is None and record.spec.network != "none" and not record.spec.network_owner:
+            network = record.spec.network
+        sandbox.egress = self._egress_manager.recover(
+            sandbox.ref, sandbox.instance, network, is_member=sandbox.endpoints is not None
+        )
+
+    async def recover_endpoints(self, sandboxes: Iterable[LocalSandbox]) -> None:
+        for sandbox in sandboxes:
+            if (interfaces := sandbox.record.interfaces) and sandbox.instance:
+                sandbox.endpoints = await self._private_networks.recover(
+                    sandbox.ref, sandbox.record.spec, interfaces, sandbox.instance
+                )
+        self._private_networks.publish()
