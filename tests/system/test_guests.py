@@ -1,5 +1,6 @@
 """A guest composition, whose members replace those of its host for as long as it lives."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
@@ -154,6 +155,7 @@ def test_the_originals_return_after_a_failed_start_and_stay_paused_if_their_host
     with guest_of(client, app.id, worker=MEMBER):
         app.pause()
     used = app["worker"].stats().cpu_seconds
+    time.sleep(0.1)
     assert app["worker"].info().state == "paused"
     assert app["worker"].stats().cpu_seconds == used
     until(lambda: "worker" in growing(app["db"]))

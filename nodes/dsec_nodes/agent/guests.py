@@ -7,6 +7,7 @@ Nothing is stored: a restarted agent learns all from the specs of the guests tha
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -81,7 +82,7 @@ class Guests:
                     if each.is_replaced:
                         await _logging_errors(each, self._set_aside(each))
                     else:
-                        each.gate.set_commands_frozen(True)
+                        each.gate.set_frozen(sandbox.record.began)
         await self._put_back([e for e, _ in members if not (e.guest_of or e.gate.guest)])
 
     def _join(self, sandbox: LocalSandbox, member: Membership) -> _Visit | None:
@@ -140,7 +141,7 @@ class Guests:
 
     async def _thaw(self, sandbox: LocalSandbox) -> None:
         sandbox.gate.guest = None
-        sandbox.gate.set_commands_frozen(False)
+        sandbox.gate.set_frozen(None)
         _container(sandbox).thaw_commands()
         if sandbox.is_replaced:
             sandbox.is_replaced = False
@@ -171,7 +172,7 @@ def _shares_with_running(original: LocalSandbox) -> bool:
 async def _freeze_commands(live: LocalSandbox) -> None:
     if live.session is not None:
         await _container(live).freeze_commands(live.session.service_cgroups)
-        live.gate.set_commands_frozen(True)
+        live.gate.set_frozen(time.monotonic())
 
 
 async def _until(is_met: Callable[[], object]) -> None:

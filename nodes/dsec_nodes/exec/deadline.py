@@ -72,7 +72,8 @@ class Deadline:
             try_cpu_weight(set_cpu_weight, 1)  # an earlier agent may have given it priority
         self._estimated = 0.0
         self._layer_wait, self._earlier_layer_wait = layer_wait, layer_wait()
-        self._frozen_seconds, self._frozen_before = frozen_seconds, frozen_seconds()
+        self._frozen_seconds = frozen_seconds
+        self._frozen_before = 0.0 if self.taken_over else frozen_seconds()
         self._began = time.monotonic()
         self.uncounted()
 

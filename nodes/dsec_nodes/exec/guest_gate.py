@@ -16,9 +16,9 @@ class GuestGate:
         if self.guest is not None:
             raise has_guest(f"sandbox {sandbox}", self.guest)
 
-    def set_commands_frozen(self, are_frozen: bool) -> None:
-        self._frozen_seconds = self.frozen_seconds()
-        self._frozen_at = time.monotonic() if are_frozen else None
+    def set_frozen(self, since: float | None) -> None:
+        """Note since when its commands are frozen, by the monotonic clock, or that they run."""
+        self._frozen_seconds, self._frozen_at = self.frozen_seconds(), since
 
     def frozen_seconds(self) -> float:
         """How long its commands have been frozen while the init's clock ran on."""

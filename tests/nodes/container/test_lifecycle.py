@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import pytest
 
 from dsec_events.model.errors import InvalidRequest, Unavailable
 from dsec_nodes.container import ContainerBackend, checks
+from dsec_nodes.guest import InitClient, Program
 from dsec_nodes.isolation import disk
-from tests.nodes.container.shell import eventually, init_pid, leftovers, node_cgroups, output
+from tests.nodes.container.shell import eventually, init_pid, leftovers, node_cgroups, output, run
 
 AGENT = """
 import asyncio, os, pathlib, sys
@@ -139,3 +141,35 @@ async def test_nodes_share_a_host_but_not_a_folder(backend, start_params, tmp_pa
     finally:
         await other.close()
     assert await output(ours, "echo alive") == "alive"
+
+
+async def test_frozen_commands_stay_so_until_thawed_and_keep_nothing_else_from_running(
+    backend, start_params, tmp_path
+):
+    async def writers():
+        return (await output(box, "rm -f /tmp/*; sleep 0.1; ls /tmp")).split()
+
+    async def spared():
+        with closing(await InitClient.attach(await box.connect())) as init:
+            return {await init.cgroup_of(1 << 20)}
+
+    box = await backend.start(start_params())
+    with closing(await InitClient.attach(await box.connect())) as init:
+        for handle, name in enumerate(["main", "left"], 1 << 20):
+            await init.spawn(handle, Program(f"while :; do : >/tmp/{name}; done"))
+    while await writers() != ["left", "main"]:
+        pass
+    await box.freeze_commands(spared)
+    await box.freeze()
+    await box.thaw()
+    assert "left" not in await writers()
+    while await writers() != ["main"]:
+        pass
+    box.thaw_commands()
+    while await writers() != ["left", "main"]:
+        pass
+    await box.freeze_commands(spared)
+    await run(box, "kill -9 $(ps | awk '/tmp.lef[t]/ {print $1}')")  # on v2, its cgroup empties
+    assert [await output(box, "echo runs") for _ in range(4)] == ["runs"] * 4
+    await box.destroy()
+    assert not leftovers(tmp_path / "node")
