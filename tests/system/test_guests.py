@@ -123,6 +123,7 @@ def test_in_a_live_member_only_the_main_process_and_its_check_run(client):
         assert "unhealthy" not in str(client.history(app["web"].id).events)
 
 
+@pytest.mark.slow
 def test_the_time_for_which_a_command_is_frozen_is_not_its_own(client, app):
     process = app["db"].start("until [ -e /data/go ]; do sleep 0.01; done", timeout=1)
     with guest_of(client, app.id, worker=MEMBER | DATA) as guest:
@@ -175,6 +176,41 @@ def test_an_abandoned_guest_ends_although_calls_wait_for_it(client, app):
     with guest_of(client, app.id, web=web("new", idle_timeout=1)) as guest:
         assert text(app["db"], "wget -qO- web") == "old"
         until(lambda: guest["web"].info().end_reason == "idle_timeout")
+
+
+@pytest.mark.slow
+def test_a_guests_replay_runs_without_its_host(cluster, client, app):
+    beside = {"image": "busybox", "network_of": "db"} | DATA
+    with guest_of(client, app.id, worker=beside) as guest:
+        text(guest["worker"], "echo 42 >/data/answer; cat /data/answer")
+    replayed = cluster.dsec("replay", guest.id)
+    assert "was a guest of" in replayed.stdout + replayed.stderr
+
+
+def test_a_job_has_the_volumes_of_its_own_compositions_only(client):
+    with dsec.Client(client.create_project("with-hosts")) as owner:
+        one, two = (dsec.Client(owner.issue_credential(job, job=job)) for job in ("one", "two"))
+    with one, two, one.create_composition({"db": SHOP["db"]}, volumes=VOLUMES) as app:
+        app["db"].write("/data/answer", "42")
+        with guest_of(one, app.id, db=MEMBER | DATA) as guest:
+            assert guest["db"].read("/data/answer") == b"42"
+        for other in (two, client):
+            with pytest.raises(dsec.NotFound, match="no composition"):
+                guest_of(other, app.id, db=MEMBER | DATA).__enter__()
+
+
+@pytest.mark.slow
+def test_savepoints_go_on_after_a_guest_with_what_it_wrote(client):
+    services = {name: SHOP[name] for name in ("web", "db")}
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        before = app["db"].run("touch /data/before").step
+        with guest_of(client, app.id, web=MEMBER | DATA) as guest:
+            text(guest["web"], "touch /data/during")
+        assert [each.path for each in app.diff(before, service="db")] == ["/before"]
+        after = app["db"].run("true").step
+        assert [each.path for each in app.diff(after, service="db")] == ["/during"]
+        app.rewind(before, service="db")
+        assert text(app["db"], "ls /data; wget -qO- web").split() == ["before", "old"]
 
 
 def test_a_guest_needs_a_host_that_has_its_services(client, app):

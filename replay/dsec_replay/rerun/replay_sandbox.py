@@ -143,6 +143,7 @@ async def fresh_sandboxes(
     """
     connection = connection_of(client)
     own = await volumes.for_copy(connection, [each.original for each in wanted])
+    own |= await _in_place_of_hosts(connection, [each.original for each in wanted], own)
     is_composition, kept = bool(own or wanted[0].original.member), False
     try:
         if is_composition:
@@ -163,6 +164,20 @@ async def fresh_sandboxes(
                         await client.remove_image(id)
 
 
+async def _in_place_of_hosts(
+    connection: Connection, originals: Sequence[Spec], own: Container[str]
+) -> dict[str, OwnVolume]:
+    """Empty volumes for those that a guest had from its host."""
+    guests = [each for each in originals if each.member and each.member.guest_of]
+    empty = {}
+    for name in {m.name for each in guests for m in each.volume_mounts() if m.name not in own}:
+        try:
+            await volumes.get(connection, name)
+        except NotFound:
+            empty[name] = OwnVolume(size_mb=guests[0].disk_mb)
+    return empty
+
+
 async def _create_sandbox(connection: Connection, id: str, fresh: Fresh) -> SandboxInfo:
     arguments = fresh.arguments() | {"id": id}
     if fresh.image.disk is not None:  # only a name can say that a layer is a bootable disk
@@ -180,7 +195,8 @@ async def _create_composition(
             continue
         kept = {name: getattr(member, name) for name in ("depends_on", "completed", "baseline")}
         networking = {name: getattr(each.original, name) for name in ("networks", "network_of")}
-        kept |= {name: value for name, value in networking.items() if value}
+        if not member.joins_host:
+            kept |= {name: value for name, value in networking.items() if value}
         services[member.service] = each.arguments(own) | kept
     request = creation.parse_composition(services, volumes.as_arguments(own), id)
     made = await creation.send_composition(connection, request)

@@ -293,11 +293,16 @@ def _notes(recording: Recording, *, offline_by_default: bool) -> list[str]:
             "shells start afresh, and inherited commands run from their start"
         )
     own = member.volumes if (member := recording.spec.member) else {}
+    if member and member.guest_of:
+        notes.append(
+            f"the original was a guest of composition {member.guest_of}. The replay lacks that "
+            "one's live services, and its volumes are empty"
+        )
     notes += (
         f"others use {each.name} too. The replay has a copy of it as it was created, or can only "
         "read it if it is a published directory"
         for each in recording.spec.volume_mounts()
-        if each.name not in own and not each.read_only
+        if each.name not in own and not each.read_only and not (member and member.guest_of)
     )
     changes = (s.action.network for s in recording.steps if isinstance(s.action, SetNetwork))
     if offline_by_default and any(each != "none" for each in (recording.spec.network, *changes)):
