@@ -17,6 +17,7 @@ from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
 from dsec_events.api import node_calls
 from dsec_events.api.control_calls import Create
+from dsec_events.masking.shared import given_to
 from dsec_events.model.main_process import has_completed
 from dsec_events.model.spec import (
     Baseline,
@@ -174,6 +175,7 @@ class Members(dict[str, Member]):
         """
         spec, resolved = self[service].spec, self[service].resolved
         image: Image = resolved.image
+        request = replace(request, secrets=given_to(service, request.secrets, self))
         return {
             **{name: value for name, value in resolved.spec.items() if name not in _NOT_COPIED},
             **creation.inheriting(image.env | spec.env, resolved.keys, request, resolved.secrets),

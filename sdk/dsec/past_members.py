@@ -96,15 +96,12 @@ def _require_secrets(members: Mapping[str, Member], given: Create) -> None:
         for name in member.spec.secret_names
         if name not in member.resolved.secrets | member.resolved.keys
     ]
-    counts = Counter(name for name, _ in lost)
-    for name, service in lost:
-        if name.startswith(_OF_COMPOSE) and counts[name] > 1:
-            raise InvalidRequest(
-                "several services had secrets from a Compose file, which cannot be given again. "
-                "Fork or grade this composition while it runs"
-            )
-        if name not in given.secrets | given.env:
+    plain = [(name, service) for name, service in lost if f"{service}.{name}" not in given.secrets]
+    counts = Counter(name for name, _ in plain)
+    for name, service in plain:
+        is_ambiguous = name.startswith(_OF_COMPOSE) and counts[name] > 1
+        if is_ambiguous or name not in given.secrets | given.env:
             raise InvalidRequest(
                 f"the service {service} has ended, and its secret {name} was not kept. Give it "
-                "again in `secrets`"
+                f"again in `secrets`, as {service}.{name}"
             )

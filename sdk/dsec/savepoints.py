@@ -28,6 +28,7 @@ from dsec_events.api.savepoint_calls import (
 )
 from dsec_events.api.savepoint_diffs import Comparison, Whose
 from dsec_events.masking.masks import OF_LAYER, PART
+from dsec_events.masking.shared import untagged
 from dsec_events.model.errors import InvalidRequest, NotFound, SandboxEnded, SandboxLost
 from dsec_events.model.savepoints import (
     SavedFiles,
@@ -127,7 +128,8 @@ async def build_layer(
         secrets = given.env | given.secrets
     built = await build(replace(call, secrets=tuple(secrets.items())))
     if built.missing:
-        names = sorted({each.removeprefix(OF_LAYER).partition(PART)[0] for each in built.missing})
+        plain = (untagged(each).removeprefix(OF_LAYER) for each in built.missing)
+        names = sorted({each.partition(PART)[0] for each in plain})
         raise InvalidRequest(
             f"sandbox {call.id} has ended, and its savepoints do not keep the values of its "
             f"secrets. To restore its files, give {', '.join(names)} again in `secrets`, unchanged",
@@ -187,6 +189,7 @@ async def _restore(
             serial=saved.serial,
             delta=delta,
             evictable=evictable,
+            service=spec["member"]["service"] if "member" in spec else None,
             # Or an agent could turn a bad reward into an error, by writing a secret to a file.
             needs_all_secrets=evictable and found.serial is not None,
         )

@@ -62,18 +62,6 @@ def test_a_step_has_the_changes_of_every_service_and_volume(cluster, client, app
     assert {"added db:/saw", "modified volume data:/rows"} < set(listed.stdout.splitlines())
 
 
-def test_any_members_secrets_are_put_back_into_a_volume(client, keep):
-    services = PAIR | {"two": service(secrets={"TOKEN": "correct-horse-battery"})}
-    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
-        step = app["two"].run("echo $TOKEN >/data/token").step
-        app["one"].run("rm /data/token", env={"A_API_KEY": "sk-0123456789abcdefghijklmn"})
-        app.rewind(step, service="two")
-        for each in app, *keep(app.fork(1, at=step, service="two")):
-            assert text(each["two"], "rev /data/token") == "correct-horse-battery"[::-1]
-    (fork,) = keep(app.fork(1, at=step, service="two", secrets={"TOKEN": "correct-horse-battery"}))
-    assert text(fork["one"], "rev /data/token") == "correct-horse-battery"[::-1]
-
-
 @pytest.mark.slow
 def test_a_replay_repeats_a_rewind(client, app):
     step = app["agent"].run("echo one >>/data/rows").step
@@ -103,24 +91,6 @@ def test_they_go_on_after_a_restart_of_the_agent():
         app.rewind(first, service="agent")
         assert text(app["agent"], f"{ROWS}; ls /data") == "seeded\none\nrows"
         assert changed(app.diff()) == {("data", "/rows"): "modified", ("db", "/starts"): "modified"}
-
-
-@pytest.mark.slow
-def test_a_volume_gets_the_right_secret_after_a_restart_of_the_agent():
-    """The first agent learns of the key last, and the second does not."""
-    token, key = "correct-horse-battery", "sk-0123456789abcdefghijklmn"
-    services = PAIR | {"two": service(secrets={"TOKEN": token})}
-    with (
-        Cluster() as cluster,
-        dsec.Client(cluster.url) as client,
-        client.create_composition(services, volumes=VOLUMES, savepoints=True) as app,
-    ):
-        app["two"].run("echo $TOKEN >/data/token; sleep 0.1")
-        app.diff(app["one"].run("true", env={"A_API_KEY": key}).step, service="one")
-        cluster.kill("node")
-        step = app["one"].run("touch /data/after", env={"A_API_KEY": key}).step
-        with app.fork(1, at=step, service="one")[0] as fork:
-            assert text(fork["one"], "rev /data/token") == token[::-1]
 
 
 @pytest.mark.slow

@@ -474,6 +474,8 @@ class ResolvedSpec(Struct, frozen=True):
     """The names and values of the secrets that the files of the image's layers hold."""
     secrets: dict[str, str] = {}
     """For a composition's member: its other secrets, without which a copy's services would fail."""
+    shared_secrets: tuple[tuple[str, str], ...] = ()
+    """For a composition's member: the names and values of all members' secrets, which it masks."""
 
 
 class Stats(NodeCall, frozen=True, kw_only=True):

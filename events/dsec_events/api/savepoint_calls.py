@@ -80,6 +80,8 @@ class BuildLayer(DeltaCall, frozen=True, kw_only=True):
     """The layer is for a grade, and may go after it. It has no shells."""
     secrets: tuple[tuple[str, str], ...] = ()
     """The names and values to put back where the savepoint has them masked."""
+    service: str | None = None
+    """For a composition's member: its service, so that `secrets` may have `SERVICE.NAME`."""
     needs_all_secrets: bool = False
     """Count as `missing` those that no file holds too, so that the workload has no say in that."""
 

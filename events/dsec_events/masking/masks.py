@@ -13,6 +13,7 @@ from typing import Self
 from urllib.parse import unquote
 
 from dsec_events.masking.keys import MARK, could_be_key, credentials_in
+from dsec_events.masking.shared import Place, untagged
 
 MIN_MASKED_BYTES = 4
 """A shorter secret is not masked: the text around it would give it away, and be ruined too."""
@@ -38,21 +39,24 @@ class Mask:
         inherited: Iterable[tuple[str, str]] = (),
         passed: Iterable[tuple[str, str]] = (),
         of_layers: Iterable[tuple[str, str]] = (),
+        shared: Iterable[Place] = (),
     ) -> None:
         self.secrets = (*inherited, *sorted(secrets.items()), *passed)
         """Inherited ones first and commands' keys last, so that older tables stay valid."""
         whole = list(_joined(self.secrets, 0))
         parts = (part for each in whole for part in _parts(*each))
-        self._set_places([*_joined(_layer_names(of_layers), LAYER_ORIGIN), *parts, *whole])
+        below = _joined(_layer_names(of_layers), LAYER_ORIGIN)
+        others = sorted(shared, key=lambda place: not place[0].startswith(OF_LAYER))
+        self._set_places([*others, *below, *parts, *whole])
 
     @classmethod
-    def of_places(cls, places: Iterable[tuple[str, bytes, int]]) -> Self:
+    def of_places(cls, places: Iterable[Place]) -> Self:
         """A mask with some of another one's `places`, which undoes what that did to those."""
         mask = cls({})
         mask._set_places(list(places))
         return mask
 
-    def _set_places(self, places: list[tuple[str, bytes, int]]) -> None:
+    def _set_places(self, places: list[Place]) -> None:
         self._names: dict[bytes, str] = {}
         self._origins: dict[bytes, int] = {}
         self.places = places
@@ -72,7 +76,7 @@ class Mask:
 
     def name_of(self, value: bytes) -> str:
         """The name of one of `values`, as its first sandbox knew it."""
-        return self._names[value].removeprefix(OF_LAYER)
+        return untagged(self._names[value]).removeprefix(OF_LAYER)
 
     def finds(self, data: bytes) -> bool:
         return any(value in data for value in self._names)
@@ -166,14 +170,19 @@ class Mask:
         return bytes(masked[:end]), bytes(table)
 
 
-def _joined(secrets: Iterable[tuple[str, str]], origin: int) -> Iterator[tuple[str, bytes, int]]:
+def shared_name(service: str, name: str) -> str:
+    """What a composition calls a member's secret. That of a layer belongs to no service."""
+    return name if name.startswith(OF_LAYER) else f"{service}.{name}"
+
+
+def _joined(secrets: Iterable[tuple[str, str]], origin: int) -> Iterator[Place]:
     """Yield each name and value with its origin, as if the values were joined from `origin` on."""
     for name, text in secrets:
         yield name, (value := text.encode()), origin
         origin += len(value)
 
 
-def _parts(name: str, value: bytes, origin: int) -> Iterator[tuple[str, bytes, int]]:
+def _parts(name: str, value: bytes, origin: int) -> Iterator[Place]:
     """Yield the tokens and passwords inside a value, which a program may print on their own."""
     text = value.decode()
     for number, (index, part) in enumerate(credentials_in(text), start=1):

@@ -57,7 +57,8 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
     image = () if call.of_volume else image
     with store.writing(), store.scratch() as scratch, open_stack(store, image) as stack:
         below = stack.secrets() if state.secrets else ()
-        values = secrets.values_for(state.secrets, Mask(dict(call.secrets), of_layers=below))
+        known = Mask(dict(call.secrets), of_layers=below)
+        values = secrets.values_for(state.secrets, known, call.service)
         needed = [each for each in state.secrets if not each.name.startswith(OF_LAYER)]
         needed = [*held, *needed] if call.needs_all_secrets else held
         if missing := {each.name for each in needed if each not in values}:

@@ -7,7 +7,6 @@ from graphlib import TopologicalSorter
 
 from dsec_events.model.errors import Conflict, Error, InvalidRequest, OutcomeUnknown
 from dsec_events.model.savepoints import VOLUME_CONTENT, SavedMember, state_after
-from dsec_layers.savepoints import secrets
 from dsec_nodes.exec.composition_savepoints import MemberSavepoints, SavedComposition
 from dsec_nodes.exec.ending import end_processes, end_steps
 from dsec_nodes.exec.execution import Execution
@@ -53,10 +52,6 @@ def _check_volumes(whole: SavedComposition, saved: Saved, step: int) -> None:
         if volume is None:
             continue
         then = tracker.load(saved[service].volumes[volume].delta, mask)
-        # Only the last agent knew in which order the members' secrets were masked.
-        if whole.is_adopted and secrets.held(then, with_shells=False):
-            why = f"the volume {volume} held a secret, and the node's agent has restarted"
-            raise _refusal(step, why)
         for mount in (each for each in mounts if each.name == volume):
             if tracker.would_replace((VOLUME_CONTENT, *map(os.fsencode, mount.subpath)), then):
                 raise _refusal(step, f"what is mounted at {mount.target} would be replaced")

@@ -31,7 +31,6 @@ from dsec_events.model.savepoints import (
 )
 from dsec_events.model.steps import Step
 from dsec_layers.savepoints.deltas import Deltas
-from dsec_layers.savepoints.tree import walk
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.main_exit import main_exit
@@ -69,24 +68,11 @@ class SavedComposition:
     latest: Savepoint | None = None
     rewinding: asyncio.Lock = field(default_factory=asyncio.Lock)
     """New steps wait while it is held."""
-    is_adopted: bool = False
-    """Whether an earlier agent took some of the savepoints."""
-    _secrets: dict[tuple[str, str], None] = field(default_factory=dict)
 
     @property
     def kept(self) -> Mapping[str, SavedMember]:
         """The members at the last savepoint that was kept."""
         return self.latest.members if self.latest else {}
-
-    def mask(self) -> Mask | None:
-        """Mask every member's secrets, as a volume may hold any of them.
-
-        New ones go last, because a masked file names each by its place.
-        """
-        secrets = filter(None, (each.context.secrets for _, each in sorted(self.members.items())))
-        for mask in (each.mask for each in secrets if each.has_arrived):
-            self._secrets |= {(mask.name_of(value), value.decode()): None for value in mask.values}
-        return Mask({}, of_layers=self._secrets) if self._secrets else None
 
     def ready(self) -> set[str]:
         """The services that are here, and have been given their secrets."""
@@ -103,7 +89,7 @@ class SavedComposition:
             for mount in member.context.spec.volume_mounts():
                 if not mount.read_only:
                     stored_by.setdefault(mount.name, service)
-        mask, parts = self.mask(), [each.own_files() for each in self.members.values()]
+        parts = [each.own_files() for each in self.members.values()]
         mounted = {m.name for each in self.members.values() for m in each.mounts}
         for name in sorted(mounted & stored_by.keys()):
             if (keeper := self.members.get(stored_by[name])) is None:
@@ -111,7 +97,7 @@ class SavedComposition:
                     f"the volume {name} was saved with the service {stored_by[name]}, which has "
                     "been stopped"
                 )
-            parts.append(keeper.volume_files(name, mask))
+            parts.append(keeper.volume_files(name))
         return parts
 
 
@@ -151,7 +137,7 @@ class MemberSavepoints(Savepoints):
         self._volumes: dict[str, Tracker] = {}
         whole.members[self.service] = self
         if self._latest and (whole.latest is None or whole.latest.at < self._latest.at):
-            whole.latest, whole.has_begun, whole.is_adopted = self._latest, True, True
+            whole.latest, whole.has_begun = self._latest, True
 
     @property
     def is_busy(self) -> bool:
@@ -208,18 +194,20 @@ class MemberSavepoints(Savepoints):
             self._stored = self._reserved = self._kept.stored
         return Part(self.service, None, self._open(), self.shells, self.context.mask)
 
-    def volume_files(self, name: str, mask: Mask | None) -> Part:
+    def volume_files(self, name: str) -> Part:
+        mask = self._shared_mask
         if name not in self._volumes:
             context = self.context
             target = next(each.target for each in self.mounts if each.name == name)
             files = VolumeFiles(context.volume_at(target), self.whole.threads)
             deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
             state = deltas.load(self._kept.volumes.get(name, SavedFiles()).delta, mask)
-            for _, entry in walk(state.tree):
-                if entry.masked:  # an earlier agent had its own order of secrets, so read it again
-                    entry.ctime_ns = 0
             self._volumes[name] = Tracker(files, deltas, state)
         return Part(self.service, name, self._volumes[name], {}, mask)
+
+    @property
+    def _shared_mask(self) -> Mask | None:
+        return self.context.secrets.shared_mask if self.context.secrets else None
 
     @property
     def _kept(self) -> SavedMember:
@@ -231,7 +219,7 @@ class MemberSavepoints(Savepoints):
         return self._kept.files.delta
 
     def _mask_for(self, call: FindHeldSecrets) -> Mask | None:
-        return self.whole.mask() if call.of_volume else self.context.mask
+        return self._shared_mask if call.of_volume else self.context.mask
 
     def _begin(self) -> None:
         if not self.whole.has_begun:
@@ -290,7 +278,7 @@ class MemberSavepoints(Savepoints):
             members.update(wait_for(self._describe_all()))
         if all(map(Part.is_unchanged, parts)):
             return _Moment(members)
-        saved, mask = save_together(parts, works, frozen()), whole.mask()
+        saved, mask = save_together(parts, works, frozen()), self._shared_mask
         for each in saved:
             service = each.part.service
             members[service] = _with(members[service], each, whole.members[service]._stored)
@@ -347,7 +335,7 @@ class MemberSavepoints(Savepoints):
     def _record_whole(self, step: int, outcome: _Moment | Error, began: float) -> None:
         sandbox, problem = self.context.sandbox, None
         if isinstance(outcome, Error):
-            mask, problem = self.whole.mask(), outcome.problem()
+            mask, problem = self._shared_mask, outcome.problem()
             problem = replace(problem, message=mask.text(problem.message)) if mask else problem
             outcome = _Moment({name: _unchanged(each) for name, each in self.whole.kept.items()})
         if not outcome.size and self._records.of_step(step):

@@ -112,6 +112,8 @@ class SessionContext:
     savepoints: Savepoints | None = None
     recovering: Execution | None = None
     """Its `Recover` step, if it had one to take when this session began."""
+    share_secrets: Callable[[], None] = field(default=lambda: None)
+    """Has the other members of its composition mask the secrets that it has now."""
     payloads: Payloads = field(init=False)
 
     def __post_init__(self) -> None:
@@ -195,12 +197,17 @@ class SessionContext:
         if not (keys := {name: value for name, value in env.items() if is_key(name, value)}):
             return
         self.check_open()
+        self.require_secrets().add_keys(keys)
+        self.share_secrets()
+
+    def require_secrets(self) -> Secrets:
+        """Its `Secrets`. If it had none, its payloads are masked from now on."""
         if self.defaults.secrets is None:
             self.defaults.secrets = Secrets(self.sandbox.id, (), self.journal)
             self.payloads = MaskedPayloads(self.payloads, self.defaults.secrets)
             for execution in self.live.values():
                 execution.payloads = self.payloads
-        self.defaults.secrets.add_keys(keys)
+        return self.defaults.secrets
 
     async def is_masked(self, step: Step) -> bool:
         """Whether a step's record may have masked text, which must never run."""

@@ -23,6 +23,7 @@ from msgspec.structs import replace
 
 from dsec_events.api import wire
 from dsec_events.api.assignments import AttemptRef
+from dsec_events.masking.shared import Place
 from dsec_events.model.errors import Conflict, InvalidRequest, Unavailable
 from dsec_events.model.events import Paused, Resumed
 from dsec_events.model.main_process import MainStatus
@@ -97,6 +98,7 @@ class Journals:
         self.secret_store.delete(_inherited_key(sandbox))
         self.secret_store.delete(_passed_key(sandbox))
         self.secret_store.delete(_layers_key(sandbox))
+        self.secret_store.delete(_shared_key(sandbox))
         some = "select rowid from steps where sandbox = ? limit ?"
         deletion = f"delete from steps where rowid in ({some}) returning 1"
         while True:
@@ -248,6 +250,16 @@ class Journal:
     def save_layer_secrets(self, secrets: Sequence[tuple[str, str]]) -> None:
         self._journals.secret_store.put(_layers_key(self._sandbox), _numbered(secrets))
 
+    def shared_secrets(self) -> list[Place]:
+        """The secrets of all members of its composition."""
+        kept = self._journals.secret_store.get(_shared_key(self._sandbox)) or {}
+        found = ((*key.split("=", 1), value) for key, value in kept.items())
+        return [(name, value.encode(), int(origin)) for origin, name, value in found]
+
+    def save_shared_secrets(self, places: Sequence[Place]) -> None:
+        kept = {f"{origin}={name}": value.decode() for name, value, origin in places}
+        self._journals.secret_store.put(_shared_key(self._sandbox), kept)
+
     def save_for_forks(
         self, key: str, fork_point: SavedForkPoint, secrets: Sequence[tuple[str, str]]
     ) -> None:
@@ -289,6 +301,10 @@ def _unnumbered(kept: dict[str, str] | None) -> list[tuple[str, str]]:
 
 def _layers_key(sandbox: str) -> str:
     return f"layers-{sandbox}"
+
+
+def _shared_key(sandbox: str) -> str:
+    return f"shared-{sandbox}"
 
 
 def _inherited_key(sandbox: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -9,8 +10,9 @@ from msgspec.structs import replace
 from dsec_events.api import wire
 from dsec_events.api.node_calls import NO_SECRETS, escape, unescape
 from dsec_events.masking.keys import MARK, is_key, placeholder
-from dsec_events.masking.masks import Mask
+from dsec_events.masking.masks import MIN_MASKED_BYTES, Mask
 from dsec_events.masking.notes import mask_note
+from dsec_events.masking.shared import SHARED_ORIGIN, Place
 from dsec_events.model import steps
 from dsec_events.model.errors import Conflict, InvalidRequest
 from dsec_events.model.steps import AnyAction, Ending
@@ -24,7 +26,8 @@ MAX_PASSED_KEYS = 64
 class Secrets:
     """Masks a sandbox's own secrets, its parent's in memory or in layers, and commands' keys.
 
-    New commands are given only the first kind. A sandbox with none of these has no `Secrets`.
+    In a composition, it also masks those of the other members. New commands are given only the
+    first kind. A sandbox with none of these has no `Secrets`.
     """
 
     def __init__(self, sandbox: str, names: tuple[str, ...], journal: Journal) -> None:
@@ -34,6 +37,10 @@ class Secrets:
         self._journal = journal
         self._passed = journal.passed_keys()
         self._inherits = bool(journal.inherited_secrets() or journal.layer_secrets())
+        self.shared = journal.shared_secrets()
+        """Those of all members of its composition. The list only grows."""
+        self.shared_mask = Mask({}, shared=self.shared)
+        """It has no name that a member could guess, so it suits what several can write to."""
         self._mask: Mask | None = None
         self._arrived = asyncio.Event()
         if (kept := journal.secrets()) is not None or not names:
@@ -74,10 +81,24 @@ class Secrets:
             self._passed = passed
             self._adopt(self.values)
 
+    def add_shared(self, places: Sequence[Place]) -> None:
+        """Mask these secrets of its composition from now on."""
+        if len(shared := [*dict.fromkeys((*self.shared, *places))]) > len(self.shared):
+            self._journal.save_shared_secrets(shared)
+            self.shared, self.shared_mask = shared, Mask({}, shared=shared)
+            if self._mask is not None:
+                self._adopt(self.values)
+
+    def own_places(self) -> list[Place]:
+        """What it masks so far, apart from what its composition has told it."""
+        places = self._mask.places if self._mask else ()
+        return [p for p in places if p[2] < SHARED_ORIGIN and len(p[1]) >= MIN_MASKED_BYTES]
+
     @property
     def has_others(self) -> bool:
         """Whether it masks any but the sandbox's own."""
-        return self._inherits or bool(self._passed)
+        of_members = {*self.shared_mask.values} - {value for _, value, _ in self.own_places()}
+        return self._inherits or bool(self._passed or of_members)
 
     @property
     def has_arrived(self) -> bool:
@@ -126,7 +147,7 @@ class Secrets:
     def _adopt(self, values: dict[str, str]) -> None:
         self.values = values
         inherited, of_layers = self._journal.inherited_secrets(), self._journal.layer_secrets()
-        self._mask = Mask(values, inherited, self._passed.items(), of_layers)
+        self._mask = Mask(values, inherited, self._passed.items(), of_layers, self.shared)
         self._arrived.set()
 
     def _variable(self, name: str, value: str) -> str:

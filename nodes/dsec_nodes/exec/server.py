@@ -38,6 +38,7 @@ from dsec_nodes.exec.programs import Defaults, printable
 from dsec_nodes.exec.savepoints import Savepoints, SavepointWorkers
 from dsec_nodes.exec.secrets import Secrets
 from dsec_nodes.exec.session import Session
+from dsec_nodes.exec.shared_secrets import SharedSecrets
 from dsec_nodes.exec.snapshots import Snapshots
 from dsec_nodes.exec.takeover import Takeovers
 from dsec_nodes.exec.tasks import Tasks
@@ -82,6 +83,7 @@ class ExecServer:
         )
         self.takeovers = Takeovers(self._node)
         self._saved_compositions = SavedCompositions()
+        self._shared_secrets = SharedSecrets()
         self._sessions: dict[tuple[str, str], Session] = {}
         self._in_flight = InFlightLimiter(f"node {node}", MAX_HELD_CALLS, MAX_HELD_BYTES)
 
@@ -140,7 +142,8 @@ class ExecServer:
         """
         unlogged = journal.recover()
         from_parent = journal.layer_secrets() or (spec.origin and journal.inherited_secrets())
-        has_secrets = spec.secret_names or from_parent or journal.passed_keys()
+        later = journal.passed_keys() or journal.shared_secrets()
+        has_secrets = spec.secret_names or from_parent or later
         secrets = Secrets(sandbox.id, spec.secret_names, journal) if has_secrets else None
         context = SessionContext(
             sandbox=sandbox,
@@ -158,6 +161,7 @@ class ExecServer:
         )
         try:
             executor = await _connect(context, fresh_fork=fresh_fork)
+            self._shared_secrets.join(context)
         except (OSError, Unavailable) as error:
             for step in unlogged:
                 self._node.log_interrupted(step, str(error))
@@ -176,6 +180,7 @@ class ExecServer:
         return session
 
     def _drop(self, session: Session, sandbox: AttemptRef) -> None:
+        self._shared_secrets.leave(session.executor.context)
         if self._sessions.get((sandbox.project, sandbox.id)) is session:
             del self._sessions[sandbox.project, sandbox.id]
 

@@ -9,6 +9,7 @@ from dsec_events.api import grading_calls, node_calls, savepoint_calls, wire
 from dsec_events.api.assignments import AttemptRef
 from dsec_events.api.job_scope import JobScope
 from dsec_events.masking.keys import withheld
+from dsec_events.masking.shared import untagged
 from dsec_events.model.errors import Conflict, InvalidRequest
 from dsec_events.model.steps import Payload, Rewind, Snapshot
 from dsec_nodes.exec.cases import run_cases
@@ -264,6 +265,7 @@ class Session:
                 f"sandbox {self._context.sandbox.id} was created without `secret_names`"
             )
         self._context.secrets.accept(secrets)
+        self._context.share_secrets()
 
     async def _receive_typed(
         self, call: node_calls.Feed | node_calls.WriteConsole, body: memoryview
@@ -291,7 +293,9 @@ class Session:
         if (network := self._context.journal.network()) is not None:
             spec["network"] = network
         of_layers = tuple(self._context.journal.layer_secrets())
-        return node_calls.ResolvedSpec(spec, defaults.image, keys, of_layers, secrets)
+        shared = defaults.secrets.shared if defaults.secrets else ()
+        of_members = tuple((untagged(name), value.decode()) for name, value, _ in shared)
+        return node_calls.ResolvedSpec(spec, defaults.image, keys, of_layers, secrets, of_members)
 
     @contextmanager
     def _delaying_pause(self) -> Iterator[None]:

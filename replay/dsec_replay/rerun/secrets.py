@@ -1,12 +1,13 @@
 """Puts a recording's masked secrets back into each step's input, and keeps them out of diffs."""
 
 import re
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from dsec_events.api import wire
 from dsec_events.api.node_calls import escape
 from dsec_events.masking.keys import MARK, placeholder
-from dsec_events.masking.masks import LAYER_ORIGIN, PART, RUN, Mask
+from dsec_events.masking.masks import LAYER_ORIGIN, PART, RUN, Mask, shared_name
+from dsec_events.masking.shared import SHARED_ORIGIN, TAG, Place, given_to, origin_of
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.steps import Payload, Run, payloads_of
 from dsec_replay.recording import Recording
@@ -22,9 +23,7 @@ class Secrets:
 
     def __init__(self, recording: Recording, given: Mapping[str, str]) -> None:
         if member := recording.spec.member:  # two services may have one name for two secrets
-            prefix = f"{member.service}."
-            own = {k.removeprefix(prefix): v for k, v in given.items() if k.startswith(prefix)}
-            given = {**given, **own}
+            given = given_to(member.service, given, services=())
         passed = _passed(recording)
         names = sorted({*recording.spec.secret_names, *_inherited(recording)} - {*passed})
         if missing := [name for name in (*names, *passed) if name not in given]:
@@ -36,7 +35,8 @@ class Secrets:
         self.values = {name: given[name] for name in (*names, *passed)}
         self._recording = recording
         self._passed = [(name, given[name]) for name in passed]
-        self.set_layer_secrets(())
+        self._of_layers: Iterable[tuple[str, str]] = ()
+        self._set_mask(())
 
     @property
     def has_any(self) -> bool:
@@ -44,19 +44,38 @@ class Secrets:
 
     def set_layer_secrets(self, of_layers: Iterable[tuple[str, str]]) -> None:
         """Add the secrets that the replay's layers hold, which the caller need not give."""
-        self._mask = Mask(self.of_create, passed=self._passed, of_layers=of_layers)
+        self._of_layers = of_layers
+        self._set_mask(())
+
+    @staticmethod
+    def share(members: Sequence["Secrets"]) -> None:
+        """Have each member of a composition know the secrets of all, as on its node."""
+        named = {
+            (shared_name(member.service, name), value)
+            for each in members
+            if (member := each._recording.spec.member)
+            for name, value, origin in each._mask.places
+            if origin < SHARED_ORIGIN
+        }
+        for each in members:
+            each._set_mask([(name, value, origin_of(name)) for name, value in sorted(named)])
+
+    def _set_mask(self, shared: Sequence[Place]) -> None:
+        self._mask = Mask(self.of_create, (), self._passed, self._of_layers, shared)
         self._marks = {
             placeholder(name): escape(value.decode()) for name, value, _ in self._mask.places
         }
-        self._mark = re.compile("|".join(map(re.escape, self._marks)) or "(?!)")
+        heads = "|".join(re.escape(each.removesuffix("]")) for each in self._marks) or "(?!)"
+        self._mark = re.compile(rf"({heads})(?:{TAG.pattern})?\]")
 
     async def check(self, last_step: int) -> None:
         """Fail before any step is done, if an input's masks do not fit the values."""
         places = {(len(value), origin) for _, value, origin in self._mask.places}
+        shared = {origin for _, origin in places if origin >= SHARED_ORIGIN}
         for step in self._recording.steps[:last_step]:
             for payload in payloads_of(step.action):
                 for _, size, origin in RUN.iter_unpack(await self._table(payload)):
-                    if origin < LAYER_ORIGIN and (size, origin) not in places:
+                    if (origin < LAYER_ORIGIN or origin in shared) and (size, origin) not in places:
                         raise InvalidRequest(
                             f"the input of step {step.step} held a secret of {size} bytes, and no "
                             f"given value fits there. Give {', '.join(self.values) or 'secrets'} "
@@ -65,7 +84,7 @@ class Secrets:
 
     def text(self, masked: str) -> str:
         """Unmask a command, a path or the like."""
-        return self._mark.sub(lambda found: self._marks[found[0]], masked)
+        return self._mark.sub(lambda found: self._marks[f"{found[1]}]"], masked)
 
     async def chunks(self, payload: Payload) -> AsyncIterator[bytes]:
         """Yield an input, unmasked."""

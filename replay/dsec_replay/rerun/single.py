@@ -166,6 +166,7 @@ async def run_replay(
     await replay_sandbox.check_allowed(client, recordings[0])
     images = await replay_sandbox.swapped(client, recordings, plan.swap)
     parts = [Part(each, Secrets(each, plan.secrets)) for each in recordings]
+    Secrets.share([part.secrets for part in parts])
     for index, part in enumerate(parts):
         await part.secrets.check(sum(step.sandbox_id == part.recording.id for step in steps[:last]))
         images[index] = await install(client, part.recording, images[index], progress)
@@ -185,8 +186,10 @@ async def run_replay(
         sandboxes = await stack.enter_async_context(fresh)
         ids = (original, id, *(each.id for each in recordings), *(each.id for each in sandboxes))
         noise = Noise(plan.noise.kinds, plan.noise.patterns, ids)
-        for part, sandbox, each in zip(parts, sandboxes, wanted, strict=True):
+        for part, sandbox in zip(parts, sandboxes, strict=True):
             part.secrets.set_layer_secrets((await describe(node_client_of(sandbox))).layer_secrets)
+        Secrets.share([part.secrets for part in parts])
+        for part, sandbox, each in zip(parts, sandboxes, wanted, strict=True):
             part.sandbox = sandbox
             part.player = Player(
                 sandbox,

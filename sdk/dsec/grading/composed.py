@@ -27,6 +27,7 @@ from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.control_calls import Create
 from dsec_events.api.grades import GradeRequest
 from dsec_events.api.node_calls import escape, unescape
+from dsec_events.masking.shared import given_to
 from dsec_events.model.addresses import names_on
 from dsec_events.model.errors import InvalidRequest, NotFound
 from dsec_events.model.spec import OwnVolume
@@ -298,7 +299,8 @@ class Layout:
         self, name: str, layers: tuple[str, ...], secrets: Mapping[str, str], *, completed: bool
     ) -> dict[str, Any]:
         spec = self.members[name].spec
-        own = {each: secrets[each] for each in spec.secret_names if each in secrets}
+        given = given_to(name, secrets, self.members)
+        own = {each: given[each] for each in spec.secret_names if each in given}
         request: Create = creation.parse({"image": "parent", "secrets": own})
         arguments = self.members.as_service(name, layers, request, completed=completed)
         if spec.volumes:  # what the copy shares with the rollout, it must not change

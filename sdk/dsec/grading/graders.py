@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from dsec import composition_forks, creation
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
@@ -25,6 +27,7 @@ from dsec_events.api.control_calls import Create
 from dsec_events.api.grades import GradeRequest
 from dsec_events.api.node_calls import unescape
 from dsec_events.masking.masks import Mask
+from dsec_events.masking.shared import given_to
 from dsec_events.model import main_process
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.spec import GRADES, Image, settings_of
@@ -198,6 +201,9 @@ class Graders:
                 f"the hidden tests share a hidden folder with over {MAX_HIDE} other files; give "
                 "`grade` its own `hide`"
             )
+        if around := files.around.get("grade"):
+            own = given_to(around.service, options.secrets, around.services)
+            options = structs.replace(options, secrets=own)
         changes = files.changes if purpose != "baseline" or not files.base else ()
         has_main = options.entrypoint or rollout.is_member
         is_container = given.get("backend", spec["backend"]) == "container"
@@ -228,7 +234,8 @@ class Graders:
 async def _mask_of(grader: NodeClient, arguments: dict[str, Any]) -> Mask:
     """Return the secrets of a grader that was created with these arguments, and of its layers."""
     own = creation.parse(arguments).secret_values()
-    return Mask(own, of_layers=(await describe(grader)).layer_secrets)
+    found = await describe(grader)
+    return Mask(own, of_layers=(*found.layer_secrets, *found.shared_secrets))
 
 
 def _layer_arguments(layers: tuple[str, ...]) -> dict[str, Any]:

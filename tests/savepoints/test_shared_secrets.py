@@ -1,0 +1,122 @@
+"""Members of a composition mask all of its secrets, and each value goes back to its place."""
+
+import pytest
+
+import dsec
+from dsec_events.masking.shared import new_place
+from dsec_replay import replay
+from tests.cluster import Cluster
+from tests.savepoints.test_keeping import deltas, unpacked
+from tests.system.test_composition_forks import VOLUMES, service, text
+
+# Of one length and under one name, so that nothing but their services tells them apart.
+ONE, TWO, KEY = "correct-horse-battery", "another-mule-charging", "sk-0123456789abcdefghijklmn"
+SERVICES = {
+    "agent": service(),
+    "one": service(secrets={"DSEC_SECRET_1": ONE}),
+    "two": service(secrets={"DSEC_SECRET_1": TWO}),
+}
+GIVEN = {"one.DSEC_SECRET_1": ONE, "two.DSEC_SECRET_1": TWO, "KEY": KEY}
+COPY = "mkdir /w; cp /data/* /w; COPY=$(cat /w/two); ln -s $(cat /w/one) /w/link; cat /w/key"
+SHOW = "(cat /w/one /w/two /w/key /data/two; readlink /w/link; echo $COPY) | rev"
+SHOWN = "".join(f"{each[::-1]}\n" for each in (ONE, TWO, KEY, TWO, ONE, TWO))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as own:
+        yield own
+
+
+def spread(app):
+    """Have the agent copy all secrets, and return the step after which it has them."""
+    app["two"].run("echo $DSEC_SECRET_1 >/data/two; echo $KEY >/data/key", env={"KEY": KEY})
+    app["one"].run("echo $DSEC_SECRET_1 >/data/one; cp /data/two /of-two")
+    copied = app["agent"].shell().run(COPY)
+    assert copied.text == f"{KEY}\n"
+    app["agent"].shell().run("rm -r /w /data/*; unset COPY")
+    return copied.step
+
+
+def assert_is_exact(app):
+    assert app["agent"].shell().run(SHOW).text == SHOWN
+    assert text(app["one"], "cat /of-two; echo $DSEC_SECRET_1") == f"{TWO}\n{ONE}"
+
+
+def assert_has_no_secret(cluster, client, app):
+    members = [app[name] for name in SERVICES]
+    stored = [unpacked(delta) for each in members for delta in deltas(cluster, client, each)]
+    everything = repr([stored, [each.steps() for each in members], app.diff()])
+    assert "*" * len(KEY) in everything
+    assert [each for each in (ONE, TWO, KEY) if each in everything] == []
+
+
+def test_none_is_recorded_and_rewinds_and_forks_put_each_back(cluster, client):
+    with client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as app:
+        step = spread(app)
+        app.rewind(step, service="agent")
+        assert_is_exact(app)
+        with app.fork(1, at=step, service="agent")[0] as fork:
+            assert_is_exact(fork)
+        assert_has_no_secret(cluster, client, app)
+    assert TWO not in repr(fork["one"].steps())
+    with pytest.raises(dsec.InvalidRequest, match=r"two\.DSEC_SECRET_1"):
+        app.fork(1, at=step, service="agent", secrets={"DSEC_SECRET_1": ONE, "KEY": KEY})
+    with app.fork(1, at=step, service="agent", secrets=GIVEN)[0] as fork:
+        assert_is_exact(fork)
+        assert "SECRET" not in text(fork["agent"], "env")
+
+
+def test_a_member_gets_no_secret_by_writing_its_placeholder(client):
+    guesses = "'[secret one.DSEC_SECRET_1]' '[secret DSEC_SECRET_1]' '[secret layer:DSEC_SECRET_1]'"
+    services = {"one": SERVICES["one"], "thief": service()}
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        app["one"].run("touch /data/$DSEC_SECRET_1.own")
+        shell = app["thief"].shell()
+        step = shell.run(f'rm /data/*; cd /data; touch {guesses}; GUESS="{guesses}"').step
+        before = shell.run("ls; echo $GUESS; rm *").text
+        app.rewind(step, service="thief")
+        assert shell.run("ls; echo $GUESS").text == before
+
+
+def test_output_is_masked_without_savepoints_and_after_the_owner_has_stopped(client):
+    with client.create_composition(SERVICES, volumes=VOLUMES) as app:
+        app["one"].run("echo $DSEC_SECRET_1 >/data/one")
+        app["one"].stop()
+        app["agent"].write("/given", TWO)
+        assert text(app["agent"], f"cat /data/one /given; echo {ONE} | rev").startswith(ONE)
+    recorded = repr(app["agent"].steps())
+    assert (ONE in recorded, TWO in recorded) == (False, False)
+    assert replay(client, app.id, secrets=GIVEN).differences == []
+
+
+def test_secrets_with_one_name_get_origins_that_do_not_overlap():
+    places = []
+    for value in b"first", b"the second", b"third":
+        places.append(new_place("db.KEY", value, places))
+    assert [origin - places[0][2] for _, _, origin in places] == [0, 5, 15]
+
+
+@pytest.mark.slow
+def test_a_grade_has_them_before_and_after_the_end(client):
+    right = f"test $(rev /w/one)$(rev /w/two) = {ONE[::-1]}{TWO[::-1]}"
+    with client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as app:
+        options = {"service": "agent", "at": spread(app), "report": False, "paths": ["/w"]}
+        assert app.grade(right, **options).reward == 1
+    assert app.grade(f"{right} && ! env | grep SECRET", secrets=GIVEN, **options).reward == 1
+    own = f"test $(echo $DSEC_SECRET_1 | rev) = {ONE[::-1]}"
+    assert app.grade(own, service="one", at=1, report=False, secrets=GIVEN).reward == 1
+
+
+@pytest.mark.slow
+def test_they_outlast_a_restart_of_the_agent(cluster, client):
+    with client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as app:
+        step = spread(app)
+        app.diff()
+        cluster.kill("node")
+        app["one"].run("touch /data/after", env={"A_API_KEY": KEY[::-1].upper()})
+        app.rewind(step, service="agent")
+        assert_is_exact(app)
+        with app.fork(1, at=step, service="agent")[0] as fork:
+            assert_is_exact(fork)
+        assert_has_no_secret(cluster, client, app)
