@@ -16,8 +16,9 @@ def lose(world, node):
     world.wait(int(SILENCE_SECONDS) + 1)
 
 
-def holds(world, node, ref):
-    world.deliver(subjects.holds(node.name), ref, "holds")
+def holds(world, node, ref, process=None):
+    world.deliver(subjects.holds(node.name), ref, "holds", to=process)
+    (process or world.process).read()
     return "error" not in json.loads(world.heard.pop("holds")[0])
 
 
@@ -35,6 +36,42 @@ def test_it_moves_with_its_quota_and_the_old_node_is_told_so(world, node):
     assert not holds(world, node, other.held["a"])
     node.report(ev.Stopped, "a", Usage())
     assert world.info("a")["state"] == "running"
+
+
+@pytest.mark.parametrize("asking", ["old", "new"])
+def test_a_replaced_placement_that_is_behind_the_log_gives_no_stale_answer(world, node, asking):
+    world.create("a", recover=True)
+    old, other, replaced = node.held["a"], world.add_node("other"), world.process
+    world.restart()
+    lose(world, node)
+    if asking == "old":
+        assert not holds(world, node, old, replaced)
+    else:
+        assert holds(world, other, other.held["a"], replaced)
+
+
+@pytest.mark.parametrize("steps", range(5))
+def test_one_node_holds_it_wherever_placement_is_replaced_during_the_move(world, node, steps):
+    world.create("a", recover=True)
+    old, others = node.held["a"], [world.add_node(name) for name in ("one", "two")]
+    node.sends_heartbeats = False
+    world.wait(SILENCE_SECONDS - 1)
+    while not world.process.unsent:
+        world.now += 1
+        for each in others:
+            each.send_heartbeat()
+        world.process.roles.tick(world.now)
+    for _ in range(steps):
+        world.step()
+    replaced = world.process
+    world.nodes.remove(node)
+    world.restart()
+    replaced.step()  # what it had decided reaches the log late
+    world.wait(SILENCE_SECONDS + 1)
+    (holder,) = (each for each in others if "a" in each.held)
+    info = world.info("a")
+    assert (info["state"], info["node"], info["recoveries"]) == ("running", holder.name, 1)
+    assert (holds(world, node, old), holds(world, holder, holder.held["a"])) == (False, True)
 
 
 def test_usage_adds_up_over_its_nodes(world, node):

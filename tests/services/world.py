@@ -19,7 +19,7 @@ from dsec_services.intake.service import Intake
 from dsec_services.placement.service import Placement
 from dsec_services.reclaim.service import Reclaim
 from dsec_services.runtime.roles import Roles
-from dsec_services.runtime.service import AsyncTask, Incoming
+from dsec_services.runtime.service import AsyncTask, CatchUpThen, Incoming
 
 PROJECT = "default"
 IMAGE = Image(layers=("sha256:" + "a" * 64,))
@@ -33,7 +33,7 @@ class Process:
 
     def __init__(self, world):
         self.world, self.state, self.position = world, State(), 0
-        self.unsent, self.work = [], []
+        self.unsent, self.work, self.catching_up = [], [], []
         services = [
             Intake(self.state),
             ImageService(self.state, Storage(world.store)),
@@ -50,6 +50,8 @@ class Process:
             self.unsent.append(output)
         elif isinstance(output, AsyncTask):
             self.work.append((slot, output))
+        elif isinstance(output, CatchUpThen):
+            self.catching_up.append((slot, output))
         elif output.subject:
             self.world.heard[output.subject].append(wire.encode(output.message))
             self.world.reply_to[output.subject] = output.reply
@@ -59,6 +61,9 @@ class Process:
             self.position += 1
             self.roles.read(decode_events(batch), self.world.now)
             self.roles.end_batch(self.world.now)
+        while self.catching_up:
+            slot, output = self.catching_up.pop(0)
+            self.roles.execute(slot, output.then(), self.world.now)
 
     def step(self):
         """Append one batch, and read all that the log has."""
@@ -182,13 +187,14 @@ class World:
             self.process.roles.tick(self.now)
             self.settle()
 
-    def deliver(self, subject, message, reply=""):
+    def deliver(self, subject, message, reply="", to=None):
+        roles = (to or self.process).roles
         incoming = Incoming(subject, reply, wire.encode(message))
-        for slot in self.process.roles.slots:
+        for slot in roles.slots:
             for pattern, handler in slot.service.routes().items():
                 pairs = zip(pattern.split("."), subject.split("."), strict=False)
                 if all(wanted in ("*", ">", token) for wanted, token in pairs):
-                    self.process.roles.deliver(slot, handler, incoming, self.now)
+                    roles.deliver(slot, handler, incoming, self.now)
 
     def send(self, call, /, project=PROJECT, **arguments):
         """Make a call. What this returns gives its answer, or None while there is none."""

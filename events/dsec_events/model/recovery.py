@@ -6,8 +6,9 @@
 4. It restores the last savepoint, in a `Recover` step, and only then serves the sandbox.
 
 This is safe because a node logs each step before it runs it, and each savepoint before it gives the
-result. After either, it asks placement whether it still holds the sandbox. A yes proves that the
-record came before any takeover, as it is placement that would have to assign the next node.
+result. After either, it asks placement whether it still holds the sandbox. Placement answers only
+once it has read all that the log had by then. So a yes proves that the record came before any
+takeover, which follows an event that would have made it a no.
 """
 
 import msgspec

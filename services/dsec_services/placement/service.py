@@ -20,7 +20,7 @@ from dsec_services.placement.dispatch import GIVEN_UP, Dispatch
 from dsec_services.placement.gang_queue import GangQueue
 from dsec_services.placement.node_picker import NodePicker
 from dsec_services.placement.pending_queue import PendingQueue
-from dsec_services.runtime.service import Handler, Incoming, Outputs, Send, Service
+from dsec_services.runtime.service import CatchUpThen, Handler, Incoming, Outputs, Send, Service
 
 MAX_ATTEMPTS = 10
 EXPLAIN_SECONDS = 5.0
@@ -186,8 +186,14 @@ class Placement(Service):
         return [Send(subjects.assignments(heartbeat.node), self._dispatch.message([], rejoin=True))]
 
     def _confirm_holder(self, call: Incoming, now: float) -> Outputs:
-        holds = self._dispatch.holds(call.node, call.parse(AttemptRef))
-        yield call.answer(Call() if holds else SandboxEnded(GIVEN_UP))
+        """We may be behind, or replaced. A stale yes loses a result, and a stale no a sandbox."""
+        ref = call.parse(AttemptRef)
+
+        def answer() -> Outputs:
+            holds = self._dispatch.holds(call.node, ref)
+            yield call.answer(Call() if holds else SandboxEnded(GIVEN_UP))
+
+        yield CatchUpThen(answer)
 
     def _reconcile(self, call: Incoming, now: float) -> Outputs:
         args = call.parse_own(Reconcile)

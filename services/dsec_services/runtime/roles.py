@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import get_args
 
 from dsec_events.fold.apply import fold
 from dsec_events.fold.verdicts import SetAside, Verdict
@@ -14,7 +14,7 @@ from dsec_events.model.state import State
 from dsec_events.transport.unanswered import log_refusal
 from dsec_services.runtime.service import (
     AppendThen,
-    AsyncTask,
+    Effect,
     Handler,
     Incoming,
     Outputs,
@@ -47,7 +47,7 @@ class Roles:
         self,
         state: State,
         services: Iterable[Service],
-        emit: Callable[[RoleSlot, Event | Send | AsyncTask[Any]], None],
+        emit: Callable[[RoleSlot, Effect], None],
         observe: Callable[[Verdict], None] = lambda _: None,
         remake: Callable[[str], Service] | None = None,
         tail_loss: Callable[[], TailLost | None] = lambda: None,

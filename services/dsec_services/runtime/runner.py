@@ -24,11 +24,21 @@ from dsec_events.model.state import State
 from dsec_events.telemetry import metrics
 from dsec_events.transport.bus import Bus
 from dsec_services.runtime import event_metrics
+from dsec_services.runtime.barrier import Barrier
 from dsec_services.runtime.checkpointer import Checkpointer
 from dsec_services.runtime.failover import FailoverDetector, LeaderHeartbeat
 from dsec_services.runtime.fair_queue import FairQueue
 from dsec_services.runtime.roles import Roles, RoleSlot
-from dsec_services.runtime.service import AsyncTask, Handler, Incoming, Outputs, Send, Service
+from dsec_services.runtime.service import (
+    AsyncTask,
+    CatchUpThen,
+    Effect,
+    Handler,
+    Incoming,
+    Outputs,
+    Send,
+    Service,
+)
 from dsec_services.runtime.watermark import Watermark
 
 TICK_SECONDS = 0.25
@@ -70,6 +80,7 @@ class Runner:
         self._host = host
         self._stream = Stream(bus, EVENTS, archive)
         self._appender = Appender(bus, EVENTS)
+        self._barrier = Barrier(bus, self._flush)
         self._tasks = asyncio.TaskGroup()
         self._spawned: set[asyncio.Task[None]] = set()
         self._sends: deque[Send] = deque()
@@ -110,6 +121,7 @@ class Runner:
         end = await self._stream.end_with_retry()
         async with self._tasks, aclosing(self._stream.follow(position)) as records:
             self._spawn(self._appender.run)
+            self._spawn(self._barrier.run)
             self._spawn(self._tick)
             self._spawn(self._answer_calls)
             self._spawn(self._end_batches)
@@ -150,6 +162,7 @@ class Runner:
         self._position = record.sequence
         self._watermark.note(record)
         self._checkpointer.note(record)
+        self._barrier.note(record.sequence)
         self._has_read.set()
 
     async def _end_batches(self) -> NoReturn:
@@ -241,11 +254,13 @@ class Runner:
         self._roles.execute(slot, task.then(outcome, now), now)
         await self._flush()
 
-    def _emit(self, slot: RoleSlot, output: Event | Send | AsyncTask[Any]) -> None:
+    def _emit(self, slot: RoleSlot, output: Effect) -> None:
         if isinstance(output, Event):
             self._appender.append(output)
         elif isinstance(output, AsyncTask):
             self._spawn(functools.partial(self._run_task, slot, output))
+        elif isinstance(output, CatchUpThen):
+            self._barrier.add(lambda: self._roles.execute(slot, output.then(), time.time()))
         elif output.subject:
             self._sends.append(output)
 

@@ -57,7 +57,15 @@ class AppendThen(Struct, frozen=True):
     then: Callable[[Verdict], "Outputs"]
 
 
-Output: TypeAlias = Event | AppendThen | Send | AsyncTask[Any]
+class CatchUpThen(Struct, frozen=True):
+    """Read all that the log has now, and then call `then`, for more outputs. It may be dropped."""
+
+    then: Callable[[], "Outputs"]
+
+
+Effect: TypeAlias = Event | Send | AsyncTask[Any] | CatchUpThen
+"""What the runner carries out."""
+Output: TypeAlias = Effect | AppendThen
 Outputs: TypeAlias = Iterable[Output]
 
 
