@@ -64,7 +64,7 @@ def crashed(unit):
             serving=create(command=SERVER, healthcheck={"test": "test -e /dev/shm/up"}),
             finished=create(command="echo >>/starts"),
             too_deep=create(),
-            keyed=create(),
+            keyed=create(secrets={"TOKEN": SECRET}),
         )
     it.busy.shell().run("mkdir /w; cd /w; export STATE=kept; rm /etc/passwd")
     it.busy.run("echo once >>/w/lines; echo said", id="answered")
@@ -75,7 +75,13 @@ def crashed(unit):
     until(lambda: it.finished.info().main.state == "exited")
     it.serving.run("true")  # which saves what its main process has written
     it.too_deep.run(f"mkdir -p {'/d' * 250}")
-    it.keyed.run("true", env={"API_KEY": KEY})
+    with pytest.raises(dsec.InvalidRequest):  # which leaves no step, but a key that is masked
+        refused = node_calls.Run(
+            sandbox=it.keyed.id, command=("true",), shell="s", env={"API_KEY": KEY + "0"}
+        )
+        it.keyed._portal.wait(it.keyed._inner._node.begin(refused))
+    for name in "12":
+        it.keyed.run(f"echo $API_KEY | tee /{name}", env={"API_KEY": KEY + name}, id=name)
     with ThreadPoolExecutor() as threads:
         it.command = "echo under way >>/w/lines; sleep 1000"
         it.under_way = threads.submit(it.busy.run, it.command, id="under-way")
@@ -154,9 +160,15 @@ def test_it_is_lost_rather_than_go_on_without_what_an_answered_step_wrote(unit, 
         unit.client.get(crashed.too_deep.id).run("true")
 
 
-def test_it_is_lost_rather_than_record_a_key_that_only_its_node_knew(unit, crashed):
-    with pytest.raises(dsec.SandboxLost, match="step 1 had a key in its `env`, API_KEY"):
-        unit.client.get(crashed.keyed.id).run("true")
+def test_the_handle_that_sent_keys_in_env_brings_them_back(unit, crashed):
+    box, other = crashed.keyed, unit.client.get(crashed.keyed.id)
+    with pytest.raises(dsec.Conflict, match="API_KEY_3.*the handle that sent them") as error:
+        other.run("cat /1")
+    assert error.value.reason == "no_secrets"
+    assert box.run("cat /1 /2; echo $TOKEN $API_KEY").text == f"{KEY}1\n{KEY}2\n{SECRET}\n"
+    again = other.run("echo $API_KEY | tee /2", env={"API_KEY": KEY + "2"}, id="2")
+    assert (again.step, again.text) == (2, f"{KEY}2\n")
+    assert KEY not in repr([box.steps(), box.diff(), unit.client.sql("from savepoints")])
 
 
 def test_a_node_that_returns_can_neither_run_nor_record_nor_answer(unit, crashed):

@@ -538,3 +538,10 @@ class Entrust(Call, frozen=True, kw_only=True):
     verb: ClassVar[str] = "entrust"
     sandboxes: Annotated[tuple[Id, ...], Meta(max_length=MAX_GROUP)]
     secrets: Environment
+    keys: dict[str, str] = {}
+    """For a recovered sandbox: the keys that commands had in their `env`, by `key_source`."""
+
+
+def key_source(step_id: str, variable: str) -> str:
+    """Names a key by the command that brought it, as one variable may have had several."""
+    return f"{variable}={step_id}"

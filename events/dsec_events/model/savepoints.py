@@ -88,6 +88,8 @@ class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepo
     """Why the files were not kept. The next savepoint that is kept then lists their changes."""
     members: dict[str, SavedMember] = {}
     """In a composition: all of its members at that instant, by service."""
+    keys: dict[str, str] = {}
+    """With `recover`: the `key_source` of each key from a command's `env`, in the mask's order."""
     changes: tuple[FileChange, ...] = ()
     part: Count = 0
     """A long list of `changes` goes on in further records. Part 0 is logged last."""

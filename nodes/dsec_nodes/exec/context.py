@@ -192,12 +192,12 @@ class SessionContext:
     def mask(self) -> Mask | None:
         return self.defaults.secrets.mask if self.defaults.secrets else None
 
-    def mask_keys(self, env: dict[str, str]) -> None:
+    def mask_keys(self, env: dict[str, str], step_id: str) -> None:
         """Keep the keys among a command's variables out of all that is recorded from now on."""
         if not (keys := {name: value for name, value in env.items() if is_key(name, value)}):
             return
         self.check_open()
-        self.require_secrets().add_keys(keys)
+        self.require_secrets().add_keys(keys, step_id if self.spec.recover else None)
         self.share_secrets()
 
     def require_secrets(self) -> Secrets:

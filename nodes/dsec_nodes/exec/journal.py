@@ -97,6 +97,7 @@ class Journals:
         self.secret_store.delete(sandbox)
         self.secret_store.delete(_inherited_key(sandbox))
         self.secret_store.delete(_passed_key(sandbox))
+        self.secret_store.delete(_sources_key(sandbox))
         self.secret_store.delete(_layers_key(sandbox))
         self.secret_store.delete(_shared_key(sandbox))
         some = "select rowid from steps where sandbox = ? limit ?"
@@ -235,6 +236,13 @@ class Journal:
     def save_passed_keys(self, keys: dict[str, str]) -> None:
         self._journals.secret_store.put(_passed_key(self._sandbox), keys)
 
+    def key_sources(self) -> dict[str, str]:
+        """With `recover`: the `key_source` of each of those, in the same order."""
+        return self._journals.secret_store.get(_sources_key(self._sandbox)) or {}
+
+    def save_key_sources(self, sources: dict[str, str]) -> None:
+        self._journals.secret_store.put(_sources_key(self._sandbox), sources)
+
     def inherited_state(self) -> InheritedState:
         query = "select lineage from lineages where sandbox = ?"
         rows = self._journals.execute(query, self._sandbox)
@@ -313,6 +321,10 @@ def _inherited_key(sandbox: str) -> str:
 
 def _passed_key(sandbox: str) -> str:
     return f"passed-{sandbox}"
+
+
+def _sources_key(sandbox: str) -> str:
+    return f"sources-{sandbox}"
 
 
 def _fork_point_key(key: str) -> str:

@@ -331,6 +331,7 @@ class Savepoints:
             size=taken.size,
             network=context.journal.network(),
             problem=problem and replace(problem, message=hide(problem.message)),
+            keys=context.journal.key_sources(),
         )
         changes = tuple(
             FileChange(escape(hide(os.fsdecode(joined(path)))), kind, size)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dsec_events.api import wire
-from dsec_events.api.node_calls import NO_SECRETS, escape, unescape
+from dsec_events.api.node_calls import NO_SECRETS, escape, key_source, unescape
 from dsec_events.masking.keys import MARK, is_key, placeholder
 from dsec_events.masking.masks import MIN_MASKED_BYTES, Mask
 from dsec_events.masking.notes import mask_note
@@ -31,11 +31,11 @@ class Secrets:
     """
 
     def __init__(self, sandbox: str, names: tuple[str, ...], journal: Journal) -> None:
-        self.values: dict[str, str] = {}
         self._sandbox = sandbox
         self._names = names
         self._journal = journal
         self._passed = journal.passed_keys()
+        self._sources = journal.key_sources()
         self._inherits = bool(journal.inherited_secrets() or journal.layer_secrets())
         self.shared = journal.shared_secrets()
         """Those of all members of its composition. The list only grows."""
@@ -43,51 +43,74 @@ class Secrets:
         """It has no name that a member could guess, so it suits what several can write to."""
         self._mask: Mask | None = None
         self._arrived = asyncio.Event()
-        if (kept := journal.secrets()) is not None or not names:
-            self._adopt(kept or {})
+        self._has_values = (kept := journal.secrets()) is not None or not names
+        self.values = kept or {}
+        self._make_mask()
 
     @property
     def mask(self) -> Mask:
-        if self._mask is None:
+        if self._mask is not None:
+            return self._mask
+        if not self._has_values:
             raise Conflict(
                 f"sandbox {self._sandbox} has not been given the values of its secrets "
                 f"({', '.join(self._names)}); send its create again, with its id and `secrets`",
                 reason=NO_SECRETS,
             )
-        return self._mask
+        lacking = (label for label in self._sources if label not in self._passed)
+        raise Conflict(
+            f"sandbox {self._sandbox} has lost its node, and with it the keys that commands had in "
+            f"their `env` ({', '.join(lacking)}); make any call with the handle that sent them",
+            reason=NO_SECRETS,
+        )
 
     def accept(self, values: dict[str, str]) -> None:
         if values.keys() != set(self._names):
             raise InvalidRequest(
                 f"sandbox {self._sandbox} takes the secrets {', '.join(self._names)}, all at once"
             )
-        if self._mask is None:
+        if not self._has_values:
             self._journal.save_secrets(values)
-            self._adopt(values)
+            self.values, self._has_values = values, True
+            self._make_mask()
         elif values != self.values:
             raise Conflict(f"sandbox {self._sandbox} has other values for its secrets")
 
-    def add_keys(self, keys: dict[str, str]) -> None:
-        """Mask these keys of a command's `env` from now on. A name's second value is NAME_2."""
+    def accept_keys(self, keys: dict[str, str]) -> None:
+        """Take back those of the commands' keys, by their sources, that a recovery has lost."""
+        if self._mask is None:
+            known = {label: keys[each] for label, each in self._sources.items() if each in keys}
+            known |= self._passed
+            if known != self._passed:
+                self._set_passed({label: known[label] for label in self._sources if label in known})
+
+    def add_keys(self, keys: dict[str, str], step_id: str | None = None) -> None:
+        """Mask these keys of a command's `env` from now on. A name's second value is NAME_2.
+
+        With `step_id`, it notes which command brought each, so that another node can ask for it.
+        """
         passed, known = dict(self._passed), {value for _, value in self.mask.secrets}
+        sources = dict(self._sources)
         for name, value in keys.items():
             if value not in known and len(passed) < MAX_PASSED_KEYS:
                 labels = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
                 taken = {*passed, *self._names}
-                passed[next(label for label in labels if label not in taken)] = value
+                passed[label := next(each for each in labels if each not in taken)] = value
                 known.add(value)
+                if step_id is not None:
+                    sources[label] = key_source(step_id, name)
+        if sources != self._sources:  # first: if the value is then not saved, its sender has it
+            self._journal.save_key_sources(sources)
+            self._sources = sources
         if passed != self._passed:
-            self._journal.save_passed_keys(passed)
-            self._passed = passed
-            self._adopt(self.values)
+            self._set_passed(passed)
 
     def add_shared(self, places: Sequence[Place]) -> None:
         """Mask these secrets of its composition from now on."""
         if len(shared := [*dict.fromkeys((*self.shared, *places))]) > len(self.shared):
             self._journal.save_shared_secrets(shared)
             self.shared, self.shared_mask = shared, Mask({}, shared=shared)
-            if self._mask is not None:
-                self._adopt(self.values)
+            self._make_mask()
 
     def own_places(self) -> list[Place]:
         """What it masks so far, apart from what its composition has told it."""
@@ -98,7 +121,7 @@ class Secrets:
     def has_others(self) -> bool:
         """Whether it masks any but the sandbox's own."""
         of_members = {*self.shared_mask.values} - {value for _, value, _ in self.own_places()}
-        return self._inherits or bool(self._passed or of_members)
+        return self._inherits or bool(self._passed or self._sources or of_members)
 
     @property
     def has_arrived(self) -> bool:
@@ -144,10 +167,17 @@ class Secrets:
             return ending
         return replace(ending, problem=replace(problem, message=self._mask.text(problem.message)))
 
-    def _adopt(self, values: dict[str, str]) -> None:
-        self.values = values
+    def _set_passed(self, passed: dict[str, str]) -> None:
+        self._journal.save_passed_keys(passed)
+        self._passed = passed
+        self._make_mask()
+
+    def _make_mask(self) -> None:
+        """There is none until every value is here."""
+        if not self._has_values or self._sources.keys() - self._passed.keys():
+            return
         inherited, of_layers = self._journal.inherited_secrets(), self._journal.layer_secrets()
-        self._mask = Mask(values, inherited, self._passed.items(), of_layers, self.shared)
+        self._mask = Mask(self.values, inherited, self._passed.items(), of_layers, self.shared)
         self._arrived.set()
 
     def _variable(self, name: str, value: str) -> str:

@@ -142,7 +142,7 @@ class ExecServer:
         """
         unlogged = journal.recover()
         from_parent = journal.layer_secrets() or (spec.origin and journal.inherited_secrets())
-        later = journal.passed_keys() or journal.shared_secrets()
+        later = journal.passed_keys() or journal.key_sources() or journal.shared_secrets()
         has_secrets = spec.secret_names or from_parent or later
         secrets = Secrets(sandbox.id, spec.secret_names, journal) if has_secrets else None
         context = SessionContext(
@@ -239,7 +239,7 @@ class ExecServer:
         if isinstance(call, node_calls.Entrust):
             for id in call.sandboxes:
                 if session := self._sessions.get((project, id)):  # else it has ended
-                    session.set_secrets(call.secrets)
+                    session.set_secrets(call.secrets, call.keys)
             return wire.encode(node_calls.Done())
         assert isinstance(call, node_calls.NodeCall)
         session = self._sessions.get((project, call.sandbox))

@@ -259,12 +259,14 @@ class Session:
         scope.check_owner(self._context.sandbox.id, self._context.spec.job)
         scope.check_node_call(call, self.paused_with_job)
 
-    def set_secrets(self, secrets: dict[str, str]) -> None:
+    def set_secrets(self, secrets: dict[str, str], keys: dict[str, str]) -> None:
         if self._context.secrets is None:
             raise InvalidRequest(
                 f"sandbox {self._context.sandbox.id} was created without `secret_names`"
             )
-        self._context.secrets.accept(secrets)
+        self._context.secrets.accept_keys(keys)
+        if secrets or not keys:
+            self._context.secrets.accept(secrets)
         self._context.share_secrets()
 
     async def _receive_typed(

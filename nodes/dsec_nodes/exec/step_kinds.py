@@ -76,7 +76,7 @@ def _input_as(
 
 
 async def _receive_run(context: SessionContext, call: node_calls.Run, body: memoryview) -> Fields:
-    context.mask_keys(call.env)
+    context.mask_keys(call.env, call.id)
     project, files = context.sandbox.project, {}
     stdin = await context.payloads.receive(project, call, body)
     for path, given in call.files.items():

@@ -5,7 +5,6 @@ usual code answers repeated ids, numbers the next step and restarts the main pro
 """
 
 import asyncio
-import re
 import time
 from typing import Any
 
@@ -16,13 +15,12 @@ from dsec_events.api.assignments import AttemptRef
 from dsec_events.api.recovery_calls import ReadTrajectory, TrajectoryPage
 from dsec_events.log.appender import Appender
 from dsec_events.log.stream import TRAJECTORIES
-from dsec_events.masking.keys import MARK, placeholder
 from dsec_events.model.errors import InvalidRequest, OutcomeUnknown
 from dsec_events.model.main_process import MAX_RESTARTS, MainStatus, allowed_restarts, run_id
 from dsec_events.model.recovery import Takeover
 from dsec_events.model.savepoints import Savepoint
 from dsec_events.model.spec import Spec
-from dsec_events.model.steps import Recover, Run, Step
+from dsec_events.model.steps import Recover, Step
 from dsec_nodes.exec.context import NodeContext, failure
 from dsec_nodes.exec.journal import Journal
 
@@ -39,7 +37,7 @@ class Takeovers:
         self._reading = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def take(self, sandbox: AttemptRef, spec: Spec, journal: Journal) -> None:
-        """Fill an empty journal. Raises `InvalidRequest` if it would lack a step's work or key."""
+        """Fill an empty journal. Raises `InvalidRequest` if it would lack a step's work."""
         node = self._node
         # An earlier attempt may have run here, and its records must not pass for the new one's.
         await node.log.flush()
@@ -48,8 +46,10 @@ class Takeovers:
         whose |= {"serial": sandbox.serial, "node": node.name}
         await self.log.append(Takeover(**whose, attempt=sandbox.attempt)).wait()
         async with self._reading:
-            interrupted = await self._copy_past(sandbox, spec, journal)
+            interrupted = await self._copy_past(sandbox, journal)
         saved = _last_savepoint(journal)
+        if saved and saved.keys:  # only the clients that sent them have the values
+            journal.save_key_sources(saved.keys)
         if status := _main_status(spec, journal):
             journal.save_main_status(status)
         journal.write(
@@ -62,7 +62,7 @@ class Takeovers:
             )
         )
 
-    async def _copy_past(self, sandbox: AttemptRef, spec: Spec, journal: Journal) -> list[int]:
+    async def _copy_past(self, sandbox: AttemptRef, journal: Journal) -> list[int]:
         """Copy the steps and the savepoints, and return the steps that this loss cut short."""
         node, interrupted, more = self._node, list[int](), True
         while more:
@@ -72,7 +72,6 @@ class Takeovers:
             for step in page.steps:
                 if step.step != journal.count + 1:
                     raise InvalidRequest(f"the log lacks its step {journal.count + 1}")
-                _refuse_passed_keys(step, spec)
                 if isinstance(step.action, Recover) and not _is_cut_short(step):
                     interrupted.clear()
                 if _is_cut_short(step):
@@ -87,19 +86,6 @@ class Takeovers:
                 journal.savepoints.mark_logged(savepoint.number)
             more = page.more
         return interrupted
-
-
-def _refuse_passed_keys(step: Step, spec: Spec) -> None:
-    """Only the lost node had a command's key. No other can mask it, or put it back in a file."""
-    if not isinstance(step.action, Run):
-        return
-    own = {*map(placeholder, spec.secret_names)}
-    for name, value in step.action.env.items():
-        if value not in own and re.fullmatch(re.escape(MARK + name) + r"(_\d+)?\]", value):
-            raise InvalidRequest(
-                f"step {step.step} had a key in its `env`, {name}, which another node could not "
-                "mask. To recover such a sandbox, give the key to `create` in `secrets`"
-            )
 
 
 def _is_cut_short(step: Step) -> bool:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dsec._transport.connection import Connection
 from dsec._transport.retry import NODE_UNAVAILABLE, Retries, retry_uploads
+from dsec._transport.sent_keys import SentKeys
 from dsec.arguments import encode_call
 from dsec_events.api import node_calls, subjects, wire
 from dsec_events.api.control_calls import SandboxInfo, SandboxRef
@@ -49,6 +50,7 @@ class NodeClient:
         """Whether the node has said of a step that the sandbox's record masks secrets."""
         self.secrets: Mapping[str, str] = {}
         """Those of its `create`, if that made this handle: for a next node, and after its end."""
+        self._keys = SentKeys()
         self._recoveries = 0
         self._connection = connection
         self._node_name = node_name  # None until the sandbox is known to have started
@@ -73,6 +75,7 @@ class NodeClient:
             and len(message) <= _SMALL_CALL_BYTES
         )
         resend = _FIRST_RESEND_SECONDS if resend_early else reply_timeout
+        entrusted: tuple[str, int] | None = None
         while True:
             failure, reason = f"sandbox {self.sandbox} has not started", None
             if self._recoveries:
@@ -92,9 +95,11 @@ class NodeClient:
                     except SandboxEnded as ended:  # only the log knows why
                         failure = f"{ended}, but the log does not say so"
                     except Conflict as conflict:
-                        if conflict.reason != node_calls.NO_SECRETS or not self.secrets:
+                        has_any = self.secrets or self._keys.by_source
+                        can_help = has_any and entrusted != (node, self._recoveries)
+                        if conflict.reason != node_calls.NO_SECRETS or not can_help:
                             raise
-                        failure = str(conflict)
+                        failure, entrusted = str(conflict), (node, self._recoveries)
                         await self._send_secrets(node)
                     except Unavailable as busy:
                         # The step or the pipe itself failed, so a retry cannot help.
@@ -137,7 +142,12 @@ class NodeClient:
         return await retry_uploads(send)
 
     async def _call_step(self, call: node_calls.NodeCall, body: bytes = b"") -> StepState:
+        run = call if isinstance(call, node_calls.Run) and call.env else None
+        if run:
+            self._keys.add(run)
         state, _ = await self.call(call, StepState, body)
+        if run and state.result and not state.result.problem:
+            self._keys.confirm(run)
         self.has_secrets |= state.has_secrets
         return state
 
@@ -200,7 +210,9 @@ class NodeClient:
         return node_calls.Upload(id, size)
 
     async def _send_secrets(self, node: str) -> None:
-        call = node_calls.Entrust(sandboxes=(self.sandbox,), secrets=dict(self.secrets))
+        call = node_calls.Entrust(
+            sandboxes=(self.sandbox,), secrets=dict(self.secrets), keys=self._keys.by_source
+        )
         await self._connection.call(subjects.node_call(node, call.verb), call, node_calls.Done)
 
     async def _locate(self) -> None:
