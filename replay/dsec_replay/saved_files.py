@@ -26,16 +26,22 @@ MAX_EXPORTED_TEXT = 64 << 20
 
 def overlapping(steps: Sequence[Step]) -> Iterator[tuple[int, list[int]]]:
     """Yield each run of steps that overlap and have all ended, after the one that ended last."""
-    run: list[int] = []
-    end, last = -math.inf, 0
+    for last, run in overlapping_steps(steps):
+        yield last.step, [each.step for each in run]
+
+
+def overlapping_steps(steps: Sequence[Step]) -> Iterator[tuple[Step, list[Step]]]:
+    """As `overlapping`, for steps of several sandboxes, in the order of their starts."""
+    run: list[Step] = []
+    end = -math.inf
     for step in (each for each in steps if not isinstance(each.action, Note)):
         if run and end <= step.started_at:
-            yield last, run
+            yield max(reversed(run), key=ended_at), run
             run = []
-        run.append(step.step)
-        end, last = max((end, last), (ended_at(step), step.step))
+        run.append(step)
+        end = max(end, ended_at(step))
     if run and end != math.inf:
-        yield last, run
+        yield max(reversed(run), key=ended_at), run
 
 
 class SavedFiles:

@@ -71,9 +71,26 @@ def test_a_replay_repeats_a_rewind(client, app):
     app.stop()
     found = replay(client, app.id)
     assert found.differences == []
-    assert found.notes == [
-        "files were not compared from step 1 on: those of a composition never are"
-    ]
+    assert "the volume data were not compared where a main process" in found.notes[0]
+
+
+def test_a_replay_compares_the_files_that_no_service_can_have_written(client):
+    noisy = "while :; do mktemp -u | tee -a /log >/data/log; sleep 0.01; done"
+    services = {
+        "db": service(command=noisy),
+        "agent": service(command="tail -f /dev/null", volumes={"/data": "data", "/own": "own"}),
+    }
+    with client.create_composition(services, volumes=VOLUMES | {"own": {}}, savepoints=True) as app:
+        app["agent"].run("sleep 0.1")  # in which its main process may still be starting
+        app["agent"].run("echo same | tee /same >/data/same")
+        app["db"].run("sleep 0.05; echo same >/same")
+        step = app["agent"].run("mktemp -u | tee /name >/own/name").step
+        app.diff()
+    found = replay(client, app.id, keep_going=True)
+    differences = [(each.service, each.step, each.paths) for each in found.differences]
+    assert differences == [("agent", step, ["agent:/name", "volume own:/name"])]
+    (note,) = found.notes
+    assert note.startswith("changes to the files of db, the volume data were not compared")
 
 
 @pytest.mark.slow

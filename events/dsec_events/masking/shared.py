@@ -9,13 +9,15 @@ import zlib
 from collections.abc import Collection, Iterable, Mapping
 from secrets import token_hex
 
+from dsec_events.masking.keys import MARK
+
 Place = tuple[str, bytes, int]
 """A secret's name, its value, and the origin by which tables of runs refer to it."""
 
 SHARED_ORIGIN = 3 << 30
 """Where the origins of these secrets start."""
-TAG = re.compile(r"#[0-9a-f]{8}(?=\]|\Z)")
 
+_TAG = re.compile(r"#[0-9a-f]{8}(?=\]|\Z)")
 _ORIGINS = 1 << 29
 
 
@@ -34,7 +36,12 @@ def new_place(name: str, value: bytes, taken: Iterable[Place]) -> Place:
 
 
 def untagged(name: str) -> str:
-    return TAG.sub("", name)
+    return _TAG.sub("", name)
+
+
+def without_tags(text: str) -> str:
+    """Take the tags out of the placeholders in a text."""
+    return re.sub(rf"({re.escape(MARK)}[^]]*){_TAG.pattern}", r"\1", text)
 
 
 def given_to(service: str, given: Mapping[str, str], services: Collection[str]) -> dict[str, str]:

@@ -58,6 +58,8 @@ class SavedMember(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether its main process was done for good, so that a copy must not run it again."""
     ports: Count = 0
     """How many its main process listened on, if that has no health check."""
+    activity: str | None = None
+    """Equal at two savepoints if its main process was idle in between. `None` if that is unknown."""
 
 
 class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepoint"):

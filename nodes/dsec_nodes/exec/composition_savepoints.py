@@ -36,7 +36,7 @@ from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.main_exit import main_exit
 from dsec_nodes.exec.programs import printable
 from dsec_nodes.exec.savepoints import PATIENCE_SECONDS, Savepoints
-from dsec_nodes.exec.service_state import main_ports
+from dsec_nodes.exec.service_state import main_activity, main_ports
 from dsec_nodes.guest import InitClient
 from dsec_nodes.savepoints.together import Part, SavedPart, save_together
 from dsec_nodes.savepoints.tracker import Tracker, Work
@@ -264,6 +264,10 @@ class MemberSavepoints(Savepoints):
         def wait_for(work: Coroutine[None, None, T]) -> T:
             return asyncio.run_coroutine_threadsafe(work, loop).result()
 
+        def note_activity() -> None:
+            for name, each in whole.members.items():
+                members[name] = replace(members[name], activity=each._activity())
+
         @contextmanager
         def frozen() -> Iterator[None]:
             with ExitStack() as stack:
@@ -271,11 +275,13 @@ class MemberSavepoints(Savepoints):
                     stack.enter_context(each.instance.frozen(works[name].check))
                 for name in wait_for(self._completed()):  # one may have exited meanwhile
                     members[name] = replace(members[name], completed=True)
+                note_activity()
                 yield
 
         parts = whole.parts()
         if not members:  # else a quick attempt has done it
             members.update(wait_for(self._describe_all()))
+        note_activity()
         if all(map(Part.is_unchanged, parts)):
             return _Moment(members)
         saved, mask = save_together(parts, works, frozen()), self._shared_mask
@@ -311,6 +317,14 @@ class MemberSavepoints(Savepoints):
             completed=self.service in completed,
             ports=0 if is_checked else len(await main_ports(context) or ()),
         )
+
+    def _activity(self) -> str | None:
+        """See `SavedMember.activity`. A health check leaves no trace of what it did. It blocks."""
+        if not self._has_main:
+            return ""
+        if main_process.healthcheck_of(self.context.spec, self.context.image) is not None:
+            return None
+        return f"{self.context.main_run} {main_activity(self.instance.threads())}"
 
     async def _completed(self) -> set[str]:
         """The services whose main processes are done for good."""

@@ -1,6 +1,7 @@
 """Finds what a container's processes have open, from the host's /proc."""
 
 import asyncio
+import hashlib
 import math
 import os
 import stat
@@ -31,6 +32,21 @@ async def main_ports(context: SessionContext) -> tuple[int, ...] | None:
         return ()
     threads = context.instance.threads()
     return await asyncio.to_thread(lambda: _ports(_processes(threads, has_main=True)[0]))
+
+
+def main_activity(threads: list[str]) -> str:
+    """A digest that changes once the main process, or any that it started, does more than wait.
+
+    It is of their ids, their page faults and those of their ended children, and their writes.
+    It blocks.
+    """
+    counters = []
+    for pid in _processes(threads, has_main=True)[0]:
+        with suppress(OSError):
+            faults = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[7:11]
+            io = Path(f"/proc/{pid}/io").read_bytes().splitlines()
+            counters.append((pid, faults, [line for line in io if line.startswith(b"w")]))
+    return hashlib.sha256(repr(counters).encode()).hexdigest()[:16]
 
 
 async def service_state(context: SessionContext) -> ServiceState:

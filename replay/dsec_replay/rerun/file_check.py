@@ -33,8 +33,8 @@ class FileCheck:
         last = max((run[-1] for run in self._runs.values()), default=0)
         if rest := [each for each in self._steps[last:] if not isinstance(each.action, Note)]:
             self._gave_up = rest[0].step, "a step was always under way"
-        if recording.spec.member:  # whose savepoint gets a service's write is a race
-            self._runs, self._gave_up = {}, (1, "those of a composition never are")
+        if recording.spec.member:  # else it is a `MemberFileCheck`
+            self._runs, self._gave_up = {}, (1, "the export of a member does not have them")
 
     async def after(
         self, step: int, numbers: Mapping[int, int], checked: Container[int]

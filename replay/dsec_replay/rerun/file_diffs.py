@@ -3,12 +3,13 @@
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from dsec.wording import visible
 from dsec_events.api.node_calls import unescape
 from dsec_events.api.savepoint_calls import FileDiff
+from dsec_events.masking.shared import without_tags
 from dsec_replay.rerun.diffs import diff
 from dsec_replay.rerun.noise import IGNORED, Noise
 
@@ -34,10 +35,17 @@ class _File(NamedTuple):
 
 
 def compare_files(
-    recorded: Iterable[FileDiff], replayed: Iterable[FileDiff], noise: Noise, *, has_secrets: bool
+    recorded: Iterable[FileDiff],
+    replayed: Iterable[FileDiff],
+    noise: Noise,
+    *,
+    has_secrets: bool,
+    skipped: Container[str] = (),
 ) -> FileDifferences:
+    """`skipped` are `paths` of earlier results."""
     old, new = (_by_path(each, noise, has_secrets) for each in (recorded, replayed))
     paths = [path for path in sorted({*old, *new}) if not _are_same(old[path], new[path])]
+    paths = [path for path in paths if visible(path) not in skipped]
     if not paths:
         return FileDifferences([], {})
     lines, diffs = [], dict[str, str]()
@@ -58,10 +66,12 @@ def _by_path(
     """Several files share a path if their names differ only in noise."""
     found = defaultdict[str, list[_File]](list)
     for change in changes:
-        name = noise.hide(unescape(change.path).encode(errors="surrogateescape"))
+        name = noise.hide(without_tags(unescape(change.path)).encode(errors="surrogateescape"))
         path = name.decode(errors="backslashreplace")
         if path == IGNORED or _CACHE.search(path):
             continue
+        if whose := change.service or (change.volume and f"volume {change.volume}"):
+            path = f"{whose}:{path}"
         if change.diff is None:
             found[path].append(_File(change, None))
             continue

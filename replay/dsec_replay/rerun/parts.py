@@ -12,6 +12,7 @@ from dsec import AsyncSandbox
 from dsec_events.model.errors import Error
 from dsec_events.model.steps import Step
 from dsec_replay.recording import Progress, Recording
+from dsec_replay.rerun.composition_files import MemberFileCheck
 from dsec_replay.rerun.file_check import FileCheck
 from dsec_replay.rerun.player import Player
 from dsec_replay.rerun.results import Difference
@@ -31,7 +32,7 @@ class Part:
     secrets: Secrets
     sandbox: AsyncSandbox = field(init=False)
     player: Player = field(init=False)
-    files: FileCheck | None = None
+    files: FileCheck | MemberFileCheck | None = None
     begun: int = 0
     checked: set[int] = field(default_factory=set)
 

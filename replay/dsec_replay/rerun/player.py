@@ -71,7 +71,7 @@ class Player:
         offline: bool,
         has_main: bool,
     ) -> None:
-        self._has_main = has_main
+        self.has_main = has_main
         self._sandbox, self._node = sandbox, node_client_of(sandbox)
         self._secrets, self._noise = secrets, noise
         self._overtime, self._offline = overtime, offline
@@ -95,7 +95,7 @@ class Player:
             return
         if isinstance(back := step.action, steps.Rewind | steps.Recover):
             step = replace(step, action=replace(back, to=self.numbers.get(back.to, back.to)))
-        if self._has_main and restarts_before(step.id) is not None:
+        if self.has_main and restarts_before(step.id) is not None:
             await self._await_main_run(step)
             return
         await self._wait_for_output(step)

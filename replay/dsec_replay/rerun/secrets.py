@@ -7,7 +7,7 @@ from dsec_events.api import wire
 from dsec_events.api.node_calls import escape
 from dsec_events.masking.keys import MARK, placeholder
 from dsec_events.masking.masks import LAYER_ORIGIN, PART, RUN, Mask, shared_name
-from dsec_events.masking.shared import SHARED_ORIGIN, TAG, Place, given_to, origin_of
+from dsec_events.masking.shared import SHARED_ORIGIN, Place, given_to, origin_of, without_tags
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.steps import Payload, Run, payloads_of
 from dsec_replay.recording import Recording
@@ -65,8 +65,7 @@ class Secrets:
         self._marks = {
             placeholder(name): escape(value.decode()) for name, value, _ in self._mask.places
         }
-        heads = "|".join(re.escape(each.removesuffix("]")) for each in self._marks) or "(?!)"
-        self._mark = re.compile(rf"({heads})(?:{TAG.pattern})?\]")
+        self._mark = re.compile("|".join(map(re.escape, self._marks)) or "(?!)")
 
     async def check(self, last_step: int) -> None:
         """Fail before any step is done, if an input's masks do not fit the values."""
@@ -84,7 +83,7 @@ class Secrets:
 
     def text(self, masked: str) -> str:
         """Unmask a command, a path or the like."""
-        return self._mark.sub(lambda found: self._marks[f"{found[1]}]"], masked)
+        return self._mark.sub(lambda found: self._marks[found[0]], without_tags(masked))
 
     async def chunks(self, payload: Payload) -> AsyncIterator[bytes]:
         """Yield an input, unmasked."""

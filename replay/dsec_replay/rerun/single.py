@@ -22,6 +22,7 @@ from dsec_replay.clients import either, node_client_of
 from dsec_replay.compositions import load_whole
 from dsec_replay.recording import Progress, Recording, file_of
 from dsec_replay.rerun import replay_sandbox
+from dsec_replay.rerun.composition_files import CompositionFileCheck, Member, MemberFileCheck
 from dsec_replay.rerun.file_check import FileCheck
 from dsec_replay.rerun.installing import install
 from dsec_replay.rerun.noise import Noise
@@ -201,10 +202,8 @@ async def run_replay(
                 has_main=bool(command_of(each.spec, each.image)),
             )
             stack.push_async_callback(part.player.aclose)
-            if each.spec.savepoints and not noise.hides_files:
-                part.files = FileCheck(
-                    client, part.recording, sandbox.id, noise, has_secrets=part.secrets.has_any
-                )
+        if wanted[0].spec.savepoints and not noise.hides_files:
+            _add_file_checks(client, parts, steps, noise)
         differences = await play(parts, operations, progress, keep_going=plan.keep_going or keep)
     by_default = offline and plan.offline is None
     results = [_result(part, differences, kept=keep, is_offline=by_default) for part in parts]
@@ -222,6 +221,23 @@ async def run_replay(
         notes=[*dict.fromkeys(note for each in results for note in each.notes)],
         services={part.service or "": each for part, each in zip(parts, results, strict=True)},
     )
+
+
+def _add_file_checks(
+    client: AsyncClient, parts: list[Part], steps: list[Step], noise: Noise
+) -> None:
+    first, has_secrets = parts[0].recording, parts[0].secrets.has_any
+    if first.spec.member is None or file_of(first):
+        id = parts[0].sandbox.id
+        parts[0].files = FileCheck(client, first, id, noise, has_secrets=has_secrets)
+        return
+    members = {
+        part.recording.id: Member(part.recording.spec, part.sandbox.id, part.player.has_main)
+        for part in parts
+    }
+    whole = CompositionFileCheck(client, members, steps, noise, has_secrets=has_secrets)
+    for part in parts:
+        part.files = MemberFileCheck(whole, part.recording.id)
 
 
 def _in_order(recordings: Sequence[Recording]) -> list[Step]:
