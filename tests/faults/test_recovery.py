@@ -75,10 +75,10 @@ def crashed(unit):
     until(lambda: it.finished.info().main.state == "exited")
     it.serving.run("true")  # which saves what its main process has written
     it.too_deep.run(f"mkdir -p {'/d' * 250}")
+    refused = node_calls.Run(
+        sandbox=it.keyed.id, command=("true",), shell="s", env={"API_KEY": KEY}
+    )
     with pytest.raises(dsec.InvalidRequest):  # which leaves no step, but a key that is masked
-        refused = node_calls.Run(
-            sandbox=it.keyed.id, command=("true",), shell="s", env={"API_KEY": KEY + "0"}
-        )
         it.keyed._portal.wait(it.keyed._inner._node.begin(refused))
     for name in "12":
         it.keyed.run(f"echo $API_KEY | tee /{name}", env={"API_KEY": KEY + name}, id=name)
@@ -162,7 +162,7 @@ def test_it_is_lost_rather_than_go_on_without_what_an_answered_step_wrote(unit, 
 
 def test_the_handle_that_sent_keys_in_env_brings_them_back(unit, crashed):
     box, other = crashed.keyed, unit.client.get(crashed.keyed.id)
-    with pytest.raises(dsec.Conflict, match="API_KEY_3.*the handle that sent them") as error:
+    with pytest.raises(dsec.Conflict, match=r"API_KEY_3.*the handle that sent them") as error:
         other.run("cat /1")
     assert error.value.reason == "no_secrets"
     assert box.run("cat /1 /2; echo $TOKEN $API_KEY").text == f"{KEY}1\n{KEY}2\n{SECRET}\n"

@@ -22,12 +22,6 @@ SHOW = "(cat /w/one /w/two /w/key /data/two; readlink /w/link; echo $COPY) | rev
 SHOWN = "".join(f"{each[::-1]}\n" for each in (ONE, TWO, KEY, TWO, ONE, TWO))
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as own:
-        yield own
-
-
 def spread(app):
     """Have the agent copy all secrets, and return the step after which it has them."""
     app["two"].run("echo $DSEC_SECRET_1 >/data/two; echo $KEY >/data/key", env={"KEY": KEY})
@@ -79,6 +73,7 @@ def test_a_member_gets_no_secret_by_writing_its_placeholder(client):
         assert shell.run("ls; echo $GUESS").text == before
 
 
+@pytest.mark.slow
 def test_output_is_masked_without_savepoints_and_after_the_owner_has_stopped(client):
     with client.create_composition(SERVICES, volumes=VOLUMES) as app:
         app["one"].run("echo $DSEC_SECRET_1 >/data/one")
@@ -109,8 +104,12 @@ def test_a_grade_has_them_before_and_after_the_end(client):
 
 
 @pytest.mark.slow
-def test_they_outlast_a_restart_of_the_agent(cluster, client):
-    with client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as app:
+def test_they_outlast_a_restart_of_the_agent():
+    with (
+        Cluster() as cluster,
+        dsec.Client(cluster.url) as client,
+        client.create_composition(SERVICES, volumes=VOLUMES, savepoints=True) as app,
+    ):
         step = spread(app)
         app.diff()
         cluster.kill("node")

@@ -538,7 +538,7 @@ class Entrust(Call, frozen=True, kw_only=True):
     verb: ClassVar[str] = "entrust"
     sandboxes: Annotated[tuple[Id, ...], Meta(max_length=MAX_GROUP)]
     secrets: Environment
-    keys: dict[str, str] = {}
+    keys: dict[str, str] = field(default_factory=dict)
     """For a recovered sandbox: the keys that commands had in their `env`, by `key_source`."""
 
 

@@ -59,7 +59,7 @@ class SavedMember(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ports: Count = 0
     """How many its main process listened on, if that has no health check."""
     activity: str | None = None
-    """Equal at two savepoints if its main process was idle in between. `None` if that is unknown."""
+    """Equal at two savepoints if its main process was idle in between. `None` is unknown."""
 
 
 class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepoint"):

@@ -36,7 +36,7 @@ async def wait_until_restored(context: SessionContext, seconds: float) -> None:
     if (recovering := context.recovering) is None or recovering.result_logged.is_set():
         return
     if context.secrets is not None:
-        await context.secrets.wait(SECRETS_SECONDS)
+        await context.secrets.wait(0 if context.secrets.has_values else SECRETS_SECONDS)
     await wait_at_most(seconds, recovering.result_logged)
     context.check_open()
     if not recovering.result_logged.is_set():

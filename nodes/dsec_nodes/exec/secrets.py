@@ -43,7 +43,8 @@ class Secrets:
         """It has no name that a member could guess, so it suits what several can write to."""
         self._mask: Mask | None = None
         self._arrived = asyncio.Event()
-        self._has_values = (kept := journal.secrets()) is not None or not names
+        self.has_values = (kept := journal.secrets()) is not None or not names
+        """Whether those of its `create` are here. After a recovery, keys may still be missing."""
         self.values = kept or {}
         self._make_mask()
 
@@ -51,7 +52,7 @@ class Secrets:
     def mask(self) -> Mask:
         if self._mask is not None:
             return self._mask
-        if not self._has_values:
+        if not self.has_values:
             raise Conflict(
                 f"sandbox {self._sandbox} has not been given the values of its secrets "
                 f"({', '.join(self._names)}); send its create again, with its id and `secrets`",
@@ -69,9 +70,9 @@ class Secrets:
             raise InvalidRequest(
                 f"sandbox {self._sandbox} takes the secrets {', '.join(self._names)}, all at once"
             )
-        if not self._has_values:
+        if not self.has_values:
             self._journal.save_secrets(values)
-            self.values, self._has_values = values, True
+            self.values, self.has_values = values, True
             self._make_mask()
         elif values != self.values:
             raise Conflict(f"sandbox {self._sandbox} has other values for its secrets")
@@ -174,7 +175,7 @@ class Secrets:
 
     def _make_mask(self) -> None:
         """There is none until every value is here."""
-        if not self._has_values or self._sources.keys() - self._passed.keys():
+        if not self.has_values or self._sources.keys() - self._passed.keys():
             return
         inherited, of_layers = self._journal.inherited_secrets(), self._journal.layer_secrets()
         self._mask = Mask(self.values, inherited, self._passed.items(), of_layers, self.shared)

@@ -52,7 +52,7 @@ def _key_of(context: SessionContext) -> tuple[str, str] | None:
 def _offered(context: SessionContext) -> list[tuple[str, bytes]]:
     """A guest offers none, or its host's savepoints would ask for a grader's secrets."""
     member, secrets = context.spec.member, context.secrets
-    if member is None or member.guest_of or secrets is None:
+    if not member or member.guest_of or secrets is None:
         return []
     return [(shared_name(member.service, name), value) for name, value, _ in secrets.own_places()]
 

@@ -227,7 +227,7 @@ def _add_file_checks(
     client: AsyncClient, parts: list[Part], steps: list[Step], noise: Noise
 ) -> None:
     first, has_secrets = parts[0].recording, parts[0].secrets.has_any
-    if first.spec.member is None or file_of(first):
+    if not first.spec.member or file_of(first):
         id = parts[0].sandbox.id
         parts[0].files = FileCheck(client, first, id, noise, has_secrets=has_secrets)
         return
