@@ -184,6 +184,7 @@ class Draft:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._path.unlink(missing_ok=True)
         self._file.close()
 
     @classmethod

@@ -53,13 +53,13 @@ class Inodes:
         _require_few(self.count + growth(self.tree, tree))
 
     def advance(self, tree: Entry) -> None:
-        self.count += growth(self.tree, tree)
         self._update(self.tree, tree, ())
         self.tree = tree
 
     def _update(self, old: Entry, new: Entry, folder: Names) -> None:
         for name, before, after in differing(old, new):
             path = (*folder, name)
+            self.count += (before is ABSENT) - (after is ABSENT)
             if before.inode != after.inode:
                 if before.inode:
                     self._paths[before.inode].remove(path)
@@ -67,7 +67,8 @@ class Inodes:
                         del self._paths[before.inode]
                 if after.inode:
                     self._paths.setdefault(after.inode, []).append(path)
-            self._update(before, after, path)
+            if before.entries or after.entries:
+                self._update(before, after, path)
 
 
 class Scan:

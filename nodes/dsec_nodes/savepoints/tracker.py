@@ -62,6 +62,7 @@ class Tracker:
         self.state = state
         self._instance, self._deltas = instance, deltas
         self._reported = Reported(anything=True)
+        self._scratch: Path | None = None
         self._restored_bytes = 0
         """What `restore` may have written since the last savepoint. It is no step's change."""
         with ExitStack() as stack:
@@ -95,10 +96,10 @@ class Tracker:
         with self._instance.frozen(work.check) if self._instance.threads() else nullcontext():
             return self.read(draft, mask, work)
 
-    @contextmanager
-    def draft(self) -> Iterator[Draft]:
-        with self._deltas.store.scratch() as scratch, Draft.begin(self._deltas, scratch) as draft:
-            yield draft
+    def draft(self) -> Draft:
+        if self._scratch is None:  # it is kept, as making it takes longer than a small delta
+            self._scratch = self._resources.enter_context(self._deltas.store.scratch())
+        return Draft.begin(self._deltas, self._scratch)
 
     def store(
         self, draft: Draft, tree: Entry, shells: Mapping[str, str], mask: Mask | None, work: Work
