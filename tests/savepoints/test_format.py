@@ -79,6 +79,18 @@ def test_a_long_history_is_few_deltas_deep_also_when_it_is_continued(tmp_path):
     assert chain == [34, 33, 32, 16, 0]
 
 
+def test_a_state_is_loaded_on_top_of_those_used_last_until_their_chunks_are_forgotten(tmp_path):
+    written, states = Deltas(store := FolderStore(tmp_path), 1), [State()]
+    for number in range(1, 6):
+        states.append(save(written, states[-1], b"%d" % (number % 3), b"%d" % number))
+    deltas = Deltas(store, 1)
+    earlier, later = deltas.load(states[3].delta), deltas.load(states[5].delta)
+    assert later.tree == states[5].tree
+    assert later.tree.entries[b"0"] is earlier.tree.entries[b"0"]
+    deltas.keep_only_chunks_of(later.tree)
+    assert Saved(deltas.load(states[3].delta).tree, deltas.chunk).child(b"1").head(9) == b"1"
+
+
 def stored_sample(tmp_path):
     store, digest = FolderStore(tmp_path / "store"), digest_of_file(SAMPLE)
     store.put_delta(1, digest, Path(shutil.copy(SAMPLE, tmp_path)))

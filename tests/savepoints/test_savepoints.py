@@ -136,6 +136,31 @@ def test_a_rewind_is_a_step_that_ends_processes_and_can_be_replayed(cluster, cli
     assert replay(client, box.id, ignore_patterns=["^/busy$"]).diverged_at is None
 
 
+def test_a_rewind_puts_back_times_and_modes_of_what_it_writes_over(box):
+    show = "stat -c '%n %a %y' /w/*/ /w/*/*; cat /w/*/*"
+    box.run("mkdir /w; cd /w; mkdir a b c; echo 1 | tee a/grows a/sets_id b/file; echo 123 >a/less")
+    box.run("cd /w; echo >c/stays; chmod 6755 a/sets_id; touch -d @1000 * */*")
+    before = box.run(show)
+    box.run("cd /w; echo 22 | tee a/*; chmod 6755 a/sets_id; chmod 600 a/grows; rm b/file")
+    box.run("cd /w; touch c/new; touch -d @1000 b c")
+    box.rewind(before.step)
+    after = box.run(show)
+    assert after.text == before.text
+    with box.fork(1, at=after.step - 1)[0] as fork:
+        assert fork.run(show).text == before.text
+
+
+def test_a_rewinds_savepoint_has_what_the_main_process_wrote_as_it_started(client):
+    edit = "[ -e /file ] && echo new >/file && touch -d @1000 /file"
+    main = f"{edit}; echo $$ >/dev/shm/main; exec sleep 1000"
+    is_up = {"test": "kill -0 $(cat /dev/shm/main)", "interval": 0.05}
+    with client.create("busybox", command=main, healthcheck=is_up, savepoints=True) as box:
+        first = box.run("echo old >/file; touch -d @1000 /file").step
+        box.run("echo other >/file")
+        box.rewind(first)
+        assert [each.diff.splitlines()[-1] for each in box.diff()] == ["+new"]
+
+
 def test_a_rewind_starts_the_main_process_again(client):
     main = "cat /config >/dev/shm/loaded; exec sleep 1000"
     with client.create("busybox", command=main, savepoints=True) as box:

@@ -13,7 +13,7 @@ import hashlib
 import os
 import struct
 import zlib
-from collections import ChainMap
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -36,6 +36,7 @@ VERSION = 1
 MAGIC = b"dsec-savepoint\0\0"
 SKIP = 16
 MAX_INDEX_BYTES = 256 << 20
+MAX_CACHED_STATES = 48
 
 _TRAILER = struct.Struct("<QI16s")
 _ITSELF = ""
@@ -108,19 +109,24 @@ class State:
 
 
 class Deltas:
-    """Reads the deltas of one sandbox, and remembers where the chunks that they name are."""
+    """Reads the deltas of one sandbox, and remembers where the chunks that they name are.
+
+    It also keeps the states used last. One that is loaded on top of those shares their trees, so
+    that a rewind reads and compares only what lies between.
+    """
 
     def __init__(self, store: Store, serial: int) -> None:
         self.store, self.serial = store, serial
         self.locations: dict[bytes, Location] = {}
+        self._states: OrderedDict[str | None, State] = OrderedDict()
 
     def load(self, delta: str | None, mask: Mask | None = None) -> State:
         """Merge the deltas that lead to this one. With `mask`, names get their secrets back."""
         chain: list[tuple[str, Index]] = []
-        while delta is not None:
+        while delta is not None and delta not in self._states:
             chain.append((delta, index := self._index(delta)))
             delta = index.base
-        state = State()
+        state = self._states.get(delta) or State()
         for delta, index in reversed(chain):
             self.remember(delta, index.locations)
             patch, is_masked = index.patch, state.is_masked or index.is_masked
@@ -128,7 +134,20 @@ class Deltas:
                 patch = map_text(patch, partial(_as_text, mask.unmask_text))
             tree = patched(state.tree, patch)
             state = State(delta, index.number, tree, index.shells, state, is_masked, index.secrets)
+            self.cache(state)
         return state
+
+    def cache(self, state: State) -> None:
+        """Keep a state whose delta is stored, and keep its bases for longer."""
+        if state.delta is None or state.is_masked:  # then its tree depends on who loads it
+            return
+        self._states[state.delta] = state
+        each: State | None = state
+        while each and each.delta in self._states:
+            self._states.move_to_end(each.delta)
+            each = each.base
+        if len(self._states) > MAX_CACHED_STATES:
+            self._states.popitem(last=False)
 
     def remember(self, delta: str, locations: Mapping[bytes, Location]) -> None:
         for digest, at in locations.items():
@@ -137,6 +156,7 @@ class Deltas:
     def keep_only_chunks_of(self, tree: Entry) -> None:
         """Forget all other chunks, to free memory. They are stored again if they come back."""
         self.locations = {digest: self.locations[digest] for digest in _digests_in(tree)}
+        self._states.clear()
 
     def chunk(self, digest: bytes) -> bytes:
         at = self.locations[digest]

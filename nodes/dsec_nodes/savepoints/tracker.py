@@ -17,7 +17,7 @@ from dsec_layers.savepoints.deltas import Deltas, Draft, State
 from dsec_layers.savepoints.restore import restore
 from dsec_layers.savepoints.saved import Saved
 from dsec_layers.savepoints.scan import Inodes, Scan
-from dsec_layers.savepoints.tree import Entry, Names, joined, patch_between, patched, walk
+from dsec_layers.savepoints.tree import EMPTY, Entry, Names, joined, patch_between, patched, walk
 from dsec_layers.upper import Ids
 from dsec_layers.upper.files import File
 from dsec_layers.upper.mounted import open_tree
@@ -63,7 +63,7 @@ class Tracker:
         self._instance, self._deltas = instance, deltas
         self._reported = Reported(anything=True)
         self._scratch: Path | None = None
-        self._restored_bytes = 0
+        self._last_restored = EMPTY
         """What `restore` may have written since the last savepoint. It is no step's change."""
         with ExitStack() as stack:
             self._overlay = stack.enter_context(instance.overlay())
@@ -121,7 +121,9 @@ class Tracker:
                 yield change.path, change.kind, change.size
 
     def advance(self, state: State) -> None:
-        self.state, self._reported, self._restored_bytes = state, Reported(), 0
+        if state is not self.state:
+            self._deltas.cache(state)
+        self.state, self._reported, self._last_restored = state, Reported(), EMPTY
         self._known.advance(state.tree)
         if len(self._deltas.locations) > MAX_KNOWN_CHUNKS:
             self._deltas.keep_only_chunks_of(state.tree)
@@ -131,7 +133,7 @@ class Tracker:
     ) -> Mapping[str, str] | None:
         """Put a savepoint's files back, and return its shells. No process may live."""
         target = self.load(delta, mask)
-        self._restored_bytes = sum(entry.size for _, entry in walk(target.tree) if entry.chunks)
+        self._last_restored = target.tree
         with (
             self._instance.frozen(check),
             self._scanning(check) as scan,
@@ -190,7 +192,8 @@ class Tracker:
         with self._scanning(work.check) as scan:
             self._known.require_room_for(scan.tree)
             sizes = {path: sum(b - a for a, b in ranges) for path, _, ranges, _ in scan.unread}
-            if (total := sum(sizes.values())) > MAX_STEP_BYTES + self._restored_bytes:
+            excess = (total := sum(sizes.values())) - MAX_STEP_BYTES
+            if excess > 0 and excess > _data_bytes(self._last_restored):
                 largest = os.fsdecode(joined(max(sizes, key=sizes.__getitem__)))
                 raise FileError(
                     f"the changed files have {total >> 20:,} MiB, and a savepoint takes at most "
@@ -238,6 +241,10 @@ class Tracker:
                 for layer in self._overlay.layers
                 if isinstance(layer, Path)
             ]
+
+
+def _data_bytes(tree: Entry) -> int:
+    return sum(entry.size for _, entry in walk(tree) if entry.chunks)
 
 
 def _find(root: File, path: Names) -> File | None:
