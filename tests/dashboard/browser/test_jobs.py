@@ -150,7 +150,7 @@ def test_the_grades_of_a_composition_and_of_a_step_are_explained_too(page, link,
     with sandbox.fork(1, at=1)[0] as fork:
         fork.grade(TESTS, at=fork.run("echo 42 >answer").step)
     page.goto(f"{link}#/sandbox?id={fork.id}")
-    expect(page.locator(".tree .chip")).to_have_text(["best at step 0 0", "best at step 1 1"])
+    expect(page.locator(".tree .chip")).to_have_text(["best 0 at step 0", "best 1 at step 1"])
     page.get_by_role("link", name="Compare").click()
     expect(page.locator("summary .chip", has_text="grade")).to_have_text(["grade 1", "grade 0"])
     page.goto(f"{link}#/sandbox?id={sandbox.id}&step=0")

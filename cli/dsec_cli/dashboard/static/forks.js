@@ -17,7 +17,7 @@ export function forks({ data }, current) {
       isCurrent ? html("b.id", row.id) : sandboxLink(row),
       row.end_reason !== "stopped" && stateOf(row),
       row.reward !== null && rewardOf(row),
-      row.best && html("a.chip", { href: toSandbox(row, row.best.step) }, html("span", `best at step ${row.best.step}`), " ", rewardOf(row.best)),
+      row.best && html("a.chip", { href: toSandbox(row, row.best.step) }, html("span", "best "), rewardOf(row.best), ` at step ${row.best.step}`),
       html("span.aside.reason", row.reason),
       !isCurrent && html("a", { href: toComparison(current, row) }, "Compare"),
     );

@@ -39,6 +39,7 @@ export function compare({ id, serial, other, other_serial, page = 1 }) {
       pager({ page: Number(page), size, count }),
     ];
   };
-  const title = answer.data?.shared ? `After ${plural(answer.data.shared, "action")} in common` : "From the start";
+  const shared = answer.data?.shared;
+  const title = shared ? `After ${plural(shared, "action")} in common` : shared === 0 ? "From the start" : "Comparison";
   return [heading("Two rollouts"), card(title, null, loaded(answer, list))];
 }
