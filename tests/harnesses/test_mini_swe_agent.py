@@ -31,6 +31,13 @@ def test_the_example_grades_its_batch_and_leaves_nothing(harness, client):
     job = results["pages"]["job"]
     assert len(client.list(job=job, state="ended")) == 8  # with the graders, and two baselines
     assert client.list(job=job) == []
+    query = """
+        select coalesce(action ->> '$.data.role', kind) as what
+        from steps join sandboxes using (serial)
+        where job = ? and labels['task'] = 'leap' and reward is not null order by step"""
+    turns = ["assistant", "run", "user"] * 3
+    expected = ["run", "system", "user", *turns, "assistant", "run", "exit", "snapshot"]
+    assert [row["what"] for row in client.sql(query, [job])] == expected
     assert [image.name for image in client.list_images() if job in image.name] == []
 
 

@@ -22,6 +22,7 @@ with imports_of("mini-swe-agent"):
     from dsec.harnesses import mini_batch
     from dsec.harnesses.docker import main_process, pull_source
     from dsec.harnesses.faults import FaultGuard
+    from dsec.harnesses.mini_conversation import Conversation
     from dsec.harnesses.settings import Settings
     from dsec.images.builtin import warn_if_mistaken
 
@@ -75,6 +76,7 @@ class DsecEnvironment:
             arguments |= main | {"healthcheck": "NONE"}  # `docker run` waits for none
         self.sandbox = client.create(config.image, arguments)
         """The SDK's handle: for `grade`, `snapshot` and files."""
+        self._conversation = Conversation(self.sandbox)
         weakref.finalize(self, client.dropped.put, self.sandbox.id).atexit = False
         try:
             self._uname = self._probe()
@@ -115,6 +117,7 @@ class DsecEnvironment:
 
         A fault of the platform is raised, now and by every later call, so no model sees it.
         """
+        self._record_messages()
         timeout = timeout or self.config.timeout
         argv = [*self.config.interpreter, action.get("command", "")]
         try:
@@ -141,7 +144,11 @@ class DsecEnvironment:
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
         return self.config.model_dump() | self._uname | kwargs
 
+    def _record_messages(self) -> None:
+        self._conversation.record(self, after_fault=self._guard.fault is not None)
+
     def serialize(self) -> dict[str, Any]:
+        self._record_messages()  # an agent calls this after each turn, also its last
         config = {
             "environment": self.config.model_dump(mode="json", exclude_none=True),
             "environment_type": f"{type(self).__module__}.{type(self).__name__}",
