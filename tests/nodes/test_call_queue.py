@@ -23,8 +23,9 @@ class Calls:
         """A name's first letter is its project."""
 
         async def call(name):
-            ticket = Ticket(name[0], cpus, cpu_times, lambda n: self.weights.update({name: n}))
-            async with self.queue.cpu_slot(ticket):
+            async with self.queue.cpu_slot(ticket := Ticket(name[0], cpus)):
+                if cpu_times:
+                    ticket.attach(cpu_times, lambda n: self.weights.update({name: n}))
                 self.started.append(name)
                 await asyncio.Event().wait()
 
@@ -68,8 +69,10 @@ async def test_one_that_is_cancelled_leaves_the_queue(calls):
     assert calls.started == ["a1", "a2", "a4"]
 
 
-async def test_sleeping_calls_hold_up_nobody(calls):
-    await calls.add("a1", "a2", "a3", "a4", cpu_times=CpuTimes)
+@pytest.mark.parametrize("cpu_times", [CpuTimes, None], ids=["asleep", "without a container"])
+async def test_stuck_calls_hold_up_nobody(calls, cpu_times, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_STARTING_SECONDS", 0)
+    await calls.add("a1", "a2", "a3", "a4", cpu_times=cpu_times)
     await calls.add("a5")
     await eventually(lambda: "a5" in calls.started)
 

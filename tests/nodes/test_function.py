@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from dsec_events.model.errors import InvalidRequest, Unavailable
+from dsec_events.model.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_nodes import function
 from dsec_nodes.function.pool import SPARE
 from dsec_nodes.function.slot import Slot
@@ -60,6 +60,18 @@ async def test_calls_at_once_have_ids_of_their_own(functions, start_params):
             return (await visit.init.spawn(1, program, wait=20)).stdout.data
 
     assert len(set(await asyncio.gather(*map(ids, sandboxes)))) == len(sandboxes)
+
+
+async def test_a_queued_call_holds_no_container(functions, start_params, monkeypatch):
+    monkeypatch.setattr(function.queue, "CALLS_PER_CORE", 0)
+    sandbox = await functions.start(start_params())
+    queued = asyncio.create_task(call(sandbox, "true"))
+    [pool] = functions._pools.values()
+    await eventually(lambda: pool.queue._waiting)
+    assert not pool._borrowed
+    await sandbox.destroy()
+    with pytest.raises(SandboxEnded):
+        await queued
 
 
 async def test_a_full_node_makes_containers_only_for_calls(functions, start_params, monkeypatch):

@@ -103,7 +103,6 @@ class _FunctionCall:
     ) -> None:
         self._context = context
         self._init = invocation.init
-        self._cpu_slot = invocation.cpu_slot
         self._step = step
         self._run = run
         self._log_start = log_start
@@ -116,8 +115,7 @@ class _FunctionCall:
             applet = applets.write(path, size=content.size, mode=FILE_MODE)
             write = steps.Write(path=name, content=content)
             await self._execute(handle, write, defaults.for_applet(applet, path, self._run.user))
-        async with self._cpu_slot():
-            ending = await self._execute(self._step.step, self._run, program)
+        ending = await self._execute(self._step.step, self._run, program)
         if not self._run.outputs:
             return ending
         await self._init.kill_orphans(self._step.step)  # or what it left running could still write

@@ -5,12 +5,7 @@ import socket
 import struct
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    asynccontextmanager,
-    suppress,
-)
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -51,8 +46,6 @@ class Invocation:
     init: InitClient
     usage: Usage
     """Set when the invocation ends."""
-    cpu_slot: Callable[[], AbstractAsyncContextManager[None]]
-    """Waits until the node has a CPU for the call's command."""
 
 
 class StatelessSandbox:
@@ -118,18 +111,27 @@ class StatelessSandbox:
 
     @asynccontextmanager
     async def invoke(self) -> AsyncIterator[Invocation]:
-        """Wait for the earlier calls to end, and then borrow a fresh container."""
-        async with self._call_lock, self._pool(self._unless_ended()).borrow() as warm:
+        """Wait for the earlier calls to end and for a CPU, and then borrow a fresh container.
+
+        A queued call holds none, as each container makes the kernel slower at making the others.
+        """
+        async with (
+            self._call_lock,
+            self._queue() as ticket,
+            self._pool(params := self._unless_ended()).borrow() as warm,
+        ):
             await self._awake.wait()
             self._unless_ended()
+            container = warm.container
+            ticket.attach(container.cpu_times, partial(container.set_cpu_weight, params.spec))
             self._current, self._ran_seconds, self._running_since = warm, 0.0, time.monotonic()
-            invocation = Invocation(warm.init, Usage(), partial(self._queue, warm))
+            invocation = Invocation(warm.init, Usage())
             try:
                 yield invocation
             finally:
                 self._current = None
                 async with self._pausing:
-                    invocation.usage = warm.container.usage()
+                    invocation.usage = container.usage()
                     self._count(invocation.usage)
 
     async def checkpoint(self, warm_up: WarmUp) -> Checkpoint | None:
@@ -140,19 +142,17 @@ class StatelessSandbox:
 
     @asynccontextmanager
     async def _borrow_init(self) -> AsyncIterator[InitClient]:
-        async with self.invoke() as invocation, invocation.cpu_slot():
+        async with self.invoke() as invocation:
             yield invocation.init
 
     @asynccontextmanager
-    async def _queue(self, warm: Slot) -> AsyncIterator[None]:
+    async def _queue(self) -> AsyncIterator[Ticket]:
+        await self._awake.wait()
         params = self._unless_ended()
-        queue, spec = self._pool(params).queue, params.spec
-        set_cpu_weight = partial(warm.container.set_cpu_weight, spec)
-        ticket = Ticket(params.project, spec.cpus, warm.container.cpu_times, set_cpu_weight)
+        queue, ticket = self._pool(params).queue, Ticket(params.project, params.spec.cpus)
         self._leave_queue = partial(queue.withdraw, ticket)
         async with queue.cpu_slot(ticket):
-            self._unless_ended()
-            yield
+            yield ticket
 
     async def connect(self) -> socket.socket:
         _refuse("an init of its own")

@@ -19,6 +19,8 @@ BUSY_FRACTION = 0.25
 MAX_HELD_CPU_SECONDS = 2.0
 MAX_HELD_SECONDS = 10.0
 """After either limit, a call gives up its slot. It runs on, as a container's command does."""
+MAX_STARTING_SECONDS = 0.5
+"""How long an admitted call keeps its slot while it has no container."""
 
 
 @dataclass(slots=True, eq=False)
@@ -27,13 +29,21 @@ class Ticket:
 
     project: str
     cpus: float
-    cpu_times: Callable[[], CpuTimes]
-    set_cpu_weight: Callable[[float], None]
-    """Sets its container's CPU weight to that of this many sandboxes."""
+    cpu_times: Callable[[], CpuTimes] | None = None
+    set_cpu_weight: Callable[[float], None] = lambda _: None
+    weight: float = 1
+    """How many sandboxes' CPU weight its container gets."""
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     admitted_at: float = 0.0
-    weighted: bool = False
     reading: tuple[float, CpuTimes] | None = None
+
+    def attach(
+        self, cpu_times: Callable[[], CpuTimes], set_cpu_weight: Callable[[float], None]
+    ) -> None:
+        """Give an admitted call its container."""
+        self.cpu_times, self.set_cpu_weight = cpu_times, set_cpu_weight
+        if self.weight > 1:
+            try_cpu_weight(set_cpu_weight, self.weight)
 
 
 class CallQueue:
@@ -85,23 +95,25 @@ class CallQueue:
             self._dequeue(ticket)
             self._holding.add(ticket)
             ticket.admitted_at = time.monotonic()
-            if queued := sum(map(len, self._waiting.values())):
-                ticket.weighted = True
-                try_cpu_weight(ticket.set_cpu_weight, 1 + queued / len(self._holding))
-        if self._timer is None and (self._waiting or any(each.weighted for each in self._holding)):
+            ticket.weight = 1 + sum(map(len, self._waiting.values())) / len(self._holding)
+        has_lent = any(each.weight > 1 for each in self._holding)
+        if self._timer is None and (self._waiting or has_lent):
             self._timer = asyncio.get_running_loop().call_later(REVIEW_SECONDS, self._review)
 
     def _review(self) -> None:
         self._timer = None
         for ticket in [each for each in self._holding if not _keeps_slot(each)]:
             self._holding.remove(ticket)
-            if ticket.weighted:
+            if ticket.weight > 1:
+                ticket.weight = 1
                 try_cpu_weight(ticket.set_cpu_weight, 1)
         self._admit()
 
 
 def _keeps_slot(ticket: Ticket) -> bool:
     """Whether an admitted call is still busy, and within the limits on holding a slot."""
+    if ticket.cpu_times is None:
+        return time.monotonic() - ticket.admitted_at < MAX_STARTING_SECONDS
     try:
         now, times = time.monotonic(), ticket.cpu_times()
     except (OSError, Error):  # its container has failed, which the call will report
