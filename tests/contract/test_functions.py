@@ -115,6 +115,31 @@ def test_files_go_in_and_come_out(client):
     }
 
 
+@pytest.mark.parametrize(
+    ("files", "user"),
+    [
+        ({"a": b"\xff\0", "/tmp/b/c": "", "./a": "again"}, None),
+        ({"/tmp/b/c": "own"}, "7:8"),
+        ({"/etc/passwd": "new:x:9:9::/:/bin/sh\n"}, None),
+        ({"a": "", "a/b": ""}, None),
+        ({"/dev/null": ""}, None),
+        ({"a": ""}, "7"),
+        ({"a": ""}, "nobody-here"),
+    ],
+)
+def test_a_commands_own_process_writes_small_files_as_an_applet_would(client, files, user):
+    look = "cat a /tmp/b/c; stat -c '%a %u %g %s' a /tmp/b /tmp/b/c; id; ls /proc/$$/fd; echo $HOME"
+
+    def outcome(**options):
+        try:
+            result = client.call("busybox", ["ash", "-c", look], files=files, user=user, **options)
+        except dsec.Error as error:
+            return type(error), error.reason
+        return result.exit_code, result.stdout, result.stderr
+
+    assert outcome() == outcome(cwd="/")  # with which applets write them
+
+
 def test_files_around_the_sizes_at_which_they_travel_differently(client):
     sizes = (0, 65_536, 65_537, MIB + 1, 9 * MIB)
     files = {str(size): random.Random(size).randbytes(size) for size in sizes}

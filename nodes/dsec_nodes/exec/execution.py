@@ -63,7 +63,7 @@ class Execution:
         """Whether it is a main process that its sandbox's stop is ending."""
         self.shell_state = ""
         """The script that its persistent shell runs first, if that has to be started."""
-        self._was_refused = False
+        self._was_refused = self._writes_files = False
         self._init = init
         self.payloads = payloads
         self._handle = handle
@@ -118,6 +118,7 @@ class Execution:
             if action.background:
                 wait = 0
         stdin = await self.payloads.read(content, 0, content.size) if content and inline else b""
+        self._writes_files = bool(program.files)
         return await spawn(self._handle, program, stdin=stdin, wait=wait)
 
     async def _follow(self, progress: Progress, log_start: Callable[[], None]) -> Exit:
@@ -134,6 +135,8 @@ class Execution:
         if not isinstance(self.step.action, steps.Run):
             check_applet(ending)
             return Ending(outcome="done", duration=ending.duration)
+        if self._writes_files and ending.failure and ending.failure.stage is not Stage.EXEC:
+            check_applet(ending)
         if not progress.done:
             await self._drain()
         return await self._result(self.step.action, ending)

@@ -20,9 +20,11 @@ from dsec_nodes.exec.executor import Executor
 from dsec_nodes.exec.programs import PIPES, printable
 from dsec_nodes.function import preload
 from dsec_nodes.function.instance import Invocation, StatelessSandbox
-from dsec_nodes.guest import InitClient, InitClosed, InitViolation, Program, applets
+from dsec_nodes.guest import File, InitClient, InitClosed, InitViolation, Program, applets
 
 FILE_MODE = 0o755
+MAX_INLINE_FILES, MAX_INLINE_BYTES = 4, 64 << 10
+"""What the command's process writes itself. That counts towards its time, so it is little."""
 READ_SECONDS = 60.0
 """The time limit for reading one of a call's `outputs`."""
 
@@ -109,12 +111,10 @@ class _FunctionCall:
         self._handles = itertools.count(PIPES)
 
     async def perform(self, program: Program) -> Ending:
-        defaults = self._context.defaults
-        for name, content in self._run.files.items():
-            handle, path = next(self._handles), unescape(self._resolve(name))
-            applet = applets.write(path, size=content.size, mode=FILE_MODE)
-            write = steps.Write(path=name, content=content)
-            await self._execute(handle, write, defaults.for_applet(applet, path, self._run.user))
+        if self._files_fit_in_the_spawn():
+            program = replace_fields(program, files=await self._inline_files())
+        else:
+            await self._write_files()
         ending = await self._execute(self._step.step, self._run, program)
         if not self._run.outputs:
             return ending
@@ -126,6 +126,34 @@ class _FunctionCall:
             else:
                 files[path], budget = await self._context.payloads.save(found), budget - len(found)
         return replace(ending, files=files, missing=missing)
+
+    def _files_fit_in_the_spawn(self) -> bool:
+        """Whether the command's own process can write them, which saves a process for each.
+
+        By then it has looked up its user and entered its folder, so they must not bear on either.
+        """
+        files = self._run.files
+        return (
+            self._run.cwd is None
+            and len(files) <= MAX_INLINE_FILES
+            and sum(content.size for content in files.values()) <= MAX_INLINE_BYTES
+            and not any(posixpath.basename(name) in ("passwd", "group") for name in files)
+        )
+
+    async def _inline_files(self) -> list[File]:
+        read = self._context.payloads.read
+        return [
+            File(unescape(name), await read(content, 0, content.size), FILE_MODE)
+            for name, content in self._run.files.items()
+        ]
+
+    async def _write_files(self) -> None:
+        defaults = self._context.defaults
+        for name, content in self._run.files.items():
+            handle, path = next(self._handles), unescape(self._resolve(name))
+            applet = applets.write(path, size=content.size, mode=FILE_MODE)
+            write = steps.Write(path=name, content=content)
+            await self._execute(handle, write, defaults.for_applet(applet, path, self._run.user))
 
     def _resolve(self, path: str) -> str:
         return posixpath.join(self._run.cwd or "", path)

@@ -119,7 +119,7 @@ class InitClient:
         if program.executable is not None:
             assert isinstance(self._channel, Channel), "no descriptor can enter a machine"
             self._channel.pass_with_next(program.executable)
-        if program.backstop is not None:
+        if wire.spawn_op(program) is Op.SPAWN_TIMED:
             with suppress(BadProgram):  # an older init, which can only keep the timeout itself
                 return await self._request_progress(Op.SPAWN_TIMED, body, 0, 0, limit, wait)
             if new_option:
@@ -127,8 +127,9 @@ class InitClient:
                     f"`{new_option}` needs a newer init than this sandbox has; create a new "
                     "sandbox, and in a disk image of your own, install dsec's agent again"
                 )
-            body = wire.encode_spawn(handle, replace(program, backstop=None), stdin, limit, wait)
-        return await self._request_progress(Op.SPAWN, body, 0, 0, limit, wait)
+            program = replace(program, backstop=None)
+            body = wire.encode_spawn(handle, program, stdin, limit, wait)
+        return await self._request_progress(wire.spawn_op(program), body, 0, 0, limit, wait)
 
     async def poll(
         self,

@@ -21,6 +21,13 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class File:
+    path: str
+    content: bytes
+    mode: int
+
+
+@dataclass(frozen=True, slots=True)
 class Program:
     """One process to start. Text is UTF-8, with surrogate escapes for other bytes."""
 
@@ -58,6 +65,8 @@ class Program:
     """Seconds that it has spent already, on starting its shell."""
     executable: int | None = None
     """A descriptor of the file to execute for an argv, which gets it as its own descriptor 3."""
+    files: Sequence[File] = ()
+    """What its process writes first, in `cwd`. A failure is that of a `write` applet."""
 
 
 @dataclass(frozen=True, slots=True)

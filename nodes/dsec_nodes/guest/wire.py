@@ -12,6 +12,7 @@ from dsec_nodes.guest.process import (
     Chunk,
     Exit,
     Failure,
+    File,
     Kind,
     Program,
     Progress,
@@ -50,6 +51,8 @@ TIMES = Struct("<QQ")
 TERMINAL = Struct("<???")
 _SPAWN = Struct("<QQQIIIBBHHIII")
 _TIMED = Struct("<IB")
+_FILES_SIZE = Struct("<I")
+_FILE = Struct("<IIH")
 _STATE = Struct("<BHQBHH")
 _CHUNK = Struct("<QQIB")
 PROGRESS_OVERHEAD = _STATE.size + STDIN_STATE.size + 2 * _CHUNK.size + MAX_SUBJECT
@@ -80,6 +83,7 @@ class Op(IntEnum):
     EXPIRE = 13
     TERMINAL = 14
     CGROUP = 15
+    SPAWN_WITH_FILES = 16
 
 
 class Status(IntEnum):
@@ -109,8 +113,14 @@ def wait_ms(seconds: float) -> int:
     return math.ceil(min(max(seconds, 0), MAX_WAIT_SECONDS) * 1000)
 
 
+def spawn_op(program: Program) -> Op:
+    if program.files:
+        return Op.SPAWN_WITH_FILES
+    return Op.SPAWN if program.backstop is None else Op.SPAWN_TIMED
+
+
 def encode_spawn(handle: int, program: Program, stdin: bytes, limit: int, wait: float) -> bytes:
-    """The body of a `SPAWN_TIMED` if the program has a backstop, and else of a `SPAWN`."""
+    """The body of the request that `spawn_op` names."""
     _check(program, stdin)
     kind, argv = _arguments(program)
     env = [f"{name}={value}" for name, value in program.env.items()]
@@ -131,9 +141,9 @@ def encode_spawn(handle: int, program: Program, stdin: bytes, limit: int, wait: 
     )
     rows, columns = program.tty or (0, 0)
     timeout, timed = program.backstop, b""
-    if timeout is not None:
+    if spawn_op(program) is not Op.SPAWN:
         timed = _TIMED.pack(min(round(program.elapsed * 1000), 0xFFFFFFFF), program.count_cpu)
-    elif program.timeout is not None:
+    if timeout is None and program.timeout is not None:
         timeout = max(program.timeout - program.elapsed, 0.001)
     timeout_ms = 0 if timeout is None else math.ceil(min(timeout, _MAX_SECONDS) * 1000)
     sizes = (program.max_output, limit, wait_ms(wait))
@@ -141,7 +151,15 @@ def encode_spawn(handle: int, program: Program, stdin: bytes, limit: int, wait: 
     head = _SPAWN.pack(
         handle, program.shell, timeout_ms, *sizes, kind, flags, rows, columns, *counts
     )
-    return head + timed + strings + stdin
+    return head + timed + _encode_files(program.files) + strings + stdin
+
+
+def _encode_files(files: Sequence[File]) -> bytes:
+    encoded = b""
+    for file in files:
+        path = encode_text(file.path) + b"\0"
+        encoded += _FILE.pack(len(path), len(file.content), file.mode) + path + file.content
+    return encoded and _FILES_SIZE.pack(len(encoded)) + encoded
 
 
 def encode_expire(handle: int, limit: float) -> bytes:

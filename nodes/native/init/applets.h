@@ -29,6 +29,9 @@ void atomic_file_commit(struct atomic_file *temp);
 /* Remove the open temporary file, if it has a name. */
 void atomic_file_discard(void);
 
+/* Write each `struct file` as the `write` applet would. It may leave descriptors open. */
+void write_files(const char *files, size_t size);
+
 void applet_read(char **arguments);
 void applet_write(char **arguments);
 void applet_list(char **arguments);

@@ -247,6 +247,11 @@ void child_run(const struct child *child) {
     if (spawn->kind == KIND_APPLET)
         applet_run(spawn->argc, argv);
 
+    if (request->files) {
+        write_files(request->files, request->with_files.files_size);
+        closefrom(report + 1);
+    }
+
     environ = list_strings(&strings, spawn->envc);
     add_default_variables(&user);
     if ((spawn->flags & (SPAWN_MAIN | SPAWN_TTY)) == SPAWN_MAIN)

@@ -1,7 +1,10 @@
 /* The applets that read, write, describe and remove files. */
 #include "applets.h"
 
+#include "wire.h"
+
 #include <libgen.h>
+#include <sys/mman.h>
 
 #define MAX_SYMLINKS 40
 
@@ -41,8 +44,8 @@ static const char *follow_links(const char *path) {
     applet_fail(ELOOP, path);
 }
 
-static void receive(int fd, int64_t size, int mode, const char *path) {
-    uint64_t count = copy_bytes(STDIN_FILENO, fd, UINT64_MAX, path);
+static void receive(int from, int fd, int64_t size, int mode, const char *path) {
+    uint64_t count = copy_bytes(from, fd, UINT64_MAX, path);
     if (size >= 0 && count != (uint64_t)size)
         applet_fail(ENODATA, path);
     check(mode < 0 || fchmod(fd, mode) == 0, path);
@@ -50,9 +53,9 @@ static void receive(int fd, int64_t size, int mode, const char *path) {
 
 /* Write a file that has other hard links, which replacing it would break. It is copied over only
  * once all input has arrived. */
-static void write_hard_linked(struct atomic_file *temp, int64_t size, int mode) {
+static void write_hard_linked(int from, struct atomic_file *temp, int64_t size, int mode) {
     const char *path = temp->path;
-    receive(temp->fd, size, -1, path);
+    receive(from, temp->fd, size, -1, path);
     atomic_file_discard();
     off_t length = lseek(temp->fd, 0, SEEK_CUR);
     int fd = open(path, O_WRONLY | O_NONBLOCK);
@@ -62,10 +65,8 @@ static void write_hard_linked(struct atomic_file *temp, int64_t size, int mode) 
     check(ftruncate(fd, length) == 0 && (mode < 0 || fchmod(fd, mode) == 0), path);
 }
 
-void applet_write(char **arguments) {
-    const char *path = follow_links(arguments[0]);
-    int64_t size = atoll(arguments[1]);
-    int mode = atoi(arguments[2]);
+static void write_file(int from, const char *path, int64_t size, int mode) {
+    path = follow_links(path);
     if (!*path || path[strlen(path) - 1] == '/')
         applet_fail(*path ? EISDIR : ENOENT, path);
 
@@ -73,7 +74,7 @@ void applet_write(char **arguments) {
     struct atomic_file temp;
     if (stat(path, &old) < 0) {
         check(errno == ENOENT && atomic_file_open(&temp, path), path);
-        receive(temp.fd, size, mode, path);
+        receive(from, temp.fd, size, mode, path);
         atomic_file_commit(&temp);
         return;
     }
@@ -81,11 +82,11 @@ void applet_write(char **arguments) {
     check(access(path, W_OK) == 0, path);
     bool opened = atomic_file_open(&temp, path);
     if (opened && old.st_nlink > 1) {
-        write_hard_linked(&temp, size, mode);
+        write_hard_linked(from, &temp, size, mode);
         return;
     }
     if (opened && fchown(temp.fd, old.st_uid, old.st_gid) == 0) {
-        receive(temp.fd, size, mode < 0 ? (int)(old.st_mode & ALLPERMS) : mode, path);
+        receive(from, temp.fd, size, mode < 0 ? (int)(old.st_mode & ALLPERMS) : mode, path);
         atomic_file_commit(&temp);
         return;
     }
@@ -94,7 +95,23 @@ void applet_write(char **arguments) {
     atomic_file_discard();
     int fd = open(path, O_WRONLY | O_TRUNC | O_NONBLOCK);
     check(fd >= 0, path);
-    receive(fd, size, mode, path);
+    receive(from, fd, size, mode, path);
+}
+
+void applet_write(char **arguments) {
+    write_file(STDIN_FILENO, arguments[0], atoll(arguments[1]), atoi(arguments[2]));
+}
+
+void write_files(const char *files, size_t size) {
+    for (const char *at = files; at < files + size; at = file_end((const void *)at)) {
+        const struct file *file = (const void *)at;
+        const char *path = file_path(file);
+        int from = memfd_create("file", MFD_CLOEXEC);
+        check(write_all(from, path + file->path_size, file->size) && lseek(from, 0, SEEK_SET) == 0,
+              path);
+        write_file(from, path, file->size, file->mode);
+        close(from);
+    }
 }
 
 static bool describe(const char *path, const char *name) {

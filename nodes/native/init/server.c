@@ -232,7 +232,8 @@ static void serve(struct header header, char *body) {
         const char *path = group_path_of(request.handle);
         put(path, strlen(path));
         reply(header.id, OK);
-    } else if (header.code == OP_SPAWN || header.code == OP_SPAWN_TIMED) {
+    } else if (header.code == OP_SPAWN || header.code == OP_SPAWN_TIMED ||
+               header.code == OP_SPAWN_WITH_FILES) {
         serve_spawn(header.id, &request);
     } else if ((process = process_find(request.handle))) {
         serve_process(header.id, header.code, &request, process);

@@ -24,6 +24,22 @@ static bool parse_spawn(struct request *request, char *rest, size_t size) {
     return request->data_size <= MAX_FEED;
 }
 
+static bool parse_files(struct request *request) {
+    if (request->with_files.files_size > request->data_size)
+        return false;
+    request->files = request->data;
+    request->data += request->with_files.files_size;
+    request->data_size -= request->with_files.files_size;
+    for (const char *at = request->files; at < request->data; at = file_end((const void *)at)) {
+        const struct file *file = (const void *)at;
+        uint64_t left = request->data - at;
+        if (left < sizeof *file || (uint64_t)file->path_size + file->size > left - sizeof *file ||
+            file->path_size == 0 || file_path(file)[file->path_size - 1])
+            return false;
+    }
+    return true;
+}
+
 bool request_parse(struct request *request, uint8_t op, char *body, size_t size) {
     static const size_t fixed_sizes[] = {
         [OP_HELLO] = 0,
@@ -41,6 +57,7 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
         [OP_EXPIRE] = sizeof(struct expire),
         [OP_TERMINAL] = sizeof request->handle,
         [OP_CGROUP] = sizeof request->handle,
+        [OP_SPAWN_WITH_FILES] = sizeof(struct spawn_with_files),
     };
     if (op < OP_HELLO || op >= COUNT(fixed_sizes) || size < fixed_sizes[op])
         return false;
@@ -54,6 +71,9 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
     case OP_SPAWN:
     case OP_SPAWN_TIMED:
         return parse_spawn(request, body + fixed, size - fixed);
+    case OP_SPAWN_WITH_FILES:
+        return parse_files(request) &&
+               parse_spawn(request, body + size - request->data_size, request->data_size);
     case OP_FEED:
         return request->data_size <= MAX_FEED;
     case OP_POLL:

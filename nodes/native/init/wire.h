@@ -30,6 +30,7 @@ enum op {
     OP_EXPIRE,
     OP_TERMINAL,
     OP_CGROUP,
+    OP_SPAWN_WITH_FILES,
 };
 enum status { OK, UNKNOWN_HANDLE, FULL, INVALID, SHELL_BUSY, NO_SHELL };
 enum kind { KIND_EXEC, KIND_SCRIPT, KIND_APPLET, KIND_SHELL_COMMAND, KIND_EXEC_PASSED };
@@ -71,6 +72,18 @@ struct PACKED timed_spawn {
     struct spawn spawn;
     uint32_t elapsed_ms; /* what the command has spent already, on starting its shell */
     uint8_t count_cpu;
+};
+
+/* A SPAWN_TIMED whose process writes files before it executes. They come before the strings. */
+struct PACKED spawn_with_files {
+    struct timed_spawn timed;
+    uint32_t files_size;
+};
+
+/* Followed by the path, with its NUL, and then the content. */
+struct PACKED file {
+    uint32_t path_size, size;
+    uint16_t mode;
 };
 
 /* End the process as timed out, if it has run for this long. Answered by its times. */
@@ -147,6 +160,7 @@ struct request {
         uint64_t handle;
         struct spawn spawn;
         struct timed_spawn timed; /* after a plain SPAWN, the rest of it is zero */
+        struct spawn_with_files with_files;
         struct expire expire;
         struct poll poll;
         struct feed feed;
@@ -154,6 +168,7 @@ struct request {
         struct resize resize;
     };
     char *user, *cwd, *arguments; /* of a SPAWN; the environment follows the arguments */
+    const char *files; /* `with_files.files_size` bytes of them */
     int passed; /* the descriptor that came with it, or -1 */
     const char *data;
     size_t data_size;
@@ -162,4 +177,8 @@ struct request {
 /* Check a request's body and point into it. No I/O. */
 bool request_parse(struct request *request, uint8_t op, char *body, size_t size);
 
+static inline const char *file_path(const struct file *file) { return (const char *)(file + 1); }
+static inline const char *file_end(const struct file *file) {
+    return file_path(file) + file->path_size + file->size;
+}
 static inline char *next_string(char *string) { return string + strlen(string) + 1; }

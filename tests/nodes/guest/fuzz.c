@@ -47,12 +47,14 @@ static bool try_request(char *data, size_t size) {
     if (size == 0 || !request_parse(&request, *data, data + 1, size - 1))
         return false;
     assert(request.data + request.data_size == data + size);
-    if (*data == OP_SPAWN || *data == OP_SPAWN_TIMED) {
+    if (*data == OP_SPAWN || *data == OP_SPAWN_TIMED || *data == OP_SPAWN_WITH_FILES) {
         char *string = request.arguments;
         for (uint64_t i = 0; i < (uint64_t)request.spawn.argc + request.spawn.envc; i++)
             string = next_string(string);
         assert(string == request.data);
     }
+    for (const char *at = request.files; at && at != request.user; at = file_end((const void *)at))
+        assert(strlen(file_path((const void *)at)) < ((const struct file *)at)->path_size);
     return true;
 }
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from dsec_events.model.spec import MAX_AMOUNT
 from dsec_nodes.guest import (
     BadProgram,
+    File,
     InitClient,
     InitViolation,
     Program,
@@ -154,9 +155,11 @@ def fuzz(tmp_path_factory):
 
 def test_the_init_parses_damaged_requests_safely(fuzz):
     program = Program(["a", "b"], env={"K": "v"}, user="u", timeout=1)
+    files = [File("a", b"content", 0o755), File("b/c", b"", 0)]
     bodies = {
         wire.Op.SPAWN: wire.encode_spawn(1, program, b"in", 10, 1),
         wire.Op.SPAWN_TIMED: wire.encode_spawn(1, replace(program, backstop=9), b"in", 10, 1),
+        wire.Op.SPAWN_WITH_FILES: wire.encode_spawn(1, replace(program, files=files), b"in", 10, 1),
         wire.Op.EXPIRE: wire.encode_expire(1, 2),
         wire.Op.POLL: wire.POLL.pack(1, 2, 3, 4, 5, 1),
         wire.Op.FEED: wire.FEED.pack(1, 2, 3, 1) + b"data",
