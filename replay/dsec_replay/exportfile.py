@@ -71,11 +71,12 @@ class Change(TypedDict):
 
 
 class Results(msgspec.Struct):
-    """The lists are as in a job's export, but each change also has its `step`."""
+    """The lists are as in a job's export, but each change and step's reward has its `step`."""
 
     lineage: list[dict[str, Any]]
     rewards: list[dict[str, Any]]
     changes: list[Change] = []
+    step_rewards: list[dict[str, Any]] = []
 
 
 def blob_member(blob: str) -> str:

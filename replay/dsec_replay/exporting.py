@@ -26,7 +26,7 @@ from dsec_replay.clients import either
 from dsec_replay.jsonwriter import write_json
 from dsec_replay.lineage import Lineages, lineage_in_job
 from dsec_replay.recording import Progress, Recording, download
-from dsec_replay.rewards import reward_record
+from dsec_replay.rewards import reward_record, rewards_in
 
 
 @either
@@ -54,6 +54,7 @@ async def export(
     results = {
         "lineage": await _lineage(client, recording),
         "rewards": await _rewards(client, recording),
+        "step_rewards": await _step_rewards(client, recording),
         "changes": await read_changes(client, recording),
     }
     blobs = dict(each for step in recording.steps for each in blobs_of(step))
@@ -99,14 +100,25 @@ async def _lineage(client: AsyncClient, recording: Recording) -> list[dict[str, 
 
 
 async def _rewards(client: AsyncClient, recording: Recording) -> list[dict[str, Any]]:
-    """The sandbox's latest reward of each name. Those of its steps are among its events."""
+    """The sandbox's latest reward of each name."""
     first_of_grader: dict[str, Graded] = {}
-    for event in recording.events:
-        if event.kind == "graded" and event.accepted and event.data.get("step") is None:
-            first_of_grader.setdefault(event.data["grader"], msgspec.convert(event.data, Graded))
+    for each in rewards_in(recording.history):
+        if each.step is None:
+            first_of_grader.setdefault(each.grader, each)
     latest = {name_of_reward(each.name, each.grader): each for each in first_of_grader.values()}
     given = sorted(latest.values(), key=attrgetter("at"))
     return [reward_record(each, await _tests_step(client, each)) for each in given]
+
+
+async def _step_rewards(client: AsyncClient, recording: Recording) -> list[dict[str, Any]]:
+    """Each step's latest reward of each name."""
+    given = (each for each in rewards_in(recording.history) if each.step is not None)
+    latest = {(each.step, name_of_reward(each.name, each.grader)): each for each in given}
+    records = []
+    for each in sorted(latest.values(), key=attrgetter("step", "at")):
+        tests_step = await _tests_step(client, each) if each.explanation else None
+        records.append({"step": each.step} | reward_record(each, tests_step))
+    return records
 
 
 async def _tests_step(client: AsyncClient, reward: Graded) -> Step | None:

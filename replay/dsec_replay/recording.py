@@ -74,6 +74,11 @@ class Recording:
         return self._results.rewards if self._results else None
 
     @property
+    def step_rewards(self) -> list[dict[str, Any]] | None:
+        """The same for its steps, each with its `step`."""
+        return self._results.step_rewards if self._results else None
+
+    @property
     def changes(self) -> list[dict[str, Any]] | None:
         """Each `step` with a `path` that it changed, its `kind` and `size`. `None` as above."""
         return [dict(each) for each in self._results.changes] if self._results else None

@@ -3,9 +3,17 @@
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
+from dsec_events.api.control_calls import History
 from dsec_events.model.events import Explanation, Graded, name_of_reward
 from dsec_events.model.steps import Payload, Step
 from dsec_replay.jsonwriter import readable, text_of
+
+
+def rewards_in(history: History) -> list[Graded]:
+    graded = (each for each in history.events if each.kind == "graded" and each.accepted)
+    return [msgspec.convert(each.data, Graded) for each in graded]
 
 
 def reward_record(reward: Graded, tests_step: Step | None) -> dict[str, Any]:

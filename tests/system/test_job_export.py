@@ -149,6 +149,7 @@ def test_every_export_has_the_messages_the_lineage_and_the_graders_output(
         ]
     assert file.steps[0].action.data == message
     assert [each.data["data"] for each in file.events if each.kind == "noted"] == ["late", "later"]
+    assert file.step_rewards == [{"step": 0} | each for each in line["start_rewards"]]
     assert (file.lineage, file.rewards) == (line["lineage"], line["rewards"])
     for record in (line, row):
         assert [(each["sandbox_id"], each["step"]) for each in record["lineage"]] == [

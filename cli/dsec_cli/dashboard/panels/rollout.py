@@ -18,7 +18,7 @@ from dsec_events.api.control_calls import History
 from dsec_events.model.events import Graded, name_of_reward
 from dsec_events.model.steps import Ending, Note, Run, Step
 from dsec_replay import summary
-from dsec_replay.rewards import reward_record
+from dsec_replay.rewards import reward_record, rewards_in
 from dsec_replay.summaries import SHARES
 
 MAX_TIMED_STEPS = 20_000
@@ -45,11 +45,6 @@ _TEST_RUNS = f"""
 async def events_of(source: Source, id: str | None, serial: int | None) -> History:
     """Read the history of the latest sandbox with this id, up to `serial`, without its steps."""
     return await source.call(subjects.HISTORY, paging.events_only(sandbox_id(id), serial), History)
-
-
-def rewards_in(history: History) -> list[Graded]:
-    graded = (each for each in history.events if each.kind == "graded" and each.accepted)
-    return [msgspec.convert(each.data, Graded) for each in graded]
 
 
 async def sandbox(source: Source, view: View) -> object:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dsec_cli.dashboard.panels.changes import Counts, files_changed
 from dsec_cli.dashboard.panels.messages import message_of, shortened
-from dsec_cli.dashboard.panels.rollout import events_of, rewards_in
+from dsec_cli.dashboard.panels.rollout import events_of
 from dsec_cli.dashboard.panels.view import View
 from dsec_cli.dashboard.source import Source
 from dsec_events.api import subjects
@@ -18,6 +18,7 @@ from dsec_events.model.events import name_of_reward
 from dsec_events.model.steps import Note, Run, Step
 from dsec_replay import timeline
 from dsec_replay.jsonwriter import readable
+from dsec_replay.rewards import rewards_in
 from dsec_replay.timelines import describe_action
 
 PAGE_STEPS = 100
