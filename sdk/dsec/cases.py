@@ -25,8 +25,11 @@ from dsec_events.model.errors import Error, InvalidRequest, SandboxEnded, Unavai
 MAX_CASES = 100_000
 MAX_BATCH_CASES = 32
 MAX_BATCH_BYTES = 256 << 10
-QUICK_BATCH_SECONDS = 0.5
-"""A batch that took less is followed by a larger one. Slow cases go singly, to spread evenly."""
+QUICK_BATCH_SECONDS = 1.5
+"""A batch that took less is followed by a larger one. Slow cases go singly, to spread evenly.
+
+It includes the node's queue, where on a small node each case waits for the other sandboxes' cases.
+"""
 INLINE_SHARED_BYTES = 128
 """Shared files of this size take no more of a step's record than a reference to them would."""
 

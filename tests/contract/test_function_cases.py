@@ -43,6 +43,14 @@ def test_each_case_is_a_step_in_a_fresh_container_and_results_are_in_order(clien
     assert client.call_many("busybox", "true", []) == []
 
 
+async def test_a_batch_is_not_sent_again_while_the_node_works_on_it(cluster):
+    async with await nats.connect(cluster.url) as bus, dsec.AsyncClient(cluster.url) as client:
+        batches = await bus.subscribe("dsec.node.*.run_many")
+        await bus.request("dsec.image.list", b"{}")  # by which time the server has subscribed
+        await client.call_many("busybox", "sleep 0.6", [""])
+        assert batches.pending_msgs == 1
+
+
 def test_cases_start_from_a_warm_python(client):
     files = {"solve.py": "import sys\nprint(input(), 'decimal' in sys.modules)\n" + "#" * 200}
     command = ["python3", "solve.py"]

@@ -34,8 +34,8 @@ Source = Callable[[], AsyncIterator[bytes | memoryview]]
 
 CHUNKS_IN_FLIGHT = 4
 _SILENCE_SECONDS = 1.0  # past a call's own wait
-# A call that is sent while the node's agent restarts may be dropped silently. Long polls
-# and bulk data are not sent again so early: their copies would add up.
+# A call that is sent while the node's agent restarts may be dropped silently. Long polls,
+# batches and bulk data are not sent again so early: their copies would add up.
 _FIRST_RESEND_SECONDS = 0.4
 _SMALL_CALL_BYTES = 64 << 10
 _INLINE_FILES_BYTES = 2 << 20
@@ -72,6 +72,7 @@ class NodeClient:
         reply_timeout = call.wait + _SILENCE_SECONDS
         resend_early = (
             isinstance(call, node_calls.StepCall | node_calls.Stat)
+            and not isinstance(call, node_calls.RunMany)
             and len(message) <= _SMALL_CALL_BYTES
         )
         resend = _FIRST_RESEND_SECONDS if resend_early else reply_timeout
