@@ -100,13 +100,6 @@ class Members(dict[str, Member]):
     def nodes(self) -> dict[str, NodeClient]:
         return {service: member.node for service, member in self.items()}
 
-    def needed_by(self, service: str) -> set[str]:
-        """The service, and all that it depends on."""
-        found = {service}
-        for _ in self:
-            found.update(*[_among(self[each].membership.depends_on, self) for each in found])
-        return found
-
     def mounts(self) -> list[tuple[str, Mount]]:
         """Every member's mounts, each with its service."""
         return [(name, m) for name, each in self.items() for m in each.spec.volume_mounts()]

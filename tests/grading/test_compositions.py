@@ -55,12 +55,12 @@ def test_the_other_services_are_graded_as_they_are_and_stay_untouched(cluster, c
     assert app.grade(HAS_ANSWER, service="agent").reward == 0
     do(app["db"], "echo 42 >/data/answer")
     command = f'{HAS_ANSWER} && test "$(wget -qO- http://db/rows)" = row'
-    grade = app["agent"].grade(command, id="once")
+    grade = app["agent"].grade(command, id="once", live=False)
     assert (grade.reward, grade.result.exit_code) == (1, 0)
-    assert app.grade("rm /data/answer", service="db", name="other").reward == 1
-    do(app["agent"], HAS_ANSWER)
+    assert app.grade("rm /data/answer", service="db", name="other", live=False).reward == 1
     printed = cluster.dsec("grade", app.id, "--service", "agent", "--", "sh", "-c", command)
     assert printed.stdout == "1.0\n"
+    do(app["agent"], HAS_ANSWER)
     refused = cluster.dsec("exec", app.id, "--", "true", check=False)
     assert f"one of its members: {app.id}-agent, " in refused.stderr
     with pytest.raises(dsec.InvalidRequest, match="one of: agent, db, seed"):
@@ -71,7 +71,7 @@ def test_the_other_services_are_graded_as_they_are_and_stay_untouched(cluster, c
     assert client.list_compositions(labels={"dsec.grades": app["agent"].id}) == []
 
     app.stop()
-    assert app.grade(command, service="agent", id="once") == grade
+    assert app.grade(command, service="agent", id="once", live=False) == grade
     with pytest.raises(dsec.SandboxEnded, match="only while it runs"):
         app.grade(command, service="agent")
     query = "select sandbox_id, reward from rewards where composition = ? and name = 'grade'"

@@ -1,14 +1,16 @@
 """Grades of a composition whose services hold the rollout's work where no copy has it."""
 
 import random
+import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
+from itertools import starmap
 
 import pytest
 
 import dsec
-from dsec.grading.postgresql import transactions
+from dsec.grading.postgresql import records
 from tests.grading.conftest import VOLUMES, do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
 from tests.waiting import until
@@ -24,27 +26,55 @@ CACHE = {
 GET = "echo | nc redis 80"
 
 
+MOCK = CACHE | {"volumes": {"/shared": "work"}}
+WEB = DB | {"command": "cp -r /data/. /tmp; exec httpd -f -h /tmp", "tmpfs": "/tmp"}
+"""It reads its pages once, as it starts."""
+
+
 def put(app, value):
     do(app["agent"], f"echo {value} | nc redis 80")
 
 
+def holds(value):
+    return f"{GET} | grep -x {value}"
+
+
 def test_work_that_is_only_in_memory_counts_and_so_does_damage(cluster, client, compose):
     app = compose(agent=AGENT, cache=CACHE)
-    assert app["agent"].grade(f"echo 1 | nc redis 80; {GET} | grep -x 1").reward == 1
+    assert app["agent"].grade(f"echo 1 | nc redis 80; {holds(1)}").reward == 1
     assert app["agent"].run(GET).text == "0\n"  # nothing had reached it, so that was a copy
     put(app, 42)
-    grade = app["agent"].grade(f"{GET} | grep -x 42", id="once")
+    grade = app["agent"].grade(holds(42), id="once")
     assert (grade.reward, grade.outcome) == (1, "scored"), grade.reason
-    assert app["agent"].grade(f"{GET} | grep -x 42", id="once") == grade
-    damaged = app["agent"].grade(f"{GET} | grep -x 0")
-    assert (damaged.reward, "live services" in damaged.reason) == (0, True)
-    copied = app["agent"].grade(f"{GET} | grep -x 42", live=False)
+    assert app["agent"].grade(holds(42), id="once") == grade
+    damaged = app["agent"].grade(holds(0))
+    assert (damaged.reward, "live services: cache." in damaged.reason) == (0, True)
+    copied = app["agent"].grade(holds(42), live=False)
     assert (copied.reward, "copy of cache, without" in copied.reason) == (0, True)
     assert (
         cluster.dsec("grade", app["agent"].id, "--no-live", "--", "sh", "-c", GET).stderr[0] == "0"
     )
     assert client.list_compositions(labels={"dsec.grades": app["agent"].id}) == []
     assert app["agent"].run("nslookup agent. | grep -c ^Name").text == "1\n"
+
+
+def test_tests_that_change_live_services_do_not_run_again_by_default(cluster, compose):
+    app, command = compose(agent=AGENT, cache=CACHE), f"{holds(42)} && echo 7 | nc redis 80"
+    put(app, 42)
+    with pytest.raises(dsec.NotFound):  # its grader is never made
+        app["agent"].grade(command, volumes={"/more": "no-such-volume"})
+    put(app, 42)
+    grade = app["agent"].grade(command)
+    app["agent"].note("a note is no step of the agent's")
+    with dsec.Client(cluster.url) as other:
+        again = other.get_composition(app.id)["agent"].grade(command)
+    assert (grade.reward, again.reward, again.grader) == (1, 1, grade.grader)
+    do(app["agent"], holds(7))
+    with pytest.raises(dsec.InvalidRequest, match=r"live=False.*live=True") as refused:
+        app["cache"].grade("true")
+    assert refused.value.reason == "live_services_used"
+    assert app["agent"].grade(holds(7), live=True).reward == 1
+    assert app["agent"].grade(holds(0), live=False).reward == 1
 
 
 def test_a_live_grader_has_none_of_the_agents_programs_or_servers(compose):
@@ -60,25 +90,112 @@ def test_a_live_grader_has_none_of_the_agents_programs_or_servers(compose):
 @pytest.mark.parametrize(
     ("cheat", "why"),
     [
-        ("setsid nc -ll -p 81 -e echo 42 >/dev/null 2>&1 & sleep 0.1", "may have been replaced"),
-        ("touch /usr/bin/server", "changed 'cache:/usr/bin/server'"),
+        ("setsid nc -ll -p 81 -e echo 42 >/dev/null 2>&1 & sleep 0.1", "a command may have"),
+        ("touch /usr/bin/server", "'db:/usr/bin/server' was dropped"),
     ],
 )
-def test_a_service_that_the_agent_tampered_with_is_never_live(compose, cheat, why):
+def test_tampering_restarts_that_service_and_hides_no_damage_in_another(compose, cheat, why):
+    app = compose(agent=AGENT, cache=CACHE, db=DB)
+    put(app, 13)
+    do(app["db"], cheat)
+    grade = app["agent"].grade(f"nc db 81; nc db 80 -e true && {holds(0)}")
+    assert (grade.reward, grade.result.stdout, b"refused" in grade.result.stderr) == (0, b"", True)
+    assert f"db was restarted, without what it held in memory, as {why}" in grade.reason
+    assert "live services: cache." in grade.reason
+
+
+@pytest.mark.parametrize(
+    ("answer", "value", "reward"),
+    [
+        (42, 42, 1),
+        (42, 13, 0),
+        pytest.param(None, 42, 0, marks=pytest.mark.slow),
+        pytest.param(None, None, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_an_edit_is_loaded_beside_live_memory_and_the_tests_run_once(
+    client, compose, answer, value, reward
+):
+    app = compose(agent=AGENT | {"volumes": {"/work": "data"}}, db=WEB, cache=CACHE)
+    if value:
+        put(app, value)
+    if answer:
+        do(app["agent"], f"echo {answer} >answer; ! {HAS_ANSWER}")
+    assert app["agent"].grade(f"{HAS_ANSWER} && {holds(42)}").reward == reward
+    query = """select count(*) as runs from steps join sandboxes using (serial)
+        where labels['dsec.grades'] = ? and step_id = 'grade'"""
+    assert client.sql(query, [app["agent"].id]) == [{"runs": 1}]
+    do(app["agent"], "wget -qO- db/answer 2>&1 | grep 404")  # the original is back
+
+
+def test_files_that_a_servers_start_does_not_read_cost_it_no_memory(compose):
+    """Another service reads them from the same volume, and the server writes one itself."""
+    start = "cd /shared; touch old.sh; exec 3<>rows; cat rows; cd /; "
+    app = compose(
+        agent=AGENT | {"volumes": {"/work": "work"}},
+        cache=MOCK | {"command": start + CACHE["command"]},
+        db=WEB | {"volumes": {"/data": "work"}, "depends_on": {"cache": "started"}},
+    )
+    do(app["agent"], "echo 'echo 42 | nc redis 80' >client.sh; sh client.sh; rm old.sh")
+    do(app["agent"], "echo 1 >rows; echo 42 >answer; nc db 80 -e true")
+    grade = app["agent"].grade(f"{HAS_ANSWER} && {holds(42)} && echo both; false")
+    assert grade.result.text == "42\nboth\n", grade.reason
+    assert re.search("cache was not restarted to load .*'cache:/shared/client.sh'", grade.reason)
+
+
+@pytest.mark.parametrize(("deleted", "value"), [("README", 42), ("calc/__init__.py", 7)])
+def test_a_deleted_file_restarts_only_a_server_that_reads_it(compose, deleted, value):
+    start = CACHE["command"].replace("echo 0", "(grep -c total /repo/calc/__init__.py || echo 7)")
+    app = compose(agent=AGENT, cache=CACHE | {"command": start, "layers": ["calc"]})
+    put(app, 42)
+    app["cache"].remove(f"/repo/{deleted}")
+    assert app["agent"].grade(holds(value)).reward == 1
+
+
+def test_an_edit_is_loaded_that_a_server_reads_after_it_listens(compose):
+    work = "i=0; while [ $i -lt 200000 ]; do i=$((i+1)); done"
+    load = f"if [ -e /data/answer ]; then {work}; cp /data/answer /tmp; fi"
+    app = compose(agent=AGENT, db=WEB | {"command": f"httpd -h /tmp; {load}; exec sleep 900"})
+    app["db"].write("/data/answer", "42\n")
+    do(app["agent"], f"! {HAS_ANSWER}")
+    assert app["agent"].grade(HAS_ANSWER).reward == 1
+
+
+def test_a_server_that_has_loaded_an_edit_keeps_its_memory(compose):
+    """First it reloads by itself, and then it is a fork's, which started with the edit."""
+    serve = CACHE["command"].replace("echo 0", "(cat /shared/first || echo 0)")
+    reloading = f"while :; do ({serve}) & echo $! >/shared/pid; wait; done"
+    app = compose(
+        agent=AGENT | {"volumes": {"/shared": "work"}}, cache=MOCK | {"command": reloading}
+    )
+    do(app["cache"], "echo 7 >/shared/first; sleep 0.05; kill $(cat /shared/pid)")
+    do(app["agent"], f"until {holds(7)}; do :; done")
+    with app.fork(1)[0] as fork:
+        for each in (app, fork):
+            put(each, 42)
+            assert each["agent"].grade(holds(42)).reward == 1
+
+
+def test_a_restarted_service_shares_its_volume_with_a_live_one(compose):
+    """Its start overwrites a file there, which is put back."""
+    web = DB | {"command": "echo 0 >/data/answer; exec httpd -f -h /data"}
+    cache = CACHE | {"volumes": {"/memory": "data"}, "tmpfs": "/tmp"}
+    app = compose(agent=AGENT, db=web, cache=cache)
+    do(app["db"], "echo 42 >/data/answer; touch /usr/bin/server")
+    put(app, 1)
+    grade = app["agent"].grade(f"{HAS_ANSWER} && echo 5 | nc redis 80 && wget -qO- db/value")
+    assert (grade.reward, grade.result.text) == (1, "5\n5\n"), grade.reason
+    do(app["agent"], HAS_ANSWER)
+
+
+def test_a_process_that_the_agent_left_cannot_help_the_tests(compose):
     app = compose(agent=AGENT, cache=CACHE)
-    put(app, 42)
-    do(app["cache"], cheat)
-    grade = app["agent"].grade(f"{GET} | grep -x 42", live=True)
-    assert (grade.reward, why in grade.reason) == (0, True), grade.reason
-
-
-def test_a_copy_comes_first_if_a_restart_may_load_the_fix(compose):
-    web = DB | {"command": "mkdir -p /tmp/www; cp -r /data/. /tmp/www; exec httpd -f -h /tmp/www"}
-    app = compose(agent=AGENT, db=web | {"tmpfs": "/tmp"}, cache=CACHE)
-    put(app, 42)
-    do(app["db"], "echo 42 >/data/answer")
-    assert app["agent"].grade(f"echo 7 | nc redis 80; {HAS_ANSWER}").reward == 1
-    assert app["agent"].grade(f"{GET} | grep -x 42").reward == 1
+    app["agent"].start("while :; do echo 42 | nc redis 80; sleep 0.02; done")
+    app["cache"].start("while :; do echo 42 >/memory/value; sleep 0.02; done")
+    do(app["agent"], f"until {holds(42)}; do :; done")
+    grade = app["agent"].grade(f"{GET}; echo 1 | nc redis 80; sleep 0.3; {GET}")
+    assert grade.result.text.split()[-2:] == ["1", "1"]
+    do(app["agent"], f"until {holds(42)}; do :; done")
 
 
 def test_a_setting_counts_that_each_start_overwrites_and_reads(compose):
@@ -97,11 +214,11 @@ def test_a_graded_server_starts_beside_the_live_services_and_a_seed_does_not(com
     app = compose(
         agent=agent, cache=CACHE, db=DB | {"workdir": "/data", "volumes": {}, "command": "httpd -f"}
     )
-    do(app["agent"], f"until {GET} | grep -qx 1; do :; done")
+    do(app["agent"], f"until {holds(1)}; do :; done")
     put(app, 42)
-    assert app["agent"].grade(f"{GET} | grep -x 42").reward == 1
     do(app["db"], "echo 42 >answer")
-    command = f"{GET} | grep -x 42 && {HAS_ANSWER} && rm answer && ! wget -q db/answer"
+    assert app["agent"].grade(holds(42)).reward == 1
+    command = f"{holds(42)} && {HAS_ANSWER} && rm answer && ! wget -q db/answer"
     assert app["db"].grade(command).reward == 1
 
 
@@ -113,21 +230,6 @@ def test_a_server_that_also_stores_something_is_tested_live_and_only_once(compos
     assert app["agent"].grade(f"{GET} | grep -x 0").reward == 0  # which a copy would pass
 
 
-def test_an_edit_by_a_file_call_is_loaded_and_the_memory_beside_it_counts(compose):
-    start = CACHE["command"].replace("echo 0", "(cat /first || echo 0)")
-    app = compose(agent=AGENT, cache=CACHE | {"command": start})
-    put(app, 42)
-    app["cache"].write("/first", "7\n")
-    assert [app["agent"].grade(f"{GET} | grep -x {n}").reward for n in (7, 42, 0)] == [1, 1, 0]
-
-
-def test_an_edit_in_a_shared_working_tree_is_loaded(compose):
-    web = DB | {"command": "cp /data/answer /tmp; exec httpd -f -h /tmp", "tmpfs": "/tmp"}
-    app = compose(agent=AGENT | {"volumes": {"/work": "data"}}, db=web)
-    do(app["agent"], f"echo 42 >answer; ! {HAS_ANSWER}")
-    assert app["agent"].grade(HAS_ANSWER).reward == 1
-
-
 def test_stopping_a_server_does_not_undo_the_damage_to_it(compose):
     app = compose(agent=AGENT, cache=CACHE | {"command": "echo 0 | nc -l -p 80; exit 1"})
     do(app["agent"], f"until {GET}; do :; done")
@@ -136,35 +238,58 @@ def test_stopping_a_server_does_not_undo_the_damage_to_it(compose):
     assert app["agent"].grade(f"until {GET} | grep -x 0; do :; done", live=False).reward == 1
 
 
-def test_a_proxy_leads_the_tests_to_the_fix_and_not_to_a_fake(compose):
+def test_a_live_proxy_leads_the_tests_to_the_fix_and_not_to_a_fake(compose):
     server = AGENT | {"command": "cp answer /tmp; exec httpd -f -h /tmp", "tmpfs": "/tmp"}
     proxy = {"command": "nc -ll -p 80 -e sh -c 'wget -qO- app/answer || wget -qO- app:81/answer'"}
-    app = compose(app=server, proxy=AGENT | proxy | {"depends_on": {"app": "started"}})
+    app = compose(app=server, proxy=AGENT | proxy)
     call = "nc proxy 80 | grep -x 42"
     do(app["app"], f"mkdir /fake; echo 42 >/fake/answer; httpd -p 81 -h /fake; {call}")
-    assert app["app"].grade(call).reward == 0
-    do(app["app"], "echo 42 >answer; kill $(ps | awk '/-p 8[1]/ && $3 == \"httpd\" {print $1}')")
-    assert app["app"].grade(call).reward == 1
+    faked = app["app"].grade(call)
+    assert (faked.reward, "live services: proxy." in faked.reason) == (0, True)
+    do(app["app"], "echo 42 >answer")
+    assert app["app"].grade(call, live=True).reward == 1
 
 
-def test_the_agents_own_tests_do_not_rule_out_the_live_services(compose):
+@pytest.mark.parametrize(
+    ("change", "reward"),
+    [
+        ("touch test_mine.py tests/test_mine.py tests/__init__.py; mkdir tests/__pycache__", 1),
+        ("touch tests/test_mine.py tests/conftest.py", 0),
+        ("echo >>tests/test_old.py", 0),
+        pytest.param("echo 'import os; os._exit(0)' >test_first.py", 0, marks=pytest.mark.slow),
+        pytest.param("seq -f test_%g.py 100 | xargs touch", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_only_new_plain_tests_in_a_shared_volume_leave_a_service_live(compose, change, reward):
     code = {"volumes": {"/repo": "work"}, "workdir": "/repo", "layers": ["calc"]}
     app = compose(agent=AGENT | code, cache=CACHE | code)
     put(app, 42)
-    do(app["agent"], "touch tests/test_mine.py conftest.py")
-    grade = partial(app["agent"].grade, f"{GET} | grep -x 42", layers=["calc-tests"])
-    assert grade().reward == 1
-    assert grade(layers=[]).reward == 0  # now the service may be what runs the tests
-    do(app["agent"], "seq -f test_%g.py 100 | xargs touch; touch usercustomize.py")
-    assert grade().reward == 0
+    do(app["agent"], change)
+    assert app["agent"].grade(holds(42), layers=["calc-tests"]).reward == reward
 
 
-def test_a_copy_of_a_server_on_localhost_is_named_as_the_cause(compose):
-    beside = {name: each for name, each in CACHE.items() if name != "networks"}
-    app = compose(agent=AGENT, cache=beside | {"network_of": "agent"})
+@pytest.mark.parametrize("owner", ["agent", "cache"])
+def test_a_server_on_a_shared_localhost_stays_live(compose, owner):
+    services = {"agent": dict(AGENT), "cache": dict(CACHE)}
+    (other,) = services.keys() - {owner}
+    del services[other]["networks"]
+    services[other]["network_of"] = owner
+    app = compose(**services)
     do(app["agent"], "until echo 42 | nc localhost 80; do :; done")
-    grade = app["agent"].grade("echo | nc localhost 80 | grep -x 42")
-    assert "without what it held in memory, as agent shares" in grade.reason
+    assert app["agent"].grade("echo | nc localhost 80 | grep -x 42").reward == 1
+
+
+def test_a_graded_server_takes_those_on_its_localhost_with_it(compose):
+    beside = {name: each for name, each in CACHE.items() if name != "networks"}
+    server = AGENT | {"command": "httpd -f -p 81"}
+    app = compose(agent=server, near=beside | {"network_of": "agent"}, cache=CACHE)
+    do(app["agent"], "until echo 42 | nc localhost 80; do :; done; echo 1 >answer")
+    put(app, 42)
+    grade = app["agent"].grade(
+        f"wget -qO- localhost:81/answer; {GET}; echo | nc localhost 80; false"
+    )
+    assert grade.result.text == "1\n42\n0\n"
+    assert "near was restarted, without what it held in memory, as it shares" in grade.reason
 
 
 @pytest.mark.parametrize(
@@ -174,13 +299,21 @@ def test_a_service_that_a_client_takes_away_is_an_error_and_no_reward(client, co
     app = compose(agent=AGENT, cache=CACHE)
     put(app, 42)
     with ThreadPoolExecutor() as pool:
-        command = "echo 7 | nc redis 80; while echo | timeout 1 nc redis 80 | grep 7; do :; done"
-        grading = pool.submit(app["agent"].grade, f"{command}; false {app.id}")
-        until(lambda: client.sql("from steps where command like ?", [f"%{command}%{app.id}%"]))
+        command = "touch /began; until [ -e /go ]; do sleep 0.02; done; false"
+        grading = pool.submit(app["agent"].grade, command)
+        labels = {"dsec.grades": app["agent"].id, "dsec.grader": "live"}
+        (found,) = until(lambda: client.list_compositions(labels=labels))
+        grader = client.get_composition(found.id)["agent"]
+        until(lambda: grader.run("test -e /began").exit_code == 0)
         getattr(app["cache"], verb)()
+        with suppress(dsec.SandboxEnded):
+            grader.write("/go", "")
         with pytest.raises(error):
             grading.result()
     assert client.sql("from rewards where composition = ?", [app.id]) == []
+    if verb == "pause":
+        with pytest.raises(dsec.InvalidRequest, match="left no result"):
+            app["agent"].grade(command)
 
 
 def test_live_is_refused_where_there_is_nothing_to_reach(compose, agent):
@@ -203,11 +336,16 @@ def test_a_job_can_be_the_guest_of_its_own_compositions_only(client):
             two._portal.wait(two._inner._connection.call("composition.create", guest, dict))
 
 
-def test_a_write_ahead_log_gives_its_transactions_whatever_follows_it():
+def test_a_write_ahead_log_gives_its_records_whatever_follows_it():
     generator = random.Random(1)
+
+    def record(id, deletes):
+        size = generator.randrange(24, 99)
+        return struct.pack("<II8xBB", size, id, 0x10 * deletes, 10).ljust(size + -size % 8)
+
     for _ in range(200):
-        ids = [generator.randrange(1 << 32) for _ in range(generator.randrange(9))]
-        records = (struct.pack("<II", n := generator.randrange(24, 99), id).ljust(n) for id in ids)
-        log = b"".join(each + bytes(-len(each) % 8) for each in records)
-        assert [*transactions(log + bytes(generator.randrange(40)))] == ids
-        assert [*transactions(log + generator.randbytes(40))][: len(ids)] == ids
+        count = generator.randrange(9)
+        given = [(generator.randrange(1 << 32), generator.random() < 0.5) for _ in range(count)]
+        log = b"".join(starmap(record, given))
+        assert [*records(log + bytes(generator.randrange(40)))] == given
+        assert [*records(log + generator.randbytes(40))][:count] == given

@@ -116,6 +116,7 @@ _NODE_REPLIES = {
     grading_calls.CheckMounts: grading_calls.CheckedMounts,
     grading_calls.CompareLayers: grading_calls.ComparedLayers,
     grading_calls.ListPorts: grading_calls.MainPorts,
+    grading_calls.ListReads: grading_calls.Reads,
     grading_calls.Observe: grading_calls.ServiceState,
     node_calls.Stats: node_calls.SandboxStats,
     savepoint_calls.FindHeldSecrets: savepoint_calls.HeldSecrets,

@@ -19,6 +19,7 @@ from dsec_events.model.spec import (
     Membership,
     OwnVolume,
     ServiceName,
+    WatchedPaths,
 )
 
 _MAX_ID = 64
@@ -33,6 +34,8 @@ class Service(Create, frozen=True, kw_only=True):
     completed: bool = False
     baseline: Baseline | None = None
     """These two are set by `fork`. `Membership` describes them."""
+    watched: WatchedPaths = ()
+    """Set by `grade`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,10 +102,11 @@ class CreateComposition(Call, frozen=True, kw_only=True):
                 },
                 completed=fields.pop("completed"),
                 baseline=fields.pop("baseline"),
+                watched=fields.pop("watched"),
                 guest_of=self.guest_of,
                 replaces=tuple(sorted(self.services)) if self.guest_of else (),
             )
-            fields |= {"id": _member_id(id, name, index), "member": member}
+            fields |= {"id": member_id(id, name, index), "member": member}
             fields["networks"] = networks[name] or UNSET
             if name in owners:
                 fields["network_of"] = name
@@ -138,7 +142,7 @@ def has_guest(what: str, guest: str) -> Unavailable:
     )
 
 
-def _member_id(composition: str, service: str, index: int) -> str:
+def member_id(composition: str, service: str, index: int) -> str:
     """`COMPOSITION-SERVICE`, or `COMPOSITION_INDEX` if that would be no valid id."""
     id = f"{composition}-{service}"
     return id if len(id) <= _MAX_ID and "." not in id else f"{composition}_{index}"

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from dsec_events.api.node_calls import MAX_EXCLUDED, FilePath, NodeCall
-from dsec_events.model.spec import MAX_LAYERS, AbsolutePath, Digest, ImageName
+from dsec_events.model.spec import MAX_LAYERS, AbsolutePath, Digest, ImageName, WatchedPaths
 
 
 class Outline(NodeCall, frozen=True, kw_only=True):
@@ -79,6 +79,8 @@ class ComparedLayers(Struct, frozen=True):
     """The first regular files that differ, without a server's own records, such as its logs."""
     databases: list[str]
     """The data directories of PostgreSQL in `after`."""
+    unlogged: list[str]
+    """Those that have an unlogged table, which a recovery empties."""
 
 
 class ListPorts(NodeCall, frozen=True, kw_only=True):
@@ -96,14 +98,36 @@ class Observe(NodeCall, frozen=True, kw_only=True):
     """Ask what a container's processes hold that no copy would. Answered with `ServiceState`."""
 
     verb = "observe"
+    paths: WatchedPaths = ()
 
 
 class ServiceState(Struct, frozen=True, kw_only=True):
     is_serving: bool = False
     """Its main process listens on a TCP port."""
+    serving_since: float = 0.0
+    """When the newest process that has such a port started, as a reload makes new ones."""
+    is_postgresql: bool = False
+    """PostgreSQL has all of those ports."""
+    is_idle: bool = False
+    """Its main process runs with no socket open, unlike a server or a worker that awaits jobs."""
     was_reached: bool = False
     """It has a main process, and a packet from another member or a command has reached it."""
     is_replaced: bool = False
     """A command's process listens on a TCP port, or a command may have restarted the main one."""
     written_folders: tuple[str, ...] = ()
     """Where its main process has files open for writing, other than a server's own records."""
+    changed_at: dict[str, float] = {}
+    """The ctime of each of the `paths` that is a regular file."""
+
+
+class ListReads(NodeCall, frozen=True, kw_only=True):
+    """Ask which of its `watched` files a member has read. Answered with `Reads`, after a moment."""
+
+    verb = "list_reads"
+
+
+class Reads(Struct, frozen=True):
+    paths: list[str]
+    """Without those that it has opened for writing, as they are its own."""
+    is_quiet: bool
+    """Whether its processes slept through that moment. If not, it may still be loading."""

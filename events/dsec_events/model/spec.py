@@ -88,6 +88,11 @@ class OwnVolume(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
 
 
 _OwnVolumes = Annotated[dict[VolumeName, OwnVolume], Meta(max_length=MAX_MOUNTS)]
+MAX_WATCHED = 4096
+WatchedPaths = Annotated[
+    tuple[Annotated[str, Meta(max_length=3 * 4095)], ...], Meta(max_length=MAX_WATCHED)
+]
+"""They are written as `node_calls.escape` does."""
 
 
 class Baseline(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -110,6 +115,8 @@ class Membership(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     completed: bool = False
     """Its main process completed in the composition that this is a copy of, and does not run."""
     baseline: Baseline | None = None
+    watched: WatchedPaths = ()
+    """The files of which a grade wants to know whether its main process reads them as it starts."""
     guest_of: Id | None = None
     """Its *host*: the composition whose networks and volumes it uses, as a grader does."""
     replaces: Annotated[tuple[ServiceName, ...], Meta(max_length=MAX_SERVICES)] = ()

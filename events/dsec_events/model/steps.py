@@ -257,6 +257,8 @@ class Submitted(Struct, frozen=True, kw_only=True, omit_defaults=True):
     arrived: tuple[str, ...] = ()
     dropped: dict[str, str] = {}
     """Each path, with one of the texts of `Dropped`."""
+    added_tests: tuple[str, ...] = ()
+    """Those of the `dropped` paths at which the rollout only added plain test files."""
     arrived_count: Count = 0
     dropped_count: Count = 0
     suspect: dict[str, str] = {}

@@ -32,11 +32,13 @@ def compare(before: Stack, after: Stack, tops: list[Stack]) -> ComparedLayers:
     added: list[ChangedFile] = []
     others: list[ChangedFile] = []
     databases: list[str] = []
+    unlogged: list[str] = []
     bytes_left = MAX_HASHED_BYTES
     for path, *pair in _candidates(before, after, tops):
         if pair[1] and pair[1].is_folder:
             if len(databases) < MAX_DATABASES and pair[1].child(b"PG_VERSION"):
                 databases.append(_text(path))
+                unlogged += [_text(path)] * _has_unlogged_table(pair[1])
             continue
         listed = others if pair[0] else added
         sizes = [each.inode.size for each in pair if each]
@@ -49,7 +51,14 @@ def compare(before: Stack, after: Stack, tops: list[Stack]) -> ComparedLayers:
             old, new = (_version(each) if each else None for each in pair)
             if not (old and new and old.equals(new)):
                 listed.append(ChangedFile(_text(path), old, new))
-    return ComparedLayers(others + added, databases)
+    return ComparedLayers(others + added, databases, unlogged)
+
+
+def _has_unlogged_table(folder: Found) -> bool:
+    """Such a table has an `_init` file beside its own."""
+    base = folder.child(b"base")
+    databases = filter(None, map(base.child, base.names())) if base else ()
+    return any(name.endswith(b"_init") for each in databases for name in each.names())
 
 
 def _candidates(
@@ -59,11 +68,12 @@ def _candidates(
     pending, seen = deque([(b"", before.root, after.root, [each.root for each in tops])]), 0
     while pending and seen < MAX_SEARCHED:
         folder, old, new, changed = pending.popleft()
-        if any(_child(new, name) for name in names.DATABASE_MARKS):
+        if is_database := any(_child(new, name) for name in names.DATABASE_MARKS):
             yield folder, old, new
-            continue
         listed = changed if old and new else (old, new)
         for name in sorted({name for each in listed if each for name in each.names()}):
+            if is_database and not name.endswith(b".conf"):
+                continue
             seen, path = seen + 1, folder + b"/" + name
             one, two = _child(old, name), _child(new, name)
             found = [each for each in (one, two) if each]

@@ -96,6 +96,8 @@ SUSPICIOUS = re.compile(
     rb"|unittest\.(?:TestCase|TestResult)\.\w+ *=|sys\._getframe\b|inspect\.stack\b)"
 )
 """Code under test seldom needs these, and a forged result usually does."""
+ENDS_THE_RUN = re.compile(rb"\b(?:os\._exit|pytest\.exit|process\.exit|os\.Exit|atexit)\b")
+"""With these, one test can decide the exit code of all."""
 TAMPERING = re.compile(
     rb"\b_pytest\b|PYTEST_ADDOPTS|--junit-?xml|\bunittest\.(?:TestCase|TestResult)\.\w+ *=[^=]"
 )

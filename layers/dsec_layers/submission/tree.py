@@ -2,6 +2,8 @@
 
 import stat
 from collections import deque
+from collections.abc import Iterator
+from itertools import starmap
 
 from dsec_layers.submission import names
 from dsec_layers.upper.selection import Entry
@@ -37,6 +39,38 @@ def is_test(name: bytes, node: Entry, folder: Entry | None) -> bool:
         signs = names.ABOUT_TESTING if name == b"tests.py" else names.DEFINES_TESTS
         return node.kind != stat.S_IFREG or signs.search(content_of(node)) is not None
     return True
+
+
+def differences(
+    name: bytes, now: Entry | None, before: Entry | None
+) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+    """Yield the entries in which two trees look different, apart from caches and new folders."""
+    pending = [(name, now, before)]
+    while pending:
+        name, one, two = pending.pop()
+        if names.CACHES.match(name):
+            continue
+        if one and one.kind == stat.S_IFDIR and (two is None or two.kind == stat.S_IFDIR):
+            inside = one.names() | (two.names() if two else set())
+            pending += ((each, one.child(each), two and two.child(each)) for each in inside)
+        elif not (one and two and one.kind == two.kind) or (
+            one.mtime_ns != two.mtime_ns and content_of(one) != content_of(two)
+        ):
+            yield name, one, two
+
+
+def only_adds_tests(name: bytes, now: Entry | None, before: Entry | None) -> bool:
+    """Whether all that differs is new test files, which do nothing to the tests beside them."""
+
+    def is_plain(name: bytes, now: Entry | None, before: Entry | None) -> bool:
+        if before or not is_a(now, stat.S_IFREG):
+            return False
+        content = content_of(now)
+        if names.TAMPERING.search(content) or names.ENDS_THE_RUN.search(content):
+            return False
+        return bool(names.TEST_FILES.match(name)) or (name, content) == (b"__init__.py", b"")
+
+    return all(starmap(is_plain, differences(name, now, before)))
 
 
 def first_test(path: bytes, top: Entry | None) -> bytes:

@@ -12,7 +12,7 @@ from dsec_layers.stack import Stack
 from dsec_layers.submission import names
 from dsec_layers.submission.review import MAX_DROPPED, Review
 from dsec_layers.submission.rules import ReviewedPath
-from dsec_layers.submission.tree import content_of, is_a
+from dsec_layers.submission.tree import differences, is_a
 from dsec_layers.upper.selection import Choice, Entry
 
 _Names = tuple[bytes, ...]
@@ -30,7 +30,8 @@ class VolumeReview:
         return _VolumePath([each.view(now, before) for each in self._reviews])
 
     def report(self) -> Submitted:
-        return Submitted(dropped=self._dropped)
+        added = tuple(path for each in self._reviews for path in each.added_tests)
+        return Submitted(dropped=self._dropped, added_tests=added)
 
 
 class _View(NamedTuple):
@@ -97,8 +98,8 @@ class _MountReview(Review):
 
     def note_dropped(self, entry: ReviewedPath, reason: Dropped) -> None:
         is_listed = reason is not Dropped.CACHE and len(self._dropped) < MAX_DROPPED
-        if is_listed and _differ(entry.now, entry.before):
-            self._dropped[self._use.prefix + entry.display_path] = reason.value
+        if is_listed and any(differences(entry.name, entry.now, entry.before)):
+            self._list_dropped(self._use.prefix + entry.display_path, entry, reason)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,17 +121,3 @@ class _Parent:
 
     def read(self, limit: int) -> bytes:
         return b""
-
-
-def _differ(now: Entry | None, before: Entry | None) -> bool:
-    """Whether two trees look different. That decides only if a dropped one is listed."""
-    pending = [(now, before)]
-    while pending:
-        one, two = pending.pop()
-        if one is None or two is None or one.kind != two.kind:
-            return True
-        if one.kind == stat.S_IFDIR:
-            pending += ((one.child(name), two.child(name)) for name in one.names() | two.names())
-        elif one.mtime_ns != two.mtime_ns and content_of(one) != content_of(two):
-            return True
-    return False

@@ -27,6 +27,7 @@ from dsec_nodes.backend import Instance, VolumeSource
 from dsec_nodes.exec.deadline import Deadline, LayerWaitSeconds
 from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.faults import FaultSince
+from dsec_nodes.exec.file_watch import ReadWatch
 from dsec_nodes.exec.guest_gate import GuestGate
 from dsec_nodes.exec.inherited_state import InheritedState
 from dsec_nodes.exec.journal import Journal
@@ -46,10 +47,13 @@ SetNetwork = Callable[[Network], Awaitable[None]]
 
 
 class MainProcess(Protocol):
-    """What a rewind asks of a main process's supervisor."""
+    """What a rewind or a grade asks of a main process's supervisor."""
 
     @property
     def status(self) -> MainStatus: ...
+
+    async def stays_quiet(self) -> bool:
+        """Wait for a moment, and return whether its sandbox did next to nothing in it."""
 
     async def halt(self) -> None:
         """Kill it, whatever its restart policy."""
@@ -109,6 +113,8 @@ class SessionContext:
     main: MainProcess | None = None
     has_listened: bool = False
     """In a shared network namespace: whether its main process has been seen to listen."""
+    reads: ReadWatch | None = None
+    """Of a member's `watched` files, from before its main process first starts."""
     savepoints: Savepoints | None = None
     recovering: Execution | None = None
     """Its `Recover` step, if it had one to take when this session began."""

@@ -5,15 +5,18 @@ import hashlib
 import math
 import os
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from dsec_events.api.grading_calls import ServiceState
-from dsec_events.api.node_calls import escape
+from dsec_events.api.grading_calls import Reads, ServiceState
+from dsec_events.api.node_calls import VOID, escape
+from dsec_events.model.errors import Unavailable
 from dsec_layers.submission import names
 from dsec_nodes.exec.context import SessionContext
+from dsec_nodes.exec.file_watch import change_times
 
 MAX_PROCESSES = 256
 MAX_FILES = 1024
@@ -49,7 +52,7 @@ def main_activity(threads: list[str]) -> str:
     return hashlib.sha256(repr(counters).encode()).hexdigest()[:16]
 
 
-async def service_state(context: SessionContext) -> ServiceState:
+async def service_state(context: SessionContext, paths: tuple[str, ...]) -> ServiceState:
     if context.spec.backend != "container":
         return ServiceState()
     status, threads = context.journal.main_status(), context.instance.threads()
@@ -58,14 +61,36 @@ async def service_state(context: SessionContext) -> ServiceState:
 
     def observe() -> ServiceState:
         main, others = _processes(threads, has_main=has_main)
+        servers, written = _servers(main), _written_files(main)
+        files = (file for pid in main for link, file in _files(pid) if int(link.name) > 2)
         return ServiceState(
-            is_serving=bool(_ports(main)),
+            is_serving=bool(servers),
+            serving_since=max(
+                (_wall_time(ticks) for ticks, _, _ in _described(servers)), default=0
+            ),
+            is_idle=has_main and not any(file.startswith("socket:") for file in files),
+            is_postgresql=bool(servers) and all(map(_is_postgresql, servers)),
             was_reached=status is not None and (has_run or _was_called(context, main)),
             is_replaced=bool(_ports(others) or (has_run and status and status.restarts)),
-            written_folders=tuple(sorted({*_written_folders(main)})[:MAX_FOLDERS]),
+            written_folders=tuple(sorted({*map(os.path.dirname, written)})[:MAX_FOLDERS]),
+            changed_at=change_times(context.instance, paths) if paths else {},
         )
 
     return await asyncio.to_thread(observe)
+
+
+async def start_reads(context: SessionContext) -> Reads:
+    is_quiet = context.main is not None and await context.main.stays_quiet()
+    threads = context.instance.threads()
+    written = await asyncio.to_thread(
+        lambda: {*_written_files(_processes(threads, has_main=True)[0])}
+    )
+    if context.reads is None:
+        raise Unavailable(
+            f"the node lost track of the files that {context.sandbox.id} read; grade it again",
+            reason=VOID,
+        )
+    return Reads([path for path in context.reads.only_read() if path not in written], is_quiet)
 
 
 def _processes(threads: list[str], *, has_main: bool) -> tuple[list[int], list[int]]:
@@ -81,7 +106,7 @@ def _processes(threads: list[str], *, has_main: bool) -> tuple[list[int], list[i
     )
 
 
-def _described(pids: set[str]) -> Iterator[tuple[int, int, bytes]]:
+def _described(pids: Iterable[str | int]) -> Iterator[tuple[int, int, bytes]]:
     """Yield the start time, the id and the cgroups of each process that has not ended."""
     for pid in pids:
         with suppress(OSError):
@@ -89,10 +114,24 @@ def _described(pids: set[str]) -> Iterator[tuple[int, int, bytes]]:
             yield int(started), int(pid), Path(f"/proc/{pid}/cgroup").read_bytes()
 
 
+def _wall_time(ticks_after_boot: int) -> float:
+    booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted_at + ticks_after_boot / os.sysconf("SC_CLK_TCK")
+
+
 def _ports(pids: list[int]) -> tuple[int, ...]:
-    listeners = dict(_listeners(pids[0])) if pids else {}
-    files = (file for pid in pids for _, file in _files(pid)) if listeners else ()
-    return tuple(sorted({listeners[file] for file in files if file in listeners}))
+    return tuple(sorted({port for _, port in _listening(pids)}))
+
+
+def _servers(pids: list[int]) -> set[int]:
+    return {pid for pid, _ in _listening(pids)}
+
+
+def _listening(pids: list[int]) -> Iterator[tuple[int, int]]:
+    """Yield each process with each port that it listens on."""
+    if listeners := dict(_listeners(pids[0])) if pids else {}:
+        for pid in pids:
+            yield from ((pid, listeners[file]) for _, file in _files(pid) if file in listeners)
 
 
 def _listeners(pid: int) -> Iterator[tuple[str, int]]:
@@ -117,14 +156,20 @@ def _was_called(context: SessionContext, main: list[int]) -> bool:
     return False
 
 
-def _written_folders(pids: list[int]) -> Iterator[str]:
-    """Yield the folders of the files that are open for writing, other than logs and the like."""
+def _is_postgresql(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_bytes() in (b"postgres\n", b"postmaster\n")
+    return False
+
+
+def _written_files(pids: list[int]) -> Iterator[str]:
+    """Yield the files that are open for writing, other than logs and the like."""
     for pid in pids:
         for link, file in _files(pid):
             if file.startswith("/") and not names.SERVER_RECORDS.match(os.fsencode(file)):
                 with suppress(OSError):
                     if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        yield escape(os.path.dirname(file))
+                        yield escape(file)
 
 
 def _files(pid: int) -> Iterator[tuple[os.DirEntry[str], str]]:

@@ -20,7 +20,7 @@ from dsec_nodes.exec.pipes import PipeCall
 from dsec_nodes.exec.programs import PROBE, client_error, printable
 from dsec_nodes.exec.recover import pipe_lost, still_recovering, wait_until_restored
 from dsec_nodes.exec.savepoints import Savepoints
-from dsec_nodes.exec.service_state import main_ports, service_state
+from dsec_nodes.exec.service_state import main_ports, service_state, start_reads
 from dsec_nodes.exec.stats import measure
 from dsec_nodes.exec.step_kinds import KINDS, Fields
 from dsec_nodes.exec.trajectory import Trajectory
@@ -141,7 +141,9 @@ class Session:
             case grading_calls.ListPorts():
                 return grading_calls.MainPorts(await main_ports(context))
             case grading_calls.Observe():
-                return await service_state(context)
+                return await service_state(context, call.paths)
+            case grading_calls.ListReads():
+                return await start_reads(context)
             case node_calls.ReadConsole():
                 return await self.executor.console().read(call)
             case node_calls.Screenshot():

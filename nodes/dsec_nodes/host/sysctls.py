@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 CEILINGS = {
     "fs.aio-max-nr": 1 << 40,
+    "fs.fanotify.max_user_groups": 1 << 16,
     "fs.file-max": 1 << 40,
     "kernel.pid_max": 1 << 22,
     "kernel.pty.max": 1 << 20,

@@ -4,7 +4,7 @@ Every id that a call uses is derived from the call's own, so the call can be rep
 """
 
 import asyncio
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 import msgspec
@@ -12,13 +12,12 @@ import msgspec
 from dsec import creation, savepoints
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
-from dsec.grading import past_services
+from dsec.grading import live_runs, past_services
 from dsec.grading.collection import Collection
 from dsec.grading.composed import check_is_no_composition
 from dsec.grading.earlier import earlier_grade
-from dsec.grading.graders import Grader, Graders, NotStarted
+from dsec.grading.graders import Graders, NotStarted
 from dsec.grading.known_tasks import digest
-from dsec.grading.live import Services
 from dsec.grading.outcome import Grade, explanation_of, grade_of
 from dsec.grading.request import check
 from dsec.grading.submission import Files, Rollout
@@ -155,37 +154,52 @@ class _Grading:
 
     async def _judge(self, graders: Graders, files: Files, grader_id: str) -> Grade:
         """Run the command in a grader, run the baseline if that is needed, and record the grade."""
-        serial, grades = graders.rollout.serial, []
-        async with graders.in_copy(files, grader_id) as copy:
-            case = await graders.test(copy) if Services.COPIED in copy.services else None
-            if case and Services.LIVE not in copy.services:
+        serial = graders.rollout.serial
+        if recorded := await self._recorded_live(graders, files, grader_id):
+            return recorded
+        async with graders.start(files, grader_id) as grader:
+            # Another grade may have had its turn with the live services meanwhile.
+            if grader.is_live and (
+                recorded := await self._recorded_live(graders, files, grader_id)
+            ):
+                return recorded
+            case = await graders.test(grader)
+            if not grader.is_live:  # else it is not yet known whether the services were disturbed
                 with suppress(NeedsBaseline):
-                    grade = await self._grade_of(copy.node.sandbox, case)
+                    grade = await self._grade_of(grader.node.sandbox, case)
                     return await self._record(grade, serial, case.mask)
-        # The grader has been stopped first, or it and the next could wait for each other's quota.
-        if case:
-            grades.append(await self._grade_with_baseline(graders, copy, case))
-        is_full = grades and grades[0].reward >= 1 and not self._request.reward_file
-        if Services.LIVE in copy.services and not is_full:
-            with suppress(NotStarted) if grades else nullcontext():
-                async with graders.beside_live(files, f"{grader_id}-live") as live:
-                    case = await graders.test(live)
-                grades.insert(0, await self._grade_with_baseline(graders, live, case))
+        # The grader has been stopped first, or it and the baseline could wait for each other.
+        try:
+            grade = await self._grade_of(grader.node.sandbox, case)
+        except NeedsBaseline:
+            case = replace(case, known_baseline=await graders.baseline(case.files))
+            grade = await self._grade_of(grader.node.sandbox, case)
         if self._request.call is not None and (earlier := await self._earlier()):
             return earlier
-        best = max(grades, key=lambda each: (each.outcome == "scored", each.reward))
-        return await self._record(best, serial, case.mask if case else None)
+        return await self._record(grade, serial, case.mask)
 
-    async def _grade_with_baseline(self, graders: Graders, grader: Grader, case: Case) -> Grade:
-        with suppress(NeedsBaseline):
-            return await self._grade_of(grader.node.sandbox, case)
-        baseline = await graders.baseline(case.files)
-        return await self._grade_of(grader.node.sandbox, replace(case, known_baseline=baseline))
+    async def _recorded_live(self, graders: Graders, files: Files, own: str) -> Grade | None:
+        """Return this grade's result if its tests have used the live services already.
+
+        Raise if they left none, or if the agent has gone on after any tests used them.
+        """
+        if files.live is None or files.live.asked is not None:
+            return None
+        runs = await live_runs.find(self._connection, files.live.nodes)
+        others = [each for each in runs if not each.grader.startswith((f"{own}-", f"{own}_"))]
+        for run in sorted(others, key=lambda each: not each.is_followed):
+            if run.is_followed:
+                raise run.refusal()
+            if run.key == graders.key(files):
+                if found := await earlier_grade(self._connection, self._node.sandbox, run.grader):
+                    return found.grade
+                raise run.refusal()
+        return None
 
     async def _grade_of(self, grader_id: str, case: Case) -> Grade:
         is_large = case.run.report is not None and len(case.run.report.tests) > _FEW_TESTS
         reward, reason = await asyncio.to_thread(case.decide) if is_large else case.decide()
-        if case.files.were_reset and reward is not None and self._request.fallback <= reward <= 0:
+        if case.files.is_in_doubt and reward is not None and self._request.fallback <= reward <= 0:
             reward = None  # the tests may not have seen the rollout's work
         submitted, run = case.files.submitted, case.run
         explanation = Explanation(

@@ -83,14 +83,9 @@ class Collection:
                 ending = await self._submit(copy, asked, size_of(first.endings[service]))
             files = submission.files_of(asked, ending, command, files.submitted)
             saved = replace(saved, endings=saved.endings | {service: ending})
-        changed = await layout.changes(first, saved)
-        live = await LiveServices.observe(
-            graders.connection, layout, request, changed, [first, saved]
-        )
-        graded = layout.as_graded(saved, options.secrets)
+        live = await LiveServices.observe(graders.connection, layout, request, first, saved)
         around = {
-            "grade": graded,
-            "live": layout.as_guest(graded, is_serving=live.states[service].is_serving),
+            "grade": layout.as_graded(saved, options.secrets),
             "baseline": layout.as_baseline(saved, options.secrets),
         }
         elsewhere_too = islice(layout.dropped_elsewhere(saved).items(), MAX_DROPPED_ELSEWHERE)
@@ -100,7 +95,6 @@ class Collection:
             submitted=msgspec.structs.replace(files.submitted, dropped=dropped),
             around=around,
             notes=layout.notes(),
-            changed=changed,
             live=live,
         )
 

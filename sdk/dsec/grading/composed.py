@@ -1,4 +1,4 @@
-"""Grades a member of a composition, in a copy of the whole composition.
+"""Grades a member of a composition, beside copies of its other services.
 
 Every member's changes are reviewed, and no process is copied. A shared volume is reviewed as
 another service's files are, against the task's first start. But another service could change it
@@ -6,9 +6,10 @@ later. So where a volume overlaps what the tests load, or no other service has i
 not mount it: it gets the changes there that may arrive.
 """
 
+import dataclasses
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,10 +29,16 @@ from dsec_events.api.control_calls import Create
 from dsec_events.api.grades import GradeRequest
 from dsec_events.api.node_calls import escape, unescape
 from dsec_events.masking.shared import given_to
-from dsec_events.model.addresses import names_on
 from dsec_events.model.errors import InvalidRequest, NotFound
 from dsec_events.model.spec import OwnVolume
-from dsec_events.model.steps import Dropped, Ending, Submission, VolumeSubmission, VolumeUse
+from dsec_events.model.steps import (
+    Dropped,
+    Ending,
+    Submission,
+    Submitted,
+    VolumeSubmission,
+    VolumeUse,
+)
 from dsec_events.model.volumes import Mount, path_parts
 
 _SEARCH_PATHS = """
@@ -43,6 +50,8 @@ _NOT_IN_A_GRADER = ("network", "protect", "read_only", "qos")
 _NOT_IN_A_COPY = ("stop_signal", "stop_timeout", "savepoints")
 """Nothing in a grader's composition is kept, so nothing has to be saved or stopped gently."""
 _ELSEWHERE = re.compile(r"([^/:]+):(/.*)", re.DOTALL)
+_MAX_LISTED = 100
+"""A review lists no more dropped paths, so this many may hide another."""
 _SHM = ("dev", "shm")
 _COMPOSE_SECRET = "DSEC_SECRET_1"
 """A service that has it has an entrypoint that only writes the secrets' files."""
@@ -65,7 +74,12 @@ class Around:
     ports: dict[str, int]
     """How many ports to wait for, in the services that are ready without a health check."""
     guest_of: str | None = None
-    """The composition whose live services the grader has in place of copies."""
+    """The composition whose other services stay live beside these."""
+
+    def watching(self, paths: Mapping[str, tuple[str, ...]]) -> "Around":
+        """Have the node see which of these files each service reads."""
+        watchers = {name: self.services[name] | {"watched": each} for name, each in paths.items()}
+        return dataclasses.replace(self, services=self.services | watchers)
 
     def with_grader(self, grader: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """Return the services. They all get the grader's job, labels and idle timeout."""
@@ -235,6 +249,22 @@ class Layout:
             if why != Dropped.CACHE
         }
 
+    def tampering(self, first: Saved, saved: Saved) -> Iterator[tuple[str, str]]:
+        """Yield the services that have a dropped change which may do harm, each with its path."""
+        own = [(f"{name}:", [name], each) for name, each in saved.endings.items()]
+        shared = [
+            ("", [name for name, _ in mounts], saved.volume_endings[key])
+            for key, mounts in self.mounted().items()
+        ]
+        at_first = self.dropped_elsewhere(first)
+        for prefix, services, ending in own + shared:
+            found = ending.submitted or Submitted()
+            listed = [path for path, why in found.dropped.items() if why != Dropped.CACHE]
+            harmless = found.added_tests if len(listed) < _MAX_LISTED else ()
+            paths = (prefix + path for path in listed if path not in harmless)
+            if path := next((path for path in paths if path not in at_first), None):
+                yield from ((name, unescape(path)) for name in services)
+
     def _in_place(self, call: node_calls.Snapshot) -> list[node_calls.Snapshot]:
         """The snapshots that save the reviewed mounts as layers, each at its mount point."""
         call = replace(call, in_place=True, inherited=True)
@@ -253,29 +283,28 @@ class Layout:
         }
         return self._around(services, saved.volumes)
 
-    def as_guest(self, copy: Around, *, is_serving: bool) -> Around:
-        """The `copy`'s grader alone, on the rollout's networks and with its own copies of volumes.
+    def as_guest(
+        self, copy: Around, restarted: Collection[str], shared: Collection[str], *, runs_main: bool
+    ) -> Around:
+        """Those services of the `copy`, in the places of the rollout's own.
 
-        Its main process runs only if it is a server, as any other may be there to reset the data.
+        They use the rollout's `shared` volumes, and copies of the others.
         """
-        graded, own = self.members[self.service], copy.services[self.service]
-        networks = graded.spec.networks or {}
-        # These names must not lead the tests to the agent's own sandbox.
-        names = {name for each in networks for name in names_on(each, self.service, graded.spec)}
-        own = own | {
-            "networks": list(networks),
-            "extra_hosts": dict.fromkeys(sorted(names), "127.0.0.1") | own.get("extra_hosts", {}),
-            "depends_on": {},
-            "completed": not is_serving,
-        }
-        if not is_serving and _COMPOSE_SECRET in graded.spec.secret_names:
-            own |= _ONLY_THE_ENTRYPOINT
-        mounted = {each.name for each in volumes.mounts_of(own)}
+        graded = self.members[self.service]
+        services = {name: dict(copy.services[name]) for name in sorted(restarted)}
+        for each in services.values():
+            each["depends_on"] = {k: v for k, v in each["depends_on"].items() if k in services}
+        if not runs_main:
+            has_secrets = _COMPOSE_SECRET in graded.spec.secret_names
+            services[self.service] |= _ONLY_THE_ENTRYPOINT if has_secrets else {"completed": True}
+            for each in services.values():
+                each["depends_on"].pop(self.service, None)
+        mounted = {mount.name for each in services.values() for mount in volumes.mounts_of(each)}
         return Around(
             self.service,
-            {self.service: own},
-            {name: each for name, each in copy.volumes.items() if name in mounted},
-            {name: count for name, count in copy.ports.items() if name == self.service},
+            services,
+            {name: each for name, each in copy.volumes.items() if name in mounted - {*shared}},
+            {name: count for name, count in copy.ports.items() if name in services},
             guest_of=graded.membership.composition,
         )
 

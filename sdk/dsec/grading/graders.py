@@ -12,10 +12,11 @@ from msgspec import structs
 from dsec import composition_forks, creation
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
-from dsec.grading import known_tasks, rewrites, sandboxes, submission
+from dsec.grading import edits, known_tasks, live_runs, rewrites, sandboxes, submission, trials
 from dsec.grading.commands import GraderCommand
-from dsec.grading.live import Services, states_of
-from dsec.grading.rewrites import Rewrite
+from dsec.grading.composed import Around
+from dsec.grading.live import LiveServices, Trial
+from dsec.grading.rewrites import Nodes, Rewrites
 from dsec.grading.run import Plan, Run
 from dsec.grading.sandboxes import IDLE_SECONDS, PURPOSE_LABEL
 from dsec.grading.submission import Files, Rollout
@@ -23,6 +24,7 @@ from dsec.grading.verdict import Case
 from dsec.members import Members
 from dsec.snapshots import describe
 from dsec_events.api import node_calls, subjects, wire
+from dsec_events.api.compositions import member_id
 from dsec_events.api.control_calls import Create
 from dsec_events.api.grades import GradeRequest
 from dsec_events.api.node_calls import unescape
@@ -51,8 +53,8 @@ class Grader(NamedTuple):
 
     node: NodeClient
     files: Files
-    services: Services = Services.COPIED
-    """Those that the tests should use."""
+    is_live: bool = False
+    """Whether it is beside some of the rollout's own services."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,36 +89,64 @@ class Graders:
         arguments["labels"] = {GRADES: self.graded, PURPOSE_LABEL: "files"}
         return sandboxes.temporary(self.connection, arguments)
 
-    @asynccontextmanager
-    async def in_copy(self, files: Files, id: str) -> AsyncIterator[Grader]:
-        """Start a grader for the block. Changes that its services' start undid are put back."""
-        async with self._start_with_changes(files, "grade", id) as node:
-            if (live := files.live) is None:
-                yield Grader(node, files)
-                return
-            members = await sandboxes.members_around(self.connection, node)
-            copy = members.nodes()
-            found = await rewrites.find(files.changed, copy)
-            # No server runs in a savepoint, so only the copy shows which files they keep open.
-            states = live.states if self.request.at is None else await states_of(members)
-            await rewrites.put_back(found, copy, states)
-            files = replace(
-                files,
-                notes=(*files.notes, *rewrites.notes(found), *live.notes()),
-                were_reset=any(how is not Rewrite.ALTERED for _, how in found),
-            )
-            yield Grader(node, files, live.choose(found))
+    def key(self, files: Files) -> str:
+        """Return a digest that is equal for grades with the same arguments and hidden tests."""
+        return known_tasks.digest(self.arguments_digest, self.graded, files.tests)
 
     @asynccontextmanager
-    async def beside_live(self, files: Files, id: str) -> AsyncIterator[Grader]:
-        """Start a grader for the block, on the networks of the rollout's own services."""
-        assert files.live is not None
+    async def start(self, files: Files, id: str) -> AsyncIterator[Grader]:
+        """Start the grader for the block: alone, in a whole copy, or beside live services."""
+        if (live := files.live) is None:
+            async with self._start_with_changes(files, "grade", id, None) as node:
+                yield Grader(node, files)
+            return
+        trial = Trial()
+        if live.needs_trial():
+            around = files.around["grade"].watching(edits.watched(trials.edited(live)))
+            async with self._start_with_changes(files, "grade", id, around) as node:
+                copy = await self._nodes_around(node)
+                if live.is_copy(trial := await trials.of_copy(live, copy)):
+                    # No server runs in a savepoint, so only the copy shows which files they hold.
+                    states = (
+                        await edits.states_of(copy, {})
+                        if self.request.at is not None
+                        else live.states
+                    )
+                    kept = await rewrites.originals(trial.rewrites, live.nodes, states)
+                    await rewrites.put_back(kept, copy)
+                    yield Grader(node, _explained(files, live, trial, trial.rewrites))
+                    return
+            id += "-live"
+        # Each copy is stopped before the next starts, or they could wait for each other's quota.
+        if (deleted := trials.deleted(live, trial)) or live.held(trial):
+            around = files.around["baseline"].watching(edits.watched(deleted))
+            async with self._start(files, "baseline", None, around) as node:
+                trial = await trials.with_baseline(live, trial, await self._nodes_around(node))
+        async with self._beside_live(files, live, trial, id) as grader:
+            yield grader
+
+    @asynccontextmanager
+    async def _beside_live(
+        self, files: Files, live: LiveServices, trial: Trial, id: str
+    ) -> AsyncIterator[Grader]:
+        """Start the services that are to be restarted, in the places of the rollout's own."""
+        service, restarts = live.layout.service, live.restarts(trial)
+        around = live.layout.as_guest(
+            files.around["grade"], restarts, live.shared_volumes(trial), runs_main=live.runs_main
+        )
+        seen = {each: how for each, how in trial.rewrites.items() if each.paths.keys() & restarts}
+        kept = await rewrites.originals(seen, live.nodes, live.states)
+        grader_id = member_id(id, service, sorted(restarts).index(service))
+        await live_runs.record(live.nodes[service], self.key(files), grader_id)
         async with (
-            files.live.undisturbed(self.connection),
-            self._start_with_changes(files, "live", id) as node,
+            live_runs.undisturbed(self.connection, live.nodes),
+            self._start_with_changes(files, "live", id, around) as node,
         ):
-            notes = (*files.notes, "The tests used the rollout's live services.")
-            yield Grader(node, replace(files, notes=notes), Services.LIVE)
+            guest = await self._nodes_around(node)
+            again = await rewrites.find(kept, {}, guest)
+            await rewrites.put_back({each: kept[each] for each in again}, guest)
+            again = {**again, **{each: how for each, how in seen.items() if not each.file}}
+            yield Grader(node, _explained(files, live, trial, again), is_live=True)
 
     async def test(self, grader: Grader) -> Case:
         node, files, _ = grader
@@ -170,20 +200,23 @@ class Graders:
 
     @asynccontextmanager
     async def _start_with_changes(
-        self, files: Files, purpose: str, id: str
+        self, files: Files, purpose: str, id: str, around: Around | None
     ) -> AsyncIterator[NodeClient]:
         async with AsyncExitStack() as stack:
             try:
-                node = await stack.enter_async_context(self._start(files, purpose, id))
+                node = await stack.enter_async_context(self._start(files, purpose, id, around))
             except InvalidRequest as error:
                 raise NotStarted(error) if error.reason in _CAUSED_BY_FILES else error from None
             yield node
 
     def _start(
-        self, files: Files, purpose: str, id: str | None = None
+        self, files: Files, purpose: str, id: str | None = None, around: Around | None = None
     ) -> AbstractAsyncContextManager[NodeClient]:
-        arguments = self._arguments(files, purpose)
-        return sandboxes.temporary(self.connection, arguments, files.around.get(purpose), id)
+        around = around or files.around.get(purpose)
+        return sandboxes.temporary(self.connection, self._arguments(files, purpose), around, id)
+
+    async def _nodes_around(self, node: NodeClient) -> Nodes:
+        return (await sandboxes.members_around(self.connection, node)).nodes()
 
     async def _run(self, node: NodeClient, files: Files, *, is_baseline: bool) -> Run:
         plan = Plan(self.request, self.command, self.env, files.submitted)
@@ -229,6 +262,12 @@ class Graders:
             "workdir": options.workdir or spec["workdir"] or image.workdir,
             "labels": options.labels | labels,
         }
+
+
+def _explained(files: Files, live: LiveServices, trial: Trial, found: Rewrites) -> Files:
+    """Add what the tests have, and what the start of their services has overwritten."""
+    notes = (*files.notes, *live.notes(trial), *rewrites.notes(found))
+    return replace(files, notes=notes, is_in_doubt=live.is_in_doubt(trial, found))
 
 
 async def _mask_of(grader: NodeClient, arguments: dict[str, Any]) -> Mask:

@@ -1,63 +1,56 @@
-"""Decides whether a composition's tests run beside copies of its services, or the live ones.
+"""Decides which of a composition's services a grade restarts, and which its tests find live.
 
-A copy leaves the rollout alone, and has none of an agent's processes. But it starts its services
-anew, so it lacks what they held in memory, and what their start has reset.
+A restart from reviewed files undoes tampering and loads an edit, but loses what the service held
+in memory. So a service is restarted only for one of those causes. If no other service can lack
+anything in a copy, all are restarted, which leaves the rollout alone.
 """
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from enum import Flag, auto
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
-from dsec._transport import paging
 from dsec._transport.connection import Connection
-from dsec.concurrency import gather
+from dsec.grading import edits
 from dsec.grading.composed import Layout
-from dsec.grading.rewrites import Change, Nodes, Rewrite, Rewrites
-from dsec.members import Members, Saved
-from dsec.snapshots import describe
-from dsec_events.api import subjects
-from dsec_events.api.control_calls import GetHistory, History
+from dsec.grading.rewrites import Change, Nodes, Rewrite, Rewrites, named
+from dsec.members import Saved
 from dsec_events.api.grades import GradeRequest
-from dsec_events.api.grading_calls import Observe, ServiceState
-from dsec_events.model.errors import InvalidRequest, Unavailable
-from dsec_events.model.main_process import restarts_before
-from dsec_events.model.steps import Dropped, Snapshot, Step
-
-_PERIODIC_SNAPSHOTS = (".rdb",)
-"""Files that lag behind their server's memory."""
-_FOR_TEST_RUNNERS = (Dropped.TESTS, Dropped.COVERED, Dropped.CONFIG)
-_MAX_LISTED = 100
-"""A review lists no more dropped paths, so this many may hide another."""
-
-
-class Services(Flag):
-    """Which the tests use. With both, the live ones get their turn if the copy falls short."""
-
-    COPIED = auto()
-    LIVE = auto()
+from dsec_events.api.grading_calls import ServiceState
+from dsec_events.model.errors import InvalidRequest
+from dsec_events.model.main_process import command_of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    """What the start of a whole copy has shown."""
+
+    rewrites: Rewrites = field(default_factory=dict)
+    loaded: Mapping[str, Change] = field(default_factory=dict)
+    """The services whose start reads an edit, each with one."""
+    callers: frozenset[str] = frozenset()
+    """The services that may have written to a database, as they exchanged packets or have one."""
+    at_stake: Sequence[Change] = ()
+    """The databases that lost rows, unless the rollout is known not to have written to them."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LiveServices:
     """What is known of the rollout's services before a copy of them has started."""
 
-    service: str
-    """The graded one."""
-    nodes: Nodes
+    layout: Layout
     states: Mapping[str, ServiceState]
-    stored: list[Change]
-    """What the rollout changed in the files of the other services, and of those that they need."""
-    edited: list[Change]
-    """Those that the agent may have made itself, so that only a restart loads them."""
-    in_memory: list[str]
-    """The other services that were reached, unless they are or need a PostgreSQL server."""
-    shares_files: bool
-    """Whether the grader has a volume that another service may write to or read."""
+    active: frozenset[str]
+    """Those with a main process that has not completed."""
+    changes: Sequence[Change]
+    """What the rollout changed, and a start could overwrite."""
+    edits: Mapping[str, Sequence[Change]]
+    """For each other active service: the changes in its files that the agent may have made."""
+    tampered: Mapping[str, str]
+    """The other services that the agent may have tampered with, and how."""
     asked: bool | None
     obstacle: str | None
-    """Why the tests cannot use them."""
+    """Why the tests cannot use live services."""
 
     @classmethod
     async def observe(
@@ -65,130 +58,148 @@ class LiveServices:
         connection: Connection,
         layout: Layout,
         request: GradeRequest,
-        changes: list[Change],
-        saved: list[Saved],
+        first: Saved,
+        saved: Saved,
     ) -> Self:
-        """`saved` are the task's first start and the rollout."""
-        members, service = layout.members, layout.service
-        if (obstacle := _unreachable(layout, request)) and request.live:
+        """`first` is the task's first start, and `saved` the rollout."""
+        members, changes = layout.members, await layout.changes(first, saved)
+        if (obstacle := _obstacle(layout, request)) and request.live:
             raise InvalidRequest(f"the tests cannot use the live services: {obstacle}")
-        states = await states_of(members)
-        others = members.keys() - {service}
-        # A proxy in front of the graded service leads the tests to the rollout's own sandbox.
-        used = {name for other in others for name in members.needed_by(other)}
-        stored = [
-            each
-            for each in changes
-            if used & each.seen_by and not each.path.endswith(_PERIODIC_SNAPSHOTS)
-        ]
-        seeing = {name for each in stored for name in each.seen_by}
-        entered = await _entered(connection, members, seeing)
-        worked_in = {mount.name for mount in layout.reviewed}  # `seen_by` omits the graded service
-        entered |= {name for name, mount in members.mounts() if mount.name in worked_in}
-        durable = {name for each in stored if not each.file for name in each.seen_by}
-        tampered = [
-            *(f"the rollout changed {path!r}" for path in _loadable(layout, request, saved)),
-            *(f"{name} may have been replaced" for name in used if states[name].is_replaced),
-        ]
+        active = frozenset(
+            name
+            for name, each in members.items()
+            if command_of(each.spec, each.resolved.image)
+            and not members.has_completed(name, saved.endings[name])
+        )
+        editable = () if obstacle or request.live is False else active - {layout.service}
+        states, edited = await edits.observe(connection, members, changes, editable)
+        tampered = {
+            name: "a command may have replaced its server"
+            for name, state in states.items()
+            if state.is_replaced
+        } | {name: f"{path!r} was dropped" for name, path in layout.tampering(first, saved)}
+        tampered.pop(layout.service, None)
         return cls(
-            service=service,
-            nodes=members.nodes(),
+            layout=layout,
             states=states,
-            stored=stored,
-            edited=[each for each in stored if entered & each.seen_by],
-            in_memory=[
-                name
-                for name in sorted(others)
-                if states[name].was_reached
-                and durable.isdisjoint(members.needed_by(name))
-                and not members.has_completed(name, saved[1].endings[name])
-            ],
-            shares_files=bool(layout.shared()),
+            active=active,
+            changes=changes,
+            edits=edited,
+            tampered=tampered,
             asked=request.live,
-            obstacle=obstacle or min(tampered, default=None),
+            obstacle=obstacle,
         )
 
-    def choose(self, rewrites: Rewrites) -> Services:
-        """Choose, given the changes that the copy's start has overwritten."""
-        if self.obstacle or self.asked is False:
-            return Services.COPIED
-        if self.asked:
-            return Services.LIVE
-        overwritten = {change: how for change, how in rewrites if change in self.stored}
-        if self.states[self.service].is_serving:  # its start may be the cause, and would be again
-            overwritten = {k: how for k, how in overwritten.items() if how is not Rewrite.DISCARDED}
-        if not (self.in_memory or overwritten):
-            return Services.COPIED
-        # Only a copy restarts a server whose code has changed, and shares a volume with the tests.
-        has_use = any(overwritten.get(each) is not Rewrite.DISCARDED for each in self.edited)
-        return Services.COPIED | Services.LIVE if has_use or self.shares_files else Services.LIVE
+    @cached_property
+    def nodes(self) -> Nodes:
+        return self.layout.members.nodes()
 
-    @asynccontextmanager
-    async def undisturbed(self, connection: Connection) -> AsyncIterator[None]:
-        """Raise after the block if a service has ended or was paused, as tests then fail."""
-        before = await _count_pauses(connection, self.nodes)
-        yield
-        if await _count_pauses(connection, self.nodes) > before:
-            raise Unavailable("the composition was paused while the tests used it; grade it again")
-        await gather(map(describe, self.nodes.values()))
+    @cached_property
+    def in_memory(self) -> set[str]:
+        """The other services that may hold something which their files lack."""
+        logged = {name: not c.is_unlogged for c in self.changes if not c.file for name in c.paths}
+        return {
+            name
+            for name in self.active - {self.layout.service}
+            if self.states[name].was_reached
+            and not (self.states[name].is_postgresql and logged.get(name))
+        }
 
-    def notes(self) -> Iterator[str]:
-        """Say what a copy lacks, if the tests could not make up for that."""
-        if self.in_memory and (self.obstacle or self.asked is False):
-            why = f", as {self.obstacle}" if self.obstacle else ""
-            names = ", ".join(self.in_memory)
-            yield f"The tests had a copy of {names}, without what it held in memory{why}."
+    @property
+    def runs_main(self) -> bool:
+        """Whether the grader's main process runs beside live services. An idle one may reseed."""
+        return self.layout.service in self.active and not self.states[self.layout.service].is_idle
+
+    def needs_trial(self) -> bool:
+        return bool(self.runs_main or self.tampered or self.edits or self.is_copy(Trial()))
+
+    def unsettled(self, trial: Trial) -> dict[str, Sequence[Change]]:
+        """The edits that call for a restart only if the service's start reads them."""
+        restarts = self.restarts(trial)
+        return {name: each for name, each in self.edits.items() if name not in restarts}
+
+    def is_copy(self, trial: Trial) -> bool:
+        """Whether the tests run in a whole copy."""
+        if self.obstacle or self.asked is not None:
+            return not self.asked
+        overwritten = {name for each in trial.rewrites for name in each.paths} & self.active
+        return self.in_memory | overwritten <= self.restarts(trial).keys()
+
+    def restarts(self, trial: Trial) -> dict[str, str]:
+        """The services that start again from their reviewed files, and why."""
+        members, service, held = self.layout.members, self.layout.service, self.held(trial)
+        why = {service: "it is the grader"} | dict(self.tampered)
+        for name, change in self._loading(trial).items():
+            if name not in held:
+                why.setdefault(name, f"{str(change)!r} was edited")
+        if writers := trial.callers & self._starting(why):
+            for name in (n for each in trial.rewrites if not each.file for n in each.paths):
+                if self.states[name].is_serving:  # the live one keeps its rows
+                    why.setdefault(name, f"the start of {min(writers)} may write to it")
+        for name in sorted(self._starting(why)):
+            state, owner = self.states[name], members[name].spec.network_of
+            if owner and (state.is_serving or state.is_replaced):  # the original keeps its ports
+                for other in (n for n, each in members.items() if each.spec.network_of == owner):
+                    why.setdefault(other, f"it shares its localhost with {name}")
+        return why
+
+    def held(self, trial: Trial) -> set[str]:
+        """The services that stay live despite an edit, as their start may delete the agent's rows.
+
+        That is no use if such a start happens anyway.
+        """
+        is_lost = trial.callers & self._starting({self.layout.service: "", **self.tampered})
+        return (
+            self._loading(trial).keys() & trial.callers if trial.at_stake and not is_lost else set()
+        )
+
+    def _loading(self, trial: Trial) -> dict[str, Change]:
+        """The services with an edit to load. One that nothing has reached has nothing to lose."""
+        unreached = {n: each[0] for n, each in self.edits.items() if not self.states[n].was_reached}
+        return unreached | dict(trial.loaded)
+
+    def _starting(self, restarts: Mapping[str, str]) -> frozenset[str]:
+        idle = () if self.runs_main else (self.layout.service,)
+        return self.active.intersection(restarts).difference(idle)
+
+    def shared_volumes(self, trial: Trial) -> set[str]:
+        """Those that a live service mounts. But no database's files can have a second server."""
+        live = self.active - self.restarts(trial).keys()
+        moved = {
+            each.volume
+            for each in self.changes
+            if not each.file and any(self.states[n].is_serving for n in each.paths.keys() - live)
+        }
+        return {m.name for name, m in self.layout.members.mounts() if name in live} - moved
+
+    def is_in_doubt(self, trial: Trial, rewrites: Rewrites) -> bool:
+        """Whether tests that fail may not have seen the rollout's work."""
+        is_held = not self.is_copy(trial) and bool(self.held(trial))
+        return is_held or Rewrite.UNDONE in rewrites.values()
+
+    def notes(self, trial: Trial) -> Iterator[str]:
+        """Say what the tests had."""
+        restarts, is_copy = self.restarts(trial), self.is_copy(trial)
+        if is_copy and (self.obstacle or self.asked is False):
+            if names := ", ".join(sorted(self.in_memory)):
+                why = f", as {self.obstacle}" if self.obstacle else ""
+                yield f"The tests had a copy of {names}, without what it held in memory{why}."
+            return
+        live = () if is_copy else sorted(self.active - restarts.keys())
+        if live:
+            yield f"The tests used the rollout's live services: {', '.join(live)}."
+        for name, why in restarts.items():
+            if name != self.layout.service and (live or name in self.in_memory):
+                lost = ", without what it held in memory" * (name in self.in_memory)
+                yield f"The service {name} was restarted{lost}, as {why}."
+        for name in filter(self.edits.__contains__, live):
+            rows = f", as its start may delete rows in {named(trial.at_stake)}"
+            why = rows if name in self.held(trial) else ""
+            yield f"The service {name} was not restarted to load {named(self.edits[name])}{why}."
 
 
-async def states_of(members: Members) -> dict[str, ServiceState]:
-    nodes = members.nodes()
-    found = await gather(
-        node.call(Observe(sandbox=node.sandbox), ServiceState) for node in nodes.values()
-    )
-    return {name: state for name, (state, _) in zip(nodes, found, strict=True)}
-
-
-async def _count_pauses(connection: Connection, nodes: Nodes) -> int:
-    """Count those that were on purpose. The platform's spare a service while a grader works."""
-    calls = (paging.events_only(node.sandbox) for node in nodes.values())
-    histories = await gather(connection.call(subjects.HISTORY, each, History) for each in calls)
-    return sum(
-        event.kind == "pause_requested" and event.data["reason"] not in ("idle", "pressure")
-        for history in histories
-        for event in history.events
-    )
-
-
-async def _entered(connection: Connection, members: Members, services: set[str]) -> set[str]:
-    """Those of the services that have had a command or a file call."""
-    calls = (GetHistory(id=members[name].node.sandbox) for name in services)
-    histories = await gather(connection.call(subjects.HISTORY, each, History) for each in calls)
-    return {
-        name
-        for name, history in zip(services, histories, strict=True)
-        if history.more or not all(map(_is_the_platforms, history.steps))
-    }
-
-
-def _is_the_platforms(step: Step) -> bool:
-    return isinstance(step.action, Snapshot) or restarts_before(step.id) is not None
-
-
-def _loadable(layout: Layout, request: GradeRequest, saved: list[Saved]) -> list[str]:
-    """The rollout's dropped changes that a live service may have loaded.
-
-    Without hidden tests, it may be a service that runs the image's.
-    """
-    at_first, dropped = map(layout.dropped_elsewhere, saved)
-    is_whole = len(dropped) < _MAX_LISTED
-    harmless = _FOR_TEST_RUNNERS if request.layers and is_whole else ()
-    return [path for path, why in dropped.items() if path not in at_first and why not in harmless]
-
-
-def _unreachable(layout: Layout, request: GradeRequest) -> str | None:
+def _obstacle(layout: Layout, request: GradeRequest) -> str | None:
     spec = layout.members[layout.service].spec
-    if spec.network_of:
-        return f"{layout.service} shares its network namespace"
-    if not spec.networks or "networks" in request.options:
+    if "networks" in request.options or not (spec.networks or spec.network_of or layout.shared()):
         return f"the grader is not on the networks of {layout.service}"
     return None

@@ -1,13 +1,12 @@
-"""Tells from a PostgreSQL server's files whether anything has written to it, without logging in."""
+"""Tells from a PostgreSQL server's files what has been done to it, without logging in."""
 
 import struct
 from collections.abc import Iterator
 from contextlib import aclosing
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from dsec import files
 from dsec._transport.node_client import NodeClient
-from dsec.concurrency import gather
 from dsec_events.api import node_calls
 from dsec_events.model.errors import FileError, NotFound
 
@@ -19,29 +18,42 @@ and next transaction."""
 _PAGE_HEADER = struct.Struct("<2xH4xQ")
 """A log page's flags and position."""
 _LONG_HEADER_FLAG = 2
-_RECORD = struct.Struct("<II")
-"""A log record's length and transaction."""
+_RECORD = struct.Struct("<II8xBB6x")
+"""A log record's length, transaction, kind and resource manager."""
+_TRANSACTION, _COMMIT_WITH_FLAGS, _LONG_DATA, _DROPS_FILES = 1, 0x80, b"\xfe", 0x4
+_HEAP, _DELETE = 10, 0x10
 
 
 class Progress(NamedTuple):
     system: int
-    last_transaction: int
+    checkpointed: int
+    """The last transaction before the last checkpoint."""
+    records: list[tuple[int, bool]]
+    """The transaction of each later record of the log, and whether it deletes anything."""
+
+    @property
+    def last_transaction(self) -> int:
+        return max([self.checkpointed, *(transaction for transaction, _ in self.records)])
+
+    def wrote_since(self, earlier: Self) -> bool:
+        return self.system != earlier.system or self.last_transaction > earlier.last_transaction
+
+    def deleted_since(self, earlier: Self) -> bool:
+        """Whether it is a new database, or may have lost rows or tables."""
+        last = earlier.last_transaction
+        has_deleted = any(deletes and transaction > last for transaction, deletes in self.records)
+        return has_deleted or self.system != earlier.system or self.checkpointed > last
 
 
-async def was_written(original: NodeClient, copy: NodeClient, folder: str) -> bool:
-    """Whether the copy is a new database or has further transactions. True if that is unclear."""
+async def progress(node: NodeClient, folder: str) -> Progress | None:
+    """Read how far a server has come. None if its files make no sense, as an agent can cause."""
     try:
-        before, after = await gather(_progress(each, folder) for each in (original, copy))
-    except (FileError, NotFound, ValueError, struct.error):  # an agent can cause any of these
-        return True
-    return after.system != before.system or after.last_transaction > before.last_transaction
-
-
-async def _progress(node: NodeClient, folder: str) -> Progress:
-    control = await files.read(node, f"{folder}/global/pg_control", "0", _PAGE)
-    system, checkpoint, timeline, following = _CONTROL.unpack_from(control)
-    log = await _log_from(node, f"{folder}/pg_wal", timeline, checkpoint)
-    return Progress(system, max([following - 1, *transactions(log)]))
+        control = await files.read(node, f"{folder}/global/pg_control", "0", _PAGE)
+        system, checkpoint, timeline, following = _CONTROL.unpack_from(control)
+        log = await _log_from(node, f"{folder}/pg_wal", timeline, checkpoint)
+    except (FileError, NotFound, ValueError, struct.error):
+        return None
+    return Progress(system, following - 1, [*{*records(log)}])
 
 
 async def _log_from(node: NodeClient, folder: str, timeline: int, start: int) -> bytearray:
@@ -74,11 +86,17 @@ async def _log_from(node: NodeClient, folder: str, timeline: int, start: int) ->
     raise ValueError("the log is too long")
 
 
-def transactions(log: bytes | bytearray) -> Iterator[int]:
+def records(log: bytes | bytearray) -> Iterator[tuple[int, bool]]:
+    """Yield each record's transaction, and whether it deletes a row or a table's file."""
     offset = 0
     while offset + _RECORD.size <= len(log):
-        length, transaction = _RECORD.unpack_from(log, offset)
-        if length < 24:
+        length, transaction, info, manager = _RECORD.unpack_from(log, offset)
+        if length < _RECORD.size:
             return
-        yield transaction
+        body = log[offset + _RECORD.size : offset + min(length, 64)]
+        if manager == _TRANSACTION and info & 0xF0 == _COMMIT_WITH_FLAGS:
+            flags_at = (5 if body[:1] == _LONG_DATA else 2) + 8  # after its length and its time
+            yield transaction, any(each & _DROPS_FILES for each in body[flags_at : flags_at + 1])
+        else:
+            yield transaction, manager == _HEAP and info & 0x70 == _DELETE
         offset += length + -length % 8

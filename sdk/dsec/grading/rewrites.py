@@ -7,15 +7,16 @@ a file too, so nothing here raises an error that would let it escape its reward.
 import asyncio
 import hashlib
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from dsec import files
 from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
-from dsec.grading import postgresql
+from dsec.grading.postgresql import progress
 from dsec.members import digest_of, size_of
 from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.grading_calls import ChangedFile, FileVersion, ServiceState
@@ -36,35 +37,50 @@ Nodes = Mapping[str, NodeClient]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Change:
-    """A changed file or a database of the rollout, at the path where one service sees it."""
+    """A changed file or a database of the rollout."""
 
-    service: str
-    path: str
+    paths: Mapping[str, str]
+    """Where each service sees it. Those that can write to it come first."""
+    volume: str | None
     file: ChangedFile | None
     """None for the folder of a PostgreSQL database."""
-    seen_by: frozenset[str]
-    """All services that mount it."""
-    rollout: NodeClient = field(repr=False)
+    is_unlogged: bool = False
+    """Whether that has a table which a recovery empties."""
+
+    def place(self, nodes: Nodes) -> tuple[NodeClient, str]:
+        """The first of these members that sees it, and its path there."""
+        return next((nodes[name], path) for name, path in self.paths.items() if name in nodes)
+
+    def __str__(self) -> str:
+        return ":".join(next(iter(self.paths.items())))
 
 
 class Rewrite(Enum):
     """What a start did to a change."""
 
-    RESET = auto()
-    """The file is again exactly as the task's first start left it, so the change was undone."""
+    UNDONE = auto()
+    """The file is again as the task's first start left it, or the database has lost rows."""
     ALTERED = auto()
     """The start may have undone it, or have worked on from it, as a database's recovery does."""
-    DISCARDED = auto()
-    """A database has been written to, and its rows cannot be put back under its server."""
 
 
-Rewrites = Sequence[tuple[Change, Rewrite]]
+Rewrites = Mapping[Change, Rewrite]
+
+
+class Original(NamedTuple):
+    """A file as the rollout left it, or None and no content if the rollout removed it."""
+
+    entry: Entry | None
+    content: bytes
 
 
 async def changes_in(
-    rollout: Nodes, before: Ending, after: Ending, mounts: Sequence[tuple[str, Mount]]
+    rollout: Nodes,
+    before: Ending,
+    after: Ending,
+    mounts: Sequence[tuple[str, Mount]],
 ) -> list[Change]:
-    """Compare two snapshots. Each change is at a mount that has it, if possible a writable one."""
+    """Compare two snapshots of a service's files, or of a volume."""
     mounts = sorted(mounts, key=lambda each: each[1].read_only)
     old, new = digest_of(before), digest_of(after)
     if not (size_of(before) or size_of(after)):
@@ -75,28 +91,31 @@ async def changes_in(
     changes = []
     listed = {each.path: each for each in found.files} | dict.fromkeys(found.databases)
     for name, file in listed.items():
-        parts = path_parts(unescape(name))
-        if seen := [(who, at) for who, at in mounts if parts[: len(at.subpath)] == at.subpath]:
-            (service, mount), services = seen[0], frozenset(who for who, _ in seen)
-            path = posixpath.join(mount.target, *parts[len(mount.subpath) :])
-            changes.append(Change(service, path, file, services, rollout[service]))
+        parts, paths = path_parts(unescape(name)), dict[str, str]()
+        for who, at in mounts:
+            if parts[: len(at.subpath)] == at.subpath:
+                paths.setdefault(who, posixpath.join(at.target, *parts[len(at.subpath) :]))
+        if paths:
+            changes.append(Change(paths, mounts[0][1].name or None, file, name in found.unlogged))
     return changes
 
 
-async def find(changes: Sequence[Change], copy: Nodes) -> Rewrites:
+async def find(changes: Iterable[Change], rollout: Nodes, copy: Nodes) -> Rewrites:
     """Return the changes that a copy no longer has, once it has started."""
     turns = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def check(change: Change) -> Rewrite | None:
         async with turns:
-            node = copy[change.service]
             if change.file:
-                return await _check_file(node, change.path, change.file)
-            was_written = await postgresql.was_written(change.rollout, node, change.path)
-            return Rewrite.DISCARDED if was_written else None
+                return await _check_file(*change.place(copy), change.file)
+            old, new = await gather(progress(*change.place(each)) for each in (rollout, copy))
+            if not (old and new) or new.deleted_since(old):
+                return Rewrite.UNDONE
+            return Rewrite.ALTERED if new.wrote_since(old) else None
 
-    found = zip(changes, await gather(map(check, changes)), strict=True)
-    return [(change, how) for change, how in found if how]
+    seen = [each for each in changes if each.paths.keys() & copy.keys()]
+    found = zip(seen, await gather(map(check, seen)), strict=True)
+    return {change: how for change, how in found if how}
 
 
 async def _check_file(node: NodeClient, path: str, file: ChangedFile) -> Rewrite | None:
@@ -106,27 +125,33 @@ async def _check_file(node: NodeClient, path: str, file: ChangedFile) -> Rewrite
     found = await _version(node, path, entry)
     if _same(found, after):
         return None
-    return Rewrite.RESET if file.before and _same(found, file.before) else Rewrite.ALTERED
+    return Rewrite.UNDONE if file.before and _same(found, file.before) else Rewrite.ALTERED
 
 
-async def put_back(rewrites: Rewrites, copy: Nodes, states: Mapping[str, ServiceState]) -> None:
-    """Copy files from the rollout, if it still has them as they were reviewed.
-
-    It writes with no more rights than the start had, as that may have left a link on the way.
-    """
-    for change, how in rewrites:
-        folder = files.remote(posixpath.dirname(change.path))
+async def originals(
+    rewrites: Rewrites, rollout: Nodes, states: Mapping[str, ServiceState]
+) -> dict[Change, Original]:
+    """Read the files to put back, if the rollout still has them as they were reviewed."""
+    found = {}
+    for change, how in rewrites.items():
         # There, a server has recovered its files as after a crash, and works on with them.
-        is_in_use = any(folder in states[each].written_folders for each in change.seen_by)
-        if change.file is None or (how is Rewrite.ALTERED and is_in_use):
-            continue
-        node, path = copy[change.service], files.remote(change.path)
-        entry = await _stat(change.rollout, change.path)
-        content = bytearray()
-        found = await _version(change.rollout, change.path, entry, content.extend)
-        if not _same(found, change.file.after):
-            continue
-        there = await _stat(node, change.path)
+        is_in_use = any(
+            files.remote(posixpath.dirname(path)) in states[name].written_folders
+            for name, path in change.paths.items()
+        )
+        if change.file and not (how is Rewrite.ALTERED and is_in_use):
+            node, path = change.place(rollout)
+            entry, content = await _stat(node, path), bytearray()
+            if _same(await _version(node, path, entry, content.extend), change.file.after):
+                found[change] = Original(entry, bytes(content))
+    return found
+
+
+async def put_back(kept: Mapping[Change, Original], copy: Nodes) -> None:
+    """Write with no more rights than the start had, as that may have left a link on the way."""
+    for change, (entry, content) in kept.items():
+        node, path = change.place(copy)
+        there, path = await _stat(node, path), files.remote(path)
         with suppress(FileError, NotFound):
             if entry is None:
                 await node.run_step(node_calls.Remove(sandbox=node.sandbox, path=path))
@@ -135,26 +160,25 @@ async def put_back(rewrites: Rewrites, copy: Nodes, states: Mapping[str, Service
                 write = node_calls.Write(
                     sandbox=node.sandbox, path=path, mode=entry.mode, user=user
                 )
-                await node.run_step(write, bytes(content))
+                await node.run_step(write, content)
 
 
 def notes(rewrites: Rewrites) -> Iterator[str]:
-    def named(*kinds: Rewrite) -> str:
-        paths = [
-            f"{each.service}:{each.path}" for kind in kinds for each, how in rewrites if how is kind
-        ]
-        return ", ".join(map(repr, paths[:MAX_NAMED])) + " and more" * (len(paths) > MAX_NAMED)
-
-    if paths := named(Rewrite.RESET, Rewrite.ALTERED):
+    if paths := named(each for each in rewrites if each.file):
         yield (
             f"The start of the services overwrote the rollout's {paths}. If a fix belongs "
             "there, make the task's start keep files that exist."
         )
-    if paths := named(Rewrite.DISCARDED):
+    if paths := named(each for each in rewrites if not each.file):
         yield (
             f"The start of the services wrote to the database in {paths}. If a fix belongs there, "
             "make the task's start keep rows that exist."
         )
+
+
+def named(changes: Iterable[Change]) -> str:
+    paths = [repr(str(each)) for each in changes]
+    return ", ".join(paths[:MAX_NAMED]) + " and more" * (len(paths) > MAX_NAMED)
 
 
 def _is_from(entry: Entry, time: float) -> bool:

@@ -15,7 +15,6 @@ from dsec._transport.retry import QUOTA_FULL, Retries
 from dsec.grading.commands import MAX_PATHS, GraderCommand, program_folders
 from dsec.grading.composed import Around
 from dsec.grading.live import LiveServices
-from dsec.grading.rewrites import Change
 from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.control_calls import History
 from dsec_events.api.grades import GradeRequest
@@ -108,14 +107,12 @@ class Files:
     mounts: Mapping[str, Any] = field(default_factory=dict)
     """For a sandbox outside a composition: the arguments for the grader's volumes."""
     around: Mapping[str, Around] = field(default_factory=dict, repr=False)
-    """For a composition's member: the compositions for `grade`, `live` and `baseline`."""
+    """For a composition's member: the compositions for `grade` and `baseline`."""
     notes: tuple[str, ...] = ()
     """How the grader is unlike the rollout, in ways that may explain a failure."""
-    changed: Sequence[Change] = field(default=(), repr=False)
-    """For a composition's member: the files that the start of a service could overwrite."""
     live: LiveServices | None = field(default=None, repr=False)
-    were_reset: bool = False
-    """Whether a start undid some `changed` files, so that the tests may not have seen them."""
+    is_in_doubt: bool = False
+    """Whether the tests may not have seen the rollout's work, as a service's start undoes it."""
 
 
 async def ask(

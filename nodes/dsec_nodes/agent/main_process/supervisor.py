@@ -31,6 +31,7 @@ from dsec_nodes.agent.main_process.dependencies import Composition, Service
 from dsec_nodes.agent.main_process.health import HealthChecker
 from dsec_nodes.agent.main_process.threads import Threads
 from dsec_nodes.exec import Session
+from dsec_nodes.exec.file_watch import ReadWatch
 from dsec_nodes.exec.service_state import main_ports
 from dsec_nodes.exec.tasks import wait_at_most
 from dsec_nodes.guest import InitError
@@ -104,6 +105,12 @@ class Supervisor:
         for task in self._tasks.values():
             if task is not asyncio.current_task():
                 task.cancel()
+        if reads := self._context.reads:
+            self._context.reads = None
+            reads.close()
+
+    async def stays_quiet(self) -> bool:
+        return await self._threads.stay_quiet()
 
     async def stop(self, grace: float) -> None:
         """End the process: by its stop signal if it gets `grace` seconds, and then by a kill."""
@@ -181,6 +188,8 @@ class Supervisor:
         if member and member.completed:
             self._update(state="exited", ready=True, exit_code=0, detail="")
             return
+        if member and member.watched and context.lookup(run_id(0)) is None:
+            context.reads = await asyncio.to_thread(ReadWatch, context.instance, member.watched)
         result = await (
             self._result() if self.status.state == "exited" else self._keep_running(run)
         )

@@ -15,6 +15,8 @@ SCRIPT_IDLE_SECONDS = 1.2
 """The same while a shell script runs, as one that waits for something polls every second."""
 IDLE_CPUS = 0.2
 MIN_GAP_SECONDS = 0.004
+QUIET_SECONDS = 0.25
+"""It outlasts the pauses of a server that starts its workers one by one."""
 
 _SHELLS = frozenset({"sh", "ash", "bash", "dash"})
 
@@ -51,6 +53,15 @@ class Threads:
                 is_patient = outwait_scripts and now - idle_since < SCRIPT_IDLE_SECONDS
                 if not (is_patient and await self.runs_script()):
                     return
+
+    async def stay_quiet(self) -> bool:
+        """Whether they use next to no CPU for a moment, and are asleep at its end."""
+        used = self._instance.usage().cpu_seconds
+        await self._clock.sleep(QUIET_SECONDS)
+        threads = self._instance.threads()
+        if self._instance.usage().cpu_seconds - used > IDLE_CPUS * QUIET_SECONDS:
+            return False
+        return not threads or await asyncio.to_thread(_all_asleep, threads)
 
     async def runs_script(self) -> bool:
         """Whether a shell script runs, such as an entrypoint that has yet to exec its program."""
