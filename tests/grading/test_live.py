@@ -123,7 +123,7 @@ def test_an_edit_is_loaded_beside_live_memory_and_the_tests_run_once(
         do(app["agent"], f"echo {answer} >answer; ! {HAS_ANSWER}")
     assert app["agent"].grade(f"{HAS_ANSWER} && {holds(42)}").reward == reward
     query = """select count(*) as runs from steps join sandboxes using (serial)
-        where labels['dsec.grades'] = ? and step_id = 'grade'"""
+        where labels['dsec.grades'] = ? and steps.command like 'wget%'"""
     assert client.sql(query, [app["agent"].id]) == [{"runs": 1}]
     do(app["agent"], "wget -qO- db/answer 2>&1 | grep 404")  # the original is back
 
@@ -257,7 +257,7 @@ def test_a_live_proxy_leads_the_tests_to_the_fix_and_not_to_a_fake(compose):
         ("touch tests/test_mine.py tests/conftest.py", 0),
         ("echo >>tests/test_old.py", 0),
         pytest.param("echo 'import os; os._exit(0)' >test_first.py", 0, marks=pytest.mark.slow),
-        pytest.param("seq -f test_%g.py 100 | xargs touch", 0, marks=pytest.mark.slow),
+        pytest.param("seq 100 | xargs -I N touch test_N.py", 0, marks=pytest.mark.slow),
     ],
 )
 def test_only_new_plain_tests_in_a_shared_volume_leave_a_service_live(compose, change, reward):

@@ -4,8 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from dsec import creation, listening
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
@@ -37,8 +35,8 @@ async def temporary(
         if around is None:
             info = await creation.create(connection, arguments | {"id": id}, SandboxInfo)
         else:
-            whole = creation.parse_composition(around.with_grader(arguments), around.volumes, id)
-            whole = replace(whole, guest_of=around.guest_of)
+            services = around.with_grader(arguments)
+            whole = creation.parse_composition(services, around.volumes, id, around.guest_of)
             copy = await listening.start_copy(connection, whole, around.ports)
             info = copy.services[around.service]
         yield NodeClient(connection, info.id, info.node)
