@@ -387,8 +387,8 @@ class AsyncSandbox:
         For any other number, have the command write it to `reward_file`. If the agent's changes
         leave no reward, as when the command times out, the reward is `fallback`.
 
-        A composition's member is graded beside copies of the other services, or beside the `live`
-        ones if a copy would lack some of the rollout's work.
+        A composition's member is graded beside the other services as the agent left them, apart
+        from those that need a restart. With `live=False`, it is graded in a whole copy.
 
         `options` are those of `Client.create`, for the grader. Given an `id`, calling again returns
         the same grade. A sandbox that has ended can be graded again.
