@@ -10,6 +10,7 @@ from itertools import starmap
 import pytest
 
 import dsec
+from dsec.grading import live_runs
 from dsec.grading.postgresql import records
 from tests.grading.conftest import VOLUMES, do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
@@ -196,6 +197,26 @@ def test_a_process_that_the_agent_left_cannot_help_the_tests(compose):
     grade = app["agent"].grade(f"{GET}; echo 1 | nc redis 80; sleep 0.3; {GET}")
     assert grade.result.text.split()[-2:] == ["1", "1"]
     do(app["agent"], f"until {holds(42)}; do :; done")
+
+
+@pytest.mark.parametrize("savepoints", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_process_that_tampers_after_the_review_earns_nothing(client, monkeypatch, savepoints):
+    services = {"agent": AGENT | {"volumes": {"/shared": "work"}}, "cache": MOCK}
+    with client.create_composition(services, volumes=VOLUMES, savepoints=savepoints) as app:
+        put(app, 42)
+        app["agent"].start(
+            "until [ -e /go ]; do sleep 0.02; done; touch /shared/conftest.py; sleep 900"
+        )
+        record, agent = live_runs.record, app["agent"]._inner
+
+        async def record_late(*arguments):
+            await agent.run("touch /go; until [ -e /shared/conftest.py ]; do sleep 0.02; done")
+            await record(*arguments)
+
+        monkeypatch.setattr(live_runs, "record", record_late)
+        grade = app["agent"].grade(holds(42))
+        assert (grade.outcome, "conftest.py' after" in grade.reason) == ("files_refused", True)
+        do(app["agent"], holds(42))
 
 
 def test_a_setting_counts_that_each_start_overwrites_and_reads(compose):

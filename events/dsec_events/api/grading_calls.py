@@ -112,6 +112,8 @@ class ServiceState(Struct, frozen=True, kw_only=True):
     """Its main process runs with no socket open, unlike a server or a worker that awaits jobs."""
     was_reached: bool = False
     """It has a main process, and a packet from another member or a command has reached it."""
+    has_commands: bool = False
+    """It has processes that its main one did not start."""
     is_replaced: bool = False
     """A command's process listens on a TCP port, or a command may have restarted the main one."""
     written_folders: tuple[str, ...] = ()

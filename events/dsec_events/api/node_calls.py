@@ -258,6 +258,8 @@ class Snapshot(StepCall, frozen=True, kw_only=True):
     """The layer is for a grade, and may go after it. A `submission` implies this."""
     group: SnapshotGroup | None = None
     """Wait for the group's other steps, and freeze all of their sandboxes while any is copied."""
+    guest: Id | None = None
+    """The guest composition that asks, and so need not wait for its own end."""
 
 
 class SetNetwork(StepCall, frozen=True, kw_only=True):

@@ -16,6 +16,9 @@ class GuestGate:
         if self.guest is not None:
             raise has_guest(f"sandbox {sandbox}", self.guest)
 
+    def is_held_by(self, guest: str | None) -> bool:
+        return guest is not None and guest == self.guest
+
     def set_frozen(self, since: float | None) -> None:
         """Note since when its commands are frozen, by the monotonic clock, or that they run."""
         self._frozen_seconds, self._frozen_at = self.frozen_seconds(), since

@@ -71,6 +71,7 @@ async def service_state(context: SessionContext, paths: tuple[str, ...]) -> Serv
             is_idle=has_main and not any(file.startswith("socket:") for file in files),
             is_postgresql=bool(servers) and all(map(_is_postgresql, servers)),
             was_reached=status is not None and (has_run or _was_called(context, main)),
+            has_commands=bool(others),
             is_replaced=bool(_ports(others) or (has_run and status and status.restarts)),
             written_folders=tuple(sorted({*map(os.path.dirname, written)})[:MAX_FOLDERS]),
             changed_at=change_times(context.instance, paths) if paths else {},

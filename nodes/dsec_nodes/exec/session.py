@@ -177,7 +177,8 @@ class Session:
             fields = await self._receive_typed(call, body)
         else:
             fields = await kind.receive(context, call, body) if kind.receive else {}
-        if kind.enters and not self._closed and context.lookup(call.id) is None:
+        is_guests = isinstance(call, node_calls.Snapshot) and context.gate.is_held_by(call.guest)
+        if kind.enters and not (self._closed or is_guests) and context.lookup(call.id) is None:
             with self._delaying_pause():
                 await self._enter()
                 if context.savepoints is not None:

@@ -74,8 +74,8 @@ class Collection:
         reviews = layout.reviews(asked, elsewhere)
         job = request.options.get("job", spec["job"])
         first = await first_start.saved(graders.connection, layout, reviews, options, job)
-        save = partial(layout.save, self.id, reviews, first, request.max_bytes)
-        saved = await submission.within_quota(save, options.start_timeout)
+        save = partial(layout.save, reviews, first, request.max_bytes)
+        saved = await submission.within_quota(partial(save, self.id, None), options.start_timeout)
         files = submission.files_of(asked, saved.endings[service], command, None)
         if layout.reviewed:
             created, now = (map(digest_of, each.extra) for each in (first, saved))
@@ -83,7 +83,7 @@ class Collection:
                 ending = await self._submit(copy, asked, size_of(first.endings[service]))
             files = submission.files_of(asked, ending, command, files.submitted)
             saved = replace(saved, endings=saved.endings | {service: ending})
-        live = await LiveServices.observe(graders.connection, layout, request, first, saved)
+        live = await LiveServices.observe(graders.connection, layout, request, first, saved, save)
         around = {
             "grade": layout.as_graded(saved, options.secrets),
             "baseline": layout.as_baseline(saved, options.secrets),

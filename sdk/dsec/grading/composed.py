@@ -198,10 +198,15 @@ class Layout:
         )
 
     async def save(
-        self, id: str, reviews: Mapping[str, Submission], first: Saved, max_bytes: int
+        self,
+        reviews: Mapping[str, Submission],
+        first: Saved,
+        max_bytes: int,
+        id: str,
+        guest: str | None,
     ) -> Saved:
         """Save the rollout, as `save_first` did its `first` start. What that wrote is free."""
-        call = node_calls.Snapshot(sandbox="each", evictable=True, max_bytes=max_bytes)
+        call = node_calls.Snapshot(sandbox="each", evictable=True, max_bytes=max_bytes, guest=guest)
         files = {
             name: replace(call, submission=each, free_bytes=size_of(first.endings[name]))
             for name, each in reviews.items()

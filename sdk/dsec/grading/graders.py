@@ -31,7 +31,7 @@ from dsec_events.api.node_calls import unescape
 from dsec_events.masking.masks import Mask
 from dsec_events.masking.shared import given_to
 from dsec_events.model import main_process
-from dsec_events.model.errors import InvalidRequest
+from dsec_events.model.errors import FileError, InvalidRequest
 from dsec_events.model.spec import GRADES, Image, settings_of
 
 MAX_HIDE = 64
@@ -142,11 +142,21 @@ class Graders:
             live_runs.undisturbed(self.connection, live.nodes),
             self._start_with_changes(files, "live", id, around) as node,
         ):
+            await self._review_again(live, trial, id)
             guest = await self._nodes_around(node)
             again = await rewrites.find(kept, {}, guest)
             await rewrites.put_back({each: kept[each] for each in again}, guest)
             again = {**again, **{each: how for each, how in seen.items() if not each.file}}
             yield Grader(node, _explained(files, live, trial, again), is_live=True)
+
+    async def _review_again(self, live: LiveServices, trial: Trial, guest: str) -> None:
+        review = partial(live.late_tampering, trial, guest)
+        try:
+            path = await submission.within_quota(review, self.options.start_timeout)
+        except FileError as refusal:
+            raise NotStarted(refusal) from None
+        if path:
+            raise NotStarted(f"a process that the agent left changed {path!r} after the review")
 
     async def test(self, grader: Grader) -> Case:
         node, files, _ = grader

@@ -5,7 +5,7 @@ in memory. So a service is restarted only for one of those causes. If no other s
 anything in a copy, all are restarted, which leaves the rollout alone.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -19,6 +19,9 @@ from dsec_events.api.grades import GradeRequest
 from dsec_events.api.grading_calls import ServiceState
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.main_process import command_of
+
+Save = Callable[[str, str | None], Awaitable[Saved]]
+"""Reviews and saves the rollout, given an id and the guest that it has, if any."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +51,9 @@ class LiveServices:
     """For each other active service: the changes in its files that the agent may have made."""
     tampered: Mapping[str, str]
     """The other services that the agent may have tampered with, and how."""
+    first: Saved
+    """The task's first start."""
+    save: Save
     asked: bool | None
     obstacle: str | None
     """Why the tests cannot use live services."""
@@ -60,8 +66,8 @@ class LiveServices:
         request: GradeRequest,
         first: Saved,
         saved: Saved,
+        save: Save,
     ) -> Self:
-        """`first` is the task's first start, and `saved` the rollout."""
         members, changes = layout.members, await layout.changes(first, saved)
         if (obstacle := _obstacle(layout, request)) and request.live:
             raise InvalidRequest(f"the tests cannot use the live services: {obstacle}")
@@ -86,6 +92,8 @@ class LiveServices:
             changes=changes,
             edits=edited,
             tampered=tampered,
+            first=first,
+            save=save,
             asked=request.live,
             obstacle=obstacle,
         )
@@ -171,6 +179,14 @@ class LiveServices:
             if not each.file and any(self.states[n].is_serving for n in each.paths.keys() - live)
         }
         return {m.name for name, m in self.layout.members.mounts() if name in live} - moved
+
+    async def late_tampering(self, trial: Trial, guest: str) -> str | None:
+        """Review the live services again, now that the guest has frozen the agent's processes."""
+        if not any(each.has_commands for each in self.states.values()):
+            return None
+        live = self.active - self.restarts(trial).keys()
+        found = self.layout.tampering(self.first, await self.save(guest, guest))
+        return next((path for name, path in found if name in live), None)
 
     def is_in_doubt(self, trial: Trial, rewrites: Rewrites) -> bool:
         """Whether tests that fail may not have seen the rollout's work."""
