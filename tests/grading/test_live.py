@@ -10,7 +10,7 @@ from itertools import starmap
 import pytest
 
 import dsec
-from dsec.grading import live_runs
+from dsec.grading import edits, live_runs
 from dsec.grading.postgresql import records
 from tests.grading.conftest import VOLUMES, do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
@@ -57,6 +57,15 @@ def test_work_that_is_only_in_memory_counts_and_so_does_damage(cluster, client, 
     )
     assert client.list_compositions(labels={"dsec.grades": app["agent"].id}) == []
     assert app["agent"].run("nslookup agent. | grep -c ^Name").text == "1\n"
+
+
+def test_a_call_between_two_services_does_not_reach_a_third(client, compose):
+    """The bridge sends the first frame for an address to all, and a health check uses localhost."""
+    app = compose(agent=AGENT, cache=CACHE, db=DB)
+    put(app, 42)
+    nodes = {name: app[name]._inner._node for name in ("cache", "db")}
+    states = client._portal.wait(edits.states_of(nodes, {}))
+    assert {name for name, each in states.items() if each.was_reached} == {"cache"}
 
 
 def test_tests_that_change_live_services_do_not_run_again_by_default(cluster, compose):

@@ -150,11 +150,26 @@ def _was_called(context: SessionContext, main: list[int]) -> bool:
     """Whether another member has sent it a packet. Once it has exited, only TCP is known of."""
     if not main:
         return context.has_accepted()
-    links = ("eth", "lo") if context.spec.network_of else ("eth",)
-    with suppress(OSError), open(f"/proc/{main[0]}/net/dev") as rows:
-        devices = (row.strip().partition(":") for row in rows)
-        return any(name.startswith(links) and int(counts.split()[1]) for name, _, counts in devices)
+    with suppress(OSError):
+        rows = Path(f"/proc/{main[0]}/net/dev").read_text().splitlines()[2:]
+        frames = {
+            name: int(count) for name, _, count, *_ in (r.replace(":", " ").split() for r in rows)
+        }
+        if context.spec.network_of and frames["lo"]:
+            return True
+        # A bridge sends some frames to all of its ports. IP counts only those for this one.
+        has_frames = any(count for name, count in frames.items() if name.startswith("eth"))
+        return has_frames and _ip_packets(main[0]) > frames["lo"]
     return False
+
+
+def _ip_packets(pid: int) -> int:
+    """How many a process's network namespace has received, on all of its links."""
+    names, counts = map(str.split, Path(f"/proc/{pid}/net/snmp").read_text().splitlines()[:2])
+    total = int(counts[names.index("InReceives")])
+    with suppress(FileNotFoundError):  # the kernel has no IPv6
+        total += int(Path(f"/proc/{pid}/net/snmp6").read_text().split()[1])
+    return total
 
 
 def _is_postgresql(pid: int) -> bool:
