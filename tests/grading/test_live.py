@@ -87,6 +87,15 @@ def test_tests_that_change_live_services_do_not_run_again_by_default(cluster, co
     assert app["agent"].grade(holds(0), live=False).reward == 1
 
 
+@pytest.mark.slow
+def test_equal_grades_at_once_run_their_tests_once(compose):
+    app, command = compose(agent=AGENT, cache=CACHE), f"{holds(42)} && echo 7 | nc redis 80"
+    put(app, 42)
+    with ThreadPoolExecutor() as pool:
+        grades = [*pool.map(app["agent"].grade, [command] * 3)]
+    assert {(each.reward, each.grader) for each in grades} == {(1, grades[0].grader)}
+
+
 def test_a_live_grader_has_none_of_the_agents_programs_or_servers(compose):
     app = compose(agent=AGENT | {"networks": {"net": {"aliases": ["me"]}}}, cache=CACHE)
     put(app, 42)

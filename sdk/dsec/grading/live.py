@@ -5,7 +5,7 @@ in memory. So a service is restarted only for one of those causes. If no other s
 anything in a copy, all are restarted, which leaves the rollout alone.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -156,17 +156,18 @@ class LiveServices:
 
         That is no use if such a start happens anyway.
         """
-        is_lost = trial.callers & self._starting({self.layout.service: "", **self.tampered})
-        return (
-            self._loading(trial).keys() & trial.callers if trial.at_stake and not is_lost else set()
-        )
+        forced = self._starting([self.layout.service, *self.tampered])
+        if not trial.at_stake or trial.callers & forced:
+            return set()
+        return self._loading(trial).keys() & trial.callers
 
     def _loading(self, trial: Trial) -> dict[str, Change]:
         """The services with an edit to load. One that nothing has reached has nothing to lose."""
         unreached = {n: each[0] for n, each in self.edits.items() if not self.states[n].was_reached}
         return unreached | dict(trial.loaded)
 
-    def _starting(self, restarts: Mapping[str, str]) -> frozenset[str]:
+    def _starting(self, restarts: Iterable[str]) -> frozenset[str]:
+        """Those of the restarted services whose main process runs."""
         idle = () if self.runs_main else (self.layout.service,)
         return self.active.intersection(restarts).difference(idle)
 
