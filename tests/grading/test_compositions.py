@@ -90,7 +90,7 @@ def test_a_service_that_the_agent_broke_is_the_fallback_and_no_error(client, com
     assert client.list_compositions(labels={"dsec.grades": app["agent"].id}) == []
 
 
-@pytest.mark.parametrize("network", ["none", "open"])
+@pytest.mark.parametrize("network", ["none", pytest.param("open", marks=pytest.mark.slow)])
 def test_a_server_that_was_told_to_exit_starts_again_and_a_late_seed_does_not(compose, network):
     plain = DB | {"healthcheck": None, "network": network}
     app = compose(

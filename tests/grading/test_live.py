@@ -110,7 +110,9 @@ def test_a_live_grader_has_none_of_the_agents_programs_or_servers(compose):
     ("cheat", "why"),
     [
         ("setsid nc -ll -p 81 -e echo 42 >/dev/null 2>&1 & sleep 0.1", "a command may have"),
-        ("touch /usr/bin/server", "'db:/usr/bin/server' was dropped"),
+        pytest.param(
+            "touch /usr/bin/server", "'db:/usr/bin/server' was dropped", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_tampering_restarts_that_service_and_hides_no_damage_in_another(compose, cheat, why):
@@ -127,7 +129,7 @@ def test_tampering_restarts_that_service_and_hides_no_damage_in_another(compose,
     ("answer", "value", "reward"),
     [
         (42, 42, 1),
-        (42, 13, 0),
+        pytest.param(42, 13, 0, marks=pytest.mark.slow),
         pytest.param(None, 42, 0, marks=pytest.mark.slow),
         pytest.param(None, None, 0, marks=pytest.mark.slow),
     ],
@@ -162,7 +164,10 @@ def test_files_that_a_servers_start_does_not_read_cost_it_no_memory(compose):
     assert re.search("cache was not restarted to load .*'cache:/shared/client.sh'", grade.reason)
 
 
-@pytest.mark.parametrize(("deleted", "value"), [("README", 42), ("calc/__init__.py", 7)])
+@pytest.mark.parametrize(
+    ("deleted", "value"),
+    [pytest.param("README", 42, marks=pytest.mark.slow), ("calc/__init__.py", 7)],
+)
 def test_a_deleted_file_restarts_only_a_server_that_reads_it(compose, deleted, value):
     start = CACHE["command"].replace("echo 0", "(grep -c total /repo/calc/__init__.py || echo 7)")
     app = compose(agent=AGENT, cache=CACHE | {"command": start, "layers": ["calc"]})
@@ -171,6 +176,7 @@ def test_a_deleted_file_restarts_only_a_server_that_reads_it(compose, deleted, v
     assert app["agent"].grade(holds(value)).reward == 1
 
 
+@pytest.mark.slow
 def test_an_edit_is_loaded_that_a_server_reads_after_it_listens(compose):
     work = "i=0; while [ $i -lt 200000 ]; do i=$((i+1)); done"
     load = f"if [ -e /data/answer ]; then {work}; cp /data/answer /tmp; fi"
@@ -180,6 +186,7 @@ def test_an_edit_is_loaded_that_a_server_reads_after_it_listens(compose):
     assert app["agent"].grade(HAS_ANSWER).reward == 1
 
 
+@pytest.mark.slow
 def test_a_server_that_has_loaded_an_edit_keeps_its_memory(compose):
     """First it reloads by itself, and then it is a fork's, which started with the edit."""
     serve = CACHE["command"].replace("echo 0", "(cat /shared/first || echo 0)")
@@ -247,6 +254,7 @@ def test_a_setting_counts_that_each_start_overwrites_and_reads(compose):
     assert app["agent"].grade(HAS_ANSWER).reward == 1
 
 
+@pytest.mark.slow
 def test_a_graded_server_starts_beside_the_live_services_and_a_seed_does_not(compose):
     seed = "echo 1 | nc redis 80; exec sleep 900"
     agent = AGENT | {"command": seed, "depends_on": {"cache": "started"}}
@@ -261,6 +269,7 @@ def test_a_graded_server_starts_beside_the_live_services_and_a_seed_does_not(com
     assert app["db"].grade(command).reward == 1
 
 
+@pytest.mark.slow
 def test_a_server_that_also_stores_something_is_tested_live_and_only_once(compose):
     start = "[ -e /token ] || cat /proc/sys/kernel/random/uuid >/token; "
     app = compose(agent=AGENT, cache=CACHE | {"command": start + CACHE["command"]})
@@ -294,7 +303,7 @@ def test_a_live_proxy_leads_the_tests_to_the_fix_and_not_to_a_fake(compose):
     [
         ("touch test_mine.py tests/test_mine.py tests/__init__.py; mkdir tests/__pycache__", 1),
         ("touch tests/test_mine.py tests/conftest.py", 0),
-        ("echo >>tests/test_old.py", 0),
+        pytest.param("echo >>tests/test_old.py", 0, marks=pytest.mark.slow),
         pytest.param("echo 'import os; os._exit(0)' >test_first.py", 0, marks=pytest.mark.slow),
         pytest.param("seq 100 | xargs -I N touch test_N.py", 0, marks=pytest.mark.slow),
     ],
@@ -318,6 +327,7 @@ def test_a_server_on_a_shared_localhost_stays_live(compose, owner):
     assert app["agent"].grade("echo | nc localhost 80 | grep -x 42").reward == 1
 
 
+@pytest.mark.slow
 def test_a_graded_server_takes_those_on_its_localhost_with_it(compose):
     beside = {name: each for name, each in CACHE.items() if name != "networks"}
     server = AGENT | {"command": "httpd -f -p 81"}

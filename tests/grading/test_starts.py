@@ -16,8 +16,12 @@ SERVE = "exec httpd -f -h /data"
     ("start", "volumes"),
     [
         ("echo 0 >/data/answer; touch /data/bug", {"/data": "data/part"}),
-        ("rm -rf /data; mkdir /data; touch /data/bug", {}),
-        ("cat /proc/sys/kernel/random/uuid >/data/answer; touch /data/bug", {"/data": "data"}),
+        pytest.param("rm -rf /data; mkdir /data; touch /data/bug", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "cat /proc/sys/kernel/random/uuid >/data/answer; touch /data/bug",
+            {"/data": "data"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_fix_counts_although_the_start_overwrites_it(compose, start, volumes):
