@@ -5,6 +5,7 @@ from unittest.mock import AsyncMock
 
 from dsec_events.api import subjects
 from dsec_events.log.stream import EVENTS, Stream
+from dsec_events.model.decoding import decode_events
 from dsec_events.transport.bus import Bus
 from dsec_services.runtime.barrier import Barrier
 from tests.waiting import eventually
@@ -25,6 +26,12 @@ async def test_decisions_share_a_message_and_wait_until_it_has_been_read(nats_ur
         assert (await stream.end(), decided) == (2, [])
         barrier.note(2)
         await eventually(lambda: decided == ["a", "b"])
+        barrier.add(lambda: None)
+        while await stream.end() < 3:
+            pass
+        first, second = await stream.message(2), await stream.message(3)
+        assert first != second  # or a checkpoint would fit another log that has one there
+        assert decode_events(first) == decode_events(second) == []
     finally:
         running.cancel()
         await bus.close()

@@ -7,6 +7,7 @@ no events, and waits until it has read that.
 
 import asyncio
 import logging
+import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
@@ -60,5 +61,7 @@ class Barrier:
             await self._flush()
 
     async def _append(self) -> int:
-        reply = await self._bus.exchange(subjects.stream(EVENTS), b"\n", patience=PATIENCE_SECONDS)
+        """Its white space is random, as readers tell one log from another by a message's hash."""
+        blank = f"{secrets.randbits(64):b}\n".replace("0", " ").replace("1", "\t").encode()
+        reply = await self._bus.exchange(subjects.stream(EVENTS), blank, patience=PATIENCE_SECONDS)
         return int(jetstream.decode("an append", reply)["seq"])
