@@ -43,11 +43,9 @@ class PastMembers(Members):
         nodes = {
             name: NodeClient(connection, each.sandbox_id, None) for name, each in saved.items()
         }
-        found = await gather(
-            savepoints.restored_member(connection, nodes[name], each, given, evictable=evictable)
-            for name, each in saved.items()
+        restored = await savepoints.restored_members(
+            connection, nodes, saved, given, evictable=evictable
         )
-        restored = dict(zip(saved, found, strict=True))
         members = {name: Member(nodes[name], each.sandbox) for name, each in restored.items()}
         _require_secrets(members, given)
         self = cls(members, await volumes.for_copy(connection, [m.spec for m in members.values()]))
@@ -66,12 +64,14 @@ class PastMembers(Members):
     async def _build_volumes(
         self, connection: Connection, given: Create, evictable: bool
     ) -> dict[str, OwnVolume]:
+        layers = savepoints.member_layers(each.resolved for each in self.values())
         calls = {
             name: BuildLayer(
                 id=member.sandbox_id,
                 serial=member.serial,
                 delta=files.delta,
                 of_volume=True,
+                member_layers=layers,
                 evictable=evictable,
             )
             for member in self.saved.values()

@@ -1,6 +1,7 @@
 """Reads a sandbox's savepoints, while it runs or after its end: for a diff, a fork or a grade."""
 
 import asyncio
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.arguments import validated
+from dsec.concurrency import gather
+from dsec.volumes import mounts_of
 from dsec_events.api import node_calls, savepoint_diffs, subjects
 from dsec_events.api.control_calls import Create, History
 from dsec_events.api.node_calls import ResolvedSpec, unescape
@@ -41,6 +44,8 @@ from dsec_events.model.spec import MAX_LAYERS, Image
 
 READ_SECONDS = 600.0
 """How long the image service may take to make a layer or a page of a diff."""
+
+_MemberLayers = tuple[tuple[str, tuple[str, ...]], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,16 +165,40 @@ async def restored(
     own = SavedMember(
         sandbox_id=node.sandbox, serial=then.serial, files=files, network=then.network
     )
-    return await _restore(connection, node, found, own, given, evictable)
+    nodes = (NodeClient(connection, each.sandbox_id, None) for each in then.members.values())
+    members = await gather(_find(connection, each, 0) for each in nodes)
+    layers = member_layers(each.sandbox for each in members)
+    return await _restore(connection, node, found, own, given, evictable, layers)
 
 
-async def restored_member(
-    connection: Connection, node: NodeClient, saved: SavedMember, given: Create, *, evictable: bool
-) -> Restored:
-    """As `restored`, for a member at a step of any service of its composition."""
-    return await _restore(
-        connection, node, await _find(connection, node, 0), saved, given, evictable
+async def restored_members(
+    connection: Connection,
+    nodes: Mapping[str, NodeClient],
+    saved: Mapping[str, SavedMember],
+    given: Create,
+    *,
+    evictable: bool,
+) -> dict[str, Restored]:
+    """As `restored`, for all members at a step of any service of their composition."""
+    found = await gather(_find(connection, node, 0) for node in nodes.values())
+    layers = member_layers(each.sandbox for each in found)
+    members = await gather(
+        _restore(connection, node, each, saved[name], given, evictable, layers)
+        for (name, node), each in zip(nodes.items(), found, strict=True)
     )
+    return dict(zip(nodes, members, strict=True))
+
+
+def member_layers(members: Iterable[ResolvedSpec]) -> _MemberLayers:
+    """See `BuildLayer.member_layers`."""
+
+    def of(sandbox: ResolvedSpec) -> tuple[str, tuple[str, ...]]:
+        member = sandbox.spec["member"]
+        names = dict.fromkeys(mount.name for mount in mounts_of(sandbox.spec))
+        seeds = (member.get("volumes", {}).get(name, {}).get("layer") for name in names)
+        return member["service"], (*sandbox.image.layers, *filter(None, seeds))
+
+    return tuple(map(of, members))
 
 
 async def _restore(
@@ -179,6 +208,7 @@ async def _restore(
     saved: SavedMember,
     given: Create,
     evictable: bool,
+    of_members: _MemberLayers,
 ) -> Restored:
     spec, layers = dict(found.sandbox.spec), found.sandbox.image.layers
     if saved.network is not None:
@@ -190,6 +220,7 @@ async def _restore(
             delta=delta,
             evictable=evictable,
             service=spec["member"]["service"] if "member" in spec else None,
+            member_layers=of_members,
             # Or an agent could turn a bad reward into an error, by writing a secret to a file.
             needs_all_secrets=evictable and found.serial is not None,
         )

@@ -85,6 +85,59 @@ def test_output_is_masked_without_savepoints_and_after_the_owner_has_stopped(cli
     assert replay(client, app.id, secrets=GIVEN).differences == []
 
 
+def test_a_grade_needs_a_commands_key_whether_or_not_a_file_changed(client):
+    with client.create("busybox", savepoints=True) as box:
+        box.run("true")
+        box.run("true", env={"KEY": KEY})
+    with client.create_composition({"agent": service()}, volumes=VOLUMES, savepoints=True) as app:
+        for command in "true", "echo $KEY >/data/key":
+            app["agent"].run(command, env={"KEY": KEY})
+    for graded, step in (box, 2), (app["agent"], 1), (app["agent"], 2):
+        with pytest.raises(dsec.InvalidRequest, match="KEY again"):
+            graded.grade("true", at=step)
+
+
+@pytest.mark.slow
+def test_a_grade_needs_no_secret_that_a_layer_holds(client):
+    for name, value in ("one", ONE), ("two", TWO):
+        with client.create("busybox", secrets={"SAME": value}) as author:
+            author.run("echo $SAME >/held")
+            author.snapshot(f"holds-{name}", allow_secrets=True)
+    services = {name: service(image=f"holds-{name}") for name in ("one", "two")}
+    services["agent"] = service()
+    right = f"test $(cat /w/one /w/two /data/two | xargs printf %s | rev) = {(ONE + 2 * TWO)[::-1]}"
+    options = {"service": "agent", "at": 1, "report": False, "paths": ["/w", "/data"]}
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        for name in "one", "two":
+            app[name].run(f"cp /held /data/{name}")
+        app["agent"].run("cp -r /data /w")
+    assert app.grade(right, **options).reward == 1
+    with app.fork(1, at=1, service="one")[0] as fork:  # whose volume's layer holds ONE
+        fork["two"].run("cp /held /data/two")
+        fork["agent"].run("cp -r /data /w")
+    assert fork.grade(right, **options).reward == 1
+
+
+@pytest.mark.slow
+def test_another_members_password_that_is_a_common_word_changes_no_result(client):
+    secrets = {"PASSWORD": "postgres"}
+    services = {"agent": service(workdir="/w"), "db": service(secrets=secrets)}
+    right = "grep -x 'use postgres' /w/postgres/db && test -e /data/postgres"
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        shell = app["agent"].shell()
+        shell.run("mkdir postgres; cd postgres; touch /data/postgres")
+        app["agent"].write("/w/postgres/db", "use postgres\n")
+        assert shell.run("pwd; cat db; rm db").text == "/w/postgres\nuse postgres\n"
+        app.rewind(2, service="agent")
+        assert app.grade(right, service="agent", report=False).reward == 1
+    assert app.grade(right, service="agent", at=2, report=False, secrets=secrets).reward == 1
+    with app.fork(1, at=2, service="agent", secrets=secrets)[0] as fork:
+        assert fork["agent"].shell().run("pwd; cat db").text == "/w/postgres\nuse postgres\n"
+        fork["agent"].run("cp -r postgres /data/copy; touch postgres/postgres")
+    for each in app, fork:
+        assert replay(client, each.id, secrets=secrets).differences == []
+
+
 def test_secrets_with_one_name_get_origins_that_do_not_overlap():
     places = []
     for value in b"first", b"the second", b"third":

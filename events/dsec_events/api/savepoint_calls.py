@@ -82,6 +82,8 @@ class BuildLayer(DeltaCall, frozen=True, kw_only=True):
     """The names and values to put back where the savepoint has them masked."""
     service: str | None = None
     """For a composition's member: its service, so that `secrets` may have `SERVICE.NAME`."""
+    member_layers: tuple[tuple[str, tuple[Digest, ...]], ...] = ()
+    """In a composition: each service's layers, and then its volumes', for the secrets in them."""
     needs_all_secrets: bool = False
     """Count as `missing` those that no file holds too, so that the workload has no say in that."""
 

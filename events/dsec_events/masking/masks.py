@@ -76,7 +76,8 @@ class Mask:
 
     def name_of(self, value: bytes) -> str:
         """The name of one of `values`, as its first sandbox knew it."""
-        return untagged(self._names[value]).removeprefix(OF_LAYER)
+        name = untagged(self._names[value])
+        return name.removeprefix(OF_LAYER).rpartition(".")[2] if name.startswith(OF_LAYER) else name
 
     def finds(self, data: bytes) -> bool:
         return any(value in data for value in self._names)
@@ -171,8 +172,8 @@ class Mask:
 
 
 def shared_name(service: str, name: str) -> str:
-    """What a composition calls a member's secret. That of a layer belongs to no service."""
-    return name if name.startswith(OF_LAYER) else f"{service}.{name}"
+    """What a composition calls a member's secret: `SERVICE.NAME`, or `layer:SERVICE.NAME`."""
+    return f"{OF_LAYER * name.startswith(OF_LAYER)}{service}.{name.removeprefix(OF_LAYER)}"
 
 
 def _joined(secrets: Iterable[tuple[str, str]], origin: int) -> Iterator[Place]:

@@ -17,7 +17,7 @@ Place = tuple[str, bytes, int]
 SHARED_ORIGIN = 3 << 30
 """Where the origins of these secrets start."""
 
-_TAG = re.compile(r"#[0-9a-f]{8}(?=\]|\Z)")
+_TAG = re.compile(r"#[0-9a-f]{16}(?=\]|\Z)")
 _ORIGINS = 1 << 29
 
 
@@ -32,7 +32,7 @@ def new_place(name: str, value: bytes, taken: Iterable[Place]) -> Place:
     for start, end in sorted((start, start + len(each)) for _, each, start in taken):
         if start < origin + len(value) and origin < end:
             origin = end
-    return f"{name}#{token_hex(4)}", value, origin
+    return f"{name}#{token_hex(8)}", value, origin
 
 
 def untagged(name: str) -> str:

@@ -60,6 +60,14 @@ class MaskedSecret(Struct, frozen=True, array_like=True, gc=False):
     size: int
 
 
+def secrets_of(mask: Mask | None) -> tuple[MaskedSecret, ...]:
+    return tuple(
+        MaskedSecret(name, origin, len(value))
+        for name, value, origin in (mask.places if mask else ())
+        if len(value) >= MIN_MASKED_BYTES
+    )
+
+
 class Index(Struct, frozen=True):
     number: int
     """Counts the sandbox's deltas, from 1."""
@@ -233,11 +241,7 @@ class Draft:
         plain = patch_between(base.tree, tree)
         patch = map_text(plain, partial(_as_text, mask.text)) if mask else plain
         locations = {digest: self._locations[digest] for digest in _digests_in(patch)}
-        secrets = tuple(
-            MaskedSecret(name, origin, len(value))
-            for name, value, origin in (mask.places if mask else ())
-            if len(value) >= MIN_MASKED_BYTES
-        )
+        secrets = secrets_of(mask)
         index = Index(number, base.delta, patch, locations, dict(shells), patch != plain, secrets)
         data = zlib.compress(msgspec.msgpack.encode(index), 1)
         self._write(data + _TRAILER.pack(len(data), VERSION, MAGIC))

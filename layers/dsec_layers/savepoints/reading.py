@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -18,7 +18,8 @@ from dsec_events.api.savepoint_calls import (
     ReadDiffs,
     SavepointLayer,
 )
-from dsec_events.masking.masks import OF_LAYER, Mask
+from dsec_events.masking.masks import OF_LAYER, Mask, shared_name
+from dsec_events.masking.shared import Place
 from dsec_events.model.savepoints import VOLUME_CONTENT
 from dsec_events.model.shell_states import packed
 from dsec_layers import secret_list
@@ -57,10 +58,11 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
     image = () if call.of_volume else image
     with store.writing(), store.scratch() as scratch, open_stack(store, image) as stack:
         below = stack.secrets() if state.secrets else ()
-        known = Mask(dict(call.secrets), of_layers=below)
-        values = secrets.values_for(state.secrets, known, call.service)
-        needed = [each for each in state.secrets if not each.name.startswith(OF_LAYER)]
-        needed = [*held, *needed] if call.needs_all_secrets else held
+        places = Mask(dict(call.secrets), of_layers=below).places
+        if any(each.name.startswith(OF_LAYER) for each in state.secrets):
+            places = [*places, *_of_members_layers(store, call)]
+        values = secrets.values_for(state.secrets, Mask.of_places(places), call.service)
+        needed = state.secrets if call.needs_all_secrets else held
         if missing := {each.name for each in needed if each not in values}:
             return SavepointLayer(None, {}, tuple(sorted(missing)))
         mask = secrets.mask_of({each: values[each] for each in held})
@@ -78,6 +80,16 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
         name: packed(of_fork.text(mask.unmask_text(each))) for name, each in state.shells.items()
     }
     return SavepointLayer(layer, {} if call.evictable else shells)
+
+
+def _of_members_layers(store: Store, call: BuildLayer) -> Iterator[Place]:
+    """Yield the secrets in a composition's layers, by the names that its node gave them."""
+    for service, layers in call.member_layers:
+        with open_stack(store, layers) as stack:
+            places = Mask({}, of_layers=stack.secrets()).places
+        yield from ((shared_name(service, name), value, origin) for name, value, origin in places)
+        if service == call.service:
+            yield from places
 
 
 def read_diffs(store: Store, call: ReadDiffs, image: Sequence[str]) -> FileDiffs:

@@ -45,7 +45,8 @@ def values_for(
         if service and secret not in shared:
             yield f"{service}.{secret.name}"
         yield secret.name
-        yield (name := shared.get(secret, secret.name).removeprefix(OF_LAYER))
+        yield (name := shared.get(secret, secret.name))
+        yield (name := name.removeprefix(OF_LAYER))
         if secret in shared and lacking[plain := name.rpartition(".")[2]] <= 1:
             yield plain
 

@@ -188,7 +188,7 @@ class Savepoints:
         if self._tracker is None or (isinstance(step.action, steps.Run) and step.action.shell):
             return False
         with suppress(Error, OSError):  # the attempt then meets it too, and records it
-            return self._tracker.is_idle(self.shells)
+            return self._tracker.is_idle(self.shells, self._context.mask)
         return False
 
     async def _attempt(self, step: Step | None, save: Save[T]) -> T | Error:

@@ -59,5 +59,4 @@ def _offered(context: SessionContext) -> list[tuple[str, bytes]]:
 
 def _plain(name: str) -> str:
     """Without its service. One that several services have is listed once."""
-    name = untagged(name)
-    return name if name.startswith(OF_LAYER) else name.rpartition(".")[2]
+    return OF_LAYER * name.startswith(OF_LAYER) + untagged(name).rpartition(".")[2]

@@ -22,7 +22,7 @@ class Part(NamedTuple):
     mask: Mask | None
 
     def is_unchanged(self) -> bool:
-        return self.tracker.is_unchanged(self.shells)
+        return self.tracker.is_unchanged(self.shells, self.mask)
 
 
 class SavedPart(NamedTuple):

@@ -13,7 +13,7 @@ from dsec_events.model.savepoints import ChangeKind
 from dsec_layers.erofs.nodes import Budget
 from dsec_layers.savepoints.chunks import read_chunks
 from dsec_layers.savepoints.compare import Pair, changes
-from dsec_layers.savepoints.deltas import Deltas, Draft, State
+from dsec_layers.savepoints.deltas import Deltas, Draft, State, secrets_of
 from dsec_layers.savepoints.restore import restore
 from dsec_layers.savepoints.saved import Saved
 from dsec_layers.savepoints.scan import Inodes, Scan
@@ -82,9 +82,9 @@ class Tracker:
         self._resources.close()
 
     def save(self, shells: Mapping[str, str], mask: Mask | None, work: Work) -> Taken:
-        """Store a delta if the files or `shells` differ from `state`, and advance to it."""
+        """Store a delta if the files, shells or secrets differ from `state`, and advance to it."""
         has_same_files = self._has_same_files()
-        if has_same_files and shells == self.state.shells:
+        if has_same_files and self._has_same(shells, mask):
             return Taken()
         with self.draft() as draft:
             tree = self.state.tree if has_same_files else self._read_frozen(draft, mask, work)
@@ -106,7 +106,7 @@ class Tracker:
     ) -> tuple[State, Taken]:
         """Store the delta for a tree that was just `read`, and return the state to `advance` to."""
         old = self.state
-        if tree.entries == old.tree.entries and shells == old.shells:
+        if tree.entries == old.tree.entries and self._has_same(shells, mask):
             return old, Taken()
         new = draft.finish(old, tree, shells, mask)
         listed = () if tree is old.tree else tuple(self._changes(tree, draft, work.check))
@@ -160,14 +160,18 @@ class Tracker:
         same = (now.mtime_ns, now.size, now.mode) == (then.mtime_ns, then.size, then.mode)
         return not (now.is_folder or (same and now.chunks == then.chunks))
 
-    def is_idle(self, shells: Mapping[str, str]) -> bool:
+    def is_idle(self, shells: Mapping[str, str], mask: Mask | None) -> bool:
         """Like `is_unchanged`, for a sandbox with no process. It never blocks."""
-        if self._watch is None or self._reported or shells != self.state.shells:
+        if self._watch is None or self._reported or not self._has_same(shells, mask):
             return False
         return not (self._instance.threads() or self._watch.has_reports())
 
-    def is_unchanged(self, shells: Mapping[str, str]) -> bool:
-        return shells == self.state.shells and self._has_same_files()
+    def is_unchanged(self, shells: Mapping[str, str], mask: Mask | None) -> bool:
+        return self._has_same(shells, mask) and self._has_same_files()
+
+    def _has_same(self, shells: Mapping[str, str], mask: Mask | None) -> bool:
+        """A new secret needs a delta too, as a grade asks for those that its delta lists."""
+        return shells == self.state.shells and secrets_of(mask) == self.state.secrets
 
     def _has_same_files(self) -> bool:
         # The mappings first: one that ends meanwhile is then reported, as its file is closed.

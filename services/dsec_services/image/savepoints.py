@@ -6,7 +6,9 @@ Nodes write the deltas. Only the project that reserved a sandbox's space can hav
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
+
+from msgspec.structs import replace
 
 from dsec_events.api import subjects
 from dsec_events.api.control_calls import Call, CollectGarbage, LayerInfo
@@ -90,6 +92,9 @@ class SavepointKeeper:
 
     def _build(self, call: Incoming, now: float) -> Outputs:
         args = call.parse(BuildLayer)
+        is_kept = partial(self._state.layer, call.project)
+        usable = ((name, (*takewhile(is_kept, layers),)) for name, layers in args.member_layers)
+        args = replace(args, member_layers=tuple(usable))
         image, key = self._kept(call.project, args).layers, (call.project, args)
 
         def built(outcome: SavepointLayer | Error, now: float) -> Outputs:
