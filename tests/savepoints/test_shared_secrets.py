@@ -122,10 +122,11 @@ def test_a_grade_needs_no_secret_that_a_layer_holds(client):
 def test_another_members_password_that_is_a_common_word_changes_no_result(client):
     secrets = {"PASSWORD": "postgres"}
     services = {"agent": service(workdir="/w"), "db": service(secrets=secrets)}
-    right = "grep -x 'use postgres' /w/postgres/db && test -e /data/postgres"
+    services["web"] = services["db"]
+    right = "grep -x 'use postgres' /w/postgres/db && test -L /data/postgres"
     with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
         shell = app["agent"].shell()
-        shell.run("mkdir postgres; cd postgres; touch /data/postgres")
+        shell.run("mkdir postgres; cd postgres; ln -s /w/postgres /data/postgres")
         app["agent"].write("/w/postgres/db", "use postgres\n")
         assert shell.run("pwd; cat db; rm db").text == "/w/postgres\nuse postgres\n"
         app.rewind(2, service="agent")

@@ -44,6 +44,11 @@ def without_tags(text: str) -> str:
     return re.sub(rf"({re.escape(MARK)}[^]]*){_TAG.pattern}", r"\1", text)
 
 
+def without_names(text: str) -> str:
+    """Make all placeholders `[secret]`. Which of a value's names is recorded varies among runs."""
+    return re.sub(rf"{re.escape(MARK)}[^]/]*\]", "[secret]", text)
+
+
 def given_to(service: str, given: Mapping[str, str], services: Collection[str]) -> dict[str, str]:
     """The secrets for one of the `services`: all plain names, and its own `SERVICE.NAME`."""
     plain = {name: given[name] for name in given if name.rpartition(".")[0] not in services}

@@ -19,7 +19,7 @@ from dsec_events.api.savepoint_calls import (
     SavepointLayer,
 )
 from dsec_events.masking.masks import OF_LAYER, Mask, shared_name
-from dsec_events.masking.shared import Place
+from dsec_events.masking.shared import Place, without_names
 from dsec_events.model.savepoints import VOLUME_CONTENT
 from dsec_events.model.shell_states import packed
 from dsec_layers import secret_list
@@ -132,7 +132,8 @@ def _digest(file: File | None) -> str | None:
     """A hash of the chunks' hashes, so no data is read. Those are of the masked data."""
     if not isinstance(file, Saved) or file.is_folder or (chunks := file.entry.chunks) is None:
         return None
-    return hashlib.sha256(msgspec.msgpack.encode([file.size, chunks, file.target()])).hexdigest()
+    target = os.fsencode(without_names(os.fsdecode(file.target())))
+    return hashlib.sha256(msgspec.msgpack.encode([file.size, chunks, target])).hexdigest()
 
 
 def _is_small(file: File) -> bool:

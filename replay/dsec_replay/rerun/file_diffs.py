@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dsec.wording import visible
 from dsec_events.api.node_calls import unescape
 from dsec_events.api.savepoint_calls import FileDiff
-from dsec_events.masking.shared import without_tags
+from dsec_events.masking.shared import without_names
 from dsec_replay.rerun.diffs import diff
 from dsec_replay.rerun.noise import IGNORED, Noise
 
@@ -66,7 +66,7 @@ def _by_path(
     """Several files share a path if their names differ only in noise."""
     found = defaultdict[str, list[_File]](list)
     for change in changes:
-        name = noise.hide(without_tags(unescape(change.path)).encode(errors="surrogateescape"))
+        name = noise.hide(without_names(unescape(change.path)).encode(errors="surrogateescape"))
         path = name.decode(errors="backslashreplace")
         if path == IGNORED or _CACHE.search(path):
             continue
