@@ -140,6 +140,11 @@ def test_a_commands_own_process_writes_small_files_as_an_applet_would(client, fi
     assert outcome() == outcome(cwd="/")  # with which applets write them
 
 
+def test_a_calls_user_owns_a_new_working_folder_that_its_first_file_is_in(client):
+    with client.create("busybox", backend="function", workdir="/tmp/new", user="7") as box:
+        assert box.run("stat -c %u . a", files={"/tmp/new/a": ""}).text == "7\n7\n"
+
+
 def test_files_around_the_sizes_at_which_they_travel_differently(client):
     sizes = (0, 65_536, 65_537, MIB + 1, 9 * MIB)
     files = {str(size): random.Random(size).randbytes(size) for size in sizes}

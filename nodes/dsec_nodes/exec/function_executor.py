@@ -111,7 +111,7 @@ class _FunctionCall:
         self._handles = itertools.count(PIPES)
 
     async def perform(self, program: Program) -> Ending:
-        if self._files_fit_in_the_spawn():
+        if self._files_fit_in_the_spawn(program):
             program = replace_fields(program, files=await self._inline_files())
         else:
             await self._write_files()
@@ -127,14 +127,16 @@ class _FunctionCall:
                 files[path], budget = await self._context.payloads.save(found), budget - len(found)
         return replace(ending, files=files, missing=missing)
 
-    def _files_fit_in_the_spawn(self) -> bool:
+    def _files_fit_in_the_spawn(self, program: Program) -> bool:
         """Whether the command's own process can write them, which saves a process for each.
 
         By then it has looked up its user and entered its folder, so they must not bear on either.
+        An absolute path does if it comes first, as writing it may make the folder.
         """
         files = self._run.files
         return (
             self._run.cwd is None
+            and (program.cwd == "/" or not next(iter(files), "").startswith("/"))
             and len(files) <= MAX_INLINE_FILES
             and sum(content.size for content in files.values()) <= MAX_INLINE_BYTES
             and not any(posixpath.basename(name) in ("passwd", "group") for name in files)

@@ -45,4 +45,5 @@ void atomic_file_commit(struct atomic_file *temp) {
 void atomic_file_discard(void) {
     if (hidden_path)
         unlink(hidden_path);
+    hidden_path = NULL; /* or the next file would be taken to have that name */
 }
