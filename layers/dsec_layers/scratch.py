@@ -26,7 +26,7 @@ class Scratch:
             with _locked(self._root, fcntl.LOCK_SH):
                 folder = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._root))
                 stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-            stack.callback(shutil.rmtree, folder)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)  # a sweep gets what is left
             yield folder
 
     def _sweep(self) -> None:

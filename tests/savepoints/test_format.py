@@ -91,6 +91,28 @@ def test_a_state_is_loaded_on_top_of_those_used_last_until_their_chunks_are_forg
     assert Saved(deltas.load(states[3].delta).tree, deltas.chunk).child(b"1").head(9) == b"1"
 
 
+def test_large_states_are_not_kept_once_nothing_builds_on_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("dsec_layers.savepoints.deltas.MAX_CACHED_NAMES", 3)
+    written, states = Deltas(store := FolderStore(tmp_path), 1), [State()]
+    for number in range(1, 17):
+        states.append(save(written, states[-1], b"file", b"%d" % number))
+    deltas = Deltas(store, 1)
+    loaded = [deltas.load(each.delta) for each in states[1:]]
+    assert deltas.load(states[3].delta) is loaded[2]
+    assert deltas.load(states[4].delta) is not loaded[3]
+
+
+def test_a_draft_that_an_outage_left_behind_hinders_no_later_one(tmp_path):
+    deltas = Deltas(store := FolderStore(tmp_path / "store"), 1)
+    with store.scratch() as folder:
+        with Draft.begin(deltas, folder):
+            store.root.rename(tmp_path / "away")
+        (tmp_path / "away").rename(store.root)
+        with Draft.begin(deltas, folder) as draft:
+            assert draft.chunk(draft.keep(b"data")) == b"data"
+        store.root.rename(tmp_path / "away")  # nor does an outage fail the folder's removal
+
+
 def stored_sample(tmp_path):
     store, digest = FolderStore(tmp_path / "store"), digest_of_file(SAMPLE)
     store.put_delta(1, digest, Path(shutil.copy(SAMPLE, tmp_path)))

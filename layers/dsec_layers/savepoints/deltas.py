@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -37,6 +38,8 @@ MAGIC = b"dsec-savepoint\0\0"
 SKIP = 16
 MAX_INDEX_BYTES = 256 << 20
 MAX_CACHED_STATES = 48
+MAX_CACHED_NAMES = 100_000
+"""The most `own_names` of the cached states, without the last one and its bases."""
 
 _TRAILER = struct.Struct("<QI16s")
 _ITSELF = ""
@@ -96,6 +99,8 @@ class State:
     is_masked: bool = False
     """Whether the stored tree has the placeholder of a secret outside of files' data."""
     secrets: tuple[MaskedSecret, ...] = ()
+    own_names: int = 0
+    """The names in the folders that it does not share with `base`: a measure of its memory."""
 
     def require_secrets(self, mask: Mask | None) -> None:
         """Raise unless `mask` can put back every secret in the files' data and in the shells."""
@@ -141,7 +146,10 @@ class Deltas:
             if mask and index.is_masked:
                 patch = map_text(patch, partial(_as_text, mask.unmask_text))
             tree = patched(state.tree, patch)
-            state = State(delta, index.number, tree, index.shells, state, is_masked, index.secrets)
+            own = _own_names(tree, patch)
+            state = State(
+                delta, index.number, tree, index.shells, state, is_masked, index.secrets, own
+            )
             self.cache(state)
         return state
 
@@ -150,12 +158,14 @@ class Deltas:
         if state.delta is None or state.is_masked:  # then its tree depends on who loads it
             return
         self._states[state.delta] = state
+        others = len(self._states)
         each: State | None = state
         while each and each.delta in self._states:
             self._states.move_to_end(each.delta)
-            each = each.base
-        if len(self._states) > MAX_CACHED_STATES:
-            self._states.popitem(last=False)
+            each, others = each.base, others - 1
+        names = sum(other.own_names for other in islice(self._states.values(), others))
+        while len(self._states) > MAX_CACHED_STATES or names > MAX_CACHED_NAMES:
+            names -= self._states.popitem(last=False)[1].own_names
 
     def remember(self, delta: str, locations: Mapping[bytes, Location]) -> None:
         for digest, at in locations.items():
@@ -212,12 +222,13 @@ class Draft:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._path.unlink(missing_ok=True)
-        self._file.close()
+        with self._file:
+            self._path.unlink(missing_ok=True)
 
     @classmethod
     def begin(cls, deltas: Deltas, folder: Path) -> Self:
-        return cls(deltas, path := folder / "delta", path.open("x+b"))
+        path = folder / os.urandom(8).hex()  # an outage of the store may have left an earlier one
+        return cls(deltas, path, path.open("x+b"))
 
     def keep(self, chunk: bytes) -> bytes:
         """Add a chunk, unless it is stored already, and return its digest."""
@@ -247,7 +258,8 @@ class Draft:
         self._write(data + _TRAILER.pack(len(data), VERSION, MAGIC))
         self._file.flush()
         is_masked = base.is_masked or index.is_masked
-        return State(self._digest(), number, tree, shells, base, is_masked, secrets)
+        own = _own_names(tree, plain)
+        return State(self._digest(), number, tree, shells, base, is_masked, secrets, own)
 
     def store(self) -> None:
         self._deltas.store.put_delta(self._deltas.serial, self._digest(), self._path)
@@ -266,6 +278,11 @@ _decode_index = msgspec.msgpack.Decoder(Index).decode
 
 def _digests_in(tree: Entry) -> list[bytes]:
     return [digest for _, entry in walk(tree) for _, digest in entry.chunks or ()]
+
+
+def _own_names(tree: Entry, patch: Entry) -> int:
+    folders = ((name, inner) for name, inner in patch.entries.items() if inner.is_folder)
+    return len(tree.entries) + sum(_own_names(tree.entries[name], each) for name, each in folders)
 
 
 def _as_text(change: Callable[[str], str], data: bytes) -> bytes:
