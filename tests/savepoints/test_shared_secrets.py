@@ -85,6 +85,15 @@ def test_output_is_masked_without_savepoints_and_after_the_owner_has_stopped(cli
     assert replay(client, app.id, secrets=GIVEN).differences == []
 
 
+def test_a_rewind_masks_a_key_that_came_after_its_target(client):
+    with client.create("busybox", savepoints=True) as box:
+        box.run(f"echo {KEY} >/key")
+        box.run("rm /key", env={"KEY": KEY})
+        box.rewind(1)
+        assert [each.diff.splitlines()[-1] for each in box.diff(3)] == ["+" + "*" * len(KEY)]
+        assert box.run("cat /key").text == f"{KEY}\n"
+
+
 def test_a_grade_needs_a_commands_key_whether_or_not_a_file_changed(client):
     with client.create("busybox", savepoints=True) as box:
         box.run("true")

@@ -155,7 +155,7 @@ class Scan:
 
     def _as_restored(self, file: File, path: Names) -> Entry | None:
         then = self._restored.find(path)
-        if then is None or then.masked:  # its secrets may have other places by now
+        if then is None or then.masked:  # the file may have its secrets back, or lack them
             return None
         is_same = (then.mode, then.size, then.mtime_ns) == (file.mode, file.size, file.mtime_ns)
         return replace(then, inode=file.inode, ctime_ns=0) if is_same else None

@@ -193,6 +193,8 @@ class Tracker:
             work.check()
             return draft.keep(chunk)
 
+        if mask:  # the files that a rewind put back may hold a secret that came after them
+            self._reported.restored = EMPTY
         with self._scanning(work.check) as scan:
             self._known.require_room_for(scan.tree)
             sizes = {path: sum(b - a for a, b in ranges) for path, _, ranges, _ in scan.unread}
