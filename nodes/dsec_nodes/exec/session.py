@@ -11,7 +11,8 @@ from dsec_events.api.job_scope import JobScope
 from dsec_events.masking.keys import withheld
 from dsec_events.masking.shared import untagged
 from dsec_events.model.errors import Conflict, InvalidRequest
-from dsec_events.model.steps import Payload, Rewind, Snapshot
+from dsec_events.model.spec import GRADES
+from dsec_events.model.steps import Payload, Rewind, Run, Snapshot, Step
 from dsec_nodes.exec.cases import run_cases
 from dsec_nodes.exec.executor import Executor
 from dsec_nodes.exec.outline import check_mounts, compare_layers, outline
@@ -219,8 +220,14 @@ class Session:
             self.close(printable(error))
             self._on_broken(printable(error))
 
+    def _keeps_busy(self, step: Step) -> bool:
+        """A grader's background command waits for its client, which may have died."""
+        is_background = isinstance(step.action, Run) and step.action.background
+        is_helper = is_background and GRADES in self._context.spec.labels
+        return not (is_helper or self._context.is_main(step.id))
+
     def update_idle_time(self) -> None:
-        steps = not all(map(self._context.is_main, self.trajectory.live))
+        steps = any(self._keeps_busy(each.step) for each in self.trajectory.live.values())
         self.idle_since = None if self._calls or self._starting or steps else time.monotonic()
         self._on_activity()
 
