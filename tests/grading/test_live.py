@@ -3,6 +3,8 @@
 import random
 import re
 import struct
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import starmap
@@ -10,8 +12,9 @@ from itertools import starmap
 import pytest
 
 import dsec
-from dsec.grading import edits, live_runs
+from dsec.grading import edits, live_runs, redis
 from dsec.grading.postgresql import records
+from dsec_events.model.main_process import only_waits
 from tests.grading.conftest import VOLUMES, do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
 from tests.waiting import until
@@ -94,6 +97,21 @@ def test_equal_grades_at_once_run_their_tests_once(compose):
     with ThreadPoolExecutor() as pool:
         grades = [*pool.map(app["agent"].grade, [command] * 3)]
     assert {(each.reward, each.grader) for each in grades} == {(1, grades[0].grader)}
+
+
+@pytest.mark.slow
+def test_a_grade_waits_for_an_equal_one_that_runs_its_baseline(cluster, client, compose):
+    """A missing program calls for a baseline, which is slow here, as it has no `answer`."""
+    app = compose(agent=AGENT, cache=CACHE)
+    put(app, 42)
+    do(app["agent"], "touch answer")
+    command = f"[ -e answer ] && exec no-such-program; sleep {live_runs.GAP_SECONDS + 2}"
+    with ThreadPoolExecutor() as pool, dsec.Client(cluster.url) as other:
+        first = pool.submit(app["agent"].grade, command)
+        labels = {"dsec.grades": app["agent"].id, "dsec.grader": "baseline"}
+        until(lambda: client.list_compositions(labels=labels))
+        second = other.get_composition(app.id)["agent"].grade(command)
+    assert (second.reward, second.grader) == (0, first.result().grader)
 
 
 def test_a_live_grader_has_none_of_the_agents_programs_or_servers(compose):
@@ -269,6 +287,72 @@ def test_a_graded_server_starts_beside_the_live_services_and_a_seed_does_not(com
     assert app["db"].grade(command).reward == 1
 
 
+POLL = "while :; do [ -e job ] && mv job done; sleep 0.2; done"
+
+
+@pytest.mark.slow
+def test_a_graded_worker_without_a_socket_runs_beside_the_live_services(compose):
+    app = compose(agent=AGENT | {"command": POLL}, cache=CACHE)
+    put(app, 42)
+    command = f"touch job; until [ -e done ]; do sleep 0.02; done; {holds(42)}"
+    grade = app["agent"].grade(command, timeout=10)
+    assert grade.reward == 1, grade.reason
+
+
+def test_a_mended_server_starts_although_the_rollouts_main_process_only_waits(compose):
+    app = compose(agent=AGENT | {"command": "httpd -h site; sleep 900"}, cache=CACHE)
+    put(app, 42)
+    do(app["agent"], "until pidof sleep; do :; done; mkdir site; echo 42 >site/answer")
+    grade = app["agent"].grade(f"{holds(42)} && wget -qO- localhost/answer")
+    assert (grade.reward, grade.result.text) == (1, "42\n42\n"), grade.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("start", "step"),
+    [
+        (f"sleep 2; echo 1 | nc redis 80; {POLL}", "true"),
+        (f"echo 1 >/shared/value; {POLL}", "true"),
+        ("sleep 1; echo 1 | nc redis 80; tail -f /dev/null; true", "true"),
+        ("echo 1 | nc redis 80; exec sleep 900", "kill $(pidof sleep)"),
+    ],
+)
+def test_a_graded_service_that_seeds_does_not_undo_the_damage(compose, start, step):
+    shared = {"command": start, "volumes": {"/shared": "work"}, "depends_on": {"cache": "started"}}
+    cache = MOCK | {"command": CACHE["command"].replace("/memory", "/shared")}
+    app = compose(agent=AGENT | shared, cache=cache)
+    do(app["agent"], f"until {holds(1)}; do sleep 0.02; done")
+    put(app, 13)
+    do(app["agent"], step)
+    grade = app["agent"].grade(f"sleep 2.5; {holds(1)}")
+    assert (grade.reward, grade.outcome) == (0, "scored"), grade.reason
+
+
+@pytest.mark.parametrize(
+    ("start", "outcome"),
+    [
+        ("until echo 1 | nc redis 80; do :; done", "no_reward"),
+        pytest.param("true", "scored", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_names_a_start_that_may_have_seeded_a_live_service(compose, start, outcome):
+    app = compose(agent=AGENT | {"command": f"{start}; exec httpd -f"}, cache=CACHE)
+    do(app["agent"], "until nc localhost 80 -e true; do sleep 0.02; done")
+    put(app, 42)
+    grade = app["agent"].grade(holds(13))
+    assert (grade.reward, grade.outcome) == (0, outcome)
+    assert ("The start of agent called cache" in grade.reason) == (outcome == "no_reward")
+
+
+def test_redis_has_kept_its_data_only_if_it_lists_no_other_commands():
+    def listing(*commands):
+        return "# Commandstats\r\n" + "".join(f"cmdstat_{c}:calls=1,usec=2\r\n" for c in commands)
+
+    assert redis.only_reads(listing("ping", "client|setinfo"))
+    assert not redis.only_reads(listing("ping", "flushall"))
+    assert not redis.only_reads("NOAUTH Authentication required.\n")
+
+
 @pytest.mark.slow
 def test_a_server_that_also_stores_something_is_tested_live_and_only_once(compose):
     start = "[ -e /token ] || cat /proc/sys/kernel/random/uuid >/token; "
@@ -344,7 +428,10 @@ def test_a_graded_server_takes_those_on_its_localhost_with_it(compose):
 @pytest.mark.parametrize(
     ("verb", "error"), [("pause", dsec.Unavailable), ("stop", dsec.SandboxEnded)]
 )
-def test_a_service_that_a_client_takes_away_is_an_error_and_no_reward(client, compose, verb, error):
+def test_a_service_that_a_client_takes_away_is_an_error_and_no_reward(
+    client, compose, monkeypatch, verb, error
+):
+    monkeypatch.setattr(live_runs, "GAP_SECONDS", 0.1)
     app = compose(agent=AGENT, cache=CACHE)
     put(app, 42)
     with ThreadPoolExecutor() as pool:
@@ -363,6 +450,37 @@ def test_a_service_that_a_client_takes_away_is_an_error_and_no_reward(client, co
     if verb == "pause":
         with pytest.raises(dsec.InvalidRequest, match="left no result"):
             app["agent"].grade(command)
+
+
+@pytest.mark.slow
+def test_a_rollout_runs_on_after_its_grades_client_was_killed(cluster, client, compose):
+    """With hidden tests, the grader also has a process that waits for their reports."""
+    app = compose(agent=AGENT, cache=CACHE)
+    put(app, 42)
+    script = f"""import dsec
+agent = dsec.Client({cluster.url!r}).get_composition({app.id!r})["agent"]
+agent.grade("touch /began; sleep 2", layers=["calc-tests"], idle_timeout=3)"""
+    with subprocess.Popen([sys.executable, "-c", script]) as grading:
+        labels = {"dsec.grades": app["agent"].id, "dsec.grader": "live"}
+        (found,) = until(lambda: client.list_compositions(labels=labels))
+        grader = client.get_composition(found.id)["agent"]
+        until(lambda: grader.run("test -e /began").exit_code == 0)
+        grading.kill()
+    do(app["agent"], holds(42))
+    assert client.sql("from rewards where composition = ?", [app.id]) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "waits"),
+    [
+        ("sleep infinity", True),
+        (("/bin/sh", "-c", "tail -f /dev/null"), True),
+        ("sleep 5", False),
+        ("./seed; sleep infinity", False),
+    ],
+)
+def test_a_command_that_only_waits_needs_no_trial(command, waits):
+    assert only_waits(command) == waits
 
 
 def test_live_is_refused_where_there_is_nothing_to_reach(compose, agent):

@@ -108,8 +108,16 @@ class ServiceState(Struct, frozen=True, kw_only=True):
     """When the newest process that has such a port started, as a reload makes new ones."""
     is_postgresql: bool = False
     """PostgreSQL has all of those ports."""
+    has_sockets: bool = False
+    """Its main process has one open, as a server does, or a worker that awaits jobs."""
     is_idle: bool = False
-    """Its main process runs with no socket open, unlike a server or a worker that awaits jobs."""
+    """Its main process only keeps it running, as `sleep infinity` does."""
+    sleeps: tuple[str, ...] = ()
+    """The argument of each `sleep` that its main process runs."""
+    called: tuple[str, ...] = ()
+    """The IPv4 addresses that it has TCP connections to, with those that it has lately closed."""
+    called_by: tuple[str, ...] = ()
+    """Those that have such connections to it."""
     was_reached: bool = False
     """It has a main process, and a packet from another member or a command has reached it."""
     has_commands: bool = False

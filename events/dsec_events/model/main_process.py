@@ -50,6 +50,10 @@ _SIGNALS = {
 """Linux's signals, which a client's own system may not have."""
 
 Command = str | tuple[str, ...]
+_WAITS_FOR_GOOD = re.compile(
+    r"(([\w/]*/)?(ba)?sh -c )?(exec )?([\w/]*/)?"
+    r"(sleep (inf\w*|\d{3,}[smhd]?|\d+[hd])|tail -[fF] /dev/null)"
+)
 
 
 class MainStatus(Struct, frozen=True, kw_only=True, gc=False):
@@ -98,6 +102,12 @@ def signal_number(signal: str | int) -> int:
     if (number := _SIGNALS.get(str(signal).upper().removeprefix("SIG"))) is None:
         raise ValueError(f"there is no signal {signal!r}; use a name such as SIGINT, or 1 to 64")
     return number
+
+
+def only_waits(command: Command) -> bool:
+    """Whether a command does nothing but keep a container running."""
+    line = command if isinstance(command, str) else " ".join(command)
+    return _WAITS_FOR_GOOD.fullmatch(line) is not None
 
 
 def command_of(spec: Spec, image: Image) -> Command:

@@ -4,16 +4,20 @@ import asyncio
 import hashlib
 import math
 import os
+import re
+import socket
 import stat
+import struct
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from dsec_events.api.grading_calls import Reads, ServiceState
 from dsec_events.api.node_calls import VOID, escape
 from dsec_events.model.errors import Unavailable
+from dsec_events.model.main_process import only_waits
 from dsec_layers.submission import names
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.file_watch import change_times
@@ -22,8 +26,14 @@ MAX_PROCESSES = 256
 MAX_FILES = 1024
 """For each process. A server opens its ports early, so they are among its first files."""
 MAX_FOLDERS = 64
+MAX_CONNECTIONS = 4096
 _FIRST_EPHEMERAL_PORT = 32768
 _LISTEN = "0A"
+_TCP_TABLES = ("tcp", "tcp6")
+_SLEEP = re.compile(r"(?:\S*/)?sleep ([\w.]+)")
+_SHELL = re.compile(r"(\S*/)?(ba|da|a)?sh( |$)")
+_IPV4 = re.compile(r"(?:0{16}FFFF0000)?(\w{8})")
+"""In `/proc/net`, by itself or mapped into IPv6."""
 
 
 async def main_ports(context: SessionContext) -> tuple[int, ...] | None:
@@ -63,12 +73,18 @@ async def service_state(context: SessionContext, paths: tuple[str, ...]) -> Serv
         main, others = _processes(threads, has_main=has_main)
         servers, written = _servers(main), _written_files(main)
         files = (file for pid in main for link, file in _files(pid) if int(link.name) > 2)
+        programs = [each for each in _commands(main) if each and not _SHELL.match(each)]
+        called, called_by = _peers(main[0]) if main else ((), ())
         return ServiceState(
             is_serving=bool(servers),
             serving_since=max(
                 (_wall_time(ticks) for ticks, _, _ in _described(servers)), default=0
             ),
-            is_idle=has_main and not any(file.startswith("socket:") for file in files),
+            has_sockets=any(file.startswith("socket:") for file in files),
+            is_idle=bool(programs) and all(map(only_waits, programs)),
+            sleeps=tuple(each[1] for each in map(_SLEEP.fullmatch, programs) if each),
+            called=called,
+            called_by=called_by,
             is_postgresql=bool(servers) and all(map(_is_postgresql, servers)),
             was_reached=status is not None and (has_run or _was_called(context, main)),
             has_commands=bool(others),
@@ -87,6 +103,8 @@ async def start_reads(context: SessionContext) -> Reads:
         lambda: {*_written_files(_processes(threads, has_main=True)[0])}
     )
     if context.reads is None:
+        if not (context.spec.member and context.spec.member.watched):
+            return Reads([], is_quiet)
         raise Unavailable(
             f"the node lost track of the files that {context.sandbox.id} read; grade it again",
             reason=VOID,
@@ -137,13 +155,37 @@ def _listening(pids: list[int]) -> Iterator[tuple[int, int]]:
 
 def _listeners(pid: int) -> Iterator[tuple[str, int]]:
     """Yield the listening sockets of a process's network namespace, each with its port."""
-    for table in ("tcp", "tcp6"):
-        with suppress(OSError), open(f"/proc/{pid}/net/{table}") as rows:
-            for row in map(str.split, islice(rows, 1, None)):
-                if row[3] != _LISTEN:  # the kernel lists those first
-                    break
-                if (port := int(row[1].partition(":")[2], 16)) < _FIRST_EPHEMERAL_PORT:
-                    yield f"socket:[{row[9]}]", port
+    for table in _TCP_TABLES:  # the kernel lists those first
+        for row in takewhile(lambda row: row[3] == _LISTEN, _sockets(pid, table)):
+            if (port := _port(row[1])) < _FIRST_EPHEMERAL_PORT:
+                yield f"socket:[{row[9]}]", port
+
+
+def _peers(pid: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The addresses that a process's network namespace has called, and those that called it."""
+    called, called_by = set[str](), set[str]()
+    for table in _TCP_TABLES:
+        for row in islice(_sockets(pid, table), MAX_CONNECTIONS):
+            if row[3] != _LISTEN and (peer := _IPV4.fullmatch(row[2].partition(":")[0])):
+                found = called_by if _port(row[1]) < _FIRST_EPHEMERAL_PORT else called
+                found.add(socket.inet_ntoa(struct.pack("=I", int(peer[1], 16))))
+    return tuple(sorted(called)), tuple(sorted(called_by))
+
+
+def _sockets(pid: int, table: str) -> Iterator[list[str]]:
+    with suppress(OSError), open(f"/proc/{pid}/net/{table}") as rows:
+        yield from map(str.split, islice(rows, 1, None))
+
+
+def _port(endpoint: str) -> int:
+    return int(endpoint.partition(":")[2], 16)
+
+
+def _commands(pids: list[int]) -> Iterator[str]:
+    """Yield the start of each command line."""
+    for pid in pids:
+        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            yield file.read(256).replace(b"\0", b" ").decode(errors="replace").strip()
 
 
 def _was_called(context: SessionContext, main: list[int]) -> bool:

@@ -38,6 +38,8 @@ STILL_QUEUED = Backoff(0.05, 1.0)
 """For polling whether a create is waiting for quota or a node."""
 GUESTS_TURN = Backoff(0.02, 0.5, jitter=True)
 """For a guest of a composition that has another."""
+NOT_GRADED = Backoff(0.05, 1.0)
+"""For polling whether an equal grade, whose tests had the live services, has its result."""
 NOT_LISTENING = Backoff(0.02, 0.5)
 """For polling whether a server in a composition's copy has opened its ports."""
 

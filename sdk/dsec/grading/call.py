@@ -47,6 +47,13 @@ async def grade(connection: Connection, node: NodeClient, request: GradeRequest)
     return await _Grading(connection, node, request).run()
 
 
+class _AlreadyRun(Exception):
+    """The tests of an equal grade have used the live services."""
+
+    def __init__(self, run: live_runs.LiveRun) -> None:
+        self.run = run
+
+
 class _Grading:
     """One call of `grade`."""
 
@@ -95,6 +102,9 @@ class _Grading:
 
             try:
                 return await self._judge(graders, files, grader_id)
+            except _AlreadyRun as equal:
+                arguments = self._arguments_digest
+                return await live_runs.result(self._connection, equal.run, self._request, arguments)
             except NotStarted as refusal:
                 await graders.check_starts_unchanged(files)
                 return await self._record(self._refused(grader_id, refusal), self._serial)
@@ -155,14 +165,10 @@ class _Grading:
     async def _judge(self, graders: Graders, files: Files, grader_id: str) -> Grade:
         """Run the command in a grader, run the baseline if that is needed, and record the grade."""
         serial = graders.rollout.serial
-        if recorded := await self._recorded_live(graders, files, grader_id):
-            return recorded
+        await self._check_first(graders, files, grader_id)
         async with graders.start(files, grader_id) as grader:
-            # Another grade may have had its turn with the live services meanwhile.
-            if grader.is_live and (
-                recorded := await self._recorded_live(graders, files, grader_id)
-            ):
-                return recorded
+            if grader.is_live:  # another grade may have had its turn with the services meanwhile
+                await self._check_first(graders, files, grader_id)
             case = await graders.test(grader)
             if not grader.is_live:  # else it is not yet known whether the services were disturbed
                 with suppress(NeedsBaseline):
@@ -178,23 +184,17 @@ class _Grading:
             return earlier
         return await self._record(grade, serial, case.mask)
 
-    async def _recorded_live(self, graders: Graders, files: Files, own: str) -> Grade | None:
-        """Return this grade's result if its tests have used the live services already.
-
-        Raise if they left none, or if the agent has gone on after any tests used them.
-        """
+    async def _check_first(self, graders: Graders, files: Files, own: str) -> None:
+        """Raise if these tests have used the live services, or any have and the agent went on."""
         if files.live is None or files.live.asked is not None:
-            return None
+            return
         runs = await live_runs.find(self._connection, files.live.nodes)
         others = [each for each in runs if not each.grader.startswith((f"{own}-", f"{own}_"))]
         for run in sorted(others, key=lambda each: not each.is_followed):
             if run.is_followed:
                 raise run.refusal()
             if run.key == graders.key(files):
-                if found := await earlier_grade(self._connection, self._node.sandbox, run.grader):
-                    return found.grade
-                raise run.refusal()
-        return None
+                raise _AlreadyRun(run)
 
     async def _grade_of(self, grader_id: str, case: Case) -> Grade:
         is_large = case.run.report is not None and len(case.run.report.tests) > _FEW_TESTS

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 
 from dsec._transport.connection import Connection
+from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import NOT_LISTENING, Retries
 from dsec.concurrency import gather
 from dsec.files import remote
@@ -86,18 +87,21 @@ def watched(edits: Edits) -> dict[str, tuple[str, ...]]:
     return found
 
 
-async def loaded(edits: Edits, copy: Nodes) -> dict[str, Change]:
-    """Name the services that read a `watched` file as they started, each with one such file.
+async def reads_of_start(node: NodeClient) -> list[str]:
+    """Wait until a service has gone quiet, as some load their code after they listen."""
+    retries = Retries(NOT_LISTENING, LOAD_SECONDS)
+    while True:
+        reads, _ = await node.call(ListReads(sandbox=node.sandbox), Reads)
+        if reads.is_quiet or not await retries.wait():
+            return reads.paths
 
-    Some servers load their code after they listen, so it waits until each has gone quiet.
-    """
+
+async def loaded(edits: Edits, copy: Nodes) -> dict[str, Change]:
+    """Name the services that read a `watched` file as they started, each with one such file."""
 
     async def read_by(name: str) -> Change | None:
-        node, retries = copy[name], Retries(NOT_LISTENING, LOAD_SECONDS)
-        while True:
-            reads, _ = await node.call(ListReads(sandbox=node.sandbox), Reads)
-            if reads.is_quiet or not await retries.wait():
-                return next((c for c in edits[name] if remote(c.paths[name]) in reads.paths), None)
+        paths = await reads_of_start(copy[name])
+        return next((each for each in edits[name] if remote(each.paths[name]) in paths), None)
 
     found = zip(edits, await gather(map(read_by, edits)), strict=True)
     return {name: change for name, change in found if change}

@@ -18,7 +18,7 @@ from dsec.grading.composed import Around
 from dsec.grading.live import LiveServices, Trial
 from dsec.grading.rewrites import Nodes, Rewrites
 from dsec.grading.run import Plan, Run
-from dsec.grading.sandboxes import IDLE_SECONDS, PURPOSE_LABEL
+from dsec.grading.sandboxes import ARGUMENTS_LABEL, IDLE_SECONDS, PURPOSE_LABEL
 from dsec.grading.submission import Files, Rollout
 from dsec.grading.verdict import Case
 from dsec.members import Members
@@ -36,7 +36,6 @@ from dsec_events.model.spec import GRADES, Image, settings_of
 
 MAX_HIDE = 64
 
-_ARGUMENTS_LABEL = "dsec.grading"
 _INHERITED = ("backend", "cpus", "memory_mb", "disk_mb", "pids", "job")
 _HOST_NAMES = ("hostname", "extra_hosts")
 _CAUSED_BY_FILES = (node_calls.UNGUARDABLE, main_process.FAILED, main_process.TIMED_OUT)
@@ -131,9 +130,8 @@ class Graders:
     ) -> AsyncIterator[Grader]:
         """Start the services that are to be restarted, in the places of the rollout's own."""
         service, restarts = live.layout.service, live.restarts(trial)
-        around = live.layout.as_guest(
-            files.around["grade"], restarts, live.shared_volumes(trial), runs_main=live.runs_main
-        )
+        shared, runs_main = live.shared_volumes(trial), live.runs_main(trial)
+        around = live.layout.as_guest(files.around["grade"], restarts, shared, runs_main=runs_main)
         seen = {each: how for each, how in trial.rewrites.items() if each.paths.keys() & restarts}
         kept = await rewrites.originals(seen, live.nodes, live.states)
         grader_id = member_id(id, service, sorted(restarts).index(service))
@@ -254,7 +252,7 @@ class Graders:
         only_volumes = Image(layers=(), volumes=image.volumes)
         labels = {
             GRADES: self.graded,
-            _ARGUMENTS_LABEL: self.arguments_digest,
+            ARGUMENTS_LABEL: self.arguments_digest,
             PURPOSE_LABEL: purpose,
         }
         return {

@@ -8,7 +8,7 @@ anything in a copy, all are restarted, which leaves the rollout alone.
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from dsec._transport.connection import Connection
 from dsec.grading import edits
@@ -18,10 +18,15 @@ from dsec.members import Saved
 from dsec_events.api.grades import GradeRequest
 from dsec_events.api.grading_calls import ServiceState
 from dsec_events.model.errors import InvalidRequest
-from dsec_events.model.main_process import command_of
+from dsec_events.model.main_process import command_of, only_waits
 
 Save = Callable[[str, str | None], Awaitable[Saved]]
 """Reviews and saves the rollout, given an id and the guest that it has, if any."""
+
+
+class Call(NamedTuple):
+    client: str
+    server: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +40,10 @@ class Trial:
     """The services that may have written to a database, as they exchanged packets or have one."""
     at_stake: Sequence[Change] = ()
     """The databases that lost rows, unless the rollout is known not to have written to them."""
+    is_seed: bool = False
+    """The graded service called another or overwrote a shared file, and kept no socket."""
+    calls: Sequence[Call] = ()
+    """Those that the starts made, unless the server is known to have kept its data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,12 +123,25 @@ class LiveServices:
         }
 
     @property
-    def runs_main(self) -> bool:
-        """Whether the grader's main process runs beside live services. An idle one may reseed."""
-        return self.layout.service in self.active and not self.states[self.layout.service].is_idle
+    def may_be_used(self) -> bool:
+        return self.obstacle is None and self.asked is not False
+
+    @property
+    def may_be_seed(self) -> bool:
+        """Whether only a trial can tell the grader's main process from a seed."""
+        has_sockets = self.states[self.layout.service].has_sockets
+        return self.may_be_used and self.runs_main(Trial()) and not has_sockets
+
+    def runs_main(self, trial: Trial) -> bool:
+        """Whether the grader's main process runs beside live services."""
+        service = self.layout.service
+        if service not in self.active or trial.is_seed:
+            return False
+        graded = self.layout.members[service]
+        return not only_waits(command_of(graded.spec, graded.resolved.image))
 
     def needs_trial(self) -> bool:
-        return bool(self.runs_main or self.tampered or self.edits or self.is_copy(Trial()))
+        return bool(self.runs_main(Trial()) or self.tampered or self.edits or self.is_copy(Trial()))
 
     def unsettled(self, trial: Trial) -> dict[str, Sequence[Change]]:
         """The edits that call for a restart only if the service's start reads them."""
@@ -140,11 +162,11 @@ class LiveServices:
         for name, change in self._loading(trial).items():
             if name not in held:
                 why.setdefault(name, f"{str(change)!r} was edited")
-        if writers := trial.callers & self._starting(why):
+        if writers := trial.callers & self._starting(trial, why):
             for name in (n for each in trial.rewrites if not each.file for n in each.paths):
                 if self.states[name].is_serving:  # the live one keeps its rows
                     why.setdefault(name, f"the start of {min(writers)} may write to it")
-        for name in sorted(self._starting(why)):
+        for name in sorted(self._starting(trial, why)):
             state, owner = self.states[name], members[name].spec.network_of
             if owner and (state.is_serving or state.is_replaced):  # the original keeps its ports
                 for other in (n for n, each in members.items() if each.spec.network_of == owner):
@@ -156,7 +178,7 @@ class LiveServices:
 
         That is no use if such a start happens anyway.
         """
-        forced = self._starting([self.layout.service, *self.tampered])
+        forced = self._starting(trial, [self.layout.service, *self.tampered])
         if not trial.at_stake or trial.callers & forced:
             return set()
         return self._loading(trial).keys() & trial.callers
@@ -166,10 +188,16 @@ class LiveServices:
         unreached = {n: each[0] for n, each in self.edits.items() if not self.states[n].was_reached}
         return unreached | dict(trial.loaded)
 
-    def _starting(self, restarts: Iterable[str]) -> frozenset[str]:
+    def _starting(self, trial: Trial, restarts: Iterable[str]) -> frozenset[str]:
         """Those of the restarted services whose main process runs."""
-        idle = () if self.runs_main else (self.layout.service,)
+        idle = () if self.runs_main(trial) else (self.layout.service,)
         return self.active.intersection(restarts).difference(idle)
+
+    def seeds(self, trial: Trial) -> list[Call]:
+        """The calls by which a restarted service's start may overwrite a live one's memory."""
+        restarts = self.restarts(trial)
+        starting, live = self._starting(trial, restarts), self.in_memory - restarts.keys()
+        return [each for each in trial.calls if each.client in starting and each.server in live]
 
     def shared_volumes(self, trial: Trial) -> set[str]:
         """Those that a live service mounts. But no database's files can have a second server."""
@@ -191,8 +219,8 @@ class LiveServices:
 
     def is_in_doubt(self, trial: Trial, rewrites: Rewrites) -> bool:
         """Whether tests that fail may not have seen the rollout's work."""
-        is_held = not self.is_copy(trial) and bool(self.held(trial))
-        return is_held or Rewrite.UNDONE in rewrites.values()
+        is_at_risk = not self.is_copy(trial) and bool(self.held(trial) or self.seeds(trial))
+        return is_at_risk or Rewrite.UNDONE in rewrites.values()
 
     def notes(self, trial: Trial) -> Iterator[str]:
         """Say what the tests had."""
@@ -209,6 +237,13 @@ class LiveServices:
             if name != self.layout.service and (live or name in self.in_memory):
                 lost = ", without what it held in memory" * (name in self.in_memory)
                 yield f"The service {name} was restarted{lost}, as {why}."
+        for client, server in self.seeds(trial):
+            yield (
+                f"The start of {client} called {server}, and may have overwritten the rollout's "
+                "work there. If it seeds that service, move the seed to one that completes."
+            )
+        if live and trial.is_seed:
+            yield f"The main process of {self.layout.service} did not run, as it may be a seed."
         for name in filter(self.edits.__contains__, live):
             rows = f", as its start may delete rows in {named(trial.at_stake)}"
             why = rows if name in self.held(trial) else ""

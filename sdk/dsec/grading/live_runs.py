@@ -4,6 +4,7 @@ Tests can change those services, and an agent that goes on can see what they wro
 a snapshot step of no files, whose id names the grader. Its history says whether the tests began.
 """
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
@@ -11,18 +12,26 @@ from typing import NamedTuple
 from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
+from dsec._transport.retry import NOT_GRADED, Retries
 from dsec.concurrency import gather
+from dsec.grading.earlier import earlier_grade
+from dsec.grading.outcome import Grade
 from dsec.grading.rewrites import Nodes
 from dsec.grading.run import STEP
+from dsec.grading.sandboxes import ARGUMENTS_LABEL, IDLE_SECONDS, PURPOSE_LABEL
 from dsec.snapshots import describe
 from dsec_events.api import node_calls, subjects
-from dsec_events.api.control_calls import History
+from dsec_events.api.control_calls import History, List
+from dsec_events.api.grades import GradeRequest
 from dsec_events.model.errors import InvalidRequest, NotFound, Unavailable
 from dsec_events.model.main_process import restarts_before
+from dsec_events.model.spec import GRADES
 from dsec_events.model.steps import Note, Snapshot, Step
 
 USED = "live_services_used"
 """The reason of the error for a grade that earlier tests have made unreliable."""
+GAP_SECONDS = 5.0
+"""How long a grade that is under way may have neither its grader nor a baseline."""
 _PREFIX = "live-grade "
 
 
@@ -63,6 +72,27 @@ async def find(connection: Connection, nodes: Nodes) -> list[LiveRun]:
                 tests = (each for each in history.steps if each.id == STEP)
                 runs += (LiveRun(key, grader, last > each.started_at) for each in tests)
     return runs
+
+
+async def result(
+    connection: Connection, run: LiveRun, request: GradeRequest, arguments: str
+) -> Grade:
+    """Wait for a run's grade, which may still need its baseline. Raise if there will be none.
+
+    `arguments` is the digest of its arguments.
+    """
+    retries = Retries(NOT_GRADED, GAP_SECONDS)
+    end = time.monotonic() + IDLE_SECONDS + 2 * request.timeout
+    while not (found := await earlier_grade(connection, request.id, run.grader)):
+        live = {GRADES: request.id, PURPOSE_LABEL: "live"}
+        kinds = (live, {PURPOSE_LABEL: "baseline"})  # a task's rollouts share that
+        lists = (List(labels=each | {ARGUMENTS_LABEL: arguments}) for each in kinds)
+        graders, baselines = await gather(paging.sandboxes(connection, each) for each in lists)
+        if time.monotonic() < end and (baselines or any(g.id == run.grader for g in graders)):
+            retries.extend(GAP_SECONDS)
+        if not await retries.wait():
+            raise run.refusal()
+    return found.grade
 
 
 async def steps_of(connection: Connection, nodes: Nodes) -> dict[str, list[Step]]:

@@ -15,6 +15,7 @@ from dsec_events.api.control_calls import SandboxInfo
 from dsec_events.model.errors import Conflict, NotFound, Unavailable
 
 PURPOSE_LABEL = "dsec.grader"
+ARGUMENTS_LABEL = "dsec.grading"
 IDLE_SECONDS = 300.0
 """It ends the sandboxes of a client that has died."""
 
