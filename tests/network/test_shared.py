@@ -94,8 +94,11 @@ def test_they_have_one_policy_which_forks_keep_and_graders_lose(client):
                 assert fetch(each, "npm.test") == "npm.test"
                 assert fetch(each, "pypi.test") == "no such name"
         offline = "wget -qO- localhost | grep -x db && ! wget -qO- npm.test"
-        assert [app.grade(offline, service=name).reward for name in ("agent", "db")] == [1, 1]
+        assert app.grade(offline, service="agent", live=False).reward == 1
+        assert app.grade(offline, service="db").reward == 1
         assert app.grade("wget -qO- pypi.test", service="db", network="open").reward == 1
+        beside_live_db = "wget -qO- npm.test && ! wget -qO- pypi.test"
+        assert app.grade(beside_live_db, service="agent").reward == 1
 
 
 def test_a_replay_shares_a_namespace_too(client, cluster):
