@@ -120,6 +120,10 @@ class Host(Cluster):
             for pid in (pids := self.processes()):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+            for cgroup in cgroups(self.node) if self.node.exists() else ():
+                for state in Path(cgroup).rglob("freezer.state"):  # on v1, the frozen cannot die
+                    with suppress(OSError):
+                        state.write_text("THAWED")
             return not pids
 
         self.cut_off()

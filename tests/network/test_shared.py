@@ -12,6 +12,7 @@ from tests.faults.restarts import agent_away, kill_proxies
 from tests.network.test_private import output
 from tests.network.test_sandboxes import blocked, fetch
 from tests.network.world import CDN
+from tests.system.test_guests import guest_of
 from tests.waiting import until
 
 
@@ -94,11 +95,10 @@ def test_they_have_one_policy_which_forks_keep_and_graders_lose(client):
                 assert fetch(each, "npm.test") == "npm.test"
                 assert fetch(each, "pypi.test") == "no such name"
         offline = "wget -qO- localhost | grep -x db && ! wget -qO- npm.test"
-        assert app.grade(offline, service="agent", live=False).reward == 1
-        assert app.grade(offline, service="db").reward == 1
+        assert [app.grade(offline, service=name).reward for name in ("agent", "db")] == [1, 1]
         assert app.grade("wget -qO- pypi.test", service="db", network="open").reward == 1
-        beside_live_db = "wget -qO- npm.test && ! wget -qO- pypi.test"
-        assert app.grade(beside_live_db, service="agent").reward == 1
+        assert app.grade("wget -qO- pypi.test", service="agent", network="open").reward == 1
+        assert (fetch(db, "pypi.test"), fetch(db, "npm.test")) == ("no such name", "npm.test")
 
 
 def test_a_replay_shares_a_namespace_too(client, cluster):
@@ -141,6 +141,17 @@ def test_it_outlasts_the_agent_and_its_proxy_and_goes_with_its_last_member(clien
         assert fetch(db, "pypi.test") == "no such name"
         assert holders(shared)
     until(lambda: not holders(shared))
+
+
+@pytest.mark.slow
+def test_a_guests_policy_holds_through_a_restart_of_the_agent_and_ends_with_it(cluster, client):
+    with client.create_composition(services(["pypi.test"])) as app:
+        with guest_of(client, app.id, agent={"image": "busybox"}) as guest:
+            with agent_away(cluster):
+                pass
+            assert fetch(guest["agent"], "localhost") == "db"
+            assert fetch(guest["agent"], "pypi.test") == "no such name"
+        assert fetch(app["db"], "pypi.test") == "pypi.test"
 
 
 def test_once_the_owner_has_stopped_the_others_have_only_localhost(client):

@@ -70,6 +70,9 @@ class Instance:
         await self.machine.take_time()
         self.frozen = False
 
+    def thaw_commands(self):
+        """No composition here has a guest, so none are frozen."""
+
     async def page_out(self):
         await self.machine.take_time()
         return PageOutResult(50.0, 1.0)

@@ -174,6 +174,7 @@ class Snapshot(Action, frozen=True, kw_only=True, tag="snapshot"):
     in_place: bool = False
     evictable: bool = False
     group: SnapshotGroup | None = None
+    guest: str | None = None
     free_bytes: int = 0
     volume_submission: VolumeSubmission | None = None
 

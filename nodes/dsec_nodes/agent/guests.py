@@ -11,12 +11,14 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import cast
 
 from dsec_events.model.errors import Error, InvalidRequest, SandboxEnded
 from dsec_events.model.spec import Membership
 from dsec_nodes.agent.local_sandbox import LocalSandbox
 from dsec_nodes.agent.main_process.registry import MainProcesses
 from dsec_nodes.agent.pause import CALL_GRACE_SECONDS
+from dsec_nodes.agent.sandbox_networks import SandboxNetworks
 from dsec_nodes.backend import Freezable
 from dsec_nodes.exec import Session
 from dsec_nodes.network.private.manager import PrivateNetworks
@@ -38,7 +40,10 @@ class _Visit:
 
 
 class Guests:
-    def __init__(self, networks: PrivateNetworks, main_processes: MainProcesses) -> None:
+    def __init__(
+        self, networks: PrivateNetworks, main_processes: MainProcesses, policies: SandboxNetworks
+    ) -> None:
+        self._policies = policies
         self._networks = networks
         self._main_processes = main_processes
         self._visits: dict[tuple[str, str], _Visit] = {}
@@ -55,9 +60,13 @@ class Guests:
             if not visit.has_begun:
                 await self._begin(sandbox, member)
                 visit.has_begun = True
-        if member.joins_host and sandbox.network_owner is None:
-            owner = sandbox.record.spec.network_owner
-            raise InvalidRequest(f"its host's service {owner}, whose network it shares, has ended")
+            if member.joins_host:
+                if (owner := sandbox.network_owner) is None:
+                    name = sandbox.record.spec.network_owner
+                    raise InvalidRequest(
+                        f"its host's service {name}, whose network it shares, has ended"
+                    )
+                await self._policies.follow_guest(owner)
 
     async def leave(self, sandbox: LocalSandbox) -> None:
         """Call this for a sandbox that has been destroyed. A guest's last gives the places back."""
@@ -136,6 +145,8 @@ class Guests:
         for each in members:
             if each.endpoints is not None:
                 await _logging_errors(each, self._networks.attach(each.endpoints))
+            if each.egress is not None:
+                await _logging_errors(each, self._policies.follow_guest(each, has_left=True))
         for each in members:
             await _logging_errors(each, self._thaw(each))
 
@@ -158,8 +169,7 @@ def _sessions(guest: LocalSandbox) -> list[Session]:
 
 
 def _container(member: LocalSandbox) -> Freezable:
-    assert isinstance(member.instance, Freezable)
-    return member.instance
+    return cast("Freezable", member.instance)
 
 
 def _shares_with_running(original: LocalSandbox) -> bool:

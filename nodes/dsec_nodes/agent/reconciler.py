@@ -87,7 +87,7 @@ class Reconciler:
         self._peers = PeerIndex[LocalSandbox]()
         self._start_order = StartOrder()
         self._faults = FaultCauses(self.layer_source, self.disk_space, self.volumes)
-        self._networks = SandboxNetworks(self.egress_manager, self.private_networks)
+        self._networks = SandboxNetworks(self.egress_manager, self.private_networks, self.journals)
         self._ended: OrderedDict[str, AnyReport] = OrderedDict()
         self._layers: OrderedDict[str, None] = OrderedDict()
         self._mounts: set[str | None] = set()
@@ -96,7 +96,7 @@ class Reconciler:
         self._stopping = asyncio.Semaphore(MAX_STOPPING)
         self._pause_context = PauseContext(self.node, self.outbox, self.spawn)
         self._main_processes = MainProcesses(self.node, self.outbox)
-        self._guests = Guests(self.private_networks, self._main_processes)
+        self._guests = Guests(self.private_networks, self._main_processes, self._networks)
 
     def __len__(self) -> int:
         return len(self._sandboxes)
@@ -157,7 +157,7 @@ class Reconciler:
         for sandbox in list(self._sandboxes.values()):
             try:
                 await self.volumes.adopt(sandbox)
-                self._networks.recover_egress(sandbox, Journal(self.journals, sandbox.name))
+                await self._networks.recover_egress(sandbox)
                 await (await self._open_session(sandbox, recovered=True)).recover()
                 self._supervise(sandbox, sandbox.record.spec.start_timeout)
             except (OSError, Error) as error:

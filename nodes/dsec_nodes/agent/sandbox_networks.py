@@ -9,13 +9,16 @@ from dsec_events.model.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.model.network import Network
 from dsec_nodes.agent.local_sandbox import LocalSandbox
 from dsec_nodes.backend import StartParams
-from dsec_nodes.exec import Journal
+from dsec_nodes.exec import Journal, Journals
 from dsec_nodes.network.manager import EgressManager
 from dsec_nodes.network.private.manager import PrivateNetworks
 
 
 class SandboxNetworks:
-    def __init__(self, egress_manager: EgressManager, private_networks: PrivateNetworks) -> None:
+    def __init__(
+        self, egress_manager: EgressManager, private_networks: PrivateNetworks, journals: Journals
+    ) -> None:
+        self._journals = journals
         self._egress_manager = egress_manager
         self._private_networks = private_networks
 
@@ -42,6 +45,19 @@ class SandboxNetworks:
         else:
             await self._egress_manager.enforce(sandbox.egress, network)
 
+    async def follow_guest(self, owner: LocalSandbox, *, has_left: bool = False) -> None:
+        """Give a shared namespace the policy of the guest that is in it, or else its owner's."""
+        spec = owner.record.spec
+        if not spec.network_of or spec.network_owner:
+            return
+        network = self._own_policy(owner) or "none"
+        for each in () if has_left else owner.with_peers:
+            member = each.record.spec.member  # another guest may be waiting for its turn
+            if member and member.composition == owner.gate.guest and each.joins(owner):
+                network = each.record.spec.network
+        if owner.egress is not None or network != "none":
+            await self.set_policy(owner, network)
+
     async def open_egress(self, sandbox: LocalSandbox, network: Network) -> None:
         ref = sandbox.ref
         assert sandbox.instance is not None
@@ -55,17 +71,22 @@ class SandboxNetworks:
             raise SandboxEnded(f"sandbox {ref.id} has ended")
         sandbox.egress = egress
 
-    def recover_egress(self, sandbox: LocalSandbox, journal: Journal) -> None:
-        record = sandbox.record
+    async def recover_egress(self, sandbox: LocalSandbox) -> None:
         assert sandbox.instance is not None
         if sandbox.endpoints is not None and not sandbox.endpoints.connected:
             raise Unavailable("its private networks are gone")
-        network = journal.network()
-        if network is None and record.spec.network != "none" and not record.spec.network_owner:
-            network = record.spec.network
+        network, is_member = self._own_policy(sandbox), sandbox.endpoints is not None
         sandbox.egress = self._egress_manager.recover(
-            sandbox.ref, sandbox.instance, network, is_member=sandbox.endpoints is not None
+            sandbox.ref, sandbox.instance, network, is_member=is_member
         )
+        await self.follow_guest(sandbox)  # its proxy may have the policy of one that has ended
+
+    def _own_policy(self, sandbox: LocalSandbox) -> Network | None:
+        """The last that it was given, if it has ever had egress."""
+        spec, network = sandbox.record.spec, Journal(self._journals, sandbox.name).network()
+        if network is None and spec.network != "none" and not spec.network_owner:
+            return spec.network
+        return network
 
     async def recover_endpoints(self, sandboxes: Iterable[LocalSandbox]) -> None:
         for sandbox in sandboxes:

@@ -67,6 +67,8 @@ class NodeClient:
     ) -> tuple[T, memoryview]:
         """Send a call until the node answers it, or the log says that the sandbox has ended."""
         message = encode_call(call, body)
+        if isinstance(call, node_calls.Run):
+            self._keys.add(call)
         bus = await self._connection.bus()
         retries = Retries(NODE_UNAVAILABLE, call.wait + self._connection.patience)
         reply_timeout = call.wait + _SILENCE_SECONDS
@@ -143,12 +145,9 @@ class NodeClient:
         return await retry_uploads(send)
 
     async def _call_step(self, call: node_calls.NodeCall, body: bytes = b"") -> StepState:
-        run = call if isinstance(call, node_calls.Run) and call.env else None
-        if run:
-            self._keys.add(run)
         state, _ = await self.call(call, StepState, body)
-        if run and state.result and not state.result.problem:
-            self._keys.confirm(run)
+        if isinstance(call, node_calls.Run) and state.result and not state.result.problem:
+            self._keys.confirm(call)
         self.has_secrets |= state.has_secrets
         return state
 

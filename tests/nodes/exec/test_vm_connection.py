@@ -214,7 +214,7 @@ async def test_a_stream_that_breaks_unasked_loses_the_machine(node):
 
 async def test_a_fork_takes_over_commands_and_masks_its_parents_secrets(node):
     parent = await node.open_session(secret_names=("KEY",))
-    parent.session.set_secrets({"KEY": "hunter2"})
+    parent.session.set_secrets({"KEY": "hunter2"}, {})
     await parent.run("true", id="over")
     await parent.run("x=1", shell="a")
     await parent.run("read _; echo $KEY", background=True, id="c")
