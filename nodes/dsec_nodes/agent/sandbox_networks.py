@@ -1,7 +1,7 @@
 """Gives each sandbox its egress and its private networks, and finds an earlier agent's again."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -9,16 +9,19 @@ from dsec_events.model.errors import InvalidRequest, SandboxEnded, Unavailable
 from dsec_events.model.network import Network
 from dsec_nodes.agent.local_sandbox import LocalSandbox
 from dsec_nodes.backend import StartParams
-from dsec_nodes.exec import Journal, Journals
+from dsec_nodes.exec import Journal
 from dsec_nodes.network.manager import EgressManager
 from dsec_nodes.network.private.manager import PrivateNetworks
 
 
 class SandboxNetworks:
     def __init__(
-        self, egress_manager: EgressManager, private_networks: PrivateNetworks, journals: Journals
+        self,
+        egress_manager: EgressManager,
+        private_networks: PrivateNetworks,
+        journal_of: Callable[[str], Journal],
     ) -> None:
-        self._journals = journals
+        self._journal_of = journal_of
         self._egress_manager = egress_manager
         self._private_networks = private_networks
 
@@ -83,7 +86,7 @@ class SandboxNetworks:
 
     def _own_policy(self, sandbox: LocalSandbox) -> Network | None:
         """The last that it was given, if it has ever had egress."""
-        spec, network = sandbox.record.spec, Journal(self._journals, sandbox.name).network()
+        spec, network = sandbox.record.spec, self._journal_of(sandbox.name).network()
         if network is None and spec.network != "none" and not spec.network_owner:
             return spec.network
         return network
