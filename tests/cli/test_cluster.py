@@ -104,6 +104,7 @@ def test_a_killed_supervisors_orphans_are_taken_over_by_up_and_ended_by_down():
         assert cluster.json("history", sandbox.id)["events"][-1]["kind"] == "stopped"
 
 
+@pytest.mark.slow
 def test_serve_takes_a_role_from_the_supervisor_and_gives_it_back():
     with Cluster("--separate") as cluster, dsec.Client(cluster.url) as client:
 

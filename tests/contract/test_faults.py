@@ -60,6 +60,7 @@ def test_each_command_runs_once_while_the_agent_is_killed(cluster, box):
     assert sorted(box.read("/c").decode().split()) == sorted(done)
 
 
+@pytest.mark.slow
 def test_transfers_go_on_through_an_agent_restart(cluster, box, monkeypatch):
     data = random.Random(6).randbytes(12 << 20)
     send, pending = NodeClient.call, {"put", "pull", "output"}
@@ -98,6 +99,7 @@ def test_a_dead_init_is_a_lost_sandbox(cluster, client, box, backend):
     assert until(lambda: error_codes(client, box.id)) == ["sandbox_lost"]
 
 
+@pytest.mark.slow
 def test_a_call_on_a_silent_node_ends_in_a_lost_sandbox(backend):
     with Cluster("--node-silence", "3", *ALL_BACKENDS) as own, dsec.Client(own.url) as client:
         process = client.create("busybox", backend=backend).start("sleep 600")

@@ -77,6 +77,7 @@ async def add_node(url, name):
         await bus.close()
 
 
+@pytest.mark.slow
 def test_a_restore_does_not_bring_revoked_credentials_back_unasked(tmp_path):
     saved = tmp_path / "backup"
     with Cluster() as old, dsec.Client(old.url) as client:

@@ -75,6 +75,7 @@ def test_a_power_cut_in_mid_burst_loses_nothing_that_was_acknowledged(power_cut)
     assert power_cut(sync=True) == []
 
 
+@pytest.mark.slow
 def test_the_same_power_cut_loses_events_without_syncing(power_cut):
     """Another test's `sync` flushes a loop device too, so this may take a second try."""
 

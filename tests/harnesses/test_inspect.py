@@ -112,6 +112,7 @@ def test_all_of_inspects_own_checks_pass(harness, client):
     assert leftovers(client) == []
 
 
+@pytest.mark.slow
 def test_the_example_is_scored_and_its_eval_is_a_job(harness, client):
     done = harness(
         "inspect", "eval", EXAMPLES / "inspect_task.py", "--sandbox=dsec", "--log-format=json"

@@ -19,6 +19,7 @@ def build(client, folder, name, dockerfile):
     return client.build_image(folder / "context", name).name
 
 
+@pytest.mark.slow
 def test_the_example_grades_its_batch_and_leaves_nothing(harness, client):
     lines = harness("python", EXAMPLES / "swe_batch.py").stdout.splitlines()
     results = {row["task"]: row for row in map(json.loads, lines)}

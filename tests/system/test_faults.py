@@ -15,6 +15,7 @@ from dsec_nodes.agent import node_agent
 from dsec_nodes.serve import serve as serve_node
 from dsec_services import serve
 from tests.cluster import Cluster, frozen
+from tests.faults.conftest import slow
 from tests.remains import journaled, remains
 from tests.waiting import until
 
@@ -33,7 +34,9 @@ def client(separate):
         yield connected
 
 
-@pytest.mark.parametrize("role", [*serve.ROLES, "node", "nats"])
+@pytest.mark.parametrize(
+    "role", [*(each if each == "placement" else slow(each) for each in serve.ROLES), "node", "nats"]
+)
 def test_a_burst_goes_through_a_crash_with_nothing_twice_and_nothing_left(separate, client, role):
     victim, made, enough = separate.pid(role), [], threading.Event()
 

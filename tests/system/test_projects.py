@@ -271,6 +271,7 @@ def test_projects_made_at_once_all_work(cluster):
     asyncio.run(together())
 
 
+@pytest.mark.slow
 def test_the_command_line_and_credentials_through_down_and_up():
     with Cluster() as cluster:
         first = cluster.dsec("project", "create", "team", "--cpus", 2, "--sandboxes", 3).stdout
