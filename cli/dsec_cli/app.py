@@ -23,6 +23,7 @@ from dsec_cli.commands import (
     doctor,
     events,
     functions,
+    gateway,
     grading,
     history,
     images,
@@ -167,7 +168,7 @@ _add(app, up.up, cluster.down, status.status, cluster.url, doctor.doctor, sectio
 _add(app, processes.run, processes.exec_, processes.shell, section=_EXEC, failure=DSEC_FAILED)
 _add(app, functions.call, section=_EXEC, failure=DSEC_FAILED)
 _add(app, grading.grade, section=_EXEC)
-_add(app, processes.logs, section=_EXEC)
+_add(app, processes.logs, gateway.gateway, section=_EXEC)
 _add(app, sandboxes.create, sandboxes.ls, sandboxes.stop, sandboxes.renew, section=_SANDBOXES)
 _add(app, stats.stats, section=_SANDBOXES)
 _add(app, sandboxes.pause, sandboxes.resume, snapshots.fork, transfers.forward, section=_SANDBOXES)

@@ -36,6 +36,12 @@ def services_tar():
     return _bootstrap(["busybox", "iperf3", "nginx-light", "redis-server"])
 
 
+def languages_tar():
+    """With the compilers and interpreters that `/run_code` knows."""
+    packages = "default-jdk-headless g++ golang-go lua5.4 nodejs python3-pytest ruby rustc"
+    return _bootstrap(packages.split())
+
+
 def offline_tar():
     """A small Debian whose package managers only record how they were called, in `/var/calls`."""
     hooks = [

@@ -77,6 +77,7 @@ EXAMPLES = {
         "--cases": Run(),
     },
     "grading": {"sandbox.grade": Run(scene.hidden_tests), "dsec grade": Run(scene.running_sandbox)},
+    "sandbox-fusion": {"dsec gateway": Elsewhere("gateways/test_fusion.py")},
     "tasks": {
         "check_task": Run(),
         "dsec task check": Run(scene.tasks),

@@ -1,0 +1,114 @@
+"""The `gateway` command."""
+
+import asyncio
+import logging
+import os
+import shlex
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+import dsec
+from dsec.blocking import Portal
+from dsec.default_limits import MODEST_MEMORY_MB, default_limits
+from dsec_cli import output
+from dsec_cli.commands import options
+from dsec_cli.commands.launching import launch
+from dsec_gateways.sandbox_fusion.languages import LANGUAGES
+from dsec_gateways.sandbox_fusion.runner import Runner
+
+DEFAULT_IMAGE = "python"
+
+CodeImages = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--code-image",
+        metavar="[LANGUAGE=]IMAGE",
+        help=f"The image for /run_code, or for one language. Repeats. Default: {DEFAULT_IMAGE}.",
+    ),
+]
+
+
+def gateway(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int,
+        typer.Option(min=0, max=65535, show_default=False, help="The port. Default: any free one."),
+    ] = 0,
+    code_images: CodeImages = None,
+    job: options.Job = None,
+    json: output.Json = False,
+) -> None:
+    """Serve SandboxFusion's API, and print the variable that holds its URL.
+
+    It serves until Ctrl-C. The URL has a token, with which anyone can run code in the project.
+    The token is DSEC_GATEWAY_TOKEN, or else a new one at each start.
+
+    Example: dsec gateway --port 8080 --code-image cpp=gcc:14
+    """
+    from dsec_gateways import server  # aiohttp would slow every other command
+    from dsec_gateways.sandbox_fusion import api
+
+    token = server.Token(os.environ.get("DSEC_GATEWAY_TOKEN"))
+    images = _images_by_language(code_images or [])
+    with dsec.Client() as checking:
+        memory_mb = _default_memory_mb(checking)
+        for image in sorted(set(images.values())):  # a wrong one fails here, and not as a reward
+            launch(checking, image, backend="function", memory_mb=memory_mb, job=job).stop()
+    _raise_open_files_limit()
+    logging.getLogger("dsec_gateways").addHandler(_SayHandler())
+    client = dsec.AsyncClient()
+
+    async def serve() -> None:
+        application = api.application(Runner(client, images, memory_mb, job), token)
+        async with server.serving(application, host, port) as origin:
+            _print_variables({"SANDBOX_FUSION_URL": api.url(origin, token)}, json)
+            await asyncio.Future()
+
+    portal = Portal()  # a thread of its own, so that no signal arrives in the middle of a request
+    try:
+        portal.wait(serve())
+    finally:
+        portal.close(client.close)
+
+
+def _images_by_language(given: list[str]) -> dict[str, str]:
+    chosen = dict(each.rpartition("=")[::2] for each in given)
+    default = chosen.pop("", DEFAULT_IMAGE)
+    if unknown := sorted(chosen.keys() - LANGUAGES.keys()):
+        raise dsec.InvalidRequest(
+            f"--code-image knows no language `{unknown[0]}`; it knows {', '.join(LANGUAGES)}"
+        )
+    return dict.fromkeys(LANGUAGES, default) | chosen
+
+
+def _default_memory_mb(client: dsec.Client) -> int:
+    """The limit for a request that sets none. It is less where a node or the quota is small."""
+    status = None
+    with suppress(dsec.Unauthorized):  # a job's credential may not ask
+        status = client.status()
+    return min(MODEST_MEMORY_MB, int(default_limits(status, "function")["memory_mb"]))
+
+
+def _raise_open_files_limit() -> None:
+    """Each waiting request holds a connection, and one that is dropped counts as a failed test."""
+    if sys.platform == "linux":
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _print_variables(variables: dict[str, str], json: bool) -> None:
+    if json:
+        output.print_json(variables)
+    else:
+        for name, value in variables.items():
+            print(f"export {name}={shlex.quote(value)}", flush=True)
+
+
+class _SayHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        output.say(self.format(record))

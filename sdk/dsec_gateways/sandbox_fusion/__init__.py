@@ -1,0 +1,1 @@
+"""SandboxFusion's `/run_code`, on function calls."""
