@@ -30,7 +30,10 @@ REQUEST = {
 @contextlib.contextmanager
 def gateway(url: str) -> Iterator[dict[str, str]]:
     """Gives the variables that it printed."""
-    command, env = [DSEC, "gateway", "--json"], os.environ | {"DSEC_URL": url}
+    command, env = (
+        [DSEC, "gateway", "--json", "--code-image=python"],
+        os.environ | {"DSEC_URL": url},
+    )
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout is not None

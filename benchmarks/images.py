@@ -57,8 +57,8 @@ def image_archive() -> Path:
         work = cache / "making"
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir(parents=True)
-        debian.RECIPE += (f"--include={','.join(PACKAGES)}",)
-        debian.write_debian_tar(work / "root.tar", debian.host_suite(), say)
+        recipe = (*debian.RECIPE, f"--include={','.join(PACKAGES)}")
+        debian.write_debian_tar(work / "root.tar", debian.host_suite(), say, recipe)
         say("compressing it")
         subprocess.run(["zstd", "--quiet", work / "root.tar"], check=True)
         (work / "root.tar.zst").rename(archive)

@@ -25,7 +25,12 @@ def sandboxes() -> list[str]:
 
 def images() -> list[str]:
     async def names(client: dsec.AsyncClient) -> Iterable[str]:
-        return ["busybox", "python", *(image.name for image in await client.list_images())]
+        return [
+            "busybox",
+            "python",
+            "python-science",
+            *(image.name for image in await client.list_images()),
+        ]
 
     return _complete(names)
 

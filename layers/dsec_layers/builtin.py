@@ -1,7 +1,8 @@
 """The images that every cluster has, made on first use from the distribution's packages."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from dsec_events.model.errors import NotFound
@@ -33,15 +34,16 @@ def _busybox(store: Store, progress: Progress) -> Image:
     return Image(layers=(layer,), env={"PATH": _PATH})
 
 
-def _python(store: Store, progress: Progress) -> Image:
+def _debian(kind: str, recipe: Sequence[str], store: Store, progress: Progress) -> Image:
     suite = debian.host_suite()
 
     def make(cache: Store) -> str:
-        return _layer(cache, lambda tar: debian.write_debian_tar(tar, suite, progress), progress)
+        write = partial(debian.write_debian_tar, suite=suite, progress=progress, recipe=recipe)
+        return _layer(cache, write, progress)
 
-    recipe = digest_of("\n".join((*debian.RECIPE, *_FORMAT)).encode())
-    name = f"python-pip-{suite}-{platform.machine()}"  # apart from that of the first release
-    layer = cached_layer(store, name, recipe, make, progress)
+    key = digest_of("\n".join((*recipe, *_FORMAT)).encode())
+    name = f"python-{kind}-{suite}-{platform.machine()}"  # apart from that of the first release
+    layer = cached_layer(store, name, key, make, progress)
     return Image(layers=(layer,), env={"PATH": _PATH, "LANG": "C.UTF-8"})
 
 
@@ -55,7 +57,12 @@ def _layer(store: Store, write_tar: Callable[[Path], None], progress: Progress) 
         return layer_from_tar(store, scratch / "root.tar", progress=progress)
 
 
-_BUILDERS = {"busybox": _busybox, "python": _python, SDK_LAYER: _sdk}
+_BUILDERS: dict[str, Callable[[Store, Progress], Image]] = {
+    "busybox": _busybox,
+    "python": partial(_debian, "pip", debian.RECIPE),
+    "python-science": partial(_debian, "science", debian.SCIENCE_RECIPE),
+    SDK_LAYER: _sdk,
+}
 BUILTIN_IMAGES = tuple(_BUILDERS)
 
 

@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 
 from dsec_events.model.errors import Unavailable
@@ -46,6 +47,10 @@ RECIPE = (
     '--customize-hook=cd "$1/etc" && printf "127.0.0.1 localhost\\n::1 localhost\\n" >hosts',
     '--customize-hook=cd "$1/var" && rm -f cache/debconf/*-old lib/dpkg/*-old',
 )
+SCIENCE_RECIPE = (
+    *RECIPE,
+    "--include=python3-numpy,python3-scipy,python3-sympy,python3-pandas,python3-sortedcontainers",
+)
 
 # A PID namespace ends every descendant at once, and the mounts go with their namespace.
 _ISOLATED = ("unshare", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
@@ -70,13 +75,15 @@ def host_suite() -> str:
     return release["VERSION_CODENAME"]
 
 
-def write_debian_tar(path: Path, suite: str, progress: Progress) -> None:
+def write_debian_tar(
+    path: Path, suite: str, progress: Progress, recipe: Sequence[str] = RECIPE
+) -> None:
     """Bootstrap `suite` into the tar file `path`, whose private folder also gets working files."""
     settings, work = path.with_name("apt.conf"), path.with_name("work")
     settings.write_text(_host_network_settings())
     work.mkdir()
     command = [
-        *(*_ISOLATED, "sh", "-c", _IN_MEMORY, "sh", require("mmdebstrap"), *RECIPE),
+        *(*_ISOLATED, "sh", "-c", _IN_MEMORY, "sh", require("mmdebstrap"), *recipe),
         f"--aptopt={settings}",
         '--customize-hook=rm -f "$1/etc/apt/apt.conf.d/99mmdebstrap"',  # those settings, if any
         *(suite, "-", *_host_sources(suite)),

@@ -10,8 +10,9 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager
-def gateway(cluster, *flags, env=None):
-    """Gives the process, with its `url`."""
+def gateway(cluster, *flags, env=None, image="python"):
+    """Gives the process, with its `url`. The default image is `None`, and slow to make."""
+    flags = ("--code-image", image, *flags) if image else flags
     with cluster.spawn("gateway", "--json", *flags, env=env, stdout=subprocess.PIPE) as process:
         try:
             process.url = json.loads(process.stdout.readline())["SANDBOX_FUSION_URL"]

@@ -203,7 +203,7 @@ async def test_a_queued_request_hears_from_the_gateway_until_it_runs(client, mon
     ("flag", "cause"), [("absent", "absent"), ("cobol=python", "no language `cobol`")]
 )
 def test_a_wrong_image_or_language_fails_at_the_start(cluster, flag, cause):
-    done = cluster.dsec("gateway", "--code-image", flag, check=False)
+    done = cluster.dsec("gateway", "--code-image", "python", "--code-image", flag, check=False)
     assert (done.returncode, done.stdout, cause in done.stderr) == (1, "", True)
 
 

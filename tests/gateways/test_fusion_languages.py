@@ -54,3 +54,12 @@ def test_right_code_succeeds_and_nonsense_fails(url, language):
     failed = "compile_result" if LANGUAGES[language].compile else "run_result"
     status, code = ending(answer[failed])
     assert (answer["status"], status, code > 0) == ("Failed", "Finished", True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_by_default_a_solution_can_import_the_usual_libraries(cluster):
+    code = "import numpy, pandas, scipy.special, sortedcontainers, sympy; "
+    code += "print(numpy.arange(4).sum())"
+    with gateway(cluster, image=None) as process:
+        assert run_code(process.url, code, memory_limit_MB=1024)["run_result"]["stdout"] == "6\n"

@@ -19,7 +19,7 @@ from dsec_cli.commands.launching import launch
 from dsec_gateways.sandbox_fusion.languages import LANGUAGES
 from dsec_gateways.sandbox_fusion.runner import Runner
 
-DEFAULT_IMAGE = "python"
+DEFAULT_IMAGE = "python-science"
 
 CodeImages = Annotated[
     list[str] | None,
