@@ -74,6 +74,7 @@ def test_rollouts_are_filtered_and_sorted_and_have_their_graders_under_them(page
     expect(page.locator(".facts")).to_contain_text(f"Grader of{job.right}")
 
 
+@pytest.mark.slow
 def test_back_returns_to_the_same_place_in_the_list(page, link, job):
     page.goto(f"{link}#/sandboxes?job={JOB}")
     page.get_by_role("link", name="Next").click()

@@ -83,6 +83,7 @@ def test_a_query_is_kept_in_the_address_and_its_ids_are_links(page, link, client
     expect(page).to_have_url(re.compile("unfinished"))
 
 
+@pytest.mark.slow
 def test_quick_clicks_between_tabs_leave_the_page_following(page, link, client):
     page.goto(link)
     page.evaluate(

@@ -63,6 +63,7 @@ def test_colours_are_drawn(page, link, client):
     assert white[2] == pytest.approx(0.6)  # darkened, as the page is white too
 
 
+@pytest.mark.slow
 def test_every_step_of_a_long_rollout_is_on_a_page_and_has_a_link(page, link, client):
     with client.create("busybox") as sandbox:
         for turn in range(62):
@@ -87,6 +88,7 @@ def test_every_step_of_a_long_rollout_is_on_a_page_and_has_a_link(page, link, cl
     expect(step(page, 80).locator("summary")).to_be_in_viewport()
 
 
+@pytest.mark.slow
 def test_a_running_command_shows_its_output_so_far_unless_it_may_hold_a_secret(page, link, client):
     secret = "sk-0a1B2c3D4e5F6g7H8i9J0k1L"
     with (
