@@ -186,6 +186,15 @@ def test_a_background_process_is_saved_with_the_steps_that_follow_and_at_its_end
     assert changed(box) == {}
 
 
+def test_a_step_of_the_command_line_stands_for_its_end(cluster, box):
+    cluster.dsec("exec", box.id, "--", "sh", "-c", "sleep 0.2; echo late >/one")
+    with box.fork(1, at=1)[0] as fork:
+        assert fork.read("/one") == b"late\n"
+    box.run("rm /one")
+    box.rewind(1)
+    assert box.read("/one") == b"late\n"
+
+
 def test_writes_through_a_mapping_that_stays_open_are_saved(client):
     with client.create("python", savepoints=True) as box:
         box.write("/m", "....")

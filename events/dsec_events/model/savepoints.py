@@ -66,6 +66,7 @@ class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepo
     """A sandbox's files after a step. Records may repeat: (`serial`, `number`, `part`) names one.
 
     A background process has one when it has started, and a second if it ends after more changes.
+    A lossless one has only that of its end.
     """
 
     v: int = 1

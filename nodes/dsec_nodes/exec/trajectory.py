@@ -71,7 +71,8 @@ class Trajectory:
         if id in self.live and isinstance(action, steps.Run) and action.background:
             execution = self.live[id]
             await execution.start_logged.wait()
-            if known is None and self._context.savepoints is not None:
+            # A lossless process is read to its end, so its step stands for that end, as a run's.
+            if known is None and not action.lossless and self._context.savepoints is not None:
                 self._context.savepoints.take_after(execution.step)
             wait = 0
         return await self.state(id, wait)

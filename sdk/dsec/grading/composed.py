@@ -1,4 +1,4 @@
-"""Grades a member of a composition, beside copies of its other services.
+"""Grades a member of a composition, beside its other services or copies of them.
 
 Every member's changes are reviewed, and no process is copied. A shared volume is reviewed as
 another service's files are, against the task's first start. But another service could change it
