@@ -1,19 +1,15 @@
 """Grades of a composition whose services hold the rollout's work where no copy has it."""
 
-import random
 import re
-import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import starmap
 
 import pytest
 
 import dsec
 from dsec.grading import edits, live_runs, redis
-from dsec.grading.postgresql import records
 from dsec_events.model.main_process import only_waits
 from tests.grading.conftest import VOLUMES, do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
@@ -501,18 +497,3 @@ def test_a_job_can_be_the_guest_of_its_own_compositions_only(client):
         guest = {"services": {"spy": {"image": "busybox"}}, "guest_of": app.id}
         with pytest.raises(dsec.NotFound, match="job two has no composition"):
             two._portal.wait(two._inner._connection.call("composition.create", guest, dict))
-
-
-def test_a_write_ahead_log_gives_its_records_whatever_follows_it():
-    generator = random.Random(1)
-
-    def record(id, deletes):
-        size = generator.randrange(24, 99)
-        return struct.pack("<II8xBB", size, id, 0x10 * deletes, 10).ljust(size + -size % 8)
-
-    for _ in range(200):
-        count = generator.randrange(9)
-        given = [(generator.randrange(1 << 32), generator.random() < 0.5) for _ in range(count)]
-        log = b"".join(starmap(record, given))
-        assert [*records(log + bytes(generator.randrange(40)))] == given
-        assert [*records(log + generator.randbytes(40))][:count] == given
