@@ -1,11 +1,15 @@
 """What every gateway needs: a listener, and the token that its callers must present."""
 
+import errno
 import re
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import msgspec
 from aiohttp import web
 
 from dsec import InvalidRequest, Unavailable
@@ -32,12 +36,14 @@ class Token:
         return given.isascii() and secrets.compare_digest(given, self.text)
 
 
+def json_response(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
 @asynccontextmanager
 async def serving(application: web.Application, host: str, port: int) -> AsyncIterator[str]:
-    """Serve HTTP, and yield the origin, such as `http://127.0.0.1:8080`. Port 0 is any free port.
-
-    A caller that hangs up cancels its handler, and so its command.
-    """
+    """Serve HTTP, and yield the origin, such as `http://127.0.0.1:8080`. Port 0 is any free one."""
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     try:
         listener = socket.create_server((host, port), family=family)
@@ -46,6 +52,41 @@ async def serving(application: web.Application, host: str, port: int) -> AsyncIt
         raise Unavailable(
             f"cannot listen on {name}:{port}: {cause}. Try another --host or --port."
         ) from None
+    async with _serving(application, listener):
+        yield f"http://{name}:{listener.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def serving_privately(application: web.Application, path: Path | None) -> AsyncIterator[str]:
+    """Serve HTTP on a Unix socket that only this user may use, and yield its `unix://` URL.
+
+    Without a path, the socket is in a new temporary folder.
+    """
+    with ExitStack() as stack:
+        path = path or Path(stack.enter_context(TemporaryDirectory(prefix="dsec-")), "docker.sock")
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        try:
+            _remove_if_abandoned(path)
+            listener.bind(str(path))
+        except OSError as error:
+            cause = error.strerror or error
+            raise Unavailable(f"cannot listen on {path}: {cause}. Try another --socket.") from None
+        stack.callback(path.unlink, missing_ok=True)
+        path.chmod(0o600)  # nobody can connect before it listens
+        async with _serving(application, listener):
+            yield f"unix://{path.absolute()}"
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    """Remove the socket that a killed gateway left."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink()
+
+
+@asynccontextmanager
+async def _serving(application: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    """A caller that hangs up cancels its handler."""
     runner = web.AppRunner(
         application,
         handler_cancellation=True,
@@ -57,6 +98,6 @@ async def serving(application: web.Application, host: str, port: int) -> AsyncIt
         await runner.setup()
         try:
             await web.SockSite(runner, listener, backlog=BACKLOG).start()
-            yield f"http://{name}:{listener.getsockname()[1]}"
+            yield
         finally:
             await runner.cleanup()

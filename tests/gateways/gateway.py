@@ -11,11 +11,12 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @contextmanager
 def gateway(cluster, *flags, env=None, image="python"):
-    """Gives the process, with its `url`. The default image is `None`, and slow to make."""
+    """Gives the process, with `variables` and `url`. `image=None` is the default, slow to make."""
     flags = ("--code-image", image, *flags) if image else flags
     with cluster.spawn("gateway", "--json", *flags, env=env, stdout=subprocess.PIPE) as process:
         try:
-            process.url = json.loads(process.stdout.readline())["SANDBOX_FUSION_URL"]
+            process.variables = json.loads(process.stdout.readline())
+            process.url = process.variables["SANDBOX_FUSION_URL"]
             yield process
         finally:
             process.terminate()

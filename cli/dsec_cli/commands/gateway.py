@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -37,6 +38,10 @@ def gateway(
         int,
         typer.Option(min=0, max=65535, show_default=False, help="The port. Default: any free one."),
     ] = 0,
+    socket: Annotated[
+        Path | None,
+        typer.Option(help="The socket for Docker's API. Default: one in a new private folder."),
+    ] = None,
     code_images: CodeImages = None,
     job: options.Job = None,
     json: output.Json = False,
@@ -49,6 +54,7 @@ def gateway(
     Example: dsec gateway --port 8080 --code-image cpp=gcc:14
     """
     from dsec_gateways import server  # aiohttp would slow every other command
+    from dsec_gateways.docker import api as docker
     from dsec_gateways.sandbox_fusion import api
 
     token = server.Token(os.environ.get("DSEC_GATEWAY_TOKEN"))
@@ -63,8 +69,12 @@ def gateway(
 
     async def serve() -> None:
         application = api.application(Runner(client, images, memory_mb, job), token)
-        async with server.serving(application, host, port) as origin:
-            _print_variables({"SANDBOX_FUSION_URL": api.url(origin, token)}, json)
+        async with (
+            server.serving(application, host, port) as origin,
+            server.serving_privately(docker.application(client, job), socket) as docker_host,
+        ):
+            variables = {"DOCKER_HOST": docker_host, "SANDBOX_FUSION_URL": api.url(origin, token)}
+            _print_variables(variables, json)
             await asyncio.Future()
 
     portal = Portal()  # a thread of its own, so that no signal arrives in the middle of a request

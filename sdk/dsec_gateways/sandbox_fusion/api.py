@@ -9,14 +9,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import msgspec
 from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler
 
 import dsec
 from dsec_gateways.sandbox_fusion.messages import RunCode, RunCodeResponse, parse
 from dsec_gateways.sandbox_fusion.runner import CannotRun, Runner
-from dsec_gateways.server import Token
+from dsec_gateways.server import Token, json_response
 
 MAX_BODY_BYTES = 64 << 20
 MAX_HELD_BYTES = 1 << 30
@@ -53,29 +52,29 @@ class _Api:
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Check the token, and turn each failure into SandboxFusion's kind of answer."""
         if not self._token.matches(request.path.removeprefix("/").partition("/")[0]):
-            return _json({"detail": "use the whole URL that `dsec gateway` printed"}, 403)
+            return json_response({"detail": "use the whole URL that `dsec gateway` printed"}, 403)
         try:
             return await handler(request)
         except web.HTTPException as error:
-            return _json({"detail": error.text}, error.status)
+            return json_response({"detail": error.text}, error.status)
         except dsec.InvalidRequest as error:
             log.warning("refused a request: %s", error)
             problem = {"type": "value_error", "loc": ["body"], "msg": str(error)}
-            return _json({"detail": [problem]}, 422)
+            return json_response({"detail": [problem]}, 422)
         except CannotRun as error:
             log.warning("could not run a request: %s", error)
-            return _json(RunCodeResponse(status="SandboxError", message=str(error)))
+            return json_response(RunCodeResponse(status="SandboxError", message=str(error)))
         except Exception as error:  # even a bug of ours is no fault of the code
             log.warning("answered 504: %s", error, exc_info=not isinstance(error, dsec.Error))
-            return _json(RunCodeResponse(status="SandboxError", message=str(error)), 504)
+            return json_response(RunCodeResponse(status="SandboxError", message=str(error)), 504)
 
     async def ping(self, _: web.Request) -> web.Response:
-        return _json("pong")
+        return json_response("pong")
 
     async def run_code(self, request: web.Request) -> web.Response:
         size = request.content_length
         with self._holding(MAX_BODY_BYTES if size is None else size):
-            return _json(await self._run(request, parse(await request.read())))
+            return json_response(await self._run(request, parse(await request.read())))
 
     async def cancel_runs(self, _: web.Application) -> None:
         for run in self._runs:
@@ -115,8 +114,3 @@ class _Api:
         finally:
             self._runs.remove(run)
             run.cancel()
-
-
-def _json(value: object, status: int = 200) -> web.Response:
-    body = msgspec.json.encode(value)
-    return web.Response(body=body, status=status, content_type="application/json")

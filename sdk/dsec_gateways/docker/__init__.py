@@ -1,0 +1,1 @@
+"""The Docker Engine API. Start reading at `api.py`."""
