@@ -4,10 +4,9 @@ import errno
 import re
 import secrets
 import socket
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 from aiohttp import web
@@ -41,40 +40,48 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
-@asynccontextmanager
-async def serving(application: web.Application, host: str, port: int) -> AsyncIterator[str]:
-    """Serve HTTP, and yield the origin, such as `http://127.0.0.1:8080`. Port 0 is any free one."""
-    family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+def listen(host: str, port: int) -> socket.socket:
+    """Listen on a TCP port. Port 0 is any free one."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         cause = (error.strerror or "").partition(" (")[0]
         raise Unavailable(
-            f"cannot listen on {name}:{port}: {cause}. Try another --host or --port."
+            f"cannot listen on port {port} of {host}: {cause}. Try another --host or --port."
         ) from None
-    async with _serving(application, listener):
-        yield f"http://{name}:{listener.getsockname()[1]}"
 
 
 @asynccontextmanager
-async def serving_privately(application: web.Application, path: Path | None) -> AsyncIterator[str]:
-    """Serve HTTP on a Unix socket that only this user may use, and yield its `unix://` URL.
+async def serving(application: web.Application, listener: socket.socket) -> AsyncIterator[str]:
+    """Serve HTTP on a TCP listener, and yield the origin, such as `http://127.0.0.1:8080`."""
+    host, port = listener.getsockname()[:2]
+    async with _serving(application, listener):
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    Without a path, the socket is in a new temporary folder.
-    """
-    with ExitStack() as stack:
-        path = path or Path(stack.enter_context(TemporaryDirectory(prefix="dsec-")), "docker.sock")
-        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+
+@asynccontextmanager
+async def serving_privately(application: web.Application, path: Path) -> AsyncIterator[str]:
+    """Serve HTTP on a Unix socket that only this user may use, and yield its `unix://` URL."""
+    with _private_socket(path) as listener:
+        async with _serving(application, listener):
+            yield f"unix://{Path.cwd() / path}"
+
+
+@contextmanager
+def _private_socket(path: Path) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener:
         try:
             _remove_if_abandoned(path)
             listener.bind(str(path))
         except OSError as error:
             cause = error.strerror or error
             raise Unavailable(f"cannot listen on {path}: {cause}. Try another --socket.") from None
-        stack.callback(path.unlink, missing_ok=True)
-        path.chmod(0o600)  # nobody can connect before it listens
-        async with _serving(application, listener):
-            yield f"unix://{path.absolute()}"
+        try:
+            path.chmod(0o600)  # nobody can connect before it listens
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def _remove_if_abandoned(path: Path) -> None:

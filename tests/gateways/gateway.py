@@ -11,8 +11,9 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @contextmanager
 def gateway(cluster, *flags, env=None, image="python"):
-    """Gives the process, with `variables` and `url`. `image=None` is the default, slow to make."""
+    """Gives the process, with `variables` and `url`. `image=None` is the default one."""
     flags = ("--code-image", image, *flags) if image else flags
+    env = {"TMPDIR": str(cluster.home), **(env or {})}  # its profile goes with the cluster
     with cluster.spawn("gateway", "--json", *flags, env=env, stdout=subprocess.PIPE) as process:
         try:
             process.variables = json.loads(process.stdout.readline())

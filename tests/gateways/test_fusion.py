@@ -181,15 +181,18 @@ async def test_a_queued_request_hears_from_the_gateway_until_it_runs(client, mon
         await waited.wait()
         return task
 
+    def serving():
+        return server.serving(api.application(runner, token), server.listen("127.0.0.1", 0))
+
     waited, name = asyncio.Event(), f"gateway-{new_id()}"
     async with dsec.AsyncClient(client.create_project(name, sandboxes=1)) as own:
         holder = await own.create("busybox")
         runner, token = Runner(own, {"bash": "python"}, 64), server.Token(TOKEN)
-        async with server.serving(api.application(runner, token), "127.0.0.1", 0) as origin:
+        async with serving() as origin:
             interrupted = await queued(origin)
         assert await interrupted == 504
 
-        async with server.serving(api.application(runner, token), "127.0.0.1", 0) as origin:
+        async with serving() as origin:
             monkeypatch.setattr(api, "MAX_HELD_BYTES", len(body))
             first = await queued(origin)
             assert await post(origin) == 504

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 import dsec
+from dsec._transport.discovery import cluster_url
 from dsec.blocking import Portal
 from dsec.default_limits import MODEST_MEMORY_MB, default_limits
 from dsec_cli import output
@@ -40,7 +41,7 @@ def gateway(
     ] = 0,
     socket: Annotated[
         Path | None,
-        typer.Option(help="The socket for Docker's API. Default: one in a new private folder."),
+        typer.Option(help="The socket for Docker's API. Default: one in a private folder."),
     ] = None,
     code_images: CodeImages = None,
     job: options.Job = None,
@@ -49,33 +50,38 @@ def gateway(
     """Serve SandboxFusion's API, and print the variable that holds its URL.
 
     It serves until Ctrl-C. The URL has a token, with which anyone can run code in the project.
-    The token is DSEC_GATEWAY_TOKEN, or else a new one at each start.
+    The token is DSEC_GATEWAY_TOKEN, or else a random one. A restart keeps the token and the URLs.
 
     Example: dsec gateway --port 8080 --code-image cpp=gcc:14
     """
-    from dsec_gateways import server  # aiohttp would slow every other command
+    from dsec_gateways import profile, server  # aiohttp would slow every other command
     from dsec_gateways.docker import api as docker
     from dsec_gateways.sandbox_fusion import api
 
-    token = server.Token(os.environ.get("DSEC_GATEWAY_TOKEN"))
-    images = _images_by_language(code_images or [])
+    given_token = server.Token(text) if (text := os.environ.get("DSEC_GATEWAY_TOKEN")) else None
+    chosen = dict(each.rpartition("=")[::2] for each in code_images or [])
+    images = _images_by_language(chosen)
     with dsec.Client() as checking:
         memory_mb = _default_memory_mb(checking)
-        for image in sorted(set(images.values())):  # a wrong one fails here, and not as a reward
+        for image in sorted(set(chosen.values())):  # a wrong one fails here, and not as a reward
             launch(checking, image, backend="function", memory_mb=memory_mb, job=job).stop()
     _raise_open_files_limit()
     logging.getLogger("dsec_gateways").addHandler(_SayHandler())
     client = dsec.AsyncClient()
 
     async def serve() -> None:
-        application = api.application(Runner(client, images, memory_mb, job), token)
-        async with (
-            server.serving(application, host, port) as origin,
-            server.serving_privately(docker.application(client, job), socket) as docker_host,
-        ):
-            variables = {"DOCKER_HOST": docker_host, "SANDBOX_FUSION_URL": api.url(origin, token)}
-            _print_variables(variables, json)
-            await asyncio.Future()
+        with profile.claimed(cluster_url(), job, host, port, socket) as own:
+            listener, saved_token = own.listen(host, port)
+            token = given_token or saved_token
+            application = api.application(Runner(client, images, memory_mb, job), token)
+            docker_api, path = docker.application(client, job), socket or own.socket
+            async with (
+                server.serving(application, listener) as origin,
+                server.serving_privately(docker_api, path) as docker_host,
+            ):
+                variables = {"DOCKER_HOST": docker_host}
+                _print_variables(variables | {"SANDBOX_FUSION_URL": api.url(origin, token)}, json)
+                await asyncio.Future()
 
     portal = Portal()  # a thread of its own, so that no signal arrives in the middle of a request
     try:
@@ -84,8 +90,8 @@ def gateway(
         portal.close(client.close)
 
 
-def _images_by_language(given: list[str]) -> dict[str, str]:
-    chosen = dict(each.rpartition("=")[::2] for each in given)
+def _images_by_language(given: dict[str, str]) -> dict[str, str]:
+    chosen = dict(given)
     default = chosen.pop("", DEFAULT_IMAGE)
     if unknown := sorted(chosen.keys() - LANGUAGES.keys()):
         raise dsec.InvalidRequest(

@@ -13,6 +13,8 @@ MAX_OUTPUT_BYTES = 8 << 20
 MAX_FILES_BYTES = 64 << 20
 MIN_SECONDS = 0.001
 """What a timeout of 0 becomes."""
+START_SECONDS = 3600.0
+"""The most that the platform allows. The first requests wait while a built-in image is made."""
 
 _NOT_FOUND = 127
 _BY_SIGNAL = 128
@@ -75,6 +77,7 @@ class Runner:
                 memory_mb=memory_mb,
                 max_output=MAX_OUTPUT_BYTES,
                 max_files_bytes=MAX_FILES_BYTES,
+                start_timeout=START_SECONDS,
                 job=self.job,
                 labels={"gateway": "sandbox_fusion", "language": request.language},
             )
