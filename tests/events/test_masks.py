@@ -24,6 +24,13 @@ def test_any_window_comes_back_and_chunks_make_no_difference(values, chunks, off
     assert restored == whole[window]
 
 
+@given(st.lists(st.sampled_from(["[secret ", "[secret", "KEY", "]", " ", " abc", "\udcff"])))
+def test_exact_text_comes_back_whatever_it_had(pieces):
+    mask, text = Mask({"KEY": " abc"}), "".join(pieces)
+    assert " abc" not in mask.exact_text(text)
+    assert mask.unmask_text(mask.exact_text(text)) == text
+
+
 def test_text_names_the_secret_and_a_very_short_one_is_left():
     mask = Mask({"KEY": "a.b*c", "LONGER": "a.b*c!", "ON": "1"})
     assert mask.text("1 a.b*c a.b*c! axbc \udcff") == "1 [secret KEY] [secret LONGER] axbc \udcff"

@@ -65,6 +65,7 @@ def crashed(unit):
             finished=create(command="echo >>/starts"),
             too_deep=create(),
             keyed=create(secrets={"TOKEN": SECRET}),
+            cut_off=create(),
         )
     it.busy.shell().run("mkdir /w; cd /w; export STATE=kept; rm /etc/passwd")
     it.busy.run("echo once >>/w/lines; echo said", id="answered")
@@ -82,6 +83,7 @@ def crashed(unit):
         it.keyed._portal.wait(it.keyed._inner._node.begin(refused))
     for name in "12":
         it.keyed.run(f"echo $API_KEY | tee /{name}", env={"API_KEY": KEY + name}, id=name)
+    it.cut_off.start("sleep 1000", env={"API_KEY": KEY}, lossless=True)  # so it has no savepoint
     with ThreadPoolExecutor() as threads:
         it.command = "echo under way >>/w/lines; sleep 1000"
         it.under_way = threads.submit(it.busy.run, it.command, id="under-way")
@@ -169,6 +171,14 @@ def test_the_handle_that_sent_keys_in_env_brings_them_back(unit, crashed):
     again = other.run("echo $API_KEY | tee /2", env={"API_KEY": KEY + "2"}, id="2")
     assert (again.step, again.text) == (2, f"{KEY}2\n")
     assert KEY not in repr([box.steps(), box.diff(), unit.client.sql("from savepoints")])
+
+
+def test_a_key_stays_masked_though_its_only_command_was_cut_off(crashed):
+    box = crashed.cut_off
+    box.write("/file", KEY)
+    assert box.run(f"cat /file; echo {KEY}").text == f"{KEY}{KEY}\n"
+    assert box.info().recoveries == 1
+    assert KEY not in repr([box.steps(), box.diff()])
 
 
 def test_a_node_that_returns_can_neither_run_nor_record_nor_answer(unit, crashed):

@@ -73,6 +73,42 @@ def test_a_member_gets_no_secret_by_writing_its_placeholder(client):
         assert shell.run("ls; echo $GUESS").text == before
 
 
+def test_a_member_gets_no_secret_from_beside_its_part_of_a_volume(client):
+    guess = "[secret layer:one.DSEC_SECRET_1]"
+    services = {"one": SERVICES["one"], "thief": service(volumes={"/data": "data/part"})}
+    with client.create_composition(services, volumes=VOLUMES, savepoints=True) as app:
+        step = app["one"].run("echo $DSEC_SECRET_1 >/data/held").step
+        with app.fork(1, at=step, service="one")[0] as fork:
+            shell = fork["thief"].shell()
+            step = shell.run(f"ln -s '{guess}' /link; GUESS='{guess}'").step
+            shell.run("rm /link")
+            fork.rewind(step, service="thief")
+            assert shell.run("readlink /link; echo $GUESS").text == f"{guess}\n" * 2
+
+
+def test_a_placeholder_that_the_workload_wrote_stays_as_it_is(client):
+    guess = "[secret KEY] [secret ]"
+    show, shown = "ls /w; echo $GUESS", f"{guess} after\n{guess} before\n{guess}\n"
+    with client.create("busybox", savepoints=True) as box:
+        box.shell().run(f"mkdir /w; touch '/w/{guess} before'; GUESS='{guess}'")
+        box.run("true", env={"KEY": KEY})  # which only this command is to have
+        step = box.run(f"touch '/w/{guess} after'").step
+        assert [each.path for each in box.diff(step)] == [f"/w/{guess} after"]
+        box.run("rm -r /w")
+        box.rewind(step)
+        assert box.shell().run(show).text == shown
+    with box.fork(1, at=step)[0] as fork:
+        assert fork.shell().run(show).text == shown
+
+
+def test_a_replay_fills_in_no_placeholder_that_a_command_had(client):
+    with client.create("busybox") as box:
+        box.run("echo '[secret KEY]' | rev")
+        box.run("true", env={"KEY": KEY})
+        box.run(f"echo '[secret KEY] {KEY}' | wc -c")
+    assert replay(client, box.id, secrets={"KEY": KEY}).differences == []
+
+
 @pytest.mark.slow
 def test_output_is_masked_without_savepoints_and_after_the_owner_has_stopped(client):
     with client.create_composition(SERVICES, volumes=VOLUMES) as app:

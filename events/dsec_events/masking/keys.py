@@ -93,6 +93,16 @@ def withheld(env: Mapping[str, str]) -> list[str]:
     return [name for name, value in env.items() if value == placeholder(name)]
 
 
+def key_labels(env: Mapping[str, str]) -> dict[str, str]:
+    """For each key in a command's recorded `env`: its label, NAME or NAME_2, and its variable."""
+    found = (
+        re.fullmatch(rf"{re.escape(MARK)}(({re.escape(name)})(_\d+)?)\]", value)
+        for name, value in env.items()
+        if value.startswith(MARK)
+    )
+    return {each[1]: each[2] for each in found if each}
+
+
 def keys_of(env: Mapping[str, str], plain: Collection[str] = ()) -> dict[str, str]:
     """The variables that are keys or contain one, except those named in `plain`."""
     if not env:

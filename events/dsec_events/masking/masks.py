@@ -12,7 +12,7 @@ from itertools import chain, count
 from typing import Self
 from urllib.parse import unquote
 
-from dsec_events.masking.keys import MARK, could_be_key, credentials_in
+from dsec_events.masking.keys import MARK, could_be_key, credentials_in, placeholder
 from dsec_events.masking.shared import Place, untagged
 
 MIN_MASKED_BYTES = 4
@@ -21,6 +21,8 @@ PART = ":part"
 """Follows a secret's name in the placeholder of a token or a password inside its value."""
 OF_LAYER = "layer:"
 """Precedes the name of a secret that a layer's files hold."""
+ESCAPED_MARK = placeholder("")
+"""Stands for a `MARK` that the text had by itself, which must not become a secret's value."""
 
 RUN = struct.Struct("<QII")
 """A run's offset, its length, and its offset in the values, joined in the order of `secrets`."""
@@ -88,11 +90,21 @@ class Mask:
         data = self._pattern.sub(lambda found: f"{MARK}{self._names[found[0]]}]".encode(), data)
         return data.decode(errors="surrogateescape")
 
+    def exact_text(self, text: str) -> str:
+        """Like `text`, for one that a workload wrote and will get back."""
+        data = text.encode(errors="surrogateescape")
+        between = (part.decode(errors="surrogateescape") for part in self._pattern.split(data))
+        marks = [*(placeholder(self._names[value]) for value in self._pattern.findall(data)), ""]
+        pairs = zip(between, marks, strict=True)
+        return "".join(part.replace(MARK, ESCAPED_MARK) + mark for part, mark in pairs)
+
     def unmask_text(self, text: str) -> str:
-        """Put the values back for the placeholders that `text` made."""
-        values = {f"{MARK}{name}]": value.decode() for name, value, _ in self.places}
-        pattern = "|".join(map(re.escape, values)) or "(?!)"
-        return re.sub(pattern, lambda found: values[found[0]], text)
+        """Undo `exact_text`. After `text`, it also fills in placeholders that were there before."""
+        if MARK not in text:
+            return text
+        values = {placeholder(name): value.decode() for name, value, _ in self.places}
+        values[ESCAPED_MARK] = MARK
+        return re.sub("|".join(map(re.escape, values)), lambda found: values[found[0]], text)
 
     def cut_text(self, text: str) -> str:
         """Like `text`, for one whose end was cut off, perhaps in the middle of a secret."""
@@ -202,3 +214,6 @@ def _layer_names(secrets: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
             labels = chain([name], (f"{name}_{n}" for n in count(2)))
             named[next(label for label in labels if label not in named)] = value
     return [(OF_LAYER + name, value) for name, value in named.items()]
+
+
+NO_MASK = Mask({})

@@ -1,7 +1,7 @@
 """Names the secrets that a composition's members mask for each other. No I/O.
 
-Such a secret is called `SERVICE.NAME#TAG`. The tag is random, as a rewind or a fork puts a value
-wherever its placeholder is. A member that could guess one would get another member's secret.
+Such a secret is called `SERVICE.NAME#TAG`. The tag is random, so that no member can write
+the placeholder of another's secret.
 """
 
 import re

@@ -26,7 +26,7 @@ import msgspec
 from msgspec import Struct
 
 from dsec_events.masking.keys import placeholder
-from dsec_events.masking.masks import MIN_MASKED_BYTES, Mask
+from dsec_events.masking.masks import MIN_MASKED_BYTES, NO_MASK, Mask
 from dsec_events.model.errors import NotFound
 from dsec_layers.manifest import Corrupt
 from dsec_layers.savepoints.chunks import CHUNK_BYTES
@@ -104,11 +104,12 @@ class State:
 
     def require_secrets(self, mask: Mask | None) -> None:
         """Raise unless `mask` can put back every secret in the files' data and in the shells."""
-        mask = mask or Mask({})
+        mask = mask or NO_MASK
         lacking = [path for path, entry in walk(self.tree) if not mask.can_unmask(entry.masked)]
         places = [repr(mask.text(os.fsdecode(joined(path)))[:300]) for path in lacking[:1]]
-        shells = mask.unmask_text("\0".join(self.shells.values()))
-        places += ("a shell" for each in self.secrets if placeholder(each.name) in shells)
+        gone = {each.name for each in self.secrets} - {name for name, _, _ in mask.places}
+        shells = "\0".join(self.shells.values())
+        places += ("a shell" for name in gone if placeholder(name) in shells)
         if places:
             raise NotFound(f"{places[0]} held a key from a command's `env`, whose value is gone")
 
@@ -250,7 +251,7 @@ class Draft:
         """Write the index, and return the state that follows `previous` once this is stored."""
         base, number = previous.base_of_next(), previous.number + 1
         plain = patch_between(base.tree, tree)
-        patch = map_text(plain, partial(_as_text, mask.text)) if mask else plain
+        patch = map_text(plain, partial(_as_text, mask.exact_text)) if mask else plain
         locations = {digest: self._locations[digest] for digest in _digests_in(patch)}
         secrets = secrets_of(mask)
         index = Index(number, base.delta, patch, locations, dict(shells), patch != plain, secrets)

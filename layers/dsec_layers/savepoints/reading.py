@@ -18,7 +18,7 @@ from dsec_events.api.savepoint_calls import (
     ReadDiffs,
     SavepointLayer,
 )
-from dsec_events.masking.masks import OF_LAYER, Mask, shared_name
+from dsec_events.masking.masks import NO_MASK, OF_LAYER, Mask, shared_name
 from dsec_events.masking.shared import Place, without_names
 from dsec_events.model.savepoints import VOLUME_CONTENT
 from dsec_events.model.shell_states import packed
@@ -77,7 +77,8 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
         layer = _published(store, scratch / "layer") if is_needed else None
     of_fork = Mask({}, of_layers=[*below, *listed])  # its node knows the values by these names
     shells = {
-        name: packed(of_fork.text(mask.unmask_text(each))) for name, each in state.shells.items()
+        name: packed(of_fork.exact_text(mask.unmask_text(each)))
+        for name, each in state.shells.items()
     }
     return SavepointLayer(layer, {} if call.evictable else shells)
 
@@ -96,7 +97,7 @@ def read_diffs(store: Store, call: ReadDiffs, image: Sequence[str]) -> FileDiffs
     """Return one page of the changes between two savepoints."""
     deltas, page, size = Deltas(store, call.serial), list[FileDiff](), 0
     ends = call.before, call.delta
-    before, after = (_shown(call, deltas.load(delta).tree, deltas) for delta in ends)
+    before, after = (_shown(call, deltas.load(delta, NO_MASK).tree, deltas) for delta in ends)
     with open_stack(store, image) as stack:
         mask = Mask({}, of_layers=stack.secrets())  # the old side of a diff would show them
         layers = [Stored(stack.root)] if stack.root else []

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dsec_events.api.assignments import AttemptRef
 from dsec_events.log.appender import Appender
 from dsec_events.masking.keys import is_key
-from dsec_events.masking.masks import Mask
+from dsec_events.masking.masks import NO_MASK, Mask
 from dsec_events.model import shell_states
 from dsec_events.model.errors import Error, NotFound, SandboxEnded, SandboxLost
 from dsec_events.model.main_process import MainStatus, restarts_before
@@ -151,7 +151,7 @@ class SessionContext:
         """The script that a persistent shell starts with, after a rewind or a fork at a step."""
         states = self.savepoints.shells if self.savepoints else self.spec.shells or {}
         state = shell_states.unpacked(states.get(name, ""))
-        return self.mask.unmask_text(state) if self.mask else state
+        return (self.mask or NO_MASK).unmask_text(state)
 
     def is_main(self, id: str) -> bool:
         """Whether the id is one of those that runs of the main process have."""

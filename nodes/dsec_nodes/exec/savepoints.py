@@ -26,7 +26,7 @@ from dsec_events.api.savepoint_calls import (
     ReserveSpace,
 )
 from dsec_events.log.appender import Appender
-from dsec_events.masking.masks import Mask
+from dsec_events.masking.masks import NO_MASK, Mask
 from dsec_events.model import shell_states, steps
 from dsec_events.model.errors import Error, FileError, SandboxEnded, Unavailable
 from dsec_events.model.savepoints import CHANGES_PER_PART, FileChange, Savepoint
@@ -144,7 +144,7 @@ class Savepoints:
         deltas = Deltas(self._context.node.payloads.store, self._context.sandbox.serial)
         held = await self._slowly(lambda: secrets.held(deltas.load(call.delta), with_shells=True))
         self._context.check_open()
-        values = secrets.values_for(held, self._mask_for(call) or Mask({}))
+        values = secrets.values_for(held, self._mask_for(call) or NO_MASK)
         return HeldSecrets({each.name: value.decode() for each, value in values.items()})
 
     def _mask_for(self, call: FindHeldSecrets) -> Mask | None:
@@ -298,8 +298,7 @@ class Savepoints:
         if script is not None:
             if name in self.shells:  # else this step has started it
                 user = shell_states.user_of(self.shells[name])
-            hide = context.mask.text if context.mask else str
-            state = shell_states.with_user(hide(script), user)
+            state = shell_states.with_user((context.mask or NO_MASK).exact_text(script), user)
             known[name] = state if shell_states.fits(state) else shell_states.NOT_KEPT
         self._set_shells(dict(list(known.items())[-MAX_SHELLS:]))
 

@@ -140,7 +140,7 @@ class Secrets:
         """Mask an action's text. Its bytes were masked as they came in."""
         if isinstance(action, steps.Note):
             return replace(action, data=mask_note(self.mask, action.data))
-        masked = steps.map_text(action, self._text)
+        masked = steps.map_text(action, self._exact_text)  # as a replay puts the values back
         if not isinstance(masked, steps.Run):
             return masked
         if any(self._text(path) != path for path in (*masked.files, *masked.outputs)):
@@ -184,10 +184,13 @@ class Secrets:
     def _variable(self, name: str, value: str) -> str:
         if is_key(name, value) and value.encode() not in self.mask.values:
             return placeholder(name)  # it came after `MAX_PASSED_KEYS`
-        return self.mask.text(value)
+        return self.mask.exact_text(value)
 
     def _text(self, escaped: str) -> str:
         return escape(self.mask.text(unescape(escaped)))
+
+    def _exact_text(self, escaped: str) -> str:
+        return escape(self.mask.exact_text(unescape(escaped)))
 
 
 def is_masked(action: AnyAction) -> bool:

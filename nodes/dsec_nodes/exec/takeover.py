@@ -12,17 +12,20 @@ from msgspec.structs import replace
 
 from dsec_events.api import subjects, wire
 from dsec_events.api.assignments import AttemptRef
+from dsec_events.api.node_calls import key_source
 from dsec_events.api.recovery_calls import ReadTrajectory, TrajectoryPage
 from dsec_events.log.appender import Appender
 from dsec_events.log.stream import TRAJECTORIES
+from dsec_events.masking.keys import key_labels
 from dsec_events.model.errors import InvalidRequest, OutcomeUnknown
 from dsec_events.model.main_process import MAX_RESTARTS, MainStatus, allowed_restarts, run_id
 from dsec_events.model.recovery import Takeover
 from dsec_events.model.savepoints import Savepoint
 from dsec_events.model.spec import Spec
-from dsec_events.model.steps import Recover, Step
+from dsec_events.model.steps import Recover, Run, Step
 from dsec_nodes.exec.context import NodeContext, failure
 from dsec_nodes.exec.journal import Journal
+from dsec_nodes.exec.secrets import MAX_PASSED_KEYS
 
 MAX_AT_ONCE = 8
 PATIENCE_SECONDS = 60.0
@@ -48,23 +51,24 @@ class Takeovers:
         async with self._reading:
             interrupted = await self._copy_past(sandbox, journal)
         saved = _last_savepoint(journal)
-        if saved and saved.keys:  # only the clients that sent them have the values
-            journal.save_key_sources(saved.keys)
+        if sources := _key_sources(spec, saved, interrupted):
+            journal.save_key_sources(sources)  # only the clients that sent them have the values
         if status := _main_status(spec, journal):
             journal.save_main_status(status)
+        numbers = tuple(step.step for step in interrupted)
         journal.write(
             Step(
                 **whose,
                 step=journal.count + 1,
                 id=f"recover-{wire.new_id()}",
                 started_at=round(time.time(), 6),
-                action=Recover(to=saved.step if saved else 0, interrupted=tuple(interrupted)),
+                action=Recover(to=saved.step if saved else 0, interrupted=numbers),
             )
         )
 
-    async def _copy_past(self, sandbox: AttemptRef, journal: Journal) -> list[int]:
+    async def _copy_past(self, sandbox: AttemptRef, journal: Journal) -> list[Step]:
         """Copy the steps and the savepoints, and return the steps that this loss cut short."""
-        node, interrupted, more = self._node, list[int](), True
+        node, interrupted, more = self._node, list[Step](), True
         while more:
             call = ReadTrajectory(sandbox, after_step=journal.count)
             subject = subjects.trajectory(node.name)
@@ -75,7 +79,7 @@ class Takeovers:
                 if isinstance(step.action, Recover) and not _is_cut_short(step):
                     interrupted.clear()
                 if _is_cut_short(step):
-                    interrupted.append(step.step)
+                    interrupted.append(step)
                     journal.write(_with_unknown_outcome(step, node.name))
                 else:
                     journal.write(step)
@@ -115,6 +119,17 @@ def _last_savepoint(journal: Journal) -> Savepoint | None:
         if is_later and not _is_cut_short(step):
             raise InvalidRequest(f"its files after step {step.step} were not kept")
     return latest
+
+
+def _key_sources(spec: Spec, saved: Savepoint | None, interrupted: list[Step]) -> dict[str, str]:
+    """The savepoint's, and then those of the commands that were cut short before they had one."""
+    sources = dict(saved.keys if saved else {})
+    for step in interrupted:
+        labels = key_labels(step.action.env) if isinstance(step.action, Run) else {}
+        for label, name in labels.items():
+            if label not in spec.secret_names and len(sources) < MAX_PASSED_KEYS:
+                sources.setdefault(label, key_source(step.id, name))
+    return sources
 
 
 def _main_status(spec: Spec, journal: Journal) -> MainStatus | None:

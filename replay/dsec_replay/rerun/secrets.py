@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from dsec_events.api import wire
 from dsec_events.api.node_calls import escape
-from dsec_events.masking.keys import MARK, placeholder
-from dsec_events.masking.masks import LAYER_ORIGIN, PART, RUN, Mask, shared_name
+from dsec_events.masking.keys import MARK, key_labels, placeholder
+from dsec_events.masking.masks import ESCAPED_MARK, LAYER_ORIGIN, PART, RUN, Mask, shared_name
 from dsec_events.masking.shared import SHARED_ORIGIN, Place, given_to, origin_of, without_tags
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.steps import Payload, Run, payloads_of
@@ -24,7 +24,7 @@ class Secrets:
     def __init__(self, recording: Recording, given: Mapping[str, str]) -> None:
         if member := recording.spec.member:  # two services may have one name for two secrets
             given = given_to(member.service, given, services=())
-        passed = _passed(recording)
+        self._first_steps = passed = _passed(recording)
         names = sorted({*recording.spec.secret_names, *_inherited(recording)} - {*passed})
         if missing := [name for name in (*names, *passed) if name not in given]:
             raise InvalidRequest(
@@ -63,9 +63,14 @@ class Secrets:
     def _set_mask(self, shared: Sequence[Place]) -> None:
         self._mask = Mask(self.of_create, (), self._passed, self._of_layers, shared)
         self._marks = {
-            placeholder(name): escape(value.decode()) for name, value, _ in self._mask.places
+            placeholder(name): (
+                escape(value.decode()),
+                self._first_steps.get(name.partition(PART)[0], 0),
+            )
+            for name, value, _ in self._mask.places
         }
-        self._mark = re.compile("|".join(map(re.escape, self._marks)) or "(?!)")
+        self._marks[ESCAPED_MARK] = MARK, 0
+        self._mark = re.compile("|".join(map(re.escape, self._marks)))
 
     async def check(self, last_step: int) -> None:
         """Fail before any step is done, if an input's masks do not fit the values."""
@@ -81,9 +86,14 @@ class Secrets:
                             "with the lengths that they had."
                         )
 
-    def text(self, masked: str) -> str:
-        """Unmask a command, a path or the like."""
-        return self._mark.sub(lambda found: self._marks[found[0]], without_tags(masked))
+    def text(self, step: int, masked: str) -> str:
+        """Unmask a command, a path or the like. Before a key came, its placeholder was text."""
+
+        def unmask(found: re.Match[str]) -> str:
+            value, first_step = self._marks[found[0]]
+            return value if step >= first_step else found[0]
+
+        return self._mark.sub(unmask, without_tags(masked))
 
     async def chunks(self, payload: Payload) -> AsyncIterator[bytes]:
         """Yield an input, unmasked."""
@@ -129,16 +139,14 @@ class Secrets:
         return table
 
 
-def _passed(recording: Recording) -> list[str]:
-    """Return the names of the keys that commands had in their `env`, in order of first use."""
-    found = (
-        re.fullmatch(rf"{re.escape(MARK)}({re.escape(name)}(_\d+)?)\]", value)
-        for step in recording.steps
-        if isinstance(step.action, Run)
-        for name, value in step.action.env.items()
-    )
-    names = dict.fromkeys(each[1] for each in found if each)
-    return [name for name in names if name not in recording.spec.secret_names]
+def _passed(recording: Recording) -> dict[str, int]:
+    """Return the names of the keys that commands had in their `env`, each with its first step."""
+    first: dict[str, int] = {}
+    for step in recording.steps:
+        for label in key_labels(step.action.env) if isinstance(step.action, Run) else ():
+            if label not in recording.spec.secret_names:
+                first.setdefault(label, step.step)
+    return first
 
 
 def _inherited(recording: Recording) -> list[str]:

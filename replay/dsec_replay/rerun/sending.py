@@ -16,7 +16,8 @@ from dsec_replay.rerun.secrets import Secrets
 
 async def begin(node: NodeClient, step: Step, secrets: Secrets, *, offline: bool) -> StepState:
     """Begin the step again. It keeps its id, by which later steps may name it."""
-    action = steps.map_text(step.action, secrets.text)
+    unmask = partial(secrets.text, step.step)
+    action = steps.map_text(step.action, unmask)
     if isinstance(action, steps.Recover):  # a rewind too ends all processes
         action = steps.Rewind(to=action.to)
     content, kind = steps.input_of(action), node_verbs.BY_VERB[action.kind]
@@ -25,7 +26,7 @@ async def begin(node: NodeClient, step: Step, secrets: Secrets, *, offline: bool
     }
     match action:  # where the call is no copy of the action
         case steps.Run():
-            env = {name: unescape(secrets.text(value)) for name, value in action.env.items()}
+            env = {name: unescape(unmask(value)) for name, value in action.env.items()}
             fields |= {"env": env, "files": {}}
         case steps.Snapshot(submission=submission):
             # Without its key, or builds would take the replay's layer for the original's.
