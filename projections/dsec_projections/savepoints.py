@@ -16,7 +16,7 @@ _RECORDS = """
 
 
 def read_savepoints(project: str, call: ReadSavepoints, cursor: Cursor) -> Savepoints:
-    limit = 1 if call.step is None else 2
+    limit = 1 if call.step is None else None
     arguments = {"project": project, "limit": limit} | msgspec.structs.asdict(call)
     found = cursor.execute(_RECORDS, arguments).fetchall()
     return Savepoints([msgspec.json.decode(record, type=Savepoint) for (record,) in found[::-1]])

@@ -179,6 +179,8 @@ def test_a_restart_of_the_agent_misses_no_change(cluster, client):
         process.wait()
         assert {"/meanwhile", "/tmp/many2000"} <= changed(box).keys()
         assert "/tmp/many2000" in changed(box, last)
+        with box.fork(1, at=process.step)[0] as fork:
+            assert fork.read("/meanwhile") == b"\n"
         after = box.run("echo new >/tmp/file0").step
         assert changed(box, after) == {"/tmp/file0": "modified"}
         box.rewind(16)

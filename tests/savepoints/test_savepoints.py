@@ -181,9 +181,39 @@ def test_a_background_process_is_saved_with_the_steps_that_follow_and_at_its_end
     process.write("\n")
     process.wait()
     assert changed(box) == {"/early": "added", "/late": "added"}
-    box.start("sleep 1000")
-    box.rewind(1)
-    assert changed(box) == {}
+    box.run("rm /early /late")
+    box.rewind(process.step)
+    assert changed(box) == {"/early": "added", "/late": "added"}
+
+
+def test_the_step_of_a_process_stands_for_its_end(box):
+    job = box.start("echo begun >/file; read _; echo done >>/file")
+    box.run("true")
+    job.write("\n")
+    steps = {job.wait().step: b"begun\ndone\n"}
+    killed = box.start("read _; echo killed >/file; echo; sleep 1000")
+    killed.write("\n")
+    next(killed.output())
+    killed.kill()
+    steps[killed.wait().step] = b"killed\n"
+    for _ in "running", "ended":
+        for step, content in steps.items():
+            with box.fork(1, at=step)[0] as fork:
+                assert fork.read("/file") == content
+        box.stop()
+
+
+def test_the_step_of_a_server_stands_for_its_start(box):
+    graceful = "trap exit TERM; echo; while :; do usleep 1000; done"
+    servers = [box.start(each) for each in ("sleep 1000", "sleep 1000", graceful)]
+    next(servers[2].output())
+    box.run("echo >/later")
+    servers[1].kill()
+    servers[2].signal(15)
+    assert servers[2].wait().outcome == "exited"
+    for server in servers:  # the first one ends only in its rewind
+        box.rewind(server.step)
+        assert changed(box) == {}
 
 
 def test_a_step_of_the_command_line_stands_for_its_end(cluster, box):

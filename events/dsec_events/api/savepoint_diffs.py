@@ -20,8 +20,16 @@ Comparison = tuple[Whose, ReadDiffs]
 
 
 def of_step(found: Iterable[Savepoint]) -> list[Comparison]:
-    """Compare each of a step's savepoints with the one before it."""
-    return _differing(each for savepoint in found for each in _parts(savepoint))
+    """Compare each of a step's savepoints with the one before it, or two in a row as one."""
+    comparisons: list[Comparison] = []
+    for whose, call in (each for savepoint in found for each in _parts(savepoint)):
+        for index, (other, earlier) in enumerate(comparisons):
+            if (other, earlier.delta) == (whose, call.before):
+                comparisons[index] = whose, replace(call, before=earlier.before)
+                break
+        else:
+            comparisons.append((whose, call))
+    return _differing(comparisons)
 
 
 def in_all(found: Iterable[Savepoint], start: Savepoint | None) -> list[Comparison]:

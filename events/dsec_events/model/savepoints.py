@@ -22,6 +22,10 @@ VOLUME_CONTENT = b"upper"
 """The folder of a volume's disk that sandboxes see. Its deltas have the whole disk."""
 
 ChangeKind = Literal["added", "modified", "deleted"]
+Moment = Literal["start", "end", "stop"]
+"""When in its step a savepoint was taken. `stop` is the end of a background process that did not
+exit by itself, and that other steps ran beside. That is a server, whose step stands for its start.
+"""
 
 
 class FileChange(Struct, frozen=True, array_like=True, gc=False):
@@ -65,7 +69,7 @@ class SavedMember(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepoint"):
     """A sandbox's files after a step. Records may repeat: (`serial`, `number`, `part`) names one.
 
-    A background process has one when it has started, and a second if it ends after more changes.
+    A background process has one when it has started, and a second when it has ended.
     A lossless one has only that of its end.
     """
 
@@ -78,6 +82,7 @@ class Savepoint(Struct, frozen=True, kw_only=True, tag_field="kind", tag="savepo
     number: Count
     """Counts the sandbox's savepoints in the order of time, which steps that overlap may not be."""
     at: Time
+    moment: Moment = "end"
     duration: Amount = 0.0
     """The seconds from the step's reply until the next step could begin."""
     before: Digest | None = None
@@ -124,10 +129,11 @@ def state_after(sandbox: str, step: int, found: Sequence[Savepoint]) -> Savepoin
             f"sandbox {sandbox} has no savepoint of step {step}: there is no such step, or it has "
             "not ended, or the sandbox ended first"
         )
-    if (problem := found[0].problem) is not None:
+    chosen = next((each for each in found if each.moment == "end"), found[0])
+    if (problem := chosen.problem) is not None:
         why = f"the files of sandbox {sandbox} after step {step} were not kept: {problem.message}"
         raise NotFound(why, reason=NOT_KEPT) from problem.exception()
-    return found[0]
+    return chosen
 
 
 _decoder = msgspec.json.Decoder(Savepoint)

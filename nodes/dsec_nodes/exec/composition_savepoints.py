@@ -11,7 +11,7 @@ have no savepoints, and step 0 is saved just before the first step that a client
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +25,7 @@ from dsec_events.model import main_process
 from dsec_events.model.errors import Error, InvalidRequest, Unavailable
 from dsec_events.model.savepoints import (
     FileChange,
+    Moment,
     SavedFiles,
     SavedMember,
     Savepoint,
@@ -33,6 +34,7 @@ from dsec_events.model.steps import Step
 from dsec_layers.savepoints.deltas import Deltas
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.context import SessionContext
+from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.main_exit import main_exit
 from dsec_nodes.exec.programs import printable
 from dsec_nodes.exec.savepoints import PATIENCE_SECONDS, Savepoints
@@ -49,7 +51,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.02
 
 
-class _Moment(NamedTuple):
+class _Saved(NamedTuple):
     members: dict[str, SavedMember]
     changes: tuple[FileChange, ...] = ()
     size: int = 0
@@ -143,12 +145,16 @@ class MemberSavepoints(Savepoints):
     def is_busy(self) -> bool:
         return self.whole.pending > 0
 
-    def take_after(self, step: Step) -> None:
+    def under_way(self) -> Iterable[Execution]:
+        members = self.whole.members.values()
+        return (each for member in members for each in member.context.live.values())
+
+    def take_after(self, step: Step, moment: Moment) -> None:
         is_main = self._has_main and main_process.restarts_before(step.id) is not None
         is_ending = self.context.ended or self.service not in self._services()
         if not (is_main or is_ending):  # at its end, other members may be gone already
             self._begin()
-            self._queue(step)
+            self._queue(step, moment)
 
     async def settle(self) -> None:
         self._begin()
@@ -226,11 +232,11 @@ class MemberSavepoints(Savepoints):
             self.whole.has_begun = True
             self._queue(None)
 
-    def _queue(self, step: Step | None) -> None:
+    def _queue(self, step: Step | None, moment: Moment = "end") -> None:
         self.whole.pending += 1
-        self.context.node.tasks.start(self._take_whole(step, time.monotonic()))
+        self.context.node.tasks.start(self._take_whole(step, moment, time.monotonic()))
 
-    async def _take_whole(self, step: Step | None, began: float) -> None:
+    async def _take_whole(self, step: Step | None, moment: Moment, began: float) -> None:
         """Take the savepoint after a step or, with none, every member's of step 0."""
         try:
             async with self._turn:
@@ -239,13 +245,13 @@ class MemberSavepoints(Savepoints):
                     if step is None:
                         self._record_start(outcome, began)
                     else:
-                        self._record_whole(step.step, outcome, began)
+                        self._record_whole(step.step, outcome, began, moment)
         except Unavailable as error:
             logger.warning("lost a savepoint: %s", error, extra=self.context.sandbox.tags)
         finally:
             self.whole.pending -= 1
 
-    async def _attempt_whole(self, step: Step | None) -> _Moment | Error:
+    async def _attempt_whole(self, step: Step | None) -> _Saved | Error:
         """Wait first for the members that are starting, or that a new agent has yet to find."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while absent := self._services() - self.whole.ready():
@@ -256,7 +262,7 @@ class MemberSavepoints(Savepoints):
 
     def _save_whole(
         self, members: dict[str, SavedMember], loop: asyncio.AbstractEventLoop, is_quick: bool
-    ) -> _Moment:
+    ) -> _Saved:
         """Fill in `members`, in a thread. If it raises, every tracker is as it was."""
         whole = self.whole
         works = {name: each._counting_work(loop, is_quick) for name, each in whole.members.items()}
@@ -283,13 +289,13 @@ class MemberSavepoints(Savepoints):
             members.update(wait_for(self._describe_all()))
         note_activity()
         if all(map(Part.is_unchanged, parts)):
-            return _Moment(members)
+            return _Saved(members)
         saved, mask = save_together(parts, works, frozen()), self._shared_mask
         for each in saved:
             service = each.part.service
             members[service] = _with(members[service], each, whole.members[service]._stored)
         changes = (change for each in saved for change in each.changes(mask.text if mask else str))
-        return _Moment(members, tuple(changes), sum(each.taken.size for each in saved))
+        return _Saved(members, tuple(changes), sum(each.taken.size for each in saved))
 
     def _counting_work(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> Work:
         """Count each delta at once, as it stays in the store even if another part fails."""
@@ -337,22 +343,24 @@ class MemberSavepoints(Savepoints):
             if main_process.has_completed(each.context.spec, specs, code, reached=reached)
         }
 
-    def _record_start(self, outcome: _Moment | Error, began: float) -> None:
+    def _record_start(self, outcome: _Saved | Error, began: float) -> None:
         """Give every member its step 0, with the size of its own deltas and no changes."""
         for each in self.whole.members.values():
             if isinstance(outcome, Error):
                 each._record_whole(0, outcome, began)
             else:
                 size = outcome.members[each.service].stored
-                each._record_whole(0, _Moment(outcome.members, size=size), began)
+                each._record_whole(0, _Saved(outcome.members, size=size), began)
 
-    def _record_whole(self, step: int, outcome: _Moment | Error, began: float) -> None:
+    def _record_whole(
+        self, step: int, outcome: _Saved | Error, began: float, moment: Moment = "end"
+    ) -> None:
         sandbox, problem = self.context.sandbox, None
         if isinstance(outcome, Error):
             mask, problem = self._shared_mask, outcome.problem()
             problem = replace(problem, message=mask.text(problem.message)) if mask else problem
-            outcome = _Moment({name: _unchanged(each) for name, each in self.whole.kept.items()})
-        if not outcome.size and self._records.of_step(step):
+            outcome = _Saved({name: _unchanged(each) for name, each in self.whole.kept.items()})
+        if not outcome.size and self._has_record(step, moment):
             return
         own = outcome.members.get(self.service, self._kept)
         self.whole.latest = self._latest = record = Savepoint(
@@ -363,6 +371,7 @@ class MemberSavepoints(Savepoints):
             step=step,
             number=self._latest.number + 1 if self._latest else 1,
             at=round(time.time(), 6),
+            moment=moment,
             duration=round(time.monotonic() - began, 6),
             before=own.files.before,
             delta=own.files.delta,

@@ -61,6 +61,8 @@ class Execution:
         """Whether the process is gone, so that its output must be read from the result."""
         self.stopped = False
         """Whether it is a main process that its sandbox's stop is ending."""
+        self.was_signalled = self.was_overtaken = False
+        """Whether a step has sent it a signal, and whether other work has begun beside it."""
         self.shell_state = ""
         """The script that its persistent shell runs first, if that has to be started."""
         self._was_refused = self._writes_files = False

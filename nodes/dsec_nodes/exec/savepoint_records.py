@@ -59,12 +59,15 @@ class SavepointRecords:
         return int(self._execute(query, self._sandbox)[0][0])
 
     def steps_without(self) -> list[Step]:
-        """The steps that have ended and have no savepoint."""
+        """The steps that have ended and have no savepoint of that, in the order of their ends."""
         query = """
             select step from steps where sandbox = ?1 and settled
             and json_extract(cast(step as text), '$.step')
-                not in (select step from savepoints where sandbox = ?1)
-            order by rowid
+                not in (
+                    select step from savepoints where sandbox = ?1
+                    and json_extract(cast(record as text), '$.moment') is not 'start'
+                )
+            order by json_extract(cast(step as text), '$.result.ended_at')
         """
         rows = self._execute(query, self._sandbox)
         return [msgspec.json.decode(step, type=Step) for (step,) in rows]

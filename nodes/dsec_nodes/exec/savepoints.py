@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -29,7 +29,7 @@ from dsec_events.log.appender import Appender
 from dsec_events.masking.masks import NO_MASK, Mask
 from dsec_events.model import shell_states, steps
 from dsec_events.model.errors import Error, FileError, SandboxEnded, Unavailable
-from dsec_events.model.savepoints import CHANGES_PER_PART, FileChange, Savepoint
+from dsec_events.model.savepoints import CHANGES_PER_PART, FileChange, Moment, Savepoint
 from dsec_events.model.spec import DEFAULT_PATH, MAX_SHELLS
 from dsec_events.model.steps import Step
 from dsec_layers.fair_executor import FairExecutor, Yielding
@@ -37,6 +37,7 @@ from dsec_layers.savepoints import secrets
 from dsec_layers.savepoints.deltas import Deltas, State
 from dsec_layers.savepoints.tree import joined
 from dsec_nodes.backend import Layered
+from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.programs import SHELL_STATE, SHELLS, handle_of, printable
 from dsec_nodes.exec.tasks import wait_at_most
 from dsec_nodes.guest import InitClient, InitError, NoShell
@@ -109,12 +110,18 @@ class Savepoints:
             self._log(record)
         # With `recover`, a step has its savepoint before it has a result.
         for step in () if self._context.spec.recover else self._records.steps_without():
-            self.take_after(step)
+            was_killed = step.result is not None and step.result.outcome != "exited"
+            is_server = was_killed and bool(self._records.of_step(step.step))
+            self.take_after(step, "stop" if is_server else "end")
 
-    def take_after(self, step: Step) -> None:
+    def under_way(self) -> Iterable[Execution]:
+        """The steps whose changes a savepoint would have."""
+        return self._context.live.values()
+
+    def take_after(self, step: Step, moment: Moment) -> None:
         if not self._context.ended:
             self._pending += 1
-            self._context.node.tasks.start(self._take(step, time.monotonic()))
+            self._context.node.tasks.start(self._take(step, moment, time.monotonic()))
 
     async def settle(self) -> None:
         """Wait until the next step may begin."""
@@ -170,14 +177,14 @@ class Savepoints:
                 self._tracker = None
                 await asyncio.to_thread(tracker.close)
 
-    async def _take(self, step: Step, began: float) -> None:
+    async def _take(self, step: Step, moment: Moment, began: float) -> None:
         try:
             async with self._turn:
                 if not self._closed:
                     taken = (
                         Taken() if self._is_idle(step) else await self._attempt(step, self._save)
                     )
-                    self._record(step, taken, began)
+                    self._record(step, moment, taken, began)
         except Unavailable as error:
             logger.warning("lost a savepoint: %s", error, extra=self._context.sandbox.tags)
         finally:
@@ -307,10 +314,10 @@ class Savepoints:
             self.shells = states
             self._records.save_shells(states)
 
-    def _record(self, step: Step, outcome: Taken | Error, began: float) -> None:
+    def _record(self, step: Step, moment: Moment, outcome: Taken | Error, began: float) -> None:
         context, latest = self._context, self._latest
         taken = Taken() if isinstance(outcome, Error) else outcome
-        if not taken.size and self._records.of_step(step.step):
+        if not taken.size and self._has_record(step.step, moment):
             return
         hide = context.mask.text if context.mask else str
         problem = outcome.problem() if isinstance(outcome, Error) else None
@@ -324,6 +331,7 @@ class Savepoints:
             step=step.step,
             number=latest.number + 1 if latest else 1,
             at=round(time.time(), 6),
+            moment=moment,
             duration=round(time.monotonic() - began, 6),
             before=before,
             delta=self._tracker.state.delta if self._tracker else before,
@@ -338,6 +346,10 @@ class Savepoints:
         )
         self._records.add(record, changes)
         self._log(replace(record, changes=changes))
+
+    def _has_record(self, step: int, moment: Moment) -> bool:
+        """An earlier agent may have taken it."""
+        return any(each.moment == moment for each in self._records.of_step(step))
 
     def _log(self, record: Savepoint) -> None:
         async def confirm(logged: asyncio.Event) -> None:

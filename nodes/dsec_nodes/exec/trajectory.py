@@ -18,7 +18,7 @@ from dsec_events.model.errors import (
 )
 from dsec_events.model.main_process import MAIN
 from dsec_events.model.steps import AnyAction, Ending, Step
-from dsec_nodes.exec import typed_input, write_ahead
+from dsec_nodes.exec import moments, typed_input, write_ahead
 from dsec_nodes.exec.context import age, count_step, failure
 from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.executor import Executor
@@ -71,9 +71,10 @@ class Trajectory:
         if id in self.live and isinstance(action, steps.Run) and action.background:
             execution = self.live[id]
             await execution.start_logged.wait()
-            # A lossless process is read to its end, so its step stands for that end, as a run's.
-            if known is None and not action.lossless and self._context.savepoints is not None:
-                self._context.savepoints.take_after(execution.step)
+            # A lossless process is read to its end, so its step stands only for that, as a run's.
+            is_new = known is None and not execution.result_logged.is_set()
+            if is_new and not action.lossless and self._context.savepoints is not None:
+                self._context.savepoints.take_after(execution.step, "start")
             wait = 0
         return await self.state(id, wait)
 
@@ -88,6 +89,7 @@ class Trajectory:
     def take_over(self, step: Step) -> None:
         """Continue a step that an earlier agent left."""
         self._launch(step, None)
+        self.live[step.id].was_overtaken = step.step < self._context.journal.count
         if isinstance(step.action, steps.Recover):
             self._context.recovering = self.live[step.id]
 
@@ -125,6 +127,8 @@ class Trajectory:
             action=recorded,
         )
         context.journal.write(step)
+        if context.savepoints is not None:
+            moments.note_begun(action, context.savepoints.under_way())
         self._launch(step, action)
 
     def _launch(self, step: Step, unmasked: AnyAction | None) -> None:
@@ -152,8 +156,9 @@ class Trajectory:
         result = result or await self._result_of(execution, unmasked)
         ended_at = result.ended_at or round(time.time(), 6)
         execution.ended = True
+        moment = moments.of_end(execution, result)
         if execution.step.result is None and logs_ahead:
-            await write_ahead.log_files(self._context, execution.step)
+            await write_ahead.log_files(self._context, execution.step, moment)
         if self._context.ended:
             return
         if (secrets := self._context.secrets) is not None:
@@ -175,7 +180,7 @@ class Trajectory:
         execution.start_logged.set()
         execution.result_logged.set()
         if self._context.savepoints is not None and not logs_ahead:
-            self._context.savepoints.take_after(step)
+            self._context.savepoints.take_after(step, moment)
         if journaled and not self._context.ended:
             with suppress(Unavailable):  # as above, the step stays in memory
                 self._context.journal.mark_logged(step.id)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from dsec_events.api import subjects
 from dsec_events.api.control_calls import Call
 from dsec_events.model.errors import SandboxEnded, Unavailable
+from dsec_events.model.savepoints import Moment
 from dsec_events.model.steps import Step
 
 if TYPE_CHECKING:
@@ -28,10 +29,10 @@ async def log_intent(context: "SessionContext", step: Step) -> None:
     await confirm_holder(context)
 
 
-async def log_files(context: "SessionContext", step: Step) -> None:
+async def log_files(context: "SessionContext", step: Step, moment: Moment) -> None:
     """Return once the log has the savepoint of a step that has just ended."""
     savepoints = context.require_savepoints()
-    savepoints.take_after(step)
+    savepoints.take_after(step, moment)
     await savepoints.flush(seconds=None)
 
 
