@@ -411,6 +411,8 @@ class Reconciler:
         sandbox.ending = True
         self._start_order.notify(sandbox)
         savepoints = sandbox.session and sandbox.session.savepoints
+        if savepoints:
+            savepoints.begin_ending()
         if savepoints and lost is None and sandbox.record.spec.member:
             await savepoints.flush()  # a step's savepoint must not show its services stopping
         await self._main_processes.close(sandbox, lost=lost is not None)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from functools import partial
 from graphlib import TopologicalSorter
 
 from dsec_events.model.errors import Conflict, Error, InvalidRequest, OutcomeUnknown
@@ -38,8 +39,7 @@ async def rewind(own: MemberSavepoints, execution: Execution, step: int) -> None
         raise Conflict("another rewind of the composition is under way")
     async with whole.rewinding:
         saved = check(own, step)
-        async with whole.turn:
-            await asyncio.to_thread(_check_volumes, whole, saved, step)
+        await own.check_whole(partial(_check_volumes, whole, saved, step))
         await _end_all(own, execution)
         await own.restore_whole(saved)
         await _start_again(whole, saved)

@@ -13,7 +13,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -31,12 +31,12 @@ from dsec_events.model.savepoints import (
     Savepoint,
 )
 from dsec_events.model.steps import Step
-from dsec_layers.savepoints.deltas import Deltas
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.main_exit import main_exit
 from dsec_nodes.exec.programs import printable
+from dsec_nodes.exec.savepoint_workers import SavepointWorkers, Waiter
 from dsec_nodes.exec.savepoints import PATIENCE_SECONDS, Savepoints
 from dsec_nodes.exec.service_state import main_activity, main_ports
 from dsec_nodes.guest import InitClient
@@ -62,6 +62,8 @@ class SavedComposition:
     """What the savepoints of one composition's members share."""
 
     on_empty: Callable[[], object]
+    workers: InitVar[SavepointWorkers]
+    waiter: Waiter = field(init=False)
     members: dict[str, "MemberSavepoints"] = field(default_factory=dict)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     pending: int = 0
@@ -70,6 +72,13 @@ class SavedComposition:
     latest: Savepoint | None = None
     rewinding: asyncio.Lock = field(default_factory=asyncio.Lock)
     """New steps wait while it is held."""
+
+    def __post_init__(self, workers: SavepointWorkers) -> None:
+        self.waiter = Waiter(workers, self._close_trackers)
+
+    async def _close_trackers(self) -> None:
+        for member in [*self.members.values()]:
+            await member._close_trackers()
 
     @property
     def kept(self) -> Mapping[str, SavedMember]:
@@ -114,8 +123,9 @@ class SavedCompositions:
     ) -> "MemberSavepoints":
         assert context.spec.member
         key = context.sandbox.project, context.spec.member.composition
-        whole = self._all.setdefault(key, SavedComposition(lambda: self._all.pop(key)))
-        return MemberSavepoints(context, init, whole, services)
+        if key not in self._all:
+            self._all[key] = SavedComposition(lambda: self._all.pop(key), context.node.savepoints)
+        return MemberSavepoints(context, init, self._all[key], services)
 
 
 class MemberSavepoints(Savepoints):
@@ -135,7 +145,7 @@ class MemberSavepoints(Savepoints):
         self.service, self.instance = context.spec.member.service, context.instance
         self.mounts = context.spec.volume_mounts()
         self._has_main = bool(main_process.command_of(context.spec, context.image))
-        self._services, self._turn = services, whole.turn
+        self._services, self._turn, self._waiter = services, whole.turn, whole.waiter
         self._volumes: dict[str, Tracker] = {}
         whole.members[self.service] = self
         if self._latest and (whole.latest is None or whole.latest.at < self._latest.at):
@@ -164,15 +174,20 @@ class MemberSavepoints(Savepoints):
                 pass
             await self.wait_for_all()
 
-    async def close(self) -> None:
-        self._closed = True
+    def _leave(self) -> None:
+        del self.whole.members[self.service]
+        if not self.whole.members:
+            self.whole.on_empty()
+
+    async def _close_trackers(self) -> None:
+        while self._volumes:
+            await asyncio.to_thread(self._volumes.popitem()[1].close)
+        await super()._close_trackers()
+
+    async def check_whole(self, check: Callable[[], None]) -> None:
+        """Run a check that reads the store, while no savepoint is taken."""
         async with self._turn:
-            del self.whole.members[self.service]
-            if not self.whole.members:
-                self.whole.on_empty()
-            while self._volumes:
-                await asyncio.to_thread(self._volumes.popitem()[1].close)
-        await super().close()
+            await self._slowly(check)
 
     async def restore_whole(self, members: Mapping[str, SavedMember]) -> None:
         """Put back all files, volumes and shells of a savepoint. No process may live."""
@@ -206,8 +221,7 @@ class MemberSavepoints(Savepoints):
             context = self.context
             target = next(each.target for each in self.mounts if each.name == name)
             files = VolumeFiles(context.volume_at(target), self.whole.threads)
-            deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
-            state = deltas.load(self._kept.volumes.get(name, SavedFiles()).delta, mask)
+            deltas, state = self._load(self._kept.volumes.get(name, SavedFiles()).delta, mask)
             self._volumes[name] = Tracker(files, deltas, state)
         return Part(self.service, name, self._volumes[name], {}, mask)
 

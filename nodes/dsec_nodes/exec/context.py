@@ -34,7 +34,8 @@ from dsec_nodes.exec.journal import Journal
 from dsec_nodes.exec.masked_payloads import MaskedPayloads
 from dsec_nodes.exec.payloads import Payloads
 from dsec_nodes.exec.programs import PROBE, Defaults
-from dsec_nodes.exec.savepoints import Savepoints, SavepointWorkers
+from dsec_nodes.exec.savepoint_workers import SavepointWorkers
+from dsec_nodes.exec.savepoints import Savepoints
 from dsec_nodes.exec.secrets import Secrets, is_masked
 from dsec_nodes.exec.snapshots import Snapshots
 from dsec_nodes.exec.tasks import Tasks, wait_at_most

@@ -9,7 +9,6 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -25,20 +24,20 @@ from dsec_events.api.savepoint_calls import (
     HeldSecrets,
     ReserveSpace,
 )
-from dsec_events.log.appender import Appender
 from dsec_events.masking.masks import NO_MASK, Mask
 from dsec_events.model import shell_states, steps
 from dsec_events.model.errors import Error, FileError, SandboxEnded, Unavailable
 from dsec_events.model.savepoints import CHANGES_PER_PART, FileChange, Moment, Savepoint
 from dsec_events.model.spec import DEFAULT_PATH, MAX_SHELLS
 from dsec_events.model.steps import Step
-from dsec_layers.fair_executor import FairExecutor, Yielding
+from dsec_layers.fair_executor import Yielding
 from dsec_layers.savepoints import secrets
 from dsec_layers.savepoints.deltas import Deltas, State
 from dsec_layers.savepoints.tree import joined
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.programs import SHELL_STATE, SHELLS, handle_of, printable
+from dsec_nodes.exec.savepoint_workers import MAX_SECONDS, Waiter
 from dsec_nodes.exec.tasks import wait_at_most
 from dsec_nodes.guest import InitClient, InitError, NoShell
 from dsec_nodes.savepoints import shells
@@ -55,7 +54,6 @@ Save = Callable[[asyncio.AbstractEventLoop, bool], T]
 
 QUICK_SECONDS, QUICK_BYTES = 0.05, 4 << 20
 """A savepoint that needs more starts again among the slow ones, which take turns by project."""
-MAX_SECONDS = 120.0
 PATIENCE_SECONDS = 30.0
 """How long to wait for the image service."""
 MIB = 1 << 20
@@ -63,23 +61,6 @@ MIB = 1 << 20
 
 class _NotQuick(Exception):
     pass
-
-
-class SavepointWorkers:
-    """What the savepoints of all of a node's sandboxes share."""
-
-    def __init__(self, log: Appender) -> None:
-        self.log = log
-        """Its own, so that a long list of changes holds up no step's record."""
-        self.quick = ThreadPoolExecutor(8, "savepoint")
-        self.slow = FairExecutor(4, 2, "slow-savepoint")
-        self.is_closing = False
-
-    async def close(self) -> None:
-        """Abort the savepoints under way, and return once their sandboxes run again."""
-        self.is_closing = True
-        await self.slow.close()
-        await asyncio.to_thread(self.quick.shutdown)
 
 
 class Savepoints:
@@ -93,6 +74,8 @@ class Savepoints:
         self._stored = self._reserved = self._records.stored_bytes()
         self._tracker: Tracker | None = None
         self._turn = asyncio.Lock()
+        self._waiter = Waiter(self._workers, self._close_trackers)
+        self._limit: asyncio.Task[None] | None = None
         self._pending = 0
         self._closed = False
         self._logged: asyncio.Event | None = None
@@ -149,7 +132,10 @@ class Savepoints:
 
     async def held_secrets(self, call: FindHeldSecrets) -> HeldSecrets:
         deltas = Deltas(self._context.node.payloads.store, self._context.sandbox.serial)
-        held = await self._slowly(lambda: secrets.held(deltas.load(call.delta), with_shells=True))
+        held = await self._workers.slow.run(
+            self._context.sandbox.project,
+            lambda: secrets.held(deltas.load(call.delta), with_shells=True),
+        )
         self._context.check_open()
         values = secrets.values_for(held, self._mask_for(call) or NO_MASK)
         return HeldSecrets({each.name: value.decode() for each, value in values.items()})
@@ -169,13 +155,28 @@ class Savepoints:
                 raise Unavailable(f"cannot put the files back: {printable(error)}") from error
             self._set_shells(self._first_shells if found is None else found)
 
+    def begin_ending(self) -> None:
+        """From now until `close`, savepoints that wait for a hung store are logged as not kept."""
+        self._limit = self._limit or self._context.node.tasks.start(self._waiter.limit())
+
     async def close(self) -> None:
         """Abort the savepoints under way, and let go of the sandbox's disk."""
         self._closed = True
         async with self._turn:
-            if (tracker := self._tracker) is not None:
-                self._tracker = None
-                await asyncio.to_thread(tracker.close)
+            self._leave()
+            await self._close_trackers()
+            if self._limit is not None:
+                self._limit.cancel()
+                await asyncio.wait([self._limit])
+
+    def _leave(self) -> None:
+        """Only a composition's member has anything to leave."""
+
+    async def _close_trackers(self) -> None:
+        """The next savepoint opens them again."""
+        if (tracker := self._tracker) is not None:
+            self._tracker = None
+            await asyncio.to_thread(tracker.close)
 
     async def _take(self, step: Step, moment: Moment, began: float) -> None:
         try:
@@ -204,7 +205,8 @@ class Savepoints:
                 await self._read_shell(step.action.shell, step.action.user)
             loop = asyncio.get_running_loop()
             with suppress(_NotQuick):
-                return await loop.run_in_executor(self._workers.quick, save, loop, True)
+                quickly = partial(loop.run_in_executor, self._workers.quick, save, loop, True)
+                return await self._waiter.wait_for(quickly)
             return await self._slowly(partial(save, loop, False))
         except Error as error:
             return error
@@ -215,7 +217,8 @@ class Savepoints:
             return Error(f"the node failed: {printable(repr(error))}. Its log has more.")
 
     async def _slowly(self, work: Callable[[], T]) -> T:
-        return await self._workers.slow.run(self._context.sandbox.project, work)
+        project = self._context.sandbox.project
+        return await self._waiter.wait_for(partial(self._workers.slow.run, project, work))
 
     def _save(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> Taken:
         """Runs in a thread."""
@@ -237,15 +240,19 @@ class Savepoints:
                 store.require_free_space(size)
 
         def will_store(size: int) -> None:
+            check()
             if (total := self._stored + size) > self._reserved:
                 asyncio.run_coroutine_threadsafe(self._reserve(total), loop).result()
+            self._workers.note_progress(to_store=size)
 
         return Work(check_is_quick if is_quick else check, will_read, will_store)
 
     def _check(self) -> Callable[[], None]:
         yield_cpu, began = Yielding(), list[float]()
+        check_is_wanted = self._waiter.checker()
 
         def check() -> None:
+            check_is_wanted()
             began[:] = began or [time.monotonic()]  # not while it waits for a thread
             if self._closed or self._workers.is_closing:
                 raise SandboxEnded("the sandbox ended first")
@@ -259,11 +266,17 @@ class Savepoints:
         if self._tracker is None:
             context = self._context
             assert isinstance(context.instance, Layered)
-            deltas = Deltas(context.node.payloads.store, context.sandbox.serial)
-            delta = self._last_delta
-            state = deltas.load(delta, context.mask) if delta else State(shells=self._first_shells)
+            deltas, state = self._load(self._last_delta, context.mask)
+            state = state if state.delta else State(shells=self._first_shells)
             self._tracker = Tracker(context.instance, deltas, state)
         return self._tracker
+
+    def _load(self, delta: str | None, mask: Mask | None) -> tuple[Deltas, State]:
+        check_is_wanted = self._waiter.checker()
+        deltas = Deltas(self._context.node.payloads.store, self._context.sandbox.serial)
+        state = deltas.load(delta, mask)
+        check_is_wanted()
+        return deltas, state
 
     @property
     def _last_delta(self) -> str | None:

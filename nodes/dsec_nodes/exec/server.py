@@ -35,7 +35,8 @@ from dsec_nodes.exec.inherited_state import NOTHING_INHERITED
 from dsec_nodes.exec.journal import Journal
 from dsec_nodes.exec.payloads import Payloads
 from dsec_nodes.exec.programs import Defaults, printable
-from dsec_nodes.exec.savepoints import Savepoints, SavepointWorkers
+from dsec_nodes.exec.savepoint_workers import SavepointWorkers
+from dsec_nodes.exec.savepoints import Savepoints
 from dsec_nodes.exec.secrets import Secrets
 from dsec_nodes.exec.session import Session
 from dsec_nodes.exec.shared_secrets import SharedSecrets

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec_events.masking.masks import Mask
-from dsec_events.model.errors import FileError
+from dsec_events.model.errors import FileError, SandboxEnded
 from dsec_events.model.savepoints import ChangeKind
 from dsec_layers.erofs.nodes import Budget
 from dsec_layers.savepoints.chunks import read_chunks
@@ -63,6 +63,7 @@ class Tracker:
         self._instance, self._deltas = instance, deltas
         self._reported = Reported(anything=True)
         self._scratch: Path | None = None
+        self._is_closed = False
         self._last_restored = EMPTY
         """What `restore` may have written since the last savepoint. It is no step's change."""
         with ExitStack() as stack:
@@ -78,7 +79,11 @@ class Tracker:
             self._resources = stack.pop_all()
 
     def close(self) -> None:
-        """Let go of the container's disk, which is freed only afterwards."""
+        """Let go of the container's disk, which is freed only afterwards.
+
+        A method that waits for the store may still be under way. It raises when it goes on.
+        """
+        self._is_closed = True
         self._resources.close()
 
     def save(self, shells: Mapping[str, str], mask: Mask | None, work: Work) -> Taken:
@@ -181,6 +186,7 @@ class Tracker:
         return not (self._reported or is_mapped or mapped.inodes)
 
     def _collect_reports(self) -> None:
+        self._require_open()
         if self._watch is None:
             self._reported.anything = True
         else:
@@ -241,12 +247,18 @@ class Tracker:
 
     @contextmanager
     def _image(self, check: Callable[[], None]) -> Iterator[list[File]]:
+        self._require_open()
         with ExitStack() as stack:
             yield [
                 stack.enter_context(open_tree(layer, Ids(), Budget(), check, is_layer=True))
                 for layer in self._overlay.layers
                 if isinstance(layer, Path)
             ]
+
+    def _require_open(self) -> None:
+        """Its descriptors' numbers may be another sandbox's by now."""
+        if self._is_closed:
+            raise SandboxEnded("the sandbox ended first")
 
 
 def _data_bytes(tree: Entry) -> int:
