@@ -352,6 +352,7 @@ class AsyncClient:
         disk: bool = False,
         scrub: bool = False,
         no_cache: bool = False,
+        login: tuple[str, str] | None = None,
         progress: Callable[[str], None] = lambda _: None,
     ) -> ImageInfo:
         """Import `source` as the image `name`.
@@ -362,8 +363,8 @@ class AsyncClient:
         `owner`, as `UID` or `UID:GID`, owns all that a folder or a tar file holds.
 
         `scrub` removes what the leak check finds, such as commits beyond a repository's HEAD.
-        `no_cache` uploads even the layers that the cluster has. `progress` receives status
-        messages.
+        `no_cache` uploads even the layers that the cluster has. `login` is a user name and a
+        password for the registry. `progress` receives status messages.
         """
         return await importing.import_image(
             self._connection,
@@ -375,6 +376,7 @@ class AsyncClient:
             no_cache=no_cache,
             disk=disk,
             owner=owner,
+            login=login,
         )
 
     async def build_image(
@@ -386,6 +388,7 @@ class AsyncClient:
         build_args: Mapping[str, str] | None = None,
         secrets: Mapping[str, str] | None = None,
         target: str | None = None,
+        labels: Mapping[str, str] | None = None,
         no_cache: bool = False,
         scrub: bool = False,
         timeout: float = RUN_SECONDS,
@@ -397,7 +400,7 @@ class AsyncClient:
         `build_args`, `target` and `no_cache` are as in `docker build`. Each RUN gets a sandbox with
         `options`, and `timeout` seconds. One that fails raises `BuildFailed`. `progress` receives
         each step and each line of output. `scrub` is as in `import_image`. `secrets` has the
-        values for `RUN --mount=type=secret`, by their ids.
+        values for `RUN --mount=type=secret`, by their ids. `labels` add to those of `LABEL`.
         """
         # Imported here, as it would slow the start of every program that never builds.
         from dsec.images.build import stages
@@ -410,6 +413,7 @@ class AsyncClient:
             build_args=build_args or {},
             secrets=secrets or {},
             target=target,
+            labels=labels,
             no_cache=no_cache,
             scrub=scrub,
             timeout=timeout,

@@ -44,7 +44,6 @@ def test_settings_reach_later_steps_and_the_image(project):
     assert (image.entrypoint, image.cmd) == (("/bin/sh", "-ec", "echo $OLD"), ())
     assert [line for line in project.messages if line.startswith("note")] == [
         "note: no ARG takes the build argument SPARE",
-        "note: LABEL changes nothing in a sandbox",
     ]
 
 

@@ -150,6 +150,8 @@ def inspect(
             "healthcheck": image.healthcheck and image.healthcheck.test,
             "stop signal": image.stop_signal,
             "onbuild": image.onbuild or None,
+            "labels": image.labels or None,
+            "exposed ports": " ".join(image.exposed_ports) or None,
             "leaks": " ".join(image.leaks) or None,
         }
     )

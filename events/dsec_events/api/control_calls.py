@@ -349,6 +349,8 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     healthcheck: Healthcheck | None = None
     stop_signal: str | None = None
     onbuild: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    exposed_ports: tuple[str, ...] = ()
 
     def image(self) -> Image:
         return Image(**{name: getattr(self, name) for name in Image.__struct_fields__})

@@ -281,6 +281,9 @@ class Image(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """A name or a number, as the Dockerfile has it."""
     onbuild: tuple[str, ...] = ()
     """The instructions that a Dockerfile that builds on this image runs first."""
+    labels: dict[str, str] = {}
+    exposed_ports: tuple[str, ...] = ()
+    """Such as `80/tcp`. Like `labels`, they only describe the image, and go to no node."""
 
 
 def settings_of(image: Image) -> ImageSettings | UnsetType:

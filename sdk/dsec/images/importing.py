@@ -44,6 +44,7 @@ async def import_image(
     no_cache: bool = False,
     disk: bool = False,
     owner: str | None = None,
+    login: registry.Login | None = None,
 ) -> ImageInfo:
     request = _image_ref(name)  # find a bad name now, and not after a long upload
     try:
@@ -54,7 +55,9 @@ async def import_image(
                 )
             image = await disks.upload(connection, Path(source), progress)
         else:
-            image = await _upload(connection, source, name, at, _ids(owner), progress, no_cache)
+            image = await _upload(
+                connection, source, name, at, _ids(owner), progress, no_cache, login
+            )
     except InvalidRequest as error:
         raise InvalidRequest(f"cannot import {os.fsdecode(source)}: {error}") from None
     except FileNotFoundError as error:
@@ -73,6 +76,7 @@ async def _upload(
     owner: tuple[int, int] | None,
     progress: layers.Progress,
     no_cache: bool,
+    login: registry.Login | None,
 ) -> Image:
     async def is_stored(key: str) -> bool:
         return await layers.find(connection, key) is not None
@@ -81,7 +85,9 @@ async def _upload(
         if at is None:
             source = await asyncio.to_thread(_rereadable, source, resources)
             wanted, stored = await nodes_architecture(connection), None if no_cache else is_stored
-            if contents := await _open_image(source, name, wanted, resources, progress, stored):
+            if contents := await _open_image(
+                source, name, wanted, resources, progress, stored, login
+            ):
                 if owner is not None:
                     raise InvalidRequest("`owner` is for a folder or a tar file, and not an image")
                 return await upload(connection, contents, wanted, progress, no_cache=no_cache)
@@ -152,6 +158,7 @@ async def _open_image(
     resources: ExitStack,
     progress: layers.Progress,
     is_stored: IsStored | None,
+    login: registry.Login | None,
 ) -> Contents | None:
     """Open or pull a container image. Return `None` for a plain folder or tar file, or nothing."""
     text = os.fsdecode(source)
@@ -161,7 +168,9 @@ async def _open_image(
         if not isinstance(source, str) or _is_path(text):
             return None
     reference = text.removeprefix(registry.PREFIX)
-    return await pull(reference, architecture, _temporary_folder(resources), progress, is_stored)
+    return await pull(
+        reference, architecture, _temporary_folder(resources), progress, is_stored, login
+    )
 
 
 def _temporary_folder(resources: ExitStack) -> Path:

@@ -4,7 +4,6 @@ from e2b_dockerfile_utils import DockerfileInstruction as Instruction
 
 from dsec_events.model.errors import InvalidRequest
 
-WITHOUT_EFFECT = ("LABEL", "EXPOSE", "MAINTAINER")
 FLAGS: dict[str, tuple[str, ...]] = {
     "FROM": ("platform",),
     "RUN": ("mount", "network"),
@@ -12,7 +11,7 @@ FLAGS: dict[str, tuple[str, ...]] = {
     "ADD": ("chown", "chmod", "checksum", "link", "exclude", "keep-git-dir", "unpack"),
     "HEALTHCHECK": ("interval", "timeout", "start-period", "start-interval", "retries"),
     **dict.fromkeys(("ENV", "ARG", "WORKDIR", "USER", "SHELL", "CMD", "ENTRYPOINT"), ()),
-    **dict.fromkeys(("VOLUME", "STOPSIGNAL", "ONBUILD", *WITHOUT_EFFECT), ()),
+    **dict.fromkeys(("VOLUME", "STOPSIGNAL", "ONBUILD", "LABEL", "EXPOSE", "MAINTAINER"), ()),
 }
 
 _SWITCHES = ("link", "parents", "keep-git-dir", "unpack")

@@ -23,13 +23,14 @@ from dsec.images.build.copying import Copy, copy
 from dsec.images.build.dockerfile import NOT_TEXT, Dockerfile, Instruction, paths_of
 from dsec.images.build.environment import BuildEnvironment, Layers
 from dsec.images.build.failures import at_line
-from dsec.images.build.flags import WITHOUT_EFFECT, flags_of, values_of
+from dsec.images.build.flags import flags_of, values_of
 from dsec.images.build.main_process import checked_signal, healthcheck_of
 from dsec.images.build.mounting import Mounts
 from dsec.images.build.mounts import origin_of, parse_mount
 from dsec.images.build.options import SandboxOptions
 from dsec.images.build.running import command_of, run
 from dsec.images.build.trees import absolute
+from dsec.images.metadata import kept_labels, kept_ports
 from dsec_events.api import node_calls
 from dsec_events.api.control_calls import ImageInfo, ImageRef
 from dsec_events.model.errors import InvalidRequest
@@ -52,6 +53,7 @@ async def build_image(
     options: SandboxOptions,
     progress: layers.Progress,
     scrub: bool = False,
+    labels: Mapping[str, str] | None = None,
 ) -> ImageInfo:
     # What is wrong with the arguments is found now, and not after an hour of building.
     if unknown := sorted(options.keys() - SandboxOptions.__optional_keys__):
@@ -63,6 +65,7 @@ async def build_image(
         if not isinstance(value, str) or NOT_TEXT.search(value):
             raise InvalidRequest(f"the secret {key} must be UTF-8 text")
     validated(ImageRef(name=name), ImageRef)
+    labels = validated(Image(layers=(), labels=dict(labels or {})), Image).labels
     validated(node_calls.Run(sandbox="a", command="", timeout=timeout), node_calls.Run)
     options = {"job": f"build:{name}"[:256], **options}
     creation.parse({"image": name, **options})
@@ -76,8 +79,9 @@ async def build_image(
 
     environment = BuildEnvironment(connection, options, progress, no_cache=no_cache)
     build = _Build(dockerfile, context, environment, secrets, timeout, progress)
-    image = (await build.build(last)).image
-    image = replace(image, layers=await environment.at_least_one_layer(image.layers))
+    built = await build.build(last)
+    built.add_labels(labels)
+    image = replace(built.image, layers=await environment.at_least_one_layer(built.image.layers))
     return await layers.tag(connection, name, image, scrub=scrub)
 
 
@@ -108,6 +112,9 @@ class _PartialStage:
     def set_env(self, values: dict[str, str]) -> None:
         self.set(env=self.image.env | values)
         self.arguments = {k: v for k, v in self.arguments.items() if k not in values}
+
+    def add_labels(self, labels: Mapping[str, str]) -> None:
+        self.set(labels=kept_labels({**self.image.labels, **labels}))
 
 
 @dataclass
@@ -195,8 +202,14 @@ class _Build:
                 state.set(stop_signal=checked_signal(expand(step.args[0])))
             case "ONBUILD":
                 state.set(onbuild=(*state.image.onbuild, *step.args))
+            case "LABEL":
+                pairs = zip(step.args[::3], step.args[1::3], strict=True)
+                state.add_labels({expand(name): expand(value) for name, value in pairs})
+            case "EXPOSE":
+                ports = " ".join(map(expand, step.args)).split()
+                state.set(exposed_ports=kept_ports([*state.image.exposed_ports, *ports]))
             case _:
-                assert step.name in WITHOUT_EFFECT
+                assert step.name == "MAINTAINER"
                 self.progress(f"note: {step.name} changes nothing in a sandbox")
 
     async def _run(self, state: _PartialStage, step: Instruction) -> Layers:

@@ -6,6 +6,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
+from dsec.images.metadata import kept_labels, kept_ports
 from dsec.images.oci.bundle import Bundle, checked
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.spec import MAX_SECONDS, Digest, Image
@@ -72,6 +73,8 @@ class _Settings(Struct, frozen=True, rename="pascal"):
     healthcheck: _Healthcheck | None = None
     stop_signal: str | None = None
     on_build: tuple[str, ...] | None = None
+    labels: dict[str, str | None] | None = None
+    exposed_ports: dict[str, object] | None = None
 
 
 class _Rootfs(Struct, frozen=True):
@@ -109,6 +112,8 @@ class Config(Platform, frozen=True, kw_only=True):
             "healthcheck": given.healthcheck and given.healthcheck.fields(),
             "stop_signal": given.stop_signal or None,
             "onbuild": given.on_build or (),
+            "labels": kept_labels({k: v or "" for k, v in (given.labels or {}).items()}),
+            "exposed_ports": kept_ports(given.exposed_ports or ()),
         }
         try:
             return msgspec.convert(fields, Image)

@@ -24,25 +24,36 @@ class _Inspected(msgspec.Struct, rename="pascal"):
 
 
 async def pull(
-    reference: str, architecture: str, folder: Path, progress: Progress, is_stored: IsStored | None
+    reference: str,
+    architecture: str,
+    folder: Path,
+    progress: Progress,
+    is_stored: IsStored | None,
+    login: registry.Login | None,
 ) -> Contents:
     """Download into an empty folder. Without `is_stored`, every layer is downloaded."""
+    auth = registry.login_options(reference, login, folder)
 
     async def attempt() -> Contents:
         progress(f"pulling {reference}")
         if is_stored and (
-            found := await _pull_missing(reference, architecture, folder, progress, is_stored)
+            found := await _pull_missing(reference, architecture, folder, progress, is_stored, auth)
         ):
             return found
         # Unconverted: as OCI it would lose Docker's SHELL, HEALTHCHECK and ONBUILD.
-        await registry.copy(reference, architecture, "dir", folder / "whole", progress)
+        await registry.copy(reference, architecture, "dir", folder / "whole", progress, *auth)
         return read_pulled(Folder(folder / "whole"))
 
     return await registry.with_retries(reference, attempt)
 
 
 async def _pull_missing(
-    reference: str, architecture: str, folder: Path, progress: Progress, is_stored: IsStored
+    reference: str,
+    architecture: str,
+    folder: Path,
+    progress: Progress,
+    is_stored: IsStored,
+    auth: list[str],
 ) -> Contents | None:
     """Pull only the layers that the cluster lacks, or return `None` if none can be left out.
 
@@ -50,7 +61,7 @@ async def _pull_missing(
     each stored layer.
     """
     try:
-        raw = await registry.inspect(reference, architecture, "--config", "--raw")
+        raw = await registry.inspect(reference, architecture, "--config", "--raw", *auth)
         config = msgspec.json.decode(raw, type=Config)
         keys = list(layer_keys(config.rootfs.diff_ids or []))
         if sum(map(bool, keys)) > MAX_LAYERS:
@@ -58,7 +69,7 @@ async def _pull_missing(
         stored = [key is not None and await is_stored(key) for key in keys]
         if not any(stored):
             return None
-        listed = await registry.inspect(reference, architecture, "--no-tags")
+        listed = await registry.inspect(reference, architecture, "--no-tags", *auth)
         digests = msgspec.json.decode(listed, type=_Inspected).layers
         needed = {digest for digest, has in zip(digests, stored, strict=True) if not has}
     except (msgspec.DecodeError, ValueError):  # the whole pull says what is wrong with the image
@@ -70,7 +81,13 @@ async def _pull_missing(
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
     await registry.copy(
-        reference, architecture, "oci", layout, progress, "--dest-oci-accept-uncompressed-layers"
+        reference,
+        architecture,
+        "oci",
+        layout,
+        progress,
+        "--dest-oci-accept-uncompressed-layers",
+        *auth,
     )
     contents = read_bundle(Folder(layout), None, reference, architecture)
     if (

@@ -1,7 +1,9 @@
 """Talks to registries through skopeo, and so uses its logins, mirrors and trust policy."""
 
 import asyncio
+import base64
 import ipaddress
+import json
 import os
 import re
 import shutil
@@ -17,6 +19,8 @@ from dsec.images.layers import Progress
 from dsec_events.model.errors import InvalidRequest, NotFound, Unavailable
 
 T = TypeVar("T")
+Login = tuple[str, str]
+"""A user name and a password."""
 
 PREFIX = "docker://"
 MAX_PULL_SECONDS = 3600.0
@@ -50,6 +54,18 @@ def is_reference(text: str) -> bool:
 
 def names_registry(text: str) -> bool:
     return bool((parts := _parse(text)) and parts["host"])
+
+
+def login_options(reference: str, login: Login | None, private_folder: Path) -> list[str]:
+    """Return skopeo's options for a login. It goes in a file, as anyone may read a command line."""
+    if login is None:
+        return []
+    if not isinstance(login, tuple | list) or [type(each) for each in login] != [str, str]:
+        raise InvalidRequest("`login` takes a user name and a password")
+    host = reference.partition("/")[0] if names_registry(reference) else "docker.io"
+    entry = {"auth": base64.b64encode(":".join(login).encode()).decode()}
+    (file := private_folder / "auth.json").write_text(json.dumps({"auths": {host: entry}}))
+    return [f"--authfile={file}"]
 
 
 async def with_retries(reference: str, pull: Callable[[], Awaitable[T]]) -> T:
