@@ -29,6 +29,7 @@ from dsec_cli.commands import (
     images,
     jobs,
     machines,
+    networks,
     nodes,
     processes,
     projects,
@@ -201,6 +202,9 @@ app.add_typer(composition, name="compose", rich_help_panel=_SANDBOXES)
 volume = _group("Create, list and remove volumes: folders that outlive sandboxes.")
 _add(volume, volumes.create, volumes.ls, volumes.rm)
 app.add_typer(volume, name="volume", rich_help_panel=_FILES)
+network = _group("Create, list and remove private networks, on which sandboxes meet.")
+_add(network, networks.create, networks.ls, networks.rm)
+app.add_typer(network, name="network", rich_help_panel=_FILES)
 
 task = _group("Check a task's rewards before training on it.")
 _add(task, tasks.check)

@@ -17,7 +17,7 @@ VIEWS = {
     name: _FILES.joinpath("views", f"{name}.sql").read_text()
     for name in (
         *("events", "steps", "commands", "guards", "rewards", "test_results", "notes"),
-        *("sandboxes", "usage", "network_members", "volumes", "mounts"),
+        *("sandboxes", "usage", "networks", "network_members", "volumes", "mounts"),
         *("nodes", "capacity", "image_loads", "savepoints", "file_changes", "forks", "lineage"),
     )
 }

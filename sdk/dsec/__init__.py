@@ -39,6 +39,7 @@ from dsec_events.api.control_calls import (
 )
 from dsec_events.api.follow import JobUpdate
 from dsec_events.api.jobs import JobInfo
+from dsec_events.api.networks import NetworkInfo
 from dsec_events.api.node_calls import Entry, SandboxStats
 from dsec_events.api.nodes import NodeInfo
 from dsec_events.api.projects import CredentialInfo, ProjectInfo
@@ -137,6 +138,7 @@ __all__ = [
     "MainStatus",
     "Membership",
     "Mount",
+    "NetworkInfo",
     "NodeInfo",
     "NodeStatus",
     "NotADirectory",

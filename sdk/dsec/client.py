@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, Unpack
 
-from dsec import cases, composition, creation, nodes, projects, queries, report, volumes
+from dsec import cases, composition, creation, networks, nodes, projects, queries, report, volumes
 from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec.blocking import Portal, SyncWrapper, blocking, blocking_as
@@ -42,6 +42,7 @@ from dsec_events.api.control_calls import (
     Status,
 )
 from dsec_events.api.jobs import JobInfo, Jobs
+from dsec_events.api.networks import NetworkInfo
 from dsec_events.api.nodes import NodeInfo
 from dsec_events.api.projects import ProjectInfo, Projects
 from dsec_events.api.volumes import VolumeInfo
@@ -451,14 +452,23 @@ class AsyncClient:
         return await layers.collect(self._connection, unused_for, dry_run)
 
     async def create_volume(
-        self, name: str, *, size_mb: int = DEFAULT_SIZE_MB, layer: str | None = None
+        self,
+        name: str,
+        *,
+        size_mb: int = DEFAULT_SIZE_MB,
+        layer: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> VolumeInfo:
         """Create a volume: a folder that outlives the sandboxes that mount it.
 
         `size_mb` counts against the project's `stored_mb`. With `layer`, a digest, it starts as a
         copy of that layer. Calling again with the same arguments returns the same volume.
         """
-        return await volumes.create(self._connection, name, size_mb, layer)
+        return await volumes.create(self._connection, name, size_mb, layer, labels)
+
+    async def get_volume(self, name: str) -> VolumeInfo:
+        """Return the volume or the published directory of this name, or raise `NotFound`."""
+        return await volumes.get(self._connection, name)
 
     async def list_volumes(self) -> builtins.list[VolumeInfo]:
         """Return this project's volumes, and the published directories that it may mount."""
@@ -467,6 +477,27 @@ class AsyncClient:
     async def remove_volume(self, name: str) -> None:
         """Remove a volume, with its files. Raises `Conflict` while a sandbox uses it."""
         await volumes.remove(self._connection, name)
+
+    async def create_network(
+        self, name: str, *, subnet: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> NetworkInfo:
+        """Declare a private network, so that it keeps a subnet and labels while it has no members.
+
+        Raises `Conflict` if it exists. Sandboxes can also join a network that is not declared.
+        """
+        return await networks.create(self._connection, name, subnet, labels)
+
+    async def get_network(self, name: str) -> NetworkInfo:
+        """Return the private network of this name, with its members, or raise `NotFound`."""
+        return await networks.get(self._connection, name)
+
+    async def list_networks(self) -> builtins.list[NetworkInfo]:
+        """Return the private networks that are declared or have members, but no composition's."""
+        return await networks.list_all(self._connection)
+
+    async def remove_network(self, name: str) -> None:
+        """Remove a declared network. Raises `Conflict` while it has members."""
+        await networks.remove(self._connection, name)
 
     async def create_project(self, name: str, **quota: Unpack[projects.Limits]) -> str:
         """Create a subproject, such as `team` or `team/ci`, and return the URL that logs in to it.
@@ -609,8 +640,13 @@ class Client(SyncWrapper[AsyncClient]):
     remove_image = blocking(AsyncClient.remove_image)
     collect_layers = blocking(AsyncClient.collect_layers)
     create_volume = blocking(AsyncClient.create_volume)
+    get_volume = blocking(AsyncClient.get_volume)
     list_volumes = blocking(AsyncClient.list_volumes)
     remove_volume = blocking(AsyncClient.remove_volume)
+    create_network = blocking(AsyncClient.create_network)
+    get_network = blocking(AsyncClient.get_network)
+    list_networks = blocking(AsyncClient.list_networks)
+    remove_network = blocking(AsyncClient.remove_network)
     create_project = blocking(AsyncClient.create_project)
     get_project = blocking(AsyncClient.get_project)
     list_projects = blocking(AsyncClient.list_projects)

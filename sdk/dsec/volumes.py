@@ -15,8 +15,14 @@ from dsec_events.model.spec import OwnVolume, Spec
 from dsec_events.model.volumes import Mount, parse_mount
 
 
-async def create(connection: Connection, name: str, size_mb: int, layer: str | None) -> VolumeInfo:
-    request = CreateVolume(name=name, size_mb=size_mb, layer=layer)
+async def create(
+    connection: Connection,
+    name: str,
+    size_mb: int,
+    layer: str | None,
+    labels: Mapping[str, str] | None,
+) -> VolumeInfo:
+    request = CreateVolume(name=name, size_mb=size_mb, layer=layer, labels=dict(labels or {}))
     return await connection.call(subjects.VOLUME_CREATE, request, VolumeInfo)
 
 

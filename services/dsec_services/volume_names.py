@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from dsec_events.model.errors import Error, InvalidRequest, NotFound, Unavailable
 from dsec_events.model.spec import Spec
 from dsec_events.model.state import State
@@ -25,7 +27,8 @@ def sources(state: State, project: str, spec: Spec, node: str) -> dict[str, Volu
         return {}
     published, names = directories(state, project), (each.name for each in spec.volume_mounts())
     there: dict[str, Volume | None] = {n: None for n in names if node in published.get(n, ())}
-    return there | state.volumes_of(project, spec)
+    managed = state.volumes_of(project, spec).items()
+    return there | {name: replace(volume, labels={}) for name, volume in managed}
 
 
 def nodes_with(state: State, project: str, spec: Spec) -> set[str]:

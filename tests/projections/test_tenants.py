@@ -18,6 +18,7 @@ def activity(project, serial):
     where = {"project": project, "sandbox_id": "a", "serial": serial, "node": "n1"}
     return [
         ev.VolumeCreated(project, "v", f"{serial:016}-1", 8),
+        ev.NetworkCreated(project, "net", "key", "10.0.0.0/24"),
         requested,
         *rest,
         requested,

@@ -7,6 +7,7 @@ import typer
 
 import dsec
 from dsec_cli import output, units
+from dsec_cli.commands import options
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.volumes import DEFAULT_SIZE_MB
 
@@ -38,6 +39,7 @@ def create(
     layer: Annotated[
         str | None, typer.Option(metavar="DIGEST", help="Start as a copy of this layer.")
     ] = None,
+    labels: options.Labels = None,
     json: output.Json = False,
 ) -> None:
     """Create a volume: a folder that outlives the sandboxes that mount it.
@@ -45,7 +47,9 @@ def create(
     Example: dsec volume create pip --size-mb 2048
     """
     with dsec.Client() as client:
-        info = client.create_volume(name, size_mb=size_mb, layer=layer)
+        info = client.create_volume(
+            name, size_mb=size_mb, layer=layer, labels=options.pairs("--label", labels)
+        )
     if json:
         output.print_json(info)
     else:
@@ -93,19 +97,19 @@ def parse_volumes(items: list[str]) -> dict[str, str]:
     found = {}
     for item in items:
         source, _, rest = item.partition(":")
-        target, colon, options = rest.partition(":")
+        target, colon, flags = rest.partition(":")
         if not target or target in found:
             raise InvalidRequest(f"--volume takes NAME:PATH, once for each path, and got `{item}`")
-        found[target] = source + colon + options
+        found[target] = source + colon + flags
     return found
 
 
 def parse_tmpfs(items: list[str]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for item in items:
-        target, _, options = item.partition(":")
+        target, _, flags = item.partition(":")
         settings = found[target] = {}
-        for option in filter(None, options.split(",")):
+        for option in filter(None, flags.split(",")):
             if (match := _TMPFS_OPTION.fullmatch(option)) is None:
                 raise InvalidRequest(
                     f"--tmpfs takes size=64m, mode=1777, uid=N, gid=N and exec, and got `{option}`"

@@ -13,6 +13,7 @@ FAMILIES = (
     "composition",
     "image",
     "volume",
+    "network",
     "job",
     "project",
     "cluster",
@@ -68,6 +69,10 @@ VOLUME_CREATE = "volume.create"
 VOLUME_GET = "volume.get"
 VOLUME_LIST = "volume.list"
 VOLUME_REMOVE = "volume.remove"
+NETWORK_CREATE = "network.create"
+NETWORK_GET = "network.get"
+NETWORK_LIST = "network.list"
+NETWORK_REMOVE = "network.remove"
 PROJECT_CREATE = "project.create"
 PROJECT_GET = "project.get"
 PROJECT_LIST = "project.list"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from dsec_events.api import wire
 from dsec_events.api.control_calls import Call
 from dsec_events.model.events import VolumeCreated
-from dsec_events.model.spec import Digest, Id
+from dsec_events.model.spec import Digest, Id, Labels
 from dsec_events.model.volumes import DEFAULT_SIZE_MB, MAX_MOUNTS, SizeMb, VolumeName
 
 
@@ -26,6 +26,7 @@ class CreateVolume(VolumeSpec, frozen=True, kw_only=True):
     """`dsec.volume.create`: answered with `VolumeInfo`, also if that very volume exists."""
 
     name: VolumeName
+    labels: Labels = field(default_factory=dict)
 
 
 class VolumeRef(Call, frozen=True, kw_only=True):
@@ -56,6 +57,7 @@ class VolumeInfo(Struct, frozen=True, kw_only=True):
     """Where it is. A managed volume has no node until its first use."""
     sandboxes: int = 0
     """How many of the project's sandboxes mount it, or wait to."""
+    labels: dict[str, str] = {}
 
 
 class VolumeList(Struct, frozen=True):

@@ -9,7 +9,17 @@ import sys
 from collections.abc import Callable
 from typing import Any, get_args
 
-from dsec_events.fold import bookkeeping, expiry, nodes, notes, pauses, rewards, usage, volumes
+from dsec_events.fold import (
+    bookkeeping,
+    expiry,
+    networks,
+    nodes,
+    notes,
+    pauses,
+    rewards,
+    usage,
+    volumes,
+)
 from dsec_events.fold.images import apply_image_event
 from dsec_events.fold.projects import apply_project_event
 from dsec_events.fold.sandboxes import move_request, move_sandbox
@@ -138,6 +148,10 @@ def _apply_cluster_event(state: State, event: ev.Event) -> SetAside | None:
             return volumes.remove(state, event)
         case ev.VolumesDeleted():
             volumes.confirm_deletion(state, event)
+        case ev.NetworkCreated():
+            return networks.create(state, event)
+        case ev.NetworkRemoved():
+            return networks.remove(state, event)
         case ev.SavepointsEvent():
             return apply_savepoints_event(state, event)
         case ev.JobEvent():

@@ -78,7 +78,7 @@ def _remove(state: State, id: str, at: float) -> None:
         for digest, layer in project.layers.items():
             parent.layers.setdefault(digest, replace(layer, claimed=True, used_at=None))
         project.removed = True
-        for table in project.children, project.credentials, project.images:
+        for table in project.children, project.credentials, project.images, project.networks:
             table.clear()
         project.layers, project.keys = {}, {}
         volumes.remove_all(state, project)

@@ -31,6 +31,7 @@ def create(state: State, event: ev.VolumeCreated) -> SetAside | None:
         created_at=event.at,
         layer=event.layer,
         composition=composition,
+        labels=event.labels,
     )
     state.projects[event.project] = project
     if composition:

@@ -15,6 +15,8 @@ MAX_MEMBERS = 250
 """How many sandboxes one network holds."""
 _PREFIX_LENGTH = 24
 _FIRST_DEFAULT, _LAST_DEFAULT = IPv4Address("172.18.0.0"), IPv4Address("172.30.255.0")
+UNDECLARED = IPv4Network("172.18.0.0/16")
+"""The first default subnets. A declared network leaves them to those that a node chooses for."""
 
 Wanted = Mapping[str, Mapping[str, Attachment]]
 """For each sandbox, by its name, the networks that it asks for."""
@@ -90,11 +92,11 @@ def _ranges(
         if attachment.address is not None:
             ranges.setdefault(name, IPv4Interface((attachment.address, _PREFIX_LENGTH)).network)
     for name in sorted({name for name, _, _ in joins} - ranges.keys()):
-        ranges[name] = _free_range(name, ranges.values())
+        ranges[name] = free_range(name, ranges.values())
     return ranges
 
 
-def _free_range(name: str, used: Iterable[IPv4Network]) -> IPv4Network:
+def free_range(name: str, used: Iterable[IPv4Network]) -> IPv4Network:
     size, start = 1 << (32 - _PREFIX_LENGTH), int(_FIRST_DEFAULT)
     spans = sorted((int(each.network_address), int(each.broadcast_address)) for each in used)
     for first, last in spans:

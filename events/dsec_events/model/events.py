@@ -276,6 +276,7 @@ class VolumeCreated(Event, tag="volume_created"):
     size_mb: int
     layer: str | None = None
     composition: str | None = None
+    labels: dict[str, str] = {}
 
 
 class VolumeRemoved(Event, tag="volume_removed"):
@@ -292,6 +293,27 @@ class VolumesDeleted(Event, tag="volumes_deleted"):
 
     node: str
     volumes: tuple[VolumeId, ...]
+
+
+# Private networks
+
+
+class NetworkCreated(Event, tag="network_created"):
+    """The project has declared a private network."""
+
+    project: str
+    name: str
+    key: str
+    subnet: str
+    labels: dict[str, str] = {}
+
+
+class NetworkRemoved(Event, tag="network_removed"):
+    """The network is no longer declared. A sandbox that has joined it meanwhile stays on it."""
+
+    project: str
+    name: str
+    key: str
 
 
 # Jobs
@@ -586,6 +608,8 @@ AnyEvent = (
     | VolumeCreated
     | VolumeRemoved
     | VolumesDeleted
+    | NetworkCreated
+    | NetworkRemoved
     | LeaseRenewed
     | LeaseReleased
     | LeaseLapsed

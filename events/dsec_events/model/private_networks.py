@@ -6,9 +6,12 @@ from ipaddress import IPv4Address, IPv4Network, ip_address
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 MAX_NETWORKS = 8
 """How many networks one sandbox can be on."""
+MAX_DECLARED = 2048
+"""How many networks a project can declare."""
 MAX_ALIASES = 32
 MAX_HOSTNAME = 64
 
@@ -37,11 +40,30 @@ class Attachment(
     subnet: Text | None = None
 
 
+class DeclaredNetwork(Struct, frozen=True, gc=False):
+    """A network that keeps its subnet and its labels while it has no members."""
+
+    key: str
+    subnet: str
+    created_at: float
+    labels: dict[str, str]
+
+
 Attachments = Annotated[dict[NetworkName, Attachment], Meta(max_length=MAX_NETWORKS)]
 Addresses = Annotated[dict[NetworkName, Text], Meta(max_length=MAX_NETWORKS)]
 ExtraHosts = Annotated[
     dict[Text, Annotated[tuple[Text, ...], Meta(min_length=1, max_length=8)]], Meta(max_length=128)
 ]
+
+
+def with_subnets(
+    networks: Mapping[str, Attachment], declared: Mapping[str, DeclaredNetwork]
+) -> dict[str, Attachment]:
+    """Fill in the subnets of the networks that are declared, which a node does not know."""
+    return {
+        name: replace(each, subnet=declared[name].subnet) if name in declared else each
+        for name, each in networks.items()
+    }
 
 
 def is_dns_name(text: str) -> bool:

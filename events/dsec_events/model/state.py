@@ -4,7 +4,7 @@ import math
 import operator
 import struct
 from collections import ChainMap, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
@@ -13,6 +13,7 @@ from dsec_events.model.errors import Problem
 from dsec_events.model.events import BUILTIN, EXPLICIT_PAUSE_REASONS
 from dsec_events.model.lifecycle import Phase
 from dsec_events.model.main_process import MainStatus
+from dsec_events.model.private_networks import DeclaredNetwork
 from dsec_events.model.recovery import MAX_RECOVERIES, Recovery
 from dsec_events.model.savepoints import KeptSavepoints
 from dsec_events.model.spec import (
@@ -78,6 +79,10 @@ class Sandbox(Struct, array_like=True, gc=False):
     """Set once it has lost a node and was to go on."""
     other_secrets: bool = False
     """Its node has reported that it masks values that its `create` did not give."""
+
+    def networks(self, spec: Spec) -> Collection[str]:
+        """The private networks that it is on or, until it has started, asks for."""
+        return (spec.networks or ()) if self.addresses is None else self.addresses
 
     @property
     def recoveries(self) -> int:
@@ -242,6 +247,7 @@ class Project(Struct):
     """By composition. Like sandboxes' disks, these are not in `stored`."""
     savepoints: dict[int, KeptSavepoints] = {}
     """By the serial of their sandbox, oldest first."""
+    networks: dict[str, DeclaredNetwork] = {}
 
     def all_volumes(self) -> Iterator[tuple[str, Volume]]:
         yield from self.volumes.items()

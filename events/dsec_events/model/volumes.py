@@ -117,6 +117,7 @@ class Volume(Struct, kw_only=True, omit_defaults=True, gc=False):
     """How many nodes it has been given to. It moves on only if no sandbox started with it."""
     used: bool = False
     """Whether a sandbox has started with it. From then on, its node must never make it anew."""
+    labels: dict[str, str] = {}
 
     @property
     def id(self) -> str:

@@ -4,7 +4,8 @@ SELECT
     created.project, created.data ->> 'name' AS name, created.data ->> 'key' AS id,
     created.data ->> 'composition' AS composition, (created.data ->> 'size_mb')::BIGINT AS size_mb,
     created.data ->> 'layer' AS layer, stored.utc(created."at") AS created_at,
-    stored.utc(removed."at") AS removed_at
+    stored.utc(removed."at") AS removed_at,
+    coalesce((created.data -> 'labels')::MAP(VARCHAR, VARCHAR), MAP {}) AS volume_labels
 FROM stored.events AS created
 LEFT JOIN (
     SELECT data ->> 'key' AS key, "at" FROM stored.events

@@ -1,4 +1,4 @@
-"""The image service: resolves each request's names to layers, and manages names and volumes."""
+"""The image service: resolves each request's names to layers, and manages a project's names."""
 
 import functools
 import logging
@@ -21,6 +21,7 @@ from dsec_services import volume_names
 from dsec_services.image import names
 from dsec_services.image.catalog import LayerCatalog
 from dsec_services.image.downloads import Downloads
+from dsec_services.image.networks import NetworkApi, subnet_clash
 from dsec_services.image.packing import Packer
 from dsec_services.image.savepoints import SavepointKeeper
 from dsec_services.image.storage import Storage
@@ -44,6 +45,7 @@ class ImageService(Service):
         self._downloads = Downloads(storage, self._catalog)
         self._tagger = Tagger(state, storage, self._catalog)
         self._volumes = VolumeApi(state, self._catalog)
+        self._networks = NetworkApi(state)
         self._savepoints = SavepointKeeper(state, storage, self._catalog)
         self._building: dict[str, list[Request]] = {}  # a built-in image, and who waits for it
         self._last_stack: tuple[list[Image], Image] | None = None
@@ -62,6 +64,7 @@ class ImageService(Service):
             subjects.stored(): self._catalog.stored_by_node,
             subjects.inspect(): self._inspect_for_node,
             **self._volumes.routes(),
+            **self._networks.routes(),
             **self._savepoints.routes(),
         }
 
@@ -104,6 +107,8 @@ class ImageService(Service):
             yield ev.Rejected(project, request.id, error.problem())
         elif refusal := volume_names.why_unmountable(self.state, project, request.spec):
             yield ev.Rejected(project, request.id, refusal.problem())
+        elif clash := subnet_clash(self.state, request):
+            yield ev.Rejected(project, request.id, clash.problem())
         elif missing:
             name = missing[0]
             if name not in self._building:

@@ -68,6 +68,7 @@ class VolumeApi:
             return [call.answer(self._created(project, args))]
 
         (event,) = creation_events(project, {args.name: args})
+        event.labels = args.labels
         return [*self._catalog.evict(project, args.size_mb << 20, now), AppendThen(event, logged)]
 
     def _created(self, project: str, args: CreateVolume) -> VolumeInfo | Error:
@@ -78,6 +79,8 @@ class VolumeApi:
                 f"volume {args.name} exists, with {volume.size_mb:,} MiB and "
                 f"{volume.layer or 'no layer'}. Remove it first, or choose another name."
             )
+        if volume.labels != args.labels:
+            return Conflict(f"volume {args.name} exists, with other labels. Choose another name.")
         return _describe(args.name, volume, self._users(project))
 
     def _over_quota(self, project: str, args: CreateVolume) -> Error:
@@ -144,6 +147,7 @@ def _describe(name: str, volume: Volume, users: Counter[str]) -> VolumeInfo:
         created_at=volume.created_at,
         nodes=() if volume.node is None else (volume.node,),
         sandboxes=users[name],
+        labels=volume.labels,
     )
 
 

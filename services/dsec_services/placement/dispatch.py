@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dsec_events.api import subjects
 from dsec_events.api.assignments import Assignment, Assignments, AttemptRef, Reconcile
 from dsec_events.model.lifecycle import ON_NODE, Phase
+from dsec_events.model.private_networks import with_subnets
 from dsec_events.model.state import Sandbox, State, node_role
 from dsec_services import volume_names
 from dsec_services.runtime.service import Outputs, Send
@@ -96,6 +97,9 @@ class Dispatch:
             spec = request.spec
             if spec.image_settings is not UNSET:
                 spec = replace(spec, image_settings=UNSET)
+            if spec.networks and not spec.member:
+                declared = self._state.project(ref.project).networks
+                spec = replace(spec, networks=with_subnets(spec.networks, declared))
             volumes = volume_names.sources(self._state, ref.project, spec, sandbox.node or "")
             left = sandbox.deadline - now if request.unready and sandbox.deadline else None
             if sandbox.recovery:

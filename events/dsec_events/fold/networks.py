@@ -1,0 +1,27 @@
+"""The fold's rules for the private networks that a project has declared."""
+
+from dsec_events.fold.verdicts import SetAside
+from dsec_events.model import events as ev
+from dsec_events.model.private_networks import MAX_DECLARED, DeclaredNetwork
+from dsec_events.model.state import State
+
+
+def create(state: State, event: ev.NetworkCreated) -> SetAside | None:
+    project = state.project(event.project)
+    if project.removed:
+        return SetAside.UNKNOWN
+    if event.name in project.networks:
+        return SetAside.ID_TAKEN
+    if len(project.networks) >= MAX_DECLARED:
+        return SetAside.OVER_QUOTA
+    project.networks[event.name] = DeclaredNetwork(event.key, event.subnet, event.at, event.labels)
+    state.projects[event.project] = project
+    return None
+
+
+def remove(state: State, event: ev.NetworkRemoved) -> SetAside | None:
+    networks = state.project(event.project).networks
+    if event.name not in networks or networks[event.name].key != event.key:
+        return SetAside.UNKNOWN
+    del networks[event.name]
+    return None
