@@ -17,6 +17,7 @@ from dsec.grading import Grade
 from dsec.images.build.failures import BuildFailed
 from dsec.images.layers import LeakWarning
 from dsec.jobs import AsyncJob, Job
+from dsec.port_connection import AsyncPortConnection, PortConnection
 from dsec.process import AsyncProcess, Output, OutputDropped, Process
 from dsec.report import Report
 from dsec.result import Result
@@ -26,6 +27,7 @@ from dsec.sandbox import AsyncSandbox, Sandbox
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes
 from dsec.tasks import TaskCheck, Trial
+from dsec.watch import AsyncWatch, Watch
 from dsec.worker import Rollout
 from dsec_events.api.compositions import CompositionInfo
 from dsec_events.api.control_calls import (
@@ -40,7 +42,7 @@ from dsec_events.api.control_calls import (
 from dsec_events.api.follow import JobUpdate
 from dsec_events.api.jobs import JobInfo
 from dsec_events.api.networks import NetworkInfo
-from dsec_events.api.node_calls import Entry, SandboxStats
+from dsec_events.api.node_calls import Entry, FileEvent, SandboxStats
 from dsec_events.api.nodes import NodeInfo
 from dsec_events.api.projects import CredentialInfo, ProjectInfo
 from dsec_events.api.savepoint_calls import FileDiff
@@ -98,10 +100,12 @@ __all__ = [
     "AsyncConsole",
     "AsyncForward",
     "AsyncJob",
+    "AsyncPortConnection",
     "AsyncProcess",
     "AsyncRollouts",
     "AsyncSandbox",
     "AsyncShell",
+    "AsyncWatch",
     "Attachment",
     "Baseline",
     "BuildFailed",
@@ -121,6 +125,7 @@ __all__ = [
     "Error",
     "FileDiff",
     "FileError",
+    "FileEvent",
     "Forward",
     "Grade",
     "Healthcheck",
@@ -151,6 +156,7 @@ __all__ = [
     "Packed",
     "Payload",
     "PermissionDenied",
+    "PortConnection",
     "Problem",
     "Process",
     "ProjectInfo",
@@ -184,5 +190,6 @@ __all__ = [
     "VolumeInfo",
     "VolumeSubmission",
     "VolumeUse",
+    "Watch",
     "actions",
 ]

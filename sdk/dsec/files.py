@@ -36,30 +36,22 @@ def remote(path: AnyPath) -> str:
     return escape(os.fsdecode(path))
 
 
-async def pull(
-    node: NodeClient,
-    opening: node_calls.Read | node_calls.Connect,
-    opened: Callable[[], None] = lambda: None,
-) -> AsyncGenerator[memoryview, None]:
+async def pull(node: NodeClient, opening: node_calls.Read) -> AsyncGenerator[memoryview, None]:
     """Open a pipe on the node, and yield its bytes until they end."""
     wire.keep_chunks_in_the_heap()
     closed, offset = False, 0
-    duplex = isinstance(opening, node_calls.Connect)
     try:
         header, data = await node.call(opening, PipeChunk)
         closed = header.closed
-        opened()
         while True:
             yield data
             if header.last:
                 return
             offset += len(data)
-            call = node_calls.Pull(
-                sandbox=node.sandbox, pipe=opening.pipe, offset=offset, duplex=duplex
-            )
+            call = node_calls.Pull(sandbox=node.sandbox, pipe=opening.pipe, offset=offset)
             header, data = await node.call(call, PipeChunk)
     finally:
-        if not closed and not duplex:  # a connection's other direction may still be in use
+        if not closed:
             await close_pipe(node, opening.pipe)
 
 

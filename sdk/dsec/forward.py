@@ -8,14 +8,12 @@ from typing import Any, Self
 
 from dsec._transport.node_client import NodeClient
 from dsec.blocking import SyncWrapper, blocking
-from dsec.files import close_pipe, pull
-from dsec_events.api import node_calls, wire
+from dsec.port_connection import WRITE_BYTES, AsyncPortConnection, connect
 from dsec_events.model.errors import Error, InvalidRequest
 
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-_PUSH_BYTES = 256 << 10
 
 
 class AsyncForward:
@@ -72,14 +70,13 @@ class AsyncForward:
         relay.add_done_callback(self._relays.discard)
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        call = node_calls.Connect(
-            sandbox=self._node.sandbox, pipe=wire.new_id(), port=self.remote_port
-        )
         try:
-            async with asyncio.TaskGroup() as group:
-                opened = asyncio.Event()
-                group.create_task(self._send(call.pipe, reader, opened))
-                async for data in pull(self._node, call, opened.set):
+            async with (
+                await connect(self._node, self.remote_port) as connection,
+                asyncio.TaskGroup() as group,
+            ):
+                group.create_task(_send(reader, connection))
+                while data := await connection.read():
                     writer.write(data)
                     await writer.drain()
                 with suppress(RuntimeError):  # how uvloop reports a peer that has gone
@@ -90,22 +87,11 @@ class AsyncForward:
             logger.warning("%r dropped a connection: %s", self, errors.exceptions[0])
         finally:
             writer.close()
-            await close_pipe(self._node, call.pipe)
 
-    async def _send(self, pipe: str, reader: asyncio.StreamReader, opened: asyncio.Event) -> None:
-        await opened.wait()
-        offset = 0
-        while True:
-            data = await reader.read(_PUSH_BYTES)
-            start, end = offset, offset + len(data)
-            while offset < end or not data:
-                push = node_calls.Push(
-                    sandbox=self._node.sandbox, pipe=pipe, offset=offset, close=not data
-                )
-                ack, _ = await self._node.call(push, node_calls.ChunkAck, data[offset - start :])
-                if ack.closed or not data:
-                    return
-                offset = min(max(ack.size, offset), end)
+
+async def _send(reader: asyncio.StreamReader, connection: AsyncPortConnection) -> None:
+    while await connection.write(data := await reader.read(WRITE_BYTES), close=not data):
+        pass
 
 
 class Forward(SyncWrapper[AsyncForward]):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
 
-from dsec import files, grading, notes, rewards, savepoints, snapshots
+from dsec import files, grading, notes, port_connection, rewards, savepoints, snapshots, watch
 from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient, as_bytes, step_id
@@ -18,6 +18,7 @@ from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
 from dsec.forward import AsyncForward, Forward
 from dsec.grading import Grade
 from dsec.logs import Logs
+from dsec.port_connection import AsyncPortConnection, PortConnection
 from dsec.process import (
     AsyncProcess,
     Command,
@@ -31,6 +32,7 @@ from dsec.process import (
 from dsec.result import Result
 from dsec.shell import AsyncShell, Shell
 from dsec.snapshots import Changes, Paths
+from dsec.watch import AsyncWatch, Watch
 from dsec_events.api import grades, node_calls, subjects, wire
 from dsec_events.api.control_calls import (
     ImageInfo,
@@ -97,8 +99,14 @@ class AsyncSandbox:
         request = PauseOrResume(id=self.id, call=wire.new_id())
         return await self._connection.call(subjects.RESUME, request, SandboxInfo)
 
-    async def steps(self) -> builtins.list[Step]:
-        """Return the sandbox's recorded steps, in order. A running step has no `result` yet."""
+    async def steps(self, *, running: bool = False) -> builtins.list[Step]:
+        """Return the sandbox's recorded steps, in order. A running step has no `result` yet.
+
+        With `running`, return only those, straight from the node.
+        """
+        if running:
+            call = node_calls.ListRunning(sandbox=self.id)
+            return (await self._node.call(call, node_calls.RunningSteps))[0].steps
         return (await paging.history(self._connection, self.id)).steps
 
     async def stop(self) -> SandboxInfo:
@@ -232,6 +240,20 @@ class AsyncSandbox:
             sandbox=self.id, path=remote(path), recursive=recursive, user=user, id=step_id(id)
         )
         await self._node.run_step(call)
+
+    async def watch(
+        self, path: AnyPath, *, recursive: bool = False, user: str | None = None
+    ) -> AsyncWatch:
+        """Start to watch a folder's entries or, with `recursive`, all that is below it."""
+        return await watch.start(self._node, path, recursive, user)
+
+    async def get_watch(self, id: str) -> AsyncWatch:
+        """Return a handle on a watch, which reads on from where its last reader stopped."""
+        return await watch.find(self._node, id)
+
+    async def connect(self, port: int) -> AsyncPortConnection:
+        """Open one TCP connection to `port` on the sandbox's loopback, without a local port."""
+        return await port_connection.connect(self._node, port)
 
     def forward(self, port: int, local_port: int = 0, *, host: str = "127.0.0.1") -> AsyncForward:
         """Forward a local port to the TCP `port` on the sandbox's loopback interface.
@@ -527,6 +549,9 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
     list = blocking(AsyncSandbox.list)
     stat = blocking(AsyncSandbox.stat)
     remove = blocking(AsyncSandbox.remove)
+    watch = blocking_as(Watch, AsyncSandbox.watch)
+    get_watch = blocking_as(Watch, AsyncSandbox.get_watch)
+    connect = blocking_as(PortConnection, AsyncSandbox.connect)
     screenshot = blocking(AsyncSandbox.screenshot)
     set_network = blocking(AsyncSandbox.set_network)
     snapshot = blocking(AsyncSandbox.snapshot)

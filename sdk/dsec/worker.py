@@ -40,7 +40,7 @@ from dsec_events.model.errors import (
     SandboxLost,
     Unavailable,
 )
-from dsec_events.model.network import BUS_ENDPOINT, BUS_SERVICE, Network
+from dsec_events.model.network import BUS_ENDPOINT, BUS_SERVICE, Network, is_open
 from dsec_events.model.spec import MAX_SECONDS, Seconds
 
 ROLLOUT = "dsec.rollout"
@@ -197,7 +197,7 @@ class Worker:
 
 
 def _with_bus(network: Network) -> Network:
-    if network == "open":
+    if is_open(network):
         raise InvalidRequest('a worker\'s network cannot be "open": list the hosts that it needs')
     if isinstance(network, dict):
         return network | {BUS_SERVICE: True}

@@ -56,3 +56,13 @@ def test_a_server_that_hangs_up_first_is_heard(debian):
     ):
         connection.sendall(b"GET /page HTTP/1.0\r\n\r\n")
         assert reply.read().endswith(b"\r\n\r\nhello")
+
+
+def test_one_connection_needs_no_local_port_and_says_when_nothing_listens(debian):
+    with debian.connect(8000) as connection, pytest.raises(dsec.NotFound, match="refused"):
+        connection.read()
+    next(debian.start(["python3", "-c", REVERSER], id="server").stream())
+    assert [step.id for step in debian.steps(running=True)] == ["server"]
+    with debian.connect(8000) as connection:
+        assert (connection.write("ab"), connection.write("c", close=True)) == (True, False)
+        assert (connection.read(), connection.read()) == (b"cba", b"")

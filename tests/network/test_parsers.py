@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from dsec_events.model.network import MAX_RULES, Rule, is_host_name, parse_rule, validate
 from dsec_nodes.network import config, resolver
 from dsec_nodes.network.host_sniffer import MAX_BLANKS, MAX_HEAD_BYTES, UNREADABLE, HostSniffer
+from dsec_nodes.network.policy import Policy
 
 HOSTS = st.from_regex(r"([a-z0-9-]{1,9}\.){0,3}[a-z]{2,6}x", fullmatch=True)
 PORTS = st.none() | st.integers(1, 65535)
@@ -66,7 +67,8 @@ def test_any_text_is_a_valid_rule_or_a_named_fault(text):
         ("all", '"none", "open"'),
         (("open",), "whole policy"),
         (("",), "expected HOST"),
-        (("*",), "expected HOST"),
+        (("*:443",), "expected HOST"),
+        (("!*",), "expected HOST"),
         (("a.*.org",), "expected HOST"),
         (("a.org/simple",), "expected HOST"),
         (("a.org\n",), "expected HOST"),
@@ -218,3 +220,12 @@ def test_only_a_permitted_name_is_looked_up_whatever_is_sent(query):
     response = asyncio.run(resolver.answer(query, "a.test".__eq__, look_up))
     assert asked in ([], ["a.test"])
     assert response is None or bool(dns.message.from_wire(response).answer) == bool(asked)
+
+
+def test_a_list_can_allow_everything_but_some_hosts():
+    policy = Policy.of(("*", "!203.0.113.0/25", "!bad.example"), config.NetworkConfig())
+    denials = [policy.denial(IPv4Address(f"203.0.113.{n}"), 443, (), ()) for n in (127, 128)]
+    assert denials == ["policy", None]
+    assert (policy.resolves("good.example"), policy.resolves("bad.example")) == (True, False)
+    assert policy.denial(IPv4Address("10.0.0.1"), 443, (), ()) == "excluded"
+    assert not Policy.of(("!bad.example",), config.NetworkConfig()).resolves("good.example")

@@ -126,6 +126,8 @@ _NODE_REPLIES = {
     node_calls.Stats: node_calls.SandboxStats,
     savepoint_calls.FindHeldSecrets: savepoint_calls.HeldSecrets,
     savepoint_calls.FindSavepoints: savepoint_calls.Savepoints,
+    (node_calls.Watch, node_calls.ReadWatch): node_calls.FileEvents,
+    node_calls.ListRunning: node_calls.RunningSteps,
     node_calls.CountSteps: node_calls.StepCount,
     node_calls.MaskJson: node_calls.MaskedJson,
 }

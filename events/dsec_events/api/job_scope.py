@@ -9,7 +9,15 @@ from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized, Una
 from dsec_events.model.network import BUS_SERVICE, Network, parse
 
 _WakesNothing = (
-    Entrust | Wait | Output | ReadConsole | Stats | node_calls.Note | node_calls.MaskJson
+    Entrust
+    | Wait
+    | Output
+    | ReadConsole
+    | Stats
+    | node_calls.Note
+    | node_calls.MaskJson
+    | node_calls.ListRunning
+    | node_calls.ReadWatch
 )
 
 

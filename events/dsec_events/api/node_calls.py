@@ -29,6 +29,7 @@ from dsec_events.model.spec import (
 from dsec_events.model.steps import (
     Ending,
     SnapshotGroup,
+    Step,
     Submission,
     TimeoutKills,
     VolumeSubmission,
@@ -457,6 +458,39 @@ class Listing(Struct, frozen=True):
     entries: list[Entry]
 
 
+class Watch(NodeCall, frozen=True, kw_only=True):
+    """Open a pipe of a folder's events. Repeat it until the `offset` of its `FileEvents` is 1."""
+
+    verb = "watch"
+    pipe: Id
+    path: FilePath
+    recursive: bool = False
+    user: Name | None = None
+
+
+class ReadWatch(NodeCall, frozen=True, kw_only=True):
+    """Read a watch from `offset`. Without one, ask where its last reader stopped."""
+
+    verb = "read_watch"
+    pipe: Id
+    offset: Offset | None = None
+
+
+class FileEvent(Struct, frozen=True, array_like=True):
+    """What happened to an entry of a watched folder."""
+
+    path: str
+    """Relative to the folder, which is `.` itself."""
+    kind: Literal["added", "modified", "deleted", "moved", "attributes"]
+    """A rename is `moved` for the old path, and `added` for the new one."""
+
+
+class FileEvents(Struct, frozen=True):
+    events: list[FileEvent]
+    offset: int
+    """Where to read next."""
+
+
 # The sandbox itself
 
 
@@ -508,6 +542,16 @@ class CountSteps(NodeCall, frozen=True, kw_only=True):
 
 class StepCount(Struct, frozen=True):
     steps: int
+
+
+class ListRunning(NodeCall, frozen=True, kw_only=True):
+    """Ask for the steps that are under way. This is no activity. Answered with `RunningSteps`."""
+
+    verb = "list_running"
+
+
+class RunningSteps(Struct, frozen=True):
+    steps: list[Step]
 
 
 class MaskJson(NodeCall, frozen=True, kw_only=True):

@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 Network: TypeAlias = Literal["none", "open"] | tuple[str, ...] | dict[str, bool]
 """Nothing; everything outside; a list of hosts, addresses and ports; or services by name."""
 
+EVERYTHING = "*"
+"""In a list, it allows what `"open"` does. A rule that starts with `!` takes from that."""
 MAX_RULES = 256
 MAX_NAME = 253
 
@@ -89,16 +91,28 @@ def parse(network: tuple[str, ...] | dict[str, bool]) -> tuple[list[Rule], dict[
     if isinstance(network, dict):
         rules, services = [], network
     else:
-        rules = [parse_rule(text) for text in network if not text.startswith("@")]
+        words = ["0.0.0.0/0" if text == EVERYTHING else text for text in network]
+        rules = [parse_rule(text) for text in words if not text.startswith(("@", "!"))]
         services = {text[1:]: True for text in network if text.startswith("@")}
     for name in services:
         check_service(name)
     return rules, services
 
 
+def is_open(network: Network) -> bool:
+    return network == "open" or (isinstance(network, tuple | list) and EVERYTHING in network)
+
+
+def forbidden_by(network: Network) -> list[Rule]:
+    """The rules of a list that start with `!`."""
+    words = () if isinstance(network, str | dict) else network
+    return [parse_rule(text[1:]) for text in words if text.startswith("!")]
+
+
 def validate(network: Network) -> None:
     """Raise `ValueError` for a malformed policy. Which services exist, only a node knows."""
     if not isinstance(network, str):
         parse(network)
+        forbidden_by(network)
     elif network not in ("none", "open"):
         raise ValueError(f'network is "none", "open", a list or a dict, not {network[:80]!r}')

@@ -1,4 +1,4 @@
-"""Unrecorded transfers: reads of files and folders, and connections to ports.
+"""Unrecorded transfers: reads of files and folders, watches, and connections to ports.
 
 A pipe's state is all in the init, so a transfer goes on through a restart of the agent.
 """
@@ -9,8 +9,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dsec_events.api import node_calls, wire
-from dsec_events.api.node_calls import CHUNK_BYTES, Entry, PipeChunk, escape, unescape
-from dsec_events.model.errors import FileError, InvalidRequest
+from dsec_events.api.node_calls import (
+    CHUNK_BYTES,
+    Entry,
+    FileEvent,
+    FileEvents,
+    PipeChunk,
+    escape,
+    unescape,
+)
+from dsec_events.model.errors import FileError, InvalidRequest, NotFound
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.faults import check_faults
 from dsec_nodes.exec.programs import PIPES, SHELLS, check_applet, handle_of
@@ -20,23 +28,30 @@ IDLE_SECONDS = 600.0
 """A pipe that nobody has used for this long is closed."""
 MAX_LISTING_BYTES = 4 << 20
 _LISTING_SECONDS = 30.0
+_EVENT_BYTES = 64 << 10
 _REFUSAL_SECONDS = 0.25
 
 PipeCall = (
-    node_calls.Read | node_calls.Connect | node_calls.Pull | node_calls.Push | node_calls.Stat
+    node_calls.Read
+    | node_calls.Connect
+    | node_calls.Pull
+    | node_calls.Push
+    | node_calls.Stat
+    | node_calls.Watch
 )
 
 
 class Pipes:
     """One sandbox's open transfers. Each is an applet in the init."""
 
-    __slots__ = ("_context", "_expiry", "_init", "_listings", "_read_since")
+    __slots__ = ("_context", "_expiry", "_init", "_listings", "_read_since", "_watched_to")
 
     def __init__(self, context: SessionContext, init: InitClient) -> None:
         self._context = context
         self._init = init
         self._listings: dict[node_calls.Stat, asyncio.Task[node_calls.Listing]] | None = None
         self._read_since: dict[int, float] = {}  # when each pipe from a file was opened
+        self._watched_to: dict[int, int] = {}  # how far each watch has been read
         self._expiry: dict[int, asyncio.TimerHandle] = {}
 
     def adopt(self, handles: list[int]) -> None:
@@ -64,6 +79,8 @@ class Pipes:
                 return await self.push(call, body)
             case node_calls.Stat():
                 return await self.stat(call)
+            case node_calls.Watch():
+                return await self.watch(call)
 
     async def read(self, call: node_calls.Read) -> bytes:
         path = unescape(call.path)
@@ -105,6 +122,32 @@ class Pipes:
             self._use(call.pipe), call.offset, bytes(data), close=call.close, wait=call.wait
         )
         return node_calls.ChunkAck(fed.offset, fed.closed)
+
+    async def watch(self, call: node_calls.Watch) -> FileEvents:
+        path, handle = unescape(call.path), handle_of(call.pipe, PIPES)
+        applet = applets.watch(path, recursive=call.recursive)
+        await self._open(call.pipe, self._context.defaults.for_applet(applet, path, call.user), 0)
+        progress = await self._init.poll(handle, wait=call.wait, limit=1)
+        if progress.exit is not None:
+            await self.close(call.pipe)
+            check_applet(progress.exit)
+        return FileEvents([], self._watched_to.setdefault(handle, 1) if progress.stdout.data else 0)
+
+    async def read_watch(self, call: node_calls.ReadWatch) -> FileEvents:
+        handle = self._use(call.pipe)
+        if call.offset is None:
+            if handle not in self._watched_to:
+                raise NotFound(f"sandbox {call.sandbox} has no watch {call.pipe}")
+            return FileEvents([], self._watched_to[handle])
+        progress = await self._init.poll(handle, call.offset, wait=call.wait, limit=_EVENT_BYTES)
+        try:
+            found, size = applets.parse_events(progress.stdout.data)
+        except InitViolation as error:  # the workload may have tampered with the applet
+            raise FileError(f"the sandbox's watch is damaged: {error}", reason="EBADMSG") from None
+        if progress.exit is not None and not found:
+            check_applet(progress.exit)
+        self._watched_to[handle] = offset = call.offset + size
+        return FileEvents([FileEvent(escape(path), kind) for path, kind in found], offset)
 
     async def close(self, pipe: str) -> None:
         await self._release(handle_of(pipe, PIPES))
@@ -173,6 +216,7 @@ class Pipes:
 
     async def _release(self, handle: int) -> None:
         self._read_since.pop(handle, None)
+        self._watched_to.pop(handle, None)
         if timer := self._expiry.pop(handle, None):
             timer.cancel()
         with suppress(InitError):  # the session notices a broken init by itself

@@ -86,6 +86,10 @@ class Session:
             return wire.encode(await measure(self._context, call))
         if isinstance(call, node_calls.CountSteps):
             return wire.encode(node_calls.StepCount(self._context.journal.count))
+        if isinstance(call, node_calls.ListRunning):
+            begun = [each for each in self._context.live.values() if each.start_logged.is_set()]
+            running = [each.step for each in begun if each.step.result is None]
+            return wire.encode(node_calls.RunningSteps(running))
         if isinstance(call, node_calls.MaskJson):
             secrets = self._context.defaults.secrets
             return wire.encode(node_calls.MaskedJson(secrets and secrets.mask_json(body)))
@@ -127,6 +131,8 @@ class Session:
                 return node_calls.ChunkAck(await context.node.payloads.put(project, call, body))
             case node_calls.Pull(duplex=True):  # it only waits for what a port may send
                 return await pipes.pull(call)
+            case node_calls.ReadWatch():
+                return await pipes.read_watch(call)
             case _ if isinstance(call, PipeCall):
                 with self._delaying_pause():
                     await self._enter()

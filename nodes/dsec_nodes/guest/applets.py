@@ -14,7 +14,15 @@ from dsec_nodes.guest.process import Kind, Program
 from dsec_nodes.guest.wire import decode_text
 
 EntryKind = Literal["file", "directory", "symlink", "other"]
+EventKind = Literal["added", "modified", "deleted", "moved", "attributes"]
 
+_EVENT_KINDS: dict[bytes, EventKind] = {
+    b"a": "added",
+    b"m": "modified",
+    b"d": "deleted",
+    b"v": "moved",
+    b"t": "attributes",
+}
 _ENTRY = Struct("<IIIQqHH")
 _KINDS: dict[int, EntryKind] = {
     modes.S_IFREG: "file",
@@ -89,6 +97,23 @@ def remove(path: str, *, recursive: bool = False, user: str = "", cwd: str = "/"
 def connect(port: int) -> Program:
     """Relay stdin and stdout to a TCP port on the sandbox's loopback; each way ends by itself."""
     return _applet("connect", str(port), user="", cwd="/", open_stdin=True)
+
+
+def watch(path: str, *, recursive: bool = False) -> Program:
+    """Write a NUL once a folder is watched, and then its events, for `parse_events`.
+
+    If they come faster than they are read, it ends with EOVERFLOW.
+    """
+    return _applet("watch", path, str(int(recursive)), user="", cwd="/")
+
+
+def parse_events(output: bytes) -> tuple[list[tuple[str, EventKind]], int]:
+    """Return the path and kind of each whole event in `watch`'s output, and their size."""
+    *records, rest = output.split(b"\0")
+    if any(record[:1] not in _EVENT_KINDS for record in records):
+        raise InitViolation("the init sent an unknown kind of event")
+    events = [(decode_text(record[1:]), _EVENT_KINDS[record[:1]]) for record in records]
+    return events, len(output) - len(rest)
 
 
 def parse_entries(output: bytes) -> list[Entry]:

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from typing import Literal, Self
 
-from dsec_events.model.network import BUS_ENDPOINT, BUS_SERVICE, Network, Rule, is_host_name, parse
+from dsec_events.model.network import (
+    BUS_ENDPOINT,
+    BUS_SERVICE,
+    Network,
+    Rule,
+    forbidden_by,
+    is_host_name,
+    is_open,
+    parse,
+)
 from dsec_nodes.network.config import NetworkConfig
 
 _SPECIAL = tuple(map(IPv4Network, ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")))
@@ -55,7 +64,7 @@ class Policy:
     @classmethod
     def of(cls, network: Network, config: NetworkConfig) -> Self:
         allowed, services = parse(() if isinstance(network, str) else network)
-        forbidden = list(config.deny)
+        forbidden = [*config.deny, *forbidden_by(network)]
         for name, wanted in services.items():
             (allowed if wanted else forbidden).extend(config.services.get(name, ()))
         unknown = tuple(name for name in services if name not in (*config.services, BUS_SERVICE))
@@ -67,7 +76,7 @@ class Policy:
             if wanted and _may_be_private(rule)
         )
         return cls(
-            is_open=network == "open",
+            is_open=is_open(network),
             allowed=tuple(allowed),
             forbidden=tuple(forbidden),
             exceptions=config.allow,

@@ -14,6 +14,7 @@ static const struct applet {
     {"remove", 1, applet_remove}, {"remove-tree", 1, applet_remove_tree},
     {"pack", 1, applet_pack},     {"pack-exact", 1, applet_pack_exact},
     {"unpack", 1, applet_unpack}, {"connect", 1, applet_connect},
+    {"watch", 2, applet_watch},
 };
 
 void applet_run(size_t argc, char **argv) {

@@ -28,6 +28,8 @@ bool atomic_file_open(struct atomic_file *temp, const char *path);
 void atomic_file_commit(struct atomic_file *temp);
 /* Remove the open temporary file, if it has a name. */
 void atomic_file_discard(void);
+/* Whether this is the name that such a file has until it gets its own. */
+bool atomic_file_is_hidden(const char *name);
 
 /* Write each `struct file` as the `write` applet would. It may leave descriptors open. */
 void write_files(const char *files, size_t size);
@@ -42,3 +44,4 @@ void applet_pack(char **arguments);
 void applet_pack_exact(char **arguments);
 void applet_unpack(char **arguments);
 void applet_connect(char **arguments);
+void applet_watch(char **arguments);

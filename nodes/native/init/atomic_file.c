@@ -7,11 +7,15 @@
 #include <inttypes.h>
 #include <libgen.h>
 
+#define HIDDEN ".dsec-"
+
 static char *hidden_path;
+
+bool atomic_file_is_hidden(const char *name) { return !strncmp(name, HIDDEN, strlen(HIDDEN)); }
 
 static char *choose_hidden_path(const struct atomic_file *temp) {
     char name[48];
-    snprintf(name, sizeof name, ".dsec-%d-%" PRIx64, getpid(), now_us());
+    snprintf(name, sizeof name, HIDDEN "%d-%" PRIx64, getpid(), now_us());
     return join_path(temp->folder, name);
 }
 

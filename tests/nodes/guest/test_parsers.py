@@ -176,3 +176,11 @@ def test_the_init_reads_damaged_archives_safely(fuzz):
 
     samples = [sample("a/.x/b", "t"), sample("x./" * 60, "t" * 200), sample("n" * 4095, "t")]
     assert 0.1 < fuzz("tar", samples) < 0.9
+
+
+@seeded
+@given(damaged(b"aone\0dtwo/three\0") | st.binary())
+def test_events_are_whole_or_a_violation(output):
+    with contextlib.suppress(InitViolation):
+        events, size = applets.parse_events(output)
+        assert (len(events), size) == (output.count(0), output.rfind(0) + 1)
