@@ -32,7 +32,9 @@ from dsec_events.model.steps import (
     SetNetwork,
     Signal,
     Snapshot,
+    StartMain,
     Step,
+    StopMain,
     Submission,
     Unpack,
     Write,
@@ -248,6 +250,11 @@ def _action(action: Action) -> str:
         case Recover(to=to, interrupted=interrupted):
             cut_short = f", nor the end of step {', '.join(map(str, interrupted))}"
             return cut(f"to step {to}. Not kept: processes{cut_short if interrupted else ''}")
+        case StartMain():
+            return "the main process"
+        case StopMain(signal=signal, timeout=timeout):
+            how = " by a kill" if timeout == 0 else f" by signal {signal}" if signal else ""
+            return f"the main process{how}"
         case Rewind(to=to):
             return f"to step {to}"
         case SetNetwork():

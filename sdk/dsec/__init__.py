@@ -66,7 +66,7 @@ from dsec_events.model.errors import (
     Unavailable,
     UploadLost,
 )
-from dsec_events.model.main_process import MainStatus
+from dsec_events.model.main_process import MainRun, MainStatus
 from dsec_events.model.private_networks import Attachment
 from dsec_events.model.spec import (
     Baseline,
@@ -140,6 +140,7 @@ __all__ = [
     "JobUpdate",
     "LayerInfo",
     "LeakWarning",
+    "MainRun",
     "MainStatus",
     "Membership",
     "Mount",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dsec_events.masking.keys import could_be_key, is_key, is_key_name
+from dsec_events.masking.keys import could_be_key, credentials_in, is_key, is_key_name, keys_of
 
 MAX_FILE_BYTES = 1 << 20
 """A larger file is not searched for keys."""
@@ -54,6 +54,17 @@ def with_embedded_keys(
         if value in text and value not in passed and is_key(name, value):
             env[_PREFIX + name] = value
     return env
+
+
+def without_keys(labels: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    """Return the labels that hold none of the keys of `env`, as the log masks no label."""
+    keys = {*keys_of(env).values()}
+    keys |= {part for key in keys for _, part in credentials_in(key)}
+    return {
+        name: value
+        for name, value in labels.items()
+        if not any(key in name or key in value for key in keys)
+    }
 
 
 def in_upload(local: Path, *, by_name: bool) -> dict[str, str]:

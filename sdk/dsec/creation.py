@@ -73,6 +73,8 @@ class Options(CommonOptions, total=False):
     command: str | Sequence[str] | None
     savepoints: bool
     recover: bool
+    manual_start: bool
+    annotations: Mapping[str, Any]
 
 
 def inheriting(

@@ -51,10 +51,12 @@ class AsyncForward:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def close(self) -> None:
-        """Stop listening, and close the open connections."""
+    async def close(self, timeout: float = 0) -> None:
+        """Stop listening, and close the connections that have not ended after `timeout` seconds."""
         if self._server is not None:
             self._server.close()
+        if timeout and self._relays:
+            await asyncio.wait(self._relays, timeout=timeout)
         for relay in self._relays:
             relay.cancel()
         if self._relays:

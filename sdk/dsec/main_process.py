@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import UNSET
 
 from dsec_events.model.errors import InvalidRequest
-from dsec_events.model.main_process import FIELDS
+from dsec_events.model.main_process import FIELDS, signal_number
 from dsec_events.model.spec import Healthcheck
 
 HealthcheckArgument = str | Sequence[str] | Mapping[str, Any] | Healthcheck
@@ -26,6 +26,14 @@ def seconds_of(name: str, text: str) -> float:
     if (text != "0" and _AMOUNT.sub("", text)) or 0 < seconds < _MIN_SECONDS:
         raise InvalidRequest(f"{name} takes a time of 1ms or more, such as 1m30s, not {text!r}")
     return seconds
+
+
+def signal_of(signal: str | int) -> int:
+    """Read the name or the number of a signal on Linux."""
+    try:
+        return signal_number(signal)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
 
 
 def normalized(arguments: dict[str, Any]) -> dict[str, Any]:

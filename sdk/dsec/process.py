@@ -243,9 +243,9 @@ def contents(files: Mapping[Any, Any]) -> dict[str, bytes]:
         raise InvalidRequest(f"`files` maps each path to its bytes or text: {error}") from None
 
 
-async def find_process(node: NodeClient, id: str) -> AsyncProcess:
+async def find_process(node: NodeClient, id: str, *, latest: bool = True) -> AsyncProcess:
     state = await node.step_state(id)
-    if state.latest_run is not None:
+    if latest and state.latest_run is not None:
         state = await node.step_state(state.latest_run)
     return AsyncProcess(node, state)
 

@@ -6,7 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
 
-from dsec import files, grading, notes, port_connection, rewards, savepoints, snapshots, watch
+from dsec import (
+    files,
+    grading,
+    main_process,
+    notes,
+    port_connection,
+    rewards,
+    savepoints,
+    snapshots,
+    watch,
+)
 from dsec._transport import paging
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient, as_bytes, step_id
@@ -44,7 +54,10 @@ from dsec_events.api.control_calls import (
 )
 from dsec_events.api.node_calls import Entry, SandboxStats
 from dsec_events.api.savepoint_calls import FileDiff, Rewind
+from dsec_events.masking.masks import Mask
+from dsec_events.masking.notes import map_strings
 from dsec_events.model.errors import NotFound
+from dsec_events.model.main_process import MainStatus
 from dsec_events.model.steps import Step
 
 
@@ -139,12 +152,12 @@ class AsyncSandbox:
         """
         return await launch(self._node, command, options, background=True)
 
-    async def process(self, id: str) -> AsyncProcess:
+    async def process(self, id: str, *, latest: bool = True) -> AsyncProcess:
         """Return a handle on the command that has this id, whether or not it is still running.
 
-        For `"main"`, it is the latest run of the main process.
+        For `"main"`, it is the latest run of the main process or, without `latest`, the first.
         """
-        return await find_process(self._node, id)
+        return await find_process(self._node, id, latest=latest)
 
     def logs(self, *, follow: bool = False) -> AsyncIterator[Output]:
         """Yield what the main process has printed, in all of its runs, even after the stop.
@@ -152,6 +165,46 @@ class AsyncSandbox:
         With `follow`, go on until it has exited for good.
         """
         return Logs(self._connection, self._node).read(follow=follow)
+
+    async def start_main(self, *, id: str | None = None) -> None:
+        """Start the main process of a sandbox that has `manual_start`, unless it is running.
+
+        A program, a user or a directory that is missing raises `InvalidRequest`.
+        """
+        await self._node.run_step(node_calls.StartMain(sandbox=self.id, id=step_id(id)))
+
+    async def stop_main(
+        self,
+        *,
+        signal: str | int | None = None,
+        timeout: float | None = None,
+        id: str | None = None,
+    ) -> None:
+        """Stop the main process of a sandbox that has `manual_start`. The files stay.
+
+        It gets `signal`, and is killed after `timeout` seconds. The defaults are its `stop_signal`
+        and `stop_timeout`. Its restart policy does not start it again.
+        """
+        number = None if signal is None else main_process.signal_of(signal)
+        call = {"sandbox": self.id, "signal": number, "timeout": timeout, "id": step_id(id)}
+        await self._node.run_step(validated(call, node_calls.StopMain))
+
+    async def watch_main(self) -> AsyncIterator[MainStatus]:
+        """Yield the main process's status, and each later one, until `SandboxEnded` is raised.
+
+        A status that lasts only for a moment may be skipped. While the process runs, watching it
+        counts as activity.
+        """
+        known = None
+        while True:
+            call = node_calls.WatchMain(sandbox=self.id, known=known)
+            if (status := (await self._node.call(call, MainStatus))[0]) != known:
+                yield (known := status)
+
+    async def annotations(self) -> dict[str, Any]:
+        """Return the `annotations` of its `create`, with the keys of its `env` unmasked."""
+        masked, keys = (await self.info()).annotations, (await snapshots.describe(self._node)).keys
+        return {name: map_strings(it, Mask(keys).unmask_text) for name, it in masked.items()}
 
     def shell(
         self,
@@ -500,6 +553,14 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
         """
         return self._portal.iterate(self._inner.logs(follow=follow))
 
+    def watch_main(self) -> Iterator[MainStatus]:
+        """Yield the main process's status, and each later one, until `SandboxEnded` is raised.
+
+        A status that lasts only for a moment may be skipped. While the process runs, watching it
+        counts as activity.
+        """
+        return self._portal.iterate(self._inner.watch_main())
+
     def __enter__(self) -> Self:
         return self
 
@@ -542,6 +603,9 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
     run = blocking(AsyncSandbox.run)
     start = blocking_as(Process, AsyncSandbox.start)
     process = blocking_as(Process, AsyncSandbox.process)
+    start_main = blocking(AsyncSandbox.start_main)
+    stop_main = blocking(AsyncSandbox.stop_main)
+    annotations = blocking(AsyncSandbox.annotations)
     read = blocking(AsyncSandbox.read)
     write = blocking(AsyncSandbox.write)
     upload = blocking(AsyncSandbox.upload)

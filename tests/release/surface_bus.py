@@ -128,6 +128,7 @@ _NODE_REPLIES = {
     savepoint_calls.FindSavepoints: savepoint_calls.Savepoints,
     (node_calls.Watch, node_calls.ReadWatch): node_calls.FileEvents,
     node_calls.ListRunning: node_calls.RunningSteps,
+    node_calls.WatchMain: node_calls.MainStatus,
     node_calls.CountSteps: node_calls.StepCount,
     node_calls.MaskJson: node_calls.MaskedJson,
 }

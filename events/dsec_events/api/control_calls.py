@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from dsec_events.masking.keys import keys_of, placeholder
 from dsec_events.masking.masks import Mask
+from dsec_events.masking.notes import mask_note
 from dsec_events.model import private_networks
 from dsec_events.model.errors import Problem
 from dsec_events.model.main_process import MainStatus, map_words, validate_main
@@ -52,6 +53,7 @@ _ONLY_IN_CONTAINERS = (
     "network_of",
     "recover",
     "savepoints",
+    "manual_start",
 )
 _spec_values = attrgetter(*Spec.__struct_fields__)
 
@@ -122,6 +124,8 @@ class Create(Spec, frozen=True, kw_only=True, omit_defaults=True):
             }
         if self.recover:
             fields["savepoints"] = True
+        if self.annotations and (secrets := self.secret_values()):
+            fields["annotations"] = mask_note(Mask(secrets), self.annotations)
         spec = Spec(**fields)
         has_main = self.command or self.entrypoint
         return map_words(spec, Mask(self.secret_values()).text) if has_main else spec
@@ -206,6 +210,8 @@ class SandboxInfo(Struct, frozen=True, kw_only=True):
     """Its name in its `composition`, if it is a member of one."""
     recoveries: int = 0
     """How often it has lost its node, and was to go on from its last savepoint."""
+    annotations: dict[str, Any] = {}
+    """Those of its `create`, with its secrets masked."""
 
 
 class Member(Struct, frozen=True, gc=False):

@@ -18,6 +18,7 @@ _WakesNothing = (
     | node_calls.MaskJson
     | node_calls.ListRunning
     | node_calls.ReadWatch
+    | node_calls.WatchMain
 )
 
 

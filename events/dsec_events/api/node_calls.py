@@ -13,10 +13,12 @@ from msgspec import Meta, Struct, field
 from dsec_events.api.control_calls import Call, Offset
 from dsec_events.api.wire import new_id
 from dsec_events.model.errors import InvalidRequest
+from dsec_events.model.main_process import MainStatus
 from dsec_events.model.network import Network
 from dsec_events.model.spec import (
     MAX_GROUP,
     MAX_LABELS,
+    MAX_SECONDS,
     AbsolutePath,
     Environment,
     Id,
@@ -268,6 +270,20 @@ class SetNetwork(StepCall, frozen=True, kw_only=True):
 
     verb = "set_network"
     network: Network
+
+
+class StartMain(StepCall, frozen=True, kw_only=True):
+    """With `manual_start`: start the main process, unless it runs."""
+
+    verb = "start_main"
+
+
+class StopMain(StepCall, frozen=True, kw_only=True):
+    """With `manual_start`: send the main process a signal, and kill it after the timeout."""
+
+    verb = "stop_main"
+    signal: Annotated[int, Meta(ge=1, le=64)] | None = None
+    timeout: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
 
 
 class WriteConsole(InputCall, frozen=True, kw_only=True):
@@ -532,6 +548,13 @@ class SandboxStats(Struct, frozen=True, kw_only=True):
     disk_mb: float
     processes: int | None
     """Each thread counts, as for `pids`. `None` if a machine's guest cannot be asked."""
+
+
+class WatchMain(NodeCall, frozen=True, kw_only=True):
+    """Ask for the main process's `MainStatus`, once that is no longer the `known` one."""
+
+    verb = "watch_main"
+    known: MainStatus | None = None
 
 
 class CountSteps(NodeCall, frozen=True, kw_only=True):

@@ -25,11 +25,11 @@ class LateNote(Call, frozen=True, kw_only=True):
     """The caller has masked the secrets, whose values ended with the sandbox."""
 
 
-def check_note(data: object) -> None:
+def check_note(data: object, what: str = "a note") -> None:
     """Refuse a note that is too large or too deep, or that JSON would change."""
     if (size := len(wire.encode(data))) > MAX_NOTE_BYTES:
         raise InvalidRequest(
-            f"a note may have {MAX_NOTE_BYTES:,} bytes of JSON, and this has {size:,}. Split it."
+            f"{what} may have {MAX_NOTE_BYTES:,} bytes of JSON, and this has {size:,}. Split it."
         )
     level = [data]
     for _ in range(MAX_NOTE_DEPTH + 1):
@@ -39,12 +39,12 @@ def check_note(data: object) -> None:
                 below += value.values() if isinstance(value, dict) else value
             elif isinstance(value, float) and not math.isfinite(value):
                 raise InvalidRequest(
-                    f"a note cannot hold {value}, which JSON lacks. Give it as text, or None."
+                    f"{what} cannot hold {value}, which JSON lacks. Give it as text, or None."
                 )
             elif not isinstance(value, str | int | float | None):
                 raise InvalidRequest(
-                    f"a note holds only JSON, and no {type(value).__name__}. Convert it first."
+                    f"{what} holds only JSON, and no {type(value).__name__}. Convert it first."
                 )
         if not (level := below):
             return
-    raise InvalidRequest(f"a note may be nested {MAX_NOTE_DEPTH} levels deep at most")
+    raise InvalidRequest(f"{what} may be nested {MAX_NOTE_DEPTH} levels deep at most")

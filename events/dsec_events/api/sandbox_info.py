@@ -39,4 +39,5 @@ def describe(state: State, sandbox: Sandbox) -> SandboxInfo:
         main=sandbox.main,
         addresses=sandbox.addresses or {},
         recoveries=sandbox.recoveries,
+        annotations=spec.annotations or {},
     )

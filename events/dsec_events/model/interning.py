@@ -4,6 +4,7 @@ import sys
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from dsec_events.model.spec import Image, Spec
@@ -34,6 +35,7 @@ def intern(value: _Value) -> _Value:
 
 def _from_template(spec: Spec) -> Spec:
     """A job's specs mostly differ in a few fields. Take the others from one copy, with no image."""
-    template = intern(replace(spec, image="", labels={}, env={}))
+    template = intern(replace(spec, image="", labels={}, env={}, annotations=UNSET))
     labels, env = spec.labels or template.labels, spec.env or template.env
-    return replace(template, image=sys.intern(spec.image), labels=labels, env=env)
+    image = sys.intern(spec.image)
+    return replace(template, image=image, labels=labels, env=env, annotations=spec.annotations)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from msgspec import UNSET, Meta, Struct
 from msgspec.structs import asdict, replace
 
-from dsec_events.model.spec import GRADES, Count, Healthcheck, Id, Image, Spec
+from dsec_events.model.spec import GRADES, Count, Healthcheck, Id, Image, Spec, Time
 
 MAIN = "main"
 """The id of the step of its first run. The next runs are `main-2`, `main-3` and so on."""
@@ -20,12 +20,15 @@ FIELDS = (
     "stop_timeout",
     "tty",
     "stdin_open",
+    "manual_start",
 )
 """The fields of a `Spec` that describe it."""
 FAILED = "main_process"
 """The `reason` of the `InvalidRequest` for one that failed at its start."""
 TIMED_OUT = "start_timeout"
 """The same for one that was not ready in time."""
+NOT_RUNNING = "main_not_running"
+"""The `reason` of the `Conflict` for a command that, with `manual_start`, needs it to run."""
 MAX_RESTARTS = 1000
 MAX_BACKOFF_SECONDS = 60.0
 MAX_DETAIL = 1000
@@ -56,11 +59,25 @@ _WAITS_FOR_GOOD = re.compile(
 )
 
 
+class MainRun(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One run of a main process that has `manual_start`."""
+
+    id: Id
+    """Its step's id, for `Sandbox.process`."""
+    number: Annotated[int, Meta(ge=1, le=MAX_RESTARTS + 1)]
+    retries: Annotated[int, Meta(ge=0, le=MAX_RESTARTS)] = 0
+    """How often the restart policy has started it since a client last did."""
+    started_at: Time
+    ended_at: Time | None = None
+    outcome: Id | None = None
+    """As in a `Result`, or `not_started` if its program, user or directory was wrong."""
+
+
 class MainStatus(Struct, frozen=True, kw_only=True, gc=False):
     """The state of a sandbox's main process, as its node last reported it."""
 
     state: Id
-    """`waiting`, `running`, `restarting` or `exited`."""
+    """`waiting`, `created` (with `manual_start`), `running`, `restarting` or `exited`."""
     ready: bool = False
     """Whether it has come through its start. This stays true whatever happens later."""
     health: Id | None = None
@@ -69,7 +86,9 @@ class MainStatus(Struct, frozen=True, kw_only=True, gc=False):
     exit_code: Count | None = None
     """That of the last run that ended."""
     detail: Annotated[str, Meta(max_length=MAX_DETAIL)] = ""
-    """What it is waiting for, or why it is unhealthy."""
+    """What it is waiting for, why it is unhealthy, or why it could not be run."""
+    run: MainRun | None = None
+    """With `manual_start`: its latest run, if it has had one."""
 
     def __str__(self) -> str:
         if self.state == "waiting":
@@ -177,6 +196,10 @@ def validate_main(spec: Spec) -> None:
         raise ValueError(f"a function keeps no process, so it has no `{given[0]}`; use a container")
     if given[0] != "ulimits" and not spec.command and spec.entrypoint in (UNSET, False):
         raise ValueError(f"`{given[0]}` needs a main process: give `command`, or `entrypoint=True`")
+    if spec.manual_start:
+        for name in ("member", "savepoints", "recover"):
+            if getattr(spec, name):
+                raise ValueError(f"`manual_start` cannot go with `{name}`")
     if spec.stop_signal is not UNSET:
         signal_number(spec.stop_signal)
     if test := spec.healthcheck and spec.healthcheck.test:

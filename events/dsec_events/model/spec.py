@@ -211,6 +211,10 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     stop_timeout: Annotated[float, Meta(ge=0, le=3600)] | UnsetType = UNSET
     tty: bool | UnsetType = UNSET
     stdin_open: bool | UnsetType = UNSET
+    manual_start: bool | UnsetType = UNSET
+    """Whether a client starts and stops its main process, and commands run only beside that."""
+    annotations: dict[Name, Any] | UnsetType = UNSET
+    """The caller's JSON, for what is too large for `labels`. It does not go to a node."""
     image_settings: ImageSettings | UnsetType = UNSET
     """Set by `fork`, `grade` and a replay. It goes into the resolved image, and not to a node."""
     ulimits: dict[Ulimit, tuple[_Limit, _Limit]] | UnsetType = UNSET
@@ -257,7 +261,7 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
 FEATURES = tuple(
     field.name
     for field in fields(Spec)
-    if field.default is UNSET and field.name != "image_settings"
+    if field.default is UNSET and field.name not in ("annotations", "image_settings")
 )
 
 

@@ -189,6 +189,17 @@ class SetNetwork(Action, frozen=True, kw_only=True, tag="set_network"):
     network: Network
 
 
+class StartMain(Action, frozen=True, kw_only=True, tag="start_main"):
+    """A client started the main process. The run itself is a later step."""
+
+
+class StopMain(Action, frozen=True, kw_only=True, tag="stop_main"):
+    """A client stopped the main process. `None` is the sandbox's own setting."""
+
+    signal: int | None = None
+    timeout: float | None = None
+
+
 class Rewind(Action, frozen=True, kw_only=True, tag="rewind"):
     to: Count
     """The step whose savepoint the sandbox went back to, or 0 for its start."""
@@ -222,6 +233,8 @@ AnyAction = (
     | Note
     | Rewind
     | Recover
+    | StartMain
+    | StopMain
 )
 A = TypeVar("A", bound=Action)
 
@@ -314,6 +327,8 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """For a snapshot: the first few files in `layer` that hold one of the sandbox's secrets."""
     stopped: bool = False
     """For a main process: it ran until the sandbox's stop ended it."""
+    not_started: bool = False
+    """For a command: its program, user or directory was wrong, and its output says which."""
 
 
 class Step(Struct, frozen=True, kw_only=True):

@@ -62,6 +62,20 @@ class MainProcess(Protocol):
     async def start_again(self, ports: int) -> None:
         """Start it after `halt`, and return once it is ready and listens on that many ports."""
 
+    async def next_status(self, known: MainStatus | None, seconds: float) -> MainStatus:
+        """Its status, once that is no longer the `known` one, or after so many seconds."""
+
+
+class ManualMainProcess(Protocol):
+    """What the steps of a sandbox with `manual_start` ask of its supervisor."""
+
+    @property
+    def takes_commands(self) -> bool: ...
+
+    async def start_main(self, asked_at: float) -> None: ...
+
+    async def stop_main(self, signal: int | None, timeout: float | None) -> None: ...
+
 
 @dataclass(frozen=True, slots=True)
 class NodeContext:
@@ -112,6 +126,7 @@ class SessionContext:
     main_run: str | None = None
     """If it has a main process: the id of its latest run, or of its first if that is to come."""
     main: MainProcess | None = None
+    manual_main: ManualMainProcess | None = None
     has_listened: bool = False
     """In a shared network namespace: whether its main process has been seen to listen."""
     reads: ReadWatch | None = None

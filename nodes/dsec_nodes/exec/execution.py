@@ -219,6 +219,7 @@ class Execution:
             stderr_size=stderr.end,
             stdout_cut=stdout.cut,
             stderr_cut=stderr.cut,
+            not_started=failure is not None,
         )
 
 

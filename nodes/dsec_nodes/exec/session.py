@@ -13,6 +13,7 @@ from dsec_events.masking.shared import untagged
 from dsec_events.model.errors import Conflict, InvalidRequest
 from dsec_events.model.spec import GRADES
 from dsec_events.model.steps import Payload, Rewind, Run, Snapshot, Step
+from dsec_nodes.exec import main_control
 from dsec_nodes.exec.cases import run_cases
 from dsec_nodes.exec.executor import Executor
 from dsec_nodes.exec.outline import check_mounts, compare_layers, outline
@@ -93,6 +94,8 @@ class Session:
         if isinstance(call, node_calls.MaskJson):
             secrets = self._context.defaults.secrets
             return wire.encode(node_calls.MaskedJson(secrets and secrets.mask_json(body)))
+        if isinstance(call, node_calls.WatchMain) and not main_control.is_running(self._context):
+            return wire.encode(await main_control.watch(self._context, call))
         self._calls += 1
         self.update_idle_time()
         try:
@@ -120,6 +123,8 @@ class Session:
                 return await read_output_file(context, call)
             case node_calls.Wait():
                 return await self.trajectory.state(call.id, call.wait)
+            case node_calls.WatchMain():
+                return await main_control.watch(context, call)
             case node_calls.Output():
                 return await read_output(context, call)
             case node_calls.Resize():
@@ -191,6 +196,8 @@ class Session:
                 if context.savepoints is not None:
                     await context.savepoints.settle()
                     context.gate.check(context.sandbox.id)
+        if isinstance(call, node_calls.Run) and context.lookup(call.id) is None:
+            main_control.check_takes_commands(context)
         return await self.trajectory.submit(call.id, kind.action_for(call, fields), call.wait)
 
     async def _enter(self) -> None:

@@ -14,7 +14,7 @@ from dsec_events.api.notes import check_note
 from dsec_events.model import steps
 from dsec_events.model.errors import InvalidRequest, Unavailable
 from dsec_events.model.steps import AnyAction, Ending, Payload, Step
-from dsec_nodes.exec import recover, rewind
+from dsec_nodes.exec import main_control, recover, rewind
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.executor import Executor
@@ -234,6 +234,10 @@ _TABLE: tuple[StepKind[Any], ...] = (
     StepKind(steps.Note, _nothing, _receive_note, can_resume=_always, enters=False),
     StepKind(steps.Rewind, rewind.rewind, check=rewind.check, can_resume=_always, uses_files=True),
     StepKind(steps.Recover, recover.recover, can_resume=_always, enters=False),
+    StepKind(steps.StartMain, main_control.start, check=main_control.check, can_resume=_always),
+    StepKind(
+        steps.StopMain, main_control.stop, check=main_control.check, can_resume=_always, urgent=True
+    ),
     StepKind(steps.SetNetwork, _set_network, can_resume=_always),
     StepKind(
         steps.WriteConsole,

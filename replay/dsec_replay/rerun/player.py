@@ -100,6 +100,8 @@ class Player:
             return
         await self._wait_for_output(step)
         state = await sending.begin(self._node, step, self._secrets, offline=self._offline)
+        if isinstance(step.action, steps.StartMain):  # the next step may be the run that it starts
+            state = await self._wait(state, math.inf)
         self._in_progress[step.id], self.numbers[step.step] = state, state.step
         run = step.action
         if (

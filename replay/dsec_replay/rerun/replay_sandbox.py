@@ -126,6 +126,7 @@ def spec_for(recording: Recording, image: Image) -> Spec:
         workdir=spec.workdir or image.workdir,
         job=None,
         labels={REPLAY_OF: recording.id},
+        annotations=UNSET,
         origin=None,
         image_settings=settings_of(image),
         **dict.fromkeys(SHARED, UNSET),

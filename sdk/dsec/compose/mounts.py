@@ -105,7 +105,7 @@ def tmpfs_of(service: Service) -> dict[str, Arguments]:
     found = {}
     for entry in service.tmpfs:
         path, _, options = entry.partition(":")
-        found[syntax.clean_path(path)] = dict(_tmpfs_options(options))
+        found[syntax.clean_path(path)] = dict(tmpfs_options(options))
     for mount in service.volumes:
         if mount.type == "tmpfs":
             settings = {"size_mb": mebibytes(mount.tmpfs.size), "mode": mount.tmpfs.mode}
@@ -113,7 +113,7 @@ def tmpfs_of(service: Service) -> dict[str, Arguments]:
     return found
 
 
-def _tmpfs_options(options: str) -> Iterator[tuple[str, Any]]:
+def tmpfs_options(options: str) -> Iterator[tuple[str, Any]]:
     for option in options.split(","):
         match option.partition("="):
             case ("exec" | "noexec", "", _):

@@ -58,7 +58,7 @@ _AS_BY_DEFAULT = {
     "driver": ("bridge", "local", "default"),
 }
 """The values that ask for what every sandbox has."""
-_WITHOUT_SECURITY_MODULES = ("label=disable", "apparmor=unconfined", "no-new-privileges=false")
+WITHOUT_SECURITY_MODULES = ("label=disable", "apparmor=unconfined", "no-new-privileges=false")
 
 
 def refusals(project: Project, allow_paths: Sequence[Path]) -> list[Refusal]:
@@ -125,7 +125,7 @@ def _service(service: Service, model: Model, paths: _Paths) -> Iterator[Refusal]
     if service.shares_network_of:
         shared = f"it shares the network of {service.shares_network_of}"
         yield from _given(service, dict.fromkeys(("hostname", "extra_hosts"), shared))
-        if "NET_RAW" in _capabilities(service.cap_add):
+        if "NET_RAW" in capabilities(service.cap_add):
             yield "cap_add", f"NET_RAW: {shared}, and only that service has raw sockets there"
     elif service.network_mode not in (None, "", "none", "bridge"):
         yield "network_mode", f"{service.network_mode}: only services share a network"
@@ -147,18 +147,18 @@ def _service(service: Service, model: Model, paths: _Paths) -> Iterator[Refusal]
             yield from _below(f"secrets[{index}]", owner)
 
 
-def _capabilities(names: Sequence[str]) -> set[str]:
+def capabilities(names: Sequence[str]) -> set[str]:
     return {name.upper().removeprefix("CAP_") for name in names}
 
 
 def _security(service: Service) -> Iterator[Refusal]:
-    added, dropped = _capabilities(service.cap_add), _capabilities(service.cap_drop)
+    added, dropped = capabilities(service.cap_add), capabilities(service.cap_drop)
     if beyond := sorted(added - CAPABILITIES):
         yield "cap_add", f"{', '.join(beyond)}: {_PRIVILEGE}"
     if (CAPABILITIES if "ALL" in dropped else CAPABILITIES & dropped) - added:
         yield "cap_drop", "a sandbox's capabilities are fixed"
     for option in service.security_opt:
-        if option.replace(":", "=", 1) not in _WITHOUT_SECURITY_MODULES:
+        if option.replace(":", "=", 1) not in WITHOUT_SECURITY_MODULES:
             yield "security_opt", f"{option}: a sandbox's confinement is fixed"
 
 

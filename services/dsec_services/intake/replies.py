@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from dsec_events.api import control_calls
+from dsec_events.api import control_calls, wire
 from dsec_events.api.control_calls import GroupInfo, Member, NodeStatus, Page, SandboxInfo, Status
 from dsec_events.api.jobs import JobInfo
 from dsec_events.api.sandbox_info import describe
@@ -74,6 +74,7 @@ def page(state: State, project: str, query: control_calls.List) -> Page:
             found.append(describe(state, sandbox))
             texts = (*spec.labels, *spec.labels.values(), *spec.layers, *spec.network)
             size += _INFO_BYTES + sum(map(len, texts))
+            size += len(wire.encode(spec.annotations)) if spec.annotations else 0
             if size > PAGE_BYTES:
                 return Page(found, after=sandbox.serial)
     return Page(found, after=None)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from dsec_events.api import subjects, wire
 from dsec_events.api.control_calls import Call, Create, List, Renew, SandboxInfo, SandboxRef
+from dsec_events.api.notes import check_note
 from dsec_events.api.sandbox_info import describe
 from dsec_events.fold import expiry
 from dsec_events.fold.verdicts import Verdict
@@ -153,6 +154,8 @@ class Intake(Service):
         return self.begin_create(event, args, now)
 
     def check_create(self, call: Incoming, args: Create) -> ev.Requested:
+        if args.annotations:
+            check_note(args.annotations, "`annotations`")
         event = ev.Requested(call.project, args.id or wire.new_id(), args.spec(), args.count)
         if len(names := event.spec.secret_names) > MAX_SECRETS:
             raise InvalidRequest(f"a sandbox may have {MAX_SECRETS} secrets, not {len(names)}")

@@ -95,8 +95,8 @@ class Dispatch:
         ref, request = _attempt_of(sandbox), self._state.request_of(sandbox)
         if sandbox.phase is Phase.PLACED:
             spec = request.spec
-            if spec.image_settings is not UNSET:
-                spec = replace(spec, image_settings=UNSET)
+            if spec.image_settings is not UNSET or spec.annotations is not UNSET:
+                spec = replace(spec, image_settings=UNSET, annotations=UNSET)
             if spec.networks and not spec.member:
                 declared = self._state.project(ref.project).networks
                 spec = replace(spec, networks=with_subnets(spec.networks, declared))

@@ -15,6 +15,7 @@ from dsec_events.model.main_process import NOT_STARTED, MainStatus
 from dsec_events.model.spec import MACHINES
 from dsec_nodes.agent.local_sandbox import LocalSandbox
 from dsec_nodes.agent.main_process.dependencies import Composition, Service
+from dsec_nodes.agent.main_process.manual import ManualSupervisor
 from dsec_nodes.agent.main_process.supervisor import Supervisor
 from dsec_nodes.agent.outbox import Entry, Outbox
 from dsec_nodes.exec.tasks import wait_at_most
@@ -48,7 +49,8 @@ class MainProcesses:
             composition.services[member.service] = service
         self._services[sandbox] = service, composition
         if has_main:
-            supervisor = self._supervisors[sandbox] = Supervisor(
+            kind = ManualSupervisor if spec.manual_start else Supervisor
+            supervisor = self._supervisors[sandbox] = kind(
                 session=sandbox.session,
                 service=service,
                 composition=composition,
@@ -74,6 +76,7 @@ class MainProcesses:
     def begin_ending(self, sandbox: LocalSandbox) -> None:
         if sandbox in self._services:
             self._services[sandbox][0].ending = True
+            self._services[sandbox][1].notify()
         if supervisor := self._supervisors.get(sandbox):
             supervisor.cancel()
 

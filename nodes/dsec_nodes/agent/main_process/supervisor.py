@@ -55,6 +55,12 @@ _PORT_GAPS_SECONDS = tuple(0.25 * 1.5**n for n in range(17))
 _PLACEHOLDER = re.compile(rf"{re.escape(MARK)}(\w+)[\w:]*]")
 
 
+def next_backoff(last: float, result: Ending) -> float:
+    """The seconds to wait before the restart that follows this result."""
+    backoff = 0 if result.duration >= STABLE_SECONDS else 2 * last
+    return min(max(backoff, MIN_BACKOFF_SECONDS), MAX_BACKOFF_SECONDS)
+
+
 @dataclass(eq=False, kw_only=True)
 class Supervisor:
     """Each run is an ordinary background step, and so happens at most once.
@@ -108,6 +114,14 @@ class Supervisor:
         if reads := self._context.reads:
             self._context.reads = None
             reads.close()
+
+    async def next_status(self, known: MainStatus | None, seconds: float) -> MainStatus:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.composition.until(lambda: self.status != known or self.service.ending)
+        if self.service.ending and self.status == known:
+            raise SandboxEnded(f"sandbox {self._context.sandbox.id} is ending")
+        return self.status
 
     async def stays_quiet(self) -> bool:
         return await self._threads.stay_quiet()
@@ -209,7 +223,7 @@ class Supervisor:
         """Run it for as long as its restart policy says, and return its last result."""
         spec, backoff = self._context.spec, 0.0
         while True:
-            await self._begin(run)
+            await self._begin(run, self.status.restarts)
             if self.status.state != "running":
                 self._update(state="running", health=self._checker and "starting", detail="")
             self._spawn("watch", self._watch())
@@ -223,9 +237,7 @@ class Supervisor:
                 ended(state="exited")
                 return result
             ended(state="restarting", restarts=restarts + 1)
-            backoff = 0 if result.duration >= STABLE_SECONDS else 2 * backoff
-            backoff = min(max(backoff, MIN_BACKOFF_SECONDS), MAX_BACKOFF_SECONDS)
-            await self.clock.sleep(backoff)
+            await self.clock.sleep(backoff := next_backoff(backoff, result))
 
     def _prepare(self) -> Run:
         """Restore the secrets in the spec's commands, and return the action of each run."""
@@ -251,9 +263,9 @@ class Supervisor:
             raise self._failure(f"needs the secret {found[1]}. Give it again in `secrets`.")
         return word
 
-    async def _begin(self, run: Run) -> None:
-        """Start the run that the status names, unless an earlier agent has."""
-        context, restarts = self._context, self.status.restarts
+    async def _begin(self, run: Run, restarts: int) -> None:
+        """Start the run that follows so many restarts, unless an earlier agent has."""
+        context = self._context
         while context.lookup(id := run_id(restarts)) is None:
             await self.wait_for_network()
             await self.clock.sleep(0)

@@ -18,6 +18,7 @@ MIN_GAP_SECONDS = 0.004
 QUIET_SECONDS = 0.25
 """It outlasts the pauses of a server that starts its workers one by one."""
 
+_PF_FORKNOEXEC = 0x40
 _SHELLS = frozenset({"sh", "ash", "bash", "dash"})
 
 
@@ -71,6 +72,10 @@ class Threads:
     def has_processes(self) -> bool:
         return bool(self._instance.threads())
 
+    def any_has_executed(self) -> bool:
+        """Whether any runs a program of its own, and is no longer a copy of the init."""
+        return any(not int(_stat(each)[6]) & _PF_FORKNOEXEC for each in self._instance.threads())
+
     async def groups_with_leaders(self) -> set[str]:
         return await asyncio.to_thread(_groups, threads := self._instance.threads()) & {*threads}
 
@@ -90,9 +95,9 @@ class Threads:
 def _stat(thread: str) -> list[str]:
     """The fields of proc_pid_stat(5) from the state on. One that has just ended was running."""
     try:
-        return Path(f"/proc/{thread}/stat").read_text("latin-1").rpartition(") ")[2].split()[:3]
+        return Path(f"/proc/{thread}/stat").read_text("latin-1").rpartition(") ")[2].split()[:7]
     except OSError:
-        return ["R", "", ""]
+        return ["R", *[""] * 5, str(_PF_FORKNOEXEC)]
 
 
 def _all_asleep(threads: list[str]) -> bool:
