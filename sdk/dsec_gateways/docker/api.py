@@ -1,20 +1,40 @@
 """The Docker Engine API's routes. Each kind of resource has a module with its own table of them."""
 
+import logging
+from collections.abc import AsyncIterator
+
 from aiohttp import web
 
-from dsec import AsyncClient
-from dsec_gateways.docker import errors, system
+import dsec
+from dsec_gateways.docker import errors, events, inspection, lifecycle, system
+from dsec_gateways.docker.containers import CONTAINERS, Containers
+from dsec_gateways.docker.events import EVENTS, Events
+from dsec_gateways.docker.extensions import EXTENSIONS, Extension
+from dsec_gateways.docker.ports import Ports
+from dsec_gateways.docker.runtime import RUNTIME, Runtime
 from dsec_gateways.docker.state import CLIENT, JOB
+
+log = logging.getLogger(__name__)
 
 _TABLES = [
     system.routes,
+    events.routes,
+    inspection.routes,
+    lifecycle.routes,
+]
+_EXTENSIONS: list[type[Extension]] = [
+    Ports,
 ]
 _PREFIXES = ("", r"/v{api_version:\d+\.\d+}")
 
 
-def application(client: AsyncClient, job: str | None) -> web.Application:
+def application(client: dsec.AsyncClient, job: str | None) -> web.Application:
     app = web.Application(middlewares=[errors.as_docker_answers])
     app[CLIENT], app[JOB] = client, job
+    app[EVENTS], app[RUNTIME] = Events(), Runtime(app)
+    app[CONTAINERS] = Containers(client, job, app[EVENTS], app[RUNTIME].adopt)
+    app[EXTENSIONS] = [kind() for kind in _EXTENSIONS]
+    app.cleanup_ctx.append(_running)
     app.add_routes(
         web.route(route.method, prefix + route.path, route.handler)
         for table in _TABLES
@@ -23,3 +43,17 @@ def application(client: AsyncClient, job: str | None) -> web.Application:
         for prefix in _PREFIXES
     )
     return app
+
+
+async def _running(app: web.Application) -> AsyncIterator[None]:
+    app[RUNTIME].spawn(_load(app))
+    yield
+    await app[RUNTIME].close()
+
+
+async def _load(app: web.Application) -> None:
+    """Ports and `AutoRemove` must not wait for a first request, which tries again."""
+    try:
+        await app[CONTAINERS].load()
+    except dsec.Error as error:
+        log.warning("could not look for Docker's containers: %s", error)

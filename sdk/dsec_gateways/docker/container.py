@@ -1,0 +1,153 @@
+"""One container: its sandbox, the record kept with that, and its state in Docker's words."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+import dsec
+from dsec_gateways.docker.config import Config
+from dsec_gateways.docker.events import Events
+
+RECORD = "docker"
+"""The key of the record among a sandbox's annotations, and of an amendment in a note."""
+NO_EXIT_CODE = -1
+"""The exit code of a container that the platform has failed, which no process can have."""
+_PAUSED_BY_A_CLIENT = ("requested", "job", "lease")
+
+
+class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """All that a later gateway needs to know of a container."""
+
+    name: str
+    image_id: str
+    config: Config
+    extra: dict[str, Any] = {}
+    """What the extensions keep."""
+    removed: bool = False
+    """Set for one whose sandbox had ended before."""
+
+
+class Container:
+    def __init__(
+        self, sandbox: dsec.AsyncSandbox, info: dsec.SandboxInfo, record: Record, events: Events
+    ) -> None:
+        assert info.main is not None
+        self.id, self.sandbox, self.record = sandbox.id, sandbox, record
+        self.info = info
+        """As last seen. It is not current for the main process."""
+        self.main = info.main
+        self.exits = 0
+        """How many runs this gateway has seen end."""
+        self.fault = ""
+        """Why its sandbox has ended, if not by its removal."""
+        self.removing = self.removed = self.is_being_restarted = False
+        self.lock = asyncio.Lock()
+        """Held for a start, a rename and a removal."""
+        self.readers = 0
+        self._events = events
+        self._changed = asyncio.Event()
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
+
+    @property
+    def runs(self) -> int:
+        """How many runs of the main process have begun."""
+        return self.main.run.number if self.main.run else 0
+
+    @property
+    def state(self) -> str:
+        """A pause that dsec made by itself is none here, as any call ends it."""
+        if self.fault:
+            return "dead"
+        if self.main.state == "running":
+            return "paused" if self.info.pause_reason in _PAUSED_BY_A_CLIENT else "running"
+        return "removing" if self.removing else self.main.state
+
+    @property
+    def is_running(self) -> bool:
+        """In the engine's sense, which includes a pause and the wait for a restart."""
+        return self.state in ("running", "paused", "restarting")
+
+    @property
+    def exit_code(self) -> int:
+        """That of its last run that ended."""
+        main = self.main
+        if self.fault and main.state in ("running", "restarting"):
+            return NO_EXIT_CODE
+        if main.exit_code is None:
+            return NO_EXIT_CODE if main.run and main.run.ended_at else 0
+        return main.exit_code
+
+    @property
+    def error(self) -> str:
+        return self.fault or ("" if self.main.state == "running" else self.main.detail)
+
+    def require_running(self) -> None:
+        match self.state:
+            case "paused":
+                raise dsec.Conflict(
+                    f"Container {self.name} is paused, unpause the container before exec"
+                )
+            case "restarting":
+                raise dsec.Conflict(
+                    f"Container {self.id} is restarting, wait until the container is running"
+                )
+            case state if state != "running":
+                why = f": {self.fault}" if self.fault else ""
+                raise dsec.Conflict(f"container {self.id} is not running{why}")
+
+    async def process(self, run: int) -> dsec.AsyncProcess:
+        """A run of the main process, from 0."""
+        return await self.sandbox.process(f"main-{run + 1}" if run else "main", latest=False)
+
+    async def refresh(self) -> None:
+        """Learn of a pause that another client asked for."""
+        if not self.fault:
+            with suppress(dsec.NotFound):
+                self.info = await self.sandbox.info()
+
+    async def amend(self, **changes: Any) -> None:
+        """Change fields of the record, by a note. `extra` adds to what that has."""
+        await self.sandbox.note({RECORD: changes})
+        self.record = amended(self.record, changes)
+
+    def emit(self, action: str, /, **attributes: str) -> None:
+        own = {**self.config.labels, "image": self.config.image, "name": self.name}
+        self._events.emit("container", action, self.id, **own | attributes)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Keep `AutoRemove` waiting, while a client still gets the output."""
+        self.readers += 1
+        try:
+            yield
+        finally:
+            self.readers -= 1
+            self.notify()
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def until(self, is_met: Callable[[], object]) -> None:
+        """Wait until a condition holds, or the container is removed or dead."""
+        while not (is_met() or self.removed or self.fault):
+            await self._changed.wait()
+
+    async def until_removed(self) -> None:
+        while not self.removed:
+            await self._changed.wait()
+
+
+def amended(record: Record, changes: dict[str, Any]) -> Record:
+    return replace(record, **changes | {"extra": record.extra | changes.get("extra", {})})
