@@ -16,7 +16,7 @@ import uvloop
 from msgspec.structs import replace
 
 from dsec._transport.discovery import with_sudo
-from dsec_cluster import backup, logformat, restoring, systemd
+from dsec_cluster import backup, logformat, restoring, scope, systemd
 from dsec_cluster.config import Config, resolve
 from dsec_cluster.flags import Overrides, apply
 from dsec_cluster.home import Home
@@ -60,6 +60,7 @@ def up(
         with home.lock(_LOCK) as held:
             if held:
                 config = apply(home, overrides)
+                scope.enter(home.root)
                 supervisor = Supervisor(home, config, separate=separate)
                 if detach:
                     _detach(home, config, supervisor)

@@ -1,16 +1,18 @@
-"""What systemd would do with the units, as far as that can be tried without one."""
+"""The units and the scope. Only a real systemd without sandboxes, or sandboxes without one."""
 
 import shlex
 import signal
 import socket
 import subprocess
+import sys
 from configparser import ConfigParser
 
 import pytest
 
 import dsec
 from dsec_nodes.isolation import hierarchy
-from tests.cluster import Cluster
+from tests.cluster import Cluster, until
+from tests.deployment.manager import running_systemd
 
 
 @pytest.fixture
@@ -62,3 +64,28 @@ def test_on_cgroup_v2_the_other_units_cgroup_is_used(monkeypatch):
     monkeypatch.setenv("DSEC_CGROUP", "/system.slice/none.service")
     with pytest.raises(dsec.Unavailable, match=r"no cgroup /sys/fs/cgroup/system\.slice/none"):
         hierarchy.own_cgroups()
+
+
+ENTER_SCOPE = """
+import subprocess, sys, pathlib
+from dsec_cluster import scope
+scope.enter(pathlib.Path(sys.argv[1]))
+print(pathlib.Path("/proc/self/cgroup").read_text().rpartition("0::")[2], end="")
+subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+"""
+
+
+def test_a_cluster_leaves_a_unit_that_an_oom_kill_would_stop(tmp_path):
+    def start(home, unit, *options):
+        command = ["systemd-run", "--scope", f"--unit={unit}", *options]
+        return systemd.run(*command, sys.executable, "-c", ENTER_SCOPE, home).stdout.split("/")[2]
+
+    with running_systemd(tmp_path) as systemd:
+        scope = start("/one", "pane")
+        assert scope.startswith("dsec-")
+        shown = [systemd.show(scope, name) for name in ("Delegate", "TasksMax", "ActiveState")]
+        assert shown == ["yes", "infinity", "active"]
+        assert systemd.show(scope, "OOMPolicy") in ("continue", "")  # before 253, scopes had none
+        until(lambda: systemd.show("pane.scope", "ActiveState") == "inactive")
+        assert start("/one", "later") == scope, "it joins the sandboxes that were kept"
+        assert start("/two", "own", "-p", "Delegate=yes") == "own.scope\n"

@@ -66,6 +66,7 @@ EXAMPLES = {
     "deployment": {
         "dsec init": Elsewhere("deployment/test_servers.py"),
         "dsec units": Elsewhere("deployment/test_systemd.py"),
+        "systemd-run": Elsewhere("deployment/test_systemd.py"),
         "pip install": Parsed("it needs a second release"),
         "dsec backup": Elsewhere("deployment/test_backup.py"),
     },

@@ -32,12 +32,17 @@ def doctor(
 
     Example: dsec doctor
     """
+    from dsec._transport.discovery import home
     from dsec_cluster import nats_binary
     from dsec_layers.checks import REQUIRED_PROGRAMS
     from dsec_nodes.container import Check, checks
 
     if fix:
         nats_binary.provide(output.say)
+    if sys.platform == "linux" and os.geteuid() == 0:
+        from dsec_cluster import scope
+
+        scope.enter(home())  # to check the cgroup that a cluster would have
     found = [*checks(), _check_nats(), *starmap(_check_program, REQUIRED_PROGRAMS.items())]
     found += starmap(_check_device, _DEVICES.items())
     notes = _notes() if sys.platform == "linux" else {}

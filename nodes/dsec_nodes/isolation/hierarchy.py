@@ -97,6 +97,12 @@ def own_cpuset() -> str | None:
     return _own_folders().get("cpuset")
 
 
+def own_unified_cgroup() -> str | None:
+    """This process's v2 cgroup, unless the host limits memory with v1."""
+    folders = _own_folders()
+    return None if "memory" in folders else folders.get(UNIFIED)
+
+
 def own_cgroups() -> dict[str, str]:
     """This process's folders in the one cgroup version that has every controller we need."""
     folders = _own_folders()
