@@ -47,6 +47,8 @@ _CGROUP_UNIT = """\
 # because systemd cannot start a process in a cgroup that shares out memory to those below it.
 [Unit]
 Description=The cgroup of dsec's sandboxes
+# Or needrestart would restart it after each update of libc.
+RefuseManualStop=yes
 
 [Service]
 Type=exec

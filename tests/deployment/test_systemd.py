@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 from configparser import ConfigParser
+from pathlib import Path
 
 import pytest
 
 import dsec
+from dsec_cluster.systemd import units
 from dsec_nodes.isolation import hierarchy
-from tests.cluster import Cluster, until
+from tests.cluster import DSEC, Cluster, until
 from tests.deployment.manager import running_systemd
 
 
@@ -89,3 +91,13 @@ def test_a_cluster_leaves_a_unit_that_an_oom_kill_would_stop(tmp_path):
         until(lambda: systemd.show("pane.scope", "ActiveState") == "inactive")
         assert start("/one", "later") == scope, "it joins the sandboxes that were kept"
         assert start("/two", "own", "-p", "Delegate=yes") == "own.scope\n"
+
+
+def test_the_sandboxes_unit_refuses_a_restart(tmp_path):
+    holder = "dsec-sandboxes.service"
+    (tmp_path / holder).write_text(units("dsec", Path(DSEC), [tmp_path])[holder])
+    with running_systemd(tmp_path) as systemd:
+        systemd.run("systemctl", "start", holder)
+        pid = systemd.show(holder, "MainPID")
+        assert "refused" in systemd.run("systemctl", "restart", holder, check=False).stderr
+        assert systemd.show(holder, "MainPID") == pid != "0"
