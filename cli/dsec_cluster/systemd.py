@@ -17,7 +17,8 @@ _CLUSTER_UNIT = """\
 [Unit]
 Description=dsec
 Wants=network-online.target
-After=network-online.target remote-fs.target {holder}
+# apport sets kernel.core_pattern, which a node reads as it starts.
+After=network-online.target remote-fs.target apport.service {holder}
 Requires={holder}
 RequiresMountsFor={mounts}
 StartLimitIntervalSec=0

@@ -14,6 +14,7 @@ NOBODY = 65534
 _CLONE_THREAD = 0x10000
 _CLONE_NEWUSER = 0x10000000
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 _CAPABILITY_VERSION_3 = 0x20080522
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 
@@ -48,8 +49,8 @@ def confine(folder: Path, memory_bytes: int) -> None:
         os.nice(5)
         Path("/proc/self/oom_score_adj").write_text("1000")
         resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _chroot_and_drop_privileges(folder)
+        _libc("prctl", _PR_SET_DUMPABLE, 0)  # a limit of 0 would not stop a piped core_pattern
         _libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)  # only now: a change of user clears it
         if os.getppid() != parent:
             raise SystemExit

@@ -1,4 +1,4 @@
-"""Keeps containers' core dumps off the host, whose `kernel.core_pattern` they share.
+"""Keeps sandboxes' core dumps off the host, whose `kernel.core_pattern` they share.
 
 Where the pattern is a file's name, the kernel writes that file in the container, so a workload may
 turn dumps on. Where it is a program, such as systemd-coredump, the kernel runs that on the host at
@@ -7,6 +7,7 @@ every limit except 1 byte. There the limit is 1, and a request to change it succ
 
 import errno
 import resource
+from contextlib import suppress
 from pathlib import Path
 
 from dsec_nodes.isolation import seccomp
@@ -22,9 +23,17 @@ def confine(plan: Plan) -> None:
     if hard == resource.RLIM_INFINITY and _stay_in_container():
         plan.call("prlimit64", 0, resource.RLIMIT_CORE, (0, hard), 0)
     else:
-        limit = 1 if hard else 0  # the node may lack the right to raise it
-        plan.call("prlimit64", 0, resource.RLIMIT_CORE, (limit, limit), 0)
+        forbid(plan)
         seccomp.install(plan, _fixed_limit_filter())
+
+
+def forbid(plan: Plan) -> None:
+    """Add the step that sets the limit to 1 byte, which stops a dump to a file or a program."""
+    if not resource.getrlimit(resource.RLIMIT_CORE)[1]:
+        with suppress(ValueError):  # the node lacks the right to raise it
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 1))
+    limit = 1 if resource.getrlimit(resource.RLIMIT_CORE)[1] else 0
+    plan.call("prlimit64", 0, resource.RLIMIT_CORE, (limit, limit), 0)
 
 
 def _stay_in_container() -> bool:

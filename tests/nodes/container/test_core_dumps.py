@@ -1,10 +1,15 @@
 """The host's real pattern is never changed: the node reads a copy of its settings."""
 
 import resource
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from dsec_nodes.isolation import core_dumps
+from dsec_nodes.isolation.launcher import Launcher
+from dsec_nodes.machine.firecracker import jail as firecracker_jail
+from dsec_nodes.machine.qemu import jail as qemu_jail
 from tests.nodes.container.shell import output
 
 pytestmark = pytest.mark.skipif(
@@ -35,3 +40,10 @@ async def test_the_limit_changes_only_where_dumps_stay_inside(host, backend, sta
     script = f"set -e; {show}; ulimit -c unlimited; {show}; ulimit -c 0; {show}"
     shown = await output(await backend.start(start_params()), script)
     assert shown.split() == limits.split()
+
+
+def test_a_monitors_limit_is_the_one_that_stops_a_program():
+    resources = SimpleNamespace(network_namespace="/proc/self/ns/net")
+    for plan in (qemu_jail.launcher_plan(resources), firecracker_jail._launcher_plan(resources)):
+        with closing(Launcher(plan)) as launcher:
+            assert resource.prlimit(launcher.pid, resource.RLIMIT_CORE) == (1, 1)

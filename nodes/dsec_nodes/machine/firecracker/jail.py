@@ -7,7 +7,6 @@ needs is mounted into it. So the files may be on any file system, and nothing is
 import asyncio
 import errno
 import os
-import resource
 import socket
 import stat
 import struct
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Self
 
 from dsec_nodes.host import linux
+from dsec_nodes.isolation import core_dumps
 from dsec_nodes.isolation.launcher import Launcher
 from dsec_nodes.isolation.plan import PassedFd, Plan
 from dsec_nodes.machine import console, process
@@ -149,7 +149,7 @@ def _launcher_plan(resources: VmResources) -> Plan:
     plan = Plan()
     plan.call("setns", plan.open(str(resources.network_namespace), os.O_RDONLY), linux.CLONE_NEWNET)
     plan.call("setgroups", 0, 0)
-    plan.call("prlimit64", 0, resource.RLIMIT_CORE, (0, 0), 0)
+    core_dumps.forbid(plan)  # one would hold the guest's memory
     return plan
 
 

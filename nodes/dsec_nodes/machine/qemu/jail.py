@@ -5,6 +5,7 @@ import resource
 import stat
 
 from dsec_nodes.host import linux
+from dsec_nodes.isolation import core_dumps
 from dsec_nodes.isolation.plan import PassedFd, Plan
 from dsec_nodes.machine import console
 from dsec_nodes.machine.qemu.command import DISK, RAM, SCREEN, SOCKETS, Command
@@ -21,7 +22,7 @@ def launcher_plan(resources: VmResources) -> Plan:
     plan.call("setns", plan.open(str(resources.network_namespace), os.O_RDONLY), linux.CLONE_NEWNET)
     plan.call("unshare", linux.CLONE_NEWIPC)
     plan.call("setgroups", 0, 0)
-    plan.call("prlimit64", 0, resource.RLIMIT_CORE, (0, 0), 0)
+    core_dumps.forbid(plan)  # one would hold the guest's memory
     plan.call("prctl", linux.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     return plan
 
