@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import stat
 import struct
 import threading
 from collections import deque
@@ -57,7 +58,7 @@ def attach(file: int, flags: int = 0, label: str = "") -> LoopDevice:
                 on_failure.pop_all()
                 return LoopDevice(number, fd)
         except OSError as error:
-            if error.errno not in (errno.EBUSY, errno.ENXIO, errno.EEXIST):  # another was first
+            if error.errno not in (errno.EBUSY, errno.ENXIO):  # another was first
                 raise
     raise OSError(errno.EBUSY, f"other processes took {_MAX_ATTEMPTS} free loop devices in a row")
 
@@ -77,11 +78,19 @@ def _next_free() -> int:
 
 
 def _open(number: int, mode: int) -> int:
+    path = f"/dev/loop{number}"
     try:
-        return os.open(f"/dev/loop{number}", mode)
-    except FileNotFoundError:
+        return os.open(path, mode)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENXIO):
+            raise
+    with suppress(FileExistsError):
         _control(_CTL_ADD, number)
-        return os.open(f"/dev/loop{number}", mode)
+    # A container's /dev is a copy of the host's, to which the kernel adds nothing.
+    major, minor = map(int, Path(f"/sys/block/loop{number}/dev").read_text().split(":"))
+    with suppress(FileExistsError):
+        os.mknod(path, stat.S_IFBLK | 0o600, os.makedev(major, minor))
+    return os.open(path, mode)
 
 
 def _control(request: int, number: int = 0) -> int:
