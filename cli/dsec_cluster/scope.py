@@ -25,7 +25,7 @@ def enter(home: Path) -> None:
         return
     if (own := hierarchy.own_unified_cgroup()) is None or _is_delegated(PurePosixPath(own)):
         return
-    top = next(each for each in (Path(own), *Path(own).parents) if each.is_mount())
+    top = hierarchy.own_and_above(hierarchy.UNIFIED)[-1]
     name = f"dsec-{hashlib.sha256(bytes(home.resolve())).hexdigest()[:16]}"
     # The scope of sandboxes that were kept would end with the last of them, unless we join it.
     for scope in (top / _SLICE).glob(f"{name}-*.scope"):

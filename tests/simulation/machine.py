@@ -227,9 +227,9 @@ class Machine:
 
 
 def host_module(clock):
-    """Stands in for `dsec_nodes.host.resources`."""
+    """Stands in for `dsec_nodes.host.resources`, and for `node_limits`."""
     return SimpleNamespace(
-        capacity=lambda _, backends, sandboxes: Capacity(
+        capacity=lambda _, backends, sandboxes, **limits: Capacity(
             features=FEATURES,
             backends=backends,
             cpus=8,
@@ -237,6 +237,7 @@ def host_module(clock):
             disk_mb=1 << 20,
             sandboxes=sandboxes,
         ),
+        cores=lambda: 8,
         memory=lambda: clock.running.machine.memory(),
         stalled_percent=lambda: 0.0,
         disk_free_mb=lambda _: 1 << 20,

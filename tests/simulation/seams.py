@@ -61,6 +61,7 @@ def simulated(clock, network, rng, reached):
         reconciler: {"Journal": machine.Journal},
         node_agent: {
             "resources": machine.host_module(clock),
+            "node_limits": machine.host_module(clock),
             "NodeFolder": lambda folder: folder,
             "Admission": functools.partial(Admission, clock=clock.monotonic),
             "EgressManager": machine.EgressManager,

@@ -1,10 +1,12 @@
 """A cluster in what a privileged pod has: its own /dev, a home on overlayfs, and limits."""
 
 import subprocess
+import tempfile
 
 import pytest
 
 import dsec
+from dsec_nodes.isolation import hierarchy
 from tests.cluster import Cluster
 
 pytestmark = pytest.mark.slow
@@ -20,12 +22,27 @@ echo && exec cat
 
 
 @pytest.fixture(scope="module")
-def pod(tmp_path_factory):
+def limited():
+    """The files by which a process joins cgroups with half a CPU and 2 GiB."""
+    own = hierarchy.own_cgroups()
+    if hierarchy.UNIFIED in own:
+        pytest.skip("on cgroup v2, the tests' own cgroup cannot both hold them and limit a child")
+    cpu, memory = (tempfile.mkdtemp(prefix="pod-", dir=own[name]) for name in ("cpu", "memory"))
+    hierarchy.write(f"{cpu}/cpu.cfs_quota_us", 50_000)
+    hierarchy.write(f"{memory}/memory.limit_in_bytes", 2 << 30)
+    yield f"{cpu}/cgroup.procs {memory}/cgroup.procs"
+    hierarchy.remove(cpu)
+    hierarchy.remove(memory)
+
+
+@pytest.fixture(scope="module")
+def pod(tmp_path_factory, limited):
     folder, pipe = tmp_path_factory.mktemp("pod"), subprocess.PIPE
     command = ["unshare", "--mount", "sh", "-ec", POD, "-", folder]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe) as holder:
         assert holder.stdout.readline()
-        cluster = Cluster(enter=["nsenter", f"--target={holder.pid}", "--mount"])
+        join = ["sh", "-c", f'echo $$ | tee {limited} >/dev/null; exec "$@"', "-"]
+        cluster = Cluster(enter=["nsenter", f"--target={holder.pid}", "--mount", *join])
         cluster.env["DSEC_HOME"] = str(folder / "root/home")
         with cluster, dsec.Client(cluster.dsec("url").stdout.strip()) as client:
             yield client
@@ -37,3 +54,9 @@ def test_a_layer_that_deletes_a_file_is_made_and_mounted(pod):
         (second,) = first.fork(1)
         with second:
             assert second.run("ls /new /etc/group 2>/dev/null").text == "/new\n"
+
+
+def test_the_node_has_the_pods_size(pod):
+    assert [*pod.sql("select cpus, memory_mb from nodes")] == [{"cpus": 1, "memory_mb": 2048}]
+    with pytest.raises(dsec.Error, match="memory"):
+        pod.create("busybox", memory_mb=4096)

@@ -13,6 +13,7 @@ import pytest
 import dsec
 from dsec_events.api import wire
 from dsec_nodes.agent import meters
+from dsec_nodes.isolation import node_limits
 from tests.cluster import Cluster, until
 
 BURN = "awk 'BEGIN { for (i = 0; i < 1000000; i++) n += i }'"
@@ -166,9 +167,8 @@ def test_totals_by_job_and_label_add_up_to_what_a_parent_sees(cluster, client):
 def test_a_node_shows_what_the_host_has_and_holds(client):
     with client.create("busybox"):
         [node] = client.sql("select * from nodes")
-    total_kb = int(Path("/proc/meminfo").read_text().split()[1])
     assert (node["name"], node["state"], node["sandboxes"] > 0) == ("local", "up", True)
-    assert (node["cpus"], node["memory_mb"]) == (len(os.sched_getaffinity(0)), total_kb // 1024)
+    assert (node["cpus"], node["memory_mb"]) == (node_limits.cores(), node_limits.memory().total_mb)
 
 
 @pytest.mark.slow

@@ -50,6 +50,7 @@ from dsec_nodes.cache.folder import CacheFolder
 from dsec_nodes.exec import ExecServer, Journals
 from dsec_nodes.host import resources
 from dsec_nodes.host.contention import CORES
+from dsec_nodes.isolation import node_limits
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
 from dsec_nodes.network.manager import EgressManager
@@ -112,17 +113,22 @@ class NodeAgent:
         self._name = settings.name
         self._folder = NodeFolder(settings.folder)
         self._backends = backends
-        whole = resources.capacity(settings.folder, tuple(backends), settings.max_sandboxes)
+        self._memory = node_limits.memory()
+        whole = resources.capacity(
+            settings.folder,
+            tuple(backends),
+            settings.max_sandboxes,
+            cpus=node_limits.cores(),
+            memory_mb=min(self._memory.total_mb, settings.memory_mb or self._memory.total_mb),
+        )
         self._capacity = replace(
             whole,
-            memory_mb=min(whole.memory_mb, settings.memory_mb or whole.memory_mb),
             overcommit=settings.overcommit,
             missing=missing,
             directories={each.name: each.access for each in settings.directories},
         )
         self._admission = Admission(self._capacity)
         self._load, self._measured_at = Load(0.0, 0.0), 0.0
-        self._memory = resources.memory()
         self._tasks = asyncio.TaskGroup()
         self._outbox = Outbox(bus, settings.name, self._folder.outbox)
         self._audit = Audit(settings.name, self._outbox.append)
@@ -342,7 +348,7 @@ class NodeAgent:
 
     def _measure(self, *, sandboxes: bool = True) -> None:
         """Read the host's memory, which visits every loop device, and what sandboxes use."""
-        self._memory, self._measured_at = resources.memory(), time.monotonic()
+        self._memory, self._measured_at = node_limits.memory(), time.monotonic()
         if sandboxes:
             loads = [backend.load() for backend in self._backends.values()]
             self._load = Load(

@@ -46,6 +46,7 @@ from dsec_nodes.exec.tasks import Tasks
 from dsec_nodes.exec.vm_executor import VmExecutor
 from dsec_nodes.function.instance import StatelessSandbox
 from dsec_nodes.host.cpu_priority import CpuPriority
+from dsec_nodes.isolation import node_limits
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class ExecServer:
             Snapshots(bus, node, store),
             Tasks(),
             audit,
-            CpuPriority(),
+            CpuPriority(node_limits.cores()),
             SavepointWorkers(Appender(bus, TRAJECTORIES, node)),
         )
         self.takeovers = Takeovers(self._node)

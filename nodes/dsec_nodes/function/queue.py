@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from dsec_events.model.errors import Error
-from dsec_nodes.host.contention import CORES, CpuTimes
+from dsec_nodes.host.contention import CpuTimes
 from dsec_nodes.host.cpu_priority import try_cpu_weight
+from dsec_nodes.isolation import node_limits
 
 CALLS_PER_CORE = 2
 """One-CPU calls admitted for each core. The second runs while the first is being replaced."""
@@ -53,8 +54,8 @@ class CallQueue:
     together get what they would if all ran at once, and each finishes sooner.
     """
 
-    def __init__(self, cores: int = CORES) -> None:
-        self._cores = cores
+    def __init__(self, cores: int | None = None) -> None:
+        self._cores = cores or node_limits.cores()
         self._waiting: dict[str, deque[Ticket]] = {}  # the longest unserved project first
         self._holding: set[Ticket] = set()
         self._timer: asyncio.TimerHandle | None = None

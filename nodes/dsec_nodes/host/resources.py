@@ -1,6 +1,5 @@
 """The host's CPUs, memory and disk: their size, and how much is free."""
 
-import os
 import platform
 import resource
 import shutil
@@ -17,12 +16,14 @@ class Memory(NamedTuple):
     swap_free_mb: int
 
 
-def capacity(folder: Path, backends: tuple[str, ...], max_sandboxes: int) -> Capacity:
+def capacity(
+    folder: Path, backends: tuple[str, ...], max_sandboxes: int, *, cpus: int, memory_mb: int
+) -> Capacity:
     return Capacity(
         features=FEATURES,
         backends=backends,
-        cpus=len(os.sched_getaffinity(0)),
-        memory_mb=memory().total_mb,
+        cpus=cpus,
+        memory_mb=memory_mb,
         # Sandboxes' disks are sparse, so even a small host can give one the default size.
         disk_mb=max(shutil.disk_usage(folder).total >> 20, Spec(image="any").disk_mb),
         sandboxes=max_sandboxes,

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from contextlib import suppress
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from dsec_events.model.errors import Unavailable
 
@@ -95,6 +95,14 @@ def own_pressure_cgroup() -> str | None:
 def own_cpuset() -> str | None:
     """This process's cgroup in v1's cpuset hierarchy, if that is mounted."""
     return _own_folders().get("cpuset")
+
+
+def own_and_above(controller: str) -> list[Path]:
+    """This process's cgroup for a controller, and each one above it that is mounted."""
+    folders = _own_folders()
+    if (own := folders.get(controller) or folders.get(UNIFIED)) is None:
+        return []
+    return [each for each in (Path(own), *Path(own).parents) if (each / "cgroup.procs").exists()]
 
 
 def own_unified_cgroup() -> str | None:

@@ -17,7 +17,7 @@ from dsec_events.model import spec
 from dsec_events.model.errors import InvalidRequest, Unavailable
 from dsec_events.model.spec import FIXED_IN_A_FORK, Origin, Spec
 from dsec_nodes.backend import Instance, Load, StartParams
-from dsec_nodes.isolation import disk, rootfs
+from dsec_nodes.isolation import disk, node_limits, rootfs
 from dsec_nodes.isolation.validation import validate
 from dsec_nodes.machine import devices, kernel
 from dsec_nodes.machine.disk_cache import owned_key
@@ -29,8 +29,6 @@ from dsec_nodes.machine.vmm import BootDisk, Hardware, Kernel, VmmDriver, VmReso
 
 logger = logging.getLogger(__name__)
 
-MAX_BOOTING = os.cpu_count() or 1
-"""Concurrent boots. Each keeps a core busy."""
 TEMPLATE_SECONDS = 30.0
 """A template counts as broken if a guest restored from it is silent for this long."""
 _TRIM_SECONDS = 60.0
@@ -54,7 +52,7 @@ class MachineBackend:
         self._kernel: Kernel | None = None
         self._trimming: asyncio.Task[NoReturn] | None = None
         self._opening = asyncio.Lock()
-        self._booting = asyncio.Semaphore(MAX_BOOTING)
+        self._booting = asyncio.Semaphore(node_limits.cores())  # each boot keeps a core busy
 
     async def start(self, params: StartParams) -> Instance:
         if params.disk is not None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from dsec_events.model.errors import Error, InvalidRequest, Problem
 from dsec_events.model.main_process import FAILED, MainStatus
 from dsec_events.model.spec import Condition, Membership
-from dsec_nodes.host.contention import CORES, CpuTimes
+from dsec_nodes.host.contention import CpuTimes
+from dsec_nodes.isolation import node_limits
 
 _GOALS = {"started": "start", "healthy": "be healthy", "completed": "complete"}
 
@@ -95,7 +96,7 @@ class Composition:
         for each in self.services.values():
             with suppress(OSError, Error):  # it has ended
                 seconds += 0.0 if each is own else each.cpu_times().used
-        return seconds / CORES
+        return seconds / node_limits.cores()
 
     def stopping_dependants(self, own: Membership) -> list[Service]:
         return [

@@ -11,7 +11,7 @@ from dsec_events.model.errors import Unavailable
 from dsec_events.model.spec import Spec, Usage
 from dsec_nodes.backend import Load
 from dsec_nodes.host.contention import CpuTimes
-from dsec_nodes.isolation import hierarchy
+from dsec_nodes.isolation import hierarchy, node_limits
 from dsec_nodes.isolation.hierarchy import UNIFIED, read, write
 from dsec_nodes.isolation.plan import Plan, StepResult
 
@@ -21,7 +21,6 @@ INIT_GROUP = 1 << 30
 """The host group of every init. It is above all that useradd puts in /etc/subgid."""
 MANY_SANDBOXES = 256
 """With fewer on a node, no kernel operation is slow enough to be worth a pool."""
-INITS_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 CPU_PERIOD_US = 100_000  # the kernel's default
 _CORES = os.cpu_count() or 1
 MIB = 1 << 20
@@ -214,7 +213,12 @@ class Cgroups(ABC):
 
 
 def cpu_quota_us(spec: Spec) -> int:
-    return round(min(spec.cpus, _CORES) * CPU_PERIOD_US)
+    quota = round(min(spec.cpus, _CORES) * CPU_PERIOD_US)
+    return int(min(quota, node_limits.cpu_quota() * CPU_PERIOD_US))  # or v1 would refuse it
+
+
+def inits_memory_bytes() -> int:
+    return node_limits.memory().total_mb * MIB // 2
 
 
 def replace_cgroup(plan: Plan, cgroup: str) -> None:

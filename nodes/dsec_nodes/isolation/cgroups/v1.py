@@ -9,7 +9,6 @@ from dsec_events.model.spec import Spec, Usage
 from dsec_nodes.backend import Load
 from dsec_nodes.isolation import hierarchy, sysfs
 from dsec_nodes.isolation.cgroups.base import (
-    INITS_MEMORY_BYTES,
     LATENCY_WEIGHT,
     MIB,
     PREFIX,
@@ -17,6 +16,7 @@ from dsec_nodes.isolation.cgroups.base import (
     Cgroups,
     add_qos_steps,
     cpu_quota_us,
+    inits_memory_bytes,
     limit_pids,
     replace_cgroup,
 )
@@ -42,7 +42,7 @@ class CgroupsV1(Cgroups):
         self._reuses = list(folders.values()).count(folders["memory"]) == 1
         inits = f"{folders['memory']}/inits"
         os.makedirs(inits, exist_ok=True)
-        write(f"{inits}/memory.limit_in_bytes", INITS_MEMORY_BYTES)
+        write(f"{inits}/memory.limit_in_bytes", inits_memory_bytes())
         # Beside the sandboxes, as `cpu.idle` only counts between siblings.
         os.makedirs(f"{folders['cpu']}/inits", exist_ok=True)
         write(f"{folders['cpu']}/inits/cpu.shares", 1024 * LATENCY_WEIGHT)

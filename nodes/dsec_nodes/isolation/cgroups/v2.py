@@ -13,7 +13,6 @@ from dsec_nodes.isolation import hierarchy, sysfs
 from dsec_nodes.isolation.cgroups.base import (
     CPU_PERIOD_US,
     INIT_GROUP,
-    INITS_MEMORY_BYTES,
     LATENCY_WEIGHT,
     MIB,
     PREFIX,
@@ -21,6 +20,7 @@ from dsec_nodes.isolation.cgroups.base import (
     Cgroups,
     add_qos_steps,
     cpu_quota_us,
+    inits_memory_bytes,
     limit_pids,
     replace_cgroup,
 )
@@ -43,7 +43,7 @@ class CgroupsV2(Cgroups):
         _enable_controllers(os.path.dirname(self._root))
         write(f"{self._root}/cgroup.subtree_control", _ENABLE)
         os.makedirs(f"{self._root}/inits", exist_ok=True)
-        write(f"{self._root}/inits/memory.max", INITS_MEMORY_BYTES)
+        write(f"{self._root}/inits/memory.max", inits_memory_bytes())
         write(f"{self._root}/inits/cpu.weight", 100 * LATENCY_WEIGHT)
         # Starting a child in another cgroup needs write access to `cgroup.procs` of the target
         # and of the common ancestor. An init can reach no target but its own.
