@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from dsec_events.model.spec import FEATURES, Capacity, Spec
 
+CPUINFO = Path("/proc/cpuinfo")
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "model name", "stepping", "microcode", "flags")
+
 
 class Memory(NamedTuple):
     total_mb: int
@@ -29,6 +32,13 @@ def capacity(
         sandboxes=max_sandboxes,
         architecture=platform.machine(),
     )
+
+
+def identity() -> list[str]:
+    """The CPU's model and features, and the kernel. A VM's snapshot is safe only on the same."""
+    first_cpu = CPUINFO.read_text().partition("\n\n")[0].splitlines()
+    described = [line for line in first_cpu if line.partition(":")[0].strip() in _CPU_FIELDS]
+    return [*described, platform.release(), platform.version()]
 
 
 def raise_file_limit() -> None:

@@ -17,6 +17,7 @@ from dsec_events.model import spec
 from dsec_events.model.errors import InvalidRequest, Unavailable
 from dsec_events.model.spec import FIXED_IN_A_FORK, Origin, Spec
 from dsec_nodes.backend import Instance, Load, StartParams
+from dsec_nodes.host.resources import identity
 from dsec_nodes.isolation import disk, node_limits, rootfs
 from dsec_nodes.isolation.validation import validate
 from dsec_nodes.machine import devices, kernel
@@ -52,6 +53,7 @@ class MachineBackend:
         self._kernel: Kernel | None = None
         self._trimming: asyncio.Task[NoReturn] | None = None
         self._opening = asyncio.Lock()
+        self._host = identity()
         self._booting = asyncio.Semaphore(node_limits.cores())  # each boot keeps a core busy
 
     async def start(self, params: StartParams) -> Instance:
@@ -183,7 +185,8 @@ class MachineBackend:
             if self._options.templates:
                 contents = [revisions.get(Path(layer)) for layer in layers]
                 parts = (VERSION, vmm, self._vmm.version, hardware, layout.locations, contents)
-                key = owned_key(params.project, *parts)  # its guests share pages and addresses
+                # For one project, as its guests share pages and addresses.
+                key = owned_key(params.project, *parts, self._host)
                 await self._prepare_by_template(registry, machine, layout.locations, key)
             else:
                 await self._boot(machine, layout.locations)
