@@ -10,6 +10,7 @@ from dsec_nodes.container import ContainerBackend
 from dsec_nodes.guest import InitClient, Program
 from dsec_nodes.host.contention import Contention, CpuTimes
 from dsec_nodes.isolation import hierarchy
+from dsec_nodes.isolation.cpu_balancer import CpuBalancer
 from tests.neighbours import CORES, SPIN
 from tests.waiting import eventually
 
@@ -66,6 +67,7 @@ def test_the_cpu_time_that_it_got_always_counts(cpus, steps):
 async def containers(request, tmp_path, monkeypatch):
     if request.param == "schedstat":
         monkeypatch.setattr(hierarchy, "own_pressure_cgroup", lambda: None)
+    monkeypatch.setattr(CpuBalancer, "spread", lambda *_: None)  # the tests crowd one core
     backend = await ContainerBackend.open(tmp_path / "node")
     yield backend
     for instance in (await backend.recover()).values():

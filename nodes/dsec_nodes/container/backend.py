@@ -17,6 +17,7 @@ from dsec_nodes.container.instance import Container
 from dsec_nodes.container.sandbox_disk import ContainerDisk
 from dsec_nodes.isolation import container_plan, mounts, requirements, rootfs
 from dsec_nodes.isolation.cgroups import Cgroups, open_cgroups
+from dsec_nodes.isolation.cpu_balancer import CpuBalancer
 from dsec_nodes.isolation.disk_pool import DiskPool
 from dsec_nodes.isolation.launcher import Launcher
 from dsec_nodes.isolation.layer_devices import LayerDevices
@@ -69,6 +70,7 @@ class ContainerBackend:
                 raise Unavailable(f"another node uses {folder}; give each its own") from None
             self._cgroups = open_cgroups(folder)
             stack.callback(self._cgroups.close)
+            stack.callback(CpuBalancer(self._cgroups).close)
             self._layers = LayerDevices()
             stack.callback(self._layers.close)
             self._disks = DiskPool(self._disk_files)

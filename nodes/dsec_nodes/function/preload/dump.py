@@ -255,7 +255,8 @@ def is_running(thread: str) -> bool:
 def inherited(pid: int) -> tuple[object, ...]:
     """What a call gets from the init, and not from the checkpoint."""
     settings = [status(pid, key) for key in ("Umask", "Uid", "Gid", "Seccomp_filters")]
-    scheduling = os.sched_getaffinity(pid), os.getpriority(os.PRIO_PROCESS, pid)
+    # The node may move a process to other cores, but never to more or fewer.
+    scheduling = len(os.sched_getaffinity(pid)), os.getpriority(os.PRIO_PROCESS, pid)
     return settings, scheduling, read(f"/proc/{pid}/limits"), os.readlink(f"/proc/{pid}/cwd")
 
 

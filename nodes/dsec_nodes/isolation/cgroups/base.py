@@ -131,7 +131,7 @@ class Cgroups(ABC):
     def swapped_bytes(self, name: str) -> int: ...
 
     @abstractmethod
-    def _cpu_seconds(self, name: str) -> tuple[float, float]:
+    def cpu_seconds(self, name: str) -> tuple[float, float]:
         """How long the workload has run, and how long it has been throttled."""
 
     @abstractmethod
@@ -139,7 +139,7 @@ class Cgroups(ABC):
         """The ids of the workload's threads."""
 
     def cpu_times(self, name: str) -> CpuTimes:
-        used, throttled = self._cpu_seconds(name)
+        used, throttled = self.cpu_seconds(name)
         if (stalled := self.stalled_seconds(name, "cpu")) is not None:
             return CpuTimes(used, throttled, stalled)
         waits = {}

@@ -171,7 +171,7 @@ class CgroupsV1(Cgroups):
             int(read(f"{self.path_of('memory', name)}/memory.max_usage_in_bytes")) / MIB,
         )
 
-    def _cpu_seconds(self, name: str) -> tuple[float, float]:
+    def cpu_seconds(self, name: str) -> tuple[float, float]:
         used = int(read(f"{self.path_of('cpuacct', name)}/cpuacct.usage"))
         return used / 1e9, counter(f"{self.path_of('cpu', name)}/cpu.stat", "throttled_time") / 1e9
 

@@ -132,7 +132,7 @@ class CgroupsV2(Cgroups):
         peak = int(read(f"{commands}/memory.peak"))
         return Usage(counter(f"{commands}/cpu.stat", "usage_usec") / 1e6, peak / MIB)
 
-    def _cpu_seconds(self, name: str) -> tuple[float, float]:
+    def cpu_seconds(self, name: str) -> tuple[float, float]:
         stat = hierarchy.counters(f"{self.path_of(UNIFIED, name)}/cpu.stat")
         return int(stat["usage_usec"]) / 1e6, int(stat["throttled_usec"]) / 1e6
 
