@@ -13,6 +13,7 @@ from dsec_layers.upper import Ids
 from dsec_nodes.backend import StartParams
 from dsec_nodes.host import linux
 from dsec_nodes.isolation import (
+    apparmor,
     core_dumps,
     id_maps,
     loopback,
@@ -74,6 +75,7 @@ def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     would pay for every mount that the host has.
     """
     plan = Plan()
+    apparmor.leave_host_profiles(plan)
     build_scaffold(plan, root, cgroups.folders, INIT, rootfs.this_host(), ksm=ksm)
     core_dumps.confine(plan)
     return plan
