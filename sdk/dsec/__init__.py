@@ -17,8 +17,9 @@ from dsec.grading import Grade
 from dsec.images.build.failures import BuildFailed
 from dsec.images.layers import LeakWarning
 from dsec.jobs import AsyncJob, Job
+from dsec.output import Output, TimedOutput
 from dsec.port_connection import AsyncPortConnection, PortConnection
-from dsec.process import AsyncProcess, Output, OutputDropped, Process
+from dsec.process import AsyncProcess, OutputDropped, Process
 from dsec.report import Report
 from dsec.result import Result
 from dsec.rollouts import AsyncRollouts, Rollouts
@@ -182,6 +183,7 @@ __all__ = [
     "Submission",
     "Submitted",
     "TaskCheck",
+    "TimedOutput",
     "Tmpfs",
     "Trial",
     "Unauthorized",

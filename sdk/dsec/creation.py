@@ -52,6 +52,7 @@ class CommonOptions(TypedDict, total=False):
     stop_timeout: float | str | None
     tty: bool
     stdin_open: bool
+    max_log_bytes: int
     ulimits: Mapping[str, main_process.Ulimit] | None
     volumes: Mapping[str, str]
     tmpfs: Sequence[str] | Mapping[str, Mapping[str, Any] | None]

@@ -6,25 +6,34 @@ import logging
 import os
 import stat
 import tarfile
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+)
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from dsec._transport.node_client import NodeClient, Source
+from dsec._transport.node_client import NodeClient, Source, as_bytes
 from dsec.arguments import check
 from dsec.extraction import Extraction
 from dsec.tar_headers import capability_of, describe_exactly, for_init
+from dsec.tar_members import END, decompressed, members, padding
 from dsec.tarstream import file_chunks, in_chunks, padded_content, tar_chunks
 from dsec_events.api import node_calls, wire
 from dsec_events.api.node_calls import Entry, PipeChunk, escape, unescape
-from dsec_events.model.errors import Error, FileError, InvalidRequest, file_error
+from dsec_events.model.errors import Error, FileError, InvalidRequest, UploadLost, file_error
 
 logger = logging.getLogger(__name__)
 
 _MAX_LINKS_IN_WARNING = 20
 AnyPath = str | os.PathLike[str]
+Chunks = Iterable[bytes] | AsyncIterable[bytes]
 
 MAX_READ_BYTES = 1 << 30
 MAX_DOWNLOAD_BYTES = 64 << 30
@@ -135,11 +144,80 @@ async def upload(node: NodeClient, local: Path, path: AnyPath, user: str | None,
         raise InvalidRequest(f"cannot upload {local}: it is neither a file nor a folder")
 
 
+async def read_chunks(
+    node: NodeClient, path: AnyPath, user: str | None, *, archive: bool = False
+) -> AsyncGenerator[bytes, None]:
+    call = node_calls.Read(
+        sandbox=node.sandbox, path=remote(path), archive=archive, exact=archive, user=user
+    )
+    async with aclosing(pull(node, call)) as chunks:
+        async for chunk in chunks:
+            if chunk:
+                yield bytes(chunk)
+
+
+async def write_chunks(node: NodeClient, call: node_calls.InputCall, chunks: Chunks) -> None:
+    """Take a step whose input can be read only once. A small input goes with the call."""
+    rest = _resized(as_async(chunks))
+    first, is_spent = await anext(rest, b""), False
+
+    async def source() -> AsyncIterator[bytes]:
+        nonlocal is_spent
+        if is_spent:
+            raise UploadLost("the upload was broken off, and its chunks cannot be read again")
+        is_spent = True
+        yield first
+        async for chunk in rest:
+            yield chunk
+
+    await node.run_step(call, source if len(first) == node_calls.CHUNK_BYTES else first)
+
+
+async def write_archive(
+    node: NodeClient, path: AnyPath, archive: Chunks, user: str | None, id: str
+) -> None:
+    async def for_the_init() -> AsyncIterator[bytes]:
+        async for header, content in members(decompressed(as_async(archive))):
+            yield for_init(header)
+            async for chunk in content:
+                yield chunk
+            yield padding(header.size)
+        yield END
+
+    call = node_calls.Unpack(sandbox=node.sandbox, path=remote(path), exact=True, user=user, id=id)
+    await write_chunks(node, call, for_the_init())
+
+
+async def as_async(chunks: Chunks) -> AsyncIterator[bytes]:
+    """A plain iterable is read in a thread, as it may block."""
+    if isinstance(chunks, AsyncIterable):
+        async for chunk in chunks:
+            yield chunk
+    else:
+        iterator = iter(chunks)
+        while (found := await asyncio.to_thread(next, iterator, None)) is not None:
+            yield found
+
+
+async def _resized(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """Yield the same bytes in chunks of the size that a message holds."""
+    size, pending = node_calls.CHUNK_BYTES, bytearray()
+    async for chunk in chunks:
+        pending += as_bytes(chunk)
+        while len(pending) >= size:
+            yield bytes(memoryview(pending)[:size])
+            del pending[:size]
+    if pending:
+        yield bytes(pending)
+
+
 async def entries(
-    node: NodeClient, path: AnyPath, user: str | None, *, children: bool
+    node: NodeClient, path: AnyPath, user: str | None, *, children: bool, tree: bool = False
 ) -> list[Entry]:
     """Describe a path or, with `children`, each entry of the folder there."""
-    call = node_calls.Stat(sandbox=node.sandbox, path=remote(path), children=children, user=user)
+    call = node_calls.Stat(
+        sandbox=node.sandbox, path=remote(path), children=children, tree=tree, user=user
+    )
     listing, _ = await node.call(call, node_calls.Listing)
     if not children and len(listing.entries) != 1:
         raise FileError(f"the sandbox's description of {path!r} is damaged", reason="EBADMSG")

@@ -8,7 +8,7 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.process import Output, Stream, read_output
 from dsec.recorded import recorded_result
-from dsec_events.api.node_calls import WAIT_SECONDS
+from dsec_events.api.node_calls import CHUNK_BYTES, MAX_OUTPUT_BYTES, WAIT_SECONDS
 from dsec_events.model.errors import (
     NotFound,
     OutcomeUnknown,
@@ -18,7 +18,7 @@ from dsec_events.model.errors import (
 )
 from dsec_events.model.main_process import restarts_before, run_id
 
-_READS = 4
+_READS = 3 + MAX_OUTPUT_BYTES // CHUNK_BYTES
 """So many reads get all that a node holds of a run, however fast it is written."""
 _POLL_SECONDS = 0.2
 
@@ -71,6 +71,8 @@ class Logs:
                 if chunk.data:
                     self._offsets[chunk.source] = chunk.offset + len(chunk.data)
                     yield chunk
+            if not (follow or any(chunk.data for chunk in chunks)):
+                return
 
     async def _recorded(self) -> AsyncIterator[Output]:
         history = await paging.history(self._connection, self._node.sandbox)

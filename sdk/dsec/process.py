@@ -3,11 +3,14 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from dsec._transport.node_client import NodeClient, as_bytes
 from dsec.arguments import check
 from dsec.blocking import SyncWrapper, blocking
+from dsec.output import Output as Output
+from dsec.output import Stream as Stream
+from dsec.output import TimedOutput, read_in_order
 from dsec.result import Result, result_of
 from dsec_events.api import node_calls
 from dsec_events.api.node_calls import StepState, escape, unescape
@@ -15,10 +18,10 @@ from dsec_events.model.errors import Error, InvalidRequest
 from dsec_events.model.steps import Payload, TimeoutKills
 
 Command = str | Sequence[str | os.PathLike[str]]
-Stream = Literal["stdout", "stderr"]
 
 BACKGROUND_OUTPUT_BYTES = 16 << 20
 """The default `max_output` of `start`, whose reader may come late."""
+PAST_THE_END = 1 << 62
 
 
 class OutputDropped(Error):
@@ -65,15 +68,6 @@ class StartOptions(ProcessOptions, total=False):
     rows: int
     columns: int
     lossless: bool
-
-
-class Output(NamedTuple):
-    """A chunk of a process's output."""
-
-    source: Stream
-    offset: int
-    """Where `data` is in its stream. It jumps over bytes that were dropped."""
-    data: bytes
 
 
 class AsyncProcess:
@@ -132,6 +126,29 @@ class AsyncProcess:
         async for output in self._chunks(stdout, stderr):
             if output.data:
                 yield output
+
+    def timed_output(
+        self, stdout: int = 0, stderr: int = 0, *, follow: bool = True, hold: bool = False
+    ) -> AsyncIterator[TimedOutput]:
+        """Like `output`, but in the order in which the chunks were written, and with their times.
+
+        Without `follow`, it ends with what has been written so far. With `hold`, a process that is
+        far ahead waits for this reader, for up to 30 s at a time, so that no output is dropped.
+        """
+        return read_in_order(self._node, self.id, (stdout, stderr), follow=follow, hold=hold)
+
+    async def output_sizes(self) -> tuple[int, int]:
+        """Return how many bytes the process has written to stdout and to stderr so far.
+
+        Of a `lossless` process, that output then counts as read.
+        """
+        (out, err), _ = await read_output(self._node, self.id, PAST_THE_END, PAST_THE_END, 0)
+        return out.offset, err.offset
+
+    async def pid(self) -> int | None:
+        """Return the process's id inside the sandbox, or `None` once it has ended."""
+        call = node_calls.FindPid(sandbox=self._node.sandbox, id=self.id)
+        return (await self._node.call(call, node_calls.Pid))[0].pid
 
     async def stream(self, offset: int = 0, source: Stream = "stdout") -> AsyncIterator[bytes]:
         """Yield one stream's bytes from `offset`, until the process has ended.
@@ -286,6 +303,19 @@ class Process(SyncWrapper[AsyncProcess]):
         """
         return self._portal.iterate(self._inner.stream(offset, source))
 
+    def timed_output(
+        self, stdout: int = 0, stderr: int = 0, *, follow: bool = True, hold: bool = False
+    ) -> Iterator[TimedOutput]:
+        """Like `output`, but in the order in which the chunks were written, and with their times.
+
+        Without `follow`, it ends with what has been written so far. With `hold`, a process that is
+        far ahead waits for this reader, for up to 30 s at a time, so that no output is dropped.
+        """
+        chunks = self._inner.timed_output(stdout, stderr, follow=follow, hold=hold)
+        return self._portal.iterate(chunks)
+
+    output_sizes = blocking(AsyncProcess.output_sizes)
+    pid = blocking(AsyncProcess.pid)
     wait = blocking(AsyncProcess.wait)
     poll = blocking(AsyncProcess.poll)
     write = blocking(AsyncProcess.write)

@@ -1,10 +1,18 @@
 """The handle on one sandbox: `AsyncSandbox`, and its blocking twin `Sandbox`."""
 
 import builtins
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack, cast
 
 from dsec import (
     files,
@@ -24,7 +32,7 @@ from dsec.arguments import validated
 from dsec.blocking import Portal, SyncWrapper, blocking, blocking_as
 from dsec.console import AsyncConsole, Console
 from dsec.creation import CommonOptions, Options, Policy
-from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, remote
+from dsec.files import MAX_DOWNLOAD_BYTES, MAX_READ_BYTES, AnyPath, Chunks, remote
 from dsec.forward import AsyncForward, Forward
 from dsec.grading import Grade
 from dsec.logs import Logs
@@ -229,20 +237,48 @@ class AsyncSandbox:
         """
         return await files.read(self._node, path, user, max_bytes)
 
+    def read_chunks(self, path: AnyPath, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
+        """Yield a file's content, of any size."""
+        return files.read_chunks(self._node, path, user)
+
+    def read_archive(
+        self, path: AnyPath, *, user: str | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """Yield a tar archive of a file or a folder, whose member `.` is `path` itself.
+
+        It has owners, modes, times, links, FIFOs and `user.` attributes. Do not trust its names.
+        """
+        return files.read_chunks(self._node, path, user, archive=True)
+
+    async def write_archive(
+        self, path: AnyPath, archive: Chunks, *, user: str | None = None, id: str | None = None
+    ) -> None:
+        """Unpack the chunks of a tar archive, which may be compressed, at `path`.
+
+        It keeps modes, times, links and FIFOs and, for root, owners. A member `.` is `path` itself.
+        """
+        await files.write_archive(self._node, path, archive, user, step_id(id))
+
     async def write(
         self,
         path: AnyPath,
-        data: bytes | str,
+        data: bytes | str | Chunks,
         *,
         mode: int | None = None,
         user: str | None = None,
         id: str | None = None,
     ) -> None:
-        """Create or replace a file atomically, and create any missing parent folders."""
+        """Create or replace a file atomically, and create any missing parent folders.
+
+        `data` may also be an iterable of chunks, of any size in all.
+        """
         call = node_calls.Write(
             sandbox=self.id, path=remote(path), mode=mode, user=user, id=step_id(id)
         )
-        await self._node.run_step(call, as_bytes(data))
+        if isinstance(data, Iterator | AsyncIterable | builtins.list | tuple):
+            await files.write_chunks(self._node, call, data)
+        else:
+            await self._node.run_step(call, as_bytes(cast(bytes, data)))
 
     async def upload(
         self, local: AnyPath, path: AnyPath, *, user: str | None = None, id: str | None = None
@@ -275,6 +311,13 @@ class AsyncSandbox:
     async def list(self, path: AnyPath = ".", *, user: str | None = None) -> builtins.list[Entry]:
         """Return a folder's entries, sorted by name."""
         return await files.entries(self._node, path, user, children=True)
+
+    async def tree(self, path: AnyPath = ".", *, user: str | None = None) -> builtins.list[Entry]:
+        """Return `path`, with an empty name, and all below it, named by their relative paths.
+
+        It does not enter other mounts. Whatever changes later gets another `changed_at`.
+        """
+        return await files.entries(self._node, path, user, children=True, tree=True)
 
     async def stat(self, path: AnyPath, *, user: str | None = None) -> Entry:
         """Return a path's kind, size, mode and owner. A symlink is not followed."""
@@ -561,6 +604,17 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
         """
         return self._portal.iterate(self._inner.watch_main())
 
+    def read_chunks(self, path: AnyPath, *, user: str | None = None) -> Iterator[bytes]:
+        """Yield a file's content, of any size."""
+        return self._portal.iterate(self._inner.read_chunks(path, user=user))
+
+    def read_archive(self, path: AnyPath, *, user: str | None = None) -> Iterator[bytes]:
+        """Yield a tar archive of a file or a folder, whose member `.` is `path` itself.
+
+        It has owners, modes, times, links, FIFOs and `user.` attributes. Do not trust its names.
+        """
+        return self._portal.iterate(self._inner.read_archive(path, user=user))
+
     def __enter__(self) -> Self:
         return self
 
@@ -608,9 +662,11 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
     annotations = blocking(AsyncSandbox.annotations)
     read = blocking(AsyncSandbox.read)
     write = blocking(AsyncSandbox.write)
+    write_archive = blocking(AsyncSandbox.write_archive)
     upload = blocking(AsyncSandbox.upload)
     download = blocking(AsyncSandbox.download)
     list = blocking(AsyncSandbox.list)
+    tree = blocking(AsyncSandbox.tree)
     stat = blocking(AsyncSandbox.stat)
     remove = blocking(AsyncSandbox.remove)
     watch = blocking_as(Watch, AsyncSandbox.watch)

@@ -114,6 +114,7 @@ _NODE_REPLIES = {
         node_calls.Entrust,
     ): node_calls.Done,
     node_calls.Output: node_calls.Spans,
+    node_calls.FindPid: node_calls.Pid,
     node_calls.Stat: node_calls.Listing,
     node_calls.Describe: node_calls.ResolvedSpec,
     node_calls.ReadConsole: node_calls.Span,

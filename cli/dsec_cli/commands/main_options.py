@@ -37,6 +37,9 @@ OPTIONS: dict[str, Any] = {
     ],
     "tty": Annotated[bool | None, _option("--main-tty", "Give it a terminal.")],
     "stdin_open": Annotated[bool | None, _option("--main-stdin", "Keep its stdin open.")],
+    "max_log_bytes": Annotated[
+        int | None, _option("--max-log-bytes", "Keep this much of each of its streams.")
+    ],
 }
 Ulimits = Annotated[
     list[str] | None,

@@ -50,6 +50,7 @@ DEFAULT_FILES_BYTES = 16 << 20
 MAX_EXCLUDED = 256
 MAX_CONSOLE_INPUT_BYTES = 64 << 10
 WAIT_SECONDS = 4.0
+HOLD_SECONDS = 30.0
 VOID = "void"
 """The `reason` of an `Unavailable` that is a call's result, so that a repeat would not help."""
 UNGUARDABLE = "unguardable"
@@ -202,6 +203,8 @@ class Unpack(InputCall, frozen=True, kw_only=True):
 
     verb = "unpack"
     path: FilePath
+    exact: bool = False
+    """Keep owners and FIFOs, and set the modes of folders that exist."""
     user: Name | None = None
 
 
@@ -350,6 +353,10 @@ class Output(NodeCall, frozen=True, kw_only=True):
     id: StepId
     stdout: Offset = 0
     stderr: Offset = 0
+    timed: bool = False
+    """End the body with the marks of this output, as `Ending.marks` has them."""
+    hold: bool = False
+    """With `timed`: for `HOLD_SECONDS`, the command waits where unread output would be dropped."""
 
 
 class Span(Struct, frozen=True):
@@ -380,6 +387,17 @@ class Resize(NodeCall, frozen=True, kw_only=True):
     id: StepId
     rows: Side
     columns: Side
+
+
+class FindPid(NodeCall, frozen=True, kw_only=True):
+    """Ask for a command's process id inside the sandbox. Answered with `Pid`."""
+
+    verb = "pid"
+    id: StepId
+
+
+class Pid(Struct, frozen=True):
+    pid: int | None
 
 
 class Done(Struct, frozen=True):
@@ -452,6 +470,8 @@ class Stat(NodeCall, frozen=True, kw_only=True):
     """The same in every retry of one call, so that they share a slow listing."""
     path: FilePath
     children: bool = False
+    tree: bool = False
+    """Describe the path, with an empty name, and all below it on its file system."""
     user: Name | None = None
 
 
@@ -468,6 +488,8 @@ class Entry(Struct, frozen=True, array_like=True):
     modified_at: float
     target: str | None
     """Where a symlink points."""
+    changed_at: float | None = None
+    """The last change of its content or its metadata. Only `tree` gives it."""
 
 
 class Listing(Struct, frozen=True):

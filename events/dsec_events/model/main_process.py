@@ -21,6 +21,7 @@ FIELDS = (
     "tty",
     "stdin_open",
     "manual_start",
+    "max_log_bytes",
 )
 """The fields of a `Spec` that describe it."""
 FAILED = "main_process"

@@ -215,6 +215,8 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     """Whether a client starts and stops its main process, and commands run only beside that."""
     annotations: dict[Name, Any] | UnsetType = UNSET
     """The caller's JSON, for what is too large for `labels`. It does not go to a node."""
+    max_log_bytes: Annotated[int, Meta(ge=0, le=64 << 20)] | UnsetType = UNSET
+    """How much of each stream a run of the main process keeps: half its head, half its tail."""
     image_settings: ImageSettings | UnsetType = UNSET
     """Set by `fork`, `grade` and a replay. It goes into the resolved image, and not to a node."""
     ulimits: dict[Ulimit, tuple[_Limit, _Limit]] | UnsetType = UNSET

@@ -78,6 +78,7 @@ class Write(Action, frozen=True, kw_only=True, tag="write"):
 class Unpack(Action, frozen=True, kw_only=True, tag="unpack"):
     path: str
     archive: Payload
+    exact: bool = False
 
 
 class Remove(Action, frozen=True, kw_only=True, tag="remove"):
@@ -302,6 +303,11 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stdout_cut: int | None = None
     """Where in `stdout` the head ends and the tail begins, if it was cut."""
     stderr_cut: int | None = None
+    marks: bytes = b""
+    """When a main process wrote, or a background process that used both streams.
+
+    Each mark is three little-endian u64: a time in µs, and the sizes of stdout and stderr then.
+    """
     layer: Packed | None = None
     base: tuple[str, ...] | None = None
     """For an `inherited` snapshot: the image's trusted layers, on which `layer` lies."""

@@ -65,7 +65,7 @@ class Execution:
         """Whether a step has sent it a signal, and whether other work has begun beside it."""
         self.shell_state = ""
         """The script that its persistent shell runs first, if that has to be started."""
-        self._was_refused = self._writes_files = False
+        self._was_refused = self._writes_files = self._is_main = False
         self._init = init
         self.payloads = payloads
         self._handle = handle
@@ -120,7 +120,7 @@ class Execution:
             if action.background:
                 wait = 0
         stdin = await self.payloads.read(content, 0, content.size) if content and inline else b""
-        self._writes_files = bool(program.files)
+        self._writes_files, self._is_main = bool(program.files), program.main
         return await spawn(self._handle, program, stdin=stdin, wait=wait)
 
     async def _follow(self, progress: Progress, log_start: Callable[[], None]) -> Exit:
@@ -149,6 +149,9 @@ class Execution:
         if isinstance(run := self.step.action, steps.Run) and run.lossless:
             self._capture(progress)  # the init forgets what has been read
         return progress
+
+    async def marks(self, stdout: int, stderr: int, hold: float) -> bytes:
+        return await self._init.marks(self._handle, stdout, stderr, hold=hold)
 
     async def peek(self, limit: int) -> Progress:
         """Read the start of the output that the init holds, without consuming it."""
@@ -209,6 +212,8 @@ class Execution:
             if (errors := self._stdout if run.merge_output else self._stderr).end == 0:
                 errors.add(0, f"dsec: {printable(failure)}\n".encode())
         stdout, stderr = self._stdout, self._stderr
+        has_output, has_both = stdout.end or stderr.end, stdout.end and stderr.end
+        keeps_marks = has_output if self._is_main else run.background and has_both
         return Ending(
             outcome=ending.outcome,
             duration=ending.duration,
@@ -220,6 +225,7 @@ class Execution:
             stdout_cut=stdout.cut,
             stderr_cut=stderr.cut,
             not_started=failure is not None,
+            marks=await self.marks(0, 0, 0) if keeps_marks else b"",
         )
 
 

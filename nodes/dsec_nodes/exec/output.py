@@ -25,7 +25,12 @@ async def read_output(context: SessionContext, call: node_calls.Output) -> bytes
                 progress = await execution.read(call.stdout, call.stderr, call.wait)
                 out, err = progress.stdout, progress.stderr
                 if out.data or err.data or progress.exit is None:
-                    return encode_spans((out.offset, out.data), (err.offset, err.data), last=False)
+                    hold = node_calls.HOLD_SECONDS if call.hold else 0
+                    marks = b""
+                    if call.timed:
+                        marks = await execution.marks(call.stdout, call.stderr, hold)
+                    spans = (out.offset, out.data), (err.offset, err.data)
+                    return encode_spans(*spans, last=False, marks=marks)
     _, result = await context.wait_for_result(call.id, call.wait)
     if result is None:
         return encode_spans((call.stdout, b""), (call.stderr, b""), last=False)
@@ -34,7 +39,8 @@ async def read_output(context: SessionContext, call: node_calls.Output) -> bytes
     stdout = await _read(context, call.stdout, result.stdout, result.stdout_size, result.stdout_cut)
     stderr = await _read(context, call.stderr, result.stderr, result.stderr_size, result.stderr_cut)
     ends = (stdout[0] + len(stdout[1]), stderr[0] + len(stderr[1]))
-    return encode_spans(stdout, stderr, last=ends == (result.stdout_size, result.stderr_size))
+    last = ends == (result.stdout_size, result.stderr_size)
+    return encode_spans(stdout, stderr, last=last, marks=result.marks if call.timed else b"")
 
 
 async def read_output_file(context: SessionContext, call: node_calls.ReadOutputFile) -> bytes:
@@ -46,9 +52,9 @@ async def read_output_file(context: SessionContext, call: node_calls.ReadOutputF
     return wire.encode(node_calls.PipeChunk(last, closed=True), data)
 
 
-def encode_spans(stdout: Span, stderr: Span, *, last: bool) -> bytes:
+def encode_spans(stdout: Span, stderr: Span, *, last: bool, marks: bytes = b"") -> bytes:
     out, err = (node_calls.Span(offset, len(data)) for offset, data in (stdout, stderr))
-    return wire.encode(node_calls.Spans(out, err, last), stdout[1] + stderr[1])
+    return wire.encode(node_calls.Spans(out, err, last), stdout[1] + stderr[1] + marks)
 
 
 async def _read(

@@ -131,6 +131,9 @@ class Session:
                 with suppress(UnknownHandle):  # it has ended
                     handle = context.handle(context.find(call.id))
                     await self.executor.init.resize(handle, call.rows, call.columns)
+            case node_calls.FindPid():
+                handle = context.handle(context.find(call.id))
+                return node_calls.Pid(await self.executor.init.pid(handle))
             case node_calls.Put():
                 project = context.sandbox.project
                 return node_calls.ChunkAck(await context.node.payloads.put(project, call, body))

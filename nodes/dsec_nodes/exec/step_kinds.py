@@ -220,7 +220,9 @@ _TABLE: tuple[StepKind[Any], ...] = (
         lambda path, write: applets.write(path, size=write.content.size, mode=write.mode),
         input="content",
     ),
-    _file_step(steps.Unpack, lambda path, _: applets.unpack(path), input="archive"),
+    _file_step(
+        steps.Unpack, lambda path, unpack: applets.unpack(path, exact=unpack.exact), input="archive"
+    ),
     _file_step(steps.Remove, lambda path, remove: applets.remove(path, recursive=remove.recursive)),
     StepKind(steps.Feed, _feed, _input_as("content"), check=_check_process),
     StepKind(steps.Signal, _signal, check=_check_process, urgent=True),

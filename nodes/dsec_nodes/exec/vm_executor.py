@@ -77,6 +77,8 @@ class VmExecutor(Executor):
                 empty_reply = node_calls.PipeChunk(last=False)
             case node_calls.ReadWatch(offset=int(offset)):
                 empty_reply = node_calls.FileEvents([], offset)
+            case node_calls.FindPid():
+                empty_reply = node_calls.Pid(None)
             case node_calls.Resize() | node_calls.Close():
                 empty_reply = node_calls.Done()
             case node_calls.Run(background=True) if execution := self.context.live.get(call.id):

@@ -24,6 +24,7 @@ _EVENT_KINDS: dict[bytes, EventKind] = {
     b"t": "attributes",
 }
 _ENTRY = Struct("<IIIQqHH")
+_CHANGED_BYTES = 8
 _KINDS: dict[int, EntryKind] = {
     modes.S_IFREG: "file",
     modes.S_IFDIR: "directory",
@@ -43,6 +44,7 @@ class Entry:
     modified: float
     target: str | None
     """Where a symlink points."""
+    changed: float | None = None
 
 
 def read(path: str, *, user: str = "", cwd: str = "/") -> Program:
@@ -71,17 +73,24 @@ def pack(path: str, *, exact: bool = False, user: str = "", cwd: str = "/") -> P
     return _applet("pack-exact" if exact else "pack", path, user=user, cwd=cwd)
 
 
-def unpack(path: str, *, user: str = "", cwd: str = "/") -> Program:
+def unpack(path: str, *, exact: bool = False, user: str = "", cwd: str = "/") -> Program:
     """Unpack the GNU tar stream on stdin at `path`. A member named `.` is `path` itself.
 
     Each file appears whole or not at all. A damaged stream, or a name with `..`, is EBADMSG.
+    With `exact`, it keeps owners and FIFOs, sets the modes of folders that exist, and writes a file
+    that is `path` itself in place.
     """
-    return _applet("unpack", path, user=user, cwd=cwd, open_stdin=True)
+    return _applet("unpack-exact" if exact else "unpack", path, user=user, cwd=cwd, open_stdin=True)
 
 
 def list_folder(path: str, *, user: str = "", cwd: str = "/") -> Program:
     """Describe what a folder holds, for `parse_entries`."""
     return _applet("list", path, user=user, cwd=cwd)
+
+
+def list_tree(path: str, *, user: str = "", cwd: str = "/") -> Program:
+    """Describe `path`, with an empty name, and all below it on its file system, with `changed`."""
+    return _applet("list-tree", path, user=user, cwd=cwd)
 
 
 def stat(path: str, *, user: str = "", cwd: str = "/") -> Program:
@@ -116,8 +125,8 @@ def parse_events(output: bytes) -> tuple[list[tuple[str, EventKind]], int]:
     return events, len(output) - len(rest)
 
 
-def parse_entries(output: bytes) -> list[Entry]:
-    """Read the whole output of `list_folder` or `stat`, and sort it by name."""
+def parse_entries(output: bytes, *, tree: bool = False) -> list[Entry]:
+    """Read the whole output of `list_folder`, `stat` or `list_tree`, and sort it by name."""
     entries = []
     at = 0
     while at < len(output):
@@ -126,13 +135,17 @@ def parse_entries(output: bytes) -> list[Entry]:
             raise InitViolation("the init sent a short folder entry")
         mode, uid, gid, size, modified_us, name_size, target_size = _ENTRY.unpack_from(output, at)
         target_at = name_at + name_size
-        at = target_at + target_size
+        end = target_at + target_size
+        at = end + _CHANGED_BYTES * tree
         if at > len(output):
             raise InitViolation("the init sent a folder entry that overruns its listing")
         name = decode_text(output[name_at:target_at])
         kind = _KINDS.get(mode & 0o170000, "other")
-        target = decode_text(output[target_at:at]) if kind == "symlink" else None
-        entries.append(Entry(name, kind, mode & 0o7777, uid, gid, size, modified_us / 1e6, target))
+        target = decode_text(output[target_at:end]) if kind == "symlink" else None
+        changed = int.from_bytes(output[end:at], "little", signed=True) / 1e6 if tree else None
+        entries.append(
+            Entry(name, kind, mode & 0o7777, uid, gid, size, modified_us / 1e6, target, changed)
+        )
     return sorted(entries, key=lambda entry: entry.name)
 
 

@@ -238,6 +238,25 @@ class InitClient:
             return await self._request(Op.TERMINAL, body, wire.decode_terminal, wire.TERMINAL.size)
         return None
 
+    async def marks(
+        self, handle: int, stdout_offset: int = 0, stderr_offset: int = 0, *, hold: float = 0
+    ) -> bytes:
+        """When its output from these offsets on was written, as `MARK`s. An old init has none.
+
+        For `hold` seconds, the process then waits for its reader where output would be dropped.
+        """
+        with suppress(BadProgram):
+            body = wire.MARKS_QUERY.pack(handle, stdout_offset, stderr_offset, wire.wait_ms(hold))
+            return await self._request(Op.MARKS, body, bytes, (wire.MAX_MARKS + 1) * wire.MARK.size)
+        return b""
+
+    async def pid(self, handle: int) -> int | None:
+        """Its id inside the sandbox, unless the process is gone or the init is old."""
+        with suppress(BadProgram, UnknownHandle):
+            reply = await self._request(Op.PID, wire.HANDLE.pack(handle), bytes, wire.PID.size)
+            return int.from_bytes(reply, "little") or None
+        return None
+
     async def release(self, handle: int) -> None:
         """Forget a process, if it is held. One that still runs is killed; orphans live on."""
         await self._request(Op.RELEASE, wire.HANDLE.pack(handle), bytes)

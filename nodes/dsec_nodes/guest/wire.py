@@ -34,6 +34,7 @@ MAX_STRINGS = 2 << 20
 MAX_PROCESSES = 1024
 MAX_SUBJECT = 4000
 MAX_REFUSALS = 32
+MAX_MARKS = 2048
 MAX_CGROUP_PATH = 24
 MAX_WAIT_SECONDS = 60.0
 
@@ -49,6 +50,9 @@ REFUSAL = Struct("<iII")
 EXPIRE = Struct("<QQ")
 TIMES = Struct("<QQ")
 TERMINAL = Struct("<???")
+MARKS_QUERY = Struct("<QQQI")
+MARK = Struct("<QQQ")
+PID = Struct("<I")
 _SPAWN = Struct("<QQQIIIBBHHIII")
 _TIMED = Struct("<IB")
 _FILES_SIZE = Struct("<I")
@@ -84,6 +88,8 @@ class Op(IntEnum):
     TERMINAL = 14
     CGROUP = 15
     SPAWN_WITH_FILES = 16
+    MARKS = 17
+    PID = 18
 
 
 class Status(IntEnum):

@@ -9,11 +9,18 @@ static const struct applet {
     size_t argument_count;
     void (*run)(char **arguments);
 } applets[] = {
-    {"read", 1, applet_read},     {"write", 3, applet_write},
-    {"list", 1, applet_list},     {"stat", 1, applet_stat},
-    {"remove", 1, applet_remove}, {"remove-tree", 1, applet_remove_tree},
-    {"pack", 1, applet_pack},     {"pack-exact", 1, applet_pack_exact},
-    {"unpack", 1, applet_unpack}, {"connect", 1, applet_connect},
+    {"read", 1, applet_read},
+    {"write", 3, applet_write},
+    {"list", 1, applet_list},
+    {"list-tree", 1, applet_list_tree},
+    {"stat", 1, applet_stat},
+    {"remove", 1, applet_remove},
+    {"remove-tree", 1, applet_remove_tree},
+    {"pack", 1, applet_pack},
+    {"pack-exact", 1, applet_pack_exact},
+    {"unpack", 1, applet_unpack},
+    {"unpack-exact", 1, applet_unpack_exact},
+    {"connect", 1, applet_connect},
     {"watch", 2, applet_watch},
 };
 

@@ -5,8 +5,10 @@
 
 #include <libgen.h>
 #include <sys/mman.h>
+#include <time.h>
 
 #define MAX_SYMLINKS 40
+#define MAX_TICK_MS 20
 
 /* Followed by the name and a symlink's target. */
 struct PACKED entry {
@@ -114,7 +116,11 @@ void write_files(const char *files, size_t size) {
     }
 }
 
-static bool describe(const char *path, const char *name) {
+static int64_t microseconds(struct timespec time) {
+    return time.tv_sec * UINT64_C(1000000) + time.tv_nsec / 1000;
+}
+
+static bool describe(const char *path, const char *name, struct stat *status) {
     struct stat file;
     char target[PATH_MAX];
     if (lstat(path, &file) < 0)
@@ -125,18 +131,19 @@ static bool describe(const char *path, const char *name) {
         .uid = file.st_uid,
         .gid = file.st_gid,
         .size = file.st_size,
-        .modified_us = file.st_mtim.tv_sec * UINT64_C(1000000) + file.st_mtim.tv_nsec / 1000,
+        .modified_us = microseconds(file.st_mtim),
         .name_size = strlen(name),
         .target_size = MAX(target_size, 0),
     };
     fwrite(&entry, sizeof entry, 1, stdout);
     fwrite(name, 1, entry.name_size, stdout);
     fwrite(target, 1, entry.target_size, stdout);
+    *status = file;
     return true;
 }
 
 static void describe_unless_gone(const char *path, const char *name) {
-    check(describe(path, name) || errno == ENOENT, path);
+    check(describe(path, name, &(struct stat){0}) || errno == ENOENT, path);
 }
 
 void applet_list(char **arguments) {
@@ -144,10 +151,47 @@ void applet_list(char **arguments) {
     check(fflush(stdout) == 0, arguments[0]);
 }
 
+static struct {
+    size_t root_length;
+    dev_t device;
+    int64_t changed_us; /* the latest of any entry */
+} tree;
+
+/* Each entry is followed by the time of its last change. */
+static void describe_tree(const char *path, const char *name) {
+    (void)name;
+    const char *below = path + tree.root_length;
+    struct stat file;
+    if (!describe(path, below + (*below == '/'), &file)) {
+        check(errno == ENOENT, path);
+        return;
+    }
+    int64_t changed_us = microseconds(file.st_ctim);
+    fwrite(&changed_us, sizeof changed_us, 1, stdout);
+    tree.changed_us = MAX(tree.changed_us, changed_us);
+    if (S_ISDIR(file.st_mode) && file.st_dev == tree.device)
+        visit_folder(path, describe_tree);
+}
+
+void applet_list_tree(char **arguments) {
+    char *root = realpath(arguments[0], NULL);
+    struct stat file;
+    check(root && stat(root, &file) == 0, arguments[0]);
+    tree.root_length = strlen(root);
+    tree.device = file.st_dev;
+    describe_tree(root, NULL);
+    check(fflush(stdout) == 0, root);
+    /* Files are stamped by a coarse clock. Once that has moved on, any change gets a new time. */
+    struct timespec now;
+    for (int waited_ms = 0; waited_ms < MAX_TICK_MS; waited_ms++, usleep(1000))
+        if (clock_gettime(CLOCK_REALTIME_COARSE, &now) < 0 || microseconds(now) > tree.changed_us)
+            break;
+}
+
 void applet_stat(char **arguments) {
     const char *path = arguments[0];
     char *copy = strdup(path);
-    check(copy && describe(path, basename(copy)) && fflush(stdout) == 0, path);
+    check(copy && describe(path, basename(copy), &(struct stat){0}) && fflush(stdout) == 0, path);
 }
 
 void applet_remove(char **arguments) { check(remove(arguments[0]) == 0, arguments[0]); }

@@ -15,20 +15,30 @@ bool main_output_open(void) {
     return true;
 }
 
-/* Read once into the output of the running main process. Without one, it goes to /dev/null. */
+/* The output of the running main process, if there is one. */
+static struct output *output_for(int stream) {
+    for (struct process *process = processes; process; process = process->next)
+        if (process->spawn_flags & SPAWN_MAIN && !process_ended(process))
+            return &process->streams.out[process->spawn_flags & SPAWN_TTY ? 0 : stream];
+    return NULL;
+}
+
+/* Read once. Without a main process, it goes to /dev/null. */
 static ssize_t take(int stream) {
-    for (struct process *process = processes; process; process = process->next) {
-        if (!(process->spawn_flags & SPAWN_MAIN) || process_ended(process))
-            continue;
-        struct ring *ring = &process->streams.out[process->spawn_flags & SPAWN_TTY ? 0 : stream].ring;
-        struct iovec space = ring_space(ring);
-        if (space.iov_len == 0)
-            break;
-        ssize_t count = read(fifos[stream], space.iov_base, space.iov_len);
-        ring->size += MAX(count, 0);
-        return count;
-    }
-    return splice(fifos[stream], NULL, STDOUT_FILENO, NULL, MIB, SPLICE_F_NONBLOCK);
+    struct output *output = output_for(stream);
+    struct iovec space = output ? ring_space(&output->ring) : (struct iovec){0};
+    if (space.iov_len == 0)
+        return splice(fifos[stream], NULL, STDOUT_FILENO, NULL, MIB, SPLICE_F_NONBLOCK);
+    ssize_t count = read(fifos[stream], space.iov_base, space.iov_len);
+    if (count > 0)
+        output_add(output, count);
+    return count;
+}
+
+/* The stream to read first, as in `streams_watch`. */
+static int written_last(void) {
+    const struct output *output = output_for(0);
+    return output ? output->streams->marks.stream : 0;
 }
 
 static void fifo_ready(void *subject, short events) {
@@ -37,12 +47,15 @@ static void fifo_ready(void *subject, short events) {
 }
 
 void main_output_watch(void) {
-    for (int i = 0; i < 2 && fifos[i] >= 0; i++)
-        loop_watch(fifos[i], POLLIN, fifo_ready, &fifos[i]);
+    for (int n = 0, i = written_last(); n < 2 && fifos[i] >= 0; n++, i = !i) {
+        const struct output *output = output_for(i);
+        if (!output || output_has_room(output))
+            loop_watch(fifos[i], POLLIN, fifo_ready, &fifos[i]);
+    }
 }
 
 void main_output_drain(void) {
-    for (int i = 0; i < 2 && fifos[i] >= 0; i++) {
+    for (int n = 0, i = written_last(); n < 2 && fifos[i] >= 0; n++, i = !i) {
         int waiting = 0;
         ioctl(fifos[i], FIONREAD, &waiting);
         for (ssize_t count; waiting > 0 && (count = take(i)) > 0;)

@@ -171,6 +171,16 @@ static enum status put_terminal(const struct process *process) {
     return OK;
 }
 
+static void put_marks(struct streams *streams, struct marks_query query) {
+    const struct marks *marks = &streams->marks;
+    uint32_t first = marks_find(marks, query.offsets[0], query.offsets[1]);
+    if (marks->count)
+        put(marks->list + first, (marks->count - first) * sizeof *marks->list);
+    struct mark present = mark_now(streams->out[0].ring.size, streams->out[1].ring.size);
+    put(&present, sizeof present);
+    streams->held_until_us = MAX(streams->held_until_us, now_us() + query.hold_ms * UINT64_C(1000));
+}
+
 static void serve_process(uint32_t id, enum op op, const struct request *request,
                           struct process *process) {
     struct streams *streams = &process->streams;
@@ -199,6 +209,10 @@ static void serve_process(uint32_t id, enum op op, const struct request *request
         process_release(process);
     } else if (op == OP_TERMINAL) {
         status = put_terminal(process);
+    } else if (op == OP_MARKS) {
+        put_marks(streams, request->marks);
+    } else if (op == OP_PID) {
+        put(&process->pid, sizeof process->pid);
     } else if (streams->in.tty) {
         struct winsize size = {.ws_row = request->resize.rows, .ws_col = request->resize.columns};
         ioctl(streams->out[0].fd, TIOCSWINSZ, &size);

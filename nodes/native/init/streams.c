@@ -42,6 +42,21 @@ static void leave_to_orphans(struct output *output) {
     close_fd(&output->fd);
 }
 
+void output_add(struct output *output, size_t count) {
+    struct output *both = output->streams->out;
+    marks_add(&output->streams->marks, output - both, both[0].ring.size, both[1].ring.size);
+    output->ring.size += count;
+}
+
+bool output_has_room(const struct output *output) {
+    const struct ring *ring = &output->ring;
+    uint64_t until_us = output->streams->held_until_us;
+    if (ring->lossless || ring->size - ring->consumed <= ring->tail / 2 || now_us() >= until_us)
+        return ring_room(ring) > 0;
+    loop_wake_at(until_us);
+    return false;
+}
+
 /* Returns whether it read something. */
 static bool output_read(struct output *output) {
     if (output->fd < 0 || ring_room(&output->ring) == 0)
@@ -53,7 +68,7 @@ static bool output_read(struct output *output) {
             close_fd(&output->fd);
         return false;
     }
-    output->ring.size += count;
+    output_add(output, count);
     if (output->remaining != UNLIMITED && (output->remaining -= count) == 0)
         leave_to_orphans(output);
     return true;
@@ -171,7 +186,7 @@ bool streams_open(struct streams *streams, const struct request *request, int ch
         lossless ? ring_lossless(spawn->max_output) : ring_head_and_tail(spawn->max_output);
     streams->in = (struct input){.fd = -1, .ring = ring_lossless(2 * MAX_FEED)};
     streams->out[0] = streams->out[1] =
-        (struct output){.fd = -1, .remaining = UNLIMITED, .ring = ring};
+        (struct output){.fd = -1, .remaining = UNLIMITED, .ring = ring, .streams = streams};
     child[0] = child[1] = child[2] = -1;
 
     if (spawn->flags & SPAWN_TTY) {
@@ -195,9 +210,12 @@ void streams_watch(struct streams *streams) {
     struct input *input = &streams->in;
     if (input->closing || input->ring.consumed < input->ring.size)
         loop_watch(input->fd, POLLOUT, input_write, input);
-    for (struct output *output = streams->out; output < streams->out + 2; output++)
-        if (ring_room(&output->ring))
+    /* If both have bytes, those of the stream that was written last are likely the older. */
+    for (int i = 0; i < 2; i++) {
+        struct output *output = &streams->out[i ^ streams->marks.stream];
+        if (output_has_room(output))
             loop_watch(output->fd, POLLIN, output_ready, output);
+    }
 }
 
 void output_cut(struct output *output) {
@@ -214,11 +232,13 @@ void output_cut(struct output *output) {
 
 void streams_finish(struct streams *streams) {
     input_close(&streams->in);
-    output_cut(&streams->out[0]);
-    output_cut(&streams->out[1]);
+    uint8_t first = streams->marks.stream;
+    output_cut(&streams->out[first]);
+    output_cut(&streams->out[!first]);
 }
 
 void streams_free(struct streams *streams) {
+    free(streams->marks.list);
     input_close(&streams->in);
     for (struct output *output = streams->out; output < streams->out + 2; output++) {
         leave_to_orphans(output);

@@ -1,5 +1,6 @@
 /* The init's ends of a process's stdin, stdout and stderr. */
 #pragma once
+#include "marks.h"
 #include "ring.h"
 #include "wire.h"
 
@@ -8,6 +9,7 @@ struct output {
     bool tty, end_reported;
     uint64_t remaining; /* after the exit: how many more bytes count as this process's */
     struct ring ring;
+    struct streams *streams;
 };
 
 struct input {
@@ -19,6 +21,8 @@ struct input {
 struct streams {
     struct input in;
     struct output out[2];
+    struct marks marks;
+    uint64_t held_until_us; /* until then, output waits for a reader that is far behind */
 };
 
 /* Opens both sides. The caller closes those of `child` that are not -1, even on failure. */
@@ -28,6 +32,10 @@ void streams_watch(struct streams *streams);
 void streams_finish(struct streams *streams);
 void streams_free(struct streams *streams);
 
+/* Count bytes that were read into the ring's space. */
+void output_add(struct output *output, size_t count);
+/* Whether to read more now. If not, the loop wakes when that may have changed. */
+bool output_has_room(const struct output *output);
 /* Take what has been written so far, and drop all that comes later. */
 void output_cut(struct output *output);
 /* Let a lossless ring drop what is before `offset`. */

@@ -62,14 +62,15 @@ enum tar_result tar_read(struct tar_member *member, bool (*fill)(void *data, siz
     *member->name = *member->target = '\0';
     for (;;) {
         struct block block;
-        int64_t sum, mode, size, seconds, nanoseconds;
+        int64_t sum, mode, uid, gid, size, seconds, nanoseconds;
         if (!fill(&block, sizeof block))
             return TAR_DAMAGED;
         if (memcmp(&block, &(struct block){0}, sizeof block) == 0)
             return *member->name || *member->target ? TAR_DAMAGED : TAR_END;
         if (memcmp(block.magic, GNU_MAGIC, sizeof block.magic) || !DECODE(block.checksum, &sum) ||
             sum != checksum(block) || !DECODE(block.mode, &mode) || !DECODE(block.size, &size) ||
-            size < 0 || !DECODE(block.modified, &seconds))
+            size < 0 || !DECODE(block.modified, &seconds) || !DECODE(block.uid, &uid) ||
+            !DECODE(block.gid, &gid))
             return TAR_DAMAGED;
 
         if (block.type == TAR_LONG_NAME || block.type == TAR_LONG_TARGET) {
@@ -85,6 +86,8 @@ enum tar_result tar_read(struct tar_member *member, bool (*fill)(void *data, siz
             *(char *)mempcpy(member->target, block.target, TAR_NAME) = '\0';
         member->type = block.type ? block.type : TAR_FILE;
         member->mode = mode & ALLPERMS;
+        member->uid = uid;
+        member->gid = gid;
         member->size = size;
         if (!DECODE(block.nanoseconds, &nanoseconds) || (uint64_t)nanoseconds >= 1000000000)
             nanoseconds = 0;

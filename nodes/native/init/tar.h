@@ -12,15 +12,15 @@ enum tar_type {
     TAR_HARD_LINK = '1',
     TAR_SYMLINK = '2',
     TAR_FOLDER = '5',
-    TAR_FIFO = '6', /* this and the next are only written */
-    TAR_PAX = 'x',
+    TAR_FIFO = '6',
+    TAR_PAX = 'x',         /* only written */
     TAR_LONG_TARGET = 'K', /* its content is the next member's target */
     TAR_LONG_NAME = 'L',   /* its content is the next member's name */
 };
 
 struct tar_member {
     char type, name[PATH_MAX], target[PATH_MAX];
-    uint32_t mode;
+    uint32_t mode, uid, gid;
     uint64_t size;
     struct timespec modified;
     char capability[TAR_CAPABILITY]; /* all zeros for none */

@@ -5,6 +5,8 @@
 #include <libgen.h>
 #include <sys/xattr.h>
 
+static bool exact; /* keep owners and FIFOs too, and give existing folders their members' modes */
+
 /* A new folder gets its mode last, as that may forbid writing into it. */
 static struct folder {
     struct folder *earlier;
@@ -44,29 +46,46 @@ static void set_capability(int fd, const char *capability, const char *path) {
         check(errno == EPERM || errno == EOPNOTSUPP, path);
 }
 
-static void unpack_file(const char *path, const struct tar_member *member) {
-    struct atomic_file temp;
+/* As in tar, only root gives files away. */
+static bool keeps_owners(void) { return exact && geteuid() == 0; }
+
+static void fill_file(int fd, const char *path, const struct tar_member *member) {
     char padding[TAR_BLOCK];
-    check(atomic_file_open(&temp, path), path);
-    if (copy_bytes(STDIN_FILENO, temp.fd, member->size, path) != member->size ||
+    if (copy_bytes(STDIN_FILENO, fd, member->size, path) != member->size ||
         !fill(padding, tar_padding(member->size)))
         applet_fail(EBADMSG, path);
-    check(fchmod(temp.fd, member->mode) == 0, path);
-    set_capability(temp.fd, member->capability, path);
-    atomic_file_commit(&temp);
+    check(!keeps_owners() || fchown(fd, member->uid, member->gid) == 0, path);
+    check(fchmod(fd, member->mode) == 0, path);
+    set_capability(fd, member->capability, path);
+}
+
+static void unpack_file(const char *path, const struct tar_member *member) {
+    if (exact && strcmp(member->name, ".") == 0) { /* in place, as it may be mounted somewhere */
+        int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK, 0600);
+        check(fd >= 0, path);
+        fill_file(fd, path, member);
+        check(close(fd) == 0, path);
+    } else {
+        struct atomic_file temp;
+        check(atomic_file_open(&temp, path), path);
+        fill_file(temp.fd, path, member);
+        atomic_file_commit(&temp);
+    }
     set_modified(path, member->modified);
 }
 
-/* A folder that exists keeps its mode: unpacking into /tmp must not change /tmp. */
+/* Unless `exact`, a folder that exists keeps its mode: unpacking into /tmp must not change /tmp. */
 static void unpack_folder(const char *path, const struct tar_member *member) {
     struct stat old;
     if (stat(path, &old) == 0) {
         if (!S_ISDIR(old.st_mode))
             applet_fail(ENOTDIR, path);
-        return;
+        if (!exact)
+            return;
     }
     struct folder *folder = malloc(sizeof *folder);
     check(folder && make_folders(path), path);
+    check(!keeps_owners() || chown(path, member->uid, member->gid) == 0, path);
     *folder = (struct folder){new_folders, strdup(path), member->mode, member->modified};
     check(folder->path, path);
     new_folders = folder;
@@ -78,6 +97,11 @@ static void clear_path(const char *path) {
     free(copy);
 }
 
+static void set_owner_and_time(const char *path, const struct tar_member *member) {
+    check(!keeps_owners() || lchown(path, member->uid, member->gid) == 0, path);
+    set_modified(path, member->modified);
+}
+
 static void unpack_member(const char *root, struct tar_member *member) {
     char *path = member_path(root, member->name);
     if (member->type == TAR_FILE) {
@@ -87,6 +111,12 @@ static void unpack_member(const char *root, struct tar_member *member) {
     } else if (member->type == TAR_SYMLINK) {
         clear_path(path);
         check(symlink(member->target, path) == 0, path);
+        if (exact)
+            set_owner_and_time(path, member);
+    } else if (exact && member->type == TAR_FIFO) {
+        clear_path(path);
+        check(mkfifo(path, 0) == 0 && chmod(path, member->mode) == 0, path);
+        set_owner_and_time(path, member);
     } else if (member->type == TAR_HARD_LINK) {
         char *target = member_path(root, member->target);
         clear_path(path);
@@ -112,4 +142,9 @@ void applet_unpack(char **arguments) {
         set_modified(folder->path, folder->modified);
         check(chmod(folder->path, folder->mode) == 0, folder->path);
     }
+}
+
+void applet_unpack_exact(char **arguments) {
+    exact = true;
+    applet_unpack(arguments);
 }

@@ -58,6 +58,8 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
         [OP_TERMINAL] = sizeof request->handle,
         [OP_CGROUP] = sizeof request->handle,
         [OP_SPAWN_WITH_FILES] = sizeof(struct spawn_with_files),
+        [OP_MARKS] = sizeof(struct marks_query),
+        [OP_PID] = sizeof request->handle,
     };
     if (op < OP_HELLO || op >= COUNT(fixed_sizes) || size < fixed_sizes[op])
         return false;

@@ -13,6 +13,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are copied as 
 #define MAX_PROCESSES 1024
 #define MAX_SUBJECT 4000
 #define MAX_REFUSALS 32
+#define MAX_MARKS 2048
 
 enum op {
     OP_HELLO = 1,
@@ -31,6 +32,8 @@ enum op {
     OP_TERMINAL,
     OP_CGROUP,
     OP_SPAWN_WITH_FILES,
+    OP_MARKS,
+    OP_PID,
 };
 enum status { OK, UNKNOWN_HANDLE, FULL, INVALID, SHELL_BUSY, NO_SHELL };
 enum kind { KIND_EXEC, KIND_SCRIPT, KIND_APPLET, KIND_SHELL_COMMAND, KIND_EXEC_PASSED };
@@ -118,6 +121,18 @@ struct PACKED resize {
     uint16_t rows, columns;
 };
 
+/* Asks for the marks from these offsets on, and last for one of the present. For `hold_ms`, the
+ * process then waits for its reader where its output would be dropped. */
+struct PACKED marks_query {
+    uint64_t handle, offsets[2];
+    uint32_t hold_ms;
+};
+
+/* The output from these sizes of stdout and stderr on was written from this time on. */
+struct PACKED mark {
+    uint64_t time_us, sizes[2];
+};
+
 /* The answer to TERMINAL. Each is 0 or 1. */
 struct PACKED terminal {
     uint8_t echo, canonical, leader_in_foreground;
@@ -166,6 +181,7 @@ struct request {
         struct feed feed;
         struct signal signal;
         struct resize resize;
+        struct marks_query marks;
     };
     char *user, *cwd, *arguments; /* of a SPAWN; the environment follows the arguments */
     const char *files; /* `with_files.files_size` bytes of them */

@@ -5,7 +5,7 @@ from typing import Any
 
 from dsec._transport import paging
 from dsec._transport.node_client import NodeClient
-from dsec.process import read_output
+from dsec.process import PAST_THE_END, read_output
 from dsec_cli.dashboard.panels.messages import indented, message_of
 from dsec_cli.dashboard.panels.steps import command_of, read_steps
 from dsec_cli.dashboard.panels.view import View, given
@@ -22,7 +22,6 @@ PART_BYTES = 256 << 10
 LINE_BYTES = 4096
 """A part goes on for up to this much more, to end with a line."""
 
-_PAST_THE_END = 1 << 50
 """A read from here gives no bytes, but says where the output ends."""
 _LATER = "The output will be shown once the command has ended."
 _SETTINGS = ("cwd", "user", "shell", "timeout", "cpu_timeout", "background", "tty")
@@ -134,7 +133,7 @@ async def _so_far(source: Source, step: Step, run: Run) -> dict[str, object]:
     # A node of an older release never says `has_secrets`.
     if was_given_secrets or (await node.step_state(step.id)).has_secrets:
         return {"withheld": f"{_LATER} The sandbox has secrets, which only the record masks."}
-    ends, _ = await read_output(node, step.id, _PAST_THE_END, _PAST_THE_END, 0)
+    ends, _ = await read_output(node, step.id, PAST_THE_END, PAST_THE_END, 0)
     stdout, stderr = (max(0, end.offset - PART_BYTES) for end in ends)
     tails, _ = await read_output(node, step.id, stdout, stderr, 0)
     so_far = {name: "…" * bool(at) + _text(data[:PART_BYTES]) for name, at, data in tails if data}

@@ -252,7 +252,7 @@ class Supervisor:
         command = main_process.command_of(spec, context.image)
         return Run(
             command=escape(command) if isinstance(command, str) else tuple(map(escape, command)),
-            max_output=DEFAULT_OUTPUT_BYTES,
+            max_output=DEFAULT_OUTPUT_BYTES if spec.max_log_bytes is UNSET else spec.max_log_bytes,
             background=True,
             tty=bool(spec.tty),
             stdin=None if spec.stdin_open or spec.tty else Payload(0),
