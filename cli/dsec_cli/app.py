@@ -29,6 +29,7 @@ from dsec_cli.commands import (
     images,
     jobs,
     machines,
+    main_process,
     networks,
     nodes,
     processes,
@@ -194,6 +195,10 @@ image = _group("Import, build, list, inspect, tag and remove images.")
 _add(image, images.import_, build.build, images.ls, images.inspect, images.tag, images.rm)
 _add(image, images.gc, images.agent)
 app.add_typer(image, name="image", rich_help_panel=_FILES)
+
+main = _group("Start and stop the main process of a sandbox that has --manual-start.")
+_add(main, main_process.start, main_process.stop)
+app.add_typer(main, name="main", rich_help_panel=_SANDBOXES)
 
 composition = _group("Check, start, list and stop the services of Compose files.")
 _add(composition, compose.config, compose.up, compose.ls, compose.down)

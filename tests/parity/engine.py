@@ -100,6 +100,10 @@ class Engine:
                 os.rmdir(folder)
         shutil.rmtree(self._folder)
 
+    @property
+    def host(self):
+        return self._env["DOCKER_HOST"]
+
     def docker(self, *args, check=True, timeout=1500):
         return self._call("docker", args, check, timeout)
 

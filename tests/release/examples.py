@@ -78,6 +78,7 @@ EXAMPLES = {
         "--cases": Run(),
     },
     "grading": {"sandbox.grade": Run(scene.hidden_tests), "dsec grade": Run(scene.running_sandbox)},
+    "docker-api": {"dsec gateway": Elsewhere("gateways/docker/test_lifecycle.py")},
     "sandbox-fusion": {"dsec gateway": Elsewhere("gateways/test_fusion.py")},
     "tasks": {
         "check_task": Run(),

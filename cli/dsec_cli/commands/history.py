@@ -1,6 +1,7 @@
 """The `history`, `state` and `export` commands."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from typing import Annotated, Any
@@ -11,6 +12,11 @@ import typer
 import dsec
 from dsec_cli import completion, output, units
 from dsec_events.model.errors import InvalidRequest, NotFound, Unauthorized
+
+_BY_SHORT_ID = """
+    SELECT id FROM sandboxes WHERE id = ? OR (length(id) = 64 AND starts_with(id, ?))
+    ORDER BY length(id) LIMIT 1
+"""
 
 
 def history(
@@ -46,7 +52,7 @@ def history(
     with dsec.Client() as client:
         if job is None and not is_file(name):
             with suppress(NotFound):
-                recording = load(client, name)
+                recording = load(client, _long_id(client, name))
                 return _show(recording.history, read_changes(client, recording), time.time(), json)
             with suppress(NotFound, Unauthorized):
                 members = {k: each.history for k, each in load_composition(client, name).items()}
@@ -60,6 +66,15 @@ def history(
             what = "file" if is_file(name) else "sandbox"
             raise NotFound(f"there is no {what} or job named {name}{hint}") from None
     return output.print_json(found) if json else histories.print_job(found)
+
+
+def _long_id(client: dsec.Client, name: str) -> str:
+    """Docker shows an id by its first 12 digits. A sandbox of that very id goes first."""
+    if re.fullmatch("[0-9a-f]{12}", name):
+        with suppress(Unauthorized):
+            if rows := client.sql(_BY_SHORT_ID, [name, name]):
+                return str(rows[0]["id"])
+    return name
 
 
 def _show(

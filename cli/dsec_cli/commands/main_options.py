@@ -40,6 +40,9 @@ OPTIONS: dict[str, Any] = {
     "max_log_bytes": Annotated[
         int | None, _option("--max-log-bytes", "Keep this much of each of its streams.")
     ],
+    "manual_start": Annotated[
+        bool | None, _option("--manual-start", "Leave its start to `dsec main start`.")
+    ],
 }
 Ulimits = Annotated[
     list[str] | None,

@@ -67,7 +67,7 @@ class MainRun(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Its step's id, for `Sandbox.process`."""
     number: Annotated[int, Meta(ge=1, le=MAX_RESTARTS + 1)]
     retries: Annotated[int, Meta(ge=0, le=MAX_RESTARTS)] = 0
-    """How often the restart policy has started it since a client last did."""
+    """How often the restart policy has chosen to start it since a client last did."""
     started_at: Time
     ended_at: Time | None = None
     outcome: Id | None = None

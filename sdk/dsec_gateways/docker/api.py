@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 import dsec
-from dsec_gateways.docker import errors, events, inspection, lifecycle, system
+from dsec_gateways.docker import errors, events, inspection, lifecycle, system, usage
 from dsec_gateways.docker.containers import CONTAINERS, Containers
 from dsec_gateways.docker.events import EVENTS, Events
 from dsec_gateways.docker.extensions import EXTENSIONS, Extension
@@ -21,6 +21,7 @@ _TABLES = [
     events.routes,
     inspection.routes,
     lifecycle.routes,
+    usage.routes,
 ]
 _EXTENSIONS: list[type[Extension]] = [
     Ports,
@@ -55,5 +56,7 @@ async def _load(app: web.Application) -> None:
     """Ports and `AutoRemove` must not wait for a first request, which tries again."""
     try:
         await app[CONTAINERS].load()
+    except dsec.Unauthorized:  # a job's credential, which can still serve the other APIs
+        pass
     except dsec.Error as error:
         log.warning("could not look for Docker's containers: %s", error)

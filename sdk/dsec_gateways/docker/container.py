@@ -16,6 +16,7 @@ RECORD = "docker"
 """The key of the record among a sandbox's annotations, and of an amendment in a note."""
 NO_EXIT_CODE = -1
 """The exit code of a container that the platform has failed, which no process can have."""
+_NO_USER = "no such user or group"
 _PAUSED_BY_A_CLIENT = ("requested", "job", "lease")
 
 
@@ -86,11 +87,22 @@ class Container:
             return NO_EXIT_CODE
         if main.exit_code is None:
             return NO_EXIT_CODE if main.run and main.run.ended_at else 0
-        return main.exit_code
+        return 128 if self.lacks_its_user else main.exit_code
 
     @property
     def error(self) -> str:
+        if self.failed_to_start and not self.fault:
+            return start_error(self.main.detail)
         return self.fault or ("" if self.main.state == "running" else self.main.detail)
+
+    @property
+    def failed_to_start(self) -> bool:
+        return self.main.run is not None and self.main.run.outcome == "not_started"
+
+    @property
+    def lacks_its_user(self) -> bool:
+        """The engine takes this failed start for a fault of its own."""
+        return self.failed_to_start and self.main.detail.endswith(_NO_USER)
 
     def require_running(self) -> None:
         match self.state:
@@ -147,6 +159,18 @@ class Container:
     async def until_removed(self) -> None:
         while not self.removed:
             await self._changed.wait()
+
+
+def start_error(detail: str) -> str:
+    """Say why a program did not start, in the words by which clients pick an exit code."""
+    subject, _, reason = detail.rpartition(": ")
+    if reason == _NO_USER:
+        return f"unable to find user {subject}: no matching entries in passwd file"
+    if reason == "command not found":
+        is_path = "/" in subject
+        reason = "no such file or directory" if is_path else "executable file not found in $PATH"
+    reason = reason[:1].lower() + reason[1:]
+    return f'unable to start container process: exec: "{subject}": {reason}: unknown'
 
 
 def amended(record: Record, changes: dict[str, Any]) -> Record:

@@ -13,6 +13,7 @@ _STATUSES = {
     dsec.Unauthorized: 403,
     dsec.NotFound: 404,
     dsec.Conflict: 409,
+    dsec.SandboxEnded: 409,
     dsec.Unavailable: 503,
 }
 
@@ -24,6 +25,9 @@ async def as_docker_answers(request: web.Request, handler: Handler) -> web.Strea
     try:
         return await handler(request)
     except web.HTTPError as error:
+        if request.match_info.http_exception is not None:
+            message = f"page not found: dsec does not serve {request.method} {request.path}"
+            return json_response({"message": message}, 404)
         return json_response({"message": error.text}, error.status)
     except Exception as error:
         if not isinstance(error, dsec.Error):

@@ -87,7 +87,7 @@ def _in_full(message: Message) -> Document:
 
 def _state(container: Container) -> Document:
     main, state, run = container.main, container.state, container.main.run
-    has_run = run is not None and run.outcome != "not_started"
+    ran = None if container.failed_to_start else run
     document = {
         "Status": state,
         "Running": container.is_running,
@@ -98,8 +98,8 @@ def _state(container: Container) -> Document:
         "Pid": 0,
         "ExitCode": 0 if state in ("running", "paused") else container.exit_code,
         "Error": container.error,
-        "StartedAt": rfc3339(run.started_at if run and has_run else None),
-        "FinishedAt": rfc3339(run.ended_at if run and has_run else None),
+        "StartedAt": rfc3339(ran.started_at if ran else None),
+        "FinishedAt": rfc3339(ran.ended_at if ran else None),
     }
     if health := _health(container):
         failed = main.health == "unhealthy"

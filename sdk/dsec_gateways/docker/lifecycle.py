@@ -79,7 +79,7 @@ async def pause(request: web.Request) -> web.Response:
     container = await find(request)
     await container.refresh()
     if container.state == "paused":
-        raise dsec.Conflict(f"container {container.id} is already paused")
+        raise dsec.Conflict(f"Container {container.id} is already paused")
     container.require_running()
     container.info = await container.sandbox.pause()
     container.emit("pause")
@@ -120,6 +120,12 @@ async def rename(request: web.Request) -> web.Response:
     return web.Response(status=204)
 
 
+@routes.post("/containers/{id}/update")
+async def update(request: web.Request) -> web.Response:
+    await find(request)
+    raise dsec.InvalidRequest("dsec cannot update a container: its settings are fixed")
+
+
 @routes.post("/containers/{id}/wait")
 async def wait(request: web.Request) -> web.StreamResponse:
     """The headers go out at once: the `docker` command starts the container when it has them."""
@@ -155,11 +161,10 @@ async def remove(request: web.Request) -> web.Response:
     if flag(request, "link"):
         raise dsec.InvalidRequest("dsec cannot remove a link")
     if container.is_running and not flag(request, "force"):
-        advice = "unpause and then " * (container.state == "paused")
-        raise dsec.Conflict(
-            f'cannot remove container "/{container.name}": container is {container.state}: '
-            f"{advice}stop the container before removing or force remove"
-        )
+        why = f"{container.state}: stop the container before removing or force remove"
+        if container.state == "paused":
+            why = "paused and must be unpaused first"
+        raise dsec.Conflict(f'cannot remove container "/{container.name}": container is {why}')
     await runtime.finish(runtime.remove(container, volumes=flag(request, "v")))
     return web.Response(status=204)
 

@@ -148,7 +148,8 @@ class Runtime:
                 await self._tell(lambda each: each.exited(self._app, container))
                 self._auto_remove(container)
                 if was_tried:
-                    raise dsec.InvalidRequest(container.error) from None
+                    kind = dsec.Error if container.lacks_its_user else dsec.InvalidRequest
+                    raise kind(container.error) from None
                 raise
             await container.until(lambda: container.runs > runs or container.is_running)
             return True
@@ -244,6 +245,7 @@ class Runtime:
         if is_new and before.state == "running":
             _emit_exit(container, status.exit_code)
         if is_new:
+            container.info = replace(container.info, pause_reason=None)  # a start wakes it
             container.emit("start")
         is_final = status.state == "exited" and (has_ended or before.state == "restarting")
         if is_final:

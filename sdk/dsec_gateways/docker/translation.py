@@ -17,6 +17,7 @@ MAX_LABELS, MAX_LABEL_NAME, MAX_LABEL_VALUE = 56, 256, 1024
 """A container's labels are also its sandbox's as far as they fit, with room left for a fork's."""
 
 _DEFAULT_CPU_PERIOD = 100_000
+_MIN_HEALTH_SECONDS = 0.001
 _MIN_MEMORY_BYTES, _MIN_MEMORY_MB = 6 << 20, 8
 
 
@@ -95,6 +96,8 @@ def _healthcheck(health: Health | None) -> dict[str, Any] | None:
         return None
     names = ("interval", "timeout", "start_period", "start_interval")
     times = {name: getattr(health, name) / NANOSECONDS for name in names}
+    if any(0 < seconds < _MIN_HEALTH_SECONDS for seconds in times.values()):
+        raise InvalidRequest("a time in Healthcheck cannot be less than 1ms")
     return {"test": health.test, "retries": health.retries, **times}
 
 

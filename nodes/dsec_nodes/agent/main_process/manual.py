@@ -57,9 +57,10 @@ class ManualSupervisor(Supervisor):
             timeout = main_process.STOP_SECONDS if spec.stop_timeout is UNSET else spec.stop_timeout
         async with self._starting:
             self._stopping, run = True, self.status.run
-            if self.status.state == "restarting":
+            if run and self.status.state == "restarting":
                 self._tasks["runs"].cancel()
-                self._update(state="exited", restarts=self.status.restarts - 1)
+                run = replace(run, retries=run.retries + 1)
+                self._update(state="exited", run=run, restarts=run.number - 1)
         if run is None:
             return
 
