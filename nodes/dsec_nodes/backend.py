@@ -211,8 +211,11 @@ class Instance(Protocol):
 class NetworkMember(Instance, Protocol):
     """An instance that can be on private networks."""
 
-    def network_files(self, index: int) -> AbstractContextManager[NetworkFiles]:
-        """Reopen one of the `networks` that it started with. Raises `OSError` once it is dead."""
+    def network_files(self, held: int | NetworkFiles) -> AbstractContextManager[NetworkFiles]:
+        """Reopen a network, by its index in `networks` at the start, or by the init's descriptors.
+
+        Raises `OSError` once it is dead.
+        """
 
 
 @runtime_checkable

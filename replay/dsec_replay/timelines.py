@@ -23,6 +23,8 @@ from dsec_events.model.steps import (
     Dropped,
     Ending,
     Feed,
+    JoinNetwork,
+    LeaveNetwork,
     Note,
     Payload,
     Recover,
@@ -144,6 +146,10 @@ def _detail(kind: str, data: dict[str, Any]) -> str:
             status = msgspec.convert(data["status"], MainStatus)
             why = f": {status.detail}" if status.health == "unhealthy" else ""
             return cut(f"{status}{', ready' * (status.ready and not status.health)}{why}")
+        case "network_joined":
+            return cut(f"as {data['address']} on {data['network']}")
+        case "network_left":
+            return cut(data["network"])
         case "main_failed":
             return f"{problem_of(data['problem'])}; {_usage(data['usage'])}"
         case "renewed":
@@ -257,6 +263,8 @@ def _action(action: Action) -> str:
             return f"the main process{how}"
         case Rewind(to=to):
             return f"to step {to}"
+        case JoinNetwork(name=name) | LeaveNetwork(name=name):
+            return cut(name)
         case SetNetwork():
             return cut(_network(action.network))
     return _fields(action)

@@ -3,6 +3,8 @@
 from dsec_events.model.steps import (
     Action,
     Feed,
+    JoinNetwork,
+    LeaveNetwork,
     Note,
     Recover,
     Remove,
@@ -21,6 +23,8 @@ from dsec_events.model.steps import (
 __all__ = [
     "Action",
     "Feed",
+    "JoinNetwork",
+    "LeaveNetwork",
     "Note",
     "Recover",
     "Remove",

@@ -9,6 +9,7 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
+    Sequence,
 )
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from dsec import (
     files,
     grading,
     main_process,
+    networks,
     notes,
     port_connection,
     rewards,
@@ -373,6 +375,19 @@ class AsyncSandbox:
         call = validated({"sandbox": self.id, "network": network}, node_calls.SetNetwork)
         await self._node.run_step(call)
 
+    async def join_network(
+        self, name: str, *, aliases: Sequence[str] = (), address: str | None = None
+    ) -> str:
+        """Join a private network, and return the sandbox's address there.
+
+        Raises `InvalidRequest` if the network's members are on another node.
+        """
+        return await networks.join(self._connection, self._node, name, aliases, address)
+
+    async def leave_network(self, name: str) -> None:
+        """Leave a private network. Its interface goes, and its names there."""
+        await networks.leave(self._connection, self._node, name)
+
     async def snapshot(
         self,
         name: str,
@@ -673,6 +688,8 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
     get_watch = blocking_as(Watch, AsyncSandbox.get_watch)
     connect = blocking_as(PortConnection, AsyncSandbox.connect)
     screenshot = blocking(AsyncSandbox.screenshot)
+    join_network = blocking(AsyncSandbox.join_network)
+    leave_network = blocking(AsyncSandbox.leave_network)
     set_network = blocking(AsyncSandbox.set_network)
     snapshot = blocking(AsyncSandbox.snapshot)
     fork = blocking_as(sandboxes, AsyncSandbox.fork)

@@ -19,7 +19,7 @@ class Node:
         spec = Spec(image="any", member=member, **options)
         ref = AttemptRef("project", service, len(self.turns), 1)
         sandbox = LocalSandbox(SandboxRecord(ref, spec, Image(layers=())))
-        sandbox.groups = self.peers.add(sandbox, ref.project, spec)
+        sandbox.groups = self.peers.add(sandbox, ref.project, spec.shared())
         self.turns[service] = asyncio.create_task(self.order.wait_for_turn(sandbox))
         return sandbox
 

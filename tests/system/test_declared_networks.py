@@ -1,10 +1,11 @@
-"""Networks that outlive their members, and labels on networks and volumes."""
+"""Networks that outlive their members or are joined later, and labels on networks and volumes."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import dsec
+from tests.cluster import Cluster
 
 
 def test_a_declared_network_keeps_its_subnet_and_labels_until_it_is_removed(client):
@@ -49,3 +50,55 @@ def test_a_volume_keeps_its_labels(client):
     client.remove_volume("labelled")
     query = "select volume_labels['a'] as a from volumes where name = 'labelled'"
     assert client.sql(query) == [{"a": "b"}]
+
+
+def test_a_running_sandbox_joins_and_leaves_a_network(client):
+    def reaches(sandbox, name):
+        return sandbox.run(f"ping -c1 -W1 {name}").exit_code == 0
+
+    with (
+        client.create("busybox", networks="later", hostname="first") as first,
+        client.create("busybox", network="open") as second,
+    ):
+        assert not reaches(second, "first")
+        address = second.join_network("later", aliases=["second"])
+        assert second.info().addresses == {"later": address}
+        assert (reaches(second, "first"), reaches(first, "second")) == (True, True)
+        with pytest.raises(dsec.Conflict, match="already on"):
+            second.join_network("later")
+        second.join_network("other", address="10.9.0.7")
+        with pytest.raises(dsec.InvalidRequest, match=r"has the address 10\.9\.0\.7"):
+            first.join_network("other", address="10.9.0.7")
+
+        first.leave_network("later")
+        assert (reaches(second, "first"), reaches(first, address)) == (False, False)
+        assert "eth0" not in first.run("ip link").text
+        with pytest.raises(dsec.NotFound, match="is not on"):
+            first.leave_network("later")
+        first.join_network("later", aliases=["again"])
+        assert reaches(second, "again")
+
+        query = "select list_contains(names, 'again') as again, left_at is null as stays"
+        query += " from network_members where sandbox_id = ? order by joined_at"
+        assert client.sql(query, [first.id]) == [
+            {"again": False, "stays": False},
+            {"again": True, "stays": True},
+        ]
+        kinds = [each.kind for each in client.history(first.id).events]
+        assert kinds[-2:] == ["network_left", "network_joined"]
+
+
+@pytest.mark.slow
+def test_a_joined_network_outlives_the_node_agent():
+    with Cluster() as cluster, dsec.Client(cluster.url) as client:
+        first = client.create("busybox", networks=["left", "kept"])
+        second, third = client.create_many(2, "busybox")
+        first.leave_network("left")
+        for each in (first, second):
+            each.join_network("later", aliases=[f"later-{each.id}"])
+        cluster.kill("node")
+        third.join_network("later")
+        third.join_network("kept")
+        for name in (f"later-{first.id}", f"later-{second.id}", f"{first.id}.kept"):
+            assert third.run(f"ping -c1 -W1 {name}").exit_code == 0
+        assert first.info().addresses.keys() == {"kept", "later"}

@@ -62,3 +62,29 @@ def rm(names: Annotated[list[str], typer.Argument(metavar="NAME")]) -> None:
     with dsec.Client() as client:
         for name in names:
             client.remove_network(name)
+
+
+def join(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    id: options.SandboxId,
+    aliases: Annotated[
+        list[str] | None, typer.Option("--alias", help="A further name there. Repeats.")
+    ] = None,
+    address: Annotated[str | None, typer.Option(metavar="IP", help="A fixed address.")] = None,
+) -> None:
+    """Join a running sandbox to a private network, and print its address there.
+
+    Example: dsec network join shop 3f9c1a7e5b2d8c40 --alias db
+    """
+    with dsec.Client() as client:
+        sandbox = options.sandbox(client, id)
+        print(sandbox.join_network(name, aliases=aliases or (), address=address))
+
+
+def leave(name: Annotated[str, typer.Argument(metavar="NAME")], id: options.SandboxId) -> None:
+    """Take a running sandbox off a private network.
+
+    Example: dsec network leave shop 3f9c1a7e5b2d8c40
+    """
+    with dsec.Client() as client:
+        options.sandbox(client, id).leave_network(name)

@@ -46,6 +46,8 @@ class JobScope:
             self.check_not_paused(job_is_paused)
         if isinstance(call, node_calls.SetNetwork):
             self.check_network(call.network)
+        if isinstance(call, node_calls.JoinNetwork):
+            raise self.refusal("join a private network")
         if isinstance(call, node_calls.Snapshot) and call.key is not None:
             raise self.refusal("give a layer a key, by which the project's builds would find it")
 

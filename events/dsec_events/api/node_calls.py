@@ -15,6 +15,12 @@ from dsec_events.api.wire import new_id
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.main_process import MainStatus
 from dsec_events.model.network import Network
+from dsec_events.model.private_networks import (
+    Aliases,
+    Attachment,
+    NetworkName,
+    validate_networks,
+)
 from dsec_events.model.spec import (
     MAX_GROUP,
     MAX_LABELS,
@@ -266,6 +272,25 @@ class Snapshot(StepCall, frozen=True, kw_only=True):
     """Wait for the group's other steps, and freeze all of their sandboxes while any is copied."""
     guest: Id | None = None
     """The guest composition that asks, and so need not wait for its own end."""
+
+
+class JoinNetwork(StepCall, frozen=True, kw_only=True):
+    """Join a private network. Its members must be on this node, which the caller has to check."""
+
+    verb = "join_network"
+    name: NetworkName
+    aliases: Aliases = ()
+    address: Name | None = None
+    subnet: Name | None = None
+
+    def __post_init__(self) -> None:
+        asked = Attachment(aliases=self.aliases, address=self.address, subnet=self.subnet)
+        validate_networks({self.name: asked}, 1)
+
+
+class LeaveNetwork(StepCall, frozen=True, kw_only=True):
+    verb = "leave_network"
+    name: NetworkName
 
 
 class SetNetwork(StepCall, frozen=True, kw_only=True):

@@ -37,7 +37,7 @@ def describe(state: State, sandbox: Sandbox) -> SandboxInfo:
         vmm=sandbox.vmm,
         disk_limit_mb=sandbox.disk_limit_mb,
         main=sandbox.main,
-        addresses=sandbox.addresses or {},
+        addresses=sandbox.current_addresses,
         recoveries=sandbox.recoveries,
         annotations=spec.annotations or {},
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dsec_events.fold import bookkeeping, pauses, recovery, usage, volumes
+from dsec_events.fold import bookkeeping, networks, pauses, recovery, usage, volumes
 from dsec_events.fold.verdicts import SetAside
 from dsec_events.model import events as ev
 from dsec_events.model.errors import Problem, SandboxEnded, SandboxLost
@@ -216,4 +216,6 @@ _HANDLERS: dict[type[ev.Event], Callable[[State, Any, Request, Sandbox], SetAsid
     ev.Recovering: recovery.begin,
     ev.MainChanged: _main_changed,
     ev.MainFailed: _main_failed,
+    ev.NetworkJoined: networks.join,
+    ev.NetworkLeft: networks.leave,
 }

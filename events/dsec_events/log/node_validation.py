@@ -23,7 +23,7 @@ _MAX_QUOTED = 200
 _NODE_EVENTS = frozenset(
     {ev.NodeJoined, ev.Metered, ev.LayerLoaded, ev.VolumesDeleted, ev.Blocked}
     | {ev.Started, ev.Paused, ev.Resumed, ev.Refused, ev.Failed, ev.Stopped, ev.Lost}
-    | {ev.MainChanged, ev.MainFailed, ev.Recovering}
+    | {ev.MainChanged, ev.MainFailed, ev.Recovering, ev.NetworkJoined, ev.NetworkLeft}
 )
 
 

@@ -46,12 +46,7 @@ def assign(wanted: Wanted, existing: Mapping[str, Subnet]) -> dict[str, dict[str
     joins = [(name, who, each) for who in sorted(wanted) for name, each in wanted[who].items()]
     ranges = _ranges(joins, {name: subnet.range for name, subnet in existing.items()})
     for who, networks in wanted.items():
-        for one, other in itertools.combinations(networks, 2):
-            if ranges[one].overlaps(ranges[other]):
-                raise InvalidRequest(
-                    f"{who} cannot be on both {one} ({ranges[one]}) and {other} ({ranges[other]}), "
-                    "as their subnets overlap"
-                )
+        check_apart(who, {name: ranges[name] for name in networks})
     subnets = {
         name: Subnet(ranges[name], dict(existing[name].holders) if name in existing else {})
         for name in {name for name, _, _ in joins}
@@ -64,6 +59,15 @@ def assign(wanted: Wanted, existing: Mapping[str, Subnet]) -> dict[str, dict[str
             raise InvalidRequest(f"{who} cannot join the network {name}: {error}") from None
         found[who, name] = IPv4Interface((address, ranges[name].prefixlen))
     return {who: {name: found[who, name] for name in wanted[who]} for who in wanted}
+
+
+def check_apart(who: str, ranges: Mapping[str, IPv4Network]) -> None:
+    for one, other in itertools.combinations(ranges, 2):
+        if ranges[one].overlaps(ranges[other]):
+            raise InvalidRequest(
+                f"{who} cannot be on both {one} ({ranges[one]}) and {other} ({ranges[other]}), "
+                "as their subnets overlap"
+            )
 
 
 def with_addresses(wanted: Wanted) -> dict[str, dict[str, Attachment]]:

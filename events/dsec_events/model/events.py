@@ -10,7 +10,7 @@ import msgspec
 
 from dsec_events.model.errors import Problem
 from dsec_events.model.main_process import MainStatus
-from dsec_events.model.private_networks import Addresses
+from dsec_events.model.private_networks import Addresses, Names, NetworkName, Text
 from dsec_events.model.spec import Amount, Capacity, Count, Image, Quota, Spec, Time, Usage, Vmm
 from dsec_events.model.volumes import VolumeId
 
@@ -486,6 +486,18 @@ class MainChanged(NodeStatusEvent, tag="main_changed"):
     status: MainStatus
 
 
+class NetworkJoined(NodeStatusEvent, tag="network_joined"):
+    """After its start, the sandbox has joined a private network, on which it has these `names`."""
+
+    network: NetworkName
+    address: Text
+    names: Names
+
+
+class NetworkLeft(NodeStatusEvent, tag="network_left"):
+    network: NetworkName
+
+
 class MainFailed(NodeStatusEvent, tag="main_failed"):
     """Its main process did not come through its start, so the node has ended the sandbox."""
 
@@ -630,6 +642,8 @@ AnyEvent = (
     | Failed
     | MainChanged
     | MainFailed
+    | NetworkJoined
+    | NetworkLeft
     | Stopped
     | Lost
     | Recovering

@@ -27,6 +27,8 @@ _RESERVED = {
 
 NetworkName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,128}\Z")]
 Text = Annotated[str, Meta(max_length=_MAX_DNS_NAME)]
+Aliases = Annotated[tuple[Text, ...], Meta(max_length=MAX_ALIASES)]
+Names = Annotated[tuple[Text, ...], Meta(max_length=MAX_ALIASES + 2)]
 
 
 class Attachment(
@@ -34,7 +36,7 @@ class Attachment(
 ):
     """How a sandbox joins one private network."""
 
-    aliases: Annotated[tuple[Text, ...], Meta(max_length=MAX_ALIASES)] = ()
+    aliases: Aliases = ()
     """Further names by which the other members find it. Several members may share one."""
     address: Text | None = None
     subnet: Text | None = None

@@ -1,6 +1,6 @@
 """A sandbox's specification, and the types for images, quotas, usage and node capacity."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -253,11 +253,15 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
         """The fields by name, without the features that it does not use."""
         return {name: value for name, value in asdict(self).items() if value is not UNSET}
 
-    def shared(self) -> tuple[str, ...]:
-        """Name what it shares with other sandboxes of its project, which must be on its node."""
+    def shared(self, networks: Iterable[str] | None = None) -> tuple[str, ...]:
+        """Name what it shares with other sandboxes of its project, which must be on its node.
+
+        `networks` are those that it is on now, if they may have changed since its start.
+        """
         if self.member:  # its networks are the composition's own
             return (f"composition {self.member.networks_of}",)
-        return tuple(f"network {name}" for name in self.networks) if self.networks else ()
+        names = self.networks if networks is None else networks
+        return tuple(f"network {name}" for name in names) if names else ()
 
 
 FEATURES = tuple(

@@ -79,10 +79,16 @@ class Sandbox(Struct, array_like=True, gc=False):
     """Set once it has lost a node and was to go on."""
     other_secrets: bool = False
     """Its node has reported that it masks values that its `create` did not give."""
+    later_addresses: dict[str, str] | None = None
+    """What replaces the `addresses` of its start, once it has joined or left a network."""
+
+    @property
+    def current_addresses(self) -> dict[str, str]:
+        return (self.addresses or {}) if self.later_addresses is None else self.later_addresses
 
     def networks(self, spec: Spec) -> Collection[str]:
         """The private networks that it is on or, until it has started, asks for."""
-        return (spec.networks or ()) if self.addresses is None else self.addresses
+        return (spec.networks or ()) if self.later_addresses is None else self.later_addresses
 
     @property
     def recoveries(self) -> int:

@@ -186,6 +186,20 @@ class WriteConsole(Action, frozen=True, kw_only=True, tag="write_console"):
     """As in `Feed`."""
 
 
+class JoinNetwork(Action, frozen=True, kw_only=True, tag="join_network"):
+    name: str
+    aliases: tuple[str, ...] = ()
+    address: str | None = None
+    subnet: str | None = None
+
+
+class LeaveNetwork(Action, frozen=True, kw_only=True, tag="leave_network"):
+    name: str
+
+
+NetworkChange = JoinNetwork | LeaveNetwork
+
+
 class SetNetwork(Action, frozen=True, kw_only=True, tag="set_network"):
     network: Network
 
@@ -230,6 +244,8 @@ AnyAction = (
     | Signal
     | Snapshot
     | SetNetwork
+    | JoinNetwork
+    | LeaveNetwork
     | WriteConsole
     | Note
     | Rewind

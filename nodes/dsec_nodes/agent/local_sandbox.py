@@ -19,7 +19,7 @@ from dsec_nodes.backend import Instance
 from dsec_nodes.exec import Session
 from dsec_nodes.exec.guest_gate import GuestGate
 from dsec_nodes.network.manager import Egress
-from dsec_nodes.network.private.endpoints import Endpoints
+from dsec_nodes.network.private.endpoints import Endpoints, Joined
 
 
 class SandboxRecord(msgspec.Struct, frozen=True, gc=False):
@@ -39,6 +39,12 @@ class SandboxRecord(msgspec.Struct, frozen=True, gc=False):
     """As its assignment had them."""
     interfaces: dict[str, str] | None = None
     """Its address and prefix length on each private network."""
+    joined: dict[str, Joined] = {}
+    """Those of its `interfaces` that it did not start with."""
+
+    def shared(self) -> tuple[str, ...]:
+        """As its spec's, but with the networks that it is on now."""
+        return self.spec.shared(self.interfaces)
 
     @property
     def own_volumes(self) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ from dsec_events.model.events import (
     Lost,
     MainChanged,
     MainFailed,
+    NetworkJoined,
+    NetworkLeft,
     NodeJoined,
     Paused,
     Recovering,
@@ -33,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 LastReport = Refused | Failed | MainFailed | Stopped | Lost | Recovering
 """What ends an attempt."""
-AnyReport = Started | Paused | Resumed | MainChanged | LastReport
+AnyReport = Started | Paused | Resumed | MainChanged | NetworkJoined | NetworkLeft | LastReport
 
 TRIM_LINES = 1000
 """How many acknowledged lines the file may gather while the node is too busy to empty it."""

@@ -31,6 +31,7 @@ from dsec_nodes.agent.layer_waits import LayerWait, LayerWaits
 from dsec_nodes.agent.local_sandbox import LocalSandbox, SandboxRecord, decode_record, name_of
 from dsec_nodes.agent.main_process.registry import MainProcesses
 from dsec_nodes.agent.meters import Meters
+from dsec_nodes.agent.network_changes import NetworkChanges
 from dsec_nodes.agent.outbox import AnyReport, Entry, LastReport, Outbox
 from dsec_nodes.agent.pause import PauseContext, PauseController, Spawn
 from dsec_nodes.agent.peers import PeerIndex
@@ -89,6 +90,9 @@ class Reconciler:
         self._faults = FaultCauses(self.layer_source, self.disk_space, self.volumes)
         journal_of = functools.partial(Journal, self.journals)
         self._networks = SandboxNetworks(self.egress_manager, self.private_networks, journal_of)
+        self._network_changes = NetworkChanges(
+            self.node, self.private_networks, self._peers, self.journals, self.outbox
+        )
         self._ended: OrderedDict[str, AnyReport] = OrderedDict()
         self._layers: OrderedDict[str, None] = OrderedDict()
         self._mounts: set[str | None] = set()
@@ -207,7 +211,7 @@ class Reconciler:
 
     def _add(self, sandbox: LocalSandbox) -> LocalSandbox:
         self._sandboxes[sandbox.name] = sandbox
-        sandbox.groups = self._peers.add(sandbox, sandbox.ref.project, sandbox.record.spec)
+        sandbox.groups = self._peers.add(sandbox, sandbox.ref.project, sandbox.record.shared())
         return sandbox
 
     async def _start(self, sandbox: LocalSandbox, ready_by: float, takes_over: bool) -> None:
@@ -354,6 +358,7 @@ class Reconciler:
             on_broken=on_broken,
             fault_since=functools.partial(self._faults.since, sandbox),
             set_network=functools.partial(self._networks.set_policy, sandbox),
+            change_networks=functools.partial(self._network_changes.apply, sandbox),
             fresh_fork=fresh_fork,
             volume_at=functools.partial(self.volumes.mounted_at, sandbox),
             has_accepted=functools.partial(has_accepted, sandbox.instance, sandbox.record.spec),
@@ -451,7 +456,7 @@ class Reconciler:
         except Unavailable as error:
             logger.warning("the journal of %s is left for the next agent: %s", name, error)
         del self._sandboxes[name]
-        self._peers.remove(sandbox, sandbox.ref.project, sandbox.record.spec)
+        self._peers.remove(sandbox, sandbox.ref.project, sandbox.record.shared())
         self._faults.forget(sandbox)
         self.on_ended(sandbox.record)
         return self.meters.close(sandbox, usage)

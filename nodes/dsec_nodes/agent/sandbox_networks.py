@@ -65,7 +65,7 @@ class SandboxNetworks:
         ref = sandbox.ref
         assert sandbox.instance is not None
         served = sandbox.session is not None
-        is_member = sandbox.endpoints is not None
+        is_member = bool(sandbox.record.spec.networks)
         egress = await self._egress_manager.open(
             ref, sandbox.instance, network, is_member=is_member
         )
@@ -78,7 +78,7 @@ class SandboxNetworks:
         assert sandbox.instance is not None
         if sandbox.endpoints is not None and not sandbox.endpoints.connected:
             raise Unavailable("its private networks are gone")
-        network, is_member = self._own_policy(sandbox), sandbox.endpoints is not None
+        network, is_member = self._own_policy(sandbox), bool(sandbox.record.spec.networks)
         sandbox.egress = self._egress_manager.recover(
             sandbox.ref, sandbox.instance, network, is_member=is_member
         )
@@ -95,6 +95,10 @@ class SandboxNetworks:
         for sandbox in sandboxes:
             if (interfaces := sandbox.record.interfaces) and sandbox.instance:
                 sandbox.endpoints = await self._private_networks.recover(
-                    sandbox.ref, sandbox.record.spec, interfaces, sandbox.instance
+                    sandbox.ref,
+                    sandbox.record.spec,
+                    interfaces,
+                    sandbox.record.joined,
+                    sandbox.instance,
                 )
         self._private_networks.publish()

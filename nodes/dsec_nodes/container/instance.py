@@ -73,11 +73,12 @@ class Container:
         return int(counts["PassiveOpens"])
 
     @contextmanager
-    def network_files(self, index: int) -> Iterator[NetworkFiles]:
-        fd = name_server.table_fd(index)
+    def network_files(self, held: int | NetworkFiles) -> Iterator[NetworkFiles]:
+        if isinstance(held, int):
+            held = NetworkFiles(fd := name_server.table_fd(held), fd + 1)
         with (
-            self._file_of_init(f"fd/{fd}", os.O_RDWR) as names,
-            self._file_of_init(f"fd/{fd + 1}") as namespace,
+            self._file_of_init(f"fd/{held.names}", os.O_RDWR) as names,
+            self._file_of_init(f"fd/{held.namespace}") as namespace,
         ):
             yield NetworkFiles(names, namespace)
 

@@ -19,7 +19,7 @@ from dsec_events.model.main_process import MainStatus, restarts_before
 from dsec_events.model.network import Network
 from dsec_events.model.savepoints import no_savepoints
 from dsec_events.model.spec import Image, Spec
-from dsec_events.model.steps import Ending, Run, Step
+from dsec_events.model.steps import Ending, NetworkChange, Run, Step
 from dsec_events.telemetry import metrics
 from dsec_events.transport.bus import Bus
 from dsec_nodes.audit import Audit
@@ -44,6 +44,7 @@ from dsec_nodes.guest.wire import MAX_WAIT_SECONDS
 from dsec_nodes.host.cpu_priority import CpuPriority
 
 SetNetwork = Callable[[Network], Awaitable[None]]
+ChangeNetworks = Callable[[InitClient, NetworkChange], Awaitable[None]]
 """Applies a network policy, or raises an `Error`. It is repeated after an agent's restart."""
 
 
@@ -114,6 +115,7 @@ class SessionContext:
     node: NodeContext
     fault_since: FaultSince
     set_network: SetNetwork
+    change_networks: ChangeNetworks
     layer_wait: LayerWaitSeconds
     volume_at: Callable[[str], VolumeSource]
     """Finds the managed volume at a mount point, or raises an `Error`."""

@@ -14,7 +14,6 @@ from dsec_events.api.projects import direct, job_of
 from dsec_events.log.appender import Appender
 from dsec_events.log.stream import TRAJECTORIES
 from dsec_events.model.errors import Error, InvalidRequest, SandboxEnded, Unavailable
-from dsec_events.model.network import Network
 from dsec_events.model.spec import MACHINES, Image, Spec
 from dsec_events.telemetry import metrics
 from dsec_events.transport.backpressure import InFlightLimiter
@@ -25,7 +24,7 @@ from dsec_layers.uploads import Uploads
 from dsec_nodes.audit import Audit
 from dsec_nodes.backend import Instance, Machine, VolumeSource
 from dsec_nodes.exec.composition_savepoints import SavedCompositions
-from dsec_nodes.exec.context import NodeContext, SessionContext, SetNetwork
+from dsec_nodes.exec.context import ChangeNetworks, NodeContext, SessionContext, SetNetwork
 from dsec_nodes.exec.deadline import LayerWaitSeconds
 from dsec_nodes.exec.executor import ContainerExecutor, Executor
 from dsec_nodes.exec.faults import FaultSince, no_faults
@@ -57,7 +56,7 @@ MAX_HELD_BYTES = 512 << 20
 """Limits on calls that are not yet answered. One project may have half of either."""
 
 
-async def _refuse_network_change(_: Network) -> None:
+async def _refuse_network_change(*_: object) -> None:
     raise InvalidRequest("this sandbox's backend cannot change its network")
 
 
@@ -124,6 +123,7 @@ class ExecServer:
         on_broken: Callable[[str], None],
         fault_since: FaultSince = no_faults,
         set_network: SetNetwork = _refuse_network_change,
+        change_networks: ChangeNetworks = _refuse_network_change,
         *,
         fresh_fork: bool = False,
         volume_at: Callable[[str], VolumeSource] = _no_volume,
@@ -156,6 +156,7 @@ class ExecServer:
             node=self._node,
             fault_since=fault_since,
             set_network=set_network,
+            change_networks=change_networks,
             layer_wait=layer_wait,
             volume_at=volume_at,
             has_accepted=has_accepted,

@@ -193,6 +193,12 @@ async def _set_network(executor: Executor, execution: Execution, action: steps.S
     context.journal.save_network(action.network)
 
 
+async def _change_networks(
+    executor: Executor, execution: Execution, action: steps.NetworkChange
+) -> None:
+    await executor.context.change_networks(executor.init, action)
+
+
 async def _always(executor: Executor, step: Step) -> bool:
     return True
 
@@ -240,6 +246,8 @@ _TABLE: tuple[StepKind[Any], ...] = (
     StepKind(
         steps.StopMain, main_control.stop, check=main_control.check, can_resume=_always, urgent=True
     ),
+    StepKind(steps.JoinNetwork, _change_networks, can_resume=_always),
+    StepKind(steps.LeaveNetwork, _change_networks, can_resume=_always),
     StepKind(steps.SetNetwork, _set_network, can_resume=_always),
     StepKind(
         steps.WriteConsole,

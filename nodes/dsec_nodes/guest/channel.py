@@ -56,9 +56,14 @@ class Channel(asyncio.Protocol):
         return pending.reply
 
     def pass_with_next(self, fd: int) -> None:
-        """Send a descriptor with the next request, which no other may be ahead of."""
-        assert not self._pending
+        """Send a descriptor with the next request, which no unsent one may be ahead of."""
+        assert not self._transport.get_write_buffer_size()
         self._passing = fd
+
+    async def drain(self) -> None:
+        """Wait until all requests have been sent. An init that does not read them is stalled."""
+        while self._transport.get_write_buffer_size():  # noqa: ASYNC110  # asyncio has no event
+            await asyncio.sleep(0.001)
 
     def _send_fd(self, frame: bytes) -> int:
         """Send the descriptor with the frame's first bytes, and return how many those were."""

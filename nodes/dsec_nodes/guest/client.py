@@ -271,6 +271,29 @@ class InitClient:
         max_size = wire.MAX_REFUSALS * wire.REFUSAL.size
         return await self._request(Op.REFUSALS, b"", wire.decode_refusals, max_size)
 
+    async def hold_network_file(
+        self, index: int, fd: int | None, server: tuple[str, int], upstream: str
+    ) -> int:
+        """Have the init keep a private network's file, or drop it. Return the init's descriptor.
+
+        Network n has its table of names at the index 2n, and its namespace at the next. The init
+        starts its DNS `server` if it has none yet.
+        """
+        assert isinstance(self._channel, Channel), "no descriptor can enter a machine"
+        addresses = socket.inet_aton(server[0]), socket.inet_aton(upstream)
+        body = wire.NAMES.pack(index, fd is not None, server[1], *addresses)
+        await self._channel.drain()
+        self.check_open()
+        if fd is not None:
+            self._channel.pass_with_next(fd)
+        try:
+            return await self._request(Op.NAMES, body, lambda b: int.from_bytes(b, "little"), 4)
+        except BadProgram:
+            raise BadProgram(
+                "the sandbox's init cannot take a network: it is from before an upgrade, or the "
+                f"port {server[1]} is in use. Create a new sandbox"
+            ) from None
+
     async def _request_progress(
         self, op: Op, body: bytes, stdout_offset: int, stderr_offset: int, limit: int, wait: float
     ) -> Progress:

@@ -46,6 +46,7 @@ FEED = Struct("<QQIB")
 SIGNAL = Struct("<QB")
 RESIZE = Struct("<QHH")
 STDIN_STATE = Struct("<QB")
+NAMES = Struct("<B?H4s4s")
 REFUSAL = Struct("<iII")
 EXPIRE = Struct("<QQ")
 TIMES = Struct("<QQ")
@@ -90,6 +91,7 @@ class Op(IntEnum):
     SPAWN_WITH_FILES = 16
     MARKS = 17
     PID = 18
+    NAMES = 19
 
 
 class Status(IntEnum):

@@ -9,6 +9,7 @@
 #define MAX_NAME 255
 #define MAX_ANSWER 512 /* so that no client needs TCP */
 #define MAX_FORWARDED 128
+#define MAX_FILES 32
 /* The init's time is outside the workload's limits, so queries get a fifth of a core. */
 #define CPU_SHARE 5
 #define BURST_US 500000
@@ -23,7 +24,9 @@ struct message {
     uint8_t bytes[MAX_ANSWER];
 };
 
-static int network_count;
+static int server = -1;
+/* Each network's table, and then the descriptor that we only hold. 0 marks a free slot. */
+static int files[MAX_FILES];
 static struct sockaddr_in upstream_address;
 static uint64_t busy_until_us;
 /* Each has a new socket, so that a replaced egress proxy gets the next one. 0 marks a free slot. */
@@ -31,10 +34,29 @@ static int forwarded_fds[MAX_FORWARDED];
 static struct message forwarded[MAX_FORWARDED];
 
 bool names_configure(int networks, const char *upstream) {
-    network_count = networks;
+    for (int i = 0; i < MIN(2 * networks, MAX_FILES); i++)
+        files[i] = FD_NAMES + 1 + i;
     upstream_address = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(53)};
     return inet_pton(AF_INET, upstream, &upstream_address.sin_addr) == 1 &&
-           names_tcp_open(FD_NAMES);
+           names_tcp_open(server = FD_NAMES);
+}
+
+static bool start_server(const struct names *names) {
+    struct sockaddr_in own = {AF_INET, htons(names->port), {names->server}, {0}};
+    upstream_address = (struct sockaddr_in){AF_INET, htons(53), {names->upstream}, {0}};
+    server = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (bind(server, (void *)&own, sizeof own) < 0 || !names_tcp_open(server))
+        close_fd(&server);
+    return server >= 0;
+}
+
+bool names_hold(const struct names *names, int file) {
+    if (names->index >= MAX_FILES || (server < 0 && !start_server(names)))
+        return false;
+    if (files[names->index])
+        close(files[names->index]);
+    files[names->index] = MAX(file, 0);
+    return true;
 }
 
 /* The size of the uncompressed name at `name`, or 0 if there is none within `size` bytes. */
@@ -99,7 +121,7 @@ static bool look_up(struct message *message, const uint8_t *records, size_t size
 }
 
 static void send_to_client(const struct message *query, const uint8_t *bytes, size_t size) {
-    sendto(FD_NAMES, bytes, size, MSG_DONTWAIT, (void *)&query->client, sizeof query->client);
+    sendto(server, bytes, size, MSG_DONTWAIT, (void *)&query->client, sizeof query->client);
 }
 
 static void reply(struct message *message, uint8_t code) {
@@ -146,7 +168,7 @@ static void relay_answer(void *subject, short events) {
 static bool receive(struct message *query) {
     socklen_t length = sizeof query->client;
     ssize_t size =
-        recvfrom(FD_NAMES, query->bytes, MAX_ANSWER, MSG_DONTWAIT, (void *)&query->client, &length);
+        recvfrom(server, query->bytes, MAX_ANSWER, MSG_DONTWAIT, (void *)&query->client, &length);
     if (size < HEADER || query->bytes[2] & 0xF8 || memcmp(query->bytes + 4, "\0\1", 2))
         return false;
     memset(query->bytes + 6, 0, HEADER - 6);
@@ -157,9 +179,11 @@ static bool receive(struct message *query) {
 
 /* The first network that knows the name answers. */
 static void answer(struct message *query) {
-    for (int network = 0; network < network_count; network++) {
+    for (int *table = files; table < files + MAX_FILES; table += 2) {
+        if (!*table)
+            continue;
         size_t size;
-        uint8_t *records = read_table(FD_NAMES + 1 + 2 * network, &size);
+        uint8_t *records = read_table(*table, &size);
         if (!records)
             return reply(query, SERVER_FAILURE);
         bool known = look_up(query, records, size);
@@ -193,7 +217,7 @@ static void serve_query(void *subject, short events) {
 }
 
 void names_watch(void) {
-    if (network_count == 0)
+    if (server < 0)
         return;
     for (int *fd = forwarded_fds; fd < forwarded_fds + MAX_FORWARDED; fd++)
         if (*fd)
@@ -201,6 +225,6 @@ void names_watch(void) {
     if (busy_until_us > now_us() + BURST_US)
         return loop_wake_at(busy_until_us - BURST_US);
     /* After those, as it may close one of them. */
-    loop_watch(FD_NAMES, POLLIN, serve_query, NULL);
+    loop_watch(server, POLLIN, serve_query, NULL);
     names_tcp_watch(serve_connection);
 }

@@ -18,10 +18,11 @@ static struct connection {
     uint8_t bytes[LENGTH + MAX_MESSAGE];
 } connections[MAX_CONNECTIONS];
 static struct sockaddr_in address;
-static int listener;
+static int listener = -1;
 
 bool names_tcp_open(int udp_server) {
     socklen_t size = sizeof address;
+    close_fd(&listener); /* of an attempt that failed */
     listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     return getsockname(udp_server, (void *)&address, &size) == 0 &&
            bind(listener, (void *)&address, size) == 0 && listen(listener, SOMAXCONN) == 0;

@@ -2,6 +2,7 @@
 
 #include "cgroup.h"
 #include "loop.h"
+#include "names.h"
 #include "process.h"
 #include "refusals.h"
 
@@ -27,7 +28,7 @@ static struct buffer {
     size_t start, end, touched;
 } in, out;
 static int listener = FD_LISTENER, node = -1;
-static int passed = -1; /* a descriptor from the node, until a SPAWN takes it */
+static int passed = -1; /* a descriptor from the node, until a request takes it */
 static struct waiter waiters[MAX_WAITERS];
 static size_t waiter_count;
 
@@ -157,6 +158,16 @@ static void serve_spawn(uint32_t id, struct request *request) {
         reply(id, status);
 }
 
+static enum status hold_names(const struct names *names) {
+    int file = names->has_file ? passed : -1;
+    if ((names->has_file && passed < 0) || !names_hold(names, file))
+        return INVALID;
+    if (names->has_file)
+        passed = -1;
+    put(&file, sizeof file);
+    return OK;
+}
+
 static enum status put_terminal(const struct process *process) {
     int master = process->streams.out[0].fd;
     struct termios settings;
@@ -239,6 +250,8 @@ static void serve(struct header header, char *body) {
         put(refusals, refusal_count * sizeof *refusals);
         refusal_count = 0;
         reply(header.id, OK);
+    } else if (header.code == OP_NAMES) {
+        reply(header.id, hold_names(&request.names));
     } else if (header.code == OP_SWEEP) {
         put(&(uint8_t){process_kill_orphans(request.handle)}, 1);
         reply(header.id, OK);

@@ -53,6 +53,7 @@ bool request_parse(struct request *request, uint8_t op, char *body, size_t size)
         [OP_LIST] = 0,
         [OP_SWEEP] = sizeof request->handle,
         [OP_REFUSALS] = 0,
+        [OP_NAMES] = sizeof(struct names),
         [OP_SPAWN_TIMED] = sizeof(struct timed_spawn),
         [OP_EXPIRE] = sizeof(struct expire),
         [OP_TERMINAL] = sizeof request->handle,

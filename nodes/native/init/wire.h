@@ -34,6 +34,7 @@ enum op {
     OP_SPAWN_WITH_FILES,
     OP_MARKS,
     OP_PID,
+    OP_NAMES,
 };
 enum status { OK, UNKNOWN_HANDLE, FULL, INVALID, SHELL_BUSY, NO_SHELL };
 enum kind { KIND_EXEC, KIND_SCRIPT, KIND_APPLET, KIND_SHELL_COMMAND, KIND_EXEC_PASSED };
@@ -138,6 +139,13 @@ struct PACKED terminal {
     uint8_t echo, canonical, leader_in_foreground;
 };
 
+/* One of a private network's files, which comes with the request. Answered by its descriptor. */
+struct PACKED names {
+    uint8_t index, has_file;
+    uint16_t port;
+    uint32_t server, upstream; /* in network order */
+};
+
 struct PACKED cause {
     uint8_t stage; /* 0 if nothing failed */
     uint16_t error, subject_size;
@@ -177,6 +185,7 @@ struct request {
         struct timed_spawn timed; /* after a plain SPAWN, the rest of it is zero */
         struct spawn_with_files with_files;
         struct expire expire;
+        struct names names;
         struct poll poll;
         struct feed feed;
         struct signal signal;

@@ -91,7 +91,7 @@ class Player:
 
     async def begin(self, step: Step) -> None:
         self.numbers[step.step] = self.numbers.get(step.step - 1, 0)
-        if isinstance(step.action, steps.Note):
+        if isinstance(step.action, steps.Note | steps.NetworkChange):  # a replay joins no network
             return
         if isinstance(back := step.action, steps.Rewind | steps.Recover):
             step = replace(step, action=replace(back, to=self.numbers.get(back.to, back.to)))

@@ -134,7 +134,7 @@ def _describe(name: str, network: DeclaredNetwork | None, members: list[Sandbox]
         labels=network.labels if network else {},
         created_at=network.created_at if network else None,
         nodes=tuple(sorted({each.node for each in members if each.node})),
-        members={each.id: (each.addresses or {}).get(name) for each in members},
+        members={each.id: each.current_addresses.get(name) for each in members},
     )
 
 

@@ -41,11 +41,21 @@ class Affinity:
             self.add(sandbox, sandbox.node)
             return
         for key in self._keys(sandbox):
-            if (nodes := self._nodes.get(key)) and nodes.pop(sandbox.serial, None) and not nodes:
-                del self._nodes[key]
+            self._discard(sandbox, key)
+
+    def leave(self, sandbox: Sandbox, network: str) -> None:
+        for name in self._state.request_of(sandbox).spec.shared([network]):
+            self._discard(sandbox, (sandbox.project, name))
+
+    def _discard(self, sandbox: Sandbox, key: _Key) -> None:
+        if (nodes := self._nodes.get(key)) and nodes.pop(sandbox.serial, None) and not nodes:
+            del self._nodes[key]
 
     def _keys(self, sandbox: Sandbox) -> list[_Key]:
         spec = self._state.request_of(sandbox).spec
         volumes = self._state.volumes_of(sandbox.project, spec).items()
-        names = (*spec.shared(), *(f"volume {n}" for n, each in volumes if not each.composition))
+        names = (
+            *spec.shared(sandbox.later_addresses),
+            *(f"volume {n}" for n, each in volumes if not each.composition),
+        )
         return [(sandbox.project, name) for name in names]

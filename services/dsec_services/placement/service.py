@@ -86,6 +86,8 @@ class Placement(Service):
             return ()
         if (type(event) is ev.Lost or type(event) is ev.Recovering) and self._is_back(event):
             self._stop_if_orphan(event, verdict.sandboxes[0])
+        if type(event) is ev.NetworkLeft:
+            self._affinity.leave(verdict.sandboxes[0], event.network)
         if type(event) is ev.Refused:
             self._picker.refused(event.node, now)
             if event.attempt >= MAX_ATTEMPTS and verdict.sandboxes[0].phase is Phase.ADMITTED:
@@ -137,7 +139,7 @@ class Placement(Service):
 
     def _update(self, request: Request, sandbox: Sandbox, now: float) -> None:
         self._dispatch.update(sandbox, now)
-        if request.spec.shared() or request.spec.volumes:
+        if request.spec.shared(sandbox.later_addresses) or request.spec.volumes:
             self._affinity.update(sandbox)
             if sandbox.phase is Phase.ENDED:
                 self._gangs.discard(sandbox)

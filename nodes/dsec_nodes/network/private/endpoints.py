@@ -2,10 +2,13 @@
 
 import asyncio
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Interface
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from dsec_events.model.addresses import Subnet
 from dsec_nodes.backend import Instance, NetworkFiles, NetworkMember
@@ -19,6 +22,14 @@ class Scope(NamedTuple):
 
     project: str
     composition: str | None
+
+
+class Joined(Struct, frozen=True, gc=False):
+    """What a restarted agent needs of a network that a sandbox joined after its start."""
+
+    number: int
+    names: tuple[str, ...]
+    init_fds: NetworkFiles
 
 
 class PrivateNetwork:
@@ -103,13 +114,18 @@ class Endpoint:
     """One sandbox on one network."""
 
     network: PrivateNetwork
-    device: str
+    number: int
+    """That of its device, and of its place among the init's networks."""
     interface: IPv4Interface
     records: tuple[bytes, ...]
     is_guest: bool
     """If so, it has the address of a member that is detached."""
     link: Link | None = None
     is_attached: bool = True
+
+    @property
+    def device(self) -> str:
+        return f"eth{self.number}"
 
     @property
     def port(self) -> int:
@@ -122,6 +138,8 @@ class Endpoints:
 
     scope: Scope
     all: list[Endpoint] = field(default_factory=list)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while it joins or leaves a network."""
 
     @property
     def connected(self) -> bool:
@@ -139,22 +157,23 @@ class Endpoints:
         return tuple(NetworkFiles(each.table, each.bridge.namespace) for each in networks)
 
     def add_links(self, instance: Instance) -> None:
-        """Give a new sandbox its interfaces and its DNS server. It has no peers yet."""
+        """Give a sandbox these interfaces and its DNS server. It has no peers yet."""
         with instance.network_namespace() as namespace, namespaces.inside(namespace):
             for each in self.all:
                 each.network.bridge.add_port(each.port, namespace, each.device, each.interface.ip)
                 each.link = Link(each.device, each.interface)
-                each.link.bring_up(is_first=each is self.all[0])
+                each.link.bring_up(is_first=each.number == 0)
             links.divert_queries()
         for each in self.all:
             each.network.bridge.wait_for_port(each.port)
 
-    def reopen(self, instance: Instance) -> None:
+    def reopen(self, instance: Instance, joined: Mapping[str, Joined]) -> None:
         """Open the networks and links of a sandbox that an earlier agent connected."""
         assert isinstance(instance, NetworkMember)
-        for number, each in enumerate(self.all):
+        for each in self.all:
             if not each.network.is_open:
-                with instance.network_files(number) as held:
+                later = joined.get(each.network.name)
+                with instance.network_files(later.init_fds if later else each.number) as held:
                     each.network.open(held)
         with instance.network_namespace() as namespace, namespaces.inside(namespace):
             for each in self.all:
