@@ -79,7 +79,7 @@ def gateway(
                 server.serving(application, listener) as origin,
                 server.serving_privately(docker_api, path) as docker_host,
             ):
-                variables = {"DOCKER_HOST": docker_host}
+                variables = {"DOCKER_HOST": docker_host, "DOCKER_BUILDKIT": "0"}
                 _print_variables(variables | {"SANDBOX_FUSION_URL": api.url(origin, token)}, json)
                 await asyncio.Future()
 

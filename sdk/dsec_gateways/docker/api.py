@@ -6,7 +6,17 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 import dsec
-from dsec_gateways.docker import errors, events, inspection, lifecycle, system, usage
+from dsec_gateways.docker import (
+    builds,
+    errors,
+    events,
+    image_imports,
+    images,
+    inspection,
+    lifecycle,
+    system,
+    usage,
+)
 from dsec_gateways.docker.containers import CONTAINERS, Containers
 from dsec_gateways.docker.events import EVENTS, Events
 from dsec_gateways.docker.extensions import EXTENSIONS, Extension
@@ -22,6 +32,9 @@ _TABLES = [
     inspection.routes,
     lifecycle.routes,
     usage.routes,
+    images.routes,
+    image_imports.routes,
+    builds.routes,
 ]
 _EXTENSIONS: list[type[Extension]] = [
     Ports,

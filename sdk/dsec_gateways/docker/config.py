@@ -144,6 +144,8 @@ def merged(given: Config, image: dsec.ImageInfo) -> Config:
         env=[*given.env, *inherited],
         user=given.user or image.user or "",
         working_dir=given.working_dir or image.workdir or "",
+        labels=image.labels | given.labels,
+        exposed_ports={port: {} for port in (*image.exposed_ports, *given.exposed_ports)},
         volumes={path: {} for path in (*image.volumes, *given.volumes)},
         healthcheck=_merged_health(given.healthcheck, image.healthcheck),
         stop_signal=given.stop_signal or image.stop_signal or "",

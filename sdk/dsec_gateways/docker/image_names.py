@@ -1,23 +1,134 @@
-"""Finds the image that a client names."""
+"""Docker's references and ids, for the project's images.
+
+dsec knows only names. So an id is the digest of an image's layers and settings, and an image
+without a tag has a name that begins with `untagged:`.
+"""
 
 import hashlib
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import msgspec
 
-import dsec
+from dsec import AsyncClient, ImageInfo, InvalidRequest, NotFound
+from dsec.images.oci.registry import is_reference, names_registry
+
+_UNTAGGED = "untagged:"
+_HUB = re.compile(r"^((index\.)?docker\.io/)?(library/(?=[^/]+$))?")
+_ID = re.compile(r"(?:sha256:)?([0-9a-f]{4,64})")
 
 
-async def find_image(client: dsec.AsyncClient, reference: str) -> dsec.ImageInfo:
-    with suppress(dsec.NotFound):
-        return await client.inspect_image(reference)
+@dataclass(frozen=True)
+class DockerImage:
+    """All names that have one id, oldest first."""
+
+    id: str
+    infos: list[ImageInfo]
+
+    @property
+    def info(self) -> ImageInfo:
+        return self.infos[0]
+
+    @property
+    def references(self) -> list[str]:
+        return sorted({familiar(each.name) for each in self.infos if not is_untagged(each.name)})
+
+
+def image_id(info: ImageInfo) -> str:
+    encoded = msgspec.json.encode(info.image(), order="deterministic")
+    return f"sha256:{hashlib.sha256(encoded).hexdigest()}"
+
+
+def familiar(reference: str) -> str:
+    """Return a reference as Docker shows it: with a tag or a digest, and without Hub's prefix."""
+    short = _HUB.sub("", reference)
+    if names_registry(short):  # without the prefix, its path would read as another registry's
+        short = reference
+    return short if ":" in short.rpartition("/")[2] else f"{short}:latest"
+
+
+def joined(repository: str, tag: str | None) -> str:
+    """Return the reference that a request gives in two parameters."""
+    if tag:
+        repository = re.sub(r"(:[^/:@]*)?(@.*)?$", "", repository)
+        repository += f"@{tag}" if tag.startswith("sha256:") else f":{tag}"
+    if not is_reference(repository):
+        raise InvalidRequest(f"invalid reference format: {repository[:300]!r}")
+    return familiar(repository)
+
+
+def stored_name(reference: str) -> str:
+    """Return the name to store an image under. With Hub's prefix, it replaces no built-in image."""
+    short = familiar(reference)
+    return short if names_registry(short) else f"docker.io/{short}"
+
+
+def new_untagged_name() -> str:
+    return _UNTAGGED + secrets.token_hex(8)
+
+
+def is_untagged(name: str) -> bool:
+    return name.startswith(_UNTAGGED)
+
+
+async def all_images(client: AsyncClient) -> list[DockerImage]:
+    """Return the images, newest first."""
+    infos = sorted(await client.list_images(), key=lambda info: info.tagged_at)
+    own = {familiar(info.name) for info in infos if not info.builtin}
+    by_id: defaultdict[str, list[ImageInfo]] = defaultdict(list)
+    for info in infos:
+        if not info.disk and not (info.builtin and familiar(info.name) in own):
+            by_id[image_id(info)].append(info)
+    return [DockerImage(id, names) for id, names in reversed(by_id.items())]
+
+
+async def find_image(client: AsyncClient, reference: str) -> ImageInfo:
+    """Return the image with this name, id or start of an id. It is never pulled."""
+    if found := await find_by_name(client, reference):
+        return found
+    if id := _ID.fullmatch(reference):
+        images = [
+            each for each in await all_images(client) if each.id.startswith(f"sha256:{id[1]}")
+        ]
+        if len(images) == 1:
+            return images[0].info
+    raise NotFound(f"No such image: {familiar(reference)}")
+
+
+async def find_by_name(
+    client: AsyncClient, reference: str, *, make: bool = True
+) -> ImageInfo | None:
+    """Look among the project's images, and then among the built-in ones."""
+    if reference.startswith("sha256:"):
+        return None
+    name = joined(reference, None)
+    with suppress(NotFound):
+        return await client.inspect_image(stored_name(name))
     try:
-        await (await client.create(reference)).stop()  # a built-in image is made at its first use
-        return await client.inspect_image(reference)
-    except dsec.NotFound:
-        tag = "" if ":" in reference.rpartition("/")[2] else ":latest"
-        raise dsec.NotFound(f"No such image: {reference}{tag}") from None
+        return await client.inspect_image(name)
+    except NotFound as error:
+        if error.reason != "not_built" or not make:
+            return None
+    async with await client.create(name, lifetime=60):  # its first use makes it
+        return await client.inspect_image(name)
 
 
-def image_id(image: dsec.ImageInfo) -> str:
-    return f"sha256:{hashlib.sha256(msgspec.json.encode(image.image())).hexdigest()}"
+async def set_tags(client: AsyncClient, image: ImageInfo, references: Sequence[str]) -> None:
+    """Point references at an image. As in Docker, one that so loses its last tag keeps its id."""
+    id, images = image_id(image), await all_images(client)
+    for each in images:
+        is_replaced = each.id != id and each.references and {*each.references} <= {*references}
+        if is_replaced and not each.info.builtin:
+            with suppress(NotFound):
+                await client.tag_image(each.info.name, new_untagged_name())
+    for reference in references:
+        await client.tag_image(image.name, stored_name(reference))
+    infos = [info for each in images if each.id == id for info in each.infos]
+    for info in infos if references else infos[1:]:
+        if is_untagged(info.name):
+            with suppress(NotFound):
+                await client.remove_image(info.name)

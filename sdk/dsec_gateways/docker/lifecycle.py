@@ -1,15 +1,12 @@
 """The routes that change a container, and the one that waits for a change."""
 
 import asyncio
-import time
-from contextlib import suppress
-from datetime import datetime
 
 import msgspec
 from aiohttp import web
 
 import dsec
-from dsec.main_process import seconds_of, signal_of
+from dsec.main_process import signal_of
 from dsec_gateways.docker.config import Config
 from dsec_gateways.docker.container import NO_EXIT_CODE, Container
 from dsec_gateways.docker.containers import CONTAINERS, find
@@ -172,22 +169,12 @@ async def remove(request: web.Request) -> web.Response:
 @routes.post("/containers/prune")
 async def prune(request: web.Request) -> web.Response:
     runtime, filters = request.app[RUNTIME], Filters.of(request, ("label", "label!", "until"))
-    until = min(map(_instant, filters.get("until")), default=time.time())
     stopped = [
         each
         for each in await request.app[CONTAINERS].all()
-        if not each.is_running and each.info.requested_at <= until
+        if not each.is_running and filters.is_older(each.info.requested_at)
         if filters.matches_labels(each.config.labels)
     ]
     await asyncio.gather(*(runtime.finish(runtime.remove(each, volumes=False)) for each in stopped))
     deleted = [each.id for each in stopped]
     return json_response({"ContainersDeleted": deleted or None, "SpaceReclaimed": 0})
-
-
-def _instant(text: str) -> float:
-    """Read a Unix time, a date, or a duration before now such as `24h`."""
-    with suppress(ValueError):
-        return float(text)
-    with suppress(ValueError):
-        return datetime.fromisoformat(text).timestamp()
-    return time.time() - seconds_of("the filter `until`", text)

@@ -2,7 +2,9 @@
 
 import functools
 import re
+import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self, TypeVar
 
@@ -11,6 +13,7 @@ from aiohttp import web
 from msgspec import Struct, inspect
 
 from dsec import InvalidRequest
+from dsec.main_process import seconds_of
 
 MAX_BODY_BYTES = 1 << 20
 NEVER = "0001-01-01T00:00:00Z"
@@ -130,6 +133,18 @@ class Filters:
         """Whether any of the name's values satisfies the predicate, or it has none."""
         return not (values := self.get(name)) or any(map(predicate, values))
 
+    def boolean(self, name: str) -> bool | None:
+        """Return `None` if it is not given."""
+        meanings = {"true": True, "1": True, "false": False, "0": False}
+        values = {meanings.get(each.lower()) for each in self.get(name)}
+        if None in values or len(values) > 1:
+            raise InvalidRequest(f"invalid filter '{name}={self.get(name)}'")
+        return values.pop() if values else None
+
+    def is_older(self, created_at: float) -> bool:
+        """Whether a time is before every `until`."""
+        return all(created_at <= _instant(each) for each in self.get("until"))
+
     def matches_labels(self, labels: Mapping[str, str]) -> bool:
         """Whether the labels have all of `label`, and not all of `label!`."""
 
@@ -139,3 +154,12 @@ class Filters:
 
         unwanted = self.get("label!")
         return all(map(has, self.get("label"))) and not (unwanted and all(map(has, unwanted)))
+
+
+def _instant(text: str) -> float:
+    """Read a Unix time, a date, or a duration before now such as `24h`."""
+    with suppress(ValueError):
+        return float(text)
+    with suppress(ValueError):
+        return datetime.fromisoformat(text).timestamp()
+    return time.time() - seconds_of("the filter `until`", text)
