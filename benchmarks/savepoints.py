@@ -115,8 +115,8 @@ async def forks(
     Docker can fork only the present, so its container has the files of the rollout's middle.
     """
     rng, times = random.Random(1), defaultdict[str, list[float]](list)
-    first, back, after_the_end = (
-        rng.sample(range(1, count + 1), min(samples, count)) for _ in range(3)
+    first, back, after_the_end, from_history = (
+        rng.sample(range(1, count + 1), min(samples, count)) for _ in range(4)
     )
 
     async def sample(name: str, act: Callable[[], Awaitable[object]]) -> None:
@@ -143,6 +143,9 @@ async def forks(
             await sample("rewind_one_edit", partial(rewind, max(count - 4 * (number % 2), 0)))
     for step in after_the_end:
         await sample("fork_after_the_end", partial(fork, step))
+    for step in from_history:
+        box = await client.get(box.id)
+        await sample("fork_with_a_new_handle", partial(fork, step))
     medians = {name: statistics.median(each) for name, each in times.items()}
     ratios = {f"{name}_vs_docker": medians[DOCKER] / medians[name] for name in medians}
     del ratios[f"{DOCKER}_vs_docker"]

@@ -75,10 +75,13 @@ class Yielding:
     Without it, other threads wait 5 ms for the GIL after each of their system calls.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called each time that it does so, and may raise to end the work."""
+        self._check = check
         self._due = time.monotonic() + YIELD_SECONDS
 
     def __call__(self) -> None:
         if time.monotonic() >= self._due:
+            self._check()
             time.sleep(1e-6)
             self._due = time.monotonic() + YIELD_SECONDS

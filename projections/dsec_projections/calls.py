@@ -117,7 +117,7 @@ class QueryServer:
             subjects.PARQUET: self._parquet,
             subjects.HISTORY: partial(self._read_tables, GetHistory, history.read_history),
             subjects.STEPS: partial(self._read_tables, ReadSteps, trajectories.read_steps),
-            subjects.SAVEPOINTS: partial(self._read_tables, ReadSavepoints, read_savepoints),
+            subjects.SAVEPOINTS: self._savepoints,
             subjects.STATE: partial(self._read_tables, ReadState, past.read_state),
             subjects.FOLLOW: self._follow,
         }
@@ -247,6 +247,16 @@ class QueryServer:
             after = follow.Cursor.parse(found.position)
             # Until a moment that all followers share, so that one round serves them all.
             await asyncio.sleep(-time.monotonic() % following.POLL_SECONDS)
+
+    async def _savepoints(self, project: str, data: bytes) -> object:
+        """Answer at once if nothing that the log may have since could change the answer."""
+        call = wire.decode_call(data, ReadSavepoints)
+        if call.step is not None and call.max_serial is not None:
+            async with self._histories.take(project):
+                found = await self._database.run(partial(read_savepoints, project, call))
+            if any(e.serial == call.max_serial and e.moment != "start" for e in found.savepoints):
+                return found
+        return await self._read_tables(ReadSavepoints, read_savepoints, project, data)
 
     async def _read_tables(
         self, kind: type[C], read: Callable[[str, C, Cursor], object], project: str, data: bytes

@@ -1,7 +1,8 @@
 """Reads a sandbox's savepoints, while it runs or after its end: for a diff, a fork or a grade."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -239,16 +240,30 @@ async def _restore(
 async def _find(connection: Connection, node: NodeClient, step: int | None) -> _Found:
     """Ask the sandbox's node, which has the newest savepoints, or else the history."""
     call = validated({"sandbox": node.sandbox, "step": step}, FindSavepoints)
-    try:
-        found, _ = await node.call(call, Savepoints)
-        sandbox, _ = await node.call(node_calls.Describe(sandbox=node.sandbox), ResolvedSpec)
-    except (SandboxEnded, SandboxLost, NotFound):
-        return await _find_in_history(connection, node.sandbox, step)
+    if node.ended is None:
+        with suppress(SandboxEnded, SandboxLost, NotFound):
+            return await _find_on_node(node, call)
+    return await _find_in_history(connection, node, step)
+
+
+async def _find_on_node(node: NodeClient, call: FindSavepoints) -> _Found:
+    describe = node_calls.Describe(sandbox=node.sandbox)
+    calls: list[Coroutine[Any, Any, Any]] = [
+        node.call(call, Savepoints),
+        node.call(describe, ResolvedSpec),
+    ]
+    (found, _), (sandbox, _) = await gather(calls)
     spec = sandbox.spec | {"network": found.first_network}
     return _Found(replace(sandbox, spec=spec), None, found.savepoints)
 
 
-async def _find_in_history(connection: Connection, id: str, step: int | None) -> _Found:
+async def _find_in_history(connection: Connection, node: NodeClient, step: int | None) -> _Found:
+    id = node.sandbox
+    if node.ended is not None:  # with its serial, the projector need not catch up with the log
+        sandbox, serial = node.ended
+        call = ReadSavepoints(id=id, step=step, max_serial=serial)
+        found = await connection.call(subjects.SAVEPOINTS, call, Savepoints)
+        return _Found(sandbox, serial, found.savepoints)
     history, found = await asyncio.gather(
         connection.call(subjects.HISTORY, paging.events_only(id), History),
         connection.call(subjects.SAVEPOINTS, ReadSavepoints(id=id, step=step), Savepoints),
@@ -259,4 +274,6 @@ async def _find_in_history(connection: Connection, id: str, step: int | None) ->
     if "started" not in events:
         raise NotFound(f"sandbox {id} never started, so it has no savepoints")
     sandbox = ResolvedSpec(spec, msgspec.convert(events["resolved"]["image"], Image))
+    if history.serial is not None:
+        node.ended = sandbox, history.serial
     return _Found(sandbox, history.serial, found.savepoints)

@@ -120,7 +120,9 @@ async def test_only_its_own_project_and_job_can_read_them(cluster):
             found = await other._connection.call(subjects.SAVEPOINTS, request, Savepoints)
             assert found.savepoints == []
         async with dsec.AsyncClient(await root.issue_credential("b", job="own")) as own:
-            [fork] = await (await own.get(box.id)).fork(1, at=1)
+            ended = await own.get(box.id)
+            assert len(await ended.diff(1)) == 1
+            [fork] = await ended.fork(1, at=1)  # by the serial that the handle has learnt
             async with fork:
                 await fork.rewind(0)
                 assert await fork.read("/private") == b"text"

@@ -102,7 +102,7 @@ def changes(pair: Pair, check: Callable[[], None]) -> Iterator[Change]:
         if old and new and not is_same(old, new):
             yield Change(child.path, "modified", old, new)
         is_implied = False
-        for inner in changes(child, check):
+        for inner in changes(child, check) if _is_folder(old) or _is_folder(new) else ():
             is_implied = True
             yield inner
         if bool(old) != bool(new) and not is_implied:

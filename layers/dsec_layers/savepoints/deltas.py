@@ -278,12 +278,21 @@ _decode_index = msgspec.msgpack.Decoder(Index).decode
 
 
 def _digests_in(tree: Entry) -> list[bytes]:
-    return [digest for _, entry in walk(tree) for _, digest in entry.chunks or ()]
+    digests, pending = list[bytes](), [tree]
+    while pending:
+        entry = pending.pop()
+        pending += entry.entries.values()
+        if entry.chunks:
+            digests += (digest for _, digest in entry.chunks)
+    return digests
 
 
 def _own_names(tree: Entry, patch: Entry) -> int:
-    folders = ((name, inner) for name, inner in patch.entries.items() if inner.is_folder)
-    return len(tree.entries) + sum(_own_names(tree.entries[name], each) for name, each in folders)
+    names = len(tree.entries)
+    for name, inner in patch.entries.items():
+        if inner.entries:
+            names += _own_names(tree.entries[name], inner)
+    return names
 
 
 def _as_text(change: Callable[[str], str], data: bytes) -> bytes:

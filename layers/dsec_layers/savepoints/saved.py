@@ -31,6 +31,10 @@ class Saved(File):
             return super().attributes()
         return Attributes(self.uid, self.gid, self.mode, NO_XATTRS)
 
+    def has_only_files(self) -> bool:
+        entries = () if self.entry.xattrs else self.entry.entries.values()
+        return bool(entries) and all(stat.S_ISREG(each.mode) for each in entries)
+
     def xattrs(self) -> Mapping[bytes, bytes]:
         return self.entry.xattrs
 

@@ -49,8 +49,9 @@ class Inodes:
     def entry_of(self, inode: int) -> Entry | None:
         return next((self.tree.find(path) for path in self.paths_of(inode)), None)
 
-    def require_room_for(self, tree: Entry) -> None:
-        _require_few(self.count + growth(self.tree, tree))
+    def require_room_for(self, tree: Entry, most_added: int) -> None:
+        if self.count + most_added > MAX_ENTRIES:
+            _require_few(self.count + growth(self.tree, tree))
 
     def advance(self, tree: Entry) -> None:
         self._update(self.tree, tree, ())
@@ -97,7 +98,7 @@ class Scan:
         self._restored = restored
         self._settled_before = time.time_ns() - CLOCK_TICK_NS
         self._files: dict[int, Entry] = {}
-        self._seen = 0
+        self.seen = 0
         self._must_wait = False
         self.unread: list[tuple[Names, File, Ranges, Entry]] = []
         """The files whose entries still lack their `chunks`."""
@@ -119,8 +120,8 @@ class Scan:
             if inner in self._excluded or (file := folder.child(name)) is None:
                 entries.pop(name, None)
                 continue
-            self._seen += 1
-            _require_few(self._seen)
+            self.seen += 1
+            _require_few(self.seen)
             if file.is_whiteout:
                 entries[name] = WHITEOUT
             elif file.is_folder:

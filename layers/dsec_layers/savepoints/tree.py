@@ -84,8 +84,11 @@ def patched(old: Entry, patch: Entry) -> Entry:
 
 def growth(old: Entry, new: Entry) -> int:
     """How many more entries `new` has than `old`, at any depth."""
-    pairs = differing(old, new)
-    return sum((one is ABSENT) - (two is ABSENT) + growth(one, two) for _, one, two in pairs)
+    count = len(new.entries) - len(old.entries)
+    for _, one, two in differing(old, new):
+        if one.entries or two.entries:
+            count += growth(one, two)
+    return count
 
 
 def walk(entry: Entry, path: Names = ()) -> Iterator[tuple[Names, Entry]]:

@@ -50,6 +50,10 @@ class File(ABC):
     def attributes(self) -> Attributes:
         return Attributes.inside(self.ids, self.uid, self.gid, self.mode, self.xattrs())
 
+    def has_only_files(self) -> bool:
+        """Whether it is known, with no I/O, to be a plain folder with regular files and no more."""
+        return False
+
     @abstractmethod
     def xattrs(self) -> Mapping[bytes, bytes]:
         """The xattrs as stored, including those of overlayfs."""

@@ -271,9 +271,14 @@ class _ChangeCollector:
             if (excluded := exclusions.enter(name)).match:
                 continue
             own = upper.child(name) if upper else None
-            if own and _is_kept(own) and not (self._is_fork or path_filter or excluded):
-                self._put(folder, name, self._file(own))  # whatever the image has there
-                continue
+            if own and not (self._is_fork or path_filter or excluded):
+                if _is_kept(own):
+                    self._put(folder, name, self._file(own))  # whatever the image has there
+                    continue
+                if own.has_only_files() and lower == image:  # likewise
+                    self._put(folder, name, node := self._node(own))
+                    yield self._fill(node, _PathState(own, [], [], excluded, None))
+                    continue
             before = _look_up(image, name)
             below = _lower_at(own, name, lower, self._layers)
             visible = own or next(iter(below), None)

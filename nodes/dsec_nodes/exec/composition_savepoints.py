@@ -31,6 +31,7 @@ from dsec_events.model.savepoints import (
     Savepoint,
 )
 from dsec_events.model.steps import Step
+from dsec_layers.fair_executor import Yielding
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.execution import Execution
@@ -193,7 +194,7 @@ class MemberSavepoints(Savepoints):
         """Put back all files, volumes and shells of a savepoint. No process may live."""
 
         def restore() -> dict[str, Mapping[str, str] | None]:
-            check, shells = self._check(), {}
+            check, shells = Yielding(self._check()), {}
             for service, volume, tracker, _, mask in self.whole.parts():
                 if volume is None:
                     shells[service] = tracker.restore(members[service].files.delta, mask, check)

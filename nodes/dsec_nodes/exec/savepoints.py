@@ -1,7 +1,7 @@
 """Takes a savepoint after each step of a sandbox, and logs it.
 
-The work begins once the step has been answered, and the next step waits for it. A savepoint that
-fails is logged with its cause, and fails no step. Its changes are then part of the next one.
+The step's reply does not wait for it, but the next step does. A savepoint that fails is logged with
+its cause, and fails no step. Its changes are then part of the next one.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ T = TypeVar("T")
 Save = Callable[[asyncio.AbstractEventLoop, bool], T]
 """One attempt at a savepoint, in a thread. The flag says whether it has to be quick."""
 
-QUICK_SECONDS, QUICK_BYTES = 0.05, 4 << 20
+QUICK_CPU_SECONDS, QUICK_SECONDS, QUICK_BYTES = 0.05, 0.5, 4 << 20
 """A savepoint that needs more starts again among the slow ones, which take turns by project."""
 PATIENCE_SECONDS = 30.0
 """How long to wait for the image service."""
@@ -63,11 +63,22 @@ class _NotQuick(Exception):
     pass
 
 
+def begins_early(step: Step) -> bool:
+    """Whether a savepoint begins while its step is logged, or else once that has been answered.
+
+    A shell's first waits for the shell. A rewind's is long, and the next step follows at once.
+    Any other would only compete with the reply.
+    """
+    is_in_shell = isinstance(step.action, steps.Run) and step.action.shell is not None
+    return is_in_shell or isinstance(step.action, steps.Rewind)
+
+
 class Savepoints:
     """The savepoints of one sandbox. They are taken one at a time, in the order of the calls."""
 
     def __init__(self, context: "SessionContext", init: InitClient) -> None:
-        self._context, self._init = context, init
+        self._context = context
+        self._shell_reader = shells.StateReader(init, SHELL_STATE, context.node.tasks.start)
         self._workers = context.node.savepoints
         self._records = context.journal.savepoints
         self._latest = self._records.latest()
@@ -146,7 +157,7 @@ class Savepoints:
     async def restore(self, delta: str | None, *, needs_secrets: bool = False) -> None:
         """Put back the files and the shells' state of a savepoint. No process may live."""
         async with self._turn:
-            check, mask = self._check(), self._context.mask
+            check, mask = Yielding(self._check()), self._context.mask
             try:
                 if needs_secrets:
                     await self._slowly(lambda: self._open().state.require_secrets(mask))
@@ -225,12 +236,13 @@ class Savepoints:
         return self._open().save(self.shells, self._context.mask, self._work(loop, is_quick))
 
     def _work(self, loop: asyncio.AbstractEventLoop, is_quick: bool) -> Work:
-        check, quick_until = self._check(), time.monotonic() + QUICK_SECONDS
-        store = self._context.node.payloads.store
+        check, store = self._check(), self._context.node.payloads.store
+        began, cpu_began = time.monotonic(), time.thread_time()
 
         def check_is_quick() -> None:
             check()
-            if time.monotonic() > quick_until:
+            is_slow = time.thread_time() - cpu_began > QUICK_CPU_SECONDS
+            if is_slow or time.monotonic() - began > QUICK_SECONDS:
                 raise _NotQuick
 
         def will_read(size: int) -> None:
@@ -245,11 +257,10 @@ class Savepoints:
                 asyncio.run_coroutine_threadsafe(self._reserve(total), loop).result()
             self._workers.note_progress(to_store=size)
 
-        return Work(check_is_quick if is_quick else check, will_read, will_store)
+        return Work(Yielding(check_is_quick if is_quick else check), will_read, will_store)
 
     def _check(self) -> Callable[[], None]:
-        yield_cpu, began = Yielding(), list[float]()
-        check_is_wanted = self._waiter.checker()
+        began, check_is_wanted = list[float](), self._waiter.checker()
 
         def check() -> None:
             check_is_wanted()
@@ -258,7 +269,6 @@ class Savepoints:
                 raise SandboxEnded("the sandbox ended first")
             if time.monotonic() - began[0] > MAX_SECONDS:
                 raise FileError(f"its files took over {MAX_SECONDS:g} s", reason="ETIMEDOUT")
-            yield_cpu()
 
         return check
 
@@ -307,9 +317,7 @@ class Savepoints:
         env |= context.secrets.values if context.secrets else {}
         try:
             async with asyncio.timeout(3 * shells.PATIENCE_SECONDS):
-                script = await shells.read_state(
-                    self._init, handle_of(name, SHELLS), SHELL_STATE, env
-                )
+                script = await self._shell_reader.read(handle_of(name, SHELLS), env)
         except NoShell:
             pass
         except (InitError, TimeoutError):  # it is busy, so it keeps its last state

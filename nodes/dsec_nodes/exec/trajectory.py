@@ -24,6 +24,7 @@ from dsec_nodes.exec.execution import Execution
 from dsec_nodes.exec.executor import Executor
 from dsec_nodes.exec.faults import check_faults
 from dsec_nodes.exec.programs import client_error
+from dsec_nodes.exec.savepoints import begins_early
 from dsec_nodes.exec.step_kinds import KINDS
 from dsec_nodes.exec.write_ahead import CannotGoOn
 from dsec_nodes.guest import InitClosed, InitError, InitGone, InitViolation
@@ -172,6 +173,9 @@ class Trajectory:
             journaled = True
         except Unavailable:
             journaled = False  # the step stays in memory, and its process in the init
+        savepoints = None if logs_ahead else self._context.savepoints
+        if savepoints is not None and begins_early(step):
+            savepoints.take_after(step, moment)
         if journaled and KINDS[step.action.kind].enters:
             await self._executor.release(step)
         await recorded.wait()
@@ -179,8 +183,8 @@ class Trajectory:
             await write_ahead.confirm_holder(self._context)
         execution.start_logged.set()
         execution.result_logged.set()
-        if self._context.savepoints is not None and not logs_ahead:
-            self._context.savepoints.take_after(step, moment)
+        if savepoints is not None and not begins_early(step):
+            savepoints.take_after(step, moment)
         if journaled and not self._context.ended:
             with suppress(Unavailable):  # as above, the step stays in memory
                 self._context.journal.mark_logged(step.id)

@@ -1,14 +1,17 @@
 """Reads a persistent shell's state, as a script that gives a new shell the same."""
 
+import asyncio
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 
 from dsec_events.model.shell_states import MAX_SCRIPT_BYTES, NOT_KEPT
-from dsec_nodes.guest import InitClient, Kind, Program
+from dsec_nodes.guest import InitClient, InitError, Kind, Program
 
 PATIENCE_SECONDS = 5.0
+
+Start = Callable[[Coroutine[None, None, None]], asyncio.Task[None]]
 
 # The directory, the variables, and then what can be run as it is printed. Only bash can print its
 # functions. They come after `shopt`, as some parse only with `extglob`, and before the aliases,
@@ -39,25 +42,40 @@ _NOT_AN_OPTION = re.compile(
 )
 
 
-async def read_state(init: InitClient, shell: int, handle: int, env: Mapping[str, str]) -> str:
-    """Return the script, or `NOT_KEPT` if the state is too large or the shell does not give it.
+class StateReader:
+    """Asks one sandbox's shells for their state, one at a time, with a command under `handle`."""
 
-    The script leaves out the variables that are as in `env`, so that a fork can have its own.
-    Raises `NoShell` if the shell has ended, and `ShellBusy` while it runs a command.
-    """
-    dump = Program(
-        _DUMP,
-        timeout=PATIENCE_SECONDS,
-        max_output=2 * MAX_SCRIPT_BYTES,
-        kind=Kind.SHELL_COMMAND,
-        shell=shell,
-    )
-    await init.release(handle)  # an earlier agent may have left it
-    progress = await init.spawn(handle, dump, wait=2 * PATIENCE_SECONDS)
-    await init.release(handle)
-    if not progress.done or progress.stdout.offset or progress.stdout.end >= dump.max_output:
-        return NOT_KEPT
-    return script_of(progress.stdout.data.decode(errors="replace"), env)
+    def __init__(self, init: InitClient, handle: int, start: Start) -> None:
+        self._init, self._handle, self._start = init, handle, start
+        self._releasing: asyncio.Task[None] | None = None
+
+    async def read(self, shell: int, env: Mapping[str, str]) -> str:
+        """Return the script, or `NOT_KEPT` if the state is too large or the shell does not give it.
+
+        The script leaves out the variables that are as in `env`, so that a fork can have its own.
+        Raises `NoShell` if the shell has ended, and `ShellBusy` while it runs a command.
+        """
+        dump = Program(
+            _DUMP,
+            timeout=PATIENCE_SECONDS,
+            max_output=2 * MAX_SCRIPT_BYTES,
+            kind=Kind.SHELL_COMMAND,
+            shell=shell,
+        )
+        releasing, self._releasing = self._releasing, None
+        await (releasing or self._release())  # an earlier agent, or a failed read, may have left it
+        progress = await self._init.spawn(self._handle, dump, wait=2 * PATIENCE_SECONDS)
+        if not progress.done:
+            await self._release()
+            return NOT_KEPT
+        self._releasing = self._start(self._release())
+        if progress.stdout.offset or progress.stdout.end >= dump.max_output:
+            return NOT_KEPT
+        return script_of(progress.stdout.data.decode(errors="replace"), env)
+
+    async def _release(self) -> None:
+        with suppress(InitError):  # the session notices a broken init by itself
+            await self._init.release(self._handle)
 
 
 def script_of(dump: str, env: Mapping[str, str]) -> str:

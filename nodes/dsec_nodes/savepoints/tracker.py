@@ -202,7 +202,7 @@ class Tracker:
         if mask:  # the files that a rewind put back may hold a secret that came after them
             self._reported.restored = EMPTY
         with self._scanning(work.check) as scan:
-            self._known.require_room_for(scan.tree)
+            self._known.require_room_for(scan.tree, scan.seen)
             sizes = {path: sum(b - a for a, b in ranges) for path, _, ranges, _ in scan.unread}
             excess = (total := sum(sizes.values())) - MAX_STEP_BYTES
             if excess > 0 and excess > _data_bytes(self._last_restored):

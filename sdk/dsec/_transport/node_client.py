@@ -50,6 +50,8 @@ class NodeClient:
         """Whether the node has said of a step that the sandbox's record masks secrets."""
         self.secrets: Mapping[str, str] = {}
         """Those of its `create`, if that made this handle: for a next node, and after its end."""
+        self.ended: tuple[node_calls.ResolvedSpec, int] | None = None
+        """Its spec and its serial, once its savepoints have been read after its end."""
         self._keys = SentKeys()
         self._recoveries = 0
         self._connection = connection
