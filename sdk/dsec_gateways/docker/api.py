@@ -14,15 +14,19 @@ from dsec_gateways.docker import (
     images,
     inspection,
     lifecycle,
+    networks,
     system,
     usage,
+    volumes,
 )
+from dsec_gateways.docker.attachments import Attachments
 from dsec_gateways.docker.containers import CONTAINERS, Containers
 from dsec_gateways.docker.events import EVENTS, Events
 from dsec_gateways.docker.extensions import EXTENSIONS, Extension
 from dsec_gateways.docker.ports import Ports
 from dsec_gateways.docker.runtime import RUNTIME, Runtime
 from dsec_gateways.docker.state import CLIENT, JOB
+from dsec_gateways.docker.volume_mounts import VolumeMounts
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +39,12 @@ _TABLES = [
     images.routes,
     image_imports.routes,
     builds.routes,
+    networks.routes,
+    volumes.routes,
 ]
 _EXTENSIONS: list[type[Extension]] = [
+    Attachments,
+    VolumeMounts,
     Ports,
 ]
 _PREFIXES = ("", r"/v{api_version:\d+\.\d+}")

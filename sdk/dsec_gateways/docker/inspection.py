@@ -12,7 +12,7 @@ import dsec
 from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.containers import CONTAINERS, find
 from dsec_gateways.docker.extensions import EXTENSIONS
-from dsec_gateways.docker.parsing import Filters, Message, flag, integer, rfc3339
+from dsec_gateways.docker.parsing import Filters, Message, flag, integer, is_found_in, rfc3339
 from dsec_gateways.server import json_response
 
 Document = dict[str, Any]
@@ -200,10 +200,7 @@ def _matches(filters: Filters, container: Container, summary: Document) -> bool:
 
 
 def _has_name(container: Container, _: Document, pattern: str) -> bool:
-    try:
-        return any(re.search(pattern, name) for name in (container.name, f"/{container.name}"))
-    except re.error:
-        return False
+    return any(is_found_in(pattern, name) for name in (container.name, f"/{container.name}"))
 
 
 def _has_image(container: Container, _: Document, image: str) -> bool:

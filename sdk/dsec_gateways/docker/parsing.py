@@ -104,6 +104,14 @@ def rfc3339(seconds: float | None) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z")
 
 
+def is_found_in(pattern: str, text: str) -> bool:
+    """Whether a filter's regular expression matches. A malformed one matches nothing."""
+    try:
+        return re.search(pattern, text) is not None
+    except re.error:
+        return False
+
+
 class Filters:
     """The query parameter `filters`: for each name, values of which one has to match."""
 

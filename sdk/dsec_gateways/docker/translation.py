@@ -51,7 +51,6 @@ def options(name: str, given: Config, config: Config) -> dict[str, Any]:
         "env": given.variables,
         "hostname": config.hostname,
         "labels": _labels(name, config, given.variables),
-        "network": "none" if host.network_mode == "none" or config.network_disabled else "open",
         "idle_timeout": None,
         "retention": None,
         **{key: value for key, value in optional.items() if value},
