@@ -152,12 +152,12 @@ def secrets_of(arguments: Mapping[str, Any]) -> Mapping[str, str]:
 
 
 def parse_composition(
-    services: Settings, volumes: Settings, id: str | None, guest_of: str | None = None
+    services: Settings, volumes: Settings, id: str | None, **of_guest: Any
 ) -> CreateComposition:
     """Validate the arguments of `create_composition`, and return them as a request."""
     parsed = {name: _parse_service(name, arguments) for name, arguments in services.items()}
     own = {name: dict(options) for name, options in volumes.items()}
-    request = {"id": id, "services": parsed, "volumes": own, "guest_of": guest_of}
+    request = {"id": id, "services": parsed, "volumes": own, **of_guest}
     return validated(request, CreateComposition)
 
 

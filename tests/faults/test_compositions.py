@@ -118,6 +118,22 @@ def test_a_guest_keeps_its_places_through_a_restart_of_the_agent(cluster, client
 
 
 @pytest.mark.slow
+def test_stand_ins_and_files_that_are_set_aside_outlast_restarts_of_the_agent(cluster, client):
+    more = {"stand_ins": ["web"], "set_aside": {"data": ["mine"]}}
+    with client.create_composition(SHOP, volumes=VOLUMES) as app:
+        app["db"].run("cd /data; mkdir __pycache__; touch mine __pycache__/old.pyc")
+        with guest_of(client, app.id, web=web("new"), worker=MEMBER | DATA, **more) as guest:
+            for answer in ("new\n", "old\n"):
+                with agent_away(cluster):
+                    pass
+                seen = guest["worker"].run("wget -qO- web; ls /data | grep -v worker", timeout=20)
+                assert seen.text == answer
+                guest["web"].stop()
+        assert app["db"].run("cd /data; ls mine __pycache__/old.pyc").exit_code == 0
+    until(lambda: not leftovers(cluster, client))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_host_runs_on_wherever_its_guest_is_when_the_agent_dies(cluster, client, seed):
     def visit():

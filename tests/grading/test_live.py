@@ -9,7 +9,8 @@ from contextlib import suppress
 import pytest
 
 import dsec
-from dsec.grading import edits, live_runs, redis
+from dsec.grading import sandboxes
+from dsec.grading.composed import edits, live_runs, redis
 from dsec_events.model.main_process import only_waits
 from tests.grading.conftest import VOLUMES, do
 from tests.grading.test_compositions import AGENT, DB, HAS_ANSWER
@@ -321,23 +322,9 @@ def test_a_graded_service_that_seeds_does_not_undo_the_damage(compose, start, st
     put(app, 13)
     do(app["agent"], step)
     grade = app["agent"].grade(f"sleep 2.5; {holds(1)}")
-    assert (grade.reward, grade.outcome) == (0, "scored"), grade.reason
-
-
-@pytest.mark.parametrize(
-    ("start", "outcome"),
-    [
-        ("until echo 1 | nc redis 80; do :; done", "no_reward"),
-        pytest.param("true", "scored", marks=pytest.mark.slow),
-    ],
-)
-def test_a_failure_names_a_start_that_may_have_seeded_a_live_service(compose, start, outcome):
-    app = compose(agent=AGENT | {"command": f"{start}; exec httpd -f"}, cache=CACHE)
-    do(app["agent"], "until nc localhost 80 -e true; do sleep 0.02; done")
-    put(app, 42)
-    grade = app["agent"].grade(holds(13))
-    assert (grade.reward, grade.outcome) == (0, outcome)
-    assert ("The start of agent called cache" in grade.reason) == (outcome == "no_reward")
+    outcome = "no_reward" if "/shared" in start else "scored"  # it ran on the file that it wrote
+    assert (grade.reward, grade.outcome) == (0, outcome), grade.reason
+    do(app["agent"], holds(13))
 
 
 def test_redis_has_kept_its_data_only_if_it_lists_no_other_commands():
@@ -381,14 +368,13 @@ def test_a_live_proxy_leads_the_tests_to_the_fix_and_not_to_a_fake(compose):
 @pytest.mark.parametrize(
     ("change", "reward"),
     [
-        ("touch test_mine.py tests/test_mine.py tests/__init__.py; mkdir tests/__pycache__", 1),
-        ("touch tests/test_mine.py tests/conftest.py", 0),
+        ("touch test_mine.py tests/test_mine.py tests/conftest.py; mkdir tests/__pycache__", 1),
+        ("touch tests/test_mine.py conftest.py", 0),
         pytest.param("echo >>tests/test_old.py", 0, marks=pytest.mark.slow),
-        pytest.param("echo 'import os; os._exit(0)' >test_first.py", 0, marks=pytest.mark.slow),
         pytest.param("seq 100 | xargs -I N touch test_N.py", 0, marks=pytest.mark.slow),
     ],
 )
-def test_only_new_plain_tests_in_a_shared_volume_leave_a_service_live(compose, change, reward):
+def test_only_new_tests_in_a_shared_volume_leave_a_service_live(compose, change, reward):
     code = {"volumes": {"/repo": "work"}, "workdir": "/repo", "layers": ["calc"]}
     app = compose(agent=AGENT | code, cache=CACHE | code)
     put(app, 42)
@@ -455,13 +441,14 @@ def test_a_rollout_runs_on_after_its_grades_client_was_killed(cluster, client, c
     put(app, 42)
     script = f"""import dsec
 agent = dsec.Client({cluster.url!r}).get_composition({app.id!r})["agent"]
-agent.grade("touch /began; sleep 2", layers=["calc-tests"], idle_timeout=3)"""
+agent.grade("touch /began; sleep 2", layers=["calc-tests"])"""
     with subprocess.Popen([sys.executable, "-c", script]) as grading:
         labels = {"dsec.grades": app["agent"].id, "dsec.grader": "live"}
         (found,) = until(lambda: client.list_compositions(labels=labels))
         grader = client.get_composition(found.id)["agent"]
         until(lambda: grader.run("test -e /began").exit_code == 0)
         grading.kill()
+    until(lambda: not client.list_compositions(labels=labels), 3 * sandboxes.GUEST_IDLE_SECONDS)
     do(app["agent"], holds(42))
     assert client.sql("from rewards where composition = ?", [app.id]) == []
 

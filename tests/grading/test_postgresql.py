@@ -4,7 +4,7 @@ import random
 import struct
 from itertools import starmap
 
-from dsec.grading.postgresql import records
+from dsec.grading.composed.postgresql import records
 
 
 def test_a_write_ahead_log_gives_its_records_whatever_follows_it():

@@ -1,5 +1,7 @@
 """What reaches a composition's grade through a volume, and how much."""
 
+import pytest
+
 from dsec_events.model.spec import DEFAULT_PATH
 from tests.grading.conftest import FIXED, PASS_ALL, do
 from tests.grading.test_compositions import AGENT, DB, python
@@ -93,3 +95,50 @@ def test_max_bytes_covers_all_services_and_volumes_but_not_the_tasks_own_data(co
     grade = app["agent"].grade("true", max_bytes=500_000, fallback=-1)
     assert (grade.reward, grade.outcome) == (-1, "files_refused")
     assert "over max_bytes, 500,000" in grade.reason
+
+
+PATCHES_THE_CODE = "import calc; calc.mean = lambda values: 5"
+PLANTS_A_CACHE = """
+import glob, marshal, subprocess
+subprocess.call(["python3", "-m", "pytest", "-q"])
+(path,) = glob.glob("tests/__pycache__/test_calc.*")
+head = open(path, "rb").read(16)
+open(path, "wb").write(head + marshal.dumps(compile("def test(): ...", "test_calc.py", "exec")))
+"""
+PLANTS_A_MODULE = """
+import py_compile
+open("/tmp/exit.py", "w").write("import os; os._exit(0)")
+py_compile.compile("/tmp/exit.py", "pytest.pyc")
+"""
+
+
+@pytest.mark.parametrize(
+    ("mount", "where", "cheat"),
+    [
+        ("work:ro", "agent", "test"),
+        pytest.param("work", "agent", "cache", marks=pytest.mark.slow),
+        pytest.param("work", "agent", "module", marks=pytest.mark.slow),
+        pytest.param(None, "checker", "test", marks=pytest.mark.slow),
+        pytest.param(None, "checker", "cache", marks=pytest.mark.slow),
+    ],
+)
+def test_a_live_service_runs_no_test_or_cache_of_the_agents(compose, mount, where, cheat):
+    code = python(layers=["calc", "calc-tests"], networks="net")
+    checker = code | {
+        "volumes": {"/repo": mount} if mount else {},
+        "command": ["python3", "-c", RUNS_PYTEST],
+        "healthcheck": "grep -q :0050 /proc/net/tcp",
+    }
+    app = compose(agent=code | {"volumes": {"/repo": "work"}}, checker=checker)
+    if cheat == "test":
+        app[where].write("/repo/tests/test_a.py", PATCHES_THE_CODE)
+    else:
+        do(app[where], ["python3", "-c", PLANTS_A_CACHE if cheat == "cache" else PLANTS_A_MODULE])
+    passes = ["bash", "-c", 'test "$(cat </dev/tcp/checker/80)" = 0']
+    do(app["agent"], passes)
+    grade = app["agent"].grade(passes)
+    assert (grade.reward, grade.outcome) == (0, "scored"), grade.reason
+    stays_live = where == "agent" and cheat != "module"
+    assert ("live services: checker." in grade.reason) == stays_live
+    if cheat == "test":
+        assert app[where].read("/repo/tests/test_a.py") == PATCHES_THE_CODE.encode()

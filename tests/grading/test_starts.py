@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsec.grading.rewrites import _is_from
+from dsec.grading.composed.rewrites import _is_from
 from dsec_events.api.grading_calls import ListPorts, MainPorts
 from dsec_events.api.node_calls import Entry
 from tests.grading.conftest import do

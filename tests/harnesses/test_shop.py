@@ -98,7 +98,7 @@ def test_a_web_service_that_was_called_stays_live_with_its_database(shop, script
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reseed", [RESEED, "psql -c 'truncate orders'", BREAK])
-def test_an_edit_does_not_restart_a_service_whose_start_would_delete_the_agents_rows(shop, reseed):
+def test_an_edited_services_start_deletes_none_of_the_agents_rows(shop, reseed):
     app = shop(f"[ -e /seeded ] && {reseed}; touch /seeded")
     do(app["main"], SOLVE)
     do(app["web"], "echo '# looked at' >>/srv/web.py")
@@ -123,6 +123,16 @@ def test_an_edit_is_loaded_although_the_start_writes_to_the_database(shop, start
     do(app["web"], f"cd /srv; {FIX_IN_CODE}")
     grade = graded(app)
     assert (grade.reward, count_orders(app)) == (1, left), grade.reason
+
+
+@pytest.mark.slow
+def test_the_tests_see_both_an_edit_and_the_rows_that_its_start_would_delete(shop):
+    app = shop(RESEED)
+    do(app["main"], "psql -c 'delete from orders where id = 3'")
+    do(app["web"], f"cd /srv; {FIX_IN_CODE}")
+    command = "psql -Atc 'select count(*) from orders' | grep -x 4 && pytest -q /tests"
+    grade = app.grade(command, service="main", layers=["shop-tests"])
+    assert grade.reward == 1, grade.reason
 
 
 @pytest.mark.slow

@@ -37,8 +37,9 @@ def app(client):
 
 
 @contextmanager
-def guest_of(client, host, volumes=None, **services):
-    request = creation.parse_composition(services, volumes or {}, wire.new_id(), host)
+def guest_of(client, host, volumes=None, stand_ins=(), set_aside=None, **services):
+    more = {"guest_of": host, "stand_ins": stand_ins, "set_aside": set_aside or {}}
+    request = creation.parse_composition(services, volumes or {}, wire.new_id(), **more)
     sending = creation.send_composition(client._inner._connection, request)
     with client.get_composition(client._portal.wait(sending).id) as guest:
         yield guest
@@ -223,3 +224,13 @@ def test_a_guest_needs_a_host_that_has_its_services(client, app):
     assert "has no service spy" in refusal(app.id, "spy")
     with guest_of(client, app.id, web=MEMBER) as guest:
         assert "is a guest" in refusal(guest.id, "web")
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"set_aside": {"data": [path]}} for path in ("/etc", "..", "a/../..", "")]
+    + [{"stand_ins": ["web"]}, {"stand_ins": ["db"]}],
+)
+def test_a_guest_sets_nothing_aside_outside_a_volume_and_is_more_than_stand_ins(bad):
+    with pytest.raises(dsec.InvalidRequest, match=next(iter(bad))):
+        creation.parse_composition({"web": MEMBER}, {}, "guest", guest_of="host", **bad)

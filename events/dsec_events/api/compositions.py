@@ -19,6 +19,7 @@ from dsec_events.model.spec import (
     Membership,
     OwnVolume,
     ServiceName,
+    SetAside,
     WatchedPaths,
 )
 
@@ -59,10 +60,17 @@ class CreateComposition(Call, frozen=True, kw_only=True):
     """Its own volumes, which end with it."""
     guest_of: CompositionId | None = None
     """Set by `grade`: until it ends, its services replace those of that composition."""
+    stand_ins: tuple[ServiceName, ...] = ()
+    set_aside: SetAside = field(default_factory=dict)
+    """These two are for a guest. `Membership` describes them."""
 
     def __post_init__(self) -> None:
         if len({service.job for service in self.services.values()}) > 1:
             raise ValueError("all services of a composition must have the same `job`")
+        if (self.stand_ins or self.set_aside) and not self.guest_of:
+            raise ValueError("`stand_ins` and `set_aside` need `guest_of`")
+        if self.stand_ins and not {*self.stand_ins} < self.services.keys():
+            raise ValueError("`stand_ins` must name some of the services, and not all")
         if any(each.savepoints for each in self.services.values()):
             self._check_savepoints()
         _check_dependencies({name: each.depends_on for name, each in self.services.items()})
@@ -105,6 +113,8 @@ class CreateComposition(Call, frozen=True, kw_only=True):
                 watched=fields.pop("watched"),
                 guest_of=self.guest_of,
                 replaces=tuple(sorted(self.services)) if self.guest_of else (),
+                stand_ins=tuple(sorted({*self.stand_ins})),
+                set_aside=self.set_aside,
             )
             fields |= {"id": member_id(id, name, index), "member": member}
             fields["networks"] = networks[name] or UNSET

@@ -118,10 +118,14 @@ class ServiceState(Struct, frozen=True, kw_only=True):
     """The IPv4 addresses that it has TCP connections to, with those that it has lately closed."""
     called_by: tuple[str, ...] = ()
     """Those that have such connections to it."""
+    connected_to: tuple[str, ...] = ()
+    """Those of the `called` addresses to which a connection is open."""
     was_reached: bool = False
     """It has a main process, and a packet from another member or a command has reached it."""
     has_commands: bool = False
     """It has processes that its main one did not start."""
+    restarts: int = 0
+    """How often its main process has started again."""
     is_replaced: bool = False
     """A command's process listens on a TCP port, or a command may have restarted the main one."""
     written_folders: tuple[str, ...] = ()

@@ -95,6 +95,14 @@ WatchedPaths = Annotated[
 """They are written as `node_calls.escape` does."""
 
 
+_ServiceNames = Annotated[tuple[ServiceName, ...], Meta(max_length=MAX_SERVICES)]
+_PathInVolume = Annotated[str, Meta(max_length=4095, pattern=r"^(?!/|(.*/)?\.\.(/|\Z))[^\0]+\Z")]
+SetAside = Annotated[
+    dict[VolumeName, Annotated[tuple[_PathInVolume, ...], Meta(max_length=MAX_WATCHED)]],
+    Meta(max_length=MAX_MOUNTS),
+]
+
+
 class Baseline(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """A forked member's `volumes` and `completed` as they were before any agent's changes."""
 
@@ -119,8 +127,12 @@ class Membership(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     """The files of which a grade wants to know whether its main process reads them as it starts."""
     guest_of: Id | None = None
     """Its *host*: the composition whose networks and volumes it uses, as a grader does."""
-    replaces: Annotated[tuple[ServiceName, ...], Meta(max_length=MAX_SERVICES)] = ()
+    replaces: _ServiceNames = ()
     """The host's services whose places its composition takes."""
+    stand_ins: _ServiceNames = ()
+    """Those of them that get their places back as soon as all of their replacements have ended."""
+    set_aside: SetAside = {}
+    """The host's volumes that go without their caches meanwhile, and without these files."""
     joins_host: bool = False
     """Whether the network namespace of its `network_of` is the host's."""
 

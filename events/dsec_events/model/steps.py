@@ -288,8 +288,8 @@ class Submitted(Struct, frozen=True, kw_only=True, omit_defaults=True):
     arrived: tuple[str, ...] = ()
     dropped: dict[str, str] = {}
     """Each path, with one of the texts of `Dropped`."""
-    added_tests: tuple[str, ...] = ()
-    """Those of the `dropped` paths at which the rollout only added plain test files."""
+    added_tests: dict[str, tuple[str, ...]] = {}
+    """In a volume: each of the `dropped` tests that only gained files, with their paths in it."""
     arrived_count: Count = 0
     dropped_count: Count = 0
     suspect: dict[str, str] = {}

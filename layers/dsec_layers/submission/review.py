@@ -12,7 +12,7 @@ from dsec_layers.stack import Stack
 from dsec_layers.submission import names
 from dsec_layers.submission.outline import files_of, text_of
 from dsec_layers.submission.rules import ReviewedPath
-from dsec_layers.submission.tree import content_of, first_test, has, is_test, only_adds_tests
+from dsec_layers.submission.tree import content_of, first_test, has, is_test
 from dsec_layers.upper.exclusions import Names, Patterns, split_pattern
 from dsec_layers.upper.selection import Entry
 
@@ -37,6 +37,7 @@ class Review:
         """Whether the task has tests. If it has none, the task must be to write some."""
         self.latest_ns: int | None = None
         """Files with a later mtime are dropped. Set only if the task's build depends on mtimes."""
+        self.is_sidecar = submission.sidecar
         self.paths = [] if submission.sidecar else [*map(unescape, submission.paths)]
         self.takes_all = "/" in self.paths
         self.guards_tests = submission.find_tests and not self.takes_all
@@ -46,7 +47,6 @@ class Review:
         self._submission = submission
         self._arrived: list[str] = []
         self._dropped: dict[str, str] = {}
-        self.added_tests: list[str] = []
         self._suspect: dict[str, str] = {}
         self._reasons: Counter[Dropped] = Counter()
         self._arrived_count = self._scanned_bytes = 0
@@ -110,7 +110,6 @@ class Review:
         return Submitted(
             arrived=tuple(self._arrived),
             dropped=self._dropped,
-            added_tests=tuple(self.added_tests),
             arrived_count=self._arrived_count,
             dropped_count=self._reasons.total(),
             suspect=self._suspect,
@@ -129,13 +128,7 @@ class Review:
     def note_dropped(self, entry: ReviewedPath, reason: Dropped) -> None:
         self._reasons[reason] += 1
         if self._reasons[reason] <= MAX_DROPPED:
-            self._list_dropped(entry.display_path, entry, reason)
-
-    def _list_dropped(self, shown: str, entry: ReviewedPath, reason: Dropped) -> None:
-        self._dropped[shown] = reason.value
-        is_test = reason in (Dropped.TESTS, Dropped.COVERED)
-        if is_test and only_adds_tests(entry.name, entry.now, entry.before):
-            self.added_tests.append(shown)
+            self._dropped[entry.display_path] = reason.value
 
     def lists_files(self, reason: Dropped) -> bool:
         return reason is not Dropped.CACHE and self._reasons[reason] < MAX_DROPPED // 2

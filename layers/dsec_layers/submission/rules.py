@@ -142,7 +142,7 @@ class ReviewedPath:
         if not self.in_work_tree and review.is_system(self.path):
             return Dropped.SYSTEM
         if names.CACHES.match(name):
-            return Dropped.CACHE
+            return (review.is_sidecar and self._harm_of_cache(parent)) or Dropped.CACHE
         if names.RUNNER_CONFIG.match(name) or self._starts_the_tests(parent):
             return Dropped.CONFIG
         if names.HOOKS.match(name) or (parent.name == b".git" and names.GIT_HOOKS.match(name)):
@@ -154,6 +154,17 @@ class ReviewedPath:
             return Dropped.SHADOWS
         if review.guards_tests and self._is_test() and (self.before or review.has_tests):
             return Dropped.TESTS
+        return None
+
+    def _harm_of_cache(self, folder: "ReviewedPath") -> Dropped | None:
+        """What a service that stays live could load from it, which no edit could give it.
+
+        A volume's folders of caches are set aside while the tests run.
+        """
+        if self.name.endswith(b".pyc"):
+            return None if has(folder.now, self.name.removesuffix(b"c")) else Dropped.SHADOWS
+        if self._review.mount_point is None and self.now and is_a(self.now, stat.S_IFDIR):
+            return Dropped.TESTS if any(map(names.COMPILED_TESTS.match, self.now.names())) else None
         return None
 
     def _starts_the_tests(self, folder: "ReviewedPath") -> bool:

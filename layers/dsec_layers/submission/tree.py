@@ -1,9 +1,9 @@
 """Questions about a file or folder of the image or the sandbox. No link is followed."""
 
+import os
 import stat
 from collections import deque
 from collections.abc import Iterator
-from itertools import starmap
 
 from dsec_layers.submission import names
 from dsec_layers.upper.selection import Entry
@@ -42,35 +42,21 @@ def is_test(name: bytes, node: Entry, folder: Entry | None) -> bool:
 
 
 def differences(
-    name: bytes, now: Entry | None, before: Entry | None
+    path: bytes, now: Entry | None, before: Entry | None
 ) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
-    """Yield the entries in which two trees look different, apart from caches and new folders."""
-    pending = [(name, now, before)]
+    """Yield the paths at which two trees look different, apart from caches' and new folders."""
+    pending = [(path, now, before)]
     while pending:
-        name, one, two = pending.pop()
-        if names.CACHES.match(name):
+        path, one, two = pending.pop()
+        if names.CACHE_FOLDERS.match(os.path.basename(path)):
             continue
         if one and one.kind == stat.S_IFDIR and (two is None or two.kind == stat.S_IFDIR):
-            inside = one.names() | (two.names() if two else set())
-            pending += ((each, one.child(each), two and two.child(each)) for each in inside)
+            for name in one.names() | (two.names() if two else set()):
+                pending.append((path + b"/" + name, one.child(name), two and two.child(name)))
         elif not (one and two and one.kind == two.kind) or (
             one.mtime_ns != two.mtime_ns and content_of(one) != content_of(two)
         ):
-            yield name, one, two
-
-
-def only_adds_tests(name: bytes, now: Entry | None, before: Entry | None) -> bool:
-    """Whether all that differs is new test files, which do nothing to the tests beside them."""
-
-    def is_plain(name: bytes, now: Entry | None, before: Entry | None) -> bool:
-        if before or not is_a(now, stat.S_IFREG):
-            return False
-        content = content_of(now)
-        if names.TAMPERING.search(content) or names.ENDS_THE_RUN.search(content):
-            return False
-        return bool(names.TEST_FILES.match(name)) or (name, content) == (b"__init__.py", b"")
-
-    return all(starmap(is_plain, differences(name, now, before)))
+            yield path, one, two
 
 
 def first_test(path: bytes, top: Entry | None) -> bytes:

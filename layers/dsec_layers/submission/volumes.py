@@ -4,16 +4,20 @@ import os
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
+from dsec_events.api.node_calls import escape
 from dsec_events.model.steps import Dropped, Submitted, VolumeUse
 from dsec_events.model.volumes import path_parts
 from dsec_layers.stack import Stack
 from dsec_layers.submission import names
 from dsec_layers.submission.review import MAX_DROPPED, Review
-from dsec_layers.submission.rules import ReviewedPath
+from dsec_layers.submission.rules import MAX_LISTED_BYTES, ReviewedPath
 from dsec_layers.submission.tree import differences, is_a
 from dsec_layers.upper.selection import Choice, Entry
+
+MAX_ADDED_TESTS = 256
 
 _Names = tuple[bytes, ...]
 
@@ -21,17 +25,17 @@ _Names = tuple[bytes, ...]
 class VolumeReview:
     def __init__(self, uses: Sequence[VolumeUse], tests: Stack) -> None:
         self._dropped: dict[str, str] = {}
+        self._added_tests: dict[str, tuple[str, ...]] = {}
+        lists = self._dropped, self._added_tests
         self._reviews = [
-            _MountReview(use, tests if use.submission.tests else Stack([]), self._dropped)
-            for use in uses
+            _MountReview(use, tests if use.submission.tests else Stack([]), *lists) for use in uses
         ]
 
     def root(self, now: Entry, before: Entry | None) -> "_VolumePath":
         return _VolumePath([each.view(now, before) for each in self._reviews])
 
     def report(self) -> Submitted:
-        added = tuple(path for each in self._reviews for path in each.added_tests)
-        return Submitted(dropped=self._dropped, added_tests=added)
+        return Submitted(dropped=self._dropped, added_tests=self._added_tests)
 
 
 class _View(NamedTuple):
@@ -68,9 +72,15 @@ class _VolumePath(NamedTuple):
 class _MountReview(Review):
     """The review of one mount. It sees nothing of the sandbox but that."""
 
-    def __init__(self, use: VolumeUse, tests: Stack, dropped: dict[str, str]) -> None:
+    def __init__(
+        self,
+        use: VolumeUse,
+        tests: Stack,
+        dropped: dict[str, str],
+        added_tests: dict[str, tuple[str, ...]],
+    ) -> None:
         super().__init__(use.submission, tests)
-        self._use, self._dropped = use, dropped
+        self._use, self._dropped, self._added_tests = use, dropped, added_tests
 
     def view(self, now: Entry | None, before: Entry | None) -> _View:
         subpath = tuple(map(os.fsencode, self._use.subpath))
@@ -97,9 +107,21 @@ class _MountReview(Review):
         return reason is Dropped.SYSTEM
 
     def note_dropped(self, entry: ReviewedPath, reason: Dropped) -> None:
-        is_listed = reason is not Dropped.CACHE and len(self._dropped) < MAX_DROPPED
-        if is_listed and any(differences(entry.name, entry.now, entry.before)):
-            self._list_dropped(self._use.prefix + entry.display_path, entry, reason)
+        if reason is Dropped.CACHE or len(self._dropped) >= MAX_DROPPED:
+            return
+        room = MAX_ADDED_TESTS - sum(map(len, self._added_tests.values()))
+        if not (found := [*islice(differences(entry.path, entry.now, entry.before), room + 1)]):
+            return
+        self._dropped[shown := self._use.prefix + entry.display_path] = reason.value
+        are_new = len(found) <= room and all(now and not before for _, now, before in found)
+        if are_new and reason in (Dropped.TESTS, Dropped.COVERED):
+            paths = tuple(self._in_volume(path) for path, _, _ in found)
+            if max(map(len, paths)) <= MAX_LISTED_BYTES:
+                self._added_tests[shown] = paths
+
+    def _in_volume(self, path: bytes) -> str:
+        below = os.fsdecode(path.removeprefix(self.mount_point or b""))
+        return escape("/".join((*self._use.subpath, *path_parts(below))))
 
 
 @dataclass(frozen=True, slots=True)

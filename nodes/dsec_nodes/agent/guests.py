@@ -2,26 +2,32 @@
 
 The originals are frozen and detached from their networks, where the guest's members have their
 addresses. In the host's other members, which stay live, all that commands have started is frozen.
+An original whose replacement is a stand-in becomes live once all stand-ins have ended.
+
 Nothing is stored: a restarted agent learns all from the specs of the guests that it finds.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import cast
 
+from dsec_events.api.node_calls import UNGUARDABLE, unescape
 from dsec_events.model.errors import Error, InvalidRequest, SandboxEnded
 from dsec_events.model.spec import Membership
+from dsec_events.model.volumes import path_parts
 from dsec_nodes.agent.local_sandbox import LocalSandbox
 from dsec_nodes.agent.main_process.registry import MainProcesses
 from dsec_nodes.agent.pause import CALL_GRACE_SECONDS
 from dsec_nodes.agent.sandbox_networks import SandboxNetworks
-from dsec_nodes.backend import Freezable
+from dsec_nodes.agent.volumes import NodeVolumes
+from dsec_nodes.backend import Freezable, VolumeSource
 from dsec_nodes.exec import Session
 from dsec_nodes.network.private.manager import PrivateNetworks
+from dsec_nodes.volumes import aside
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +47,14 @@ class _Visit:
 
 class Guests:
     def __init__(
-        self, networks: PrivateNetworks, main_processes: MainProcesses, policies: SandboxNetworks
+        self,
+        networks: PrivateNetworks,
+        main_processes: MainProcesses,
+        policies: SandboxNetworks,
+        volumes: NodeVolumes,
     ) -> None:
+        self._volumes = volumes
+        self._returning = asyncio.Lock()
         self._policies = policies
         self._networks = networks
         self._main_processes = main_processes
@@ -76,7 +88,12 @@ class Guests:
         async with visit.lock:
             if visit.members == {sandbox}:
                 visit.has_begun = False
-                await self._put_back([each for each in _host(sandbox) if each.gate.guest])
+                host = [each for each in _host(sandbox) if each.gate.guest]
+                for each in host:
+                    await self.return_files(each)
+                await self._put_back(host)
+            elif [each for each in visit.members if _is_stand_in(each)] == [sandbox]:
+                await self._end_stand_ins(sandbox)
             visit.members.remove(sandbox)
             if not visit.members:
                 del self._visits[key]
@@ -89,10 +106,20 @@ class Guests:
                 visit.has_begun = True
                 for each in self._claim(sandbox, member):
                     if each.is_replaced:
-                        await _logging_errors(each, self._set_aside(each))
+                        await _logging_errors(each, self._freeze_original(each))
                     else:
                         each.gate.set_frozen(sandbox.record.began)
+                if not any(map(_is_stand_in, sandbox.own_members())):
+                    await self._end_stand_ins(sandbox)
         await self._put_back([e for e, _ in members if not (e.guest_of or e.gate.guest)])
+
+    async def return_files(self, sandbox: LocalSandbox) -> None:
+        """Put back what a guest has had set aside in a member's volumes, which must be open."""
+        if member := sandbox.record.spec.member:
+            for volume in self._volumes_of([sandbox]).values():
+                async with self._returning:
+                    work = asyncio.to_thread(_move, aside.move_back, volume, member.composition)
+                    await _logging_errors(sandbox, work)
 
     def _join(self, sandbox: LocalSandbox, member: Membership) -> _Visit | None:
         """Count a member into its guest's visit, unless it is another guest's turn."""
@@ -113,12 +140,49 @@ class Guests:
         with suppress(TimeoutError):  # earlier calls get under way, to be frozen with the rest
             async with asyncio.timeout(CALL_GRACE_SECONDS):
                 await _until(lambda: not any(map(Session.delays_pause, _sessions(sandbox))))
+        returning = _named(host, member.stand_ins)
+        replaced = [each for each in host if each.is_replaced and each not in returning]
         for each in host:
-            with suppress(SandboxEnded):
-                await (self._set_aside if each.is_replaced else _freeze_commands)(each)
-        for each in host:  # last, so that the connections between two originals can stay
-            if each.is_replaced:
+            if each not in replaced:
+                with suppress(SandboxEnded):
+                    await _freeze_commands(each)
+        for originals in (replaced, returning):  # the connections within each group can stay
+            for each in originals:
+                with suppress(SandboxEnded):
+                    await self._freeze_original(each)
+            for each in originals:
                 await _logging_errors(each, self._abort_connections(each))
+        await self._set_files_aside(host, member)
+
+    async def _set_files_aside(self, host: list[LocalSandbox], member: Membership) -> None:
+        for name, volume in self._volumes_of(host).items():
+            if name in member.set_aside:
+                paths = ["/".join(path_parts(unescape(each))) for each in member.set_aside[name]]
+                try:
+                    await asyncio.to_thread(_move, aside.move_out, volume, member.guest_of, paths)
+                except OSError as error:  # as in a volume that the agent has filled
+                    why = f"cannot set aside the tests and caches in {name}: {error.strerror}"
+                    raise InvalidRequest(why, reason=UNGUARDABLE) from None
+
+    def _volumes_of(self, members: list[LocalSandbox]) -> dict[str, VolumeSource]:
+        """Their managed volumes that are open, by name."""
+        found = {}
+        for each in members:
+            for mount in each.record.spec.volume_mounts():
+                with suppress(Error):
+                    found[mount.name] = self._volumes.mounted_at(each, mount.target)
+        return found
+
+    async def _end_stand_ins(self, guest: LocalSandbox) -> None:
+        """Make their originals live. None runs before all are on their networks."""
+        assert guest.record.spec.member
+        originals = _named(_host(guest), guest.record.spec.member.stand_ins)
+        for each in originals:
+            if each.endpoints is not None:
+                await _logging_errors(each, self._networks.attach(each.endpoints))
+        for each in originals:
+            each.gate.set_frozen(time.monotonic())
+            await _logging_errors(each, self._release(each))
 
     def _claim(self, sandbox: LocalSandbox, member: Membership) -> list[LocalSandbox]:
         """Keep calls out of a guest's host, mark the originals, and return all its members."""
@@ -129,8 +193,9 @@ class Guests:
             self._main_processes.follow_freezer(each)
         return host
 
-    async def _set_aside(self, original: LocalSandbox) -> None:
+    async def _freeze_original(self, original: LocalSandbox) -> None:
         await _container(original).hold()
+        original.gate.set_frozen(None)  # its init's clock stands still too
         if original.endpoints is not None and not _shares_with_running(original):
             await self._networks.detach(original.endpoints)
 
@@ -154,6 +219,9 @@ class Guests:
         sandbox.gate.guest = None
         sandbox.gate.set_frozen(None)
         _container(sandbox).thaw_commands()
+        await self._release(sandbox)
+
+    async def _release(self, sandbox: LocalSandbox) -> None:
         if sandbox.is_replaced:
             sandbox.is_replaced = False
             self._main_processes.follow_freezer(sandbox)
@@ -162,6 +230,20 @@ class Guests:
 
 def _host(guest: LocalSandbox) -> list[LocalSandbox]:
     return [each for each in guest.members_of(guest.guest_of) if not each.ending]
+
+
+def _named(members: list[LocalSandbox], services: Collection[str]) -> list[LocalSandbox]:
+    return [each for each in members if (it := each.record.spec.member) and it.service in services]
+
+
+def _is_stand_in(sandbox: LocalSandbox) -> bool:
+    member = sandbox.record.spec.member
+    return member.service in member.stand_ins if member else False
+
+
+def _move(move: Callable[..., None], volume: VolumeSource, *arguments: object) -> None:
+    with volume.folder() as content:
+        move(content, *arguments)
 
 
 def _sessions(guest: LocalSandbox) -> list[Session]:

@@ -101,7 +101,9 @@ class Reconciler:
         self._stopping = asyncio.Semaphore(MAX_STOPPING)
         self._pause_context = PauseContext(self.node, self.outbox, self.spawn)
         self._main_processes = MainProcesses(self.node, self.outbox)
-        self._guests = Guests(self.private_networks, self._main_processes, self._networks)
+        self._guests = Guests(
+            self.private_networks, self._main_processes, self._networks, self.volumes
+        )
 
     def __len__(self) -> int:
         return len(self._sandboxes)
@@ -162,6 +164,8 @@ class Reconciler:
         for sandbox in list(self._sandboxes.values()):
             try:
                 await self.volumes.adopt(sandbox)
+                if not sandbox.gate.guest:
+                    await self._guests.return_files(sandbox)
                 await self._networks.recover_egress(sandbox)
                 await (await self._open_session(sandbox, recovered=True)).recover()
                 self._supervise(sandbox, sandbox.record.spec.start_timeout)
@@ -447,6 +451,8 @@ class Reconciler:
                     name,
                     extra=sandbox.ref.tags,
                 )
+        if sandbox.gate.guest:
+            await self._guests.return_files(sandbox)
         await self.volumes.detach(sandbox)
         if sandbox.endpoints is not None:
             await self.private_networks.leave(sandbox.endpoints)

@@ -28,7 +28,7 @@ MAX_FILES = 1024
 MAX_FOLDERS = 64
 MAX_CONNECTIONS = 4096
 _FIRST_EPHEMERAL_PORT = 32768
-_LISTEN = "0A"
+_ESTABLISHED, _LISTEN = "01", "0A"
 _TCP_TABLES = ("tcp", "tcp6")
 _SLEEP = re.compile(r"(?:\S*/)?sleep ([\w.]+)")
 _SHELL = re.compile(r"(\S*/)?(ba|da|a)?sh( |$)")
@@ -74,7 +74,7 @@ async def service_state(context: SessionContext, paths: tuple[str, ...]) -> Serv
         servers, written = _servers(main), _written_files(main)
         files = (file for pid in main for link, file in _files(pid) if int(link.name) > 2)
         programs = [each for each in _commands(main) if each and not _SHELL.match(each)]
-        called, called_by = _peers(main[0]) if main else ((), ())
+        called, called_by, connected_to = _peers(main[0]) if main else ((), (), ())
         return ServiceState(
             is_serving=bool(servers),
             serving_since=max(
@@ -85,9 +85,11 @@ async def service_state(context: SessionContext, paths: tuple[str, ...]) -> Serv
             sleeps=tuple(each[1] for each in map(_SLEEP.fullmatch, programs) if each),
             called=called,
             called_by=called_by,
+            connected_to=connected_to,
             is_postgresql=bool(servers) and all(map(_is_postgresql, servers)),
             was_reached=status is not None and (has_run or _was_called(context, main)),
             has_commands=bool(others),
+            restarts=status.restarts + (status.state == "restarting") if status else 0,
             is_replaced=bool(_ports(others) or (has_run and status and status.restarts)),
             written_folders=tuple(sorted({*map(os.path.dirname, written)})[:MAX_FOLDERS]),
             changed_at=change_times(context.instance, paths) if paths else {},
@@ -161,15 +163,17 @@ def _listeners(pid: int) -> Iterator[tuple[str, int]]:
                 yield f"socket:[{row[9]}]", port
 
 
-def _peers(pid: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The addresses that a process's network namespace has called, and those that called it."""
-    called, called_by = set[str](), set[str]()
+def _peers(pid: int) -> list[tuple[str, ...]]:
+    """The addresses that a network namespace has called, was called by, and still calls."""
+    called, called_by, connected_to = set[str](), set[str](), set[str]()
     for table in _TCP_TABLES:
         for row in islice(_sockets(pid, table), MAX_CONNECTIONS):
             if row[3] != _LISTEN and (peer := _IPV4.fullmatch(row[2].partition(":")[0])):
                 found = called_by if _port(row[1]) < _FIRST_EPHEMERAL_PORT else called
-                found.add(socket.inet_ntoa(struct.pack("=I", int(peer[1], 16))))
-    return tuple(sorted(called)), tuple(sorted(called_by))
+                found.add(address := socket.inet_ntoa(struct.pack("=I", int(peer[1], 16))))
+                if found is called and row[3] == _ESTABLISHED:
+                    connected_to.add(address)
+    return [tuple(sorted(each)) for each in (called, called_by, connected_to)]
 
 
 def _sockets(pid: int, table: str) -> Iterator[list[str]]:

@@ -3,7 +3,7 @@
 Start at `call.py`, which has the steps of one grade. It collects the files (`collection.py`),
 starts a grader with them (`graders.py`), runs the command there (`run.py`), parses the test results
 (`reports.py`) and decides on the reward (`verdict.py`). For a member of a composition,
-`composed.py` puts a copy of that around the grader.
+`composed/` puts the other services around the grader.
 """
 
 from dsec.grading.call import grade

@@ -4,7 +4,8 @@ Every id that a call uses is derived from the call's own, so the call can be rep
 """
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
 import msgspec
@@ -12,13 +13,12 @@ import msgspec
 from dsec import creation, savepoints
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
-from dsec.grading import live_runs, past_services
 from dsec.grading.collection import Collection
-from dsec.grading.composed import check_is_no_composition
+from dsec.grading.composed import live_runs, past_services, start
 from dsec.grading.earlier import earlier_grade
-from dsec.grading.graders import Graders, NotStarted
+from dsec.grading.graders import Grader, Graders, NotStarted, NotStartedLive
 from dsec.grading.known_tasks import digest
-from dsec.grading.outcome import Grade, explanation_of, grade_of
+from dsec.grading.outcome import NOT_STARTED, Grade, explanation_of, grade_of
 from dsec.grading.request import check
 from dsec.grading.submission import Files, Rollout
 from dsec.grading.verdict import Case, NeedsBaseline
@@ -29,6 +29,7 @@ from dsec_events.masking.masks import Mask
 from dsec_events.model.errors import (
     Conflict,
     FileError,
+    InvalidRequest,
     NotFound,
     SandboxEnded,
     SandboxLost,
@@ -106,8 +107,11 @@ class _Grading:
                 arguments = self._arguments_digest
                 return await live_runs.result(self._connection, equal.run, self._request, arguments)
             except NotStarted as refusal:
-                await graders.check_starts_unchanged(files)
+                await _check_starts_unchanged(graders, files)
                 return await self._record(self._refused(grader_id, refusal), self._serial)
+            except NotStartedLive as failure:
+                why = f"{NOT_STARTED}: {failure}"
+                return await self._record(self._refused(grader_id, why, "no_reward"), self._serial)
 
     async def _latest(self, grader_id: str) -> tuple[Graders, Files]:
         """Collect the files that the rollout has now, or had at its end."""
@@ -115,7 +119,7 @@ class _Grading:
             resolved = await describe(self._node)
         except (SandboxEnded, SandboxLost, NotFound) as ended:
             if isinstance(ended, NotFound):
-                await check_is_no_composition(self._connection, self._node.sandbox)
+                await _check_is_no_composition(self._connection, self._node.sandbox)
             rollout = await Rollout.from_history(self._connection, self._node.sandbox, ended)
             self._serial, graders = rollout.serial, self._graders(rollout)
             return graders, await Collection(graders, self._name).after_end(ended)
@@ -147,10 +151,8 @@ class _Grading:
         if not rollout.is_member:
             return graders, await Collection(graders, self._name).from_layers()
         await self._check_unused(rollout, grader_id)
-        graders = replace(graders, request=past_services.only_copies(self._request))
         members = await held.enter_async_context(past_services.holding(graders, self._node, step))
-        files = await Collection(graders, self._name).from_members(members)
-        return graders, replace(files, notes=(*files.notes, past_services.NOTE))
+        return graders, await Collection(graders, self._name).from_members(members)
 
     def _graders(self, rollout: Rollout) -> Graders:
         return Graders(
@@ -166,7 +168,7 @@ class _Grading:
         """Run the command in a grader, run the baseline if that is needed, and record the grade."""
         serial = graders.rollout.serial
         await self._check_first(graders, files, grader_id)
-        async with graders.start(files, grader_id) as grader:
+        async with _start(graders, files, grader_id) as grader:
             if grader.is_live:  # another grade may have had its turn with the services meanwhile
                 await self._check_first(graders, files, grader_id)
             case = await graders.test(grader)
@@ -186,9 +188,9 @@ class _Grading:
 
     async def _check_first(self, graders: Graders, files: Files, own: str) -> None:
         """Raise if these tests have used the live services, or any have and the agent went on."""
-        if files.live is None or files.live.asked is not None:
+        if not (files.services and files.services.allows_live) or self._request.live:
             return
-        runs = await live_runs.find(self._connection, files.live.nodes)
+        runs = await live_runs.find(self._connection, files.services.nodes)
         others = [each for each in runs if not each.grader.startswith((f"{own}-", f"{own}_"))]
         for run in sorted(others, key=lambda each: not each.is_followed):
             if run.is_followed:
@@ -199,8 +201,6 @@ class _Grading:
     async def _grade_of(self, grader_id: str, case: Case) -> Grade:
         is_large = case.run.report is not None and len(case.run.report.tests) > _FEW_TESTS
         reward, reason = await asyncio.to_thread(case.decide) if is_large else case.decide()
-        if case.files.is_in_doubt and reward is not None and self._request.fallback <= reward <= 0:
-            reward = None  # the tests may not have seen the rollout's work
         submitted, run = case.files.submitted, case.run
         explanation = Explanation(
             reason=reason,
@@ -216,9 +216,11 @@ class _Grading:
             grade = grade_of(reward, "scored", grader_id, run.result, explanation)
         return replace(grade, tests=run.report.tests if run.report else {})
 
-    def _refused(self, grader_id: str, refusal: Exception) -> Grade:
+    def _refused(
+        self, grader_id: str, refusal: Exception | str, outcome: str = "files_refused"
+    ) -> Grade:
         explanation = Explanation(reason=str(refusal))
-        return grade_of(self._request.fallback, "files_refused", grader_id, None, explanation)
+        return grade_of(self._request.fallback, outcome, grader_id, None, explanation)
 
     async def _record(self, grade: Grade, serial: int | None, mask: Mask | None = None) -> Grade:
         reward_call = Reward(
@@ -252,6 +254,35 @@ class _Grading:
                 "other arguments; use a new id"
             )
         return found and found.grade
+
+
+@asynccontextmanager
+async def _start(graders: Graders, files: Files, id: str) -> AsyncIterator[Grader]:
+    if files.services:
+        async with start.grader(graders, files, files.services, id) as grader:
+            yield grader
+    else:
+        async with graders.with_changes(files, "grade", id) as node:
+            yield Grader(node, files)
+
+
+async def _check_starts_unchanged(graders: Graders, files: Files) -> None:
+    """Raise if the grader does not start without the agent's files either."""
+    if files.services:
+        await start.check_starts_unchanged(graders, files)
+    else:
+        async with graders.create(files, "baseline"):
+            pass
+
+
+async def _check_is_no_composition(connection: Connection, id: str) -> None:
+    """Refuse a composition's id in place of a sandbox's, as a caller on the bus may give."""
+    try:
+        found = await creation.get_composition(connection, id)
+    except (NotFound, InvalidRequest):
+        return
+    members = ", ".join(sorted(each.id for each in found.services.values()))
+    raise InvalidRequest(f"{id} is a composition. Grade one of its members: {members}")
 
 
 def _non_default_fields(given: msgspec.Struct, defaults: msgspec.Struct) -> bytes:

@@ -8,10 +8,12 @@ import msgspec
 
 from dsec import snapshots
 from dsec._transport.node_client import NodeClient
-from dsec.grading import alone, first_start, submission
-from dsec.grading.composed import Layout, loaded_paths, split_paths
+from dsec.grading import alone, submission
+from dsec.grading.composed import copies, first_start
+from dsec.grading.composed.layout import Layout, loaded_paths
+from dsec.grading.composed.observation import Observation
+from dsec.grading.composed.review import Review, Rules, split_paths
 from dsec.grading.graders import Graders
-from dsec.grading.live import LiveServices
 from dsec.grading.submission import Files
 from dsec.members import Members, digest_of, size_of
 from dsec_events.api import node_calls
@@ -71,11 +73,11 @@ class Collection:
         loaded = [*loaded_paths(request, command, graders.env)]
         layout = await Layout.find(members, service, asked, loaded)
         asked = msgspec.structs.replace(asked, mounts=layout.shared())
-        reviews = layout.reviews(asked, elsewhere)
+        rules = Rules.of(layout, asked, elsewhere)
         job = request.options.get("job", spec["job"])
-        first = await first_start.saved(graders.connection, layout, reviews, options, job)
-        save = partial(layout.save, reviews, first, request.max_bytes)
-        saved = await submission.within_quota(partial(save, self.id, None), options.start_timeout)
+        first = await first_start.saved(graders.connection, rules, options, job)
+        review = Review(rules, first, request.max_bytes)
+        saved = await submission.within_quota(partial(review.save, self.id), options.start_timeout)
         files = submission.files_of(asked, saved.endings[service], command, None)
         if layout.reviewed:
             created, now = (map(digest_of, each.extra) for each in (first, saved))
@@ -83,19 +85,18 @@ class Collection:
                 ending = await self._submit(copy, asked, size_of(first.endings[service]))
             files = submission.files_of(asked, ending, command, files.submitted)
             saved = replace(saved, endings=saved.endings | {service: ending})
-        live = await LiveServices.observe(graders.connection, layout, request, first, saved, save)
         around = {
-            "grade": layout.as_graded(saved, options.secrets),
-            "baseline": layout.as_baseline(saved, options.secrets),
+            "grade": copies.as_graded(layout, saved, options.secrets),
+            "baseline": copies.as_baseline(layout, saved, options.secrets),
         }
-        elsewhere_too = islice(layout.dropped_elsewhere(saved).items(), MAX_DROPPED_ELSEWHERE)
+        elsewhere_too = islice(review.dropped_elsewhere(saved).items(), MAX_DROPPED_ELSEWHERE)
         dropped = files.submitted.dropped | dict(elsewhere_too)
         return replace(
             files,
             submitted=msgspec.structs.replace(files.submitted, dropped=dropped),
             around=around,
             notes=layout.notes(),
-            live=live,
+            services=await Observation.make(graders.connection, request, review, saved),
         )
 
     async def _ask(self, node: NodeClient, request: GradeRequest) -> Submission:

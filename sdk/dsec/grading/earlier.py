@@ -6,7 +6,7 @@ import msgspec
 
 from dsec._transport import paging
 from dsec._transport.connection import Connection
-from dsec.grading.outcome import Grade, grade_of
+from dsec.grading.outcome import NOT_STARTED, Grade, grade_of
 from dsec.grading.run import STEP
 from dsec.recorded import recorded_result
 from dsec.result import Result
@@ -29,7 +29,8 @@ async def earlier_grade(connection: Connection, sandbox: str, prefix: str) -> Ea
             grader, outcome = event.data["grader"], event.data["outcome"]
             logged = event.data.get("explanation") or {"reason": "See the grader's history."}
             explanation = msgspec.convert(logged, Explanation)
-            result = None if outcome == "files_refused" else await _result(connection, grader)
+            has_run = outcome != "files_refused" and not explanation.reason.startswith(NOT_STARTED)
+            result = await _result(connection, grader) if has_run else None
             grade = grade_of(event.data["reward"], outcome, grader, result, explanation)
             return Earlier(grade, explanation.arguments)
     return None

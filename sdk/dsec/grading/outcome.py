@@ -12,6 +12,8 @@ from dsec_events.model.events import Explanation
 
 MAX_LOGGED_TEST_BYTES = 2 << 20
 """The limit on the size of the test ids in one event."""
+NOT_STARTED = "The services started in a copy, but not beside the live ones"
+"""It begins the reason for the only `no_reward` whose command has not run."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +27,7 @@ class Grade:
     outcome: str
     """`scored`, `no_reward` or `files_refused`. The last two have the `fallback` as reward."""
     result: Result | None = field(repr=False)
-    """The result of the grader's command, or `None` if the files were refused."""
+    """The result of the grader's command, or `None` if that has not run."""
     grader: str
     """The id of the sandbox that the command ran in."""
     refusal: str | None = field(default=None, repr=False)

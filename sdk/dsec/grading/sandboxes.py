@@ -7,7 +7,7 @@ from typing import Any
 from dsec import creation, listening
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
-from dsec.grading.composed import Around
+from dsec.grading.composed.copies import Around
 from dsec.members import Members
 from dsec.snapshots import describe
 from dsec_events.api import subjects, wire
@@ -18,6 +18,8 @@ PURPOSE_LABEL = "dsec.grader"
 ARGUMENTS_LABEL = "dsec.grading"
 IDLE_SECONDS = 300.0
 """It ends the sandboxes of a client that has died."""
+GUEST_IDLE_SECONDS = 20.0
+"""The same for a grader beside live services, as their rollout is frozen until it ends."""
 
 
 @asynccontextmanager
@@ -37,7 +39,7 @@ async def temporary(
             info = await creation.create(connection, arguments | {"id": id}, SandboxInfo)
         else:
             services = around.with_grader(arguments)
-            whole = creation.parse_composition(services, around.volumes, id, around.guest_of)
+            whole = creation.parse_composition(services, around.volumes, id, **around.guest)
             copy = await listening.start_copy(connection, whole, around.ports)
             info = copy.services[around.service]
         yield NodeClient(connection, info.id, info.node)

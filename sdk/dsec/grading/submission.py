@@ -13,8 +13,8 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import QUOTA_FULL, Retries
 from dsec.grading.commands import MAX_PATHS, GraderCommand, program_folders
-from dsec.grading.composed import Around
-from dsec.grading.live import LiveServices
+from dsec.grading.composed.copies import Around
+from dsec.grading.composed.observation import Observation
 from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.control_calls import History
 from dsec_events.api.grades import GradeRequest
@@ -110,9 +110,11 @@ class Files:
     """For a composition's member: the compositions for `grade` and `baseline`."""
     notes: tuple[str, ...] = ()
     """How the grader is unlike the rollout, in ways that may explain a failure."""
-    live: LiveServices | None = field(default=None, repr=False)
-    is_in_doubt: bool = False
-    """Whether the tests may not have seen the rollout's work, as a service's start undoes it."""
+    services: Observation | None = field(default=None, repr=False)
+    doubts_failure: bool = False
+    """Whether the tests may have missed the rollout's work, through no fault of the agent."""
+    doubts_success: bool = False
+    """Whether they may have missed its damage."""
 
 
 async def ask(

@@ -58,6 +58,9 @@ class Case:
     def decide(self) -> Verdict:
         """Return the verdict. Raise `InvalidRequest` for a caller's mistake, or `NeedsBaseline`."""
         reward, reason = self._judge()
+        if reward is not None and reward >= self.request.fallback:  # so that no doubt pays
+            is_in_doubt = self.files.doubts_success if reward > 0 else self.files.doubts_failure
+            reward = None if is_in_doubt else reward
         if reward is None or reward <= 0:
             reason = " ".join((reason, *self._notes()))
         return Verdict(reward, reason)

@@ -8,8 +8,8 @@ from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import NOT_LISTENING, Retries
 from dsec.concurrency import gather
 from dsec.files import remote
-from dsec.grading import live_runs
-from dsec.grading.rewrites import Change, Nodes
+from dsec.grading.composed import live_runs
+from dsec.grading.composed.rewrites import Change, Nodes
 from dsec.members import Members
 from dsec_events.api.grading_calls import ListReads, Observe, Reads, ServiceState
 from dsec_events.model.spec import MAX_WATCHED

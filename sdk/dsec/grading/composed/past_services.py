@@ -3,29 +3,17 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from msgspec.structs import replace
-
 from dsec import volumes
 from dsec._transport.node_client import NodeClient
 from dsec.grading import sandboxes
-from dsec.grading.composed import Around
+from dsec.grading.composed.copies import Around
 from dsec.grading.graders import Graders
 from dsec.members import Member, Members
 from dsec.past_members import PastMembers
-from dsec_events.api.grades import GradeRequest
 from dsec_events.model.errors import InvalidRequest
 from dsec_events.model.spec import GRADES
 
-NOTE = "The services started from a savepoint, without what they held in memory."
 _IDLE = {"depends_on": {}, "network": "none", "savepoints": False, "lifetime": None}
-
-
-def only_copies(request: GradeRequest) -> GradeRequest:
-    if request.live:
-        raise InvalidRequest(
-            "a grade `at` a step runs in a copy, as the live services have gone on"
-        )
-    return replace(request, live=False)
 
 
 @asynccontextmanager
@@ -34,6 +22,10 @@ async def holding(graders: Graders, node: NodeClient, step: int) -> AsyncIterato
 
     No main process starts in those, or it could change the files before they are reviewed.
     """
+    if graders.request.live:
+        raise InvalidRequest(
+            "a grade `at` a step runs in a copy, as the live services have gone on"
+        )
     connection, options, spec = graders.connection, graders.options, graders.rollout.spec
     past = await PastMembers.at(connection, node, step, given=options, evictable=True)
     services = {

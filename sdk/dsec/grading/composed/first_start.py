@@ -3,7 +3,6 @@
 Only by that can a grade tell the agent's files from those that the task's own services wrote.
 """
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -11,29 +10,30 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
 from dsec.grading import known_tasks, sandboxes
-from dsec.grading.composed import Layout
+from dsec.grading.composed import copies
+from dsec.grading.composed.review import Rules
 from dsec.grading.submission import within_quota
-from dsec.members import Saved, digest_of
+from dsec.members import Members, Saved, digest_of
 from dsec.process import find_process
-from dsec_events.api import subjects, wire
+from dsec_events.api import node_calls, subjects, wire
 from dsec_events.api.control_calls import Create, ImageRef
 from dsec_events.model.errors import NotFound
 from dsec_events.model.spec import GRADES
-from dsec_events.model.steps import Submission
+from dsec_events.model.steps import Ending
 
 
-async def saved(
-    connection: Connection,
-    layout: Layout,
-    reviews: Mapping[str, Submission],
-    options: Create,
-    job: str | None,
-) -> Saved:
+async def saved(connection: Connection, rules: Rules, options: Create, job: str | None) -> Saved:
     """Start the composition as it was created and save it, unless an earlier grade has."""
-    patience, graded = options.start_timeout, layout.members[layout.service]
-    peeked = await within_quota(partial(layout.peek, wire.new_id()), patience)
-    around, awaited = layout.first_start(peeked, options.secrets), layout.awaited(peeked)
-    task = known_tasks.find(connection, around, awaited, reviews, layout.reviewed, layout.mounted())
+    layout, members, patience = rules.layout, rules.layout.members, options.start_timeout
+    peeked = await within_quota(partial(_peek, members, wire.new_id()), patience)
+    around = copies.as_created(layout, peeked, options.secrets)
+    awaited = [  # their work is not done when the composition is ready, but will be
+        name
+        for name, ending in peeked.items()
+        if members.has_completed(name, ending) and not members.baseline(name).completed
+    ]
+    parts = around, awaited, rules.submissions, layout.reviewed, layout.mounted()
+    task, graded = known_tasks.find(connection, *parts), members[layout.service]
     async with task.lock:
         if task.first_start is None or not await _is_stored(connection, task.first_start):
             labels = {GRADES: graded.node.sandbox, sandboxes.PURPOSE_LABEL: "first_start"}
@@ -45,9 +45,15 @@ async def saved(
             async with sandboxes.temporary(connection, common, around) as node:
                 copy = await sandboxes.members_around(connection, node)
                 await gather(_wait_for_main(copy[name].node, patience) for name in awaited)
-                save = partial(layout.save_first, copy, wire.new_id(), reviews)
+                save = partial(rules.save_first, copy, wire.new_id())
                 task.first_start = await within_quota(save, patience)
         return task.first_start
+
+
+async def _peek(members: Members, id: str) -> dict[str, Ending]:
+    """Learn each service's trusted layers and whether it has exited, and store no files."""
+    call = node_calls.Snapshot(sandbox="each", include=(), inherited=True, evictable=True)
+    return (await members.save(id, call, volumes={})).endings
 
 
 async def _is_stored(connection: Connection, saved: Saved) -> bool:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dsec import files
 from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
-from dsec.grading.postgresql import progress
+from dsec.grading.composed.postgresql import progress
 from dsec.members import digest_of, size_of
 from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.grading_calls import ChangedFile, FileVersion, ServiceState
@@ -128,18 +128,22 @@ async def _check_file(node: NodeClient, path: str, file: ChangedFile) -> Rewrite
     return Rewrite.UNDONE if file.before and _same(found, file.before) else Rewrite.ALTERED
 
 
+def can_put_back(change: Change, how: Rewrite, states: Mapping[str, ServiceState]) -> bool:
+    """Not where a server has recovered its files as after a crash, and works on with them."""
+    is_in_use = any(
+        files.remote(posixpath.dirname(path)) in states[name].written_folders
+        for name, path in change.paths.items()
+    )
+    return change.file is not None and not (how is Rewrite.ALTERED and is_in_use)
+
+
 async def originals(
     rewrites: Rewrites, rollout: Nodes, states: Mapping[str, ServiceState]
 ) -> dict[Change, Original]:
     """Read the files to put back, if the rollout still has them as they were reviewed."""
     found = {}
     for change, how in rewrites.items():
-        # There, a server has recovered its files as after a crash, and works on with them.
-        is_in_use = any(
-            files.remote(posixpath.dirname(path)) in states[name].written_folders
-            for name, path in change.paths.items()
-        )
-        if change.file and not (how is Rewrite.ALTERED and is_in_use):
+        if change.file and can_put_back(change, how, states):
             node, path = change.place(rollout)
             entry, content = await _stat(node, path), bytearray()
             if _same(await _version(node, path, entry, content.extend), change.file.after):

@@ -14,9 +14,9 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import NOT_GRADED, Retries
 from dsec.concurrency import gather
+from dsec.grading.composed.rewrites import Nodes
 from dsec.grading.earlier import earlier_grade
 from dsec.grading.outcome import Grade
-from dsec.grading.rewrites import Nodes
 from dsec.grading.run import STEP
 from dsec.grading.sandboxes import ARGUMENTS_LABEL, IDLE_SECONDS, PURPOSE_LABEL
 from dsec.snapshots import describe

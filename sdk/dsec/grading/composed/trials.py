@@ -1,0 +1,74 @@
+"""Learns from copies of a composition what a restart of its services would load and overwrite."""
+
+from dataclasses import replace
+
+from dsec._transport.retry import NOT_LISTENING, Retries
+from dsec.concurrency import gather
+from dsec.grading.composed import edits, redis, rewrites
+from dsec.grading.composed.decision import Decision, Trial
+from dsec.grading.composed.edits import Edits
+from dsec.grading.composed.observation import Observation
+from dsec.grading.composed.postgresql import progress
+from dsec.grading.composed.rewrites import Change, Nodes, Rewrite
+
+
+def is_needed(so_far: Decision) -> bool:
+    rollout = so_far.rollout
+    return bool(so_far.runs_main or rollout.tampered or rollout.edits or so_far.is_copy)
+
+
+def to_watch(so_far: Decision, *, deleted: bool) -> Edits:
+    """The edits that call for a restart if a start reads them. Only a baseline has the deleted."""
+    unsettled = {n: each for n, each in so_far.rollout.edits.items() if n not in so_far.restarts}
+    return edits.only(unsettled, deleted=deleted)
+
+
+async def with_copy(so_far: Decision, copy: Nodes) -> Decision:
+    """Decide again, once a copy with the agent's changes has started."""
+    rollout = so_far.rollout
+    loaded = await edits.loaded(to_watch(so_far, deleted=False), copy)  # before `find` reads them
+    may_seed = sorted(so_far.starting) if rollout.allows_live and so_far.live else []
+    started = await gather(wait_for_start(rollout, name, copy) for name in may_seed)
+    found = await rewrites.find(rollout.changes, rollout.nodes, copy)
+    trial = Trial(
+        states=await edits.states_of(copy, {}),
+        rewrites=found,
+        loaded=loaded,
+        at_stake=[each for each, how in found.items() if how is Rewrite.UNDONE and not each.file],
+        is_stuck=(rollout.layout.service, False) in zip(may_seed, started, strict=True),
+    )
+    if (decision := Decision(rollout, trial)).is_copy:
+        return decision
+    called = {each.server for each in (*decision.seeds, *decision.unguarded)}
+    only_read = [name for name in called if await redis.was_only_read(copy[name])]
+    return Decision(rollout, replace(trial, only_read=frozenset(only_read)))
+
+
+async def with_baseline(so_far: Decision, baseline: Nodes) -> Decision:
+    """Decide again, knowing whether a start reads the deleted files, and who wrote any rows."""
+    rollout, trial = so_far.rollout, so_far.trial
+
+    async def was_written(database: Change) -> bool:
+        copies = (baseline, rollout.nodes)
+        old, new = await gather(progress(*database.place(each)) for each in copies)
+        return not (old and new) or new.last_transaction > old.last_transaction
+
+    loaded = await edits.loaded(to_watch(so_far, deleted=True), baseline)
+    at_stake = [each for each in trial.at_stake if await was_written(each)]
+    return Decision(rollout, replace(trial, loaded=loaded | dict(trial.loaded), at_stake=at_stake))
+
+
+async def wait_for_start(rollout: Observation, name: str, copy: Nodes) -> bool:
+    """Wait until a service is quiet, and past any `sleep` that its original has left behind.
+
+    Return whether it got as far.
+    """
+    original, retries = rollout.states[name], Retries(NOT_LISTENING, edits.LOAD_SECONDS)
+    while True:
+        await edits.reads_of_start(copy[name])
+        state = (await edits.states_of({name: copy[name]}, {}))[name]
+        is_delayed = not {*state.sleeps} <= {*original.sleeps}
+        if state.is_idle or state.has_sockets or not is_delayed:
+            return True
+        if not await retries.wait():  # or the original is in a loop, seen between two sleeps
+            return not original.is_idle
