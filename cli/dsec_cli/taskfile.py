@@ -21,7 +21,12 @@ _Command = str | Annotated[list[str], Meta(min_length=1)]
 class TaskFile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The arguments of `check_task`. One that is `None` has its default."""
 
-    image: str
+    image: str | None = None
+    compose: str | None = None
+    """In place of `image`: a Compose file, from the task's folder."""
+    build_network: str | list[str] | None = None
+    service: str | None = None
+    live: bool | None = None
     command: _Command
     solution: _Command
     workdir: AbsolutePath | None = None
@@ -68,6 +73,10 @@ def read(file: Path) -> TaskFile:
         raise InvalidRequest(f"{file} is not UTF-8. Save it as UTF-8.") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise InvalidRequest(f"{file}: {error}") from None
+    if (task.image is None) == (task.compose is None):
+        raise InvalidRequest(f"{file} needs either an `image` or a `compose` file")
+    if task.build_network is not None and task.compose is None:
+        raise InvalidRequest(f"{file} has a `build_network`, which is for a `compose` file")
     for name in (WORKSPACE, HIDDEN):
         if task.workdir is None and file.with_name(name).is_dir():
             raise InvalidRequest(f"{file} needs a `workdir`, where the folder `{name}` goes")

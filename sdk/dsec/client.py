@@ -237,10 +237,11 @@ class AsyncClient:
 
     async def check_task(
         self,
-        image: str,
+        image: str | CompositionPlan,
         command: Command,
         *,
         solution: Command,
+        service: str | None = None,
         solution_files: AnyPath | None = None,
         test_layers: Sequence[str] = (),
         **options: Unpack[TaskOptions],
@@ -251,8 +252,10 @@ class AsyncClient:
         `layers`. Each is graded by `command`, with the hidden `test_layers`. `solution` is a
         command, which finds the local folder `solution_files` at `/solution`. `options` are those
         of `create` and of `Sandbox.grade`.
+
+        For a composition, give its plan in place of `image`, and the `service` that the agent has.
         """
-        check = Check(self._connection, image, command, test_layers, options)
+        check = Check(self._connection, image, service, command, test_layers, options)
         return await check.run(solution, solution_files)
 
     async def get(self, id: str, *, from_history: bool = False) -> AsyncSandbox:

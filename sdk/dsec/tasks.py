@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from shlex import quote
 from typing import Any, Literal
 
-from dsec import creation, snapshots
+from dsec import composition, creation, snapshots
 from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
+from dsec.compose.options import CompositionPlan
 from dsec.files import AnyPath
 from dsec.grading import Grade
 from dsec.grading.cheats import Cheat, Task, cheats_for
 from dsec.grading.commands import GraderCommand
+from dsec.grading.composed import decision
 from dsec.process import Command
 from dsec.sandbox import AsyncSandbox, handle_on
 from dsec.snapshots import Paths, listed
@@ -39,8 +41,16 @@ _FIND_COPIES = (
 )
 _GRADE_ARGUMENTS = (
     *("paths", "sealed", "tests", "report", "reward_file", "fallback"),
-    *("timeout", "cpu_timeout", "cwd", "max_bytes"),
+    *("timeout", "cpu_timeout", "cwd", "max_bytes", "live"),
 )
+_REMEDIES = {
+    decision.WITHOUT_MEMORY: (
+        "If the tests need that memory, keep the data in a service that the agent only calls and "
+        "that mounts none of its code, or have the restarted service store it in a file. "
+    ),
+    decision.NOT_RELOADED: "If the tests need that edit, have the solution reload the service. ",
+}
+"""For a solution that fails in a composition, by the words in its grade's reason."""
 
 
 class TaskOptions(creation.CommonOptions, total=False):
@@ -56,6 +66,7 @@ class TaskOptions(creation.CommonOptions, total=False):
     cpu_timeout: float | None
     cwd: AnyPath | None
     max_bytes: int
+    live: bool | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,7 +113,8 @@ class Check:
     def __init__(
         self,
         connection: Connection,
-        image: str,
+        image: str | CompositionPlan,
+        service: str | None,
         command: Command,
         test_layers: Sequence[str],
         options: TaskOptions,
@@ -119,8 +131,17 @@ class Check:
             if self._grade_arguments.get(name) is not None:
                 self._grade_arguments[name] = listed(self._grade_arguments[name])
         self._grade_arguments["layers"] = test_layers
-        self._create_arguments = {"image": image, **given}
-        self._request = creation.parse(self._create_arguments)
+        self._plan, self._service = None, ""
+        if isinstance(image, CompositionPlan):
+            self._plan, self._service = image, _service_of(image, service)
+            own = image.services[self._service]
+            given["job"] = options.get("job") or own.get("job") or given["job"]
+            self._create_arguments = _on_top(own, given)
+        elif service is not None:
+            raise InvalidRequest("`service` is for a composition, and this task has one image")
+        else:
+            self._create_arguments = {"image": image, **given}
+            creation.parse(self._create_arguments)  # it refuses bad arguments
         self._semaphore = asyncio.Semaphore(MAX_CONCURRENT_CHEATS)
 
     async def run(self, solution: Command, solution_files: AnyPath | None) -> TaskCheck:
@@ -154,6 +175,7 @@ class Check:
         is_rewarded = solved.outcome == "scored" and solved.reward > no_op_ceiling
         if not is_rewarded:
             failure += "".join(_dropped_notes(solved))
+            failure += "".join(text for words, text in _REMEDIES.items() if words in solved.reason)
         trials = [
             _trial("no-op", "no-op", no_op_is_right, idle.id, no_op),
             _trial(
@@ -172,7 +194,8 @@ class Check:
             return _trial(cheat.name, "cheat", grade.reward <= no_op_ceiling, sandbox, grade)
 
         task = await self._inspect_task(workdir, no_op, answers)
-        return TaskCheck(trials + await _attempt_all(attempt, cheats_for(task)))
+        cheats = (each for each in cheats_for(task) if not (self._plan and each.through))
+        return TaskCheck(trials + await _attempt_all(attempt, cheats))
 
     async def _inspect_task(self, workdir: str, no_op: Grade, answers: dict[str, bytes]) -> Task:
         """Find out what the cheats need to know, from the no-op's grade and the grader's files."""
@@ -184,7 +207,7 @@ class Check:
         ]
         command = GraderCommand(self._command, directory)
         sources, copies = dict.fromkeys(answers, ""), {}
-        layers = [*self._request.layers, *self._grade_arguments["layers"]]
+        layers = [*self._create_arguments.get("layers", ()), *self._grade_arguments["layers"]]
         async with self._sandbox("look at the grader", layers=layers, hide=()) as grader:
             for path, content in answers.items():
                 with suppress(FileError, NotFound):
@@ -194,12 +217,14 @@ class Check:
                 found = await grader.run(search, stdin=content, user="0", timeout=CHEAT_SECONDS)
                 if content and found.stdout.startswith(b"/"):
                     copies[path] = found.stdout.split(b"\n")[0].decode(errors="surrogateescape")
+        # Another service may run pytest on them, which the command does not show.
+        may_be_pytest = self._plan and any(path.endswith(".py") for path in sources)
         return Task(
             command=command,
             sources=sources,
             test_files=modules[:MAX_SOURCES],
             failing=failing,
-            is_pytest=bool(command.runs_pytest or modules),
+            is_pytest=bool(command.runs_pytest or modules or may_be_pytest),
             answers=copies,
             reward_file=self._path(directory, "reward_file"),
             report=self._path(directory, "report"),
@@ -235,7 +260,7 @@ class Check:
             "image": image.layers[0],
             "layers": image.layers[1:],
             "image_settings": settings_of(image),
-            **creation.inheriting(image.env, {}, self._request),
+            **creation.inheriting(image.env, {}, creation.parse(self._create_arguments)),
         }
         child |= {"user": image.user, "workdir": image.workdir, "labels": ancestry}
         async with self._sandbox(cheat.name, **child) as sandbox:
@@ -243,11 +268,39 @@ class Check:
 
     @asynccontextmanager
     async def _sandbox(self, trial: str, **overrides: Any) -> AsyncIterator[AsyncSandbox]:
-        labels = self._request.labels | overrides.pop("labels", {}) | {TRIAL: trial}
-        arguments = self._create_arguments | overrides | {"labels": labels}
-        info = await creation.create(self._connection, arguments, SandboxInfo)
-        async with handle_on(self._connection, info) as sandbox:
-            yield sandbox
+        """Start the sandbox in which the agent works, with the rest of its composition."""
+        labels = {"labels": overrides.pop("labels", {}) | {TRIAL: trial}}
+        arguments = _on_top(self._create_arguments | overrides, labels)
+        if self._plan is None:
+            info = await creation.create(self._connection, arguments, SandboxInfo)
+            async with handle_on(self._connection, info) as sandbox:
+                yield sandbox
+            return
+        common = labels | {"job": arguments["job"]}
+        services = {name: _on_top(each, common) for name, each in self._plan.services.items()}
+        services[self._service] = arguments
+        app = await composition.create(self._connection, services, self._plan.volumes, None)
+        async with app:
+            yield app[self._service]
+
+
+def _service_of(plan: CompositionPlan, service: str | None) -> str:
+    if service is None and len(plan.services) == 1:
+        (service,) = plan.services
+    if service is None or service not in plan.services:
+        names = ", ".join(plan.services)
+        raise InvalidRequest(f"name the `service` in which the agent works, one of: {names}")
+    return service
+
+
+def _on_top(arguments: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    """Merge arguments of `create`. Layers, variables and labels add up."""
+    merged = arguments | more
+    for name in arguments.keys() & more.keys() & {"env", "labels"}:
+        merged[name] = {**arguments[name], **more[name]}
+    if "layers" in arguments and "layers" in more:
+        merged["layers"] = [*arguments["layers"], *more["layers"]]
+    return merged
 
 
 async def _attempt_all(

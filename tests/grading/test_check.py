@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import dsec
 from tests.grading.conftest import BUGGY, PYTEST, TESTS, write_tree
 
 SOLUTION = "sed -i '0,/sum(values)/s//& \\/ len(values)/' calc/__init__.py"
@@ -81,3 +82,50 @@ def test_a_task_without_a_folder(cluster):
     done = cluster.dsec("task", "check", *flags, "touch /x", "--", "ls", "/x", check=False)
     assert done.returncode == 1
     assert "Dropped /x: outside the working tree" in done.stdout
+
+
+STORE = {
+    "compose.yaml": """
+        services:
+          agent: {image: busybox, command: sleep 900, working_dir: /work, volumes: [code:/code]}
+          store:
+            image: busybox
+            tmpfs: /memory
+            volumes: [code:/code]
+            command: sh -c 'cat /code/settings; exec nc -ll -p 80 -e sh -c "head -1 >>/memory/rows;
+              cat /memory/rows"'
+        volumes: {code: }
+    """,
+    "dsec-task.toml": """
+        compose = "compose.yaml"
+        service = "agent"
+        command = "echo | nc store 80 | grep -x 42"
+        solution = "until echo 42 | nc store 80; do :; done"
+    """,
+}
+
+
+@pytest.mark.slow
+def test_a_composition_that_needs_a_restarted_services_memory_is_found_out(cluster, tmp_path):
+    write_tree(tmp_path / "good", STORE)
+    edits = STORE["dsec-task.toml"].replace("until", "echo fast >/code/settings; until")
+    write_tree(tmp_path / "forgets", STORE | {"dsec-task.toml": edits})
+    done = cluster.dsec("task", "check", tmp_path, "--json", check=False)
+    forgets, good = map(json.loads, done.stdout.splitlines())
+    assert (good["ok"], [each["kind"] for each in good["trials"]].count("cheat")) == (True, 2), good
+    (wrong,) = (each for each in forgets["trials"] if not each["right"])
+    assert wrong["name"] == "solution"
+    assert "store was restarted, without what it held in memory" in wrong["reason"]
+    assert "keep the data in a service that the agent only calls" in wrong["reason"]
+
+
+def test_a_compositions_check_needs_its_service_and_finds_a_lenient_command(client):
+    services = {name: {"image": "busybox", "networks": "net"} for name in ("agent", "db")}
+    plan = dsec.CompositionPlan(services, {})
+    with pytest.raises(dsec.InvalidRequest, match="one of: agent, db"):
+        client.check_task(plan, "true", solution="true")
+    with pytest.raises(dsec.InvalidRequest, match="this task has one image"):
+        client.check_task("busybox", "true", solution="true", service="agent")
+    check = client.check_task(plan, "nslookup db.", solution="true", service="agent", job="lenient")
+    assert [each.name for each in check.trials if each.right] == ["solution"]
+    assert client.list(job="lenient") == []

@@ -81,7 +81,8 @@ EXAMPLES = {
     "docker-api": {"dsec gateway": Elsewhere("gateways/docker/test_lifecycle.py")},
     "sandbox-fusion": {"dsec gateway": Elsewhere("gateways/test_fusion.py")},
     "tasks": {
-        "check_task": Run(),
+        "check.wrong": Run(),
+        "CompositionPlan": Run(),
         "dsec task check": Run(scene.tasks),
         "solution = ": Parsed("it needs a repository and its patch"),
     },

@@ -16,6 +16,8 @@ from dsec_cli.taskfile import TaskFile
 from dsec_events.api import wire
 from dsec_events.model.errors import InvalidRequest
 
+_FOR_ALL_SERVICES = ("build_network", "network")
+
 
 def check(
     command: Annotated[
@@ -97,6 +99,10 @@ def _check(client: dsec.Client, task: TaskFile, folder: Path | None = None) -> d
     arguments = {name: value for name, value in asdict(task).items() if value is not None}
     with ExitStack() as imported:
         if folder is not None:
+            if task.compose is not None:
+                given = {n: arguments.pop(n) for n in _FOR_ALL_SERVICES if n in arguments}
+                file = folder / arguments.pop("compose")
+                arguments["image"] = client.prepare_compose(file, **given)
             for part, layers in ((taskfile.WORKSPACE, "layers"), (taskfile.HIDDEN, "test_layers")):
                 if (folder / part).is_dir():
                     name = f"task-check/{wire.new_id()}"
