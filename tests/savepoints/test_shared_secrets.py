@@ -3,6 +3,7 @@
 import pytest
 
 import dsec
+from dsec._transport import sent_keys
 from dsec_events.masking.shared import new_place
 from dsec_replay import replay
 from tests.cluster import Cluster
@@ -218,3 +219,11 @@ def test_they_outlast_a_restart_of_the_agent():
         with app.fork(1, at=step, service="agent")[0] as fork:
             assert_is_exact(fork)
         assert_has_no_secret(cluster, client, app)
+
+
+def test_a_handle_has_room_for_a_new_key_after_many_processes_with_one(client, monkeypatch):
+    monkeypatch.setattr(sent_keys, "MAX_SOURCES", 2)
+    with client.create("busybox", recover=True) as box:
+        for key in KEY, KEY, KEY, KEY + "2":
+            box.start("true", env={"KEY": key}).wait()
+        assert {*box._inner._node._keys.by_source.values()} == {KEY, KEY + "2"}

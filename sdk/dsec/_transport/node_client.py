@@ -148,8 +148,8 @@ class NodeClient:
 
     async def _call_step(self, call: node_calls.NodeCall, body: bytes = b"") -> StepState:
         state, _ = await self.call(call, StepState, body)
-        if isinstance(call, node_calls.Run) and state.result and not state.result.problem:
-            self._keys.confirm(call)
+        if state.result and not state.result.problem:
+            self._keys.confirm(state.id)
         self.has_secrets |= state.has_secrets
         return state
 

@@ -12,6 +12,7 @@ MAX_SOURCES = 1024
 class SentKeys:
     def __init__(self) -> None:
         self.by_source: dict[str, str] = {}
+        self._by_step: dict[str, set[str]] = {}
         self._saved: set[str] = set()
 
     def add(self, call: node_calls.Run) -> None:
@@ -20,8 +21,8 @@ class SentKeys:
             is_new = value not in self._saved and len(self.by_source) < MAX_SOURCES
             if is_new and is_key(name, value):
                 self.by_source[node_calls.key_source(call.id, name)] = value
+                self._by_step.setdefault(call.id, set()).add(value)
 
-    def confirm(self, call: node_calls.Run) -> None:
+    def confirm(self, step_id: str) -> None:
         """The command has a result, so a savepoint has the sources of its keys."""
-        sources = (node_calls.key_source(call.id, name) for name in call.env)
-        self._saved.update(filter(None, map(self.by_source.get, sources)))
+        self._saved.update(self._by_step.pop(step_id, ()))
