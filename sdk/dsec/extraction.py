@@ -81,7 +81,7 @@ class Extraction:
             first = False
             if member.isdir():
                 self._begin_folder(parts, member.mode & _PERMISSIONS)
-            elif member.issym() and not self._outside_links and _may_leave(parts, member.linkname):
+            elif member.issym() and not self._outside_links and may_leave(parts, member.linkname):
                 if len(self.left_out) < MAX_LEFT_OUT:
                     self.left_out.append("/".join(parts))
             elif self._is_stream:
@@ -180,7 +180,7 @@ def _parts(name: str) -> tuple[str, ...]:
     return parts
 
 
-def _may_leave(link: tuple[str, ...], target: str) -> bool:
+def may_leave(link: tuple[str, ...], target: str) -> bool:
     """Whether a link could lead out of the target.
 
     A `..` is safe only at the start, among real folders. After a name, it may follow a link.

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from dsec._transport.node_client import NodeClient
@@ -33,7 +33,13 @@ class TimedOutput(NamedTuple):
 
 
 async def read_in_order(
-    node: NodeClient, id: str, start: Sequence[int], *, follow: bool, hold: bool
+    node: NodeClient,
+    id: str,
+    start: Sequence[int],
+    *,
+    follow: bool,
+    hold: bool,
+    on_exit: Callable[[int], None],
 ) -> AsyncIterator[TimedOutput]:
     offsets = {"stdout": start[0], "stderr": start[1]}
     goal: int | None = None  # without `follow`: the size of both streams at the first read
@@ -55,6 +61,8 @@ async def read_in_order(
         for chunk in in_order(out, err, marks, complete=spans.last):
             offsets[chunk.source] = chunk.offset + len(chunk.data)
             yield chunk
+        if spans.exit_code is not None:
+            on_exit(spans.exit_code)
         if spans.last or not (follow or end):
             return
         if not follow and goal is None and marks:

@@ -81,6 +81,7 @@ class AsyncProcess:
         self.step = state.step
         self._node = node
         self._state = state
+        self._exit_code: int | None = None
 
     def __repr__(self) -> str:
         return f"<AsyncProcess {self.id} in {self._node.sandbox}>"
@@ -135,7 +136,20 @@ class AsyncProcess:
         Without `follow`, it ends with what has been written so far. With `hold`, a process that is
         far ahead waits for this reader, for up to 30 s at a time, so that no output is dropped.
         """
-        return read_in_order(self._node, self.id, (stdout, stderr), follow=follow, hold=hold)
+        return read_in_order(
+            self._node, self.id, (stdout, stderr), follow=follow, hold=hold, on_exit=self._note_exit
+        )
+
+    def _note_exit(self, code: int) -> None:
+        self._exit_code = code
+
+    async def exit_code(self) -> int:
+        """Wait for the process to end, and return its exit code without fetching its output."""
+        if self._exit_code is None:
+            self._exit_code = (await self._node.wait_for_step(self._state)).exit_code
+        if self._exit_code is None:
+            raise InvalidRequest(f"step {self.id!r} is not a command")
+        return self._exit_code
 
     async def output_sizes(self) -> tuple[int, int]:
         """Return how many bytes the process has written to stdout and to stderr so far.
@@ -315,6 +329,7 @@ class Process(SyncWrapper[AsyncProcess]):
         return self._portal.iterate(chunks)
 
     output_sizes = blocking(AsyncProcess.output_sizes)
+    exit_code = blocking(AsyncProcess.exit_code)
     pid = blocking(AsyncProcess.pid)
     wait = blocking(AsyncProcess.wait)
     poll = blocking(AsyncProcess.poll)

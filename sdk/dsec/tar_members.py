@@ -6,7 +6,7 @@ import lzma
 import re
 import tarfile
 import zlib
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from tarfile import BLOCKSIZE, TarInfo
 from typing import Any
 
@@ -95,7 +95,7 @@ async def members(chunks: AsyncIterable[bytes]) -> AsyncIterator[Member]:
         pass
 
 
-async def archive_of(entries: AsyncIterable[Member]) -> AsyncIterator[bytes]:
+async def archive_of(entries: AsyncIterable[Member]) -> AsyncGenerator[bytes, None]:
     """Yield a pax archive. Small members share a chunk."""
     pending = bytearray()
     async for header, content in entries:

@@ -13,7 +13,8 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def gateway(cluster, *flags, env=None, image="python"):
     """Gives the process, with `variables` and `url`. `image=None` is the default one."""
     flags = ("--code-image", image, *flags) if image else flags
-    env = {"TMPDIR": str(cluster.home), **(env or {})}  # its profile goes with the cluster
+    own = dict.fromkeys(("TMPDIR", "XDG_STATE_HOME"), str(cluster.home))  # go with the cluster
+    env = own | (env or {})
     with cluster.spawn("gateway", "--json", *flags, env=env, stdout=subprocess.PIPE) as process:
         try:
             process.variables = json.loads(process.stdout.readline())

@@ -396,6 +396,8 @@ class Spans(Struct, frozen=True):
     stdout: Span
     stderr: Span
     last: bool
+    exit_code: int | None = None
+    """Given with the `last`."""
 
 
 class ReadOutputFile(NodeCall, frozen=True, kw_only=True):

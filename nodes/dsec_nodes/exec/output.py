@@ -40,7 +40,8 @@ async def read_output(context: SessionContext, call: node_calls.Output) -> bytes
     stderr = await _read(context, call.stderr, result.stderr, result.stderr_size, result.stderr_cut)
     ends = (stdout[0] + len(stdout[1]), stderr[0] + len(stderr[1]))
     last = ends == (result.stdout_size, result.stderr_size)
-    return encode_spans(stdout, stderr, last=last, marks=result.marks if call.timed else b"")
+    marks, code = result.marks if call.timed else b"", result.exit_code if last else None
+    return encode_spans(stdout, stderr, last=last, marks=marks, exit_code=code)
 
 
 async def read_output_file(context: SessionContext, call: node_calls.ReadOutputFile) -> bytes:
@@ -52,9 +53,11 @@ async def read_output_file(context: SessionContext, call: node_calls.ReadOutputF
     return wire.encode(node_calls.PipeChunk(last, closed=True), data)
 
 
-def encode_spans(stdout: Span, stderr: Span, *, last: bool, marks: bytes = b"") -> bytes:
+def encode_spans(
+    stdout: Span, stderr: Span, *, last: bool, marks: bytes = b"", exit_code: int | None = None
+) -> bytes:
     out, err = (node_calls.Span(offset, len(data)) for offset, data in (stdout, stderr))
-    return wire.encode(node_calls.Spans(out, err, last), stdout[1] + stderr[1] + marks)
+    return wire.encode(node_calls.Spans(out, err, last, exit_code), stdout[1] + stderr[1] + marks)
 
 
 async def _read(

@@ -7,13 +7,18 @@ from aiohttp import web
 
 import dsec
 from dsec_gateways.docker import (
+    archives,
+    attach,
+    binds,
     builds,
     errors,
     events,
+    execs,
     image_imports,
     images,
     inspection,
     lifecycle,
+    logs,
     networks,
     system,
     usage,
@@ -41,11 +46,17 @@ _TABLES = [
     builds.routes,
     networks.routes,
     volumes.routes,
+    execs.routes,
+    attach.routes,
+    logs.routes,
+    archives.routes,
 ]
 _EXTENSIONS: list[type[Extension]] = [
     Attachments,
     VolumeMounts,
     Ports,
+    execs.Execs,
+    binds.Binds,  # last, as it needs to know all other mounts
 ]
 _PREFIXES = ("", r"/v{api_version:\d+\.\d+}")
 

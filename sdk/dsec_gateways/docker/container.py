@@ -45,6 +45,8 @@ class Container:
         """How many runs this gateway has seen end."""
         self.fault = ""
         """Why its sandbox has ended, if not by its removal."""
+        self.bind_fault = ""
+        """Why its binds may lack what it wrote before its exit, which then has no code."""
         self.removing = self.removed = self.is_being_restarted = False
         self.lock = asyncio.Lock()
         """Held for a start, a rename and a removal."""
@@ -83,7 +85,7 @@ class Container:
     def exit_code(self) -> int:
         """That of its last run that ended."""
         main = self.main
-        if self.fault and main.state in ("running", "restarting"):
+        if self.bind_fault or (self.fault and main.state in ("running", "restarting")):
             return NO_EXIT_CODE
         if main.exit_code is None:
             return NO_EXIT_CODE if main.run and main.run.ended_at else 0
@@ -93,7 +95,8 @@ class Container:
     def error(self) -> str:
         if self.failed_to_start and not self.fault:
             return start_error(self.main.detail)
-        return self.fault or ("" if self.main.state == "running" else self.main.detail)
+        detail = "" if self.main.state == "running" else self.main.detail
+        return self.fault or self.bind_fault or detail
 
     @property
     def failed_to_start(self) -> bool:
@@ -155,6 +158,10 @@ class Container:
         """Wait until a condition holds, or the container is removed or dead."""
         while not (is_met() or self.removed or self.fault):
             await self._changed.wait()
+
+    async def until_ended(self, run: int) -> None:
+        """Wait until the end of a run, from 0, may be reported."""
+        await self.until(lambda: self.runs > run + 1 or self.main.state != "running")
 
     async def until_removed(self) -> None:
         while not self.removed:

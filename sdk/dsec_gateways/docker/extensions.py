@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiohttp import web
 
@@ -63,3 +63,9 @@ class Extension:
 
 
 EXTENSIONS = web.AppKey("extensions", list[Extension])
+
+E = TypeVar("E", bound=Extension)
+
+
+def extension(app: web.Application, kind: type[E]) -> E:
+    return next(each for each in app[EXTENSIONS] if isinstance(each, kind))

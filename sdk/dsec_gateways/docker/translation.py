@@ -15,6 +15,7 @@ NAME = "dsec.docker.name"
 """The label that has the name with which a container was created."""
 MAX_LABELS, MAX_LABEL_NAME, MAX_LABEL_VALUE = 56, 256, 1024
 """A container's labels are also its sandbox's as far as they fit, with room left for a fork's."""
+MAX_LOG_BYTES = 64 << 20
 
 _DEFAULT_CPU_PERIOD = 100_000
 _MIN_HEALTH_SECONDS = 0.001
@@ -47,6 +48,7 @@ def options(name: str, given: Config, config: Config) -> dict[str, Any]:
     }
     return {
         "manual_start": True,
+        "max_log_bytes": MAX_LOG_BYTES,
         "command": config.argv,
         "env": given.variables,
         "hostname": config.hostname,

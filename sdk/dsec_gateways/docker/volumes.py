@@ -20,7 +20,7 @@ ANONYMOUS = "com.docker.volume.anonymous"
 MAX_DEFAULT_MB, MIN_DEFAULT_MB = 64 * 1024, 128
 QUOTA_SHARE = 64
 """Docker's volumes have no size. Under a quota, one gets this part of what is still free."""
-_OF_BINDS = "dsec-bind-"
+BIND_PREFIX = "dsec-bind-"
 
 routes = web.RouteTableDef()
 
@@ -141,7 +141,7 @@ def _size_mb(driver: Driver) -> int | None:
 
 async def _all(app: web.Application) -> list[dsec.VolumeInfo]:
     listed = await app[CLIENT].list_volumes()
-    return [each for each in listed if not each.name.startswith(_OF_BINDS)]
+    return [each for each in listed if not each.name.startswith(BIND_PREFIX)]
 
 
 async def _find(app: web.Application, name: str) -> dsec.VolumeInfo:
