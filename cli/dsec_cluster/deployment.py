@@ -11,6 +11,7 @@ from dsec_cluster.flags import Override, Overrides
 from dsec_cluster.home import Home
 from dsec_events.files.private import write_private
 from dsec_events.model.errors import Conflict, Unavailable
+from dsec_layers.checks import how_to_install
 
 CERTIFICATE_DAYS = 3650
 _FILES = {"tls_cert": "server.pem", "tls_key": "server.key", "tls_ca": "ca.pem"}
@@ -54,7 +55,7 @@ def _sign(folder: str, name: str, *options: str) -> None:
     try:
         subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, timeout=30)
     except FileNotFoundError:
-        raise Unavailable("making a certificate needs openssl: apt-get install openssl") from None
+        raise Unavailable(f"a certificate needs openssl: {how_to_install('openssl')}") from None
     except subprocess.SubprocessError as error:
         raise Unavailable(f"openssl made no certificate: {getattr(error, 'stderr', '')}") from None
 

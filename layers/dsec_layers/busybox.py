@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 
 from dsec_events.model.errors import Unavailable
-from dsec_layers.checks import require
+from dsec_layers.checks import how_to_install, require
 from dsec_layers.programs import output_of
 
 _FOLDERS = {
@@ -29,7 +29,7 @@ def write_busybox_tar(path: Path) -> None:
     binary = program.read_bytes()
     if not _is_static(binary):
         raise Unavailable(
-            f"{program} is not a static 64-bit program; run `apt-get install busybox-static`"
+            f"{program} is not a static 64-bit program: {how_to_install('busybox-static')}"
         )
     # As in Debian, /bin is /usr/bin, so that one toolkit layer suits both built-in images.
     applets = output_of(["busybox", "--list-full"], timeout=10).split()

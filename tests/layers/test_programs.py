@@ -11,7 +11,7 @@ from dsec_layers.programs import output_of
 
 def test_a_missing_program_names_its_package(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name, path=None: name != "zstd" and name)
-    with pytest.raises(Unavailable, match="apt-get install zstd"):
+    with pytest.raises(Unavailable, match="apt install zstd"):
         output_of(["zstd"], timeout=10)
 
 

@@ -1,7 +1,6 @@
 """The `doctor` command."""
 
 import os
-import shutil
 import sys
 from itertools import starmap
 from pathlib import Path
@@ -34,7 +33,7 @@ def doctor(
     """
     from dsec._transport.discovery import home
     from dsec_cluster import nats_binary
-    from dsec_layers.checks import REQUIRED_PROGRAMS
+    from dsec_layers.checks import required_programs
     from dsec_nodes.container import Check, checks
 
     if fix:
@@ -43,7 +42,7 @@ def doctor(
         from dsec_cluster import scope
 
         scope.enter(home())  # to check the cgroup that a cluster would have
-    found = [*checks(), _check_nats(), *starmap(_check_program, REQUIRED_PROGRAMS.items())]
+    found = [*checks(), _check_nats(), *starmap(_check_program, required_programs().items())]
     found += starmap(_check_device, _DEVICES.items())
     notes = _notes() if sys.platform == "linux" else {}
     if json:
@@ -65,9 +64,8 @@ def doctor(
 
 def _notes() -> dict[str, str]:
     """Report the optional features, and what is lost without each."""
-    from dsec_nodes.host import resources
+    from dsec_nodes.host import linux, resources
     from dsec_nodes.isolation import hierarchy
-    from dsec_nodes.isolation.requirements import has_core_scheduling
 
     swap_mb = resources.memory().swap_mb
     return {
@@ -80,7 +78,7 @@ def _notes() -> dict[str, str]:
         else "not reported, so a timeout counts what short-lived processes wait for a CPU: "
         "boot with psi=1, and mount cgroup v2",
         "core scheduling": "present"
-        if has_core_scheduling()
+        if linux.has_core_scheduling()
         else "absent, so a latency sandbox may share a core with another's thread",
         "private networks": _private_networks(),
         **_machines(),
@@ -148,10 +146,11 @@ def _check_nats() -> "Check":
 
 
 def _check_program(name: str, package: str) -> "Check":
+    from dsec_layers.checks import find, how_to_install
     from dsec_nodes.container import Check
 
-    path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
-    return Check(name, path is not None, path or "not installed", f"apt install {package}")
+    path = find(name)
+    return Check(name, path is not None, path or "not installed", how_to_install(package))
 
 
 def _check_device(path: str, module: str) -> "Check":

@@ -127,3 +127,15 @@ def socket_address(folder: str | Path, name: str) -> Iterator[str]:
         yield f"/proc/self/fd/{fd}/{name}"
     finally:
         os.close(fd)
+
+
+@cache
+def has_core_scheduling() -> bool:
+    """Whether core scheduling works: it needs sibling threads, and a kernel that supports it."""
+    cookie = ctypes.c_uint64()
+    query = (PR_SCHED_CORE, PR_SCHED_CORE_GET, 0, 0, ctypes.addressof(cookie))
+    try:
+        syscall("prctl", *query)
+    except OSError:
+        return False
+    return True

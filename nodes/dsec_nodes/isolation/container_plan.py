@@ -19,7 +19,6 @@ from dsec_nodes.isolation import (
     loopback,
     name_server,
     procfs,
-    requirements,
     rootfs,
     seccomp,
     size_files,
@@ -170,7 +169,7 @@ def container_plan(
 
 def start_session(plan: Plan, spec: Spec) -> None:
     plan.call("setsid")
-    if spec.qos == "latency" and requirements.has_core_scheduling():
+    if spec.qos == "latency" and linux.has_core_scheduling():
         plan.call("prctl", linux.PR_SCHED_CORE, linux.PR_SCHED_CORE_CREATE, 0, 0, 0)
 
 

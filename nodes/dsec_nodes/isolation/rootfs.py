@@ -174,7 +174,7 @@ def mount_lower(
     # Each is mounted at its device's name, which a snapshot reads back from the overlay's options.
     names = [os.path.basename(layer) for layer in layers]
     for layer, name in zip(layers, names, strict=True):
-        _mount_layer(plan, layer, name, users)
+        mount_layer(plan, layer, name, users)
     _make_skeleton(plan, params, profile)
     if guarded:
         guarded_paths.add_missing(plan, guarded, ids)
@@ -205,7 +205,7 @@ def mount_root(
     procfs.mount(plan, profile.proc_masks)
 
 
-def _mount_layer(plan: Plan, device: str, target: str, users: StepResult) -> None:
+def mount_layer(plan: Plan, device: str, target: str, users: StepResult) -> None:
     context = plan.result("fsopen", "erofs", linux.FSOPEN_CLOEXEC)
     plan.call("fsconfig", context, linux.FSCONFIG_SET_STRING, "source", device)
     plan.call("fsconfig", context, linux.FSCONFIG_SET_FLAG, "ro")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from dsec_events.model.spec import MACHINES
+from dsec_layers.checks import how_to_install
 from dsec_nodes.machine import firecracker, kernel, qemu
 from dsec_nodes.machine.backend import MachineBackend
 from dsec_nodes.machine.options import Options
@@ -17,7 +18,7 @@ def monitor_of(backend: str, options: Options) -> str:
 def missing(options: Options) -> dict[str, str]:
     """For each backend that the host cannot run: why not, and what the operator can do."""
     common = kernel.missing(Path(options.kernel) if options.kernel else None)
-    common = common or (None if find_ip() else "`ip` is missing: apt install iproute2")
+    common = common or (None if find_ip() else f"`ip` is missing: {how_to_install('iproute2')}")
     reasons = {
         name: (qemu if monitor_of(name, options) == "qemu" else firecracker).missing() or common
         for name in MACHINES

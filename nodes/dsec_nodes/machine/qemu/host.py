@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from dsec_layers.checks import how_to_install
 from dsec_nodes.machine.console import CONSOLE_LOGGER
 from dsec_nodes.machine.vmm import Kernel
 
@@ -21,7 +22,7 @@ def missing() -> str | None:
     if platform.machine() != "x86_64":
         return f"virtual machines need an x86_64 host, and this one is {platform.machine()}"
     if not PROGRAM.exists():
-        return f"{PROGRAM} is missing: apt install qemu-system-x86"
+        return f"{PROGRAM} is missing: {how_to_install('qemu-system-x86')}"
     if not os.path.exists("/dev/net/tun"):
         return "/dev/net/tun is missing: modprobe tun"
     if not CONSOLE_LOGGER.exists():
