@@ -17,7 +17,7 @@ from dsec_nodes.backend import Backend
 from dsec_nodes.container import ContainerBackend
 from dsec_nodes.exec import Journals, journal
 from dsec_nodes.function import FunctionBackend
-from dsec_nodes.host import ksm, resources, sysctls
+from dsec_nodes.host import ksm, resources, sysctls, udev
 from dsec_nodes.machine import capabilities, registry
 
 
@@ -32,6 +32,7 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
         await asyncio.to_thread(swap.provide, folder.swap, settings.swap_mb)
         (ksm.turn_on if settings.ksm else ksm.restore)(folder.ksm)
         sysctls.raise_ceilings(folder.path)
+        udev.ignore_devices(folder.path, (folder.path, settings.store))
         journals = stack.enter_context(contextlib.closing(Journals(folder.journals)))
         bus = await Bus.connect(url, name=f"dsec node {settings.name}")
         stack.push_async_callback(bus.close)
@@ -44,7 +45,7 @@ async def serve(url: str, settings: Settings, ready: Callable[[], None]) -> None
 async def purge(folder: Path) -> None:
     """Destroy every sandbox that a stopped agent left in `folder`, without telling the log.
 
-    The host gets back its swap, its KSM setting and its sysctl limits.
+    The host gets back its swap, its KSM setting, its sysctl limits and udev's rules.
     """
     node = NodeFolder(folder)
     async with _backends(node) as backends:
@@ -57,6 +58,7 @@ async def purge(folder: Path) -> None:
         journal.discard(node.journals)
         ksm.restore(node.ksm)
         sysctls.restore_ceilings(node.path)
+        udev.forget(node.path)
         await asyncio.to_thread(swap.remove, node.swap)
 
 
