@@ -81,6 +81,7 @@ def _notes() -> dict[str, str]:
         if linux.has_core_scheduling()
         else "absent, so a latency sandbox may share a core with another's thread",
         "private networks": _private_networks(),
+        "aborting connections": _aborting_connections(),
         **_machines(),
     }
 
@@ -96,6 +97,21 @@ def _private_networks() -> str:
     except (OSError, ImportError) as error:
         return f"unavailable ({error}): modprobe -a bridge veth nft_chain_nat nft_nat"
     return "bridge and veth are present"
+
+
+def _aborting_connections() -> str:
+    from dsec_nodes.network.private import connections
+
+    try:
+        connections.probe()
+    except PermissionError:
+        return "only root can check for it"
+    except (OSError, ImportError) as error:
+        return (
+            f"unavailable ({error}), so a service may wait for good on a peer that a grade has "
+            "replaced: modprobe tcp_diag, or use a kernel with CONFIG_INET_DIAG_DESTROY"
+        )
+    return "present"
 
 
 def _machines() -> dict[str, str]:

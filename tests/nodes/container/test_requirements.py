@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pyseccomp import ALLOW, ERRNO, SyscallFilter
 
+from dsec_cli.commands import doctor
 from dsec_layers import checks as programs
 from dsec_nodes.container import checks
 from dsec_nodes.host import linux
 from dsec_nodes.isolation import requirements
+from dsec_nodes.network.private import connections
 
 
 def lacking():
@@ -93,3 +95,9 @@ def test_advice_is_for_the_hosts_package_manager(monkeypatch, manager, command):
     monkeypatch.setattr(programs, "_has_manager", lambda name: name == manager)
     assert programs.how_to_install("xz-utils", "mount", "util-linux") == command
     assert ("mmdebstrap" in programs.required_programs()) == (manager == "apt")
+
+
+def test_doctor_warns_of_a_kernel_that_cannot_abort_connections(monkeypatch):
+    assert doctor._aborting_connections() == "present"
+    monkeypatch.setattr(connections, "_SOCK_DESTROY", 99)  # which this kernel does not know
+    assert "CONFIG_INET_DIAG_DESTROY" in doctor._aborting_connections()

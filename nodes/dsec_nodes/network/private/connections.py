@@ -1,14 +1,17 @@
 """Aborts TCP connections from outside their programs, as `ss --kill` does. It blocks."""
 
+import errno
+import fcntl
 import os
 import socket
 import struct
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 from typing import NamedTuple
 
+from dsec_nodes.host import linux
 from dsec_nodes.network import namespaces
 from dsec_nodes.network.netlink import Netlink, Request
 
@@ -43,6 +46,20 @@ def abort_those_of(namespace: int, threads: Iterable[str]) -> None:
         with suppress(FileNotFoundError, ProcessLookupError):
             files.update(map(os.readlink, Path("/proc", process, "fd").iterdir()))
     abort(namespace, lambda each: f"socket:[{each.inode}]" in files)
+
+
+def probe() -> None:
+    """Raise `OSError` unless this kernel can abort a connection."""
+    with ExitStack() as stack:
+        with namespaces.inside_new() as made:
+            stack.callback(os.close, namespace := os.dup(made))
+            client = stack.enter_context(socket.socket())
+            fcntl.ioctl(client, linux.SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", linux.IFF_UP))
+            server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            client.connect(server.getsockname())
+        abort(namespace, lambda each: each.inode == os.fstat(client.fileno()).st_ino)
+        if client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != errno.ECONNABORTED:
+            raise OSError(errno.EOPNOTSUPP, "the connection went on")
 
 
 def _request(family: int, id: bytes) -> bytes:
