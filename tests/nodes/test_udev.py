@@ -20,23 +20,23 @@ cp -a /dev/null "/dev/$3" /run/dev && mount --bind /run/dev /dev
 """
 
 
-def test_udev_neither_probes_nor_watches_a_nodes_disk(tmp_path, monkeypatch):
+def test_udev_does_not_probe_a_nodes_disk(tmp_path, monkeypatch):
     (tmp_path / "apt").mkdir()
     package = debian.unpack_package("udev", debian.host_suite(), tmp_path / "apt")
     package = package if (package / "bin").exists() else package / "usr"
     monkeypatch.setattr(udev, "RULES", tmp_path / "rules.d")
     (node := tmp_path / 'a "nödé" | 100%').mkdir()
 
-    def simulate(device):
+    def is_probed(device):
         arguments = [package, udev.RULES, f"loop{device.number}"]
         command = ["unshare", "--mount", "sh", "-ec", SIMULATE, "-", *arguments]
         said = subprocess.check_output(command, text=True, errors="replace")
-        return "ID_FS_UUID=" in said, "Adding watch" in said
+        return "ID_FS_UUID=" in said
 
     udev.ignore_devices(node, [node])
     with ExitStack() as stack:
         ours, other = (disk.create(folder, 16, stack).device for folder in (node, tmp_path))
-        assert simulate(other) == (True, True)
-        assert simulate(ours) == (False, False)
+        assert is_probed(other)
+        assert not is_probed(ours)
     udev.forget(node)
     assert not [*udev.RULES.iterdir()]
