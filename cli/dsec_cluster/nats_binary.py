@@ -17,6 +17,7 @@ from typing import NamedTuple
 from dsec._transport.discovery import with_sudo
 from dsec_events.files.private import sync
 from dsec_events.model.errors import Unavailable
+from dsec_layers.checks import has_apt
 from dsec_layers.debian import unpack_package
 from dsec_layers.pack import Progress
 
@@ -25,7 +26,7 @@ MIN_VERSION = (2, 10, 27)
 SUITE = "trixie"
 """The first Debian release with such a version. Its build runs on Debian 12 too."""
 OWN = Path(sysconfig.get_path("data"), "libexec/dsec/nats-server")
-REMEDY = ". To get one for dsec alone, type: "
+REMEDY = ". To get one, "
 
 _NAME = "nats-server"
 _VERSION_SECONDS = 30
@@ -49,9 +50,14 @@ def find() -> Binary:
         too_old.append(str(binary))
     raise Unavailable(
         f"dsec needs {_NAME} {_dotted(MIN_VERSION)} or later, and "
-        f"{', and '.join(too_old) or 'none is installed'}{REMEDY}"
-        f"{with_sudo('doctor', '--fix').removeprefix('sudo ' if os.geteuid() == 0 else '')}"
+        f"{', and '.join(too_old) or 'none is installed'}{REMEDY}{_how_to_get_one()}"
     )
+
+
+def _how_to_get_one() -> str:
+    if not has_apt():
+        return "unpack a release from github.com/nats-io/nats-server into /usr/local/bin"
+    return f"type {with_sudo('doctor', '--fix').removeprefix('sudo ' if os.geteuid() == 0 else '')}"
 
 
 def provide(progress: Progress) -> None:

@@ -1,9 +1,8 @@
-import platform
 import subprocess
 
 import pytest
 
-from dsec_events.model.errors import NotFound, Unavailable
+from dsec_events.model.errors import NotFound
 from dsec_layers.builtin import build_builtin
 
 
@@ -38,13 +37,6 @@ def test_python(store, mount_layer):
     unwanted = ["etc/hostname", "etc/resolv.conf", "etc/apt/apt.conf.d/99mmdebstrap"]
     unwanted += ["usr/share/man/*/*", "usr/share/doc/*/*.gz", "var/lib/apt/lists/*Packages*"]
     assert [path for pattern in unwanted for path in root.glob(pattern)] == []
-
-
-def test_python_on_another_distribution_says_what_to_do(store, monkeypatch):
-    release = {"ID": "fedora", "PRETTY_NAME": "Fedora"}
-    monkeypatch.setattr(platform, "freedesktop_os_release", lambda: release)
-    with pytest.raises(Unavailable, match="host is Fedora; import a root file system"):
-        build(store, "python")
 
 
 def test_an_unknown_name(store):

@@ -22,7 +22,9 @@ from pathlib import Path
 from dsec_events.files import compression
 from dsec_events.files.private import sync
 from dsec_events.model.errors import Unavailable
+from dsec_layers import debian
 from dsec_layers.cache import cache_folder, lock_entry
+from dsec_layers.checks import has_apt, how_to_install
 from dsec_layers.programs import output_of, running
 from dsec_nodes.isolation.launcher import BINARIES, INIT
 from dsec_nodes.machine import initramfs, kernel_cache
@@ -40,6 +42,8 @@ ARGUMENTS = (
 """Kernel arguments for the guest agent and a fast boot. A monitor adds its console and clock."""
 MAX_DOWNLOAD_SECONDS = 600.0
 
+_Apt = dict[str, str] | None
+"""The environment for apt's programs, or None for the host's own."""
 _ELF = b"\x7fELF"
 _BZIMAGE = struct.Struct("<497xB16x4s66xII")  # setup sectors, magic, the payload's offset and size
 
@@ -54,13 +58,13 @@ def missing(own: Path | None = None) -> str | None:
     if platform.machine() != "x86_64":
         return f"virtual machines need an x86_64 host, and this one is {platform.machine()}"
     if not (GUEST_AGENT.exists() and INIT.exists()):
-        return f"{GUEST_AGENT} was not built; apt install gcc libc6-dev, and reinstall dsec"
+        install = how_to_install("gcc", "libc6-dev")
+        return f"{GUEST_AGENT} was not built; {install}, and reinstall dsec"
     if own is not None:
         return None if own.is_file() else f"the guest kernel {own} is not a file"
-    with suppress(OSError):
-        if platform.freedesktop_os_release().get("ID") == "debian":
-            return None
-    return "the guest kernel comes from Debian's package, and this host is not Debian; supply one"
+    if has_apt():
+        return None
+    return "the guest kernel comes from Debian's package, and this host has no apt; give --kernel"
 
 
 def provide(
@@ -116,8 +120,10 @@ def _packaged(cache: Path) -> Path:
     """Get the newest kernel that apt knows of, or else the last one that was used."""
     latest = cache / "latest"
     try:
-        package = _newest_package()
-        folder = _once(cache / package.replace("=", "_"), partial(_download, package))
+        with tempfile.TemporaryDirectory(dir=cache, prefix=".draft-") as lists:
+            apt = None if debian.is_host() else debian.private_apt(debian.SUITE, Path(lists))
+            package = _newest_package(apt)
+            folder = _once(cache / package.replace("=", "_"), partial(_download, package, apt))
     except Unavailable:
         if not latest.exists():
             raise
@@ -127,28 +133,28 @@ def _packaged(cache: Path) -> Path:
     return folder
 
 
-def _newest_package() -> str:
+def _newest_package(apt: _Apt) -> str:
     """The kernel's package as `name=version`. `PACKAGE` is a metapackage that depends on it."""
     with suppress(Unavailable):
-        record = output_of(["apt-cache", "show", "--no-all-versions", PACKAGE], timeout=60)
+        record = output_of(["apt-cache", "show", "--no-all-versions", PACKAGE], timeout=60, env=apt)
         if found := re.search(r"^Depends:.*?(linux-image-[\w.+-]+) \(= ([^)]+)\)", record, re.M):
             return f"{found[1]}={found[2]}"
     raise Unavailable(f"apt does not know {PACKAGE}, the guest kernel; run `apt-get update`")
 
 
-def _parts_of(package: str) -> list[str]:
+def _parts_of(package: str, apt: _Apt) -> list[str]:
     """The packages with its files. After Debian 13, the kernel and its modules have one each."""
-    record = output_of(["apt-cache", "show", package], timeout=60)
+    record = output_of(["apt-cache", "show", package], timeout=60, env=apt)
     depends = "".join(re.findall(r"^Depends:.*", record, re.M)[:1])
     split = re.findall(r"(linux-(?:binary|modules)-[\w.+-]+) \(= ([^)]+)\)", depends)
     return [package, *(f"{name}={version}" for name, version in split)]
 
 
-def _download(package: str, folder: Path) -> None:
+def _download(package: str, apt: _Apt, folder: Path) -> None:
     scratch = folder.parent
     fetch = ["env", f"--chdir={scratch}", "apt-get", "-o", "APT::Sandbox::User=root", "download"]
     try:
-        output_of([*fetch, *_parts_of(package)], timeout=MAX_DOWNLOAD_SECONDS)
+        output_of([*fetch, *_parts_of(package, apt)], timeout=MAX_DOWNLOAD_SECONDS, env=apt)
     except Unavailable as error:
         raise Unavailable(f"cannot download {package}; run `apt-get update`. {error}") from error
     tree = scratch / "package"
