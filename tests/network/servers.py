@@ -1,4 +1,4 @@
-"""Serves HTTP, TLS, an echo and DNS in its namespace, until its input ends."""
+"""Serves HTTP, TLS, an echo, an HTTP proxy and DNS in its namespace, until its input ends."""
 
 import itertools
 import json
@@ -62,6 +62,23 @@ def echo(connection):
     connection.sendall(b"bye\n")
 
 
+def proxy(connection):
+    """Takes CONNECT from `site:p@ss`, and plays the server at that port itself."""
+    head = b""
+    while not head.endswith(b"\r\n\r\n") and (byte := connection.recv(1)):
+        head += byte
+    if b"Proxy-Authorization: Basic c2l0ZTpwQHNz\r\n" not in head:
+        return connection.sendall(b"HTTP/1.1 407 Who\r\n\r\n")
+    heard.append(f"connect {(target := head.split()[1].decode())}")
+    if target.startswith("banned."):
+        return connection.sendall(b"HTTP/1.1 403 No\r\n\r\n")
+    connection.sendall(b"HTTP/1.0 200 Connection established\r\n\r\n")
+    return HANDLERS[int(target.rpartition(":")[2])](connection)
+
+
+HANDLERS = {80: http, 443: tls, 7: echo, 3128: proxy}
+
+
 def serve(handler, connection):
     with connection, suppress(OSError, ValueError):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -94,7 +111,7 @@ def start(function, *arguments):
 
 
 if __name__ == "__main__":
-    for port, handler in {80: http, 443: tls, 7: echo}.items():
+    for port, handler in HANDLERS.items():
         start(accept, socket.create_server(("", port), backlog=1024), handler)
     print("ready", flush=True)
     for request in sys.stdin:

@@ -101,7 +101,8 @@ EXAMPLES = {
     "machines": {"--disk": Parsed("it needs a bootable disk, and a person"), "image agent": Run()},
     "network": {
         "set_network": Run(scene.mirrors),
-        "[network]": Parsed("it names the servers of another network"),
+        "[network.services]": Parsed("it names the servers of another network"),
+        "proxy =": Elsewhere("network/test_http_proxy.py"),
     },
     "nodes": {
         "node add": Elsewhere("deployment/test_nodes.py"),

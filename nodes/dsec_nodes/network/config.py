@@ -1,4 +1,4 @@
-"""The `[network]` table of `dsec.toml`: named services, allow and deny rules, and DNS servers."""
+"""The `[network]` table of `dsec.toml`: services, allow and deny rules, DNS and an HTTP proxy."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -17,12 +17,13 @@ from dsec_events.model.network import (
 )
 from dsec_nodes.host import configfile
 from dsec_nodes.host.configfile import SettingError
+from dsec_nodes.network.http_proxy import HttpProxy
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_KEYS = ("allow", "deny", "dns", "services")
+_KEYS = ("allow", "deny", "dns", "services", "proxy")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class NetworkConfig:
     """What no policy may reach."""
     dns: tuple[str, ...] = ()
     """The DNS servers. Without any, names are resolved as by any program on the node."""
+    proxy: HttpProxy | None = None
+    """The way to every address that is not private or in `allow`."""
     control_hosts: frozenset[IPv4Address] = frozenset()
     """The control hosts' addresses, as `dsec up` resolved them. They always count as private."""
 
@@ -102,7 +105,9 @@ def of(document: Mapping[str, Any]) -> NetworkConfig:
         _read(key, name, check_service)
         if name == BUS_SERVICE:
             raise SettingError(key, "that service is built in; choose another name")
-        if name in _KEYS:  # or a `deny` that was added at the end would quietly deny nothing
+        # Its value tells `proxy` from a service of that name, which the first release allowed.
+        is_setting = isinstance(services[name], str) if name == "proxy" else name in _KEYS
+        if is_setting:  # or a `deny` that was added at the end would quietly deny nothing
             raise SettingError(
                 key, "that is no name for a service; move it above [network.services]"
             )
@@ -113,7 +118,15 @@ def of(document: Mapping[str, Any]) -> NetworkConfig:
         allow=_parse_list(network, "network.allow", _parse_allow),
         deny=_parse_list(network, "network.deny", parse_rule),
         dns=_parse_list(network, "network.dns", lambda word: str(ip_address(word))),
+        proxy=_parse_proxy(network["proxy"]) if "proxy" in network else None,
     )
+
+
+def _parse_proxy(url: object) -> HttpProxy:
+    try:
+        return HttpProxy.parse(url)
+    except ValueError as error:
+        raise SettingError("network.proxy", error) from None
 
 
 def _parse_list(table: Mapping[str, object], key: str, reader: Callable[[str], T]) -> tuple[T, ...]:

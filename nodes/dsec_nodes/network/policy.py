@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from typing import Literal, Self
@@ -18,6 +18,7 @@ from dsec_events.model.network import (
     parse,
 )
 from dsec_nodes.network.config import NetworkConfig
+from dsec_nodes.network.http_proxy import PLACEHOLDERS
 
 _SPECIAL = tuple(map(IPv4Network, ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")))
 _PRIVATE = tuple(
@@ -60,6 +61,7 @@ class Policy:
     """The services that the policy names and the config lacks. They allow nothing."""
     reaches_bus: bool
     control_hosts: frozenset[IPv4Address]
+    has_proxy: bool
 
     @classmethod
     def of(cls, network: Network, config: NetworkConfig) -> Self:
@@ -84,6 +86,7 @@ class Policy:
             unknown=unknown,
             reaches_bus=bus,
             control_hosts=config.control_hosts,
+            has_proxy=config.proxy is not None,
         )
 
     def resolves(self, name: str) -> bool:
@@ -97,12 +100,22 @@ class Policy:
         """Whether the address needs an `allow` rule and has none. `names` resolved to it."""
         if _covered(self.exceptions, address, port):
             return False
+        if self.has_proxy and names and address in PLACEHOLDERS:
+            return False
         hosts: tuple[IPv4Address | str, ...] = (address, *names)
         if (_is_private(address) or address in self.control_hosts) and not any(
             _covered(self.private_services, host, port) for host in hosts
         ):
             return True
         return any(address in block for block in _SPECIAL) or _is_own(address)
+
+    def proxied_as(self, address: IPv4Address, port: int, looked_up: Sequence[str]) -> str | None:
+        """The host to ask the HTTP proxy for, or `None` if an allowed connection is direct."""
+        is_near = _is_private(address) or _covered(self.exceptions, address, port)
+        if is_near and address not in PLACEHOLDERS:
+            return None
+        names = (name for name in looked_up[::-1] if not self.denial(address, port, [name], ()))
+        return next(names, str(address))
 
     def denial(
         self, address: IPv4Address, port: int, looked_up: Collection[str], claimed: Collection[str]

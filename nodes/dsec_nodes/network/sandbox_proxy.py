@@ -13,7 +13,7 @@ from ipaddress import IPv4Address
 from typing import Any
 
 from dsec_events.model.network import BUS_ENDPOINT, Network
-from dsec_nodes.network import bus_proxy, relay, resolver
+from dsec_nodes.network import bus_proxy, http_proxy, relay, resolver
 from dsec_nodes.network.config import NetworkConfigFile
 from dsec_nodes.network.host_sniffer import HostSniffer
 from dsec_nodes.network.limits import (
@@ -191,9 +191,37 @@ class SandboxProxy:
         if (address, port) == BUS_ENDPOINT:
             return await stack.enter_async_context(bus_proxy.opened(self._context.file.bus_url()))
         relay.prepare(outer := stack.enter_context(socket.socket()))
-        await self._loop.sock_connect(outer, (str(address), port))
+        proxy = self._context.file.config.proxy
+        if proxy and (host := self._policy.proxied_as(address, port, connection.looked_up)):
+            await self._tunnel(outer, proxy, host, port)
+        else:
+            await self._loop.sock_connect(outer, (str(address), port))
         check_chunk = functools.partial(self._check_chunk, connection)
         return lambda inner: relay.relay(inner, outer, check_chunk, self._take_turn)
+
+    async def _tunnel(
+        self, outer: socket.socket, proxy: http_proxy.HttpProxy, host: str, port: int
+    ) -> None:
+        try:
+            await self._reach(outer, proxy)
+            status = await proxy.tunnel(outer, host, port)
+        except OSError as error:
+            self._on_fault(f"the site's HTTP proxy failed: {str(error) or 'it did not answer'}")
+            raise ConnectionRefusedError from error
+        if status // 100 != 2:
+            self._on_denial(f"{host}:{port} (the HTTP proxy answered {status})")
+            raise ConnectionRefusedError
+
+    async def _reach(self, outer: socket.socket, proxy: http_proxy.HttpProxy) -> None:
+        async with asyncio.timeout(http_proxy.REACH_SECONDS):
+            if isinstance(address := proxy.host, str):
+                servers = self._context.file.config.dns
+                async with self._lookups:
+                    found = await self._context.resolver.addresses(address, servers)
+                if not found:
+                    raise OSError("its name is unknown")
+                address = found[0]
+            await self._loop.sock_connect(outer, (str(address), proxy.port))
 
     async def _check_chunk(self, connection: _Connection, chunk: bytes) -> None:
         """Sniff an outgoing chunk, and raise `PermissionError` if it names a forbidden host."""
@@ -266,7 +294,7 @@ class SandboxProxy:
         async with self._lookups:
             if not self._resolves(name):  # the policy may have changed meanwhile
                 return []
-            found = await self._context.resolver.addresses(name, self._context.file.config.dns)
+            found = await self._addresses(name)
         usable = [each for each in found if not self._policy.excludes(each, None, [name])]
         if found and not usable:
             self._on_denial(f"dns {name} ({found[0]} is excluded){advice(found[0])}")
@@ -276,3 +304,13 @@ class SandboxProxy:
         while len(self._looked_up) > REMEMBER_ADDRESSES:
             del self._looked_up[next(iter(self._looked_up))]
         return usable
+
+    async def _addresses(self, name: str) -> list[IPv4Address]:
+        config = self._context.file.config
+        lookup = self._context.resolver.addresses(name, config.dns)
+        if config.proxy is None:
+            return await lookup
+        with suppress(OSError):  # the site's resolver refuses outside names
+            if found := await lookup:
+                return found
+        return http_proxy.placeholders(name)
