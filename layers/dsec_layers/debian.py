@@ -217,8 +217,10 @@ def _default_mirrors(scratch: Path) -> dict[str, str]:
     """Ask mmdebstrap, by ending it as soon as it has written its sources."""
     hook = '--setup-hook=cat "$1"/etc/apt/sources.list "$1"/etc/apt/sources.list.d/*; exit 1'
     mode = "--mode=root" if os.geteuid() == 0 else "--mode=chrootless"
-    command = ["mmdebstrap", mode, "--verbose", "--variant=custom", hook, SUITE]
-    with running([*command, str(scratch / "sources")], timeout=60) as process:
+    # It would read all of the host's keys, and an old one fails at any that is in ASCII.
+    (no_keys := scratch / "no-keys").mkdir()
+    command = ["mmdebstrap", mode, "--verbose", "--variant=custom", hook, f"--keyring={no_keys}"]
+    with running([*command, SUITE, str(scratch / "sources")], timeout=60) as process:
         said = process.communicate()[0].decode(errors="replace")
     found = {suite: uri for uri, suite in re.findall(r"^deb (?:\[.*\] )?(\S+) (\S+)", said, re.M)}
     if SUITE not in found:
