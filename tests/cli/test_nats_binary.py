@@ -9,6 +9,7 @@ import pytest
 from dsec_cluster import flags, nats_binary
 from dsec_cluster.home import Home
 from dsec_events.model.errors import Unavailable
+from dsec_layers import debian
 from dsec_layers.debian import host_suite
 
 
@@ -76,6 +77,7 @@ def test_a_mirror_without_debians_signature_is_refused(hosts, tmp_path, monkeypa
     (suite / name).write_text(index)
     listed = f"{hashlib.sha256(index.encode()).hexdigest()} {len(index)} {name}"
     (suite / "Release").write_text(f"Codename: {suite.name}\nSHA256:\n {listed}\n")
+    monkeypatch.setattr(debian, "is_host", lambda: True)  # another ignores an unverified source
     # Even a host that trusts its mirror blindly.
     (tmp_path / "sources.list").write_text(f"deb [trusted=yes] file:{mirror} {host_suite()} main\n")
     settings = f'Dir::Etc "{tmp_path}"; Acquire::AllowInsecureRepositories "true";\n'
