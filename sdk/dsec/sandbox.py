@@ -199,13 +199,12 @@ class AsyncSandbox:
         call = {"sandbox": self.id, "signal": number, "timeout": timeout, "id": step_id(id)}
         await self._node.run_step(validated(call, node_calls.StopMain))
 
-    async def watch_main(self) -> AsyncIterator[MainStatus]:
+    async def watch_main(self, known: MainStatus | None = None) -> AsyncIterator[MainStatus]:
         """Yield the main process's status, and each later one, until `SandboxEnded` is raised.
 
-        A status that lasts only for a moment may be skipped. While the process runs, watching it
-        counts as activity.
+        It skips the `known` status, and perhaps one that lasts only for a moment. While the process
+        runs, watching it counts as activity.
         """
-        known = None
         while True:
             call = node_calls.WatchMain(sandbox=self.id, known=known)
             if (status := (await self._node.call(call, MainStatus))[0]) != known:
@@ -611,13 +610,13 @@ class Sandbox(SyncWrapper[AsyncSandbox]):
         """
         return self._portal.iterate(self._inner.logs(follow=follow))
 
-    def watch_main(self) -> Iterator[MainStatus]:
+    def watch_main(self, known: MainStatus | None = None) -> Iterator[MainStatus]:
         """Yield the main process's status, and each later one, until `SandboxEnded` is raised.
 
-        A status that lasts only for a moment may be skipped. While the process runs, watching it
-        counts as activity.
+        It skips the `known` status, and perhaps one that lasts only for a moment. While the process
+        runs, watching it counts as activity.
         """
-        return self._portal.iterate(self._inner.watch_main())
+        return self._portal.iterate(self._inner.watch_main(known))
 
     def read_chunks(self, path: AnyPath, *, user: str | None = None) -> Iterator[bytes]:
         """Yield a file's content, of any size."""

@@ -10,9 +10,11 @@ from dsec_events.model.errors import Unavailable
 from dsec_nodes.backend import Layered
 from dsec_nodes.exec.context import SessionContext
 from dsec_nodes.exec.programs import PROBE, SHELLS
+from dsec_nodes.exec.tasks import wait_at_most
 from dsec_nodes.guest import InitClient, UnknownHandle
 
 KILL_SECONDS = 30.0
+_KILL_AGAIN_SECONDS = 0.02
 
 
 async def end_steps(context: SessionContext, init: InitClient, *, before: int) -> None:
@@ -46,7 +48,7 @@ async def end_commands(context: SessionContext, init: InitClient) -> None:
         while not (other.ended or context.ended):
             with suppress(UnknownHandle):  # it is yet to be spawned
                 await init.kill(context.handle(other.step))
-            await asyncio.sleep(0.001)
+            await wait_at_most(_KILL_AGAIN_SECONDS, other.result_logged)
     if not context.instance.threads():
         return
     shells = await _end_shells(init)

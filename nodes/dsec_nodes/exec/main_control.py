@@ -21,8 +21,8 @@ def check(executor: Executor, action: steps.StartMain | steps.StopMain) -> None:
         )
 
 
-def check_takes_commands(context: SessionContext) -> None:
-    if (main := context.manual_main) is not None and not main.takes_commands:
+async def check_takes_commands(context: SessionContext) -> None:
+    if context.spec.manual_start and not (await _supervisor(context)).takes_commands:
         raise Conflict(
             f"the main process of sandbox {context.sandbox.id} is not running, and with "
             "`manual_start` no command runs without it; call `start_main`",

@@ -200,7 +200,7 @@ class Session:
                     await context.savepoints.settle()
                     context.gate.check(context.sandbox.id)
         if isinstance(call, node_calls.Run) and context.lookup(call.id) is None:
-            main_control.check_takes_commands(context)
+            await main_control.check_takes_commands(context)
         return await self.trajectory.submit(call.id, kind.action_for(call, fields), call.wait)
 
     async def _enter(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class Ports(Extension):
     def describe(self, container: Container, document: dict[str, Any]) -> None:
         if not container.is_running:
             return
-        ports: dict[str, Any] = dict.fromkeys(map(_with_protocol, container.config.exposed_ports))
+        ports: dict[str, Any] = dict.fromkeys(_exposed(container.config))
         for each in self._forwards.get(container.id, ()):
             binding = {"HostIp": each.host, "HostPort": str(each.port)}
             key = f"{each.remote_port}/tcp"
@@ -83,7 +84,7 @@ def publications(config: Config) -> Iterator[Publication]:
     """As a forward carries only TCP, other protocols are refused, or left out of "all ports"."""
     host = config.host_config
     bindings = {_with_protocol(port): each for port, each in host.port_bindings.items() if each}
-    for port in map(_with_protocol, config.exposed_ports):
+    for port in _exposed(config):
         if host.publish_all_ports and port.endswith("/tcp"):
             bindings.setdefault(port, [PortBinding()])
     if host.network_mode == "none" or config.network_disabled:
@@ -96,6 +97,13 @@ def publications(config: Config) -> Iterator[Publication]:
             )
         for each in listed:
             yield Publication(int(number), _address(each.host_ip), *_range(each.host_port))
+
+
+def _exposed(config: Config) -> Iterator[str]:
+    """The engine takes any text here, such as a range."""
+    for port in config.exposed_ports:
+        with suppress(dsec.InvalidRequest):
+            yield _with_protocol(port)
 
 
 def _with_protocol(port: str) -> str:

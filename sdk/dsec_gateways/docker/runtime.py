@@ -182,20 +182,19 @@ class Runtime:
 
     async def remove(self, container: Container, *, volumes: bool) -> None:
         """Kill it if it runs."""
-        if container.removing:
-            return await container.until_removed()
-        container.removing = True
-        try:
-            async with container.lock:
-                if container.is_running or container.main.state == "restarting":
+        async with container.lock:
+            if container.removing:
+                return
+            container.removing = True
+            try:
+                if container.main.state in ("running", "restarting") and not container.fault:
                     await self.stop(container, "KILL", 0)
                 await self._tell(lambda each: each.removing(self._app, container))
                 await self._stop_sandbox(container)
-        except BaseException:
-            container.removing = False
-            raise
-        await self._forget(container, volumes=volumes)
-        return None
+            except BaseException:
+                container.removing = False
+                raise
+            await self._forget(container, volumes=volumes)
 
     async def _stop_sandbox(self, container: Container) -> None:
         with suppress(*_GONE):
@@ -217,11 +216,13 @@ class Runtime:
     def _auto_remove(self, container: Container) -> None:
         async def remove() -> None:
             await container.until(lambda: not container.readers)
-            try:
-                if not container.is_running:
-                    await self.remove(container, volumes=True)
-            except dsec.Error as error:
-                log.warning("could not remove the container %s: %s", container.name, error)
+            while not container.is_running:
+                try:
+                    return await self.remove(container, volumes=True)
+                except dsec.Error as error:
+                    log.warning("could not remove the container %s: %s", container.name, error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+            return None
 
         if container.config.host_config.auto_remove and not container.is_being_restarted:
             self.spawn(remove())
@@ -229,7 +230,7 @@ class Runtime:
     async def _follow(self, container: Container) -> None:
         while True:
             try:
-                async for status in container.sandbox.watch_main():
+                async for status in container.sandbox.watch_main(container.main):
                     await self._advance(container, status)
             except _GONE as ending:
                 return await self._end(container, ending)

@@ -249,7 +249,7 @@ def test_a_container_outlives_its_nodes_agent_and_is_dead_once_its_node_is_lost(
 
 @pytest.mark.slow
 def test_no_client_sees_a_pause_for_idleness():
-    with Cluster("--pause-idle", "1") as cluster, dsec.Client(cluster.url) as client:
+    with Cluster("--swap-mb", 64, "--pause-idle", 1) as cluster, dsec.Client(cluster.url) as client:
         with own_engine(cluster, "job") as engine:
             running = engine.containers.run("busybox", WAITS, detach=True)
             created = engine.containers.create("busybox", WAITS)
