@@ -212,11 +212,22 @@ async def _resized(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
 
 
 async def entries(
-    node: NodeClient, path: AnyPath, user: str | None, *, children: bool, tree: bool = False
+    node: NodeClient,
+    path: AnyPath,
+    user: str | None,
+    *,
+    children: bool,
+    tree: bool = False,
+    attributes: bool = False,
 ) -> list[Entry]:
     """Describe a path or, with `children`, each entry of the folder there."""
     call = node_calls.Stat(
-        sandbox=node.sandbox, path=remote(path), children=children, tree=tree, user=user
+        sandbox=node.sandbox,
+        path=remote(path),
+        children=children,
+        tree=tree,
+        attributes=attributes,
+        user=user,
     )
     listing, _ = await node.call(call, node_calls.Listing)
     if not children and len(listing.entries) != 1:

@@ -66,7 +66,7 @@ from dsec_events.api.node_calls import Entry, SandboxStats
 from dsec_events.api.savepoint_calls import FileDiff, Rewind
 from dsec_events.masking.masks import Mask
 from dsec_events.masking.notes import map_strings
-from dsec_events.model.errors import NotFound
+from dsec_events.model.errors import InvalidRequest, NotFound
 from dsec_events.model.main_process import MainStatus
 from dsec_events.model.steps import Step
 
@@ -266,15 +266,26 @@ class AsyncSandbox:
         data: bytes | str | Chunks,
         *,
         mode: int | None = None,
+        owner: str | None = None,
+        attributes: Mapping[str, str] | None = None,
         user: str | None = None,
         id: str | None = None,
     ) -> None:
         """Create or replace a file atomically, and create any missing parent folders.
 
-        `data` may also be an iterable of chunks, of any size in all.
+        `data` may also be an iterable of chunks, of any size in all. `owner`, as `UID:GID`, gets
+        the file and its new parents. `attributes` become its extended attributes, in `user.`.
         """
+        if any("=" in name for name in attributes or ()):
+            raise InvalidRequest("an attribute's name cannot hold `=`")
         call = node_calls.Write(
-            sandbox=self.id, path=remote(path), mode=mode, user=user, id=step_id(id)
+            sandbox=self.id,
+            path=remote(path),
+            mode=mode,
+            owner=owner,
+            attributes=tuple(f"{name}={value}" for name, value in (attributes or {}).items()),
+            user=user,
+            id=step_id(id),
         )
         if isinstance(data, Iterator | AsyncIterable | builtins.list | tuple):
             await files.write_chunks(self._node, call, data)
@@ -309,9 +320,11 @@ class AsyncSandbox:
         elif links:
             files.warn_of_links(Path(local), links)
 
-    async def list(self, path: AnyPath = ".", *, user: str | None = None) -> builtins.list[Entry]:
-        """Return a folder's entries, sorted by name."""
-        return await files.entries(self._node, path, user, children=True)
+    async def list(
+        self, path: AnyPath = ".", *, user: str | None = None, attributes: bool = False
+    ) -> builtins.list[Entry]:
+        """Return a folder's entries, sorted by name. `attributes` adds the extended ones."""
+        return await files.entries(self._node, path, user, children=True, attributes=attributes)
 
     async def tree(self, path: AnyPath = ".", *, user: str | None = None) -> builtins.list[Entry]:
         """Return `path`, with an empty name, and all below it, named by their relative paths.
@@ -320,9 +333,13 @@ class AsyncSandbox:
         """
         return await files.entries(self._node, path, user, children=True, tree=True)
 
-    async def stat(self, path: AnyPath, *, user: str | None = None) -> Entry:
+    async def stat(
+        self, path: AnyPath, *, user: str | None = None, attributes: bool = False
+    ) -> Entry:
         """Return a path's kind, size, mode and owner. A symlink is not followed."""
-        return (await files.entries(self._node, path, user, children=False))[0]
+        return (await files.entries(self._node, path, user, children=False, attributes=attributes))[
+            0
+        ]
 
     async def remove(
         self,

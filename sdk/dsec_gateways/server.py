@@ -1,17 +1,23 @@
 """What every gateway needs: a listener, and the token that its callers must present."""
 
+import asyncio
 import errno
+import hmac
 import re
 import secrets
 import socket
-from collections.abc import AsyncIterator, Iterator
+import struct
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from dsec import InvalidRequest, Unavailable
+
+T = TypeVar("T")
 
 BACKLOG = 4096
 """A trainer connects once for each test case, and in bursts."""
@@ -31,8 +37,44 @@ class Token:
                 "`openssl rand -hex 16` makes one"
             )
 
+    def derive(self, purpose: str) -> str:
+        """Return a secret for one purpose, from which the token cannot be told."""
+        message = purpose.encode(errors="surrogateescape")
+        return hmac.digest(self.text.encode(), message, "sha256").hex()[:40]
+
     def matches(self, given: str) -> bool:
         return given.isascii() and secrets.compare_digest(given, self.text)
+
+
+class Tasks:
+    """A gateway's background tasks. Unlike in a `TaskGroup`, one's failure ends no other."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._running.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._running.discard)
+        return task
+
+    async def finish(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await work that goes on if its client hangs up."""
+        return await asyncio.shield(self.start(work))
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+
+def break_off(request: web.Request) -> None:
+    """Reset the connection, so that the caller cannot take an answer's start for all of it."""
+    if (transport := request.transport) and not transport.is_closing():
+        no_linger = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
+        )
+        transport.abort()
 
 
 def json_response(value: object, status: int = 200) -> web.Response:

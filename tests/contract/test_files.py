@@ -196,3 +196,21 @@ def test_a_write_keeps_hard_links_together(box):
 def test_a_download_of_a_file_that_states_no_size(box, tmp_path):
     box.download("/proc/meminfo", tmp_path / "meminfo")
     assert "MemTotal" in (tmp_path / "meminfo").read_text()
+
+
+def test_a_write_can_give_a_file_an_owner_and_attributes(box):
+    attributes = {"a.b": "x=ü", "empty": ""}
+    box.write("/root/new/er/a", "one", owner="7:8", attributes=attributes)
+    paths = ("/root", "/root/new", "/root/new/er", "/root/new/er/a")
+    assert [(it.uid, it.gid) for it in map(box.stat, paths)] == [(0, 0), *[(7, 8)] * 3]
+    box.run("cd /root/new/er; touch b; ln a c")
+    box.write("/root/new/er/c", "two", owner="9:9", attributes={"a.b": "y"})
+    listed = [(it.uid, it.attributes) for it in box.list("/root/new/er", attributes=True)]
+    linked = (9, attributes | {"a.b": "y"})
+    assert listed == [linked, (0, {}), linked]
+    assert box.stat("/root/new/er/a").attributes is None
+    with pytest.raises(dsec.PermissionDenied):
+        box.write("/tmp/given", "", owner="0:0", user="nobody")
+    with pytest.raises(dsec.InvalidRequest):
+        box.write("/tmp/given", "", owner="nobody")
+    assert box.list("/tmp") == []

@@ -79,6 +79,8 @@ EXAMPLES = {
     },
     "grading": {"sandbox.grade": Run(scene.hidden_tests), "dsec grade": Run(scene.running_sandbox)},
     "docker-api": {"dsec gateway": Elsewhere("gateways/docker/test_lifecycle.py")},
+    "e2b": {"from e2b": Elsewhere("gateways/e2b/test_clients.py")},
+    "gateway": {"dsec gateway": Elsewhere("gateways/test_profile.py")},
     "sandbox-fusion": {"dsec gateway": Elsewhere("gateways/test_fusion.py")},
     "tasks": {
         "check.wrong": Run(),

@@ -47,15 +47,16 @@ def gateway(
     job: options.Job = None,
     json: output.Json = False,
 ) -> None:
-    """Serve SandboxFusion's API, and print the variable that holds its URL.
+    """Serve Docker's, E2B's and SandboxFusion's APIs, and print the variables to set.
 
-    It serves until Ctrl-C. The URL has a token, with which anyone can run code in the project.
-    The token is DSEC_GATEWAY_TOKEN, or else a random one. A restart keeps the token and the URLs.
+    It serves until Ctrl-C. Anyone who has the variables can run code in the project. Their secrets
+    come from DSEC_GATEWAY_TOKEN, or else are random. A restart keeps them, and the URLs.
 
     Example: dsec gateway --port 8080 --code-image cpp=gcc:14
     """
     from dsec_gateways import profile, server  # aiohttp would slow every other command
     from dsec_gateways.docker import api as docker
+    from dsec_gateways.e2b import api as e2b
     from dsec_gateways.sandbox_fusion import api
 
     given_token = server.Token(text) if (text := os.environ.get("DSEC_GATEWAY_TOKEN")) else None
@@ -73,14 +74,21 @@ def gateway(
         with profile.claimed(cluster_url(), job, host, port, socket) as own:
             listener, saved_token = own.listen(host, port)
             token = given_token or saved_token
-            application = api.application(Runner(client, images, memory_mb, job), token)
+            url_token = given_token or server.Token(token.derive("run_code"))  # verl logs its URL
+            application = api.application(Runner(client, images, memory_mb, job), url_token)
+            e2b.add_to(application, client, job, token)
             docker_api, path = docker.application(client, job), socket or own.socket
             async with (
                 server.serving(application, listener) as origin,
                 server.serving_privately(docker_api, path) as docker_host,
             ):
-                variables = {"DOCKER_HOST": docker_host, "DOCKER_BUILDKIT": "0"}
-                _print_variables(variables | {"SANDBOX_FUSION_URL": api.url(origin, token)}, json)
+                variables = {
+                    "DOCKER_HOST": docker_host,
+                    "DOCKER_BUILDKIT": "0",
+                    **e2b.variables(origin, token),
+                    "SANDBOX_FUSION_URL": api.url(origin, url_token),
+                }
+                _print_variables(variables, json)
                 await asyncio.Future()
 
     portal = Portal()  # a thread of its own, so that no signal arrives in the middle of a request

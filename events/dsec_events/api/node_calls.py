@@ -77,6 +77,8 @@ Text = Annotated[str, Meta(pattern=r"^[^\x00]*(?:\x00[89a-f][0-9a-f][^\x00]*)*\Z
 FilePath = Annotated[Text, Meta(min_length=1, max_length=3 * 4095)]
 Patterns = Annotated[tuple[FilePath, ...], Meta(max_length=MAX_EXCLUDED)]
 Module = Annotated[str, Meta(pattern=r"^\w+(\.\w+)*\Z", max_length=200)]
+Attribute = Annotated[str, Meta(pattern=r"^[^=\x00]{1,250}=[^\x00]*\Z", max_length=4096)]
+"""An extended attribute as `NAME=VALUE`, without its `user.`."""
 Side = Annotated[int, Meta(ge=0, le=0xFFFF)]
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -201,6 +203,9 @@ class Write(InputCall, frozen=True, kw_only=True):
     verb = "write"
     path: FilePath
     mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
+    owner: Annotated[str, Meta(pattern=r"^(1?[0-9]{1,9}):(1?[0-9]{1,9})\Z")] | None = None
+    """As `UID:GID`. It gets the file, and the folders that are made for it."""
+    attributes: Annotated[tuple[Attribute, ...], Meta(max_length=64)] = ()
     user: Name | None = None
 
 
@@ -499,6 +504,7 @@ class Stat(NodeCall, frozen=True, kw_only=True):
     children: bool = False
     tree: bool = False
     """Describe the path, with an empty name, and all below it on its file system."""
+    attributes: bool = False
     user: Name | None = None
 
 
@@ -517,6 +523,8 @@ class Entry(Struct, frozen=True, array_like=True):
     """Where a symlink points."""
     changed_at: float | None = None
     """The last change of its content or its metadata. Only `tree` gives it."""
+    attributes: dict[str, str] | None = None
+    """If asked for: its extended attributes in `user.`, as text and without that prefix."""
 
 
 class Listing(Struct, frozen=True):

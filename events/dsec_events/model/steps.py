@@ -73,6 +73,8 @@ class Write(Action, frozen=True, kw_only=True, tag="write"):
     path: str
     content: Payload
     mode: int | None = None
+    owner: str | None = None
+    attributes: tuple[str, ...] = ()
 
 
 class Unpack(Action, frozen=True, kw_only=True, tag="unpack"):

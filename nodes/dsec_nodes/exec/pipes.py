@@ -166,8 +166,10 @@ class Pipes:
 
     async def _list(self, call: node_calls.Stat) -> node_calls.Listing:
         path, pipe = unescape(call.path), wire.new_id()
-        applet = applets.list_folder(path) if call.children else applets.stat(path)
-        applet = applets.list_tree(path) if call.tree else applet
+        describe = applets.list_folder if call.children else applets.stat
+        applet = (
+            applets.list_tree(path) if call.tree else describe(path, attributes=call.attributes)
+        )
         applet = self._context.defaults.for_applet(applet, path, call.user)
         listing, since = bytearray(), time.time()
         try:
@@ -188,7 +190,7 @@ class Pipes:
                     )
             await check_faults(self._context.fault_since, since)
             check_applet(progress.exit)
-            return node_calls.Listing(await asyncio.to_thread(_entries, bytes(listing), call.tree))
+            return node_calls.Listing(await asyncio.to_thread(_entries, bytes(listing), call))
         except TimeoutError:
             await check_faults(self._context.fault_since, since)
             late = f"{path!r} was not listed within {_LISTING_SECONDS:g} s"
@@ -231,7 +233,8 @@ def _encode_chunk(progress: Progress, *, closed: bool = False) -> bytes:
     return wire.encode(PipeChunk(last, closed), progress.stdout.data)
 
 
-def _entries(listing: bytes, tree: bool) -> list[Entry]:
+def _entries(listing: bytes, call: node_calls.Stat) -> list[Entry]:
+    attributes = call.attributes and not call.tree
     try:
         return [
             Entry(
@@ -239,8 +242,9 @@ def _entries(listing: bytes, tree: bool) -> list[Entry]:
                 *(each.kind, each.size, each.mode, each.uid, each.gid, each.modified),
                 each.target and escape(each.target),
                 each.changed,
+                each.attributes,
             )
-            for each in applets.parse_entries(listing, tree=tree)
+            for each in applets.parse_entries(listing, tree=call.tree, attributes=attributes)
         ]
     except (InitViolation, InvalidRequest) as error:
         # The applet runs as the workload's user, who may have tampered with it.

@@ -223,7 +223,13 @@ _TABLE: tuple[StepKind[Any], ...] = (
     StepKind(steps.Run, _run, _receive_run, can_resume=_can_resume_program, uses_files=True),
     _file_step(
         steps.Write,
-        lambda path, write: applets.write(path, size=write.content.size, mode=write.mode),
+        lambda path, write: applets.write(
+            path,
+            size=write.content.size,
+            mode=write.mode,
+            owner=write.owner,
+            attributes=write.attributes,
+        ),
         input="content",
     ),
     _file_step(

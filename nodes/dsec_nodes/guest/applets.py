@@ -4,7 +4,9 @@ Each function returns a `Program` to spawn like any other. It exits with 0, or w
 `Exit.failure` that has the errno and the path. A relative path starts at `cwd`.
 """
 
+import re
 import stat as modes
+from collections.abc import Sequence
 from dataclasses import dataclass
 from struct import Struct
 from typing import Literal
@@ -25,6 +27,7 @@ _EVENT_KINDS: dict[bytes, EventKind] = {
 }
 _ENTRY = Struct("<IIIQqHH")
 _CHANGED_BYTES = 8
+_ATTRIBUTE = re.compile(rb"user\.([^\0]*)\0([^\0]*)\0")
 _KINDS: dict[int, EntryKind] = {
     modes.S_IFREG: "file",
     modes.S_IFDIR: "directory",
@@ -45,6 +48,7 @@ class Entry:
     target: str | None
     """Where a symlink points."""
     changed: float | None = None
+    attributes: dict[str, str] | None = None
 
 
 def read(path: str, *, user: str = "", cwd: str = "/") -> Program:
@@ -53,15 +57,28 @@ def read(path: str, *, user: str = "", cwd: str = "/") -> Program:
 
 
 def write(
-    path: str, *, size: int | None = None, mode: int | None = None, user: str = "", cwd: str = "/"
+    path: str,
+    *,
+    size: int | None = None,
+    mode: int | None = None,
+    owner: str | None = None,
+    attributes: Sequence[str] = (),
+    user: str = "",
+    cwd: str = "/",
 ) -> Program:
     """Replace a file with stdin, whole or not at all, making its parents and following symlinks.
 
     An existing file keeps its owner, and its mode unless `mode` is given. Input of another length
     than `size` is ENODATA. To give up half way, release the process.
+
+    `owner`, as `UID:GID`, gets the file and its new parents. `attributes` are `NAME=VALUE`.
     """
-    numbers = (str(-1 if number is None else number) for number in (size, mode))
-    return _applet("write", path, *numbers, user=user, cwd=cwd, open_stdin=True)
+    numbers = [str(-1 if number is None else number) for number in (size, mode)]
+    more = [*(owner or "-1:-1").split(":"), *(f"user.{each}" for each in attributes)]
+    argv = (
+        ["write-with", path, *numbers, *more] if owner or attributes else ["write", path, *numbers]
+    )
+    return _applet(*argv, user=user, cwd=cwd, open_stdin=True)
 
 
 def pack(path: str, *, exact: bool = False, user: str = "", cwd: str = "/") -> Program:
@@ -83,9 +100,9 @@ def unpack(path: str, *, exact: bool = False, user: str = "", cwd: str = "/") ->
     return _applet("unpack-exact" if exact else "unpack", path, user=user, cwd=cwd, open_stdin=True)
 
 
-def list_folder(path: str, *, user: str = "", cwd: str = "/") -> Program:
+def list_folder(path: str, *, attributes: bool = False, user: str = "", cwd: str = "/") -> Program:
     """Describe what a folder holds, for `parse_entries`."""
-    return _applet("list", path, user=user, cwd=cwd)
+    return _applet("list-attributes" if attributes else "list", path, user=user, cwd=cwd)
 
 
 def list_tree(path: str, *, user: str = "", cwd: str = "/") -> Program:
@@ -93,9 +110,9 @@ def list_tree(path: str, *, user: str = "", cwd: str = "/") -> Program:
     return _applet("list-tree", path, user=user, cwd=cwd)
 
 
-def stat(path: str, *, user: str = "", cwd: str = "/") -> Program:
+def stat(path: str, *, attributes: bool = False, user: str = "", cwd: str = "/") -> Program:
     """Describe `path`, not following a final symlink, as one entry for `parse_entries`."""
-    return _applet("stat", path, user=user, cwd=cwd)
+    return _applet("stat-attributes" if attributes else "stat", path, user=user, cwd=cwd)
 
 
 def remove(path: str, *, recursive: bool = False, user: str = "", cwd: str = "/") -> Program:
@@ -125,7 +142,7 @@ def parse_events(output: bytes) -> tuple[list[tuple[str, EventKind]], int]:
     return events, len(output) - len(rest)
 
 
-def parse_entries(output: bytes, *, tree: bool = False) -> list[Entry]:
+def parse_entries(output: bytes, *, tree: bool = False, attributes: bool = False) -> list[Entry]:
     """Read the whole output of `list_folder`, `stat` or `list_tree`, and sort it by name."""
     entries = []
     at = 0
@@ -143,10 +160,23 @@ def parse_entries(output: bytes, *, tree: bool = False) -> list[Entry]:
         kind = _KINDS.get(mode & 0o170000, "other")
         target = decode_text(output[target_at:end]) if kind == "symlink" else None
         changed = int.from_bytes(output[end:at], "little", signed=True) / 1e6 if tree else None
+        found, at = _parse_attributes(output, at) if attributes else (None, at)
         entries.append(
-            Entry(name, kind, mode & 0o7777, uid, gid, size, modified_us / 1e6, target, changed)
+            Entry(
+                name, kind, mode & 0o7777, uid, gid, size, modified_us / 1e6, target, changed, found
+            )
         )
     return sorted(entries, key=lambda entry: entry.name)
+
+
+def _parse_attributes(output: bytes, at: int) -> tuple[dict[str, str], int]:
+    attributes = {}
+    while found := _ATTRIBUTE.match(output, at):
+        name, value = (each.decode(errors="replace") for each in found.groups())
+        attributes[name], at = value, found.end()
+    if output[at : at + 1] != b"\0":
+        raise InitViolation("the init sent a folder entry whose attributes have no end")
+    return attributes, at + 1
 
 
 def _applet(*argv: str, user: str, cwd: str, open_stdin: bool = False) -> Program:

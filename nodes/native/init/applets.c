@@ -7,26 +7,32 @@
 static const struct applet {
     const char *name;
     size_t argument_count;
-    void (*run)(char **arguments);
+    void (*run)(char **arguments); /* NULL follows the last */
+    bool takes_more;
 } applets[] = {
-    {"read", 1, applet_read},
-    {"write", 3, applet_write},
-    {"list", 1, applet_list},
-    {"list-tree", 1, applet_list_tree},
-    {"stat", 1, applet_stat},
-    {"remove", 1, applet_remove},
-    {"remove-tree", 1, applet_remove_tree},
-    {"pack", 1, applet_pack},
-    {"pack-exact", 1, applet_pack_exact},
-    {"unpack", 1, applet_unpack},
-    {"unpack-exact", 1, applet_unpack_exact},
-    {"connect", 1, applet_connect},
-    {"watch", 2, applet_watch},
+    {"read", 1, applet_read, false},
+    {"write", 3, applet_write, false},
+    {"write-with", 5, applet_write_with, true},
+    {"list-attributes", 1, applet_list_attributes, false},
+    {"stat-attributes", 1, applet_stat_attributes, false},
+    {"list", 1, applet_list, false},
+    {"list-tree", 1, applet_list_tree, false},
+    {"stat", 1, applet_stat, false},
+    {"remove", 1, applet_remove, false},
+    {"remove-tree", 1, applet_remove_tree, false},
+    {"pack", 1, applet_pack, false},
+    {"pack-exact", 1, applet_pack_exact, false},
+    {"unpack", 1, applet_unpack, false},
+    {"unpack-exact", 1, applet_unpack_exact, false},
+    {"connect", 1, applet_connect, false},
+    {"watch", 2, applet_watch, false},
 };
 
 void applet_run(size_t argc, char **argv) {
     for (const struct applet *applet = applets; applet < applets + COUNT(applets); applet++)
-        if (strcmp(applet->name, argv[0]) == 0 && argc == 1 + applet->argument_count) {
+        if (strcmp(applet->name, argv[0]) == 0 &&
+            (applet->takes_more ? argc > applet->argument_count
+                                : argc == 1 + applet->argument_count)) {
             applet->run(argv + 1);
             _exit(0);
         }
@@ -57,9 +63,17 @@ uint64_t copy_bytes(int from, int to, uint64_t limit, const char *subject) {
     return copied;
 }
 
+struct owner new_owner = {-1, -1};
+
+static bool make_folder(const char *path) {
+    if (mkdir(path, 0777) < 0)
+        return errno == EEXIST;
+    return new_owner.uid == (uid_t)-1 || lchown(path, new_owner.uid, new_owner.gid) == 0;
+}
+
 bool make_folders(const char *path) {
     /* Trying each ancestor of each folder would take a deep tree minutes. */
-    if (mkdir(path, 0777) == 0 || errno == EEXIST)
+    if (make_folder(path))
         return true;
     char *copy = strdup(path);
     bool made = copy;
@@ -67,7 +81,7 @@ bool make_folders(const char *path) {
         end = strchrnul(end + 1, '/');
         char separator = *end;
         *end = '\0';
-        made = mkdir(copy, 0777) == 0 || errno == EEXIST;
+        made = make_folder(copy);
         *end = separator;
     }
     free(copy);

@@ -11,6 +11,11 @@ _Noreturn void applet_fail(int error, const char *subject);
 
 /* Copy until `limit` bytes or the end, and return the count. */
 uint64_t copy_bytes(int from, int to, uint64_t limit, const char *subject);
+/* Unless its uid is -1, it gets the folders that the applet makes and the file that it writes. */
+extern struct owner {
+    uid_t uid;
+    gid_t gid;
+} new_owner;
 /* As mkdir -p. */
 bool make_folders(const char *path);
 char *join_path(const char *folder, const char *name);
@@ -36,6 +41,9 @@ void write_files(const char *files, size_t size);
 
 void applet_read(char **arguments);
 void applet_write(char **arguments);
+void applet_write_with(char **arguments);
+void applet_list_attributes(char **arguments);
+void applet_stat_attributes(char **arguments);
 void applet_list(char **arguments);
 void applet_list_tree(char **arguments);
 void applet_stat(char **arguments);

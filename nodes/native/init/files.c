@@ -5,9 +5,11 @@
 
 #include <libgen.h>
 #include <sys/mman.h>
+#include <sys/xattr.h>
 #include <time.h>
 
 #define MAX_SYMLINKS 40
+#define USER_PREFIX "user."
 #define MAX_TICK_MS 20
 
 /* Followed by the name and a symlink's target. */
@@ -46,11 +48,22 @@ static const char *follow_links(const char *path) {
     applet_fail(ELOOP, path);
 }
 
+static char **new_attributes; /* each is NAME=VALUE */
+
+static void set_metadata(int fd, int mode, const char *path) {
+    check(new_owner.uid == (uid_t)-1 || fchown(fd, new_owner.uid, new_owner.gid) == 0, path);
+    for (char **each = new_attributes; each && *each; each++) {
+        char *value = strdup(*each), *name = strsep(&value, "=");
+        check(value && fsetxattr(fd, name, value, strlen(value), 0) == 0, path);
+    }
+    check(mode < 0 || fchmod(fd, mode) == 0, path);
+}
+
 static void receive(int from, int fd, int64_t size, int mode, const char *path) {
     uint64_t count = copy_bytes(from, fd, UINT64_MAX, path);
     if (size >= 0 && count != (uint64_t)size)
         applet_fail(ENODATA, path);
-    check(mode < 0 || fchmod(fd, mode) == 0, path);
+    set_metadata(fd, mode, path);
 }
 
 /* Write a file that has other hard links, which replacing it would break. It is copied over only
@@ -64,7 +77,8 @@ static void write_hard_linked(int from, struct atomic_file *temp, int64_t size, 
     check(fd >= 0 && lseek(temp->fd, 0, SEEK_SET) == 0, path);
     check(!length || fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, length) == 0 || errno != ENOSPC, path);
     copy_bytes(temp->fd, fd, length, path);
-    check(ftruncate(fd, length) == 0 && (mode < 0 || fchmod(fd, mode) == 0), path);
+    check(ftruncate(fd, length) == 0, path);
+    set_metadata(fd, mode, path);
 }
 
 static void write_file(int from, const char *path, int64_t size, int mode) {
@@ -104,6 +118,12 @@ void applet_write(char **arguments) {
     write_file(STDIN_FILENO, arguments[0], atoll(arguments[1]), atoi(arguments[2]));
 }
 
+void applet_write_with(char **arguments) {
+    new_owner = (struct owner){atoll(arguments[3]), atoll(arguments[4])};
+    new_attributes = arguments + 5;
+    applet_write(arguments);
+}
+
 void write_files(const char *files, size_t size) {
     for (const char *at = files; at < files + size; at = file_end((const void *)at)) {
         const struct file *file = (const void *)at;
@@ -118,6 +138,22 @@ void write_files(const char *files, size_t size) {
 
 static int64_t microseconds(struct timespec time) {
     return time.tv_sec * UINT64_C(1000000) + time.tv_nsec / 1000;
+}
+
+static bool with_attributes;
+
+/* Each name and each value ends with a NUL, and an empty name ends them all. */
+static void describe_attributes(const char *path) {
+    static char names[XATTR_LIST_MAX], value[XATTR_SIZE_MAX];
+    ssize_t names_size = llistxattr(path, names, sizeof names);
+    for (char *name = names; name < names + names_size; name = next_string(name)) {
+        if (strncmp(name, USER_PREFIX, strlen(USER_PREFIX)))
+            continue;
+        ssize_t size = lgetxattr(path, name, value, sizeof value);
+        if (size >= 0)
+            printf("%s%c%.*s%c", name, '\0', (int)size, value, '\0');
+    }
+    putchar('\0');
 }
 
 static bool describe(const char *path, const char *name, struct stat *status) {
@@ -138,6 +174,8 @@ static bool describe(const char *path, const char *name, struct stat *status) {
     fwrite(&entry, sizeof entry, 1, stdout);
     fwrite(name, 1, entry.name_size, stdout);
     fwrite(target, 1, entry.target_size, stdout);
+    if (with_attributes)
+        describe_attributes(path);
     *status = file;
     return true;
 }
@@ -192,6 +230,16 @@ void applet_stat(char **arguments) {
     const char *path = arguments[0];
     char *copy = strdup(path);
     check(copy && describe(path, basename(copy), &(struct stat){0}) && fflush(stdout) == 0, path);
+}
+
+void applet_list_attributes(char **arguments) {
+    with_attributes = true;
+    applet_list(arguments);
+}
+
+void applet_stat_attributes(char **arguments) {
+    with_attributes = true;
+    applet_stat(arguments);
 }
 
 void applet_remove(char **arguments) { check(remove(arguments[0]) == 0, arguments[0]); }

@@ -68,10 +68,16 @@ static void forget_tree(const char *path) {
             forget(wd);
 }
 
+/* The kernel calls a file that has no name yet by its inode's number. */
+static bool is_unnamed(const struct inotify_event *event, const char *path) {
+    return event->mask & (IN_ATTRIB | IN_MODIFY) && event->name[0] == '#' &&
+           !event->name[1 + strspn(event->name + 1, "0123456789")] && access(path, F_OK) < 0;
+}
+
 static void on_entry(const struct inotify_event *event, const char *path) {
     static uint32_t written; /* the cookie of the rename that ends an atomic write */
     uint32_t mask = event->mask;
-    if (atomic_file_is_hidden(event->name)) {
+    if (atomic_file_is_hidden(event->name) || is_unnamed(event, path)) {
         written = mask & IN_MOVED_FROM ? event->cookie : written;
         return;
     }

@@ -22,6 +22,7 @@ from dsec_gateways.docker.containers import CONTAINERS
 from dsec_gateways.docker.events import EVENTS
 from dsec_gateways.docker.extensions import EXTENSIONS, Draft, Extension
 from dsec_gateways.docker.state import CLIENT, JOB
+from dsec_gateways.server import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -38,24 +39,20 @@ _GONE = dsec.SandboxEnded, dsec.SandboxLost, dsec.NotFound
 class Runtime:
     def __init__(self, app: web.Application) -> None:
         self._app = app
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._status: tuple[float, dsec.Status] | None = None
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return self._tasks.start(work)
 
     async def finish(self, work: Coroutine[Any, Any, T]) -> T:
         """Await work that goes on if its client hangs up."""
-        return await asyncio.shield(self.spawn(work))
+        return await self._tasks.finish(work)
 
     async def close(self) -> None:
         """The containers keep running."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
 
     async def status(self) -> dsec.Status:
         if self._status is None or time.monotonic() - self._status[0] > STATUS_SECONDS:

@@ -51,6 +51,9 @@ class _Api:
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Check the token, and turn each failure into SandboxFusion's kind of answer."""
+        route = request.match_info
+        if route.http_exception is None and route.handler not in (self.run_code, self.ping):
+            return await handler(request)  # another API's, on the same listener
         if not self._token.matches(request.path.removeprefix("/").partition("/")[0]):
             return json_response({"detail": "use the whole URL that `dsec gateway` printed"}, 403)
         try:

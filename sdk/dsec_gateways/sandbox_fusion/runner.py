@@ -79,7 +79,7 @@ class Runner:
                 max_files_bytes=MAX_FILES_BYTES,
                 start_timeout=START_SECONDS,
                 job=self.job,
-                labels={"gateway": "sandbox_fusion", "language": request.language},
+                labels={"dsec.gateway": "sandbox_fusion", "language": request.language},
             )
         except dsec.Error as error:
             if isinstance(error, dsec.FileError) or error.reason == "ENOENT":

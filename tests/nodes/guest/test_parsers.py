@@ -184,3 +184,11 @@ def test_events_are_whole_or_a_violation(output):
     with contextlib.suppress(InitViolation):
         events, size = applets.parse_events(output)
         assert (len(events), size) == (output.count(0), output.rfind(0) + 1)
+
+
+@seeded
+@given(damaged((ENTRY + b"user.a\0b\0\0") * 2) | st.binary())
+def test_attributes_are_text_or_a_violation(output):
+    with contextlib.suppress(InitViolation):
+        for entry in applets.parse_entries(output, attributes=True):
+            assert "\0" not in "".join([*entry.attributes, *entry.attributes.values()])

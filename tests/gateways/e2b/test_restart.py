@@ -1,0 +1,39 @@
+import time
+
+import e2b
+import pytest
+from e2b import Sandbox, SandboxState
+
+from tests.cluster import until
+from tests.gateways.e2b.conftest import http, point_at
+from tests.gateways.gateway import gateway
+
+
+def test_a_killed_gateways_handles_commands_watchers_and_timers_go_on(cluster, small, monkeypatch):
+    with gateway(cluster, "--job", "e2b-restart", image=None) as first:
+        point_at(first, monkeypatch)
+        sandbox = Sandbox.create(small, metadata={"a": "b"}, allow_internet_access=False)
+        sandbox.update_network({"deny_out": ["203.0.113.1"]})
+        cat = sandbox.commands.run("echo $$ >pid; cat", background=True, stdin=True)
+        watcher = sandbox.files.watch_dir("/tmp")
+        sandbox.files.make_dir("/tmp/before")
+        until(watcher.get_new_events)
+        pausing = Sandbox.create(small, timeout=2, lifecycle={"on_timeout": "pause"})
+        first.kill()
+    with pytest.raises(Exception) as broken:  # noqa: PT011
+        cat.wait()
+    assert not isinstance(broken.value, e2b.CommandExitException)
+
+    with gateway(cluster, "--job", "e2b-restart", image=None), sandbox, pausing:
+        assert http("GET", sandbox.download_url("pid")) == (200, b"%d\n" % cat.pid)
+        again = sandbox.commands.connect(cat.pid)
+        again.send_stdin("after")
+        again.close_stdin()
+        assert again.wait().stdout == "after"
+        sandbox.commands.run("mkdir /tmp/after")
+        created = [it.name for it in until(watcher.get_new_events) if it.type.value == "create"]
+        assert created == ["after"]
+        info = sandbox.get_info()
+        assert (info.metadata, info.network["deny_out"]) == ({"a": "b"}, ["203.0.113.1"])
+        until(lambda: pausing.get_info().state == SandboxState.PAUSED)
+        assert pausing.get_info().end_at.timestamp() <= time.time()
