@@ -255,3 +255,15 @@ def test_what_cannot_be_exact_is_refused(client):
             app.fork(1, at=0, service="two")
         with pytest.raises(dsec.NotFound, match="saved with the service one"):
             app["two"].diff(app["two"].run("true").step)
+
+
+def test_a_process_stands_for_its_end_and_a_server_that_others_used_for_its_start(client):
+    with client.create_composition(PAIR, volumes=VOLUMES, savepoints=True) as app:
+        server = app["one"].start("sleep 1000")
+        job = app["two"].start("read _; echo >/data/done")
+        job.write("\n")
+        job.wait()
+        server.kill()
+        for service_name, process, files in ("one", server, ""), ("two", job, "done\n"):
+            app.rewind(process.step, service=service_name)
+            assert app["one"].run("ls /data").text == files
