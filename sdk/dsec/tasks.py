@@ -48,6 +48,10 @@ _REMEDIES = {
         "If the tests need that memory, keep the data in a service that the agent only calls and "
         "that mounts none of its code, or have the restarted service store it in a file. "
     ),
+    decision.ON_STAND_IN: (
+        "If the tests need what that start writes, have the solution write it. If the start needs "
+        "the live service's data, have the server read that for each request. "
+    ),
     decision.NOT_RELOADED: "If the tests need that edit, have the solution reload the service. ",
 }
 """For a solution that fails in a composition, by the words in its grade's reason."""

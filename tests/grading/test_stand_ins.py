@@ -129,3 +129,22 @@ def test_a_failure_at_a_step_is_no_verdict_if_a_server_may_have_held_the_work(cl
     assert (doubted.outcome, "copy of cache, without" in doubted.reason) == ("no_reward", True)
     assert [each.outcome for each in (grade(at=0), grade(at=step, live=False))] == ["scored"] * 2
     assert app["agent"].grade("test -e done", at=step).reward == 1
+
+
+@pytest.mark.slow
+def test_a_seed_that_waits_behind_its_server_hides_no_damage(compose):
+    app = seeded(compose, agent=AGENT | {"command": f"(sleep 2; {SEED}) & exec httpd -f"})
+    put(app, 13)
+    grade = app["agent"].grade(f"sleep 3; {holds(1)}")
+    assert (grade.reward, grade.outcome) == (0, "scored"), grade.reason
+
+
+@pytest.mark.slow
+def test_a_seed_through_a_shared_localhost_earns_nothing(compose):
+    seed = "until echo 1 | nc localhost 80; do :; done; exec sleep 900"
+    worker = {"image": "busybox", "network_of": "cache", "command": seed}
+    app = seeded(compose, agent=AGENT, worker=worker)
+    put(app, 13)
+    do(app["worker"], "touch /usr/bin/server")
+    grade = app["agent"].grade(holds(1))
+    assert (grade.reward, grade.outcome) == (0, "no_reward"), grade.reason

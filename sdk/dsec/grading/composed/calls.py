@@ -8,6 +8,7 @@ from dsec.members import Members
 from dsec_events.api.grading_calls import ServiceState
 
 States = Mapping[str, ServiceState]
+_LOCALHOST = "127.0.0.1"
 
 
 class Call(NamedTuple):
@@ -22,12 +23,17 @@ def addresses(members: Members, name: str) -> set[str | None]:
 
 def among(members: Members, states: States) -> list[Call]:
     """The TCP connections, with recent ones. Only the end that closed one remembers it."""
+    local = on_localhost(members)
     return [
         Call(client, server)
         for client, server in permutations(states, 2)
         if states[server].is_serving
         if addresses(members, server).intersection(states[client].called)
         or addresses(members, client).intersection(states[server].called_by)
+        or (
+            (client, server) in local
+            and _LOCALHOST in states[server].called + states[server].called_by
+        )
     ]
 
 

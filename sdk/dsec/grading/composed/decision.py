@@ -18,6 +18,7 @@ from dsec_events.model.main_process import command_of, only_waits
 
 WITHOUT_MEMORY = "without what it held in memory"
 NOT_RELOADED = "was not restarted to load"
+ON_STAND_IN = "called a copy of"
 """`check_task` knows the notes by these words, and adds a remedy."""
 
 
@@ -186,7 +187,7 @@ class Decision:
         if not live:
             return
         for client, server in (each for each in self.seeds if each.server in self.stand_ins):
-            yield f"The start of {client} called a copy of {server}, and not the live one."
+            yield f"The start of {client} {ON_STAND_IN} {server}, and not the live one."
         for client, server in self.unguarded:
             yield (
                 f"The start of {client} may have overwritten the rollout's work in {server}, which "

@@ -61,11 +61,12 @@ async def observe(
 
 
 async def states_of(nodes: Nodes, paths: Mapping[str, tuple[str, ...]]) -> dict[str, ServiceState]:
-    found = await gather(
-        node.call(Observe(sandbox=node.sandbox, paths=paths.get(name, ())), ServiceState)
-        for name, node in nodes.items()
-    )
-    return {name: state for name, (state, _) in zip(nodes, found, strict=True)}
+    found = await gather(state_of(node, paths.get(name, ())) for name, node in nodes.items())
+    return dict(zip(nodes, found, strict=True))
+
+
+async def state_of(node: NodeClient, paths: tuple[str, ...] = ()) -> ServiceState:
+    return (await node.call(Observe(sandbox=node.sandbox, paths=paths), ServiceState))[0]
 
 
 def only(edits: Edits, *, deleted: bool) -> Edits:

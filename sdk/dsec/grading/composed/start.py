@@ -72,7 +72,9 @@ async def _as_guest(
     ):
         guest = await _nodes_around(connection, node)
         if kept or decision.stand_ins:
-            await gather(trials.wait_for_start(rollout, name, guest) for name in decision.starting)
+            await gather(
+                trials.wait_for_start(rollout.states[n], guest[n]) for n in decision.starting
+            )
         cut = await _end_stand_ins(connection, decision, guest)
         guest = {name: guest[name] for name in restarts}
         await _review_again(decision, id, graders.options.start_timeout)
@@ -92,7 +94,7 @@ async def _end_stand_ins(
     members, stand_ins = decision.rollout.layout.members, sorted(decision.stand_ins)
     clients = {name: guest[name] for name in sorted(decision.starting) if stand_ins}
     cut = {
-        Call(client, server): await _restarts(guest[client])
+        Call(client, server): state.restarts
         for client, state in (await edits.states_of(clients, {})).items()
         for server in stand_ins
         if calls.addresses(members, server).intersection(state.connected_to)
@@ -108,7 +110,7 @@ async def _after_cuts(cut: dict[Call, int], guest: Nodes, files: Files) -> Files
             f"The connection of {client} to that copy of {server} was then reset. If it does not "
             "survive that, make it reconnect, or give `live=False`."
         )
-        has_restarted = await _restarts(guest[client]) > restarts
+        has_restarted = (await edits.state_of(guest[client])).restarts > restarts
         files = replace(
             files,
             notes=(*files.notes, note),
@@ -116,10 +118,6 @@ async def _after_cuts(cut: dict[Call, int], guest: Nodes, files: Files) -> Files
             doubts_success=files.doubts_success or has_restarted,
         )
     return files
-
-
-async def _restarts(node: NodeClient) -> int:
-    return (await edits.states_of({"": node}, {}))[""].restarts
 
 
 async def _review_again(decision: Decision, guest: str, patience: float) -> None:

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
+from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import NOT_LISTENING, Retries
 from dsec.concurrency import gather
 from dsec.grading.composed import edits, redis, rewrites
 from dsec.grading.composed.decision import Decision, Trial
 from dsec.grading.composed.edits import Edits
-from dsec.grading.composed.observation import Observation
 from dsec.grading.composed.postgresql import progress
 from dsec.grading.composed.rewrites import Change, Nodes, Rewrite
+from dsec_events.api.grading_calls import ServiceState
 
 
 def is_needed(so_far: Decision) -> bool:
@@ -28,7 +29,7 @@ async def with_copy(so_far: Decision, copy: Nodes) -> Decision:
     rollout = so_far.rollout
     loaded = await edits.loaded(to_watch(so_far, deleted=False), copy)  # before `find` reads them
     may_seed = sorted(so_far.starting) if rollout.allows_live and so_far.live else []
-    started = await gather(wait_for_start(rollout, name, copy) for name in may_seed)
+    started = await gather(wait_for_start(rollout.states[name], copy[name]) for name in may_seed)
     found = await rewrites.find(rollout.changes, rollout.nodes, copy)
     trial = Trial(
         states=await edits.states_of(copy, {}),
@@ -58,17 +59,19 @@ async def with_baseline(so_far: Decision, baseline: Nodes) -> Decision:
     return Decision(rollout, replace(trial, loaded=loaded | dict(trial.loaded), at_stake=at_stake))
 
 
-async def wait_for_start(rollout: Observation, name: str, copy: Nodes) -> bool:
+async def wait_for_start(original: ServiceState, copy: NodeClient) -> bool:
     """Wait until a service is quiet, and past any `sleep` that its original has left behind.
 
     Return whether it got as far.
     """
-    original, retries = rollout.states[name], Retries(NOT_LISTENING, edits.LOAD_SECONDS)
+    retries = Retries(NOT_LISTENING, edits.LOAD_SECONDS)
     while True:
-        await edits.reads_of_start(copy[name])
-        state = (await edits.states_of({name: copy[name]}, {}))[name]
-        is_delayed = not {*state.sleeps} <= {*original.sleeps}
-        if state.is_idle or state.has_sockets or not is_delayed:
+        await edits.reads_of_start(copy)
+        state = await edits.state_of(copy)
+        delays = {*state.sleeps} - {*original.sleeps}
+        if state.has_sockets:  # a server's short sleeps are those of a loop
+            delays = {each for each in delays if not each.startswith("0")}
+        if state.is_idle or not delays:
             return True
         if not await retries.wait():  # or the original is in a loop, seen between two sleeps
             return not original.is_idle
