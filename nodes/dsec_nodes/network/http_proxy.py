@@ -21,7 +21,7 @@ REACH_SECONDS = 15
 MAX_ANSWER_BYTES = 16 << 10
 _LOCAL_DOMAINS = ("localhost", "localdomain", "local", "internal", "arpa")
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
-_NEEDS_PASSWORD = 407
+_NEEDS_PASSWORD = (401, 407)  # Tinyproxy answers a wrong one with the first
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class HttpProxy:
             answer += byte
         if not (found := _STATUS.match(answer)):
             raise OSError("it did not answer in HTTP")
-        if int(found[1]) == _NEEDS_PASSWORD:
+        if int(found[1]) in _NEEDS_PASSWORD:
             raise OSError("it wants a user and a password that it knows")
         return int(found[1])
 

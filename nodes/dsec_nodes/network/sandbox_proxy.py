@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from ipaddress import IPv4Address
 from typing import Any
 
@@ -208,8 +209,9 @@ class SandboxProxy:
         except OSError as error:
             self._on_fault(f"the site's HTTP proxy failed: {str(error) or 'it did not answer'}")
             raise ConnectionRefusedError from error
-        if status // 100 != 2:
+        if status == HTTPStatus.FORBIDDEN:
             self._on_denial(f"{host}:{port} (the HTTP proxy answered {status})")
+        if status // 100 != 2:
             raise ConnectionRefusedError
 
     async def _reach(self, outer: socket.socket, proxy: http_proxy.HttpProxy) -> None:
