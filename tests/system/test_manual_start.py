@@ -49,3 +49,16 @@ def test_only_a_sandbox_that_asked_for_it_is_controlled(client):
         sandbox.start_main()
     with pytest.raises(dsec.InvalidRequest, match="cannot go with `savepoints`"):
         client.create("busybox", command="true", manual_start=True, savepoints=True)
+
+
+def test_the_workload_cannot_end_a_run_that_only_waits_but_a_client_can(client):
+    with client.create("busybox", command=["sleep", "infinity"], manual_start=True) as sandbox:
+        sandbox.start_main()
+        sandbox.run("killall -9 sleep")
+        assert sandbox.process("main").wait().exit_code == 137
+        assert sandbox.run("echo on").text == "on\n"
+        sandbox.stop_main()
+        assert next(sandbox.watch_main()).state == "exited"
+        sandbox.start_main()
+        sandbox.process("main").signal(15)
+        assert next(it for it in sandbox.watch_main() if it.state == "exited").exit_code == 143

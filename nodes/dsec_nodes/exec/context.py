@@ -73,6 +73,9 @@ class ManualMainProcess(Protocol):
     @property
     def takes_commands(self) -> bool: ...
 
+    def note_signal(self) -> None:
+        """A client is about to signal it, so its death will not be the workload's doing."""
+
     async def start_main(self, asked_at: float) -> None: ...
 
     async def stop_main(self, signal: int | None, timeout: float | None) -> None: ...

@@ -134,6 +134,8 @@ async def _feed(executor: Executor, execution: Execution, action: steps.Feed) ->
 
 async def _signal(executor: Executor, execution: Execution, action: steps.Signal) -> None:
     context, init = executor.context, executor.init
+    if context.manual_main is not None and action.process == context.main_run:
+        context.manual_main.note_signal()
     if (target := context.live.get(action.process)) is not None:
         await target.start_logged.wait()
         with suppress(UnknownHandle):

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from dsec import InvalidRequest
 from dsec_gateways.docker.parsing import Filters, timestamp
+from dsec_gateways.server import break_off
 
 MAX_KEPT = 10_000
 _KINDS = ("container", "image", "network", "volume")
@@ -76,8 +77,7 @@ async def stream(request: web.Request) -> web.StreamResponse:
         with suppress(TimeoutError):
             async with asyncio.timeout(until and until - time.time()):
                 await events.wait(seen)
-    assert request.transport is not None
-    request.transport.abort()  # it has fallen behind, and must not take the stream for complete
+    break_off(request)  # it has fallen behind the events that are kept
     return response
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,6 +13,7 @@ import dsec
 from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.containers import find
 from dsec_gateways.docker.parsing import flag, rfc3339
+from dsec_gateways.docker.responses import streamed
 from dsec_gateways.server import json_response
 
 SAMPLE_SECONDS = 1.0
@@ -29,20 +32,19 @@ async def stats(request: web.Request) -> web.StreamResponse:
     container, is_stream = await find(request), flag(request, "stream", default=True)
     if is_stream and flag(request, "one-shot"):
         raise dsec.InvalidRequest("cannot have stream=true and one-shot=true")
+    if is_stream:
+        return await streamed(request, _samples(container), {"Content-Type": "application/json"})
     sample = await _sample(container, None)
-    if not is_stream:
-        has_second = container.is_running and not flag(request, "one-shot")
-        return json_response(await _sample(container, sample) if has_second else sample)
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    await response.prepare(request)
+    has_second = container.is_running and not flag(request, "one-shot")
+    return json_response(await _sample(container, sample) if has_second else sample)
+
+
+async def _samples(container: Container) -> AsyncGenerator[bytes, None]:
+    sample = None
     while not container.removed:
-        await response.write(msgspec.json.encode(sample) + b"\n")
+        with suppress(dsec.SandboxEnded):  # it is being removed
+            yield msgspec.json.encode(sample := await _sample(container, sample)) + b"\n"
         await asyncio.sleep(SAMPLE_SECONDS)
-        try:
-            sample = await _sample(container, sample)
-        except dsec.Error:  # it has ended, or its node is away
-            break
-    return response
 
 
 async def _sample(container: Container, last: Document | None) -> Document:

@@ -1,6 +1,8 @@
 """The same requests about a container's life get the same answers from Docker and the gateway."""
 
 import re
+import shlex
+import subprocess
 import time
 from contextlib import closing
 
@@ -10,7 +12,7 @@ import pytest
 from dsec_layers.busybox import write_busybox_tar
 from tests.cluster import Cluster, until
 from tests.gateways.gateway import gateway
-from tests.parity.engine import Engine
+from tests.parity.engine import PROGRAMS, Engine
 
 pytestmark = pytest.mark.parity
 
@@ -23,8 +25,21 @@ READY = {"Test": ["CMD", "test", "-e", "/ready"], "Interval": 10**8}
 class Side:
     """Sends raw requests, and gives each answer without what differs between any two engines."""
 
-    def __init__(self, api):
-        self.api = api
+    def __init__(self, api, host):
+        self.api, self._host = api, host
+
+    def command(self, line):
+        """What the `docker` command gives, without the engine's frames around a start error."""
+        done = subprocess.run(
+            [PROGRAMS / "usr/bin/docker", *shlex.split(line)],
+            env={"DOCKER_HOST": self._host},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        said = re.sub("failed to create task.*runc create failed: ", "", done.stderr)
+        return line, done.returncode, re.sub("[0-9a-f]{64}", "ID", done.stdout + said)
 
     def send(self, method, path, body=None, **query):
         answer = self.api.request(method, self.api._url(path), json=body, params=query)
@@ -76,7 +91,7 @@ def sides(tmp_path_factory):
             closing(docker.APIClient(engine.host, version="1.45")) as real,
             closing(docker.APIClient(ours.variables["DOCKER_HOST"], version="1.45")) as own,
         ):
-            yield Side(real), Side(own)
+            yield Side(real, engine.host), Side(own, ours.variables["DOCKER_HOST"])
 
 
 def states(side):
@@ -218,9 +233,42 @@ def events(side):
         yield each["Action"], each["from"], each["Actor"]["Attributes"], sorted(each)
 
 
+COMMANDS = """
+run --rm plain sh -c 'echo hi; exit 3'
+run --rm plain absent
+run --rm plain /etc
+run --rm -u nope plain true
+run --rm -m 32m --memory-swap 32m plain tail /dev/zero
+run --rm --entrypoint '' plain echo x
+run --rm --entrypoint echo plain y
+run --rm --read-only --tmpfs /x --mount type=tmpfs,dst=/y plain touch /x/a /y/a /z
+run --name once -w /made plain pwd
+start -a once
+run --name once plain true
+exec once true
+wait once
+run -d --rm --name kept -e X=1 -m 64m --cpus 0.5 --expose 81 plain sleep infinity
+exec kept sh -c 'echo $X; killall -9 sleep; true'
+exec kept true
+pause kept
+exec kept true
+unpause kept
+restart -t 0 kept
+ps -a --format '{{.Names}} {{.State}} {{.Command}} {{.Image}} {{.Ports}}'
+stats --no-stream --format '{{.Name}} {{.PIDs}}' kept
+inspect -f '{{.State.Status}} {{.HostConfig.Memory}} {{.NetworkSettings.Ports}}' kept
+rm once kept
+rm -f kept
+"""
+
+
+def the_command(side):
+    return map(side.command, COMMANDS.strip().splitlines())
+
+
 SCENARIOS = [
     *(states, running, signals, failed_starts, refused_creates),
-    *(restart_policies, out_of_memory, listing, settings, events),
+    *(restart_policies, out_of_memory, listing, settings, events, the_command),
 ]
 
 

@@ -1,6 +1,7 @@
 """Supervises a main process that a client starts and stops, as Docker does a container's."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -26,7 +27,9 @@ class ManualSupervisor(Supervisor):
         super().__post_init__()
         self._context.manual_main = self
         self._starting = asyncio.Lock()
-        self._stopping = False
+        self._stopping = self._signalled = False
+        command = main_process.command_of(self._context.spec, self._context.image)
+        self._only_waits = main_process.only_waits(command)
 
     def start(self, timeout: float) -> None:
         if self._context.journal.main_status() is None:
@@ -37,6 +40,22 @@ class ManualSupervisor(Supervisor):
     @property
     def takes_commands(self) -> bool:
         return self.status.state == "running" and self._is_running()
+
+    def note_signal(self) -> None:
+        self._signalled = True
+        self.composition.notify()
+
+    def _is_running(self) -> bool:
+        """One that only waits counts as running even after the workload has killed it.
+
+        In Docker it would be PID 1, which an agent's `pkill sleep` or `kill -9 -1` cannot end.
+        """
+        if super()._is_running():
+            return True
+        if not self._only_waits or self._stopping or self._signalled:
+            return False
+        run = self._context.lookup(run_id(self.status.restarts))
+        return run is not None and (run.result is None or run.result.outcome == "signalled")
 
     async def start_main(self, asked_at: float) -> None:
         async with self._starting:
@@ -57,6 +76,7 @@ class ManualSupervisor(Supervisor):
             timeout = main_process.STOP_SECONDS if spec.stop_timeout is UNSET else spec.stop_timeout
         async with self._starting:
             self._stopping, run = True, self.status.run
+            self.composition.notify()
             if run and self.status.state == "restarting":
                 self._tasks["runs"].cancel()
                 run = replace(run, retries=run.retries + 1)
@@ -92,6 +112,9 @@ class ManualSupervisor(Supervisor):
             if self.status.state == "running":
                 self._spawn("watch", self._watch())
                 result = await self._result()
+                if self._is_running():
+                    await self._until(lambda: not self._is_running())
+                    result = replace(result, ended_at=round(time.time(), 6))
                 self._tasks["watch"].cancel()
                 await end_commands(self._context, self.session.executor.init)
                 self._record_end(result)
@@ -111,7 +134,7 @@ class ManualSupervisor(Supervisor):
     async def _launch(self, retries: int) -> None:
         """Begin the next run, and raise unless its program is executed."""
         context, before = self._context, self.status
-        restarts = before.run.number if before.run else 0
+        restarts, self._signalled = before.run.number if before.run else 0, False
         state = "created" if before.state == "created" else "exited"
         try:
             await self._begin(await self._action(), restarts)
