@@ -35,6 +35,8 @@ def move(kind, id, node="n", attempt=1, deadline=None):
         ev.Failed: [node, attempt, PROBLEM],
         ev.MainChanged: [node, attempt, MainStatus(state="running", ready=True)],
         ev.MainFailed: [node, attempt, PROBLEM, Usage(1.5, 10.0)],
+        ev.NetworkJoined: [node, attempt, "net", "10.0.0.2", ("a",)],
+        ev.NetworkLeft: [node, attempt, "net"],
         ev.Stopped: [node, attempt, Usage(1.5, 10.0)],
         ev.Lost: [node, attempt, "its init died"],
         ev.Recovering: [node, attempt, "its node was silent"],

@@ -41,7 +41,7 @@ def leave(
     state: State, event: ev.NetworkLeft, request: Request, sandbox: Sandbox
 ) -> SetAside | None:
     current = sandbox.current_addresses
-    if request.spec.member or event.network not in current:
+    if request.spec.member:
         return SetAside.WRONG_STATE
     sandbox.later_addresses = {key: each for key, each in current.items() if key != event.network}
     return None

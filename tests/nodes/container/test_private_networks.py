@@ -29,7 +29,7 @@ async def test_members_meet_and_another_agent_takes_their_network_over(backend, 
         params, endpoints, first = await join(earlier)
         interfaces = endpoints.interfaces()
         await earlier.leave(endpoints)  # now only the init holds the network
-        recovered = await later.recover(ref(params), params.spec, interfaces, first)
+        recovered = await later.recover(ref(params), params.spec, interfaces, {}, first)
         for _ in range(2):  # the second takes the place of the first
             other, endpoints, second = await join(later)
             assert "(172.18.0.3)" in await output(first, f"ping -c1 {other.name}")
