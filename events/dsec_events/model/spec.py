@@ -37,6 +37,8 @@ SHARED = ("member", "networks", "network_of")
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 GRADES = "dsec.grades"
 """The label by which a grader names the sandbox that it grades."""
+COLOCATE = "dsec.colocate"
+"""The label by which a sandbox asks for the node of the sandboxes and volumes with its value."""
 GRADING_ALLOWANCE = 2
 """Graders and their files may take a project up to this many times its quota. Otherwise rollouts
 that fill the quota would wait for each other's end in order to be graded."""

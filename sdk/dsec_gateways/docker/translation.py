@@ -1,6 +1,7 @@
 """Translates a container's config into the arguments of `create`. No I/O."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from dsec_gateways.docker.config import NANOSECONDS, Config, Health, HostConfig,
 GATEWAY = {"dsec.gateway": "docker"}
 NAME = "dsec.docker.name"
 """The label that has the name with which a container was created."""
+COLOCATE = "dsec.colocate"
 MAX_LABELS, MAX_LABEL_NAME, MAX_LABEL_VALUE = 56, 256, 1024
 """A container's labels are also its sandbox's as far as they fit, with room left for a fork's."""
 MAX_LOG_BYTES = 64 << 20
@@ -66,7 +68,13 @@ def _labels(name: str, config: Config, env: dict[str, str]) -> dict[str, str]:
         if 0 < len(key) <= MAX_LABEL_NAME and len(value) <= MAX_LABEL_VALUE
         if not key.startswith("dsec.") and "\0" not in key
     )
-    return {**dict(islice(fitting, MAX_LABELS)), **GATEWAY, NAME: name}
+    return {**dict(islice(fitting, MAX_LABELS)), **GATEWAY, NAME: name, **colocation(config.labels)}
+
+
+def colocation(labels: Mapping[str, str]) -> dict[str, str]:
+    """Keep a Compose project on one node, as its next container may tie any two of its parts."""
+    project = labels.get("com.docker.compose.project")
+    return {COLOCATE: project[:MAX_LABEL_VALUE]} if project else {}
 
 
 def _limits(host: HostConfig) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from dsec.compose.mounts import mebibytes
 from dsec_gateways.docker.events import EVENTS
 from dsec_gateways.docker.parsing import Filters, Message, body, flag, is_found_in, rfc3339
 from dsec_gateways.docker.state import CLIENT
+from dsec_gateways.docker.translation import COLOCATE, colocation
 from dsec_gateways.server import json_response
 
 ANONYMOUS = "com.docker.volume.anonymous"
@@ -107,7 +108,9 @@ async def ensure(
         name, labels = secrets.token_hex(32), {**labels, ANONYMOUS: ""}
     size_mb = size_mb or default_size_mb(await client.status())
     try:
-        info = await client.create_volume(name, size_mb=size_mb, labels=labels)
+        info = await client.create_volume(
+            name, size_mb=size_mb, labels={**labels, **colocation(labels)}
+        )
     except dsec.Conflict:  # another client was first
         return await client.get_volume(name)
     app[EVENTS].emit("volume", "create", name, driver="local")
@@ -158,7 +161,7 @@ def _document(info: dsec.VolumeInfo) -> dict[str, Any]:
         "Driver": "local",
         "Mountpoint": "",
         "CreatedAt": rfc3339(info.created_at),
-        "Labels": info.labels or None,
+        "Labels": {key: value for key, value in info.labels.items() if key != COLOCATE} or None,
         "Options": None,
         "Scope": "local",
     }

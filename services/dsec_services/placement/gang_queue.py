@@ -57,7 +57,9 @@ class GangQueue:
                     yield StopRequested(each.project, each.id, "failed", error.problem())
                 continue
             specs = [request.spec for request in requests]
-            possible = set(self._possible_nodes(distinct, pinned)) - reserved
+            possible = set(self._possible_nodes(distinct, pinned))
+            preferred = possible & {self._affinity.preferred_node(members[0])}
+            possible = (preferred or possible) - reserved
             if free := [n for n in sorted(possible) if not self._picker.obstacle(n, specs, now)]:
                 assert requests[0].image is not None  # it was resolved before it was admitted
                 node = self._picker.choose(free, requests[0].image)

@@ -13,6 +13,7 @@ from dsec_events.fold.verdicts import SetAside, Verdict
 from dsec_events.model import events as ev
 from dsec_events.model.errors import SandboxEnded, Unavailable
 from dsec_events.model.lifecycle import STARTING, Phase
+from dsec_events.model.spec import COLOCATE
 from dsec_events.model.state import Request, Sandbox, State, node_role
 from dsec_services import volume_names
 from dsec_services.placement.affinity import Affinity
@@ -139,7 +140,8 @@ class Placement(Service):
 
     def _update(self, request: Request, sandbox: Sandbox, now: float) -> None:
         self._dispatch.update(sandbox, now)
-        if request.spec.shared(sandbox.later_addresses) or request.spec.volumes:
+        spec = request.spec
+        if spec.shared(sandbox.later_addresses) or spec.volumes or COLOCATE in spec.labels:
             self._affinity.update(sandbox)
             if sandbox.phase is Phase.ENDED:
                 self._gangs.discard(sandbox)
