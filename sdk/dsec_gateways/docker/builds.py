@@ -27,7 +27,7 @@ from dsec_gateways.server import json_response
 _NETWORKS = {"": "open", "default": "open", "bridge": "open", "none": "none"}
 _CHANGES = ("CMD", "ENTRYPOINT", "ENV", "EXPOSE", "HEALTHCHECK", "LABEL", "ONBUILD", "STOPSIGNAL",
             "USER", "VOLUME", "WORKDIR")  # fmt: skip
-_NO_BUILDKIT = "dsec has only Docker's classic builder. Set DOCKER_BUILDKIT=0."
+NO_BUILDKIT = "dsec has only Docker's classic builder. Set DOCKER_BUILDKIT=0."
 
 routes = web.RouteTableDef()
 
@@ -62,7 +62,6 @@ async def build(request: web.Request) -> web.StreamResponse:
             if "aux" in message:
                 send({"stream": f"{message['aux']['ID']}\n"})
 
-        send({"stream": ""})  # a failure belongs in the stream
         await work(send_id)
 
     async with uploads.scratch_folder() as folder:
@@ -80,7 +79,7 @@ async def prune(request: web.Request) -> web.Response:
 @routes.post("/session")
 @routes.post("/grpc")
 async def buildkit(_: web.Request) -> web.Response:
-    raise web.HTTPNotImplemented(text=_NO_BUILDKIT)
+    raise web.HTTPNotImplemented(text=NO_BUILDKIT)
 
 
 @routes.post("/commit")
@@ -148,7 +147,7 @@ def _options(request: web.Request, references: list[str]) -> dict[str, Any]:
     """Return the arguments of `build_image`."""
     query = request.query
     if query.get("version", "1") != "1":
-        raise InvalidRequest(_NO_BUILDKIT)
+        raise InvalidRequest(NO_BUILDKIT)
     for name in ("remote", "extrahosts", "outputs"):
         if query.get(name, "") not in ("", "null", "[]"):
             raise InvalidRequest(f"dsec does not support `{name}` in a build")

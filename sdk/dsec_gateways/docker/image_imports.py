@@ -74,6 +74,8 @@ async def _pull(request: web.Request) -> web.StreamResponse:
     client = request.app[CLIENT]
     reference = joined(request.query["fromImage"], request.query.get("tag"))
     repository, _, tag = reference.rpartition("@" if "@" in reference else ":")
+    if repository == "moby/buildkit":  # what buildx turns to, and would run with privileges
+        raise InvalidRequest(builds.NO_BUILDKIT)
     login = _login(request.headers.get("X-Registry-Auth", ""))
 
     async def work(send: Send) -> None:

@@ -274,6 +274,10 @@ SCENARIOS = [
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_answers_are_the_same(sides, scenario):
+    compare(sides, scenario)
+
+
+def compare(sides, scenario):
     answers = []
     for side in sides:
         try:

@@ -1,0 +1,96 @@
+"""The real `docker compose` against the gateway: Debian's release, and the latest."""
+
+import json
+
+import pytest
+
+from tests.gateways.docker.programs import docker_gateway
+from tests.parity.engine import compose_program
+
+pytestmark = pytest.mark.slow
+
+COMPOSE = """
+services:
+  seed:
+    image: busybox
+    command: sh -c "echo stocked >/data/index.html"
+    volumes: ["data:/data"]
+    network_mode: none
+  api:
+    build: {context: api, args: {PORT: "8000"}}
+    depends_on: {seed: {condition: service_completed_successfully}}
+    healthcheck: {test: "wget -qO- localhost:8000", interval: 200ms}
+    volumes: ["data:/data:ro"]
+    networks: {back: {aliases: [stock]}}
+  web:
+    image: busybox
+    command: sh -c "wget -qO- stock:8000 && touch /ready && sleep 600"
+    depends_on: {api: {condition: service_healthy}}
+    healthcheck: {test: "test -e /ready", interval: 200ms}
+    environment: {RELEASE: "${RELEASE:-1}"}
+    links: ["api:linked"]
+    networks: [default, back]
+    volumes: ["/scratch"]
+networks:
+  back: {internal: true}
+volumes:
+  data:
+"""
+DOCKERFILE = """
+FROM busybox
+ARG PORT
+RUN printf '#!/bin/sh\\nexec httpd -f -p %s -h /data\\n' $PORT >/serve && chmod +x /serve
+CMD ["/serve"]
+"""
+
+
+@pytest.fixture(params=["debian", "latest"])
+def docker(request, cluster, tmp_path):
+    (tmp_path / "compose.yaml").write_text(COMPOSE)
+    (tmp_path / "api").mkdir()
+    (tmp_path / "api/Dockerfile").write_text(DOCKERFILE)
+    compose = compose_program() if request.param == "latest" else None
+    with docker_gateway(cluster, tmp_path, "--job", tmp_path.name, compose=compose) as docker:
+        yield docker
+
+
+def services(docker):
+    rows = map(json.loads, docker("compose", "ps", "--all", "--format=json").stdout.splitlines())
+    return {row["Service"]: row for row in rows}
+
+
+def test_a_project_comes_up_is_used_and_goes_down(docker, client, tmp_path):
+    docker("compose", "up", "--detach", "--wait")
+    first = services(docker)
+    assert {name: (row["State"], row["Health"]) for name, row in first.items()} == {
+        "seed": ("exited", ""),
+        "api": ("running", "healthy"),
+        "web": ("running", "healthy"),
+    }
+    assert docker("compose", "logs", "web").stdout.endswith("web-1  | stocked\n")
+    assert docker("compose", "exec", "web", "wget", "-qO-", "linked:8000").stdout == "stocked\n"
+    assert docker("compose", "exec", "web", "sh", "-c", "exit 3", check=False).returncode == 3
+    docker("compose", "cp", "api/Dockerfile", "web:/scratch/copy")
+
+    docker("compose", "up", "--detach", "--wait", RELEASE="2")
+    second = services(docker)
+    assert [first[name]["ID"] == second[name]["ID"] for name in ("api", "web")] == [True, False]
+    docker("compose", "cp", "web:/scratch/copy", "copy")
+    assert (tmp_path / "copy").read_text() == DOCKERFILE
+    once = docker("compose", "run", "--rm", "--no-deps", "web", "wget", "-qO-", "api:8000")
+    assert once.stdout == "stocked\n"
+
+    kinds = ("network", "volume", "image")
+    assert all(tmp_path.name in docker(kind, "ls").stdout for kind in kinds)
+    docker("compose", "down", "--volumes", "--rmi", "local")
+    assert client.list(job=tmp_path.name) == []
+    assert not any(tmp_path.name in docker(kind, "ls").stdout for kind in kinds)
+
+
+@pytest.mark.parametrize("docker", ["debian"], indirect=True)  # the latest needs a later buildx
+def test_a_client_that_wants_buildkit_is_told_what_to_set(docker):
+    assert docker("build", "--quiet", "api").stdout.startswith("sha256:")
+    del docker.env["DOCKER_BUILDKIT"]
+    for command in (["build", "api"], ["compose", "build"]):
+        done = docker(*command, check=False)
+        assert "Set DOCKER_BUILDKIT=0" in done.stdout + done.stderr
