@@ -1,5 +1,6 @@
-"""Other products' APIs through `dsec gateway`, beside the same work through the SDK."""
+"""Other products' APIs through `dsec gateway`, beside the SDK and beside Docker's own engine."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,18 +8,25 @@ import statistics
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import aiohttp
+import docker
 
 import dsec
 from benchmarks import functions, harness
 from benchmarks.harness import Figures, rate, say
+from dsec_layers.busybox import write_busybox_tar
 from tests.cluster import DSEC
+from tests.parity.engine import Engine
 
 ROUNDS = 3
 ROUND_SECONDS = 2.0
 WORKERS = 16
+CYCLE_WORKERS = 4
+EXECS = 60
+IMAGE = "plain"
 REQUEST = {
     "code": functions.SOLUTION,
     "stdin": functions.CASE,
@@ -68,14 +76,64 @@ async def run_code(client: dsec.AsyncClient, url: str) -> Figures:
     }
 
 
+def cycle(engine: docker.DockerClient, network: str) -> None:
+    """Create and start a container, run a command in it, and remove it."""
+    container = engine.containers.run(IMAGE, "sleep 1000", network_mode=network, detach=True)
+    execute(container)
+    container.remove(force=True)
+
+
+def execute(container: docker.models.containers.Container) -> None:
+    assert container.exec_run("echo hi") == (0, b"hi\n")
+
+
+async def docker_round(engine: docker.DockerClient) -> Figures:
+    async def in_a_thread(network: str, _: int) -> None:
+        await asyncio.to_thread(cycle, engine, network)
+
+    figures = {}
+    for network in ("bridge", "none"):
+        cycle(engine, network)
+        figures[f"cycles_per_second_{network}"] = await rate(
+            partial(in_a_thread, network),
+            CYCLE_WORKERS,
+            ROUND_SECONDS,
+        )
+    container = engine.containers.run(IMAGE, "sleep 1000", detach=True)
+
+    async def once() -> None:
+        execute(container)
+
+    figures["exec_ms"] = statistics.median(await harness.latencies_ms(once, EXECS))
+    container.remove(force=True)
+    return figures
+
+
+async def docker_api(client: dsec.AsyncClient, host: str, folder: Path) -> Figures:
+    write_busybox_tar(tar := folder / "plain.tar")
+    await client.import_image(tar, IMAGE)
+    rounds = defaultdict(list)
+    with Engine(networks=True) as real:
+        real.docker("import", tar, IMAGE)
+        for number in range(ROUNDS):
+            say(f"docker-py, round {number + 1} of {ROUNDS}")
+            for side, address in {"gateway": host, "docker": real.host}.items():
+                with contextlib.closing(docker.DockerClient(address, version="1.45")) as engine:
+                    for name, value in (await docker_round(engine)).items():
+                        rounds[f"{side}_{name}"].append(value)
+    return {name: statistics.median(each) for name, each in rounds.items()}
+
+
 async def measure(folder: Path, phases: list[str]) -> Figures:
     figures: Figures = {}
     with harness.cluster(folder / "home") as url, gateway(url) as variables:
         async with dsec.AsyncClient(url) as client:
             if "run_code" in phases:
                 figures |= await run_code(client, variables["SANDBOX_FUSION_URL"])
+            if "docker" in phases:
+                figures |= await docker_api(client, variables["DOCKER_HOST"], folder)
     return figures
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, measure, {"run_code": True})
+    harness.main(__doc__, measure, {"run_code": True, "docker": True})

@@ -51,6 +51,7 @@ class CommonOptions(TypedDict, total=False):
     stop_signal: str | int | None
     stop_timeout: float | str | None
     tty: bool
+    tty_size: Sequence[int]
     stdin_open: bool
     max_log_bytes: int
     ulimits: Mapping[str, main_process.Ulimit] | None

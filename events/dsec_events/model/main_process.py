@@ -19,6 +19,7 @@ FIELDS = (
     "stop_signal",
     "stop_timeout",
     "tty",
+    "tty_size",
     "stdin_open",
     "manual_start",
     "max_log_bytes",

@@ -171,6 +171,7 @@ _Argv = Annotated[tuple[_Word, ...], Meta(max_length=4096)]
 _Shells = Annotated[
     dict[Name, Annotated[_Word, Meta(max_length=MAX_SHELL_STATE)]], Meta(max_length=MAX_SHELLS)
 ]
+_Side = Annotated[int, Meta(ge=1, le=0xFFFF)]
 _RestartPolicy = Annotated[
     str, Meta(pattern=r"^(no|always|unless-stopped|on-failure(:[0-9]{1,9})?)\Z")
 ]
@@ -224,6 +225,8 @@ class Spec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, gc=Fal
     stop_signal: Name | int | UnsetType = UNSET
     stop_timeout: Annotated[float, Meta(ge=0, le=3600)] | UnsetType = UNSET
     tty: bool | UnsetType = UNSET
+    tty_size: tuple[_Side, _Side] | UnsetType = UNSET
+    """The rows and columns with which its terminal starts."""
     stdin_open: bool | UnsetType = UNSET
     manual_start: bool | UnsetType = UNSET
     """Whether a client starts and stops its main process, and commands run only beside that."""

@@ -24,7 +24,8 @@ async def read_output(context: SessionContext, call: node_calls.Output) -> bytes
             with suppress(UnknownHandle):  # it has just ended
                 progress = await execution.read(call.stdout, call.stderr, call.wait)
                 out, err = progress.stdout, progress.stderr
-                if out.data or err.data or progress.exit is None:
+                # A timed reader needs the result anyway, and that has the rest of the output.
+                if progress.exit is None or ((out.data or err.data) and not call.timed):
                     hold = node_calls.HOLD_SECONDS if call.hold else 0
                     marks = b""
                     if call.timed:

@@ -40,6 +40,7 @@ def options(name: str, given: Config, config: Config) -> dict[str, Any]:
         "user": config.user,
         "workdir": config.working_dir,
         "tty": config.tty,
+        "tty_size": config.tty and all(host.console_size) and host.console_size,
         "stdin_open": config.open_stdin,
         "healthcheck": _healthcheck(config.healthcheck),
         "restart": _restart(host.restart_policy, host.auto_remove),

@@ -250,11 +250,14 @@ class Supervisor:
         if check := main_process.healthcheck_of(spec, context.image):
             self._checker = HealthChecker(check, executor, self.clock, self._threads, self.activity)
         command = main_process.command_of(spec, context.image)
+        rows, columns = spec.tty_size or (24, 80)
         return Run(
             command=escape(command) if isinstance(command, str) else tuple(map(escape, command)),
             max_output=DEFAULT_OUTPUT_BYTES if spec.max_log_bytes is UNSET else spec.max_log_bytes,
             background=True,
             tty=bool(spec.tty),
+            rows=rows,
+            columns=columns,
             stdin=None if spec.stdin_open or spec.tty else Payload(0),
         )
 
