@@ -38,6 +38,8 @@ class Result:
     """The part of `duration` spent waiting for the platform, which `timeout` does not count."""
     sandbox_id: str = field(default="", repr=False)
     """The sandbox that has it as a `step`."""
+    not_started: bool = field(default=False, repr=False)
+    """Whether its program, user or directory was wrong, so that the exit code is dsec's."""
 
     @property
     def text(self) -> str:
@@ -68,5 +70,6 @@ def result_of(
         id=id,
         missing={unescape(path): why for path, why in ending.missing.items()},
         cpu_seconds=ending.cpu_seconds,
+        not_started=ending.not_started,
         uncounted_seconds=ending.uncounted_seconds,
     )

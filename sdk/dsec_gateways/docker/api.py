@@ -58,7 +58,8 @@ _EXTENSIONS: list[type[Extension]] = [
     execs.Execs,
     binds.Binds,  # last, as it needs to know all other mounts
 ]
-_PREFIXES = ("", r"/v{api_version:\d+\.\d+}")
+_PREFIXES = ("", f"/v{system.API_VERSION}", r"/v{api_version:\d+\.\d+}")
+"""The router looks up the usual version by its text, where it tries every pattern in turn."""
 
 
 def application(client: dsec.AsyncClient, job: str | None) -> web.Application:

@@ -26,6 +26,8 @@ MAX_KEPT = 2048
 _PREFIX = 32
 """So many digits of an exec's id are its container's, by which a later gateway finds it."""
 _ID = re.compile("[0-9a-f]{64}")
+_CANNOT_START, _NOT_FOUND = 126, 127
+"""The engine gives the first for a missing program too."""
 
 routes = web.RouteTableDef()
 
@@ -205,6 +207,8 @@ async def _follow(app: web.Application, it: Exec, connection: Connection | None)
                 offsets[source] = offset + len(data)
                 await connection.send(source, data)
         exit_code = await it.process.exit_code()
+        if exit_code == _NOT_FOUND and (await it.process.wait()).not_started:
+            exit_code = _CANNOT_START
         await binds.synchronize(app, it.container)
     except Exception as error:
         it.fault = error

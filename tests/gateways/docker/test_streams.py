@@ -43,7 +43,7 @@ def test_an_exec_is_one_step_with_its_output_and_its_exit_code(box, client):
     assert box.exec_run(["sh", "-c", script], **options) == (3, (b"b=c /tmp 7\n", b"bad\n"))
     (step,) = [each for each in client.get(box.id).steps() if len(each.id) == 64]
     assert (step.result.stdout.data, step.result.exit_code) == (b"b=c /tmp 7\n", 3)
-    assert [box.exec_run(name).exit_code for name in ("absent", "/etc/passwd")] == [127, 126]
+    assert [box.exec_run(name).exit_code for name in ("absent", "sh -c absent")] == [126, 127]
     assert box.exec_run("echo hi", stdout=False) == (0, b"")
     assert box.exec_run("tty", tty=True).output.startswith(b"/dev/pts/")
     assert box.exec_run("head -c 20000000 /dev/zero").output == bytes(20_000_000)
