@@ -29,7 +29,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     extra: dict[str, Any] = {}
     """What the extensions keep."""
     removed: bool = False
-    """Set for one whose sandbox had ended before."""
+    """Set for one whose sandbox did not end with its removal."""
 
 
 class Container:
@@ -142,7 +142,7 @@ class Container:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Keep `AutoRemove` waiting, while a client still gets the output."""
+        """Keep its sandbox past a removal, while a client still gets the output."""
         self.readers += 1
         try:
             yield
@@ -162,6 +162,10 @@ class Container:
     async def until_ended(self, run: int) -> None:
         """Wait until the end of a run, from 0, may be reported."""
         await self.until(lambda: self.runs > run + 1 or self.main.state != "running")
+
+    async def until_read(self) -> None:
+        while self.readers:
+            await self._changed.wait()
 
     async def until_removed(self) -> None:
         while not self.removed:

@@ -43,6 +43,7 @@ class Containers:
         self._ids: dict[str, str] = {}
         """By name, with the names that are reserved."""
         self._creating: set[str] = set()
+        self._hidden: set[str] = set()
         self._loaded = False
         self._adopting = asyncio.Lock()
 
@@ -113,6 +114,13 @@ class Containers:
         self._by_id.pop(container.id, None)
         self.release(container.name, container.id)
 
+    def hide(self, id: str) -> None:
+        """Pass over the sandbox of a removed container, while that is kept for its readers."""
+        self._hidden.add(id)
+
+    def unhide(self, id: str) -> None:
+        self._hidden.discard(id)
+
     def release(self, name: str, id: str) -> None:
         if self._ids.get(name) == id:
             del self._ids[name]
@@ -139,7 +147,7 @@ class Containers:
 
     def _is_ours(self, info: dsec.SandboxInfo) -> bool:
         """A fork has its parent's labels, but no record."""
-        return RECORD in info.annotations and info.job == self._job
+        return RECORD in info.annotations and info.job == self._job and info.id not in self._hidden
 
     def _is_new(self, info: dsec.SandboxInfo) -> bool:
         is_usable = info.main is not None and info.main.ready and info.state != "stopping"
@@ -154,6 +162,9 @@ class Containers:
             for row in await self._client.sql(_AMENDMENTS, [ids]):
                 id = row["sandbox_id"]
                 records[id] = amended(records[id], msgspec.json.decode(row["changes"]))
+        for id, record in records.items():
+            if record.removed and new[id].ended_at is None:
+                await sandboxes[id].stop()
         kept = [
             Container(sandboxes[id], new[id], record, self._events)
             for id, record in records.items()

@@ -32,6 +32,8 @@ SHORT_ID = 12
 STATUS_SECONDS = 10.0
 """How long the cluster's status is reused for the default limits."""
 FOREVER_SECONDS = 366 * 24 * 3600
+READERS_SECONDS = 0.5
+"""How long a removal waits for readers. After that it answers, and the sandbox stays for them."""
 _RETRY_SECONDS = 1.0
 _GONE = dsec.SandboxEnded, dsec.SandboxLost, dsec.NotFound
 
@@ -187,11 +189,26 @@ class Runtime:
                 if container.main.state in ("running", "restarting") and not container.fault:
                     await self.stop(container, "KILL", 0)
                 await self._tell(lambda each: each.removing(self._app, container))
-                await self._stop_sandbox(container)
+                if is_read := await _is_still_read(container):
+                    await container.amend(removed=True)
+                else:
+                    await self._stop_sandbox(container)
             except BaseException:
                 container.removing = False
                 raise
-            await self._forget(container, volumes=volumes)
+            if is_read:
+                self._app[CONTAINERS].hide(container.id)
+                self.spawn(self._stop_after_readers(container, volumes=volumes))
+            else:
+                await self._tell(lambda each: each.removed(self._app, container, volumes))
+            self._forget(container)
+
+    async def _stop_after_readers(self, container: Container, *, volumes: bool) -> None:
+        await container.until_read()
+        with suppress(dsec.Unavailable):  # the next gateway then stops it
+            await self._stop_sandbox(container)
+            self._app[CONTAINERS].unhide(container.id)
+            await self._tell(lambda each: each.removed(self._app, container, volumes))
 
     async def _stop_sandbox(self, container: Container) -> None:
         with suppress(*_GONE):
@@ -200,19 +217,18 @@ class Runtime:
             else:
                 await container.sandbox.stop()
 
-    async def _forget(self, container: Container, *, volumes: bool) -> None:
+    def _forget(self, container: Container) -> None:
         follower = self._followers.pop(container.id, None)
         if follower is not None and follower is not asyncio.current_task():
             follower.cancel()
         self._app[CONTAINERS].drop(container)
-        await self._tell(lambda each: each.removed(self._app, container, volumes))
         container.removed = True
         container.emit("destroy")
         container.notify()
 
     def _auto_remove(self, container: Container) -> None:
         async def remove() -> None:
-            await container.until(lambda: not container.readers)
+            await container.until_read()
             while not container.is_running:
                 try:
                     return await self.remove(container, volumes=True)
@@ -272,7 +288,8 @@ class Runtime:
         container.notify()
         if is_stopped and not container.removing:
             container.removing = True
-            await self._forget(container, volumes=False)
+            await self._tell(lambda each: each.removed(self._app, container, False))
+            self._forget(container)
         else:
             self._auto_remove(container)
 
@@ -286,6 +303,16 @@ class Runtime:
 
 
 RUNTIME = web.AppKey("runtime", Runtime)
+
+
+async def _is_still_read(container: Container) -> bool:
+    """docker-py's `run` opens the logs, removes the container, and only then reads them."""
+    if not container.runs or container.fault:
+        return False
+    with suppress(TimeoutError):
+        async with asyncio.timeout(READERS_SECONDS):
+            await container.until_read()
+    return container.readers > 0
 
 
 def _was_started(container: Container, runs: int) -> bool:

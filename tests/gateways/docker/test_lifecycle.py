@@ -68,6 +68,14 @@ def test_a_container_keeps_its_files_from_one_run_to_the_next(engine, client):
     ]
 
 
+@pytest.mark.parametrize("lines", [1, 30_000], ids=["read at once", "too much for the socket"])
+def test_logs_that_are_open_outlive_the_removal(engine, client, lines):
+    name = new_id()
+    output = engine.containers.run("busybox", ["seq", "-w", str(lines)], name=name, remove=True)
+    assert [*map(int, output.split())] == [*range(1, lines + 1)]
+    until(lambda: not client.list(labels={"dsec.docker.name": name}))
+
+
 def test_a_missing_program_fails_the_start_and_not_the_create(engine):
     container = engine.containers.create("busybox", ["absent"])
     with pytest.raises(APIError, match='"absent": executable file not found'):
