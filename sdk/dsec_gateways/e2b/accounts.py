@@ -1,8 +1,10 @@
 """A sandbox's users and groups. envd finds relative paths from a user's home."""
 
 import posixpath
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import dsec
 from dsec.concurrency import gather
@@ -10,6 +12,7 @@ from dsec_gateways.e2b.errors import Code, Failure
 
 ROOT = "0:0"
 """envd reads and writes files as root, whichever user asks. That user owns what it creates."""
+BASH = "/bin/bash"
 MAX_FILE_BYTES = 1 << 20
 
 
@@ -36,7 +39,8 @@ class Account:
 class Accounts:
     """What the account files said when they were read. The workload may have written anything."""
 
-    def __init__(self, passwd: bytes, group: bytes) -> None:
+    def __init__(self, passwd: bytes, group: bytes, has_bash: bool = False) -> None:
+        self.has_bash = has_bash
         self._users = [
             Account(row[0], int(row[2]), int(row[3]), "/" + row[5].lstrip("/"))
             for row in _rows(passwd)
@@ -62,7 +66,22 @@ async def read_accounts(sandbox: dsec.AsyncSandbox) -> Accounts:
             return await sandbox.read(path, user=ROOT, max_bytes=MAX_FILE_BYTES)
         return b""
 
-    return Accounts(*await gather(map(read, ("/etc/passwd", "/etc/group"))))
+    calls: list[Coroutine[Any, Any, Any]] = [
+        read("/etc/passwd"),
+        read("/etc/group"),
+        exists(sandbox, BASH),
+    ]
+    return Accounts(*await gather(calls))
+
+
+async def exists(sandbox: dsec.AsyncSandbox, path: str) -> bool:
+    try:
+        await sandbox.stat(path, user=ROOT)
+    except dsec.Error as error:
+        if error.reason not in ("ENOENT", "ENOTDIR"):
+            raise
+        return False
+    return True
 
 
 def _rows(content: bytes) -> list[list[str]]:

@@ -34,6 +34,9 @@ from dsec_gateways.e2b.templates import Templates
 from dsec_gateways.e2b.uploads import Uploads
 from dsec_gateways.server import Tasks, Token
 
+CLIENT_CONNECTIONS = 20_000
+"""The SDKs open 200, with 100 streams of HTTP/2 on each. Without TLS, a stream needs its own."""
+
 _MODULES = (lifecycle, listing, template_routes, processes, filesystem, watchers, transfers)
 
 
@@ -60,8 +63,13 @@ def add_to(app: web.Application, client: AsyncClient, job: str | None, token: To
 
 
 def variables(origin: str, token: Token) -> dict[str, str]:
-    api_key = Credentials(token).api_key
-    return {"E2B_API_URL": origin, "E2B_SANDBOX_URL": origin, "E2B_API_KEY": api_key}
+    return {
+        "E2B_API_URL": origin,
+        "E2B_SANDBOX_URL": origin,
+        "E2B_API_KEY": Credentials(token).api_key,
+        "E2B_MAX_CONNECTIONS": str(CLIENT_CONNECTIONS),
+        "E2B_ENVD_RPC_CONNECTIONS": str(CLIENT_CONNECTIONS),
+    }
 
 
 @web.middleware

@@ -132,6 +132,8 @@ async def create(request: web.Request) -> web.Response:
             **options,
         )
         sandbox = await app[SANDBOXES].add(handle, is_new=not key)
+        if template.info and not (key or template.settings.starts or record.volumes):
+            await app[SANDBOXES].learn_accounts(sandbox, template.info.layers)  # nothing has run
     except asyncio.CancelledError:
         if not key:  # nobody has seen the id, so nobody else would stop it
             app[TASKS].start(_abandon(app[CLIENT], record.id))

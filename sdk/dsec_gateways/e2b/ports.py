@@ -115,10 +115,12 @@ async def _receive(request: web.Request, connection: dsec.AsyncPortConnection) -
         while data:
             await request.writer.write(data)
             data = await connection.read()
+        if request.transport:
+            request.transport.close()
     except (dsec.Error, ConnectionError):
-        break_off(request)
-    if request.transport:
-        request.transport.close()
+        pass
+    finally:
+        break_off(request)  # unless it is closing. An answer may have no length but its end
 
 
 class _Upgraded(asyncio.StreamReader):

@@ -8,15 +8,13 @@ from typing import Annotated
 from msgspec import Meta, field
 
 import dsec
-from dsec.concurrency import gather
 from dsec_gateways.e2b import connect
-from dsec_gateways.e2b.accounts import ROOT
+from dsec_gateways.e2b.accounts import BASH, exists
 from dsec_gateways.e2b.commands import Command
 from dsec_gateways.e2b.errors import Code, Failure, unsupported
 from dsec_gateways.e2b.messages import Message
 from dsec_gateways.e2b.routes import Call, Routes
-
-BASH = "/bin/bash"
+from dsec_gateways.e2b.state import SANDBOXES
 
 _SIGNALS = {"SIGNAL_SIGKILL": 9, 9: 9, "SIGNAL_SIGTERM": 15, 15: 15}
 _BY_SIGNAL = 128
@@ -86,8 +84,8 @@ class Update(Selecting, frozen=True):
 @routes.server_stream("process.Process/Start", Start)
 async def start(call: Call, asked: Start, send: connect.Send) -> None:
     config, size = asked.process, (asked.pty or Terminal()).size
-    program, cwd = await gather([_program(call, config.cmd), _directory(call, config.cwd)])
-    name = (await call.account()).name
+    name, cwd = (await call.account()).name, await _directory(call, config.cwd)
+    program = await _program(call, config.cmd)
     command = await call.sandbox.commands.start(
         [program, *config.args],
         asked.tag,
@@ -118,6 +116,7 @@ async def list_processes(call: Call, _: Message) -> object:
             {"tag": command.tag} if command.tag else {}
         )
 
+    await call.request.app[SANDBOXES].get(call.sandbox.id, fresh=True)  # it may have ended
     return {"processes": [*map(describe, await call.sandbox.commands.running())]}
 
 
@@ -172,29 +171,18 @@ async def update(call: Call, asked: Update) -> object:
 
 async def _program(call: Call, program: str) -> str:
     """The SDKs ask for Bash, which E2B installs in every template. Here an image may lack it."""
-    sandbox = call.sandbox
-    if program == BASH and not sandbox.has_bash:
-        sandbox.has_bash = await _exists(call, BASH)
-        return BASH if sandbox.has_bash else "/bin/sh"
-    return program
+    accounts = call.sandbox.accounts
+    if program != BASH or (accounts and accounts.has_bash):
+        return program
+    return BASH if await exists(call.sandbox.handle, BASH) else "/bin/sh"
 
 
 async def _directory(call: Call, given: str | None) -> str:
     """A missing directory is an error in E2B, and would be an exit code here."""
     cwd = await call.resolve(given)
-    if (given or call.user) and not await _exists(call, cwd):
+    if (given or call.user) and not await exists(call.sandbox.handle, cwd):
         raise Failure(Code.INVALID, f"cwd {cwd!r} does not exist")
     return cwd
-
-
-async def _exists(call: Call, path: str) -> bool:
-    try:
-        await call.sandbox.handle.stat(path, user=ROOT)
-    except dsec.Error as error:
-        if error.reason not in ("ENOENT", "ENOTDIR"):
-            raise
-        return False
-    return True
 
 
 async def _find(call: Call, asked: Selecting) -> Command:

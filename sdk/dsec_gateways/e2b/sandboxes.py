@@ -28,6 +28,7 @@ ANNOTATION = "e2b"
 DEFAULT_TIMEOUT_SECONDS = 300
 MAX_TIMEOUT_SECONDS = 30 * 24 * 3600
 HELD_SECONDS = 330 * 24 * 3600
+MAX_CACHED_IMAGES = 1024
 
 _MIN_LIFETIME_SECONDS = 0.001
 _RECHECK_SECONDS = 5.0
@@ -69,7 +70,6 @@ class Sandbox:
         self.info = info
         self.record = record
         self.commands = commands
-        self.has_bash = False
         self.accounts: Accounts | None = None
         self.known_network: Network | None = None
         self.changing = asyncio.Lock()
@@ -123,6 +123,7 @@ class Sandboxes:
         self._job = job
         self._tasks = tasks
         self._known: dict[str, Sandbox] = {}
+        self._accounts: dict[tuple[str, ...], Accounts] = {}
         self._adopted = asyncio.Event()
 
     async def adopt_all(self) -> None:
@@ -157,6 +158,14 @@ class Sandboxes:
             sandbox.known_network = record.network if is_new else None
         self._observe(sandbox, info)
         return sandbox
+
+    async def learn_accounts(self, sandbox: Sandbox, layers: tuple[str, ...]) -> None:
+        """Give a new sandbox its image's accounts, so that its first call need not read them."""
+        if layers not in self._accounts:
+            if len(self._accounts) >= MAX_CACHED_IMAGES:
+                del self._accounts[next(iter(self._accounts))]
+            self._accounts[layers] = await read_accounts(sandbox.handle)
+        sandbox.accounts = self._accounts[layers]
 
     async def get(self, id: str, *, fresh: bool = False) -> Sandbox:
         """Find a sandbox that is running or paused."""

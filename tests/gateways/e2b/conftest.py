@@ -18,7 +18,7 @@ JOB = "e2b-tests"
 def point_at(process, monkeypatch):
     for name in [name for name in os.environ if name.startswith("E2B_")]:
         monkeypatch.delenv(name)
-    for name in ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_API_KEY"):
+    for name in [name for name in process.variables if name.startswith("E2B_")]:
         monkeypatch.setenv(name, process.variables[name])
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.setenv(name, "127.0.0.1,localhost")

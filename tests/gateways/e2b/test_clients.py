@@ -41,8 +41,28 @@ def test_the_javascript_sdk(folder, version):
     subprocess.run(["node", "tour.mjs", name], cwd=folder, check=True)
 
 
-def test_the_default_template_has_a_user_with_sudo():
-    with Sandbox.create(allow_internet_access=False) as sandbox:
+def test_more_commands_run_at_once_than_the_sdks_own_limit_allows(small):
+    script = f"""
+import asyncio, e2b
+async def main():
+    async with await e2b.AsyncSandbox.create({small!r}, memory_mb=512) as sandbox:
+        waiting = [await sandbox.commands.run("exec sleep 99", background=True) for _ in range(210)]
+        print(len(await sandbox.commands.list()))
+        await asyncio.gather(*(each.disconnect() for each in waiting))
+asyncio.run(main())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=120) == b"210\n"
+
+
+@pytest.mark.parametrize("can_install", [True, False])
+def test_the_default_template_has_a_user_with_sudo(client, can_install):
+    if not can_install:
+        with client.create("python") as plain:
+            plain.remove("/usr/bin/apt-get")
+            plain.snapshot("without-apt")
+        e2b.Template.build(e2b.Template().from_image("without-apt"), "stand-in", memory_mb=512)
+    template = None if can_install else "stand-in"
+    with Sandbox.create(template, allow_internet_access=False) as sandbox:
         script = """set -e; echo $(whoami) $PWD $0 $(sudo whoami) $(sudo -u nobody whoami)
             A=1 sudo -E sh -c 'echo $A'; sudo -i pwd; echo a | sudo tee /etc/a; sudo B=2 printenv B
             touch /code/a /usr/local/bin/a"""
@@ -51,7 +71,7 @@ def test_the_default_template_has_a_user_with_sudo():
         with pytest.raises(e2b.CommandExitException):
             sandbox.commands.run("sudo -n whoami", user="nobody", cwd="/")
         info = sandbox.get_info()
-        assert (info.template_id, info.memory_mb) == ("base", 512)
+        assert (info.template_id, info.memory_mb) == (template or "base", 512)
 
 
 def test_an_agent_fixes_a_repository_and_its_history_has_every_step(client):

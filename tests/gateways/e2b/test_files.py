@@ -3,6 +3,7 @@ import io
 import random
 
 import e2b
+import httpx
 import pytest
 from e2b import AsyncSandbox, FileType
 
@@ -45,6 +46,15 @@ def test_a_large_file_goes_each_way_in_each_encoding(sandbox):
         sandbox.files.write("large", io.BytesIO(data), **options)
         assert b"".join(sandbox.files.read("large", format="stream")) == data
         sandbox.files.remove("large")
+
+
+def test_a_download_whose_sandbox_ends_does_not_look_complete(sandbox):
+    sandbox.commands.run("truncate -s 200M large")
+    chunks = sandbox.files.read("large", format="stream")
+    next(chunks)
+    sandbox.kill()
+    with pytest.raises(httpx.TransportError):
+        sum(map(len, chunks))
 
 
 def test_folders_are_made_listed_renamed_and_removed(sandbox):

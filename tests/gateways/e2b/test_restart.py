@@ -4,7 +4,7 @@ import e2b
 import pytest
 from e2b import Sandbox, SandboxState
 
-from tests.cluster import until
+from tests.cluster import Cluster, until
 from tests.gateways.e2b.conftest import http, point_at
 from tests.gateways.gateway import gateway
 
@@ -37,3 +37,19 @@ def test_a_killed_gateways_handles_commands_watchers_and_timers_go_on(cluster, s
         assert (info.metadata, info.network["deny_out"]) == ({"a": "b"}, ["203.0.113.1"])
         until(lambda: pausing.get_info().state == SandboxState.PAUSED)
         assert pausing.get_info().end_at.timestamp() <= time.time()
+
+
+@pytest.mark.slow
+def test_a_commands_output_is_complete_after_the_node_agent_and_the_bus_were_killed(monkeypatch):
+    with Cluster() as cluster, gateway(cluster, image=None) as process:
+        point_at(process, monkeypatch)
+        with Sandbox.create("busybox") as sandbox:
+            script = "seq 400000; read go; seq 400001 800000; exit 3"
+            started = sandbox.commands.run(script, background=True, stdin=True, timeout=0)
+            cluster.kill("node")
+            cluster.kill("nats")
+            started.send_stdin("\n")
+            with pytest.raises(e2b.CommandExitException) as ended:
+                started.wait()
+    is_complete = ended.value.stdout.split() == [*map(str, range(1, 800_001))]
+    assert (ended.value.exit_code, is_complete) == (3, True)
