@@ -8,6 +8,7 @@ import statistics
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +25,6 @@ from tests.parity.engine import Engine
 ROUNDS = 3
 ROUND_SECONDS = 2.0
 WORKERS = 16
-CYCLE_WORKERS = 4
 EXECS = 60
 IMAGE = "plain"
 REQUEST = {
@@ -87,16 +87,16 @@ def execute(container: docker.models.containers.Container) -> None:
     assert container.exec_run("echo hi") == (0, b"hi\n")
 
 
-async def docker_round(engine: docker.DockerClient) -> Figures:
+async def docker_round(engine: docker.DockerClient, threads: ThreadPoolExecutor) -> Figures:
     async def in_a_thread(network: str, _: int) -> None:
-        await asyncio.to_thread(cycle, engine, network)
+        await asyncio.get_running_loop().run_in_executor(threads, cycle, engine, network)
 
     figures = {}
     for network in ("bridge", "none"):
         cycle(engine, network)
         figures[f"cycles_per_second_{network}"] = await rate(
             partial(in_a_thread, network),
-            CYCLE_WORKERS,
+            WORKERS,
             ROUND_SECONDS,
         )
     container = engine.containers.run(IMAGE, "sleep 1000", detach=True)
@@ -113,13 +113,14 @@ async def docker_api(client: dsec.AsyncClient, host: str, folder: Path) -> Figur
     write_busybox_tar(tar := folder / "plain.tar")
     await client.import_image(tar, IMAGE)
     rounds = defaultdict(list)
-    with Engine(networks=True) as real:
+    with Engine(networks=True) as real, ThreadPoolExecutor(WORKERS) as threads:
         real.docker("import", tar, IMAGE)
         for number in range(ROUNDS):
             say(f"docker-py, round {number + 1} of {ROUNDS}")
             for side, address in {"gateway": host, "docker": real.host}.items():
-                with contextlib.closing(docker.DockerClient(address, version="1.45")) as engine:
-                    for name, value in (await docker_round(engine)).items():
+                engine = docker.DockerClient(address, version="1.45", max_pool_size=WORKERS)
+                with contextlib.closing(engine):
+                    for name, value in (await docker_round(engine, threads)).items():
                         rounds[f"{side}_{name}"].append(value)
     return {name: statistics.median(each) for name, each in rounds.items()}
 

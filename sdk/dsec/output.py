@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from dsec._transport.node_client import NodeClient
 from dsec_events.api import node_calls
+from dsec_events.model.steps import Ending
 
 Stream = Literal["stdout", "stderr"]
 
@@ -57,7 +58,7 @@ async def read_in_order(
         middle, end = spans.stdout.length, spans.stdout.length + spans.stderr.length
         out = Output("stdout", spans.stdout.offset, bytes(body[:middle]))
         err = Output("stderr", spans.stderr.offset, bytes(body[middle:end]))
-        marks = list(_MARK.iter_unpack(body[end : len(body) - (len(body) - end) % _MARK.size]))
+        marks = _parse_marks(body[end:])
         for chunk in in_order(out, err, marks, complete=spans.last):
             offsets[chunk.source] = chunk.offset + len(chunk.data)
             yield chunk
@@ -67,6 +68,21 @@ async def read_in_order(
             return
         if not follow and goal is None and marks:
             goal = sum(marks[-1][1:])
+
+
+def in_result(ending: Ending | None) -> list[TimedOutput] | None:
+    """Return all of a command's output, if its result has that inline."""
+    if ending is None or ending.exit_code is None or ending.problem is not None:
+        return None
+    out, err = (each.data if each else b"" for each in (ending.stdout, ending.stderr))
+    if (len(out), len(err)) != (ending.stdout_size, ending.stderr_size):
+        return None
+    chunks = Output("stdout", 0, out), Output("stderr", 0, err)
+    return list(in_order(*chunks, _parse_marks(ending.marks), complete=True))
+
+
+def _parse_marks(data: bytes | memoryview) -> list[tuple[int, ...]]:
+    return list(_MARK.iter_unpack(data[: len(data) - len(data) % _MARK.size]))
 
 
 def in_order(

@@ -10,7 +10,7 @@ from dsec.arguments import check
 from dsec.blocking import SyncWrapper, blocking
 from dsec.output import Output as Output
 from dsec.output import Stream as Stream
-from dsec.output import TimedOutput, read_in_order
+from dsec.output import TimedOutput, in_result, read_in_order
 from dsec.result import Result, result_of
 from dsec_events.api import node_calls
 from dsec_events.api.node_calls import StepState, escape, unescape
@@ -128,7 +128,7 @@ class AsyncProcess:
             if output.data:
                 yield output
 
-    def timed_output(
+    async def timed_output(
         self, stdout: int = 0, stderr: int = 0, *, follow: bool = True, hold: bool = False
     ) -> AsyncIterator[TimedOutput]:
         """Like `output`, but in the order in which the chunks were written, and with their times.
@@ -136,9 +136,14 @@ class AsyncProcess:
         Without `follow`, it ends with what has been written so far. With `hold`, a process that is
         far ahead waits for this reader, for up to 30 s at a time, so that no output is dropped.
         """
-        return read_in_order(
+        if not (stdout or stderr) and (known := in_result(self._state.result)) is not None:
+            for output in known:
+                yield output
+            return
+        async for output in read_in_order(
             self._node, self.id, (stdout, stderr), follow=follow, hold=hold, on_exit=self._note_exit
-        )
+        ):
+            yield output
 
     def _note_exit(self, code: int) -> None:
         self._exit_code = code

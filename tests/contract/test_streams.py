@@ -86,3 +86,14 @@ def test_an_archive_that_leads_outside_is_refused(box):
     header = tarfile.TarInfo("a/../../b").tobuf()
     with pytest.raises(dsec.InvalidRequest, match=r"has `\.\.`"):
         box.write_archive("/tmp", [header])
+
+
+@pytest.mark.slow
+def test_output_is_whole_when_its_marks_are_thinned_out(box):
+    script = "for n in $(seq 1500); do echo $n; usleep 20; echo $n >&2; usleep 20; done"
+    process = box.start(script)
+    assert process.exit_code() == 0
+    chunks, lines = list(process.timed_output()), "".join(f"{n + 1}\n" for n in range(1500))
+    for source in "stdout", "stderr":
+        assert b"".join(each.data for each in chunks if each.source == source) == lines.encode()
+    assert 100 < len(chunks) < 3000

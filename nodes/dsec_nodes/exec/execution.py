@@ -33,6 +33,8 @@ QUICK_SECONDS = 1.0
 LOSSLESS_KEPT_BYTES = 8 << 20
 """Large enough for the tail to hold all that a reader can be behind when the process ends."""
 
+_AT_ONCE_SECONDS = 0.01
+"""`QUICK_SECONDS` for a lossless command that has all its input, as its caller only reads."""
 _READ_BYTES = 4 * MAX_FEED
 _FULL_WINDOW_SECONDS = 0.02
 _MAX_FINAL_POLLS = 1024
@@ -118,7 +120,8 @@ class Execution:
                 handle = handle_of(action.shell, SHELLS)
                 spawn = Shell(self._init, handle, uncounted, self.shell_state).spawn
             if action.background:
-                wait = 0
+                is_followed = action.lossless and content is not None and inline
+                wait = _AT_ONCE_SECONDS if is_followed else 0
         stdin = await self.payloads.read(content, 0, content.size) if content and inline else b""
         self._writes_files, self._is_main = bool(program.files), program.main
         return await spawn(self._handle, program, stdin=stdin, wait=wait)

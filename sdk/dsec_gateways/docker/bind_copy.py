@@ -105,10 +105,11 @@ class Copy:
         for path in sorted(files):
             for attempts_left in reversed(range(_ATTEMPTS)):
                 try:
-                    with suppress(dsec.NotFound, dsec.NotADirectory):  # it has been removed since
-                        await self._read(place, path, files, host, theirs)
+                    await self._read(place, path, files, host, theirs)
                     break
-                except dsec.FileError as error:
+                except (dsec.FileError, dsec.NotFound) as error:
+                    if error.reason in ("ENOENT", "ENOTDIR"):  # it has been removed since
+                        break
                     if error.reason != "ENODATA" or not attempts_left:  # it shrank
                         raise
 

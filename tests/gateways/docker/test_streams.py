@@ -217,3 +217,13 @@ def test_a_gigabyte_passes_in_bounded_memory(cluster):
         assert peak_mb() - before < 100
         box.remove(force=True)
         engine.close()
+
+
+def test_a_sandbox_that_ends_gives_an_exec_an_error_and_no_exit_code(engine, client):
+    box = engine.containers.run("busybox", "sleep 1000", detach=True)
+    id = engine.api.exec_create(box.id, "sleep 1000")["Id"]
+    with closing(engine.api.exec_start(id, socket=True)) as stream:
+        client.get(box.id).stop()
+        assert {kind for kind, _ in frames_iter(stream, tty=False)} == {3}
+    with pytest.raises(docker.errors.APIError):
+        engine.api.exec_inspect(id)

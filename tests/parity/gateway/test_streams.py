@@ -25,6 +25,7 @@ SCRIPTS = {
         docker run --rm plain sh -c 'echo out; sleep 0.1; echo err >&2; exit 3'
         docker run --rm plain sh -c 'echo out; echo err >&2' 2>/dev/null
         seq 300000 | docker run --rm -i plain cat | cksum
+        yes | docker run --rm -i plain head -1 2>/dev/null
         docker run --rm -t plain sh -c 'echo a; echo b >&2' | od -c
         docker run --rm plain absent 2>/dev/null
         docker run --rm plain /etc 2>/dev/null
@@ -38,6 +39,7 @@ SCRIPTS = {
         docker run -d --name box -e A=1 -w /tmp plain sleep 100 >/dev/null
         docker exec -e B=2 -u 5:6 box sh -c 'echo $A $B $PWD $(id -u) $(id -g); exit 4'
         docker exec box cat; echo in | docker exec -i box cat
+        yes | docker exec -i box head -1 2>/dev/null
         docker exec -t box sh -c 'echo $TERM; test -t 0' | od -c
         docker exec box absent >/dev/null 2>&1
         docker exec box /etc >/dev/null 2>&1
