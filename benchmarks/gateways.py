@@ -91,7 +91,13 @@ async def docker_round(engine: docker.DockerClient, threads: ThreadPoolExecutor)
     async def in_a_thread(network: str, _: int) -> None:
         await asyncio.get_running_loop().run_in_executor(threads, cycle, engine, network)
 
-    figures = {}
+    container = engine.containers.run(IMAGE, "sleep 1000", detach=True)
+
+    async def once() -> None:
+        execute(container)
+
+    figures = {"exec_ms": statistics.median(await harness.latencies_ms(once, EXECS))}
+    container.remove(force=True)
     for network in ("bridge", "none"):
         cycle(engine, network)
         figures[f"cycles_per_second_{network}"] = await rate(
@@ -99,13 +105,6 @@ async def docker_round(engine: docker.DockerClient, threads: ThreadPoolExecutor)
             WORKERS,
             ROUND_SECONDS,
         )
-    container = engine.containers.run(IMAGE, "sleep 1000", detach=True)
-
-    async def once() -> None:
-        execute(container)
-
-    figures["exec_ms"] = statistics.median(await harness.latencies_ms(once, EXECS))
-    container.remove(force=True)
     return figures
 
 
