@@ -6,14 +6,17 @@ import json
 import os
 import statistics
 import subprocess
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import docker
+import e2b
 
 import dsec
 from benchmarks import functions, harness
@@ -26,6 +29,7 @@ ROUNDS = 3
 ROUND_SECONDS = 2.0
 WORKERS = 16
 EXECS = 60
+E2B_CYCLES = 100
 IMAGE = "plain"
 REQUEST = {
     "code": functions.SOLUTION,
@@ -124,6 +128,28 @@ async def docker_api(client: dsec.AsyncClient, host: str, folder: Path) -> Figur
     return {name: statistics.median(each) for name, each in rounds.items()}
 
 
+async def e2b_api(client: dsec.AsyncClient, variables: dict[str, str]) -> Figures:
+    """Both SDKs make the same sandbox, which has a network, and run the same login shell."""
+    os.environ |= {name: value for name, value in variables.items() if name.startswith("E2B_")}
+    times = defaultdict(list)
+
+    async def timed(name: str, call: Awaitable[Any]) -> Any:
+        began = time.perf_counter()
+        result = await call
+        times[name].append((time.perf_counter() - began) * 1000)
+        return result
+
+    say("a create, a command and a kill through E2B's SDK and through dsec's, in turns")
+    for _ in range(E2B_CYCLES):
+        theirs = await timed("e2b_create", e2b.AsyncSandbox.create("python"))
+        await timed("e2b_command", theirs.commands.run("echo a"))
+        await timed("e2b_kill", theirs.kill())
+        ours = await timed("sdk_create", client.create("python", network="open"))
+        await timed("sdk_command", ours.run(["/bin/bash", "-l", "-c", "echo a"]))
+        await timed("sdk_kill", ours.stop())
+    return {f"{name}_p50_ms": statistics.median(each) for name, each in times.items()}
+
+
 async def measure(folder: Path, phases: list[str]) -> Figures:
     figures: Figures = {}
     with harness.cluster(folder / "home") as url, gateway(url) as variables:
@@ -132,8 +158,10 @@ async def measure(folder: Path, phases: list[str]) -> Figures:
                 figures |= await run_code(client, variables["SANDBOX_FUSION_URL"])
             if "docker" in phases:
                 figures |= await docker_api(client, variables["DOCKER_HOST"], folder)
+            if "e2b" in phases:
+                figures |= await e2b_api(client, variables)
     return figures
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, measure, {"run_code": True, "docker": True})
+    harness.main(__doc__, measure, {"run_code": True, "docker": True, "e2b": True})

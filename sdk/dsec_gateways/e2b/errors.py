@@ -74,5 +74,7 @@ def failure_of(error: Exception) -> Failure:
 
 def sandbox_failure_of(error: Exception) -> Failure:
     """Like `failure_of`, inside a sandbox. One that dsec has forgotten is no missing file."""
+    if isinstance(error, dsec.Conflict):  # the SDKs take `already_exists` for success
+        return Failure(Code.INTERNAL, str(error))
     is_forgotten = isinstance(error, dsec.NotFound) and error.reason != "ENOENT"
     return gone(error) if is_forgotten else failure_of(error)

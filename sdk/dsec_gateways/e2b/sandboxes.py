@@ -134,6 +134,8 @@ class Sandboxes:
                     with suppress(Failure):
                         self._tasks.start((await self.get(info.id)).commands.adopt())
                 return
+            except dsec.Unauthorized:  # then it can have made none
+                return
             except dsec.Error as error:
                 log.warning("cannot list E2B's sandboxes yet: %s", error)
             finally:
