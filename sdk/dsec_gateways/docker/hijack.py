@@ -36,7 +36,13 @@ class Connection:
         await self.send("error", f"dsec: {error}\r\n".encode(errors="replace"))
 
     def close(self) -> None:
-        self._writer.close()
+        """Input that is left unread would make the end of the output an error for the client."""
+        if not self._writer.is_closing():
+            with _socket_of(self._writer.transport) as stream, suppress(OSError):
+                stream.shutdown(socket.SHUT_RD)
+                while stream.recv(_INPUT_BYTES, socket.MSG_DONTWAIT):
+                    pass
+            self._writer.close()
 
     async def forward_input(
         self, process: dsec.AsyncProcess, keys: DetachKeys, *, closes: bool, typed: bool
@@ -131,6 +137,10 @@ def _send_head(transport: asyncio.Transport, head: bytes) -> None:
     the buffer. On a Unix socket, a read ends at bytes that came with a descriptor, as unix(7) says.
     The kernel drops the descriptor, as no client asks for it.
     """
-    own = os.dup(transport.get_extra_info("socket").fileno())
-    with socket.socket(fileno=own) as stream, open(os.devnull, "rb", buffering=0) as nothing:
+    with _socket_of(transport) as stream, open(os.devnull, "rb", buffering=0) as nothing:
         socket.send_fds(stream, [head], [nothing.fileno()])
+
+
+def _socket_of(transport: asyncio.BaseTransport) -> socket.socket:
+    """A copy, as the transport's own allows neither sending nor receiving."""
+    return socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))

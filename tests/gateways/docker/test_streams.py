@@ -71,6 +71,13 @@ def test_input_may_end_before_the_output(box):
         assert drained(stream) == b"3000000\n"
 
 
+def test_output_ends_without_an_error_while_input_still_comes(box):
+    with closing(box.exec_run("head -c 1", stdin=True, socket=True).output) as stream:
+        with pytest.raises(BrokenPipeError):
+            stream._sock.sendall(b"y" * 100_000_000)
+        assert drained(stream) == b"y"
+
+
 def test_a_terminal_is_resized_and_detached_from_and_its_pid_can_be_killed(box, engine):
     id = engine.api.exec_create(box.id, "sh", stdin=True, tty=True)["Id"]
     with closing(engine.api.exec_start(id, tty=True, socket=True)) as stream:

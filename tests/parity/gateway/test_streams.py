@@ -22,7 +22,7 @@ pytestmark = pytest.mark.parity
 # Each line runs in one shell, with the real `docker` command. Its output and exit code are compared.
 SCRIPTS = {
     "run": r"""
-        docker run --rm plain sh -c 'echo out; sleep 0.1; echo err >&2; exit 3'
+        docker run --rm plain sh -c 'echo out; sleep 0.5; echo err >&2; exit 3'
         docker run --rm plain sh -c 'echo out; echo err >&2' 2>/dev/null
         seq 300000 | docker run --rm -i plain cat | cksum
         yes | docker run --rm -i plain head -1 2>/dev/null
@@ -67,7 +67,7 @@ SCRIPTS = {
     """,
     "binds": r"""
         mkdir s; echo 1 >s/a; echo 1 >file; chown 7:8 s/a
-        docker run --rm -v $PWD/s:/s -v $PWD/file:/f:ro plain sh -c 'stat -c %u:%g /s/a; mv /s/a /s/b; cat /f; echo >/f'
+        docker run --rm -v $PWD/s:/s -v $PWD/file:/f:ro plain sh -c 'exec 2>&1; stat -c %u:%g /s/a; mv /s/a /s/b; cat /f; echo >/f'
         docker run -d --name bound -u 9 -v $PWD/s:/s -v $PWD/new:/n plain sleep 100 >/dev/null
         docker exec bound touch /s/c; chmod 777 s; docker exec bound mkdir /s/c; stat -c '%n %a %u' s/* new
         docker cp file bound:/n/copied; cat new/copied; rm s/b; docker exec bound ls /s
