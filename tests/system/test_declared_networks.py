@@ -6,6 +6,7 @@ import pytest
 
 import dsec
 from tests.cluster import Cluster
+from tests.hosts import Deployment
 
 
 def test_a_declared_network_keeps_its_subnet_and_labels_until_it_is_removed(client):
@@ -102,3 +103,18 @@ def test_a_joined_network_outlives_the_node_agent():
         for name in (f"later-{first.id}", f"later-{second.id}", f"{first.id}.kept"):
             assert third.run(f"ping -c1 -W1 {name}").exit_code == 0
         assert first.info().addresses.keys() == {"kept", "later"}
+
+
+@pytest.mark.slow
+def test_a_sandbox_cannot_join_a_network_that_is_on_another_node():
+    with Deployment(servers=1) as deployment:
+        client = deployment.client
+        member = client.create("busybox", networks="far")
+        deployment.add_node("w1")
+        client.drain_node(member.info().node)
+        other = client.create("busybox")
+        with pytest.raises(dsec.InvalidRequest, match="is on node w1, and the network far on"):
+            other.join_network("far")
+        member.leave_network("far")
+        other.join_network("far")
+        assert client.get_network("far").nodes == ("w1",)

@@ -17,7 +17,7 @@ from dsec_gateways.docker import uploads
 from dsec_gateways.docker.config import Config
 from dsec_gateways.docker.containers import CONTAINERS
 from dsec_gateways.docker.events import EVENTS
-from dsec_gateways.docker.image_names import image_id, joined, new_untagged_name, set_tags
+from dsec_gateways.docker.image_names import image_id, joined, set_tags, temporary_name
 from dsec_gateways.docker.images import architecture
 from dsec_gateways.docker.parsing import body, flag, integer
 from dsec_gateways.docker.progress import Send, streamed
@@ -45,12 +45,14 @@ async def build(request: web.Request) -> web.StreamResponse:
 
         try:
             image = await client.build_image(
-                context, new_untagged_name(), file=dockerfile, progress=report, **options
+                context, temporary_name(), file=dockerfile, progress=report, **options
             )
         except dsec.Error as error:
             error.args = (str(error).replace(f"{context}/", ""),)
             raise
         await set_tags(client, image, references)
+        for leak in image.leaks:
+            report(f"warning: the image may give answers away. {leak}")
         send({"aux": {"ID": (id := image_id(image))}})
         report(f"Successfully built {id.removeprefix('sha256:')[:12]}")
         for reference in references:
@@ -88,7 +90,7 @@ async def commit(request: web.Request) -> web.Response:
     container = await request.app[CONTAINERS].find(request.query.get("container", ""))
     given, own = await body(request, Config), container.config
     lines, values = _instructions(given, own)
-    image = await container.sandbox.snapshot(new_untagged_name())
+    image = await container.sandbox.snapshot(temporary_name())
     labels = {**own.labels, **given.labels}
     image = await amend(request.app, image, [*lines, *changes], values, labels)
     await set_tags(request.app[CLIENT], image, references)

@@ -17,8 +17,8 @@ from dsec_gateways.docker.image_names import (
     find_by_name,
     image_id,
     joined,
-    new_untagged_name,
     set_tags,
+    temporary_name,
 )
 from dsec_gateways.docker.parsing import Message, decode
 from dsec_gateways.docker.progress import Send, streamed
@@ -51,7 +51,7 @@ async def load(request: web.Request) -> web.StreamResponse:
         for tags in await asyncio.to_thread(_saved_tags, archive):
             source = f"{archive}:{tags[0]}" if tags else archive
             references = [joined(each, None) for each in tags]
-            image = await client.import_image(source, new_untagged_name())
+            image = await client.import_image(source, temporary_name())
             await set_tags(client, image, references)
             request.app[EVENTS].emit("image", "load", id := image_id(image), name=id)
             for text in [f": {each}" for each in references] or [f" ID: {id}"]:
@@ -87,7 +87,7 @@ async def _pull(request: web.Request) -> web.StreamResponse:
         before: ImageInfo | None = await find_by_name(client, reference, make=False)
         try:
             image = await client.import_image(
-                f"docker://{reference}", new_untagged_name(), login=login, progress=report
+                f"docker://{reference}", temporary_name(), login=login, progress=report
             )
         except NotFound as error:  # clients know a missing image by these words
             raise NotFound(
@@ -107,7 +107,7 @@ async def _import(request: web.Request) -> web.StreamResponse:
     references, changes = builds.references_of(request), builds.changes_of(request)
 
     async def work(send: Send) -> None:
-        image = await request.app[CLIENT].import_image(archive, new_untagged_name())
+        image = await request.app[CLIENT].import_image(archive, temporary_name())
         image = await builds.amend(request.app, image, changes)
         await set_tags(request.app[CLIENT], image, references)
         request.app[EVENTS].emit("image", "import", id := image_id(image), name=id)

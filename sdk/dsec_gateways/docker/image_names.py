@@ -7,6 +7,7 @@ without a tag has a name that begins with `untagged:`.
 import hashlib
 import re
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,9 @@ from dsec import AsyncClient, ImageInfo, InvalidRequest, NotFound
 from dsec.images.oci.registry import is_reference, names_registry
 
 _UNTAGGED = "untagged:"
+_TEMPORARY = f"{_UNTAGGED}new-"
+_ABANDONED_SECONDS = 3600
+"""After this long, a temporary name is one that a killed gateway left, and a prune takes it."""
 _HUB = re.compile(r"^((index\.)?docker\.io/)?(library/(?=[^/]+$))?")
 _ID = re.compile(r"(?:sha256:)?([0-9a-f]{4,64})")
 
@@ -67,8 +71,9 @@ def stored_name(reference: str) -> str:
     return short if names_registry(short) else f"docker.io/{short}"
 
 
-def new_untagged_name() -> str:
-    return _UNTAGGED + secrets.token_hex(8)
+def temporary_name() -> str:
+    """Return a name to make an image under, until `set_tags`. No other request sees it."""
+    return _TEMPORARY + secrets.token_hex(8)
 
 
 def is_untagged(name: str) -> bool:
@@ -81,7 +86,9 @@ async def all_images(client: AsyncClient) -> list[DockerImage]:
     own = {familiar(info.name) for info in infos if not info.builtin}
     by_id: defaultdict[str, list[ImageInfo]] = defaultdict(list)
     for info in infos:
-        if not info.disk and not (info.builtin and familiar(info.name) in own):
+        is_recent = time.time() - info.tagged_at < _ABANDONED_SECONDS
+        is_hidden = info.builtin and familiar(info.name) in own
+        if not (info.disk or is_hidden or (is_recent and info.name.startswith(_TEMPORARY))):
             by_id[image_id(info)].append(info)
     return [DockerImage(id, names) for id, names in reversed(by_id.items())]
 
@@ -118,17 +125,23 @@ async def find_by_name(
 
 
 async def set_tags(client: AsyncClient, image: ImageInfo, references: Sequence[str]) -> None:
-    """Point references at an image. As in Docker, one that so loses its last tag keeps its id."""
+    """Point references at an image, and remove the names that it had only for lack of any.
+
+    As in Docker, an image that so loses its last tag can still be found by its id.
+    """
     id, images = image_id(image), await all_images(client)
     for each in images:
         is_replaced = each.id != id and each.references and {*each.references} <= {*references}
         if is_replaced and not each.info.builtin:
             with suppress(NotFound):
-                await client.tag_image(each.info.name, new_untagged_name())
-    for reference in references:
-        await client.tag_image(image.name, stored_name(reference))
-    infos = [info for each in images if each.id == id for info in each.infos]
-    for info in infos if references else infos[1:]:
-        if is_untagged(info.name):
-            with suppress(NotFound):
-                await client.remove_image(info.name)
+                await client.tag_image(each.info.name, _untagged_name(each.id))
+    known = [info.name for each in images if each.id == id for info in each.infos]
+    for name in [*map(stored_name, references)] or ([] if known else [_untagged_name(id)]):
+        await client.tag_image(image.name, name)
+    for name in filter(is_untagged, {image.name, *(known if references else ())}):
+        with suppress(NotFound):
+            await client.remove_image(name)
+
+
+def _untagged_name(id: str) -> str:
+    return _UNTAGGED + id.removeprefix("sha256:")

@@ -48,10 +48,12 @@ class Docker:
 
 
 @contextmanager
-def docker_gateway(cluster, folder, *flags, compose=None):
+def docker_gateway(cluster, folder, *flags, compose=None, **env):
     """Its gateway pulls nothing from Docker Hub, whatever a client asks."""
     (settings := folder / "registries.conf").write_text(
         '[[registry]]\nlocation="docker.io"\nblocked=true\n'
     )
-    with gateway(cluster, *flags, env={"CONTAINERS_REGISTRIES_CONF": str(settings)}) as process:
+    with gateway(
+        cluster, *flags, env=env | {"CONTAINERS_REGISTRIES_CONF": str(settings)}
+    ) as process:
         yield Docker(process.variables, folder, compose)

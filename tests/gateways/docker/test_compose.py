@@ -1,6 +1,7 @@
 """The real `docker compose` against the gateway: Debian's release, and the latest."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -94,3 +95,20 @@ def test_a_client_that_wants_buildkit_is_told_what_to_set(docker):
     for command in (["build", "api"], ["compose", "build"]):
         done = docker(*command, check=False)
         assert "Set DOCKER_BUILDKIT=0" in done.stdout + done.stderr
+
+
+def test_two_dozen_projects_come_up_at_once_within_a_small_quota(cluster, client, tmp_path):
+    service = {"image": "busybox", "command": "sleep 600", "volumes": ["data:/data", "/own"]}
+    project = {"services": {"one": service, "two": service}, "volumes": {"data": {}}}
+    (tmp_path / "compose.yaml").write_text(json.dumps(project))
+    url, names = client.create_project("composing", stored_mb=20_000), [f"p{n}" for n in range(24)]
+    with (
+        docker_gateway(cluster, tmp_path, DSEC_URL=url) as docker,
+        ThreadPoolExecutor(24) as threads,
+    ):
+        for words in (["up", "--detach", "--wait"], ["down", "--volumes"]):
+            for each in [threads.submit(docker, "compose", "-p", name, *words) for name in names]:
+                each.result()
+            volumes = docker("volume", "ls", "--quiet").stdout.split()
+            assert len(volumes) == (3 * len(names) if words[0] == "up" else 0)
+    client.remove_project("composing")

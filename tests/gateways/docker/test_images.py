@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import starmap
 
 import pytest
@@ -68,6 +69,13 @@ def test_an_image_that_loses_its_tag_stays_until_it_is_pruned(engine):
     deleted = engine.images.prune({"label": "prune"})["ImagesDeleted"]
     assert {each["Deleted"] for each in deleted} == {old.id, untagged.id}
     assert engine.images.list(filters={"label": "prune"}) == [new]
+
+
+def test_builds_of_one_image_at_once_all_get_their_tags(engine):
+    tags = [f"same:{number}" for number in range(8)]
+    with ThreadPoolExecutor(len(tags)) as threads:
+        list(threads.map(lambda tag: build(engine, b"FROM busybox\nLABEL same=1", tag=tag), tags))
+    assert [each.tags for each in engine.images.list(filters={"label": "same"})] == [tags]
 
 
 def test_a_build_that_cannot_be_done_says_why(engine, tmp_path):
