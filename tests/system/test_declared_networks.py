@@ -118,3 +118,16 @@ def test_a_sandbox_cannot_join_a_network_that_is_on_another_node():
         member.leave_network("far")
         other.join_network("far")
         assert client.get_network("far").nodes == ("w1",)
+
+
+def test_the_commands_declare_join_leave_and_remove_a_network(cluster, client):
+    cluster.dsec("network", "create", "typed", "--subnet", "10.6.0.0/24", "--label", "a=b")
+    with client.create("busybox") as sandbox:
+        assert cluster.dsec("network", "join", "typed", sandbox.id).stdout == "10.6.0.2\n"
+        assert "10.6.0.0/24" in cluster.dsec("network", "ls").stdout
+        cluster.dsec("network", "leave", "typed", sandbox.id)
+        assert "as 10.6.0.2 on typed" in cluster.dsec("history", sandbox.id).stdout
+        cluster.dsec("network", "rm", "typed")
+        replayed = cluster.dsec("replay", sandbox.id, check=False)
+        assert replayed.returncode == 0, replayed.stdout + replayed.stderr
+    assert "typed" not in [each.name for each in client.list_networks()]
