@@ -129,7 +129,7 @@ class Player:
         Return `None` if the recorded result came from the platform, and so cannot be compared.
         """
         assert step.result is not None
-        if isinstance(step.action, steps.Note):
+        if isinstance(step.action, steps.Note | steps.NetworkChange):
             return {}
         if step.id not in self._in_progress:
             never = Observed("the main process was not started again")
