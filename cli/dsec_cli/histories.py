@@ -34,6 +34,10 @@ def print_sandbox(
     history: History, summary: Summary, changes: Sequence[Mapping[str, Any]] = ()
 ) -> None:
     _print_timeline(f"Sandbox {history.id}", {"": _with_changes(timeline(history), changes)})
+    requests = (each for each in history.events if each.kind == "requested")
+    if labels := next((each.data["spec"].get("labels") for each in requests), None):
+        _heading("Labels")
+        _print_table(None, [(visible(name), visible(cut(labels[name]))) for name in labels])
     _heading("Where the time went")
     _print_time_shares(summary.spent)
     _heading(_end_of(summary))

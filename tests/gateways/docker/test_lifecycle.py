@@ -1,6 +1,6 @@
 """A container's life, through docker-py. `tests/parity/gateway/` compares it with the engine's."""
 
-import json
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -194,9 +194,9 @@ def test_a_restarted_gateway_has_all_that_it_had_and_the_log_has_no_key(cluster,
         with pytest.raises(NotFound):
             engine.containers.get("old")
         engine.containers.get("new").remove(force=True)
-    history = cluster.json("history", server.short_id)
-    assert history["id"] == server.id
-    assert "0123456789abcdefghij" not in json.dumps(history)
+    shown = cluster.dsec("history", server.short_id).stdout
+    assert re.search(f"Sandbox {server.id}.*dsec.docker.name +old", shown, re.DOTALL)
+    assert "0123456789abcdefghij" not in repr(client.history(server.id))
     query = (
         "select labels['dsec.docker.name'] as name, labels['l1'] as l1 from sandboxes where id=?"
     )
