@@ -189,6 +189,7 @@ def test_a_restarted_gateway_has_all_that_it_had_and_the_log_has_no_key(cluster,
     with own_engine(cluster, job) as engine:
         until(lambda: client.get(passing.id).info().end_reason)
         until(lambda: len(engine.api.containers(all=True)) == 1)
+        until(lambda: len(engine.api.containers(all=True)) == 1)
         assert [each.attrs for each in engine.containers.list(all=True)] == [before]
         assert until(lambda: greeting(port)) == "hello\n"
         with pytest.raises(NotFound):
