@@ -16,10 +16,9 @@ from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.containers import find
 from dsec_gateways.docker.inspection import describe
 from dsec_gateways.docker.parsing import flag, rfc3339
+from dsec_gateways.docker.paths import ROOT, resolve
 from dsec_gateways.docker.responses import streamed
 
-ROOT = "0:0"
-_MAX_LINKS = 40
 _KERNEL_FOLDERS = frozenset({"/dev", "/proc", "/sys"})
 _TAR = {"Content-Type": "application/x-tar"}
 # Go's `FileMode`
@@ -35,7 +34,7 @@ async def get(request: web.Request) -> web.StreamResponse:
     container, path = await find(request), _path(request)
     await binds.send_changes(request.app, container)
     entry, name = await _stat(request, container, path), posixpath.basename(path.rstrip("/"))
-    target = await _resolve(container.sandbox, path) if entry.kind == "symlink" else ""
+    target = await resolve(container.sandbox, path) if entry.kind == "symlink" else ""
     special = sum(bit for unix, bit in _MODE_BITS.items() if entry.mode & unix)
     stat = {
         "name": name or "/",
@@ -103,24 +102,6 @@ async def _stat(request: web.Request, container: Container, path: str) -> dsec.E
     except dsec.NotFound:
         file, name = request.query["path"], request.match_info["id"]
         raise dsec.NotFound(f"Could not find the file {file} in container {name}") from None
-
-
-async def _resolve(sandbox: dsec.AsyncSandbox, path: str) -> str:
-    """Follow every link in a path, as far as it exists."""
-    resolved, pending, links = "/", path.split("/"), 0
-    while pending:
-        step = posixpath.normpath(posixpath.join(resolved, pending.pop(0)))
-        try:
-            target = (await sandbox.stat(step, user=ROOT)).target
-        except (dsec.NotFound, dsec.NotADirectory):
-            target = None
-        if target is None:
-            resolved = step
-        elif (links := links + 1) > _MAX_LINKS:
-            raise dsec.InvalidRequest(f"{path} leads through too many links")
-        else:
-            resolved, pending = "/" if target[:1] == "/" else resolved, target.split("/") + pending
-    return resolved
 
 
 async def _tree(

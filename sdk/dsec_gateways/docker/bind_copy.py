@@ -2,7 +2,7 @@
 
 import asyncio
 import posixpath
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ from dsec.tar_members import Member, members
 from dsec.tarstream import in_chunks
 from dsec_gateways.docker.bind_plan import Baseline, Stamp, Tree, is_copy, is_folder, parents, plan
 from dsec_gateways.docker.bind_source import ChangedError, Source, check_size, spool
+from dsec_gateways.docker.paths import ROOT, is_mount_point
 
-ROOT = "0:0"
 _MAX_SINGLE_READS = 32
 """More files than this are read in one archive of their common folder."""
 _ATTEMPTS = 5
@@ -38,7 +38,9 @@ class Copy:
         """False once the baseline may have changed."""
         self._owners: dict[str, tuple[int, int]] = {}
 
-    async def synchronize(self, opened: AbstractAsyncContextManager[Place], *, fetch: bool) -> None:
+    async def synchronize(
+        self, opened: AbstractAsyncContextManager[Place], save: Callable[[], None], *, fetch: bool
+    ) -> None:
         """Without `fetch`, the sandbox is asked only if the host's side has changed."""
         host = await asyncio.to_thread(self._source.scan)
         before = {path: ours for path, (ours, _) in self.baseline.items() if ours}
@@ -48,7 +50,7 @@ class Copy:
             return
         async with opened as place:
             theirs = await self._scan(place)
-            if "" not in self.baseline:  # the empty mount point
+            if "" not in self.baseline:  # nothing of the host's has arrived whole
                 self.baseline[""] = None, theirs[""]
             to_sandbox, to_host, agreed = plan(self.baseline, host, theirs)
             others = [path for path, stamp in host.items() if stamp.kind == "other"]
@@ -58,6 +60,10 @@ class Copy:
                 self._note(path, host.get(path), theirs.get(path))
             if to_host and not self._read_only:
                 await self._fetch(place, to_host, host, theirs)
+            if to_sandbox == [""] and host[""].kind == "file":
+                del self.baseline[""]  # it is written in place, and half of it must not come back
+                save()
+                self.is_saved = False
             if to_sandbox:
                 await self._send(place, to_sandbox, host, theirs)
 
@@ -81,9 +87,10 @@ class Copy:
         return tree
 
     async def _send(self, place: Place, paths: list[str], host: Tree, theirs: Tree) -> None:
-        removed = set[str]()
+        removed, pinned = set[str](), {each for path in self._covered for each in parents(path)}
         for path in paths:
-            if path in theirs and (path not in host or host[path].kind != theirs[path].kind):
+            is_replaced = path not in host or host[path].kind != theirs.get(path, host[path]).kind
+            if path in theirs and is_replaced and path not in pinned:
                 if removed.isdisjoint(parents(path)):
                     with suppress(dsec.NotFound):
                         await place.sandbox.remove(place.of(path), recursive=True, user=ROOT)
@@ -98,7 +105,15 @@ class Copy:
                 self._note(path, sent, theirs[path] if is_copy(sent, theirs.get(path)) else sent)
 
     async def _fetch(self, place: Place, paths: list[str], host: Tree, theirs: Tree) -> None:
-        files = await asyncio.to_thread(self._arrange, paths, host, theirs)
+        """Removals come last, so that a failure cannot lose a file that was only renamed."""
+        is_lossy = not host.keys().isdisjoint(paths)
+        if is_lossy and not await is_mount_point(*place):  # a folder above it has been renamed
+            raise dsec.InvalidRequest(f"the container has moved its bind of {self._source.path}")
+        files, gone = await asyncio.to_thread(self._arrange, paths, host, theirs)
+        await self._read_all(place, files, host, theirs)
+        await asyncio.to_thread(self._remove, gone, host, theirs)
+
+    async def _read_all(self, place: Place, files: set[str], host: Tree, theirs: Tree) -> None:
         if len(files) > _MAX_SINGLE_READS and not self._covered:
             with suppress(dsec.FileError, dsec.NotFound):  # a file changed while it was read
                 await self._read(place, posixpath.commonpath(files), files, host, theirs)
@@ -113,19 +128,15 @@ class Copy:
                     if error.reason != "ENODATA" or not attempts_left:  # it shrank
                         raise
 
-    def _arrange(self, paths: list[str], host: Tree, theirs: Tree) -> set[str]:
-        """Make the host's side as the sandbox's, but for the content of the files returned."""
+    def _arrange(self, paths: list[str], host: Tree, theirs: Tree) -> tuple[set[str], list[str]]:
+        """Make the host's folders and links. Return the files to read, and the paths to remove."""
         source = self._source
         wanted = {p: theirs[p] for p in paths if p in theirs and source.accepts(p, theirs[p])}
         if "" in paths and ("" not in wanted or wanted[""].kind != host[""].kind):
             raise dsec.InvalidRequest(f"the container has replaced its bind of {source.path}")
-        for path in reversed(paths):
-            if path not in wanted or is_folder(wanted[path]) != is_folder(host.get(path)):
-                with suppress(ChangedError):
-                    if path in host:
-                        source.remove(path, host[path])
-                        del host[path]
-                self._note(path, None, None if path in wanted else theirs.get(path))
+        replaced = {p for p in wanted.keys() & host if is_folder(wanted[p]) != is_folder(host[p])}
+        in_the_way = {path for path in paths if not replaced.isdisjoint((path, *parents(path)))}
+        self._remove(sorted(in_the_way), host, {})
         for path, stamp in wanted.items():
             with suppress(ChangedError):
                 if is_folder(stamp):
@@ -133,7 +144,16 @@ class Copy:
                     self._note(path, made, stamp)
                 elif stamp.target is not None:
                     self._note(path, source.make_link(path, host.get(path), stamp.target), stamp)
-        return {path for path, stamp in wanted.items() if stamp.kind == "file"}
+        files = {path for path, stamp in wanted.items() if stamp.kind == "file"}
+        return files, [path for path in paths if path not in wanted and path not in in_the_way]
+
+    def _remove(self, paths: list[str], host: Tree, theirs: Tree) -> None:
+        for path in reversed(paths):
+            with suppress(ChangedError):
+                if path in host:
+                    self._source.remove(path, host[path])
+                    del host[path]
+            self._note(path, None, theirs.get(path))
 
     async def _read(
         self, place: Place, top: str, files: set[str], host: Tree, theirs: Tree

@@ -27,23 +27,25 @@ class Plan(NamedTuple):
     to_sandbox: list[str]
     to_host: list[str]
     agreed: list[str]
-    """Both sides have changed, in the same way."""
+    """They have changed, but are the same on both sides."""
 
 
 def plan(baseline: Baseline, host: Tree, sandbox: Tree) -> Plan:
-    """If both sides have changed a path, the later change wins, and any change beats a removal."""
+    """If both sides have changed a path, the later write wins, and any change beats a removal."""
     host_wins, agreed = dict[str, bool](), []
     for path in host.keys() | sandbox.keys() | baseline.keys():
         ours, theirs = now = host.get(path), sandbox.get(path)
         before = baseline.get(path, (None, None))
         if now == before or (ours and ours.kind == "other"):
             continue
-        if ours == before[0] or theirs == before[1]:
+        if ours and theirs and ours.target is not None and ours.target == theirs.target:
+            agreed.append(path)
+        elif ours == before[0] or theirs == before[1]:
             host_wins[path] = ours != before[0]
         elif is_copy(ours, theirs):
             agreed.append(path)
         elif ours and theirs:
-            host_wins[path] = ours.kind != theirs.kind or ours.changed_us >= theirs.changed_us
+            host_wins[path] = not _is_written_later(theirs, ours, before[0])
         else:
             host_wins[path] = ours is not None
     for side, tree, other in (True, host, sandbox), (False, sandbox, host):
@@ -60,6 +62,15 @@ def plan(baseline: Baseline, host: Tree, sandbox: Tree) -> Plan:
                 host_wins |= dict.fromkeys(lost, side)
     paths = sorted(host_wins)
     return Plan([p for p in paths if host_wins[p]], [p for p in paths if not host_wins[p]], agreed)
+
+
+def _is_written_later(theirs: Stamp, ours: Stamp, ours_before: Stamp | None) -> bool:
+    """A `chmod`, a `chown` or a copy moves a change time too, but must not undo a write."""
+    if theirs.kind != ours.kind or is_folder(ours):
+        return False
+    if ours_before and (ours.size, ours.modified_us) == (ours_before.size, ours_before.modified_us):
+        return True
+    return min(theirs.modified_us, theirs.changed_us) > ours.changed_us
 
 
 def is_copy(one: Stamp | None, other: Stamp | None) -> bool:

@@ -64,7 +64,8 @@ class Source:
                     with open(
                         os.open(name, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb"
                     ) as f:
-                        yield from self._member(path, os.fstat(f.fileno()), f)
+                        stamp = _stamp_of(status := os.fstat(f.fileno()))
+                        yield from self._member(path, status, f)
                 else:
                     yield from self._member(path, os.lstat(name, dir_fd=folder), None)
                 packed[path] = stamp
@@ -180,10 +181,14 @@ def check_size(path: str, entries: int, size: int) -> None:
 
 def _stamp(name: str, folder: int | None = None) -> Stamp:
     status = os.lstat(name, dir_fd=folder)
+    target = os.readlink(name, dir_fd=folder) if stat.S_ISLNK(status.st_mode) else None
+    return _stamp_of(status, target)
+
+
+def _stamp_of(status: os.stat_result, target: str | None = None) -> Stamp:
     kind, mode = _KINDS.get(stat.S_IFMT(status.st_mode), "other"), stat.S_IMODE(status.st_mode)
     if kind == "directory":
         return Stamp(kind, mode)
-    target = os.readlink(name, dir_fd=folder) if kind == "symlink" else None
     times = status.st_mtime_ns // 1000, status.st_ctime_ns // 1000
     return Stamp(kind, mode, status.st_size, *times, target)
 

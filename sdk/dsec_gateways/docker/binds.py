@@ -21,11 +21,12 @@ from aiohttp import web
 
 import dsec
 from dsec_gateways.docker.bind_config import binds_of, real_source
-from dsec_gateways.docker.bind_copy import ROOT, Copy, Place
+from dsec_gateways.docker.bind_copy import Copy, Place
 from dsec_gateways.docker.bind_plan import Stamp
 from dsec_gateways.docker.bind_source import Source
 from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.extensions import Draft, Extension, extension
+from dsec_gateways.docker.paths import ROOT
 from dsec_gateways.docker.runtime import RUNTIME
 from dsec_gateways.docker.state import CLIENT, JOB
 from dsec_gateways.docker.volumes import BIND_PREFIX, default_size_mb
@@ -88,7 +89,7 @@ class Copies:
         async def one(index: int, mount: Mounted) -> None:
             own = nullcontext(Place(sandbox, mount.target))
             opened = self.helper(app, index) if mount.read_only else own
-            await mount.copy.synchronize(opened, fetch=fetch)
+            await mount.copy.synchronize(opened, self.save, fetch=fetch)
 
         async with self.lock:
             work = (one(*each) for each in enumerate(self.mounts))

@@ -1,13 +1,17 @@
 """Bind mounts, which are copies that the gateway keeps in step."""
 
+import asyncio
 import os
 import random
 import socket
+from contextlib import nullcontext
 
 import docker.errors
 import pytest
 
+import dsec
 from dsec_gateways.docker import bind_source
+from dsec_gateways.docker.bind_copy import Copy, Place
 from dsec_gateways.docker.bind_plan import Stamp, is_folder, parents, plan
 from tests.cluster import until
 from tests.gateways.gateway import gateway
@@ -101,6 +105,65 @@ def test_what_a_container_makes_cannot_harm_the_host(bound, tmp_path):
     assert (shared / "program").stat().st_mode & 0o7777 == 0o755
     sh(box, "cd /s; rm way; mkdir way; echo >way/x")
     assert (os.listdir(outside), (shared / "way").is_symlink()) == ([], False)
+
+
+def test_the_host_keeps_what_a_container_did_not_remove(bound, tmp_path, client):
+    (data := tmp_path / "data").mkdir()
+    (data / "file").write_text("mine")
+    (data / "python").symlink_to("/usr/bin/python3")
+    box = bound(f"{data}:/app/my data", f"{tmp_path}/inner:/app/my data/above/inner")
+    sh(box, "chown -hR 0 /app")
+    (data / "above").rmdir()
+    assert sh(box, "cd /app/my*; echo new >file; ls above") == "inner\n"
+    client.get(box.id).run("mv /app /moved; mkdir -p '/app/my data/above/inner'")
+    with pytest.raises(docker.errors.APIError, match="has moved its bind"):
+        box.put_archive("/tmp", bytes(1024))
+    assert sorted(os.listdir(data)) == ["above", "file", "python"]
+
+
+def test_a_copy_that_breaks_off_costs_the_host_nothing(cluster, client, tmp_path, monkeypatch):
+    async def half_written(self, path, *_, **__):
+        await self.write(path, "ha")
+        raise dsec.Unavailable("broken off")
+
+    def unreadable(*_, **__):
+        raise dsec.Unavailable("broken off")
+
+    async def synchronize(copy, place, **faults):
+        with monkeypatch.context() as patch:
+            for name, fault in faults.items():
+                patch.setattr(dsec.AsyncSandbox, name, fault)
+            with pytest.raises(dsec.Unavailable) if faults else nullcontext():
+                await copy.synchronize(nullcontext(place), lambda: None, fetch=True)
+
+    async def scenario():
+        async with (
+            dsec.AsyncClient(cluster.url) as own,
+            await own.create("busybox", tmpfs={"/s": {}}) as box,
+        ):
+            (tmp_path / "old").write_text("whole")
+            await box.write("/single", "")
+            single = Copy(f"{tmp_path}/old", [], {}, read_only=False), Place(box, "/single")
+            await synchronize(*single, write_archive=half_written)
+            await synchronize(*single)
+            assert (files(tmp_path), await box.read("/single")) == ({"old": "whole"}, b"whole")
+
+            folder = Copy(str(tmp_path), [], {}, read_only=False), Place(box, "/s")
+            await synchronize(*folder)
+            await box.run("mv /s/old /s/new")
+            await synchronize(*folder, read_archive=unreadable)
+            assert files(tmp_path) == {"old": "whole"}
+            await synchronize(*folder)
+            assert files(tmp_path) == {"new": "whole"}
+
+    asyncio.run(scenario())
+
+
+def test_a_later_chmod_undoes_no_write():
+    old = Stamp("file", 0o644, 1, 10, 10)
+    written, chmodded = Stamp("file", 0o644, 1, 20, 20), Stamp("file", 0o666, 1, 10, 30)
+    assert plan({"a": (old, old)}, {"a": written}, {"a": chmodded}).to_sandbox == ["a"]
+    assert plan({"a": (old, old)}, {"a": chmodded}, {"a": written}).to_host == ["a"]
 
 
 def test_a_host_that_only_watches_sees_changes_and_keeps_its_newer_file(bound, tmp_path, client):
