@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import hmac
+import logging
 import re
 import secrets
 import socket
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from dsec import InvalidRequest, Unavailable
 
@@ -24,6 +26,10 @@ BACKLOG = 4096
 SHUTDOWN_SECONDS = 2.0
 
 _TOKEN = re.compile(r"[A-Za-z0-9_-]{16,256}")
+
+_log = logging.getLogger(__name__)
+# aiohttp logs the line of a request that it cannot parse, and that may hold a secret.
+_log.addFilter(lambda it: not (it.exc_info and isinstance(it.exc_info[1], HttpProcessingError)))
 
 
 class Token:
@@ -139,6 +145,7 @@ async def _serving(application: web.Application, listener: socket.socket) -> Asy
     runner = web.AppRunner(
         application,
         handler_cancellation=True,
+        logger=_log,
         access_log=None,  # it would hold the token
         auto_decompress=False,
         shutdown_timeout=SHUTDOWN_SECONDS,

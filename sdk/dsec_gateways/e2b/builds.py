@@ -1,6 +1,7 @@
 """Builds templates in the background, and keeps each build's log while it is of interest."""
 
 import asyncio
+import logging
 import re
 import time
 import uuid
@@ -38,6 +39,8 @@ MAX_LOG_LINES = 10_000
 KEPT_SECONDS = 3600
 
 _ANNOUNCEMENT = re.compile(r"line (\d+): ")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +106,7 @@ class Builds:
         with suppress(dsec.NotFound):
             return template_of(BASE, await self._client.inspect_image(image_name(BASE)))
         if self._making_base is None or self._making_base.done():
+            log.warning("making E2B's template `base`, once. If a request times out, try it again")
             build = Build(BASE, [DEFAULT_TAG], BASE_CPUS, BASE_MEMORY_MB)
             self._making_base = self._tasks.start(self._build(build, Recipe(BASE_IMAGE)))
         await asyncio.shield(self._making_base)

@@ -49,9 +49,12 @@ class Command:
         try:
             yield follower
         finally:
-            self.followers.remove(follower)
-            with suppress(asyncio.QueueEmpty):
-                follower.get_nowait()  # the reader may be waiting for room
+            self.drop(follower)
+
+    def drop(self, follower: Follower) -> None:
+        self.followers.discard(follower)
+        with suppress(asyncio.QueueEmpty):
+            follower.get_nowait()  # the reader may be waiting for room
 
     async def publish(self, event: Event) -> None:
         for follower in list(self.followers):
@@ -96,6 +99,13 @@ class Commands:
                 await gather(map(self._adopt, await self._sandbox.steps(running=True)))
                 self._knows_all = True
         return [each for each in self._running.values() if not each.is_killed]
+
+    def end_streams(self, error: Exception) -> None:
+        """Give each follower an error. The commands go on, and can be followed again."""
+        for command in self._running.values():
+            for follower in list(command.followers):
+                command.drop(follower)
+                follower.put_nowait(error)
 
     async def adopt(self) -> None:
         with suppress(dsec.Error):  # the sandbox's next call tries again

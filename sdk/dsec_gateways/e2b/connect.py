@@ -26,7 +26,7 @@ KEEPALIVE_SECONDS = 30.0
 _STREAM_TYPE = "application/connect+json"
 _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
-_STATUSES = {Code.GONE: 503, Code.DISK_FULL: 500}
+_STATUSES = {Code.GONE: 503, Code.BUSY: 500, Code.DISK_FULL: 500}
 """Where Connect's status for a code is not that of E2B's other routes."""
 
 Send = Callable[[object], Awaitable[None]]

@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 
 class Code(Enum):
-    """A kind of error, with its code in the Connect protocol and its HTTP status."""
+    """A kind of error, with its code in the Connect protocol and its HTTP status.
+
+    The SDKs raise a `TimeoutException` for `unavailable`, so no fault of the platform has that.
+    """
 
     INVALID = "invalid_argument", 400
     UNAUTHENTICATED = "unauthenticated", 401
@@ -23,7 +26,8 @@ class Code(Enum):
     UNSUPPORTED = "unimplemented", 501
     GONE = "unavailable", 502
     """The SDKs take this status to mean that the sandbox is not running."""
-    BUSY = "unavailable", 503
+    LOST = "data_loss", 500
+    BUSY = "internal", 503
     TIMED_OUT = "deadline_exceeded", 504
     DISK_FULL = "internal", 507
 
@@ -47,6 +51,7 @@ def unsupported(what: str) -> Failure:
 
 
 _CODES = {
+    dsec.SandboxLost: Code.LOST,
     dsec.DiskFull: Code.DISK_FULL,
     dsec.PermissionDenied | dsec.Unauthorized: Code.FORBIDDEN,
     dsec.InvalidRequest | dsec.IsADirectory | dsec.NotADirectory: Code.INVALID,
@@ -61,7 +66,7 @@ def failure_of(error: Exception) -> Failure:
     match error:
         case Failure():
             return error
-        case dsec.SandboxEnded() | dsec.SandboxLost():
+        case dsec.SandboxEnded():
             return gone(error)
         case web.HTTPClientError():
             return Failure(Code.INVALID, error.text or error.reason)

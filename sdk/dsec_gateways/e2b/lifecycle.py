@@ -1,6 +1,5 @@
 """The REST API's routes that create, change and end a sandbox."""
 
-import asyncio
 import hashlib
 import secrets
 from contextlib import suppress
@@ -14,7 +13,7 @@ import dsec
 from dsec.api_keys import with_embedded_keys
 from dsec.concurrency import gather
 from dsec_gateways.e2b import ports
-from dsec_gateways.e2b.errors import Code, Failure, unsupported
+from dsec_gateways.e2b.errors import Code, Failure, gone, unsupported
 from dsec_gateways.e2b.messages import ENVD_VERSION, Message, body
 from dsec_gateways.e2b.network import Network, policy_of
 from dsec_gateways.e2b.routes import Routes, authorized_sandbox
@@ -134,7 +133,7 @@ async def create(request: web.Request) -> web.Response:
         sandbox = await app[SANDBOXES].add(handle, is_new=not key)
         if template.info and not (key or template.settings.starts or record.volumes):
             await app[SANDBOXES].learn_accounts(sandbox, template.info.layers)  # nothing has run
-    except asyncio.CancelledError:
+    except BaseException:
         if not key:  # nobody has seen the id, so nobody else would stop it
             app[TASKS].start(_abandon(app[CLIENT], record.id))
         raise
@@ -149,7 +148,10 @@ async def kill(request: web.Request) -> web.Response:
 
 @routes.plain("GET", "/health")
 async def health(request: web.Request) -> web.Response:
-    await authorized_sandbox(request, fresh=True)
+    try:
+        await authorized_sandbox(request, fresh=True)
+    except Failure as failure:
+        raise (gone(failure) if failure.code is Code.LOST else failure) from None
     return web.Response(status=204)
 
 
@@ -213,13 +215,17 @@ async def fork(request: web.Request) -> web.Response:
     asked, parent = await body(request, Fork), await running_sandbox(request)
     network = await parent.network()
     record = replace(parent.record, id=_new_id(), network=network, timeout=asked.timeout)
-    handles = await parent.handle.fork(
-        asked.count,
-        id=record.id,
-        annotations=record.annotations(),
-        lifetime=record.lifetime(asked.timeout),
-    )
-    forks = await gather(request.app[SANDBOXES].add(each, is_new=True) for each in handles)
+
+    async def make() -> list[Sandbox]:
+        handles = await parent.handle.fork(
+            asked.count,
+            id=record.id,
+            annotations=record.annotations(),
+            lifetime=record.lifetime(asked.timeout),
+        )
+        return await gather(request.app[SANDBOXES].add(each, is_new=True) for each in handles)
+
+    forks = await request.app[TASKS].finish(make())  # each needs its timer
     return json_response([{"sandbox": access(request, each)} for each in forks], 201)
 
 

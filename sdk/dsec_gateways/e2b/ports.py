@@ -80,7 +80,8 @@ def _head(request: web.Request, sandbox: Sandbox, port: int) -> bytes:
     credentials = request.app[CREDENTIALS]
     ours = credentials.api_key, credentials.access_token(sandbox.id)  # not for the workload
     for name, value in request.headers.items():
-        if not (name.lower() in _NOT_PASSED_ON or name.lower().startswith("e2b-") or value in ours):
+        is_for_us = name.lower() in _NOT_PASSED_ON or name.lower().startswith("e2b-")
+        if not (is_for_us or any(secret in value for secret in ours)):
             lines.append(f"{name}: {value}")
     return "\r\n".join([*lines, "", ""]).encode(errors="surrogateescape")
 

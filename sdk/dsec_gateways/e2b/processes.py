@@ -13,6 +13,7 @@ from dsec_gateways.e2b.accounts import BASH, exists
 from dsec_gateways.e2b.commands import Command
 from dsec_gateways.e2b.errors import Code, Failure, unsupported
 from dsec_gateways.e2b.messages import Message
+from dsec_gateways.e2b.outages import reporting_outages
 from dsec_gateways.e2b.routes import Call, Routes
 from dsec_gateways.e2b.state import SANDBOXES
 
@@ -83,10 +84,15 @@ class Update(Selecting, frozen=True):
 
 @routes.server_stream("process.Process/Start", Start)
 async def start(call: Call, asked: Start, send: connect.Send) -> None:
+    async with reporting_outages(call):
+        await _follow(await _start(call, asked), send)
+
+
+async def _start(call: Call, asked: Start) -> Command:
     config, size = asked.process, (asked.pty or Terminal()).size
     name, cwd = (await call.account()).name, await _directory(call, config.cwd)
     program = await _program(call, config.cmd)
-    command = await call.sandbox.commands.start(
+    return await call.sandbox.commands.start(
         [program, *config.args],
         asked.tag,
         user=call.user,
@@ -99,12 +105,12 @@ async def start(call: Call, asked: Start, send: connect.Send) -> None:
         timeout=connect.timeout_of(call.request),
         timeout_kills="group",
     )
-    await _follow(command, send)
 
 
 @routes.server_stream("process.Process/Connect", Selecting)
 async def reconnect(call: Call, asked: Selecting, send: connect.Send) -> None:
-    await _follow(await _find(call, asked), send)
+    async with reporting_outages(call):
+        await _follow(await _find(call, asked), send)
 
 
 @routes.unary("process.Process/List", Message)
@@ -180,8 +186,8 @@ async def _program(call: Call, program: str) -> str:
 async def _directory(call: Call, given: str | None) -> str:
     """A missing directory is an error in E2B, and would be an exit code here."""
     cwd = await call.resolve(given)
-    if (given or call.user) and not await exists(call.sandbox.handle, cwd):
-        raise Failure(Code.INVALID, f"cwd {cwd!r} does not exist")
+    if (given or call.user) and not await exists(call.sandbox.handle, f"{cwd}/"):
+        raise Failure(Code.INVALID, f"cwd {cwd!r} does not exist, or is no directory")
     return cwd
 
 

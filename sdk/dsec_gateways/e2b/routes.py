@@ -118,7 +118,8 @@ async def answer_rest(handler: Handler, request: web.Request) -> web.StreamRespo
         return await handler(request)
     except Exception as error:
         failure = failure_of(error)
-        return _error(failure, 404 if failure.code is Code.GONE else failure.code.status)
+        is_absent = failure.code in (Code.GONE, Code.LOST)
+        return _error(failure, 404 if is_absent else failure.code.status)
 
 
 async def answer_plain(handler: Handler, request: web.Request) -> web.StreamResponse:

@@ -32,6 +32,8 @@ MAX_CACHED_IMAGES = 1024
 
 _MIN_LIFETIME_SECONDS = 0.001
 _RECHECK_SECONDS = 5.0
+_MAX_UNCHECKED_SECONDS = 3600.0
+"""So that one that another client has stopped leaves the cache."""
 _NETWORK_NOTE = "e2b.network"
 
 log = logging.getLogger(__name__)
@@ -74,6 +76,7 @@ class Sandbox:
         self.known_network: Network | None = None
         self.changing = asyncio.Lock()
         self.timer: asyncio.TimerHandle | None = None
+        self.is_being_checked = False
 
     async def account(self, user: str | None) -> Account:
         """Find a user, or the default one."""
@@ -187,14 +190,14 @@ class Sandboxes:
         sandbox = await self.get(id, fresh=fresh)
         if is_paused(sandbox.info) and is_paused((await self.get(id, fresh=True)).info):
             if not sandbox.record.auto_resume:
-                raise gone(f"{id} is paused; connect to it first")
+                raise _paused(id)
             await self.resume(sandbox, max(sandbox.record.timeout, DEFAULT_TIMEOUT_SECONDS))
         return sandbox
 
     async def set_timeout(self, sandbox: Sandbox, timeout: float) -> None:
         async with sandbox.changing:
             if is_paused(sandbox.info):
-                raise gone(f"{sandbox.id} is paused; connect to it first")
+                raise _paused(sandbox.id)
             self._observe(sandbox, await sandbox.handle.renew(sandbox.record.lifetime(timeout)))
 
     async def pause(self, sandbox: Sandbox) -> None:
@@ -231,6 +234,7 @@ class Sandboxes:
             raise _absent(info)
         sandbox.info = info
         if is_paused(info):
+            sandbox.commands.end_streams(_paused(info.id))
             self._check_in(sandbox, (info.retained_until or info.deadline or 0) - time.time())
         else:
             self._check_in(sandbox, ends_at(info) - time.time())
@@ -239,6 +243,7 @@ class Sandboxes:
         if sandbox.timer:
             sandbox.timer.cancel()
         pauses = _is_held(sandbox.info) and not is_paused(sandbox.info)
+        seconds = min(seconds, _MAX_UNCHECKED_SECONDS)
         sandbox.timer = asyncio.get_running_loop().call_later(
             seconds if pauses else max(seconds, 0) + _RECHECK_SECONDS,
             lambda: self._tasks.start(self._check(sandbox)),
@@ -246,16 +251,21 @@ class Sandboxes:
 
     async def _check(self, sandbox: Sandbox) -> None:
         """Pause a sandbox whose timeout says so, or forget one that has ended."""
+        if sandbox.is_being_checked:  # that check sets the next timer
+            return
+        sandbox.is_being_checked = True
         try:
             async with sandbox.changing:
                 self._observe(sandbox, info := await sandbox.handle.info())
                 if _is_held(info) and not is_paused(info) and ends_at(info) <= time.time():
                     await self._pause(sandbox)
-        except (Failure, dsec.NotFound, dsec.SandboxEnded):
+        except (Failure, dsec.NotFound, dsec.SandboxEnded, dsec.SandboxLost):
             self._forget(sandbox.id)
         except dsec.Error as error:
             log.warning("cannot check the timeout of sandbox %s: %s", sandbox.id, error)
             self._check_in(sandbox, _RECHECK_SECONDS)
+        finally:
+            sandbox.is_being_checked = False
 
     async def _pause(self, sandbox: Sandbox) -> None:
         """The lifetime comes first, as a pause may be slow. The timer completes a broken one."""
@@ -267,8 +277,14 @@ class Sandboxes:
             sandbox.timer.cancel()
 
 
+def _paused(id: str) -> Failure:
+    return gone(f"{id} is paused; connect to it first")
+
+
 def _absent(info: dsec.SandboxInfo) -> Failure:
     if info.end_reason and LABELS.items() <= info.labels.items():
+        if info.problem and info.problem.code == dsec.SandboxLost.code:
+            return Failure(Code.LOST, info.problem.message)
         cause = f": {info.problem.message}" if info.problem else ""
         return gone(f"{info.id} has ended ({info.end_reason}){cause}")
     return gone(f"there is none with the id {info.id!r}")

@@ -16,8 +16,9 @@ def test_a_command_has_its_user_directory_variables_and_exit_code(sandbox):
     ended = failed.value
     assert (ended.exit_code, ended.error) == (137, "exit status 137")
     assert (ended.stdout, ended.stderr) == ("out\n", "err\n")
-    with pytest.raises(e2b.InvalidArgumentException, match="cwd '/absent' does not exist"):
-        run("true", cwd="/absent")
+    for folder in ("/absent", "/etc/passwd"):
+        with pytest.raises(e2b.InvalidArgumentException, match=f"cwd '{folder}' does not exist"):
+            run("true", cwd=folder)
     with pytest.raises(e2b.AuthenticationException, match="invalid username"):
         run("true", user="absent")
     run("echo late:x:7:7::/tmp:/bin/sh >>/etc/passwd", user="root")

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import struct
@@ -7,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from dsec_gateways.e2b import api
-from dsec_gateways.server import Token
+from dsec_gateways.server import Token, listen, serving
 from tests.gateways.e2b.conftest import headers_of, http
 
 STREAM = {"Content-Type": "application/connect+json"}
@@ -55,3 +56,12 @@ def test_a_malformed_call_gets_connects_kind_of_error(sandbox):
     assert code("List", b"[", UNARY) == "invalid_argument"
     assert code("List", b"{}", UNARY | {"Authorization": "Basic /w=="}) == "unauthenticated"
     assert code("Absent", b"{}", UNARY) == 501
+
+
+async def test_the_log_has_no_key_of_a_request_that_is_not_http(caplog):
+    async with serving(web.Application(), listener := listen("127.0.0.1", 0)):
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(b"GET / HTTP/1.1\r\nHost: a\r\nX-API-Key: e2b_secret\x01\r\n\r\n")
+        assert b" 400 " in await reader.readline()
+        writer.close()
+    assert "e2b_secret" not in caplog.text

@@ -58,13 +58,15 @@ def test_connecting_only_extends_a_timeout_and_a_sandbox_ends_at_it(sandbox):
 def test_a_paused_sandbox_keeps_its_processes_and_takes_no_call_until_it_is_resumed(
     sandbox, client
 ):
-    pid = sandbox.commands.run("sleep 100", background=True).pid
+    started = sandbox.commands.run("sleep 100", background=True)
     assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)
+    with pytest.raises(e2b.SandboxNotRunningException, match="paused"):
+        started.wait()
     assert client.get(sandbox.sandbox_id).info().deadline > time.time() + 1e7
     with pytest.raises(e2b.SandboxNotRunningException, match="paused"):
         sandbox.commands.run("true")
     assert sandbox.get_info().state == SandboxState.PAUSED
-    assert [each.pid for each in sandbox.connect(timeout=50).commands.list()] == [pid]
+    assert [each.pid for each in sandbox.connect(timeout=50).commands.list()] == [started.pid]
     assert 0 < seconds_left(sandbox) <= 50
 
 

@@ -43,6 +43,7 @@ async def test_http_and_websocket_reach_a_port_by_its_host_or_by_headers(create)
     status, answer = http("POST", "/files?a=%2F", large, host)
     assert (status, answer.split()[0], answer.endswith(large)) == (201, b"/files?a=%2F", True)
     by_headers = headers_of(sandbox) | {"E2b-Sandbox-Port": "8000"}
+    by_headers["X-Token"] = f"Bearer {os.environ['E2B_API_KEY']}"
     status, answer = http("POST", "/", iter([b"in ", b"chunks"]), by_headers)
     assert (status, answer.endswith(b"in chunks"), b"Token" in answer) == (201, True, False)
     async with aiohttp.ClientSession() as session, session.ws_connect(url, headers=host) as socket:
