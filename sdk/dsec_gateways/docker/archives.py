@@ -32,6 +32,7 @@ routes = web.RouteTableDef()
 @routes.get("/containers/{id}/archive")
 async def get(request: web.Request) -> web.StreamResponse:
     container, path = await find(request), _path(request)
+    container.report_failed_exec()
     await binds.send_changes(request.app, container)
     entry, name = await _stat(request, container, path), posixpath.basename(path.rstrip("/"))
     target = await resolve(container.sandbox, path) if entry.kind == "symlink" else ""

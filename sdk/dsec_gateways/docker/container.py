@@ -47,6 +47,8 @@ class Container:
         """Why its sandbox has ended, if not by its removal."""
         self.bind_fault = ""
         """Why its binds may lack what it wrote before its exit, which then has no code."""
+        self.unreported: dict[str, str] = {}
+        """Why execs have failed, by their ids, until their clients are sure to know."""
         self.removing = self.removed = self.is_being_restarted = False
         self.lock = asyncio.Lock()
         """Held for a start, a rename and a removal."""
@@ -120,6 +122,15 @@ class Container:
             case state if state != "running":
                 why = f": {self.fault}" if self.fault else ""
                 raise dsec.Conflict(f"container {self.id} is not running{why}")
+
+    def report_failed_exec(self) -> None:
+        """Raise, once, for a failed exec that was not inspected, as `fsync` does for a write.
+
+        docker-py takes an error frame for output, and a broken connection for the output's end.
+        """
+        if self.unreported:
+            id, why = self.unreported.popitem()
+            raise dsec.Error(f"the output of the earlier exec {id} is not complete: {why}")
 
     async def process(self, run: int) -> dsec.AsyncProcess:
         """A run of the main process, from 0."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -26,6 +27,7 @@ _ENDED_UNASKED = """
     AND epoch(ended_at) > epoch(now()) - 3600
 """
 _IDS_PER_QUERY = 1000
+_MAX_DROPPED = 10_000
 
 
 class Containers:
@@ -43,7 +45,8 @@ class Containers:
         self._ids: dict[str, str] = {}
         """By name, with the names that are reserved."""
         self._creating: set[str] = set()
-        self._hidden: set[str] = set()
+        self._dropped: OrderedDict[str, None] = OrderedDict()
+        """The last removed. A slow list still has their sandboxes, and so do their readers."""
         self._loaded = False
         self._adopting = asyncio.Lock()
 
@@ -113,13 +116,9 @@ class Containers:
     def drop(self, container: Container) -> None:
         self._by_id.pop(container.id, None)
         self.release(container.name, container.id)
-
-    def hide(self, id: str) -> None:
-        """Pass over the sandbox of a removed container, while that is kept for its readers."""
-        self._hidden.add(id)
-
-    def unhide(self, id: str) -> None:
-        self._hidden.discard(id)
+        self._dropped[container.id] = None
+        if len(self._dropped) > _MAX_DROPPED:
+            self._dropped.popitem(last=False)
 
     def release(self, name: str, id: str) -> None:
         if self._ids.get(name) == id:
@@ -147,7 +146,7 @@ class Containers:
 
     def _is_ours(self, info: dsec.SandboxInfo) -> bool:
         """A fork has its parent's labels, but no record."""
-        return RECORD in info.annotations and info.job == self._job and info.id not in self._hidden
+        return RECORD in info.annotations and info.job == self._job and info.id not in self._dropped
 
     def _is_new(self, info: dsec.SandboxInfo) -> bool:
         is_usable = info.main is not None and info.main.ready and info.state != "stopping"

@@ -1,6 +1,7 @@
 """Commands in a running container. Each is one step, whose id is the exec's."""
 
 import asyncio
+import logging
 import re
 import secrets
 from collections import defaultdict
@@ -11,18 +12,23 @@ from typing import Any
 from aiohttp import web
 
 import dsec
+from dsec.api_keys import with_embedded_keys
 from dsec_gateways.docker import binds
 from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.containers import CONTAINERS, find
 from dsec_gateways.docker.extensions import Extension, extension
 from dsec_gateways.docker.framing import DetachKeys
-from dsec_gateways.docker.hijack import Connection, hijacked, is_typed
+from dsec_gateways.docker.hijack import Connection, hijacked, is_docker_command, is_typed
 from dsec_gateways.docker.parsing import Message, body, integer
 from dsec_gateways.docker.runtime import RUNTIME
 from dsec_gateways.server import json_response
 
+log = logging.getLogger(__name__)
+
 MAX_KEPT = 2048
 """How many execs of a container stay in memory. Older ones are found by their steps."""
+MAX_EVENT_COMMAND = 1024
+"""How much of a command its events have. Those stay in memory, and a command may hold a file."""
 _PREFIX = 32
 """So many digits of an exec's id are its container's, by which a later gateway finds it."""
 _ID = re.compile("[0-9a-f]{64}")
@@ -65,13 +71,25 @@ class Exec:
     process: dsec.AsyncProcess | None = None
     pid: int = 0
     exit_code: int | None = None
-    fault: Exception | None = None
+    fault: str | None = None
     """Why the platform has no exit code for it."""
+    misses_errors: bool = False
+    """Whether its client may take an error frame for output."""
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def is_running(self) -> bool:
         return self.was_started and self.exit_code is None and self.fault is None
+
+    def fail(self, error: object) -> None:
+        if self.fault is None:
+            self.fault = str(error)
+            if self.misses_errors:
+                self.container.unreported[self.id] = self.fault
+
+    def emit(self, action: str) -> None:
+        command = " ".join(self.config.argv)[:MAX_EVENT_COMMAND]
+        self.container.emit(f"{action}: {command}", execID=self.id)
 
 
 class Execs(Extension):
@@ -130,9 +148,10 @@ async def create(request: web.Request) -> web.Response:
         raise dsec.InvalidRequest("dsec cannot honour Privileged: a sandbox gets no privileges")
     DetachKeys(config.detach_keys)
     container.require_running()
+    container.report_failed_exec()
     id = container.id[:_PREFIX] + secrets.token_hex(16)
-    extension(request.app, Execs).add(Exec(id, container, config))
-    container.emit(f"exec_create: {' '.join(config.argv)}", execID=id)
+    extension(request.app, Execs).add(new := Exec(id, container, config))
+    new.emit("exec_create")
     return json_response({"Id": id}, 201)
 
 
@@ -156,9 +175,9 @@ async def _run(request: web.Request, it: Exec, given: Start) -> None:
             await binds.send_changes(app, it.container)
             it.process = process = await _launch(it, given)
         except Exception as error:
-            it.fault = error
+            it.fail(error)
             raise
-    it.container.emit(f"exec_start: {' '.join(config.argv)}", execID=it.id)
+    it.emit("exec_start")
     if given.detach:
         app[RUNTIME].spawn(_follow(app, it, None))
         return
@@ -169,9 +188,12 @@ async def _run(request: web.Request, it: Exec, given: Start) -> None:
             connection = None
             if config.attach_stdin and not config.tty:
                 app[RUNTIME].spawn(process.close_stdin())
+        it.misses_errors = connection is not None and not is_docker_command(request)
         if connection and config.attach_stdin:
             keys, typed = DetachKeys(config.detach_keys), is_typed(request, tty=config.tty)
-            feeding = connection.forward_input(process, keys, closes=not config.tty, typed=typed)
+            feeding = connection.forward_input(
+                process, keys, closes=not config.tty, typed=typed, on_error=it.fail
+            )
             stack.callback(app[RUNTIME].spawn(feeding).cancel)
         await _follow(app, it, connection)
 
@@ -180,10 +202,11 @@ async def _launch(it: Exec, given: Start) -> dsec.AsyncProcess:
     config = it.config
     rows, columns, *_ = *(given.console_size or config.console_size), 0, 0
     has_input = config.tty or (config.attach_stdin and not given.detach)
+    env = dict(each.split("=", 1) for each in config.env if "=" in each)
     return await it.container.sandbox.start(
         config.argv,
         id=it.id,
-        env=dict(each.split("=", 1) for each in config.env if "=" in each),
+        env=with_embedded_keys(config.argv, env),
         cwd=config.working_dir or None,
         user=config.user or None,
         stdin=None if has_input else b"",
@@ -203,7 +226,7 @@ async def _follow(app: web.Application, it: Exec, connection: Connection | None)
         async for source, offset, data, _ in it.process.timed_output():
             if connection and wanted[source]:
                 if offset != offsets[source]:
-                    await connection.fail(f"another reader has taken part of the {source}")
+                    it.fail(f"another reader has taken part of the {source}")
                 offsets[source] = offset + len(data)
                 await connection.send(source, data)
         exit_code = await it.process.exit_code()
@@ -211,12 +234,16 @@ async def _follow(app: web.Application, it: Exec, connection: Connection | None)
             exit_code = _CANNOT_START
         await binds.synchronize(app, it.container)
     except Exception as error:
-        it.fault = error
-        if connection:
-            raise
+        if not isinstance(error, dsec.Error):
+            log.exception("the exec %s failed", it.id)
+        it.fail(error)
     else:
-        it.exit_code = exit_code
-        it.container.emit("exec_die", execID=it.id, exitCode=str(exit_code))
+        if it.fault is None:
+            it.exit_code = exit_code
+            it.container.emit("exec_die", execID=it.id, exitCode=str(exit_code))
+    if connection and it.fault is not None:
+        connection.fail(it.fault)
+    it.process = None  # which may hold output
 
 
 @routes.post("/exec/{id}/resize")
@@ -236,7 +263,8 @@ async def inspect(request: web.Request) -> web.Response:
     async with found.starting:
         if found.process and found.is_running and not found.pid:
             found.pid = await found.process.pid() or 0
-    if found.fault:
+    if found.fault is not None:
+        found.container.unreported.pop(found.id, None)
         raise web.HTTPInternalServerError(text=f"exec {found.id} has no result: {found.fault}")
     config, user = found.config, found.config.user or found.container.config.user
     return json_response(

@@ -5,7 +5,7 @@ import logging
 import os
 import select
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
@@ -31,9 +31,11 @@ class Connection:
             with suppress(OSError):
                 await self._writer.drain()
 
-    async def fail(self, error: object) -> None:
+    def fail(self, error: object) -> None:
         """Tell the client that the output is not complete."""
-        await self.send("error", f"dsec: {error}\r\n".encode(errors="replace"))
+        if not self._writer.is_closing():
+            message = f"dsec: {error}\r\n".encode(errors="replace")
+            self._writer.write(framed("error", message, tty=self._tty))
 
     def close(self) -> None:
         """Input that is left unread would make the end of the output an error for the client."""
@@ -45,7 +47,13 @@ class Connection:
             self._writer.close()
 
     async def forward_input(
-        self, process: dsec.AsyncProcess, keys: DetachKeys, *, closes: bool, typed: bool
+        self,
+        process: dsec.AsyncProcess,
+        keys: DetachKeys,
+        *,
+        closes: bool,
+        typed: bool,
+        on_error: Callable[[dsec.Error], None] = lambda _: None,
     ) -> None:
         """Send the client's input to the process.
 
@@ -58,7 +66,8 @@ class Connection:
             if closes and not self._tty:
                 return await process.close_stdin()
         except dsec.Error as error:
-            await self.fail(error)
+            on_error(error)
+            self.fail(error)
             if closes:  # it would take part of its input for the whole, or wait for ever
                 with suppress(dsec.Error):
                     await process.kill()
@@ -111,7 +120,7 @@ async def hijacked(request: web.Request, *, tty: bool) -> AsyncIterator[Connecti
     except Exception as error:
         if not isinstance(error, dsec.Error):
             log.exception("%s %s failed", request.method, request.path)
-        await connection.fail(error)
+        connection.fail(error)
     finally:
         watcher.cancel()
         connection.close()
@@ -119,7 +128,11 @@ async def hijacked(request: web.Request, *, tty: bool) -> AsyncIterator[Connecti
 
 def is_typed(request: web.Request, *, tty: bool) -> bool:
     """Whether the input is a person's: the `docker` command takes `-it` only on a terminal."""
-    return tty and request.headers.get("User-Agent", "").startswith("Docker-Client/")
+    return tty and is_docker_command(request)
+
+
+def is_docker_command(request: web.Request) -> bool:
+    return request.headers.get("User-Agent", "").startswith("Docker-Client/")
 
 
 def _head(request: web.Request, tty: bool) -> bytes:

@@ -1,6 +1,7 @@
 """The routes that change a container, and the one that waits for a change."""
 
 import asyncio
+from contextlib import suppress
 
 import msgspec
 from aiohttp import web
@@ -22,7 +23,18 @@ routes = web.RouteTableDef()
 @routes.post("/containers/create")
 async def create(request: web.Request) -> web.Response:
     runtime, name = request.app[RUNTIME], request.query.get("name", "").removeprefix("/")
-    container, warnings = await runtime.finish(runtime.create(name, await body(request, Config)))
+    creating = runtime.spawn(runtime.create(name, await body(request, Config)))
+
+    async def undo() -> None:
+        with suppress(dsec.Error):
+            container, _ = await creating
+            await runtime.remove(container, volumes=True)
+
+    try:
+        container, warnings = await asyncio.shield(creating)
+    except asyncio.CancelledError:  # no client has its id, so it would hold its quota for ever
+        runtime.spawn(undo())
+        raise
     return json_response({"Id": container.id, "Warnings": warnings}, 201)
 
 

@@ -197,7 +197,6 @@ class Runtime:
                 container.removing = False
                 raise
             if is_read:
-                self._app[CONTAINERS].hide(container.id)
                 self.spawn(self._stop_after_readers(container, volumes=volumes))
             else:
                 await self._tell(lambda each: each.removed(self._app, container, volumes))
@@ -207,7 +206,6 @@ class Runtime:
         await container.until_read()
         with suppress(dsec.Unavailable):  # the next gateway then stops it
             await self._stop_sandbox(container)
-            self._app[CONTAINERS].unhide(container.id)
             await self._tell(lambda each: each.removed(self._app, container, volumes))
 
     async def _stop_sandbox(self, container: Container) -> None:

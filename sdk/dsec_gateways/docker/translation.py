@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from dsec import InvalidRequest
-from dsec.api_keys import without_keys
+from dsec.api_keys import with_embedded_keys, without_keys
 from dsec.compose import syntax
 from dsec.compose.mounts import mebibytes, tmpfs_options
 from dsec_gateways.docker.config import NANOSECONDS, Config, Health, HostConfig, RestartPolicy
@@ -36,6 +36,7 @@ def options(name: str, given: Config, config: Config) -> dict[str, Any]:
         )
     if any(each.startswith("=") or not each for each in given.env):
         raise InvalidRequest("invalid environment variable: it has no name")
+    env = with_embedded_keys(config.argv, given.variables)
     optional = {
         "user": config.user,
         "workdir": config.working_dir,
@@ -53,9 +54,9 @@ def options(name: str, given: Config, config: Config) -> dict[str, Any]:
         "manual_start": True,
         "max_log_bytes": MAX_LOG_BYTES,
         "command": config.argv,
-        "env": given.variables,
+        "env": env,
         "hostname": config.hostname,
-        "labels": _labels(name, config, given.variables),
+        "labels": _labels(name, config, env),
         "idle_timeout": None,
         "retention": None,
         **{key: value for key, value in optional.items() if value},

@@ -1,5 +1,6 @@
 """A container's life, through docker-py. `tests/parity/gateway/` compares it with the engine's."""
 
+import asyncio
 import re
 import socket
 import time
@@ -12,18 +13,21 @@ from docker.errors import APIError, NotFound
 
 import dsec
 from dsec_events.api.wire import new_id
+from dsec_gateways.docker.containers import Containers
+from dsec_gateways.docker.events import Events
 from tests.cluster import Cluster, frozen
 from tests.gateways.gateway import gateway
 from tests.waiting import until
 
 KEY = 'sk-"quoted"-0123456789abcdefghij'
+OWN_KEY = "sk-own-0123456789abcdefghij"
 SERVER = ["nc", "-ll", "-p", "80", "-e", "echo", "hello"]
 WAITS = ["sleep", "1000"]
 
 
 @contextmanager
 def own_engine(cluster, job):
-    with gateway(cluster, "--job", job, image=None) as process:
+    with gateway(cluster, "--job", job, image=None, env={"OWN_KEY": OWN_KEY}) as process:
         host = process.variables["DOCKER_HOST"]
         with closing(docker.DockerClient(host, version="1.45")) as engine:
             yield engine
@@ -183,13 +187,14 @@ def test_a_restarted_gateway_has_all_that_it_had_and_the_log_has_no_key(cluster,
         settings = {"environment": {"API_KEY": KEY}, "labels": labels, "ports": {80: None}}
         server = engine.containers.run("busybox", SERVER, detach=True, name="old", **settings)
         server.rename("new")
+        assert server.exec_run(["echo", OWN_KEY]).output == f"{OWN_KEY}\n".encode()
         port, before = published(server), server.attrs
-        passing = engine.containers.run("busybox", WAITS, detach=True, auto_remove=True)
+        command = ["sh", "-c", f"sleep 1000 # {OWN_KEY}"]
+        passing = engine.containers.run("busybox", command, detach=True, auto_remove=True)
     client.get(passing.id).stop_main()
     with own_engine(cluster, job) as engine:
         until(lambda: client.get(passing.id).info().end_reason)
-        until(lambda: len(engine.api.containers(all=True)) == 1)
-        until(lambda: len(engine.api.containers(all=True)) == 1)
+        until(lambda: len(engine.api.containers(all=True)) == 1)  # the removal's end
         assert [each.attrs for each in engine.containers.list(all=True)] == [before]
         assert until(lambda: greeting(port)) == "hello\n"
         with pytest.raises(NotFound):
@@ -197,11 +202,45 @@ def test_a_restarted_gateway_has_all_that_it_had_and_the_log_has_no_key(cluster,
         engine.containers.get("new").remove(force=True)
     shown = cluster.dsec("history", server.short_id).stdout
     assert re.search(f"Sandbox {server.id}.*dsec.docker.name +old", shown, re.DOTALL)
-    assert "0123456789abcdefghij" not in repr(client.history(server.id))
+    for each in (server, passing):
+        assert "0123456789abcdefghij" not in repr(client.history(each.id))
     query = (
         "select labels['dsec.docker.name'] as name, labels['l1'] as l1 from sandboxes where id=?"
     )
     assert client.sql(query, [server.id]) == [{"name": "old", "l1": labels["l1"]}]
+
+
+@pytest.mark.slow
+def test_a_create_whose_client_has_given_up_leaves_no_container(cluster, client):
+    url = client.create_project(f"p{new_id()[:8]}", sandboxes=1)
+    with (
+        dsec.Client(url) as project,
+        gateway(cluster, env={"DSEC_URL": url}, image=None) as process,
+        closing(docker.APIClient(process.variables["DOCKER_HOST"], version="1.45")) as api,
+    ):
+        first = api.create_container("busybox", WAITS)
+        api.timeout = 1
+        with pytest.raises(OSError, match="timed out"):
+            api.create_container("busybox", WAITS)
+        api.timeout = 60
+        (late,) = until(lambda: [each for each in project.list() if each.id != first["Id"]])
+        api.remove_container(first)
+        until(lambda: late.info().end_reason == "stopped")
+        assert api.containers(all=True) == []
+
+
+def test_a_slow_list_does_not_bring_a_removed_container_back(cluster, engine):
+    async def listed_after_the_removal():
+        async with dsec.AsyncClient(cluster.url) as client:
+            containers = Containers(client, None, Events(), lambda _: asyncio.sleep(0))
+            container, stale = await containers.find(id), await client.list_info()
+            await container.sandbox.stop()
+            containers.drop(container)
+            client.list_info = lambda **_: asyncio.sleep(0, stale)
+            return [each.id for each in await containers.all()]
+
+    id = engine.containers.create("busybox", WAITS).id
+    assert id not in asyncio.run(listed_after_the_removal())
 
 
 def test_of_creates_with_one_name_one_wins(engine):

@@ -226,6 +226,20 @@ def test_a_gigabyte_passes_in_bounded_memory(cluster):
         engine.close()
 
 
+def test_a_failed_exec_that_is_not_inspected_fails_the_next_call_once(box, engine, client):
+    """Another reader takes output while the gateway waits for its client."""
+    id = engine.api.exec_create(box.id, "head -c 30000000 /dev/zero")["Id"]
+    with closing(engine.api.exec_start(id, socket=True)) as stream:
+        process = client.get(box.id).process(id)
+        until(lambda: process.output_sizes()[0] == 30_000_000)
+        assert [kind for kind, _ in frames_iter(stream, tty=False)][-1] == 3
+    with pytest.raises(docker.errors.APIError, match=f"500 .*{id} is not complete"):
+        box.exec_run("true")
+    assert box.exec_run("true").exit_code == 0
+    with pytest.raises(docker.errors.APIError, match="has no result: another reader"):
+        engine.api.exec_inspect(id)
+
+
 def test_a_sandbox_that_ends_gives_an_exec_an_error_and_no_exit_code(engine, client):
     box = engine.containers.run("busybox", "sleep 1000", detach=True)
     id = engine.api.exec_create(box.id, "sleep 1000")["Id"]
