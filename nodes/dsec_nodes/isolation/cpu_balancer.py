@@ -1,9 +1,10 @@
 """Moves commands that share a core to cores that are idle.
 
 The init pins each command to `cpus` cores, so that `nproc` shows that many. The kernel then cannot
-move it, so this does. A command keeps the number of its cores.
+move it, so this does. A command keeps the number of its cores, and any that it visibly chose.
 """
 
+import math
 import os
 import threading
 import time
@@ -19,7 +20,15 @@ INTERVAL_SECONDS = 0.25
 MAX_CPU_SHARE = 0.01
 """Of one CPU, for the balancer itself. So on a full node it looks less often."""
 _IDLE_ABOVE, _BUSY_BELOW = 0.7, 0.1  # parts of an interval for which a core was idle
-_STATE, _PROCESSOR = 0, 36  # in /proc/PID/stat, after the name
+_STATE, _SESSION, _PROCESSOR = 0, 3, 36  # in /proc/PID/stat, after the name
+
+
+class _Thread(NamedTuple):
+    id: int
+    session: int
+    cores: frozenset[int]
+    core: int | None
+    """The one that it runs on or waits for."""
 
 
 class _Pinned(NamedTuple):
@@ -59,20 +68,23 @@ class CpuBalancer:
 
     def spread(self, idle: set[int]) -> None:
         """Give one of these cores to each that runs on a core beside another, while they last."""
-        threads: defaultdict[_Pinned, list[int]] = defaultdict(list)
+        movable: defaultdict[_Pinned, list[int]] = defaultdict(list)
         running: defaultdict[int, set[_Pinned]] = defaultdict(set)
         for sandbox in self._active():
-            for thread, cores, core in self._threads(sandbox):
-                threads[pinned := _Pinned(sandbox, cores)].append(thread)
-                if core is not None and core not in idle:
-                    running[core].add(pinned)
+            with suppress(OSError):  # it is ending
+                threads = [*self._threads(sandbox)]
+                chosen = _chosen(threads, math.ceil(self._cgroups.cpu_quota(sandbox)))
+                for thread in threads:
+                    pinned = _Pinned(sandbox, thread.cores)
+                    if thread.cores not in chosen:
+                        movable[pinned].append(thread.id)
+                    if thread.core is not None and thread.core in thread.cores - idle:
+                        running[thread.core].add(pinned)
         for core, sharing in running.items():
-            for pinned in [*sharing][1:]:
-                if pinned in threads and (free := idle - pinned.cores):
+            for pinned in sorted(sharing, key=movable.__contains__)[1:]:
+                if pinned in movable and (free := idle - pinned.cores):
                     idle = idle - {target := min(free)}
-                    for thread in threads.pop(pinned):
-                        with suppress(OSError):  # it has ended
-                            os.sched_setaffinity(thread, pinned.cores - {core} | {target})
+                    _move(movable.pop(pinned), pinned.cores, pinned.cores - {core} | {target})
 
     def _active(self) -> list[str]:
         """The sandboxes that have used a CPU since the last call."""
@@ -82,15 +94,32 @@ class CpuBalancer:
                 self._used[name] = self._cgroups.cpu_seconds(name)[0]
         return [name for name, used in self._used.items() if used != before.get(name)]
 
-    def _threads(self, sandbox: str) -> Iterator[tuple[int, frozenset[int], int | None]]:
-        """Each thread, its affinity, and the core that it runs on or waits for, if any."""
-        with suppress(OSError):  # the sandbox is ending
-            for thread in map(int, self._cgroups.threads(sandbox)):
-                with suppress(FileNotFoundError, ProcessLookupError):
-                    stat = Path(f"/proc/{thread}/task/{thread}/stat").read_bytes()
-                    fields = stat.rpartition(b")")[2].split()
-                    core = int(fields[_PROCESSOR]) if fields[_STATE] == b"R" else None
-                    yield thread, frozenset(os.sched_getaffinity(thread)), core
+    def _threads(self, sandbox: str) -> Iterator[_Thread]:
+        for id in map(int, self._cgroups.threads(sandbox)):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                fields = Path(f"/proc/{id}/task/{id}/stat").read_bytes().rpartition(b")")[2].split()
+                core = int(fields[_PROCESSOR]) if fields[_STATE] == b"R" else None
+                yield _Thread(id, int(fields[_SESSION]), frozenset(os.sched_getaffinity(id)), core)
+
+
+def _chosen(threads: list[_Thread], cpus: int) -> set[frozenset[int]]:
+    """The affinities that show a workload's own choice: the init gives a command one, of `cpus`."""
+    by_command: defaultdict[int, set[frozenset[int]]] = defaultdict(set)
+    for thread in threads:
+        by_command[thread.session].add(thread.cores)
+    return {
+        cores
+        for seen in by_command.values()
+        for cores in seen
+        if len(seen) > 1 or len(cores) != cpus
+    }
+
+
+def _move(threads: list[int], old: frozenset[int], new: frozenset[int]) -> None:
+    for thread in threads:
+        with suppress(OSError):  # it has ended
+            if os.sched_getaffinity(thread) == old:  # else it has chosen meanwhile
+                os.sched_setaffinity(thread, new)
 
 
 def _ticks() -> dict[int, tuple[int, int]]:

@@ -131,6 +131,10 @@ class Cgroups(ABC):
     def swapped_bytes(self, name: str) -> int: ...
 
     @abstractmethod
+    def cpu_quota(self, name: str) -> float:
+        """The workload's quota in CPUs, or 0 until it has one."""
+
+    @abstractmethod
     def cpu_seconds(self, name: str) -> tuple[float, float]:
         """How long the workload has run, and how long it has been throttled."""
 

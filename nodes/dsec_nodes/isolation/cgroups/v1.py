@@ -9,6 +9,7 @@ from dsec_events.model.spec import Spec, Usage
 from dsec_nodes.backend import Load
 from dsec_nodes.isolation import hierarchy, sysfs
 from dsec_nodes.isolation.cgroups.base import (
+    CPU_PERIOD_US,
     LATENCY_WEIGHT,
     MIB,
     PREFIX,
@@ -170,6 +171,9 @@ class CgroupsV1(Cgroups):
             int(read(f"{self.path_of('cpuacct', name)}/cpuacct.usage")) / 1e9,
             int(read(f"{self.path_of('memory', name)}/memory.max_usage_in_bytes")) / MIB,
         )
+
+    def cpu_quota(self, name: str) -> float:
+        return max(int(read(f"{self.path_of('cpu', name)}/cpu.cfs_quota_us")), 0) / CPU_PERIOD_US
 
     def cpu_seconds(self, name: str) -> tuple[float, float]:
         used = int(read(f"{self.path_of('cpuacct', name)}/cpuacct.usage"))

@@ -132,6 +132,10 @@ class CgroupsV2(Cgroups):
         peak = int(read(f"{commands}/memory.peak"))
         return Usage(counter(f"{commands}/cpu.stat", "usage_usec") / 1e6, peak / MIB)
 
+    def cpu_quota(self, name: str) -> float:
+        quota = read(f"{self.path_of('cpu', name)}/cpu.max").split()[0]
+        return 0 if quota == "max" else int(quota) / CPU_PERIOD_US
+
     def cpu_seconds(self, name: str) -> tuple[float, float]:
         stat = hierarchy.counters(f"{self.path_of(UNIFIED, name)}/cpu.stat")
         return int(stat["usage_usec"]) / 1e6, int(stat["throttled_usec"]) / 1e6
