@@ -43,7 +43,10 @@ def test_a_proxy_that_is_down_or_wants_a_password_voids_the_command(create, netw
     assert raised.value.reason == "void"
 
 
-@pytest.mark.parametrize("url", ['"socks5://u:secret@a:1"', '"http://u:secret@a:x"', '"a:1"', "1"])
+@pytest.mark.parametrize(
+    "url",
+    ['"socks5://u:secret@a:1"', '"http://u:1#secret@a"', '"http://u:secret@a:x"', '"a:1"', "1"],
+)
 def test_a_bad_url_names_its_line_and_not_its_password(url):
     with pytest.raises(ValueError, match=r"a URL such as.*line 2") as raised:
         config.parse(f"[network]\nproxy = {url}".encode())

@@ -37,7 +37,10 @@ class HttpProxy:
             parts = urlsplit(url if isinstance(url, str) else "")
             name, port = parts.hostname or "", parts.port or 80
             host = name if is_host_name(name) else IPv4Address(name)
-            is_valid = parts.scheme == "http" and parts.path in ("", "/") and not parts.query
+            is_valid = parts.scheme == "http" and parts.path + parts.query + parts.fragment in (
+                "",
+                "/",
+            )
         except ValueError:
             is_valid = False
         if not is_valid:
