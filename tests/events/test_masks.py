@@ -28,7 +28,7 @@ def test_any_window_comes_back_and_chunks_make_no_difference(values, chunks, off
 def test_exact_text_comes_back_whatever_it_had(pieces):
     mask, text = Mask({"KEY": " abc"}), "".join(pieces)
     assert " abc" not in mask.exact_text(text)
-    assert mask.unmask_text(mask.exact_text(text)) == text
+    assert mask.unmask_exact_text(mask.exact_text(text)) == text
 
 
 def test_text_names_the_secret_and_a_very_short_one_is_left():

@@ -102,12 +102,21 @@ def test_a_placeholder_that_the_workload_wrote_stays_as_it_is(client):
         assert fork.shell().run(show).text == shown
 
 
-def test_a_replay_fills_in_no_placeholder_that_a_command_had(client):
+@pytest.mark.parametrize("env", [{}, {"KEY": KEY}])
+def test_a_replay_fills_in_no_placeholder_that_a_command_had(client, env):
     with client.create("busybox") as box:
-        box.run("echo '[secret KEY]' | rev")
-        box.run("true", env={"KEY": KEY})
-        box.run(f"echo '[secret KEY] {KEY}' | wc -c")
-    assert replay(client, box.id, secrets={"KEY": KEY}).differences == []
+        box.run("echo '[secret KEY] [secret ]' | rev")
+        box.run("echo '[secret ]' | rev", env=env)
+        box.run(f"echo '[secret KEY] [secret ] {KEY}' | wc -c")
+    assert replay(client, box.id, secrets=env).differences == []
+
+
+def test_a_main_process_and_annotations_keep_an_empty_placeholder(client):
+    text, command = "[secret ]", "echo '[secret ]' >/said; exec sleep 600"
+    options = {"secrets": {"KEY": KEY}, "annotations": {"text": text}}
+    with client.create("busybox", command=command, **options) as box:
+        assert box.run("until [ -s /said ]; do sleep 0.01; done; cat /said").text == f"{text}\n"
+        assert box.annotations() == {"text": text}
 
 
 @pytest.mark.slow

@@ -99,12 +99,18 @@ class Mask:
         return "".join(part.replace(MARK, ESCAPED_MARK) + mark for part, mark in pairs)
 
     def unmask_text(self, text: str) -> str:
-        """Undo `exact_text`. After `text`, it also fills in placeholders that were there before."""
+        """Undo `text`. It also fills in placeholders that were there before."""
+        return self._unmask_text(text, {})
+
+    def unmask_exact_text(self, text: str) -> str:
+        return self._unmask_text(text, {ESCAPED_MARK: MARK})
+
+    def _unmask_text(self, text: str, escapes: dict[str, str]) -> str:
         if MARK not in text:
             return text
-        values = {placeholder(name): value.decode() for name, value, _ in self.places}
-        values[ESCAPED_MARK] = MARK
-        return re.sub("|".join(map(re.escape, values)), lambda found: values[found[0]], text)
+        values = {placeholder(name): value.decode() for name, value, _ in self.places} | escapes
+        pattern = "|".join(map(re.escape, values)) or "(?!)"
+        return re.sub(pattern, lambda found: values[found[0]], text)
 
     def cut_text(self, text: str) -> str:
         """Like `text`, for one whose end was cut off, perhaps in the middle of a secret."""

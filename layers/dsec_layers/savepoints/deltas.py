@@ -145,7 +145,7 @@ class Deltas:
             self.remember(delta, index.locations)
             patch, is_masked = index.patch, state.is_masked or index.is_masked
             if mask and index.is_masked:
-                patch = map_text(patch, partial(_as_text, mask.unmask_text))
+                patch = map_text(patch, partial(_as_text, mask.unmask_exact_text))
             tree = patched(state.tree, patch)
             own = _own_names(tree, patch)
             state = State(

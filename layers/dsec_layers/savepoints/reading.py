@@ -77,7 +77,7 @@ def build_layer(store: Store, call: BuildLayer, image: Sequence[str]) -> Savepoi
         layer = _published(store, scratch / "layer") if is_needed else None
     of_fork = Mask({}, of_layers=[*below, *listed])  # its node knows the values by these names
     shells = {
-        name: packed(of_fork.exact_text(mask.unmask_text(each)))
+        name: packed(of_fork.exact_text(mask.unmask_exact_text(each)))
         for name, each in state.shells.items()
     }
     return SavepointLayer(layer, {} if call.evictable else shells)

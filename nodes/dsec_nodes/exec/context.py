@@ -172,7 +172,7 @@ class SessionContext:
         """The script that a persistent shell starts with, after a rewind or a fork at a step."""
         states = self.savepoints.shells if self.savepoints else self.spec.shells or {}
         state = shell_states.unpacked(states.get(name, ""))
-        return (self.mask or NO_MASK).unmask_text(state)
+        return (self.mask or NO_MASK).unmask_exact_text(state)
 
     def is_main(self, id: str) -> bool:
         """Whether the id is one of those that runs of the main process have."""

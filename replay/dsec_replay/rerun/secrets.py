@@ -1,5 +1,6 @@
 """Puts a recording's masked secrets back into each step's input, and keeps them out of diffs."""
 
+import math
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
@@ -62,14 +63,17 @@ class Secrets:
 
     def _set_mask(self, shared: Sequence[Place]) -> None:
         self._mask = Mask(self.of_create, (), self._passed, self._of_layers, shared)
-        self._marks = {
+        self._marks: dict[str, tuple[str, float]] = {
             placeholder(name): (
                 escape(value.decode()),
                 self._first_steps.get(name.partition(PART)[0], 0),
             )
             for name, value, _ in self._mask.places
         }
-        self._marks[ESCAPED_MARK] = MARK, 0
+        # A node escapes only once it has something to mask, which may be of another sandbox.
+        spec, firsts = self._recording.spec, [step for _, step in self._marks.values()]
+        first = 0 if spec.member or spec.origin else min(firsts, default=math.inf)
+        self._marks[ESCAPED_MARK] = MARK, first
         self._mark = re.compile("|".join(map(re.escape, self._marks)))
 
     async def check(self, last_step: int) -> None:
