@@ -5,7 +5,7 @@ import fcntl
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -15,7 +15,7 @@ from dsec_nodes.backend import Instance, Load, StartParams
 from dsec_nodes.container import sandbox_disk, volumes
 from dsec_nodes.container.instance import Container
 from dsec_nodes.container.sandbox_disk import ContainerDisk
-from dsec_nodes.isolation import container_plan, mounts, requirements, rootfs
+from dsec_nodes.isolation import apparmor, container_plan, mounts, requirements, rootfs
 from dsec_nodes.isolation.cgroups import Cgroups, open_cgroups
 from dsec_nodes.isolation.cpu_balancer import CpuBalancer
 from dsec_nodes.isolation.disk_pool import DiskPool
@@ -60,7 +60,7 @@ class ContainerBackend:
         self._containers.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._disk_files = folder / "disks"
         self._disk_files.mkdir(mode=0o700, exist_ok=True)
-        (folder / "launcher").mkdir(exist_ok=True)
+        (launcher := folder / "launcher").mkdir(exist_ok=True)
         with ExitStack() as stack:
             lock = os.open(self._containers, os.O_RDONLY)
             stack.callback(os.close, lock)
@@ -75,7 +75,8 @@ class ContainerBackend:
             stack.callback(self._layers.close)
             self._disks = DiskPool(self._disk_files)
             stack.callback(self._disks.close)
-            preparation = container_plan.launcher_plan(folder / "launcher", self._cgroups, ksm=ksm)
+            stack.callback(self._remove_unused_namespace, launcher)
+            preparation = container_plan.launcher_plan(launcher, self._cgroups, ksm=ksm)
             self._launcher = Launcher(preparation)
             stack.callback(self._launcher.close)
             self._destroyers = stack.enter_context(ThreadPoolExecutor(MAX_DESTROYING, "destroy"))
@@ -111,6 +112,11 @@ class ContainerBackend:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._resources.close)
+
+    def _remove_unused_namespace(self, launcher: Path) -> None:
+        with suppress(FileNotFoundError):
+            if not self._cgroups.names():
+                apparmor.remove_namespace(launcher)
 
     def _check(self, params: StartParams) -> None:
         validate(params)

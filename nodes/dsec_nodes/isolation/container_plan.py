@@ -74,7 +74,7 @@ def launcher_plan(root: Path, cgroups: Cgroups, *, ksm: bool) -> Plan:
     would pay for every mount that the host has.
     """
     plan = Plan()
-    apparmor.leave_host_profiles(plan)
+    apparmor.leave_host_profiles(plan, root)
     build_scaffold(plan, root, cgroups.folders, INIT, rootfs.this_host(), ksm=ksm)
     core_dumps.confine(plan)
     return plan
