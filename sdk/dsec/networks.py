@@ -58,8 +58,8 @@ async def join(
     await node.run_step(validated(fields | {"subnet": network.subnet}, node_calls.JoinNetwork))
     network = await _logged(connection, node.sandbox, name, is_member=True)
     try:
-        _check_node(own, network)  # another may have joined meanwhile
-    except InvalidRequest:
+        _check_node(own, await _settled(connection, node.sandbox, network))
+    except (InvalidRequest, Unavailable):
         await leave(connection, node, name)
         raise
     return network.members[node.sandbox] or ""
@@ -86,6 +86,18 @@ async def _get_or_empty(connection: Connection, name: str) -> NetworkInfo:
         return await get(connection, name)
     except NotFound:
         return NetworkInfo(name=name)
+
+
+async def _settled(connection: Connection, id: str, network: NetworkInfo) -> NetworkInfo:
+    """Wait until another member has started, as it may have been placed before the join."""
+    earlier = network.members.keys() - {id}
+    for delay in _POLL_DELAYS:
+        addresses = [address for each, address in network.members.items() if each in earlier]
+        if not addresses or any(addresses):
+            return network
+        await asyncio.sleep(delay)
+        network = await _get_or_empty(connection, network.name)
+    raise Unavailable(f"the network {network.name} has no node yet, as its members wait to start")
 
 
 async def _logged(connection: Connection, id: str, name: str, *, is_member: bool) -> NetworkInfo:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dsec
-from tests.cluster import Cluster
+from tests.cluster import Cluster, until
 from tests.hosts import Deployment
 
 
@@ -90,6 +90,22 @@ def test_a_running_sandbox_joins_and_leaves_a_network(client):
 
 
 @pytest.mark.slow
+def test_a_join_waits_to_learn_the_node_of_a_member_that_has_not_started(client):
+    url = client.create_project("joining", sandboxes=1)
+    with dsec.Client(url) as own, own.create("busybox") as joiner, ThreadPoolExecutor() as threads:
+        own.create_network("unplaced")
+        threads.submit(own.create, "busybox", networks="unplaced")  # it waits for quota
+        (waiting,) = until(lambda: own.get_network("unplaced").members)
+        join = threads.submit(joiner.join_network, "unplaced")
+        until(lambda: joiner.id in own.get_network("unplaced").members)
+        with pytest.raises(TimeoutError):
+            join.result(0.5)
+        own.get(waiting).stop()
+        assert join.result() == joiner.info().addresses["unplaced"]
+    client.remove_project("joining")
+
+
+@pytest.mark.slow
 def test_a_joined_network_outlives_the_node_agent():
     with Cluster() as cluster, dsec.Client(cluster.url) as client:
         first = client.create("busybox", networks=["left", "kept"])
@@ -120,6 +136,7 @@ def test_a_sandbox_cannot_join_a_network_that_is_on_another_node():
         assert client.get_network("far").nodes == ("w1",)
 
 
+@pytest.mark.slow
 def test_the_commands_declare_join_leave_and_remove_a_network(cluster, client):
     cluster.dsec("network", "create", "typed", "--subnet", "10.6.0.0/24", "--label", "a=b")
     with client.create("busybox") as sandbox:
