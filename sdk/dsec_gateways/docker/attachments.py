@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from ipaddress import IPv4Address
 from typing import Any
 
@@ -17,7 +17,6 @@ from dsec_gateways.docker.events import EVENTS
 from dsec_gateways.docker.extensions import Draft, Extension
 from dsec_gateways.docker.network_names import PREDEFINED, Network, find_network
 from dsec_gateways.docker.runtime import SHORT_ID
-from dsec_gateways.docker.state import CLIENT
 
 _KEY = "networks"
 _DNS_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}", re.ASCII)
@@ -27,6 +26,7 @@ class Attached(msgspec.Struct, omit_defaults=True):
     """What a container's record keeps of one of its networks."""
 
     id: str
+    stored_name: str
     has_egress: bool
     aliases: list[str] = []
     subnet: str | None = None
@@ -37,12 +37,14 @@ class Attached(msgspec.Struct, omit_defaults=True):
 class Attachments(Extension):
     async def prepare(self, app: web.Application, draft: Draft) -> None:
         attached: dict[str, Attached] = {}
-        links = [*draft.config.host_config.links]
+        links, postponed = [*draft.config.host_config.links], set[str]()
         try:
             for reference, endpoint in _wanted(draft.config).items():
-                network = await find_network(app[CLIENT], reference)
+                network = await find_network(app, reference)
                 attached[network.name] = _attached(network, endpoint)
                 links += endpoint.links
+                if attached[network.name].address in {*network.info.members.values()} - {None}:
+                    postponed.add(network.name)
             _check_together(attached)
             linked = {k: v for each in links for k, v in (await _link(app, attached, each)).items()}
         except dsec.NotFound as error:  # at a 404, clients would pull the image
@@ -50,14 +52,29 @@ class Attachments(Extension):
         draft.record.extra[_KEY] = msgspec.to_builtins(attached)
         draft.options["network"] = _policy(attached)
         private = {
-            name: {"aliases": _names(draft.id, draft.name, each), "address": each.address}
+            each.stored_name: {
+                "aliases": _names(draft.id, draft.name, each),
+                "address": each.address,
+            }
             for name, each in attached.items()
-            if name not in PREDEFINED
+            if name not in PREDEFINED and name not in postponed
         }
         if private:
             draft.options["networks"] = private
         if linked:
             draft.options["extra_hosts"] = linked | draft.options.get("extra_hosts", {})
+
+    async def starting(self, app: web.Application, container: Container) -> None:
+        """As in Docker, a fixed address is the container's only while that runs."""
+        fixed = {name: each for name, each in of(container.record).items() if each.address}
+        for name, attached in fixed.items():
+            members = (await find_network(app, name)).info.members
+            if container.id not in members:
+                for other in await app[CONTAINERS].all():
+                    if members.get(other.id) == attached.address and not other.is_running:
+                        await _give_up_address(other, name)
+                await _join(container, attached)
+                await container.refresh()
 
     def describe(self, container: Container, document: dict[str, Any]) -> None:
         document["NetworkSettings"]["Networks"] = endpoints(container)
@@ -80,8 +97,7 @@ async def connect(
         after = before | {network.name: (new := _attached(network, endpoint))}
         _check_together(after)
         if not network.is_predefined:
-            names = _names(container.id, container.name, new)
-            await container.sandbox.join_network(network.name, aliases=names, address=new.address)
+            await _join(container, new)
         await _save(container, before, after)
     network.emit(app[EVENTS], "connect", container=container.id)
 
@@ -93,7 +109,7 @@ async def disconnect(app: web.Application, container: Container, network: Networ
                 text=f"container {container.id} is not connected to network {network.name}"
             )
         if container.id in network.info.members:
-            await container.sandbox.leave_network(network.name)
+            await container.sandbox.leave_network(network.info.name)
         await _save(container, before, {k: v for k, v in before.items() if k != network.name})
     network.emit(app[EVENTS], "disconnect", container=container.id)
 
@@ -102,9 +118,22 @@ def endpoints(container: Container) -> dict[str, dict[str, Any]]:
     """Return an inspect's `Networks`. As in Docker, only a running container shows addresses."""
     addresses = container.info.addresses if container.is_running else {}
     return {
-        name: _endpoint(container, each, addresses.get(name))
+        name: _endpoint(container, each, addresses.get(each.stored_name))
         for name, each in of(container.record).items()
     }
+
+
+async def _join(container: Container, attached: Attached) -> None:
+    names, address = _names(container.id, container.name, attached), attached.address
+    await container.sandbox.join_network(attached.stored_name, aliases=names, address=address)
+
+
+async def _give_up_address(container: Container, network: str) -> None:
+    """Only one that asked for its address joins again at its start."""
+    async with container.lock:
+        attached = of(container.record).get(network)
+        if attached and attached.address and not (container.is_running or container.removed):
+            await container.sandbox.leave_network(attached.stored_name)
 
 
 def _endpoint(container: Container, attached: Attached, address: str | None) -> dict[str, Any]:
@@ -145,7 +174,10 @@ def _attached(network: Network, endpoint: Endpoint) -> Attached:
             "network-scoped aliases and addresses are supported only for containers in user "
             "defined networks"
         )
-    return Attached(network.id, network.has_egress, endpoint.aliases, network.info.subnet, address)
+    info = network.info
+    return Attached(
+        network.id, info.name, network.has_egress, endpoint.aliases, info.subnet, address
+    )
 
 
 def _check_together(attached: Mapping[str, Attached]) -> None:
@@ -165,12 +197,15 @@ def _names(id: str, name: str, attached: Attached) -> list[str]:
     return [*dict.fromkeys(filter(_DNS_NAME.fullmatch, [name, *attached.aliases, id[:SHORT_ID]]))]
 
 
-async def _link(app: web.Application, networks: Iterable[str], link: str) -> dict[str, list[str]]:
+async def _link(
+    app: web.Application, networks: Mapping[str, Attached], link: str
+) -> dict[str, list[str]]:
     """Return the line for `/etc/hosts` that a link needs, if its alias is no name already."""
     reference, _, alias = link.partition(":")
     other, alias = await app[CONTAINERS].find(reference), alias.rpartition("/")[2]
-    for name in networks:
-        if (address := other.info.addresses.get(name)) and (theirs := of(other.record).get(name)):
+    for name, attached in networks.items():
+        address = other.info.addresses.get(attached.stored_name)
+        if address and (theirs := of(other.record).get(name)):
             is_known = not alias or alias in _names(other.id, other.name, theirs)
             return {} if is_known else {alias: [address]}
     raise dsec.InvalidRequest(

@@ -1,7 +1,8 @@
 """Docker's references and ids, for the project's images.
 
 dsec knows only names. So an id is the digest of an image's layers and settings, and an image
-without a tag has a name that begins with `untagged:`.
+without a tag has a name that begins with `untagged:`. One more such name, a mark, goes with each
+tag that a gateway has made, and tells it from those that dsec's own clients rely on.
 """
 
 import hashlib
@@ -40,6 +41,18 @@ class DockerImage:
     @property
     def references(self) -> list[str]:
         return sorted({familiar(each.name) for each in self.infos if not is_untagged(each.name)})
+
+    def names_of(self, reference: str) -> list[ImageInfo]:
+        """With its mark."""
+        mark = _mark(self.id, short := familiar(reference))
+        return [each for each in self.infos if each.name == mark or familiar(each.name) == short]
+
+    @property
+    def foreign(self) -> set[str]:
+        """The references that were made with dsec itself."""
+        names = {each.name for each in self.infos}
+        own = {familiar(each.name) for each in self.infos if not each.builtin}
+        return {it for it in self.references if it in own and _mark(self.id, it) not in names}
 
 
 def image_id(info: ImageInfo) -> str:
@@ -132,15 +145,22 @@ async def set_tags(client: AsyncClient, image: ImageInfo, references: Sequence[s
     id, images = image_id(image), await all_images(client)
     for each in images:
         is_replaced = each.id != id and each.references and {*each.references} <= {*references}
-        if is_replaced and not each.info.builtin:
+        if is_replaced and each.foreign:  # any other keeps its marks
             with suppress(NotFound):
                 await client.tag_image(each.info.name, _untagged_name(each.id))
     known = [info.name for each in images if each.id == id for info in each.infos]
-    for name in [*map(stored_name, references)] or ([] if known else [_untagged_name(id)]):
+    foreign = {reference for each in images for reference in each.foreign}
+    marks = [_mark(id, each) for each in references if each not in foreign]
+    for name in [*marks, *map(stored_name, references)] or ([] if known else [_untagged_name(id)]):
         await client.tag_image(image.name, name)
-    for name in filter(is_untagged, {image.name, *(known if references else ())}):
+    spare = [image.name] if image.name.startswith(_TEMPORARY) else []
+    for name in spare + [each for each in known if references and each == _untagged_name(id)]:
         with suppress(NotFound):
             await client.remove_image(name)
+
+
+def _mark(id: str, reference: str) -> str:
+    return f"{_UNTAGGED}mark-{hashlib.sha256(f'{id} {reference}'.encode()).hexdigest()[:16]}"
 
 
 def _untagged_name(id: str) -> str:

@@ -9,11 +9,13 @@ from aiohttp import web
 from dsec import AsyncClient, Conflict, Healthcheck, ImageInfo, InvalidRequest, NotFound
 from dsec.images.architectures import oci_name
 from dsec_gateways.docker import image_names
+from dsec_gateways.docker.container import RECORD
 from dsec_gateways.docker.containers import CONTAINERS
 from dsec_gateways.docker.events import EVENTS
 from dsec_gateways.docker.image_names import DockerImage, all_images, familiar, find_image, image_id
 from dsec_gateways.docker.parsing import Filters, flag, rfc3339
 from dsec_gateways.docker.state import CLIENT
+from dsec_gateways.docker.translation import GATEWAY
 from dsec_gateways.server import json_response
 
 routes = web.RouteTableDef()
@@ -93,7 +95,7 @@ async def remove(request: web.Request) -> web.Response:
     name, force = request.match_info["name"], flag(request, "force")
     image, _ = await _find(request)
     short = image.id.removeprefix("sha256:")[:12]
-    named = [each for each in image.infos if familiar(each.name) == familiar(name)]
+    named = image.names_of(name)
     what = f'remove repository reference "{name}"' if named else f"delete {short}"
     if not named and not force and len({each.split(":")[0] for each in image.references}) > 1:
         raise Conflict(
@@ -116,11 +118,13 @@ async def prune(request: web.Request) -> web.Response:
     client = request.app[CLIENT]
     filters = Filters.of(request, ("dangling", "label", "label!", "until"))
     keeps_tagged = filters.boolean("dangling") is not False
-    used = {each.record.image_id for each in await request.app[CONTAINERS].all()}
+    containers = await client.list_info(labels=GATEWAY)  # of all jobs
+    used = {each.annotations.get(RECORD, {}).get("image_id") for each in containers}
     deleted = []
     for image in await all_images(client):
         is_wanted = image.id in used or (keeps_tagged and image.references)
-        info, own = image.info, [each for each in image.infos if not each.builtin]
+        info, foreign = image.info, image.foreign
+        own = [it for it in image.infos if not it.builtin and familiar(it.name) not in foreign]
         if (
             not is_wanted
             and filters.matches_labels(info.labels)

@@ -1,11 +1,14 @@
 """Finds the network that a client names: a predefined one, or one that the project has declared."""
 
 import hashlib
-from contextlib import suppress
 from dataclasses import dataclass
 
+from aiohttp import web
+
 import dsec
+from dsec_gateways.docker import ownership
 from dsec_gateways.docker.events import Events
+from dsec_gateways.docker.state import CLIENT
 
 PREDEFINED = {"bridge": "bridge", "host": "host", "none": "null"}
 """Each with its driver. They are no private networks: `bridge` stands for open egress alone."""
@@ -19,7 +22,7 @@ class Network:
 
     @property
     def name(self) -> str:
-        return self.info.name
+        return ownership.shown_name(self.info)
 
     @property
     def id(self) -> str:
@@ -43,28 +46,26 @@ class Network:
 
     @property
     def labels(self) -> dict[str, str]:
-        return {key: value for key, value in self.info.labels.items() if key != INTERNAL}
+        return ownership.shown_labels(self.info)
 
     def emit(self, events: Events, action: str, **attributes: str) -> None:
         events.emit("network", action, self.id, name=self.name, type=self.driver, **attributes)
 
 
-async def all_networks(client: dsec.AsyncClient) -> list[Network]:
-    declared = [each for each in await client.list_networks() if each.id]
-    infos = {each.name: each for each in declared} | {
-        n: dsec.NetworkInfo(name=n) for n in PREDEFINED
-    }
+async def all_networks(app: web.Application) -> list[Network]:
+    declared = [each for each in await app[CLIENT].list_networks() if each.id]
+    infos = {ownership.shown_name(it): it for it in declared if ownership.is_visible(app, it)}
+    infos |= {name: dsec.NetworkInfo(name=name) for name in PREDEFINED}
     return [Network(infos[name]) for name in sorted(infos)]
 
 
-async def find_network(client: dsec.AsyncClient, reference: str) -> Network:
+async def find_network(app: web.Application, reference: str) -> Network:
     """By name, id or the start of an id."""
     if (name := "bridge" if reference == "default" else reference) in PREDEFINED:
         return Network(dsec.NetworkInfo(name=name))
-    with suppress(dsec.NotFound, dsec.InvalidRequest):
-        if (info := await client.get_network(name)).id:
-            return Network(info)
-    found = [each for each in await all_networks(client) if each.id.startswith(reference)]
+    if (info := await ownership.find(app, app[CLIENT].get_network, name)) and info.id:
+        return Network(info)
+    found = [each for each in await all_networks(app) if each.id.startswith(reference)]
     if len(found) > 1:
         raise dsec.InvalidRequest(f"network {reference} is ambiguous ({len(found)} ids match)")
     if not found:

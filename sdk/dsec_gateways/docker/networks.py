@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import field
 
 import dsec
-from dsec_gateways.docker import attachments
+from dsec_gateways.docker import attachments, ownership
 from dsec_gateways.docker.config import Endpoint
 from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.containers import CONTAINERS
@@ -63,31 +63,35 @@ class _Connection(Message):
 
 @routes.post("/networks/create")
 async def create(request: web.Request) -> web.Response:
-    given = await body(request, _Create)
+    app, given = request.app, await body(request, _Create)
     if given.name in (*PREDEFINED, "default"):
         raise dsec.Unauthorized(f"{given.name} is a pre-defined network and cannot be created")
     _check(given)
     subnet = next((each.subnet for each in given.ipam.config), None) or None
-    labels = given.labels | ({INTERNAL: "true"} if given.internal else {})
-    try:
-        info = await request.app[CLIENT].create_network(given.name, subnet=subnet, labels=labels)
-    except dsec.Conflict:
-        raise dsec.Conflict(f"network with name {given.name} already exists") from None
-    (network := Network(info)).emit(request.app[EVENTS], "create")
-    return json_response({"Id": network.id, "Warning": ""}, 201)
+    name, labels = (
+        ownership.stored_name(app, given.name),
+        ownership.stored_labels(app, given.labels),
+    )
+    labels |= {INTERNAL: "true"} if given.internal else {}
+    if not await ownership.find(app, app[CLIENT].get_network, given.name):
+        with suppress(dsec.Conflict):
+            network = Network(await app[CLIENT].create_network(name, subnet=subnet, labels=labels))
+            network.emit(app[EVENTS], "create")
+            return json_response({"Id": network.id, "Warning": ""}, 201)
+    raise dsec.Conflict(f"network with name {given.name} already exists")
 
 
 @routes.get("/networks")
 @routes.get("/networks/")
 async def list_networks(request: web.Request) -> web.Response:
     filters = Filters.of(request, _FILTERS)
-    networks = await all_networks(request.app[CLIENT])
+    networks = await all_networks(request.app)
     return json_response([_document(each, []) for each in networks if _matches(filters, each)])
 
 
 @routes.get("/networks/{id}")
 async def inspect(request: web.Request) -> web.Response:
-    network = await find_network(request.app[CLIENT], request.match_info["id"])
+    network = await find_network(request.app, request.match_info["id"])
     members = await _members(request.app, network)
     return json_response(_document(network, [each for each in members if each.is_running]))
 
@@ -95,7 +99,7 @@ async def inspect(request: web.Request) -> web.Response:
 @routes.delete("/networks/{id}")
 async def remove(request: web.Request) -> web.Response:
     app = request.app
-    network = await find_network(app[CLIENT], request.match_info["id"])
+    network = await find_network(app, request.match_info["id"])
     if network.is_predefined:
         raise dsec.Unauthorized(f"{network.name} is a pre-defined network and cannot be removed")
     members = await _members(app, network) if network.info.members else []
@@ -106,7 +110,7 @@ async def remove(request: web.Request) -> web.Response:
             "endpoints"
         )
     await asyncio.gather(*(attachments.disconnect(app, each, network) for each in stopped))
-    await app[CLIENT].remove_network(network.name)
+    await app[CLIENT].remove_network(network.info.name)
     network.emit(app[EVENTS], "destroy")
     return web.Response(status=204)
 
@@ -114,11 +118,12 @@ async def remove(request: web.Request) -> web.Response:
 @routes.post("/networks/prune")
 async def prune(request: web.Request) -> web.Response:
     filters, deleted = Filters.of(request, ("label", "label!", "until")), []
-    for network in await all_networks(request.app[CLIENT]):
+    for network in await all_networks(request.app):
         is_old = filters.is_older(network.info.created_at or 0)
-        if network.is_unused and is_old and filters.matches_labels(network.labels):
+        is_spare = network.is_unused and ownership.is_own(request.app, network.info)
+        if is_spare and is_old and filters.matches_labels(network.labels):
             with suppress(dsec.Conflict, dsec.NotFound):
-                await request.app[CLIENT].remove_network(network.name)
+                await request.app[CLIENT].remove_network(network.info.name)
                 network.emit(request.app[EVENTS], "destroy")
                 deleted.append(network.name)
     return json_response({"NetworksDeleted": deleted or None})
@@ -128,7 +133,7 @@ async def prune(request: web.Request) -> web.Response:
 async def change_member(request: web.Request) -> web.Response:
     app, given = request.app, await body(request, _Connection)
     container = await app[CONTAINERS].find(given.container)
-    network = await find_network(app[CLIENT], request.match_info["id"])
+    network = await find_network(app, request.match_info["id"])
     if request.match_info["change"] == "connect":
         change = attachments.connect(app, container, network, given.endpoint_config)
     else:
@@ -139,6 +144,8 @@ async def change_member(request: web.Request) -> web.Response:
 
 def _check(given: _Create) -> None:
     pools, options = given.ipam.config, sorted(given.options.keys() - _IGNORED_OPTIONS)
+    if not given.name:
+        raise dsec.InvalidRequest("a network needs a name")
     refusals = {
         "Driver: the only one is bridge": given.driver not in ("", "bridge"),
         "Scope, Ingress or ConfigOnly: there is no swarm": (

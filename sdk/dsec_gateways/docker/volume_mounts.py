@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 import dsec
-from dsec_gateways.docker import volumes
+from dsec_gateways.docker import ownership, volumes
 from dsec_gateways.docker.config import Config, HostConfig
 from dsec_gateways.docker.container import Container, Record
 from dsec_gateways.docker.containers import CONTAINERS
@@ -38,12 +38,11 @@ class VolumeMount(msgspec.Struct, omit_defaults=True):
     is_anonymous: bool = False
     options: _Options = msgspec.field(default_factory=_Options)
 
-    @property
-    def source(self) -> str:
+    def source(self, stored_name: str) -> str:
         """As the SDK takes it."""
         if ":" in (subpath := self.options.subpath):
             raise dsec.InvalidRequest(f"dsec cannot honour a Subpath with a colon: {subpath}")
-        path = f"{self.name}/{subpath}" if subpath else self.name
+        path = f"{stored_name}/{subpath}" if subpath else stored_name
         return path + ":ro" * self.read_only + ":nocopy" * self.options.no_copy
 
 
@@ -55,9 +54,9 @@ class VolumeMounts(Extension):
         for mount in wanted(draft.config, inherited):
             driver, labels = mount.options.driver_config, mount.options.labels
             info = await volumes.ensure(app, mount.name, driver, labels)
-            made = replace(mount, name=info.name, is_anonymous=not mount.name)
+            made = replace(mount, name=ownership.shown_name(info), is_anonymous=not mount.name)
             kept.append(msgspec.to_builtins(made))
-            draft.options.setdefault("volumes", {})[made.target] = made.source
+            draft.options.setdefault("volumes", {})[made.target] = made.source(info.name)
 
     async def abandon(self, app: web.Application, draft: Draft) -> None:
         await _remove_anonymous(app, draft.record)
@@ -153,4 +152,4 @@ async def _remove_anonymous(app: web.Application, record: Record) -> None:
     for each in _of(record):
         if each.is_anonymous:
             with suppress(dsec.Conflict, dsec.NotFound):
-                await volumes.remove_volume(app, each.name)
+                await volumes.remove_volume(app, await volumes.find(app, each.name))

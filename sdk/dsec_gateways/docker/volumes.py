@@ -11,10 +11,11 @@ from aiohttp import web
 import dsec
 from dsec.compose import syntax
 from dsec.compose.mounts import mebibytes
+from dsec_gateways.docker import ownership
 from dsec_gateways.docker.events import EVENTS
 from dsec_gateways.docker.parsing import Filters, Message, body, flag, is_found_in, rfc3339
 from dsec_gateways.docker.state import CLIENT
-from dsec_gateways.docker.translation import COLOCATE, colocation
+from dsec_gateways.docker.translation import colocation
 from dsec_gateways.server import json_response
 
 ANONYMOUS = "com.docker.volume.anonymous"
@@ -55,7 +56,7 @@ async def list_volumes(request: web.Request) -> web.Response:
         _document(each)
         for each in await _all(request.app)
         if dangling in (None, not each.sandboxes) and filters.matches("driver", "local".__eq__)
-        if filters.matches("name", partial(is_found_in, text=each.name))
+        if filters.matches("name", partial(is_found_in, text=ownership.shown_name(each)))
         if filters.matches_labels(each.labels)
     ]
     return json_response({"Volumes": documents, "Warnings": None})
@@ -63,14 +64,14 @@ async def list_volumes(request: web.Request) -> web.Response:
 
 @routes.get("/volumes/{name}")
 async def inspect(request: web.Request) -> web.Response:
-    return json_response(_document(await _find(request.app, request.match_info["name"])))
+    return json_response(_document(await find(request.app, request.match_info["name"])))
 
 
 @routes.delete("/volumes/{name}")
 async def remove(request: web.Request) -> web.Response:
     name = request.match_info["name"]
     try:
-        await remove_volume(request.app, (await _find(request.app, name)).name)
+        await remove_volume(request.app, await find(request.app, name))
     except dsec.Conflict as error:
         raise dsec.Conflict(f"remove {name}: volume is in use - {error}") from None
     except dsec.NotFound:
@@ -84,15 +85,15 @@ async def prune(request: web.Request) -> web.Response:
     filters, deleted = Filters.of(request, ("all", "label", "label!")), []
     takes_named = filters.boolean("all")
     for each in await _all(request.app):
-        is_unused = each.kind == "managed" and not each.sandboxes
+        is_unused = ownership.is_own(request.app, each) and not each.sandboxes
         if (
             is_unused
             and (takes_named or ANONYMOUS in each.labels)
             and filters.matches_labels(each.labels)
         ):
             with suppress(dsec.Conflict, dsec.NotFound):
-                await remove_volume(request.app, each.name)
-                deleted.append(each.name)
+                await remove_volume(request.app, each)
+                deleted.append(ownership.shown_name(each))
     return json_response({"VolumesDeleted": deleted, "SpaceReclaimed": 0})
 
 
@@ -103,23 +104,23 @@ async def ensure(
     client, size_mb = app[CLIENT], _size_mb(driver)
     if name:
         with suppress(dsec.NotFound):
-            return await client.get_volume(name)
+            return await find(app, name)
     else:
         name, labels = secrets.token_hex(32), {**labels, ANONYMOUS: ""}
     size_mb = size_mb or default_size_mb(await client.status())
+    labels = ownership.stored_labels(app, {**labels, **colocation(labels)})
     try:
-        info = await client.create_volume(
-            name, size_mb=size_mb, labels={**labels, **colocation(labels)}
-        )
+        stored = ownership.stored_name(app, name)
+        info = await client.create_volume(stored, size_mb=size_mb, labels=labels)
     except dsec.Conflict:  # another client was first
-        return await client.get_volume(name)
+        return await find(app, name)
     app[EVENTS].emit("volume", "create", name, driver="local")
     return info
 
 
-async def remove_volume(app: web.Application, name: str) -> None:
-    await app[CLIENT].remove_volume(name)
-    app[EVENTS].emit("volume", "destroy", name, driver="local")
+async def remove_volume(app: web.Application, info: dsec.VolumeInfo) -> None:
+    await app[CLIENT].remove_volume(info.name)
+    app[EVENTS].emit("volume", "destroy", ownership.shown_name(info), driver="local")
 
 
 def default_size_mb(status: dsec.Status) -> int:
@@ -143,25 +144,24 @@ def _size_mb(driver: Driver) -> int | None:
 
 
 async def _all(app: web.Application) -> list[dsec.VolumeInfo]:
-    listed = await app[CLIENT].list_volumes()
+    listed = (each for each in await app[CLIENT].list_volumes() if ownership.is_visible(app, each))
     return [each for each in listed if not each.name.startswith(BIND_PREFIX)]
 
 
-async def _find(app: web.Application, name: str) -> dsec.VolumeInfo:
-    try:
-        return await app[CLIENT].get_volume(name)
-    except (dsec.NotFound, dsec.InvalidRequest):
-        raise dsec.NotFound(f"get {name}: no such volume") from None
+async def find(app: web.Application, name: str) -> dsec.VolumeInfo:
+    if info := await ownership.find(app, app[CLIENT].get_volume, name):
+        return info
+    raise dsec.NotFound(f"get {name}: no such volume")
 
 
 def _document(info: dsec.VolumeInfo) -> dict[str, Any]:
     """It has no `Mountpoint`, as its files are on a node."""
     return {
-        "Name": info.name,
+        "Name": ownership.shown_name(info),
         "Driver": "local",
         "Mountpoint": "",
         "CreatedAt": rfc3339(info.created_at),
-        "Labels": {key: value for key, value in info.labels.items() if key != COLOCATE} or None,
+        "Labels": ownership.shown_labels(info) or None,
         "Options": None,
         "Scope": "local",
     }

@@ -88,6 +88,49 @@ def test_a_project_comes_up_is_used_and_goes_down(docker, client, tmp_path):
     assert not any(tmp_path.name in docker(kind, "ls").stdout for kind in kinds)
 
 
+def test_a_service_with_a_fixed_address_is_recreated(docker, tmp_path):
+    networks = {"default": {"ipam": {"config": [{"subnet": "10.4.0.0/24"}]}}}
+    plain = {"image": "busybox", "command": "sleep 600"}
+    fixed = {"environment": ["RELEASE"], "networks": {"default": {"ipv4_address": "10.4.0.9"}}}
+    project = {"services": {"db": plain | fixed, "web": plain}, "networks": networks}
+    (tmp_path / "compose.yaml").write_text(json.dumps(project))
+    for release in "12":
+        docker("compose", "up", "--detach", RELEASE=release)
+        assert f"RELEASE={release}" in docker("compose", "exec", "db", "env").stdout
+        assert "from 10.4.0.9" in docker("compose", "exec", "web", "ping", "-c1", "db").stdout
+
+    flags = f"--network={tmp_path.name}_default", "--ip=10.4.0.9"
+    rival = docker("create", *flags, "busybox", "sleep", "600").stdout.strip()
+    assert "has the address 10.4.0.9" in docker("start", rival, check=False).stderr
+    docker("compose", "stop", "db")
+    docker("start", rival)
+    docker("rm", "--force", rival)
+    docker("compose", "start", "db")
+    assert "from 10.4.0.9" in docker("compose", "exec", "web", "ping", "-c1", "db").stdout
+    docker("compose", "down")
+
+
+def test_two_jobs_with_one_project_name_share_nothing(cluster, tmp_path):
+    service = {"image": "busybox", "command": "sleep 600", "volumes": ["data:/data"]}
+    project = {"name": "same", "services": {"a": service, "b": service}, "volumes": {"data": {}}}
+    for job in "one", "two":
+        (tmp_path / job).mkdir()
+        (tmp_path / job / "compose.yaml").write_text(json.dumps(project))
+    with (
+        docker_gateway(cluster, tmp_path / "one", "--job=same-one") as one,
+        docker_gateway(cluster, tmp_path / "two", "--job=same-two") as two,
+    ):
+        one("compose", "up", "--detach", "a")
+        two("compose", "up", "--detach", "b")
+        one("compose", "exec", "a", "touch", "/data/file")
+        two("compose", "exec", "b", "sh", "-c", "! ping -c1 a && ! test -e /data/file")
+        one("compose", "down")
+        two("compose", "down")
+        assert "same_data" in two("volume", "prune", "--all", "--force").stdout
+        one("compose", "run", "--rm", "a", "ls", "/data/file")
+        one("compose", "down", "--volumes")
+
+
 @pytest.mark.parametrize("docker", ["debian"], indirect=True)  # the latest needs a later buildx
 def test_a_client_that_wants_buildkit_is_told_what_to_set(docker):
     assert docker("build", "--quiet", "api").stdout.startswith("sha256:")

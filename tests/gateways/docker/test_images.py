@@ -71,6 +71,23 @@ def test_an_image_that_loses_its_tag_stays_until_it_is_pruned(engine):
     assert engine.images.list(filters={"label": "prune"}) == [new]
 
 
+def test_a_prune_takes_only_the_names_that_came_through_dockers_api(engine, client):
+    kept, spare = (
+        build(engine, b"FROM busybox\nLABEL all=%d" % n, tag=f"a/{n}")[0] for n in (1, 2)
+    )
+    client.tag_image("a/1", "team/mine")
+    kept.tag("team/mine")
+    deleted = engine.images.prune({"label": "all", "dangling": False})["ImagesDeleted"]
+    assert deleted == [
+        {"Untagged": "a/2:latest"},
+        {"Deleted": spare.id},
+        {"Untagged": "a/1:latest"},
+    ]
+    assert [it.tags for it in engine.images.list(filters={"label": "all"})] == [
+        ["team/mine:latest"]
+    ]
+
+
 def test_builds_of_one_image_at_once_all_get_their_tags(engine):
     tags = [f"same:{number}" for number in range(8)]
     with ThreadPoolExecutor(len(tags)) as threads:

@@ -71,7 +71,9 @@ def test_a_running_container_is_connected_and_disconnected(engine, client, start
     network.disconnect(other)
     assert not reaches(client, member, "late")
     network.disconnect(member)
+    client.create_network("dsecs-own")
     assert "joined" in engine.networks.prune()["NetworksDeleted"]
+    engine.networks.get("dsecs-own").remove()
 
 
 def test_what_a_network_cannot_be_is_refused(engine):

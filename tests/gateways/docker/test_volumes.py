@@ -31,8 +31,10 @@ def test_a_named_volume_is_made_at_its_first_use_and_outlives_containers(engine,
     with pytest.raises(APIError, match=r"409.*volume is in use"):
         volume.remove()
     user.remove(v=True)
+    client.create_volume("dsecs-own", size_mb=8, labels={"of": "dsec"})
     assert engine.volumes.prune({"label": "of"})["VolumesDeleted"] == []
     assert engine.volumes.prune({"label": "of", "all": True})["VolumesDeleted"] == ["sized"]
+    engine.volumes.get("dsecs-own").remove()
     engine.volumes.get("first-use").remove()
     with pytest.raises(NotFound, match="no such volume"):
         engine.volumes.get("first-use")
