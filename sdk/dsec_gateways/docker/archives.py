@@ -17,7 +17,7 @@ from dsec_gateways.docker.containers import find
 from dsec_gateways.docker.inspection import describe
 from dsec_gateways.docker.parsing import flag, rfc3339
 from dsec_gateways.docker.paths import ROOT, resolve
-from dsec_gateways.docker.responses import streamed
+from dsec_gateways.responses import streamed
 
 _KERNEL_FOLDERS = frozenset({"/dev", "/proc", "/sys"})
 _TAR = {"Content-Type": "application/x-tar"}

@@ -13,7 +13,7 @@ from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.containers import find
 from dsec_gateways.docker.framing import content_type, framed, split_lines
 from dsec_gateways.docker.parsing import flag, integer, rfc3339, timestamp
-from dsec_gateways.docker.responses import streamed
+from dsec_gateways.responses import streamed
 
 _SLICE_BYTES = 64 << 10
 """Splitting more at once would hold up other requests."""

@@ -13,7 +13,7 @@ import dsec
 from dsec_gateways.docker.container import Container
 from dsec_gateways.docker.containers import find
 from dsec_gateways.docker.parsing import flag, rfc3339
-from dsec_gateways.docker.responses import streamed
+from dsec_gateways.responses import streamed
 from dsec_gateways.server import json_response
 
 SAMPLE_SECONDS = 1.0

@@ -3,13 +3,11 @@
 import posixpath
 import re
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 from msgspec import field
 
-import dsec
 from dsec.tar_members import decompressed
 from dsec_gateways.e2b.accounts import ROOT
 from dsec_gateways.e2b.credentials import file_signature, has_expired, matches
@@ -18,7 +16,8 @@ from dsec_gateways.e2b.errors import Code, Failure, unsupported
 from dsec_gateways.e2b.messages import Message, query
 from dsec_gateways.e2b.routes import ACCESS_TOKEN, Call, Routes, authorized_sandbox
 from dsec_gateways.e2b.state import CREDENTIALS, SANDBOXES
-from dsec_gateways.server import break_off, json_response
+from dsec_gateways.responses import streamed
+from dsec_gateways.server import json_response
 
 _READ_BYTES = 256 << 10
 _METADATA_HEADER = "x-metadata-"
@@ -42,19 +41,8 @@ class Transfer(Message, frozen=True):
 async def download(request: web.Request) -> web.StreamResponse:
     call, asked = await _authorize(request, "read")
     path = await call.resolve(asked.path)
-    async with aclosing(call.sandbox.handle.read_chunks(path, user=ROOT)) as chunks:
-        first, second = await anext(chunks, b""), await anext(chunks, b"")
-        if not second:
-            return web.Response(body=first, headers=_DOWNLOAD_HEADERS)
-        response = web.StreamResponse(headers=_DOWNLOAD_HEADERS)
-        try:
-            await response.prepare(request)
-            await response.write(first + second)
-            async for chunk in chunks:
-                await response.write(chunk)
-        except (dsec.Error, ConnectionError):
-            break_off(request)
-        return response
+    chunks = call.sandbox.handle.read_chunks(path, user=ROOT)
+    return await streamed(request, chunks, _DOWNLOAD_HEADERS)
 
 
 @routes.plain("POST", "/files")

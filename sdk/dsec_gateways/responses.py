@@ -7,6 +7,7 @@ from contextlib import aclosing
 from aiohttp import web
 
 import dsec
+from dsec_gateways.server import break_off
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,5 @@ async def streamed(
             if not isinstance(error, ConnectionError):
                 is_bug = not isinstance(error, dsec.Error)
                 log.warning("%s broke off: %s", request.path, error, exc_info=is_bug)
-            if request.transport is not None:
-                request.transport.close()
+            break_off(request)
     return response
