@@ -62,6 +62,9 @@ async def read_in_order(
         for chunk in in_order(out, err, marks, complete=spans.last):
             offsets[chunk.source] = chunk.offset + len(chunk.data)
             yield chunk
+        for source, offset, data in (out, err) if spans.last else ():
+            if not data and offset > offsets[source]:
+                yield TimedOutput(source, offset, b"", None)
         if spans.exit_code is not None:
             on_exit(spans.exit_code)
         if spans.last or not (follow or end):

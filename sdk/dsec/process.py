@@ -135,6 +135,7 @@ class AsyncProcess:
 
         Without `follow`, it ends with what has been written so far. With `hold`, a process that is
         far ahead waits for this reader, for up to 30 s at a time, so that no output is dropped.
+        Offsets show what was dropped. If that is a stream's end, its last chunk is empty.
         """
         if not (stdout or stderr) and (known := in_result(self._state.result)) is not None:
             for output in known:
@@ -329,6 +330,7 @@ class Process(SyncWrapper[AsyncProcess]):
 
         Without `follow`, it ends with what has been written so far. With `hold`, a process that is
         far ahead waits for this reader, for up to 30 s at a time, so that no output is dropped.
+        Offsets show what was dropped. If that is a stream's end, its last chunk is empty.
         """
         chunks = self._inner.timed_output(stdout, stderr, follow=follow, hold=hold)
         return self._portal.iterate(chunks)

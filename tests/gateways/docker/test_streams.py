@@ -227,11 +227,15 @@ def test_a_gigabyte_passes_in_bounded_memory(cluster):
 
 
 def test_a_failed_exec_that_is_not_inspected_fails_the_next_call_once(box, engine, client):
-    """Another reader takes output while the gateway waits for its client."""
-    id = engine.api.exec_create(box.id, "head -c 30000000 /dev/zero")["Id"]
+    """Another reader takes the output's end while the gateway waits for its client."""
+    script = "head -c 30000000 /dev/zero; read x"
+    id = engine.api.exec_create(box.id, ["sh", "-c", script], stdin=True)["Id"]
     with closing(engine.api.exec_start(id, socket=True)) as stream:
         process = client.get(box.id).process(id)
         until(lambda: process.output_sizes()[0] == 30_000_000)
+        process.output_sizes()
+        process.close_stdin()
+        process.exit_code()
         assert [kind for kind, _ in frames_iter(stream, tty=False)][-1] == 3
     with pytest.raises(docker.errors.APIError, match=f"500 .*{id} is not complete"):
         box.exec_run("true")
