@@ -43,7 +43,7 @@ _MODULES = (lifecycle, listing, template_routes, processes, filesystem, watchers
 def add_to(app: web.Application, client: AsyncClient, job: str | None, token: Token) -> None:
     folder = TemporaryDirectory(prefix="dsec-e2b-")
     app[state.CLIENT], app[state.JOB] = client, job
-    app[state.CREDENTIALS] = Credentials(token)
+    app[state.CREDENTIALS] = credentials = Credentials(token)
     app[state.TASKS] = tasks = Tasks()
     app[state.SANDBOXES] = sandboxes = Sandboxes(client, job, tasks)
     app[state.TEMPLATES] = templates = Templates(client, tasks)
@@ -52,7 +52,7 @@ def add_to(app: web.Application, client: AsyncClient, job: str | None, token: To
 
     async def running(_: web.Application) -> AsyncIterator[None]:
         with folder:
-            tasks.start(sandboxes.adopt_all())
+            tasks.start(sandboxes.adopt_all(credentials.gateway_id))
             yield
             await tasks.cancel()
 

@@ -17,6 +17,11 @@ class Credentials:
     def api_key(self) -> str:
         return "e2b_" + self.token.derive("api")
 
+    @property
+    def gateway_id(self) -> str:
+        """No secret. It tells this gateway, also after a restart, from the project's others."""
+        return self.token.derive("id")[:12]
+
     def access_token(self, sandbox_id: str) -> str:
         """For one sandbox's commands, files and ports."""
         return self.token.derive(f"access {sandbox_id}")

@@ -102,6 +102,7 @@ async def create(request: web.Request) -> web.Response:
     limits = await app[TEMPLATES].limits(template.settings, asked.cpu_count, asked.memory_mb)
     record = Record(
         id=_new_id(key and f"{app[JOB]} {key}"),
+        gateway=app[CREDENTIALS].gateway_id,
         template=template.id,
         settings=replace(template.settings, cpus=limits["cpus"], memory_mb=limits["memory_mb"]),
         metadata=asked.metadata or {},
@@ -214,7 +215,13 @@ async def update_network(request: web.Request) -> web.Response:
 async def fork(request: web.Request) -> web.Response:
     asked, parent = await body(request, Fork), await running_sandbox(request)
     network = await parent.network()
-    record = replace(parent.record, id=_new_id(), network=network, timeout=asked.timeout)
+    record = replace(
+        parent.record,
+        id=_new_id(),
+        gateway=request.app[CREDENTIALS].gateway_id,
+        network=network,
+        timeout=asked.timeout,
+    )
 
     async def make() -> list[Sandbox]:
         handles = await parent.handle.fork(

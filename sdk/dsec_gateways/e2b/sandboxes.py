@@ -44,6 +44,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     id: str
     """The sandbox's id, or its group's. A copy that another client makes has another."""
+    gateway: str = ""
+    """The id of the gateway that made it."""
     template: str
     settings: Settings
     metadata: dict[str, str] = {}
@@ -129,13 +131,18 @@ class Sandboxes:
         self._accounts: dict[tuple[str, ...], Accounts] = {}
         self._adopted = asyncio.Event()
 
-    async def adopt_all(self) -> None:
-        """Take over the timers and the commands of an earlier gateway's sandboxes."""
+    async def adopt_all(self, gateway: str) -> None:
+        """Take over the timers of all sandboxes, and the commands of those that `gateway` made.
+
+        Another gateway may still be running, and output goes to only one reader.
+        """
         while True:
             try:
-                for info, _ in await self.list():
+                for info, record in await self.list():
                     with suppress(Failure):
-                        self._tasks.start((await self.get(info.id)).commands.adopt())
+                        sandbox = await self.get(info.id)
+                        if record.gateway == gateway:
+                            self._tasks.start(sandbox.commands.adopt())
                 return
             except dsec.Unauthorized:  # then it can have made none
                 return

@@ -40,6 +40,19 @@ def test_a_killed_gateways_handles_commands_watchers_and_timers_go_on(cluster, s
 
 
 @pytest.mark.slow
+def test_a_second_gateway_takes_no_output_from_the_first(cluster, sandbox):
+    script = "read go; yes | head -c 60000000"
+    started = sandbox.commands.run(script, background=True, stdin=True, timeout=0)
+    with gateway(cluster, image=None) as second:
+        origin = second.variables["E2B_API_URL"]
+        assert http("GET", f"{origin}/files?signature=a")[0] == 401  # it waits for the adoption
+        started.send_stdin("\n")
+        # While `started` is not read, another command makes much more output.
+        sandbox.commands.run("yes | head -c 120000000")
+        assert len(started.wait().stdout) == 60_000_000
+
+
+@pytest.mark.slow
 def test_a_commands_output_is_complete_after_the_node_agent_and_the_bus_were_killed(monkeypatch):
     with Cluster() as cluster, gateway(cluster, image=None) as process:
         point_at(process, monkeypatch)
