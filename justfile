@@ -36,13 +36,18 @@ test-parity *ARGS:
     @{{ root }} python -m pytest -m parity --timeout 3600 "$@"
 
 # Check the style, the types, the import rules and the C
-lint: _harnesses
+[parallel]
+lint: _lint-core _lint-adapters
+
+_lint-core:
     ruff check .
     ruff format --check .
     mypy
+    lint-imports
+
+_lint-adapters: _harnesses
     mypy --python-executable .tools/harnesses/bin/python --python-version 3.12 \
         $(find sdk/dsec/harnesses -name "*.py")
-    lint-imports
     python nodes/native/build.py --werror
 
 # Run a benchmark from benchmarks/; most run beside other tools
