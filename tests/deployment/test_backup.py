@@ -209,6 +209,7 @@ def drop_notes(cluster):
     return cluster.dsec("image", "gc", "--unused-for", 0).stderr
 
 
+@pytest.mark.slow
 def test_gc_while_a_backup_copies_the_store_deletes_nothing_that_it_needs(tmp_path, monkeypatch):
     with Cluster() as cluster, dsec.Client(cluster.url) as client:
         (tmp_path / "note").write_text("in a layer")

@@ -64,6 +64,7 @@ def test_a_join_that_cannot_work_says_why_and_writes_no_secret(joined, tmp_path)
     assert not [*host.home.glob("*.json"), *host.home.glob("*.toml")]
 
 
+@pytest.mark.slow
 def test_a_host_that_keeps_its_sandboxes_says_that_it_will_be_back(joined):
     with joined.client.create("busybox") as box:
         joined.worker.dsec("down", "--keep-sandboxes")
@@ -75,6 +76,7 @@ def test_a_host_that_keeps_its_sandboxes_says_that_it_will_be_back(joined):
     assert until(lambda: idle.info().end_reason) == "idle_timeout"
 
 
+@pytest.mark.slow
 def test_a_drain_outlasts_down_and_up_which_end_sandboxes_in_order(joined):
     client, worker = joined.client, joined.worker
     box = client.create("busybox")

@@ -37,6 +37,7 @@ def test_any_one_host_may_go_down_and_come_back():
         assert len(holders) > 1
 
 
+@pytest.mark.slow
 def test_a_log_of_one_server_is_not_given_to_three(tmp_path):
     with Cluster("--store", tmp_path) as cluster:
         cluster.down()

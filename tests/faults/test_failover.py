@@ -28,6 +28,7 @@ def shared():
         yield deployment
 
 
+@pytest.mark.slow
 def test_the_audit_finds_each_kind_of_damage(deployment):
     client = deployment.client
     with Burst(client, throttled=True) as burst:

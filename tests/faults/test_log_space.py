@@ -82,6 +82,7 @@ def test_snapshots_stop_short_of_the_logs_space(cluster, client, neighbour):
         client.remove_image(name)
 
 
+@pytest.mark.slow
 def test_an_import_that_unpacks_to_too_much_is_refused(client, neighbour, tmp_path):
     member, megabyte = tarfile.TarInfo("large"), gzip.compress(b"x" * MIB)
     member.size = 360 * MIB  # the disk could take it, but only out of the log's reserve

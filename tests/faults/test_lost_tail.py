@@ -55,6 +55,7 @@ def test_only_the_tail_is_lost_and_up_says_so(end):
         assert "lost" not in cluster.up().stderr
 
 
+@pytest.mark.slow
 def test_up_says_if_the_last_steps_are_lost():
     with Cluster() as cluster:
         with dsec.Client(cluster.url) as client:

@@ -20,6 +20,7 @@ def due(store):
     return [each.layer for each in holds.deferred(store) if each.is_due(holds.active(store))]
 
 
+@pytest.mark.slow
 def test_daily_backups_put_a_deletion_off_by_a_day_and_not_for_ever(store, monkeypatch):
     layer, began = as_layer(store, b"needed"), time.time()
     first = holds.place(store, "backup")

@@ -31,6 +31,7 @@ def shared(request, mount, tmp_path):
     return open_store(tmp_path / "local", SharedFolder(str(mount("-t", "tmpfs", "tmpfs"))))
 
 
+@pytest.mark.slow
 def test_a_layer_of_several_parts_comes_back_whole_and_in_ranges(shared):
     data = random.Random(0).randbytes(s3_module.PART_BYTES + 4096)
     layer = as_layer(shared, data)

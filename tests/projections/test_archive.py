@@ -243,6 +243,7 @@ async def test_the_archive_may_be_on_s3(log, s3, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["folder", "s3"])
+@pytest.mark.slow
 async def test_a_full_archive_takes_no_more_and_no_message_is_lost(log, kind, request, tmp_path):
     if kind == "s3":
         store = open_store(tmp_path / "local", request.getfixturevalue("s3").bucket("bounded"))

@@ -15,6 +15,7 @@ from tests.simulation.cluster import LAYOUTS
 from tests.simulation.faults import KINDS
 from tests.simulation.run import run
 
+QUICK_SEEDS = 150
 SEEDS = 300
 WORKERS = 2
 
@@ -53,12 +54,12 @@ def check(outcomes, to_reach):
 
 
 def test_the_invariants_hold_through_every_kind_of_fault(pool):
-    check(pool.map(run, range(SEEDS), chunksize=10), TO_REACH)
+    check(pool.map(run, range(QUICK_SEEDS), chunksize=10), TO_REACH)
 
 
 @pytest.mark.slow
-def test_they_hold_for_ten_times_the_seeds(pool):
-    outcomes = pool.map(run, range(SEEDS, 11 * SEEDS), chunksize=10)
+def test_they_hold_for_thousands_of_seeds(pool):
+    outcomes = pool.map(run, range(QUICK_SEEDS, 11 * SEEDS), chunksize=10)
     check(outcomes, TO_REACH | {f"set aside: {why}" for why in RARELY_SET_ASIDE})
 
 

@@ -121,6 +121,7 @@ def test_a_pause_outlives_the_agent(tight, client):
     until(lambda: paused.info().state == "running")
 
 
+@pytest.mark.slow
 def test_idle_sandboxes_are_paused_and_down_restores_the_host_after_a_crash():
     before = ksm.SWITCH.read_text()
     with Cluster("--swap-mb", 64, "--ksm", "--pause-idle", 1) as cluster:

@@ -70,6 +70,7 @@ DAMAGEABLE = (
 
 
 @pytest.mark.parametrize("content", [b"", pytest.param(b'{"\xff":"\xff', marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_damaged_files_that_can_be_made_again_cost_no_sandbox(content):
     with Cluster() as own:
         with dsec.Client(own.url) as client:

@@ -39,6 +39,7 @@ async def test_it_runs_no_step_in_a_sandbox_that_the_log_has_lost(client_and_clu
         wire.decode_reply(head, node_calls.StepState)
 
 
+@pytest.mark.slow
 def test_commands_go_on_when_the_bus_returns_without_placement(client_and_cluster):
     client, cluster = client_and_cluster
     with client.create("busybox") as sandbox, frozen(cluster.pid("placement")):

@@ -64,6 +64,7 @@ def test_a_query_gives_exact_cells_or_says_what_is_wrong(page, link):
     expect(page.get_by_text("No rows")).to_be_visible(timeout=20_000)  # before the other's limit
 
 
+@pytest.mark.slow
 def test_a_query_is_kept_in_the_address_and_its_ids_are_links(page, link, client):
     with client.create("busybox") as sandbox:
         sandbox.run("echo linked")
@@ -151,6 +152,7 @@ def test_users_text_stays_text_and_fits_a_narrow_window(page, link, client):
     shows(".problem", "<img src=x")
 
 
+@pytest.mark.slow
 def test_a_wrong_address_says_so(page, link):
     page.goto(f"{link}#/sandbox?id=never-was")
     expect(page.get_by_role("alert")).to_have_text("no sandbox has had the id never-was")

@@ -15,6 +15,7 @@ def text_of(locator):
     return locator.text_content()
 
 
+@pytest.mark.slow
 def test_an_opened_step_has_all_of_its_command_and_output(page, link, client):
     command = "\n".join(f"true line {number} {'x' * 30}" for number in range(17))
     with client.create("busybox") as sandbox:
