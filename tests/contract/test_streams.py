@@ -39,7 +39,7 @@ def test_an_archive_keeps_owners_modes_times_and_links(box):
 
 
 def test_a_tree_shows_a_change_that_keeps_the_size_and_the_time(box):
-    write = "mkdir -p /t/d; echo {} >/t/d/f; touch -d '2020-01-01 00:00' /t/d/f"
+    write = "mkdir -p /t/d; echo {} >/t/d/f; touch -d '2020-01-01 00:00:00' /t/d/f"
     box.run(write.format(1))
     before = box.tree("/t")
     box.run(write.format(2))
