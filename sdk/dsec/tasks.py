@@ -52,6 +52,7 @@ _REMEDIES = {
         "If the tests need what that start writes, have the solution write it. If the start needs "
         "the live service's data, have the server read that for each request. "
     ),
+    decision.ON_LIVE: "If that start overwrites the solution's data, make it keep what exists. ",
     decision.NOT_RELOADED: "If the tests need that edit, have the solution reload the service. ",
 }
 """For a solution that fails in a composition, by the words in its grade's reason."""

@@ -98,6 +98,18 @@ def test_a_service_gets_a_verdict_only_if_it_survives_the_switch(
 
 
 @pytest.mark.slow
+def test_a_connection_that_the_agent_adds_to_a_start_puts_no_failure_in_doubt(compose):
+    cache = CACHE | {"command": f"nc -ll -p 81 -e cat & {CACHE['command']}"}
+    server = AGENT | {"command": f"until {GET}; do :; done; sh extra & exec httpd -f"}
+    app = compose(agent=server, cache=cache)
+    do(app["agent"], f"echo 'nc redis 81 -e cat' >extra; until {GET}; do :; done")
+    grade = app["agent"].grade("false")
+    assert (grade.outcome, "against the live cache" in grade.reason) == ("scored", True), (
+        grade.reason
+    )
+
+
+@pytest.mark.slow
 def test_a_seed_of_a_service_on_the_graders_localhost_earns_nothing(compose):
     """No copy can stand in for that service."""
     agent = {"image": "busybox", "workdir": "/work", "network_of": "cache"}

@@ -118,8 +118,8 @@ class ServiceState(Struct, frozen=True, kw_only=True):
     """The IPv4 addresses that it has TCP connections to, with those that it has lately closed."""
     called_by: tuple[str, ...] = ()
     """Those that have such connections to it."""
-    connected_to: tuple[str, ...] = ()
-    """Those of the `called` addresses to which a connection is open."""
+    connected_to: dict[str, list[int]] = {}
+    """Those of the `called` addresses to which a connection is open, each with those ports."""
     was_reached: bool = False
     """It has a main process, and a packet from another member or a command has reached it."""
     has_commands: bool = False

@@ -74,7 +74,7 @@ async def service_state(context: SessionContext, paths: tuple[str, ...]) -> Serv
         servers, written = _servers(main), _written_files(main)
         files = (file for pid in main for link, file in _files(pid) if int(link.name) > 2)
         programs = [each for each in _commands(main) if each and not _SHELL.match(each)]
-        called, called_by, connected_to = _peers(main[0]) if main else ((), (), ())
+        called, called_by, connected_to = _peers(main[0]) if main else ((), (), {})
         return ServiceState(
             is_serving=bool(servers),
             serving_since=max(
@@ -163,17 +163,18 @@ def _listeners(pid: int) -> Iterator[tuple[str, int]]:
                 yield f"socket:[{row[9]}]", port
 
 
-def _peers(pid: int) -> list[tuple[str, ...]]:
+def _peers(pid: int) -> tuple[tuple[str, ...], tuple[str, ...], dict[str, list[int]]]:
     """The addresses that a network namespace has called, was called by, and still calls."""
-    called, called_by, connected_to = set[str](), set[str](), set[str]()
+    called, called_by, connected_to = set[str](), set[str](), dict[str, set[int]]()
     for table in _TCP_TABLES:
         for row in islice(_sockets(pid, table), MAX_CONNECTIONS):
             if row[3] != _LISTEN and (peer := _IPV4.fullmatch(row[2].partition(":")[0])):
                 found = called_by if _port(row[1]) < _FIRST_EPHEMERAL_PORT else called
                 found.add(address := socket.inet_ntoa(struct.pack("=I", int(peer[1], 16))))
                 if found is called and row[3] == _ESTABLISHED:
-                    connected_to.add(address)
-    return [tuple(sorted(each)) for each in (called, called_by, connected_to)]
+                    connected_to.setdefault(address, set()).add(_port(row[2]))
+    ports = {address: sorted(each) for address, each in connected_to.items()}
+    return tuple(sorted(called)), tuple(sorted(called_by)), ports
 
 
 def _sockets(pid: int, table: str) -> Iterator[list[str]]:

@@ -14,7 +14,8 @@ whatever the agent did to it, or *restarted* from its reviewed files. A grade ta
 7. `start.py` readies the grader. If no live service would be left, the tests run in that copy.
    Otherwise the restarted services take the places of their originals, as the rollout's *guest*.
    A live service that their start calls has a *stand-in* until that start is over, so that no seed
-   reaches it. `live_runs.py` records that tests have used the rollout.
+   reaches it, unless the start keeps a session with it. `live_runs.py` records that tests have
+   used the rollout.
 
 For a grade at an earlier step, `past_services.py` supplies the rollout's members.
 """

@@ -9,6 +9,11 @@ from dsec_events.api.grading_calls import ServiceState
 
 States = Mapping[str, ServiceState]
 _LOCALHOST = "127.0.0.1"
+_SESSION_PORTS = {1433, 1521, 3306, 5432, 5671, 5672}
+"""SQL Server, Oracle, MySQL, PostgreSQL and AMQP, whose plain clients do not reconnect.
+
+Those of HTTP, Redis and MongoDB do.
+"""
 
 
 class Call(NamedTuple):
@@ -47,6 +52,21 @@ def of_starts(members: Members, states: States) -> list[Call]:
         for client, server in permutations(reached, 2)
         if not (client in traced or states[client].called or states[client].called_by)
     ]
+
+
+def held(members: Members, states: States) -> dict[Call, set[int]]:
+    """The connections that are open now, each with the server's ports."""
+    found: dict[Call, set[int]] = {}
+    for client, state in states.items():
+        for server in members.keys() - {client}:
+            for address in state.connected_to.keys() & addresses(members, server):
+                found.setdefault(Call(client, server), set()).update(state.connected_to[address])
+    return found
+
+
+def sessions(members: Members, states: States) -> set[Call]:
+    """The open connections whose clients may not survive a reset."""
+    return {call for call, ports in held(members, states).items() if ports & _SESSION_PORTS}
 
 
 def on_localhost(members: Members) -> list[Call]:

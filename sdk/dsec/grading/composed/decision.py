@@ -1,8 +1,9 @@
 """Decides which services a grade restarts, and which its tests find live. No I/O.
 
 A restart from reviewed files undoes tampering and loads an edit, but loses what the service held
-in memory. So a service is restarted only for one of those causes. If no other service can lack
-anything in a copy, all are restarted, which leaves the rollout alone.
+in memory. So a service is restarted only for one of those causes, or if it cannot go on beside a
+restarted one. If no other service can lack anything in a copy, all are restarted, which leaves the
+rollout alone.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from dsec_events.model.main_process import command_of, only_waits
 WITHOUT_MEMORY = "without what it held in memory"
 NOT_RELOADED = "was not restarted to load"
 ON_STAND_IN = "called a copy of"
+ON_LIVE = "ran against the live"
 """`check_task` knows the notes by these words, and adds a remedy."""
 
 
@@ -36,6 +38,8 @@ class Trial:
     """The Redis servers that say that no start wrote to them."""
     is_stuck: bool = False
     """The grader's main process still slept where the rollout's had come to its end."""
+    agents_own: frozenset[Call] = frozenset()
+    """The connections that a start keeps open only with the agent's changes."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,14 @@ class Decision:
         for name, change in (unreached | dict(self.trial.loaded)).items():
             why.setdefault(name, f"{str(change)!r} was edited")
         if writers := self._writers(why):  # so that a migration runs, and not in the rollout's
-            kept = _users(self.trial.at_stake) | self.in_memory
+            in_use = {each.server for each in self._sessions if each.client in writers}
+            kept = (_users(self.trial.at_stake) - in_use) | self.in_memory
             for name in sorted(_users(self._written_databases) - kept):
                 if rollout.states[name].is_serving:
                     why.setdefault(name, f"the start of {min(writers)} may write to it")
+        for client, server in sorted(calls.sessions(members, rollout.states)):
+            if server in why:
+                why.setdefault(client, f"its connection to {server} would have been reset")
         for name in sorted(self._starting(why)):
             state, owner = rollout.states[name], members[name].spec.network_of
             if owner and (state.is_serving or state.is_replaced):  # the original keeps its ports
@@ -144,10 +152,26 @@ class Decision:
 
     @cached_property
     def stand_ins(self) -> set[str]:
-        """The live services that a seed calls, and those that are connected with them."""
+        """The live services that a seed calls, and those that are connected with them.
+
+        Their end resets connections. So such a group has none if a start has a session with it,
+        or a connection with which an agent could put any failure in doubt.
+        """
         members, movable = self.rollout.layout.members, self.live - self._pinned
-        links = [*self._calls, *calls.among(members, self.states), *calls.on_localhost(members)]
-        return calls.connected({each.server for each in self.seeds}, links, movable)
+        served = (e for e in calls.among(members, self.states) if not self.states[e.client].is_idle)
+        links = [*self._calls, *served, *calls.on_localhost(members)]
+        lasting = self._sessions | self.trial.agents_own
+        seeded = calls.connected({each.server for each in self.seeds}, links, movable)
+        in_use = {each.server for each in lasting if each.client in self.starting}
+        return seeded - calls.connected(in_use, links, movable)
+
+    @property
+    def resets(self) -> set[Call]:
+        """The connections that the end of the stand-ins will reset."""
+        held = calls.held(self.rollout.layout.members, self.trial.states)
+        return {
+            each for each in held if each.client in self.starting and each.server in self.stand_ins
+        }
 
     @cached_property
     def unguarded(self) -> list[Call]:
@@ -186,8 +210,11 @@ class Decision:
                 yield f"The service {name} was restarted{lost}, as {why}."
         if not live:
             return
-        for client, server in (each for each in self.seeds if each.server in self.stand_ins):
-            yield f"The start of {client} {ON_STAND_IN} {server}, and not the live one."
+        for client, server in self.seeds:
+            if server in self.stand_ins:
+                yield f"The start of {client} {ON_STAND_IN} {server}, and not the live one."
+            elif server not in self._pinned:
+                yield f"The start of {client} {ON_LIVE} {server}, as it keeps a connection open."
         for client, server in self.unguarded:
             yield (
                 f"The start of {client} may have overwritten the rollout's work in {server}, which "
@@ -228,6 +255,10 @@ class Decision:
     @cached_property
     def _calls(self) -> list[Call]:
         return calls.of_starts(self.rollout.layout.members, self.trial.states)
+
+    @cached_property
+    def _sessions(self) -> set[Call]:
+        return calls.sessions(self.rollout.layout.members, self.trial.states)
 
     @cached_property
     def _pinned(self) -> set[str]:

@@ -11,7 +11,7 @@ from dsec._transport.connection import Connection
 from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
 from dsec.grading import sandboxes
-from dsec.grading.composed import calls, copies, edits, live_runs, rewrites, trials
+from dsec.grading.composed import calls, copies, edits, live_runs, redis, rewrites, trials
 from dsec.grading.composed.calls import Call
 from dsec.grading.composed.decision import Decision
 from dsec.grading.composed.observation import Observation
@@ -43,7 +43,8 @@ async def grader(
                 yield Grader(node, _explained(files, decision, found))
                 return
         id += "-live"
-    if (deleted := trials.to_watch(decision, deleted=True)) or decision.risks_rows:
+    deleted = trials.to_watch(decision, deleted=True)
+    if deleted or decision.risks_rows or decision.resets:
         around = files.around["baseline"].watching(edits.watched(deleted))
         async with graders.create(files, "baseline", None, around) as node:
             baseline = await _nodes_around(graders.connection, node)
@@ -84,7 +85,9 @@ async def _as_guest(
         files = _explained(files, decision, undone)
         if decision.unguarded:
             files = replace(files, doubts_failure=True, doubts_success=True)
-        yield Grader(node, files, is_live=True, reconsider=partial(_after_cuts, cut, guest))
+        yield Grader(
+            node, files, is_live=True, reconsider=partial(_after_cuts, decision, cut, guest)
+        )
 
 
 async def _end_stand_ins(
@@ -93,24 +96,27 @@ async def _end_stand_ins(
     """Return the connections that this cuts, each with the restarts of its client so far."""
     members, stand_ins = decision.rollout.layout.members, sorted(decision.stand_ins)
     clients = {name: guest[name] for name in sorted(decision.starting) if stand_ins}
-    cut = {
-        Call(client, server): state.restarts
-        for client, state in (await edits.states_of(clients, {})).items()
-        for server in stand_ins
-        if calls.addresses(members, server).intersection(state.connected_to)
-    }
+    states = await edits.states_of(clients, {})
+    held = (each for each in calls.held(members, states) if each.server in stand_ins)
+    cut = {each: states[each.client].restarts for each in sorted(held)}
     await gather(connection.call(subjects.STOP, {"id": guest[n].sandbox}, dict) for n in stand_ins)
     return cut
 
 
-async def _after_cuts(cut: dict[Call, int], guest: Nodes, files: Files) -> Files:
+async def _after_cuts(
+    decision: Decision, cut: dict[Call, int], guest: Nodes, files: Files
+) -> Files:
     """A client may have failed on its old connection, or have started again and seeded."""
+    states = await edits.states_of({client: guest[client] for client, _ in cut}, {})
+    reconnected = calls.held(decision.rollout.layout.members, states)
     for (client, server), restarts in cut.items():
+        has_restarted = states[client].restarts > restarts
+        if redis.PORT in reconnected.get(Call(client, server), ()) and not has_restarted:
+            continue  # its usual clients reconnect before they send
         note = (
             f"The connection of {client} to that copy of {server} was then reset. If it does not "
             "survive that, make it reconnect, or give `live=False`."
         )
-        has_restarted = (await edits.state_of(guest[client])).restarts > restarts
         files = replace(
             files,
             notes=(*files.notes, note),

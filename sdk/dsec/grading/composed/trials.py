@@ -5,7 +5,7 @@ from dataclasses import replace
 from dsec._transport.node_client import NodeClient
 from dsec._transport.retry import NOT_LISTENING, Retries
 from dsec.concurrency import gather
-from dsec.grading.composed import edits, redis, rewrites
+from dsec.grading.composed import calls, edits, redis, rewrites
 from dsec.grading.composed.decision import Decision, Trial
 from dsec.grading.composed.edits import Edits
 from dsec.grading.composed.postgresql import progress
@@ -46,7 +46,7 @@ async def with_copy(so_far: Decision, copy: Nodes) -> Decision:
 
 
 async def with_baseline(so_far: Decision, baseline: Nodes) -> Decision:
-    """Decide again, knowing whether a start reads the deleted files, and who wrote any rows."""
+    """Decide again, knowing who wrote any rows, and what the task's own start reads and calls."""
     rollout, trial = so_far.rollout, so_far.trial
 
     async def was_written(database: Change) -> bool:
@@ -56,7 +56,16 @@ async def with_baseline(so_far: Decision, baseline: Nodes) -> Decision:
 
     loaded = await edits.loaded(to_watch(so_far, deleted=True), baseline)
     at_stake = [each for each in trial.at_stake if await was_written(each)]
-    return Decision(rollout, replace(trial, loaded=loaded | dict(trial.loaded), at_stake=at_stake))
+    clients = {each.client: baseline[each.client] for each in so_far.resets}
+    await gather(wait_for_start(rollout.states[name], node) for name, node in clients.items())
+    held = calls.held(rollout.layout.members, await edits.states_of(clients, {}))
+    trial = replace(
+        trial,
+        loaded=loaded | dict(trial.loaded),
+        at_stake=at_stake,
+        agents_own=frozenset(so_far.resets.difference(held)),
+    )
+    return Decision(rollout, trial)
 
 
 async def wait_for_start(original: ServiceState, copy: NodeClient) -> bool:
