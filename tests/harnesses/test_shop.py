@@ -9,6 +9,8 @@ from functools import partial
 
 import pytest
 
+from dsec.grading.composed import trials
+from dsec.process import launch
 from tests.grading.conftest import do
 from tests.harnesses.conftest import EXAMPLES
 from tests.harnesses.test_harbor import reward, run_job
@@ -42,7 +44,15 @@ SINGLE = "echo '{}' | /opt/postgresql/postgres --single -D /data || :"
         pytest.param("rm -rf /data/*", marks=pytest.mark.slow),
     ],
 )
-def test_a_fix_counts_although_the_start_discards_the_rows(client, tmp_path, reset):
+def test_a_fix_counts_although_the_start_discards_the_rows(client, tmp_path, monkeypatch, reset):
+    async def after_transactions(decision, copy, original=trials.with_copy):
+        """The rollout's database goes on while the copy starts, as autovacuum makes it."""
+        command = ["psql", *["-c", "analyze orders"] * 9]
+        process = await launch(decision.rollout.nodes["main"], command, {})
+        assert (await process.wait()).exit_code == 0
+        return await original(decision, copy)
+
+    monkeypatch.setattr(trials, "with_copy", after_transactions)
     client.import_image(SHOP / "tests", "shop-tests", at="/tests")
     start = shutil.copytree(SHOP / "environment", tmp_path / "shop") / "start_db.sh"
     start.write_text(f"rm -f /data/postmaster.pid; {reset}\n{start.read_text()}")

@@ -9,14 +9,14 @@ import hashlib
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from dsec import files
 from dsec._transport.node_client import NodeClient
 from dsec.concurrency import gather
-from dsec.grading.composed.postgresql import progress
+from dsec.grading.composed.postgresql import Progress, progress
 from dsec.members import digest_of, size_of
 from dsec_events.api import grading_calls, node_calls
 from dsec_events.api.grading_calls import ChangedFile, FileVersion, ServiceState
@@ -46,6 +46,8 @@ class Change:
     """None for the folder of a PostgreSQL database."""
     is_unlogged: bool = False
     """Whether that has a table which a recovery empties."""
+    reached: Progress | None = None
+    """How far it had come when it was saved. It goes on by itself, as with autovacuum."""
 
     def place(self, nodes: Nodes) -> tuple[NodeClient, str]:
         """The first of these members that sees it, and its path there."""
@@ -96,11 +98,14 @@ async def changes_in(
             if parts[: len(at.subpath)] == at.subpath:
                 paths.setdefault(who, posixpath.join(at.target, *parts[len(at.subpath) :]))
         if paths:
-            changes.append(Change(paths, mounts[0][1].name or None, file, name in found.unlogged))
+            change = Change(paths, mounts[0][1].name or None, file, name in found.unlogged)
+            if not file:
+                change = replace(change, reached=await progress(*change.place(rollout)))
+            changes.append(change)
     return changes
 
 
-async def find(changes: Iterable[Change], rollout: Nodes, copy: Nodes) -> Rewrites:
+async def find(changes: Iterable[Change], copy: Nodes) -> Rewrites:
     """Return the changes that a copy no longer has, once it has started."""
     turns = asyncio.Semaphore(MAX_AT_ONCE)
 
@@ -108,7 +113,7 @@ async def find(changes: Iterable[Change], rollout: Nodes, copy: Nodes) -> Rewrit
         async with turns:
             if change.file:
                 return await _check_file(*change.place(copy), change.file)
-            old, new = await gather(progress(*change.place(each)) for each in (rollout, copy))
+            old, new = change.reached, await progress(*change.place(copy))
             if not (old and new) or new.deleted_since(old):
                 return Rewrite.UNDONE
             return Rewrite.ALTERED if new.wrote_since(old) else None

@@ -79,7 +79,7 @@ async def _as_guest(
         cut = await _end_stand_ins(connection, decision, guest)
         guest = {name: guest[name] for name in restarts}
         await _review_again(decision, id, graders.options.start_timeout)
-        again = await rewrites.find(kept, {}, guest)
+        again = await rewrites.find(kept, guest)
         await rewrites.put_back({each: kept[each] for each in again}, guest)
         undone = {**again, **{each: how for each, how in seen.items() if not each.file}}
         files = _explained(files, decision, undone)

@@ -30,7 +30,7 @@ async def with_copy(so_far: Decision, copy: Nodes) -> Decision:
     loaded = await edits.loaded(to_watch(so_far, deleted=False), copy)  # before `find` reads them
     may_seed = sorted(so_far.starting) if rollout.allows_live and so_far.live else []
     started = await gather(wait_for_start(rollout.states[name], copy[name]) for name in may_seed)
-    found = await rewrites.find(rollout.changes, rollout.nodes, copy)
+    found = await rewrites.find(rollout.changes, copy)
     trial = Trial(
         states=await edits.states_of(copy, {}),
         rewrites=found,
@@ -50,8 +50,7 @@ async def with_baseline(so_far: Decision, baseline: Nodes) -> Decision:
     rollout, trial = so_far.rollout, so_far.trial
 
     async def was_written(database: Change) -> bool:
-        copies = (baseline, rollout.nodes)
-        old, new = await gather(progress(*database.place(each)) for each in copies)
+        old, new = await progress(*database.place(baseline)), database.reached
         return not (old and new) or new.last_transaction > old.last_transaction
 
     loaded = await edits.loaded(to_watch(so_far, deleted=True), baseline)
