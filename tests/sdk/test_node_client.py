@@ -15,6 +15,7 @@ LOST = {
     "recoveries": 0,
     "layers": [],
     "labels": {},
+    "annotations": {},
     "addresses": {},
     "network": "none",
     "state": "ended",

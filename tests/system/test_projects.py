@@ -169,12 +169,16 @@ def test_a_project_that_uses_up_its_connections_shuts_out_only_itself(cluster, c
     with ExitStack() as stack:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
-        for _ in range(nats_server.MAX_CONNECTIONS):
+
+        def logs_in():
             line = stack.enter_context(socket.create_connection((url.hostname, url.port)))
             with line.makefile("rb") as answers:
                 answers.readline()
                 line.sendall(login)
-                assert answers.readline() == b"PONG\r\n"
+                return answers.readline() == b"PONG\r\n"
+
+        for _ in range(nats_server.MAX_CONNECTIONS):
+            until(logs_in)  # the cluster's own trial of the new login may still count
         with pytest.raises(dsec.Unavailable, match="cannot connect"):
             dsec.Client(url.geturl())
         with dsec.Client(cluster.url) as root:

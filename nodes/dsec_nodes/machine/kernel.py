@@ -44,6 +44,7 @@ MAX_DOWNLOAD_SECONDS = 600.0
 
 _Apt = dict[str, str] | None
 """The environment for apt's programs, or None for the host's own."""
+_CACHE = "kernels-v1"
 _ELF = b"\x7fELF"
 _BZIMAGE = struct.Struct("<497xB16x4s66xII")  # setup sectors, magic, the payload's offset and size
 
@@ -62,7 +63,7 @@ def missing(own: Path | None = None) -> str | None:
         return f"{GUEST_AGENT} was not built; {install}, and reinstall dsec"
     if own is not None:
         return None if own.is_file() else f"the guest kernel {own} is not a file"
-    if has_apt():
+    if has_apt() or (cache_folder(_CACHE) / "latest").exists():
         return None
     return "the guest kernel comes from Debian's package, and this host has no apt; give --kernel"
 
@@ -79,7 +80,7 @@ def provide(
         raise Unavailable(why)
     if modules is not None and (own is None or not modules.is_dir()):
         raise Unavailable(f"{modules} must be a folder of modules, given with their kernel")
-    cache = cache_folder("kernels-v1")
+    cache = cache_folder(_CACHE)
     try:
         with lock_entry(cache / "kernel", lambda _: None):
             folder = _packaged(cache) if own is None else _supplied(cache, own, modules)
