@@ -92,6 +92,7 @@ def test_a_placeholder_that_the_workload_wrote_stays_as_it_is(client):
     show, shown = "ls /w; echo $GUESS", f"{guess} after\n{guess} before\n{guess}\n"
     with client.create("busybox", savepoints=True) as box:
         box.shell().run(f"mkdir /w; touch '/w/{guess} before'; GUESS='{guess}'")
+        assert box.diff()  # so it is saved before there is a secret
         box.run("true", env={"KEY": KEY})  # which only this command is to have
         step = box.run(f"touch '/w/{guess} after'").step
         assert [each.path for each in box.diff(step)] == [f"/w/{guess} after"]

@@ -143,10 +143,12 @@ class Deltas:
         state = self._states.get(delta) or State()
         for delta, index in reversed(chain):
             self.remember(delta, index.locations)
-            patch, is_masked = index.patch, state.is_masked or index.is_masked
+            tree, patch, is_masked = state.tree, index.patch, state.is_masked or index.is_masked
             if mask and index.is_masked:
                 patch = map_text(patch, partial(_as_text, mask.unmask_exact_text))
-            tree = patched(state.tree, patch)
+            elif index.is_masked and not state.is_masked:  # saved before there was a secret
+                tree = map_text(tree, partial(_as_text, NO_MASK.exact_text))
+            tree = patched(tree, patch)
             own = _own_names(tree, patch)
             state = State(
                 delta, index.number, tree, index.shells, state, is_masked, index.secrets, own
