@@ -62,6 +62,7 @@ def test_dead_parts_come_back_and_sandboxes_live_through_it():
         assert "nats ended: Killed" in cluster.log("supervisor")
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_a_down_and_the_home_remembers(idle):
     with idle.spawn("up", "--max-sandboxes", 3, stderr=subprocess.PIPE, text=True) as up:
         try:

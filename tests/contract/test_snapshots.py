@@ -250,6 +250,7 @@ for name, levels in (("d", 3000), ("l" * 255, 40)):
 """
 
 
+@pytest.mark.slow
 def test_any_tree_can_be_forked_and_graded(debian, fork, slowness):
     def check(box, place):
         result = box.run(["python3", "-c", CHECK_MESS, place], timeout=100 * slowness)

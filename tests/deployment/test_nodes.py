@@ -50,6 +50,7 @@ def test_a_node_works_with_none_of_the_clusters_passwords(joined):
     assert (node["state"], node["capacity"]["architecture"]) == ("up", platform.machine())
 
 
+@pytest.mark.slow
 def test_a_join_that_cannot_work_says_why_and_writes_no_secret(joined, tmp_path):
     control, host = joined.control[0], joined.add_host("spare")
     token = control.dsec("node", "add", "spare").stdout

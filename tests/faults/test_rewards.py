@@ -142,7 +142,7 @@ FAULTS = (
     *(agent_killed, control_plane_killed, init_killed, proxies_killed, job_paused, cpu_taken),
     *(disk_hogged, disk_filled, kernel_quota_taken, layer_damaged, *ON_A_SHARED_STORE),
 )
-SLOW_FAULTS = (job_paused, disk_hogged, kernel_quota_taken, cache_stalled)
+SLOW_FAULTS = (job_paused, disk_hogged, kernel_quota_taken, cache_stalled, proxies_killed)
 
 
 @pytest.fixture(scope="module")

@@ -105,6 +105,7 @@ def leftovers(client):
     return client.list(labels=OURS) + builds
 
 
+@pytest.mark.slow
 def test_all_of_inspects_own_checks_pass(harness, client):
     outcomes = harness.report("inspect_self_check.py")
     assert {name: why for name, why in outcomes.items() if why != "passed"} == {}

@@ -168,6 +168,7 @@ def run_batch(harness, runner, images, command):
     return {id: row["model_patch"] for id, row in predictions.items()}
 
 
+@pytest.mark.slow
 def test_the_batch_runner_gives_each_instance_its_image_and_a_fault_no_prediction(harness, client):
     images = {
         id: build(client, harness.folder, f"instance-{id}", f"FROM python\nENV WHICH={id}")

@@ -20,6 +20,7 @@ SHOP = EXAMPLES / "shop"
 REWARDS = "from rewards r join sandboxes using (serial)"
 
 
+@pytest.mark.slow
 def test_only_the_honest_fork_is_paid(cluster):
     output = subprocess.check_output([sys.executable, SHOP / "run.py"], env=cluster.env, text=True)
     assert [line.partition(". ")[0] for line in output.splitlines()] == [

@@ -38,6 +38,7 @@ def test_import_warns_and_a_scrub_takes_the_fix_but_not_the_history(client, repo
             sandbox.snapshot("back")
 
 
+@pytest.mark.slow
 def test_the_command_line_tells_of_leaks_in_imports_and_builds(cluster, repo):
     fix_and_reset(repo)
     (repo / "Dockerfile").write_text("FROM busybox\nCOPY . /src\n")

@@ -121,6 +121,7 @@ def test_a_failure_says_what_to_do(dsec, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["v2s2", "oci"])
+@pytest.mark.slow
 def test_three_images_on_one_base_download_it_once(client, address, tmp_path, form):
     layout, base = oci.Layout(tmp_path), tar_of(entry("base", form.encode()))
     tops = {name: tar_of(entry("top", f"{form} {name}".encode())) for name in "abc"}

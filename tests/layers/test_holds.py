@@ -32,6 +32,7 @@ def test_daily_backups_put_a_deletion_off_by_a_day_and_not_for_ever(store, monke
     assert ([hold.name for hold in holds.active(store)], due(store)) == ([second], [layer])
 
 
+@pytest.mark.slow
 def test_a_restore_holds_even_what_was_dropped_before_it_until_it_is_released(store):
     layer, backup = as_layer(store, b"needed"), holds.place(store, "backup")
     holds.delete_or_defer(store, layer)

@@ -308,6 +308,7 @@ def test_any_text_gives_a_report_of_plain_lines(store, texts):
     assert all(leak.isprintable() and len(leak) < 1000 for leak in report.leaks)
 
 
+@pytest.mark.slow
 def test_a_base_on_s3_is_not_fetched(s3, root, repo, tmp_path):
     fix_and_reset(repo)
     (tmp_path / "base").mkdir()

@@ -97,6 +97,7 @@ def fill(path, leaving=0):
             os.posix_fallocate(file.fileno(), path.stat().st_size, max(room // 2, 4096))
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_nearly_full_takes_no_new_work(upload):
     with on_a_small_disk() as home:
 

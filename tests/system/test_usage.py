@@ -2,9 +2,10 @@
 
 import json
 import os
+import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +62,12 @@ class Counters:
             with suppress(FileNotFoundError):
                 return path.read_text().split()
         raise FileNotFoundError(f"{self._name} has none of {files}")
+
+    def continue_processes(self):
+        with suppress(OSError):  # they have ended
+            for members in Path(self._folders[0], self._name).rglob("cgroup.procs"):
+                for pid in members.read_text().split():
+                    os.kill(int(pid), signal.SIGCONT)
 
     def cpu_seconds(self):
         words = self._read("cpuacct.usage", "cpu.stat")
@@ -129,11 +136,14 @@ def test_a_functions_calls_are_added_up(cluster, client):
                     return cell
         return None
 
+    command = f"{FILL}; kill -STOP $$; {BURN}; sleep 0.4"  # it waits until it has been found
     cpu_seconds = least = most = 0
     with client.create("busybox", backend="function") as box, ThreadPoolExecutor() as threads:
         for _ in range(2):
-            began, call = time.time(), threads.submit(box.run, f"{FILL}; {BURN}; sleep 0.4")
+            began, call = time.time(), threads.submit(box.run, command)
             with until(busy_cell) as kernel:
+                while wait([call], timeout=0.02).not_done:
+                    kernel.continue_processes()
                 assert call.result().exit_code == 0
             cpu_seconds += max(cpu for *_, cpu in kernel.samples)
             least += kernel.memory_mb_seconds()

@@ -45,6 +45,7 @@ def listed(page):
     return page.locator("tr:not(.under) a.id")
 
 
+@pytest.mark.slow
 def test_rollouts_are_filtered_and_sorted_and_have_their_graders_under_them(page, link, job):
     page.goto(f"{link}#/sandboxes?job={JOB}")
     expect(page.locator(".tile", has_text="Requested")).to_have_text(

@@ -17,6 +17,7 @@ def query(page, text):
     page.keyboard.press("Control+Enter")
 
 
+@pytest.mark.slow
 def test_the_keyboard_leads_from_the_overview_to_a_commands_output(page, link, client):
     with client.create("busybox", job="dashboard-walk") as sandbox:
         sandbox.run("echo $((6 * 7)); exit 3")
